@@ -1,0 +1,1 @@
+"""Unit tests for policies: `healthguard policy test`."""
