@@ -22,6 +22,7 @@ from healthguard.incidents.terms import IncidentTerms
 from healthguard.lifecycle.lifecycle import Lifecycle
 from healthguard.lifecycle.terms import LifeTerms
 from healthguard.model.findings import Finding, Severity
+from healthguard.model.frames import Frame
 from healthguard.model.holdings import Demand
 from healthguard.model.jobs import JobReport
 from healthguard.model.journeys import Journey
@@ -128,6 +129,10 @@ class Core:
         if report.outcome and (node := self.engine.fleet.find(report.node)):
             self.lifecycle.take_outcome(node, report.outcome, now)
         self.engine.ingest(report, now)
+
+    def ingest_frame(self, frame: Frame, now: float) -> None:
+        """Call `engine.expect_frames` before the first report."""
+        self.engine.ingest_frame(frame, now)
 
     def ingest_job(self, report: JobReport, now: float) -> None:
         """A job that holds no known GPU is ignored."""

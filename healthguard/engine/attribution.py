@@ -153,6 +153,7 @@ class Attribution:
 
     def _work_out(self, node: Node, now: float) -> list[GpuSlot]:
         """Returns the GPUs whose jobs changed."""
+        self._fleet.touch(node)
         bound = node.record.schedulers
         before = self._worked.get(node.key) or _Worked()
         holdings = [

@@ -16,6 +16,7 @@ from healthguard.engine.boots import REPORTS
 from healthguard.engine.conditions import Change
 from healthguard.engine.events import Events
 from healthguard.engine.fleet import Fleet
+from healthguard.engine.frames import Frames
 from healthguard.engine.identity import Identities
 from healthguard.engine.job_signals import JobSignals
 from healthguard.engine.presence import MAX_SOURCES, Presence
@@ -27,6 +28,7 @@ from healthguard.engine.table import Rows
 from healthguard.engine.timing import EPSILON, Timing
 from healthguard.engine.wear import Wear
 from healthguard.model.findings import OWN_RULES, Evidence, Finding
+from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Port, Report
 from healthguard.model.samples import Samples
@@ -59,6 +61,8 @@ class Engine:
         """Whether every node that has sent signals owes telemetry. With schedulers, only their nodes do."""
         self.rules: dict[str, Rule] = {}
         self._queued: set[Node] = set()
+        self._frames: Frames | None = None
+        self._framed = False
         self._turned: int | None = None
         self._sampled: int | None = None
         self._judged = self._busy_until = -math.inf
@@ -93,7 +97,31 @@ class Engine:
             self.book.follow(case, rule)
 
     def ingest(self, report: Report, now: float) -> Node:
+        node = self._take(report, now)
+        if self._frames:
+            self._frames.keep(node, report)
+        return node
+
+    def expect_frames(self) -> None:
+        """Call before the first report of a history. Frames need the reports kept, which a live fleet cannot afford."""
+        self._frames = self._frames or Frames(self.fleet, self.identities, self._take)
+
+    def ingest_frame(self, frame: Frame, now: float) -> None:
+        """As if each node that has a value repeated its latest report's part for this scope, with these values."""
+        if not self._frames:
+            raise RuntimeError("call Engine.expect_frames() before the reports that frames refer to")
+        self._pass_idle_steps(now)
+        self._turn(now)
+        rows, owing = self._frames.take(frame, now)
+        if len(rows):
+            self._framed, self._busy_until = True, max(self._busy_until, now + self.timing.stale_after)
+            if self.expects_all:
+                self.silence.expect_all(owing, now)
+
+    def _take(self, report: Report, now: float) -> Node:
         node = self.fleet.find(report.node) or self.fleet.add_node(report.node)
+        if self._frames:
+            self._frames.catch_up(node)
         self._pass_idle_steps(now)
         self._turn(now)
         if report.boot_id:
@@ -134,7 +162,7 @@ class Engine:
         if node in self._queued:
             self._flush()
         self._queued.add(node)
-        node.reported, node.source = now, report.source
+        self.fleet.latest.note(node.row, report.source, now)
         tables, source = self.fleet.tables, report.source or ""
         if report.offers is not None and report.offers != node.record.offers:
             node.record.offers = report.offers
@@ -226,6 +254,7 @@ class Engine:
                 self.attribution.hear(slot, jobs, source, now)
             if gpu.signals and not slot.record.measured:
                 slot.record.measured = True
+                self.fleet.touch(node)
                 self.fleet.unsaved.add(node.key)
             detailed = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
             if detailed or gpu.nic or gpu.nvlink_peers or slot.detailed_by == source:
@@ -269,7 +298,7 @@ class Engine:
     @property
     def has_news(self) -> bool:
         """Whether reports have come that `advance` has yet to judge."""
-        return bool(self._queued) or self.job_signals.has_news
+        return bool(self._queued) or self._framed or self.job_signals.has_news
 
     def advance(self, now: float) -> None:
         self._turn(now)
@@ -281,6 +310,7 @@ class Engine:
         tables = self.fleet.tables
         written = {scope: table.take_written() for scope, table in tables.items()}
         self._queued.clear()
+        self._framed = False
         written[Scope.JOB] = np.union1d(written[Scope.JOB], self.job_signals.write(now, whole))
         for scope in self.fleet.parts:
             self._baselines.derive(scope, written[scope], now)

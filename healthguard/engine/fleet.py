@@ -1,5 +1,6 @@
 """The nodes that the engine knows, by any spelling of their names, and the table rows of all that is in them."""
 
+import itertools
 import zlib
 from collections.abc import Iterator
 from typing import TypeVar
@@ -14,6 +15,7 @@ from healthguard.engine.subjects import (
     GpuRecord,
     GpuSlot,
     JobSlot,
+    Latest,
     Node,
     NodeRecord,
     Part,
@@ -76,6 +78,10 @@ class Fleet:
         self.node_row = self.tables[Scope.GPU].column(0, np.intp, lasting=True)
         self.heard = self.tables[Scope.NODE].column(-np.inf)
         """When each node last gave a usable value of a GPU, or any report if no GPU of it has had signals."""
+        self.latest = Latest(self.tables[Scope.NODE])
+        self.revision = self.tables[Scope.NODE].column(0, np.int64, lasting=True)
+        """Differs after any change to a node that a repeat of its last report may have to answer."""
+        self._revisions = itertools.count(1)
         self.unsaved: set[str] = set()
         """Keys of the nodes whose record changed."""
         self.doubted: set[str] = set()
@@ -107,7 +113,7 @@ class Fleet:
         return self.restore_node(key, NodeRecord(name, Boots()))
 
     def restore_node(self, key: str, record: NodeRecord) -> Node:
-        node = self.nodes[key] = self._enter(Node(key, self.tables[Scope.NODE].add_row(), record))
+        node = self.nodes[key] = self._enter(Node(key, self.tables[Scope.NODE].add_row(), record, self.latest))
         self._by_short.setdefault(short(normal(record.name)), []).append(node)
         self.census.changed.add(node)
         for gpu in record.gpus:
@@ -124,6 +130,7 @@ class Fleet:
     def _seat(self, node: Node, record: GpuRecord) -> GpuSlot:
         gpu = GpuSlot(node, self.tables[Scope.GPU].add_row(), record)
         node.gpus.append(gpu)
+        self.touch(node)
         node.jobs_outdated = True
         if record.identity.uuid:
             node.by_uuid[record.identity.uuid] = gpu
@@ -140,10 +147,14 @@ class Fleet:
     def _seat_port(self, node: Node, record: PortRecord) -> None:
         node.ports[record.name] = self._enter_part(PortSlot(node, self.tables[Scope.PORT].add_row(), record), node)
 
+    def touch(self, node: Node) -> None:
+        self.revision.data[node.row] = next(self._revisions)
+
     def changed(self, part: Part) -> None:
         """Call after a change to a part's model, baselines, slices or presence."""
         self.parts[part.scope].load(part)
         self.unsaved.add(part.node.key)
+        self.touch(part.node)
         part.node.jobs_outdated = True
         self.census.changed.add(part.node)
 
@@ -180,6 +191,7 @@ class Fleet:
             del self.jobs[subject.name]
             return
         node = subject.node
+        self.touch(node)
         self.unsaved.add(node.key)
         self.census.changed.add(node)
         for listing in (one for key, one in node.listings.items() if key[0] is subject.scope):
@@ -211,12 +223,14 @@ class Fleet:
                 timers.covered.data[subject.row] = True
 
     def cover_node(self, node: Node) -> None:
+        self.touch(node)
         for subject in parts_of(node):
             self.cover(subject)
 
     def wipe(self, node: Node) -> None:
         """Forgets all that was measured of a node."""
         node.notes.clear()
+        self.touch(node)
         self.tables[Scope.NODE].wipe([node.row])
         self.tables[Scope.GPU].wipe([gpu.row for gpu in node.gpus])
         self.tables[Scope.PORT].wipe([port.row for port in node.ports.values()])

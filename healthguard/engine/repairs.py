@@ -127,6 +127,7 @@ class Repairs:
         """A person put the node back to work. That says nothing of the findings that they cannot have seen."""
         self.count_afresh(node)
         for case in [case for case in node.cases.values() if case not in unseen]:
+            case.finding.released = now
             if case.rule.events or not case.rule.when or self._accept(case):
                 self._book.close(case, now, "a person released the node")
             else:

@@ -24,6 +24,11 @@ class Silence:
             self._expected_since.data[node.row] = now
             self._changed = True
 
+    def expect_all(self, rows: Indexes, now: float) -> None:
+        new = rows[np.isnan(self._expected_since.data[rows])]
+        self._expected_since.data[new] = now
+        self._changed |= bool(len(new))
+
     def excuse(self, node: Node) -> None:
         self._expected_since.data[node.row] = np.nan
         self._changed = True

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from healthguard.engine.boots import Boots
 from healthguard.engine.ledger import Ledger
+from healthguard.engine.table import Indexes, Table
 from healthguard.model.evidence import GpuPast
 from healthguard.model.findings import Finding, GpuIdentity, Tally
 from healthguard.model.inventory import Replacement
@@ -111,6 +112,17 @@ class Listing:
     """Whether the same rows again would change nothing."""
 
 
+class Latest:
+    """When each node last reported, and through which source. In columns, so that a frame sets them all at once."""
+
+    def __init__(self, nodes: Table) -> None:
+        self.time = nodes.column(lasting=True)
+        self.source = nodes.column(None, object, lasting=True)
+
+    def note(self, rows: int | Indexes, source: str | None, now: float) -> None:
+        self.time.data[rows], self.source.data[rows] = now, source
+
+
 @dataclass(slots=True)
 class Word:
     """What one source last said of a GPU's jobs."""
@@ -152,6 +164,7 @@ class Node:
     """Never changes, though the name does when a scheduler spells it otherwise."""
     row: int
     record: NodeRecord
+    latest: Latest
     gpus: list[GpuSlot] = field(default_factory=list)
     by_uuid: dict[str, GpuSlot] = field(default_factory=dict)
     ports: dict[str, PortSlot] = field(default_factory=dict)
@@ -159,8 +172,6 @@ class Node:
     """The open findings of the node and of all that is in it, by id."""
     facts: Facts | None = None
     """From its schedulers."""
-    reported: float | None = None
-    source: str | None = None
     rebooted: float | None = None
     """When its latest reboot was noticed."""
     disputed: tuple[str, float] | None = None
@@ -176,6 +187,16 @@ class Node:
     unplaced: list[Job] = field(default_factory=list)
     """The jobs that hold GPUs here, when it cannot be told which."""
     jobs_outdated: bool = True
+
+    @property
+    def reported(self) -> float | None:
+        time: float = self.latest.time.data.item(self.row)
+        return time if time == time else None
+
+    @property
+    def source(self) -> str | None:
+        source: str | None = self.latest.source.data[self.row]
+        return source
 
     @property
     def in_maintenance(self) -> bool:

@@ -24,7 +24,7 @@ _BLANKS = np.array(sorted(BLANKS))
 class Column:
     """An array whose last axis is the table's rows."""
 
-    def __init__(self, fill: float, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+    def __init__(self, fill: float | None, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
         self.fill = fill
         self.data: NDArray[Any] = np.full(shape, fill, dtype)
 
@@ -101,7 +101,11 @@ class Table:
         self._written: list[Indexes] = []
 
     def column(
-        self, fill: float = np.nan, dtype: DTypeLike = np.float64, depth: int | None = None, lasting: bool = False
+        self,
+        fill: float | None = np.nan,
+        dtype: DTypeLike = np.float64,
+        depth: int | None = None,
+        lasting: bool = False,
     ) -> Column:
         """A column that grows with the table. A lasting one is about the subject, and survives `wipe`."""
         column = Column(fill, dtype, (self._capacity,) if depth is None else (depth, self._capacity))
@@ -154,12 +158,26 @@ class Table:
 
     def queue(self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: str) -> None:
         """The caller flushes before it queues a row for the second time."""
-        if source not in self._sources and len(self._sources) < 1000:
-            self._sources[source] = len(self._sources)
         self._queued_rows += rows
         self._queued += signals
         self._queued_stamps += [now] * len(rows)
-        self._queued_sources += [self._sources.get(source, 0)] * len(rows)
+        self._queued_sources += [self._number(source)] * len(rows)
+
+    def _number(self, source: str) -> int:
+        if source not in self._sources and len(self._sources) < 1000:
+            self._sources[source] = len(self._sources)
+        return self._sources.get(source, 0)
+
+    def take(self, rows: Indexes, names: Sequence[str], values: Floats, now: float, source: str) -> None:
+        """As `queue` and `flush`, for values that are in columns already."""
+        self.flush()
+        self.told.data[rows] = now
+        lines = [line for line, name in enumerate(names) if name not in DERIVED[self.scope] and self._accepts(name)]
+        if lines:
+            stamps, sources = np.full(len(rows), now), np.full(len(rows), self._number(source), np.int16)
+            self.write(rows, [names[line] for line in lines], values[lines], stamps, sources)
+        else:
+            self._written.append(rows)
 
     def flush(self) -> None:
         if not self._queued:
