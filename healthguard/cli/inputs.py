@@ -40,22 +40,23 @@ def shown_name(name: str) -> str:
 
 
 @contextmanager
-def _opened(name: str) -> Iterator[io.BufferedReader]:
+def opened(name: str) -> Iterator[io.BufferedIOBase]:
     """A file or standard input, unpacked if it is gzipped, as rotated logs are."""
     try:
         with ExitStack() as stack:
             raw = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
             stream = raw if isinstance(raw, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, raw))
             if stream.peek(2)[:2] == b"\x1f\x8b":
-                stream = io.BufferedReader(cast(io.RawIOBase, gzip.GzipFile(fileobj=cast(BinaryIO, stream))))
-            yield stream
+                yield gzip.GzipFile(fileobj=cast(BinaryIO, stream))
+            else:
+                yield stream
     except (OSError, EOFError, zlib.error) as error:
         cause = (getattr(error, "strerror", None) or str(error)).lower()
         raise InputError(Problem(shown_name(name), None, f"cannot read it: {cause}")) from None
 
 
 def read_saved(name: str) -> str:
-    with _opened(name) as stream:
+    with opened(name) as stream:
         data = bytearray()
         while chunk := stream.read(2**20):
             data += chunk
@@ -66,7 +67,7 @@ def read_saved(name: str) -> str:
 
 def read_recording(name: str) -> Iterator[str]:
     """Line by line, so that its size does not matter."""
-    with _opened(name) as stream:
-        encoding = "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    with opened(name) as stream:
+        encoding = "utf-16" if cast(io.BufferedReader, stream).peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
         text = io.TextIOWrapper(stream, encoding, errors="replace")
         yield from iter(lambda: text.readline(MAX_LINE), "")

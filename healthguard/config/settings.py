@@ -19,6 +19,7 @@ from healthguard.config.files import read_text
 from healthguard.config.incidents import ExternalUrl, IncidentsSection
 from healthguard.config.limits import GroupSection, MaxOut
 from healthguard.config.policies import BUILTIN, load_policy
+from healthguard.config.record import RecordSection
 from healthguard.config.teams import TeamName, TeamSection, UsageSection
 from healthguard.core.core import Options
 from healthguard.documents.fields import Duration, OneOrMany, RelativePath, Section
@@ -172,6 +173,7 @@ class ConfigFile(Section):
     relapses: RelapsesSection = RelapsesSection()
     check_every: Period | None = None
     keep_history: Period = 90 * 86400.0
+    record: RecordSection | None = None
     signals: list[SignalSection] = []
     sources: list[SourceSettings] = []
     stale_after: Period = Timing.stale_after

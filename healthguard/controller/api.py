@@ -18,6 +18,8 @@ from healthguard.controller.overview import overview
 from healthguard.controller.pages import Pages
 from healthguard.controller.replies import json_reply as _json
 from healthguard.controller.replies import refusal as _refusal
+from healthguard.controller.review import review_route
+from healthguard.controller.senders import Senders
 from healthguard.controller.throttle import Throttle
 from healthguard.controller.tokens import Holder, Role, Tokens
 from healthguard.controller.usage import TeamMetrics, usage_route
@@ -47,6 +49,7 @@ class Api:
         self._fleet = controller.core.engine.fleet
         self._directives = Directives(controller.core)
         self._throttle = Throttle(reports_per_second)
+        self._senders = Senders(controller.clock)
         self._metrics = CollectorRegistry()
         self._metrics.register(Metrics(controller))
         self._metrics.register(TeamMetrics(controller.core))
@@ -67,6 +70,8 @@ class Api:
                 *(web.post(f"/v1/{verb}", partial(self._operate, verb)) for verb in Verb if verb is not Verb.DRILL),
                 *drill_routes(self._controller, self._admit),
                 usage_route(self._controller, self._admit),
+                review_route(self._controller, self._admit),
+                self._senders.route(self._admit),
                 web.get("/healthz", self._alive),
                 web.get("/readyz", self._ready),
                 web.get("/metrics", self._expose),
@@ -128,6 +133,7 @@ class Api:
             return _json({"error": f"a report may have at most {MAX_GPUS} GPUs and {MAX_PORTS} ports"}, 413)
         if wait := self._throttle.wait(node.key if node else normal(report.node), self._controller.clock()):
             raise _refusal(web.HTTPTooManyRequests, "this node reports too often", Retry_After=str(math.ceil(wait)))
+        self._senders.note(report)
         if cause := self._controller.take(report):
             raise _refusal(web.HTTPInternalServerError, cause)
         if node := node or self._fleet.find(report.node):
@@ -216,6 +222,7 @@ class Api:
         except UserError as error:
             raise _refusal(web.HTTPBadRequest, str(error)) from None
         note_operation(entry)
+        controller.tap.operated(verb, nodes, asked.seconds, entry.time)
         try:
             await controller.stored()
         except StoreError as error:

@@ -21,7 +21,9 @@ from healthguard.controller.guard import Guard
 from healthguard.controller.job_link import JobLink
 from healthguard.controller.journal import Journal
 from healthguard.controller.link import Link
+from healthguard.controller.recorder import Recorder
 from healthguard.controller.scribe import Scribe, answer
+from healthguard.controller.tap import Tap
 from healthguard.controller.vitals import Vitals
 from healthguard.core.core import Core, Decision
 from healthguard.core.traces import Traces
@@ -60,6 +62,7 @@ class Adapters:
     schedulers: Mapping[str, Scheduler] = field(default_factory=dict)
     sources: Sequence[Source] = ()
     notifiers: Mapping[str, Notifier] = field(default_factory=dict)
+    recorder: Recorder | None = None
 
 
 class Controller:
@@ -68,11 +71,13 @@ class Controller:
     ) -> None:
         self.core, self.clock = core, clock
         self.guard = Guard()
+        self.tap = Tap(core, adapters.recorder)
         self.links = {
-            name: Link(name, one, core, clock, self.wake, self.guard) for name, one in adapters.schedulers.items()
+            name: Link(name, one, core, clock, self.wake, self.guard, self.tap)
+            for name, one in adapters.schedulers.items()
         }
         self.job_links = {
-            name: JobLink(name, one, core, clock, self.wake)
+            name: JobLink(name, one, core, clock, self.wake, self.tap)
             for name, one in adapters.schedulers.items()
             if isinstance(one, JobKeeper)
         }
@@ -92,7 +97,7 @@ class Controller:
         """Why decisions keep failing, if they do."""
         self.reports = 0
         self.ready = asyncio.Event()
-        self._store, self._sources, self._keep_history = store, adapters.sources, keep_history
+        self._store, self._sources, self.keep_history = store, adapters.sources, keep_history
         self._waiters: list[asyncio.Future[None]] = []
         self._woken = asyncio.Event()
         self._judge_soon: asyncio.TimerHandle | None = None
@@ -145,8 +150,9 @@ class Controller:
     def take(self, report: Report) -> str | None:
         """Returns the cause if the report could not be taken in whole."""
         self.reports += 1
-        engine = self.core.engine
-        cause = self.guard.call("taking in a report", self.core.ingest, report, self.clock(), node=report.node)
+        engine, now = self.core.engine, self.clock()
+        self.tap.report(report, now)
+        cause = self.guard.call("taking in a report", self.core.ingest, report, now, node=report.node)
         if engine.book.changed or report.outcome:
             self.wake()
         if self._judge_soon is None:
@@ -154,10 +160,14 @@ class Controller:
         return cause
 
     def job_report(self, report: JobReport) -> None:
-        self.guard.call("taking in a job's metrics", self.core.ingest_job, report, self.clock())
+        now = self.clock()
+        self.tap.job_report(report, now)
+        self.guard.call("taking in a job's metrics", self.core.ingest_job, report, now)
 
     def samples(self, samples: Samples) -> None:
-        self.guard.call("taking in a query's values", self.core.engine.ingest_samples, samples, self.clock())
+        now = self.clock()
+        self.tap.samples(samples, now)
+        self.guard.call("taking in a query's values", self.core.engine.ingest_samples, samples, now)
 
     def health(self, target: str, cause: str | None) -> None:
         if cause:
@@ -175,6 +185,10 @@ class Controller:
     async def history(self, node: str | None, limit: int) -> list[Finding]:
         """The stored findings that have cleared, of a node or of the fleet, the latest first. Raises StoreError."""
         return await self._store.history(node, limit)
+
+    async def history_since(self, since: float) -> tuple[list[bytes], float | None]:
+        """As `Store.findings_since`."""
+        return await self._store.findings_since(since)
 
     async def finish(self) -> None:
         """Returns once all that has come in is stored, and no write or message that may yet work is on its way."""
@@ -195,6 +209,7 @@ class Controller:
         if now - self._decided > self.core.options.timing.stale_after:
             self.core.engine.silence.restart(now)
         self._decided = now
+        self.tap.tick(now)
         self._woken.clear()
         if judge and self._judge_soon:
             self._judge_soon.cancel()
@@ -247,7 +262,7 @@ class Controller:
     async def _prune(self) -> None:
         while True:
             try:
-                await self._store.prune(self.clock() - self._keep_history)
+                await self._store.prune(self.clock() - self.keep_history)
             except StoreError as error:
                 log.warning("history was not pruned", cause=str(error))
             await asyncio.sleep(PRUNE_EVERY)

@@ -11,6 +11,7 @@ import structlog
 
 from healthguard.controller.courier import Courier
 from healthguard.controller.guard import Guard
+from healthguard.controller.tap import Tap
 from healthguard.core.core import Core
 from healthguard.model.holdings import Demand, Holding
 from healthguard.schedulers.base import JobKeeper
@@ -23,12 +24,20 @@ LOOK_EVERY = 1.0
 
 class JobLink:
     def __init__(
-        self, name: str, keeper: JobKeeper, core: Core, clock: Callable[[], float], wake: Callable[[], None]
+        self,
+        name: str,
+        keeper: JobKeeper,
+        core: Core,
+        clock: Callable[[], float],
+        wake: Callable[[], None],
+        tap: Tap | None = None,
     ) -> None:
+        self._tap = tap or Tap(core)
         self._name, self._keeper, self._core, self._clock, self._wake = name, keeper, core, clock, wake
         self.error: str | None = None
         """Why the jobs cannot be read, if they cannot."""
         core.engine.attribution.failed(name, clock())
+        self._tap.jobs_failed(name, clock())
 
     async def watch(self, guard: Guard) -> None:
         await guard.keep_running("reading jobs", lambda: self._keeper.watch_jobs(self), self.jobs_failed)
@@ -38,6 +47,7 @@ class JobLink:
             log.info("the jobs can be read again", scheduler=self._name)
             self.error = None
         self._core.engine.attribution.holdings(self._name, by_node, complete, self._clock())
+        self._tap.holdings(self._name, by_node, complete, self._clock())
         if self._core.engine.book.changed:
             self._wake()
 
@@ -50,6 +60,7 @@ class JobLink:
         self.error = cause
         self._core.demand.pop(self._name, None)
         self._core.engine.attribution.failed(self._name, self._clock())
+        self._tap.jobs_failed(self._name, self._clock())
 
     async def end_jobs(self, courier: Courier, stored: Callable[[], Awaitable[None]]) -> None:
         """Runs until cancelled."""

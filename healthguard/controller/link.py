@@ -12,6 +12,7 @@ import structlog
 from tenacity import AsyncRetrying, retry_if_result, wait_exponential, wait_random
 
 from healthguard.controller.guard import Guard
+from healthguard.controller.tap import Tap
 from healthguard.core.core import Core, Decision
 from healthguard.model.scheduling import Intent, NodeView
 from healthguard.planner.orders import Order
@@ -33,6 +34,7 @@ class Link:
         clock: Callable[[], float],
         wake: Callable[[], None],
         guard: Guard,
+        tap: Tap | None = None,
     ) -> None:
         self.name = name
         self.error: str | None = "not read yet"
@@ -40,7 +42,7 @@ class Link:
         self.answered = asyncio.Event()
         """Set once the first reading has worked or failed."""
         self._scheduler, self._core, self._clock, self._wake = scheduler, core, clock, wake
-        self._guard = guard
+        self._guard, self._tap = guard, tap or Tap(core)
         self._orders: dict[str, Order] = {}
         self._unseen: dict[str, Order] = {}
         """Nodes that should go out, and get no order until the scheduler has been read."""
@@ -66,7 +68,10 @@ class Link:
             await self._scheduler.close()
 
     def synced(self, views: Sequence[NodeView]) -> None:
-        if self._guard.call("taking in the nodes", self._core.membership.synced, self.name, views, self._clock()):
+        now = self._clock()
+        cause = self._guard.call("taking in the nodes", self._core.membership.synced, self.name, views, now)
+        self._guard.call("recording the nodes", self._tap.views, self.name, views, True, now)
+        if cause:
             # One by one, so that the node that caused it hides no other.
             for view in views:
                 self.changed(view)
@@ -81,12 +86,14 @@ class Link:
         self._wake()
 
     def changed(self, view: NodeView) -> None:
-        take = self._core.membership.changed
-        self._guard.call("taking in a node", take, self.name, view, self._clock(), node=view.name)
+        take, now = self._core.membership.changed, self._clock()
+        self._guard.call("taking in a node", take, self.name, view, now, node=view.name)
+        self._guard.call("recording a node", self._tap.views, self.name, [view], False, now, node=view.name)
         self._wake()
 
     def removed(self, name: str) -> None:
         self._guard.call("removing a node", self._core.membership.removed, self.name, name, self._clock(), node=name)
+        self._tap.removed(self.name, name, self._clock())
         self._wake()
 
     def failed(self, cause: str) -> None:

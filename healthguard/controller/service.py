@@ -16,6 +16,8 @@ from healthguard.config.settings import Config, split_address
 from healthguard.controller.api import Api
 from healthguard.controller.controller import Adapters, Controller, steady_clock
 from healthguard.controller.heartbeat import keep_beating
+from healthguard.controller.recorder import Recorder
+from healthguard.controller.reel import Reel
 from healthguard.controller.refresher import Refresher
 from healthguard.controller.reload import follow_policy
 from healthguard.controller.tokens import Tokens
@@ -40,10 +42,13 @@ async def serve(config: Config, dry_run: bool) -> None:
     loaded = fingerprint(file.policies, config.folder)
     policy = config.policy()
     tokens = Tokens.from_file(file.secret_file) if file.secret_file else None
+    reel = Reel(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
+    recorder = Recorder(reel, file.cluster, list(config.schedulers)) if reel else None
     adapters = Adapters(
         {name: entry.build(file.interval) for name, entry in config.schedulers.items()},
         [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
         {entry.channel: entry.build() for entry in file.notify},
+        recorder,
     )
     heartbeat = file.heartbeat.build() if file.heartbeat else None
     async with AsyncExitStack() as stack:
@@ -62,6 +67,10 @@ async def serve(config: Config, dry_run: bool) -> None:
         await runner.setup()
         # Before anything runs, so that a controller which cannot listen has changed nothing.
         await _listen(runner, file.listen, guarded=tokens is not None)
+        if recorder:
+            recorder.start()
+            stack.callback(recorder.stop)
+            stack.callback(lambda: recorder.tick(clock(), every=0))
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(controller.run()), group.create_task(follow_policy(controller, config, loaded))]
             tasks.append(group.create_task(refresher.run()))

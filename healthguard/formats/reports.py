@@ -59,11 +59,11 @@ def read_lines(lines: Iterable[str], file: str) -> Iterator[tuple[int, Report]]:
             try:
                 report = decode_report(line)
             except ValueError as error:
-                raise InputError(Problem(file, number, _line_cause(line, str(error)))) from None
+                raise InputError(Problem(file, number, line_cause(line, str(error)))) from None
             yield number, report
 
 
-def _line_cause(line: str, cause: str) -> str:
+def line_cause(line: str, cause: str) -> str:
     if line.startswith("["):
         return "this is a JSON list; give one report to a line, as `jq -c '.[]'` writes them"
     if "truncated" in cause:

@@ -133,6 +133,8 @@ class Finding(Struct, kw_only=True):
     """When a reboot, reset or replacement was noticed. The finding stays open through the soak."""
     rests_until: float | None = None
     """A person released the node: until this time, the finding does not act on it."""
+    released: float | None = None
+    """When a person last put its node back to work while it was open."""
     ends_job: float | None = None
     """When its job will be ended, at the earliest, if the condition goes on holding."""
     warned: dict[str, float] = {}

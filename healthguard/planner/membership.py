@@ -75,7 +75,7 @@ class Membership:
         node = node or self._bind(scheduler, view, namesakes, now)
         self._planner.views.setdefault(node.key, {})[scheduler] = view
         if view.maintenance:
-            self._set_upkeep(scheduler, node, view.maintenance, now)
+            self.set_upkeep(scheduler, node, view.maintenance, now)
         self._take_facts(node, now)
         self._take_marks(scheduler, node, view, now)
         if view.boot_id:
@@ -84,7 +84,7 @@ class Membership:
             self._engine.repairs.see_boot_time(node, view.booted_at, now)
         self._notice_release(scheduler, node, view, now)
         if not view.maintenance:
-            self._set_upkeep(scheduler, node, None, now)
+            self.set_upkeep(scheduler, node, None, now)
         if joined or node.cases or node.key in self._planner.placements:
             self._planner.touched.add(node.key)
 
@@ -100,7 +100,7 @@ class Membership:
             placement.written.pop(scheduler, None)
             placement.standing.pop(scheduler, None)
             placement.adopting.pop(scheduler, None)
-        self._set_upkeep(scheduler, node, None, now)
+        self.set_upkeep(scheduler, node, None, now)
         self._planner.overtake(node.key)
         if not node.record.schedulers:
             self._planner.managed.discard(node.key)
@@ -114,7 +114,7 @@ class Membership:
         before, node.record.maintenance = node.in_maintenance, spell
         self._follow_maintenance(node, before, now)
 
-    def _set_upkeep(self, scheduler: str, node: Node, what: str | None, now: float) -> None:
+    def set_upkeep(self, scheduler: str, node: Node, what: str | None, now: float) -> None:
         before, known = node.in_maintenance, node.record.upkeep.get(scheduler)
         what = what and one_line(what, 200)
         if (known.why if known else None) == what:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, Delete, bindparam, delete, or_, select, tuple_
+from sqlalchemy import Connection, Delete, Executable, Row, bindparam, case, delete, func, or_, select, tuple_
 
 from healthguard.model.findings import Finding
 from healthguard.model.records import Changes, Kind, Snapshot
@@ -29,6 +29,7 @@ __all__ = ["Backlog", "Store", "StoreError"]
 T = TypeVar("T")
 
 PRUNE_BATCH = 500
+READ_BATCH = 2000
 
 _DELETE_RECORD = delete(records).where(records.c.kind == bindparam("kind"), records.c.key == bindparam("key"))
 _FINDING = msgspec.json.Decoder(Finding)
@@ -84,6 +85,20 @@ class Store:
         """Cleared findings, the last to clear first. A node's history includes the findings of its jobs."""
         return await self._transact(lambda connection: self._history(connection, node, max(limit, 0)))
 
+    async def findings_since(self, since: float) -> tuple[list[bytes], float | None]:
+        """The JSON of each finding that is open or has cleared since then, and the earliest clearing on record.
+
+        It works in small transactions, as `prune` does, and leaves the decoding to the caller.
+        """
+        wanted = or_(findings.c.cleared.is_(None), findings.c.cleared >= since)
+        page = select(findings.c.id, case((wanted, findings.c.body))).order_by(findings.c.id).limit(READ_BATCH)
+        bodies, after = list[bytes](), ""
+        while rows := await self._rows(page.where(findings.c.id > after)):
+            bodies += [body for _, body in rows if body is not None]
+            after = rows[-1][0]
+        oldest = await self._rows(select(func.min(findings.c.cleared)))
+        return bodies, oldest[0][0]
+
     async def prune(self, before: float) -> None:
         """Forgets the findings that cleared, and the messages and tickets that were finished, before that time.
 
@@ -138,6 +153,9 @@ class Store:
 
     async def _transact(self, work: Callable[[Connection], T]) -> T:
         return await self._on_thread(lambda: self._in_transaction(work))
+
+    async def _rows(self, query: Executable) -> Sequence[Row[Any]]:
+        return await self._transact(lambda connection: connection.execute(query).all())
 
     async def _delete_all(self, batch: Delete) -> None:
         while await self._transact(lambda connection: connection.execute(batch).rowcount):

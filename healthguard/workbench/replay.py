@@ -10,8 +10,10 @@ from dataclasses import replace
 from msgspec import Struct, field
 
 from healthguard.core.core import Core, Options
+from healthguard.core.playback import play
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.findings import Finding, Severity
+from healthguard.model.recording import Entry
 from healthguard.model.report import Report
 from healthguard.planner.planner import Terms
 from healthguard.policy.rules import Policy
@@ -58,7 +60,7 @@ class Replay:
         self._spells: list[tuple[str, Spell]] = []
         self._open: dict[str, Spell] = {}
 
-    def feed(self, report: Report, time: float) -> None:
+    def feed(self, report: Entry, time: float) -> None:
         if time > self.now:
             self._decide(self.now, judge=self.now - self._judged >= JUDGE_EVERY)
             if self._core.engine.has_news and time - self._judged >= JUDGE_EVERY:
@@ -66,6 +68,9 @@ class Replay:
             while (deadline := self._core.next_deadline()) < time:
                 self._decide(max(deadline, self.now))
             self.now = time
+        if not isinstance(report, Report):
+            play(self._core, report, time)
+            return
         self._core.engine.ingest(report, time)
         self._reports += 1
 
@@ -102,7 +107,7 @@ class Replay:
         )
 
 
-def replay(recording: Iterable[tuple[int, Report]], file: str, policy: Policy, options: Options) -> Result:
+def replay(recording: Iterable[tuple[int, Entry]], file: str, policy: Policy, options: Options) -> Result:
     """`recording` has each report with its line number. Raises InputError."""
     run = None
     for line, report in recording:

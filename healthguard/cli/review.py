@@ -1,0 +1,79 @@
+"""`healthguard policy review`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.model.durations import format_duration
+from healthguard.model.errors import UserError
+from healthguard.model.text import one_line, plural
+
+if TYPE_CHECKING:
+    from healthguard.model.review import Review, RuleReview
+
+
+def review(
+    since: Annotated[str, typer.Option("--since", metavar="WHEN", help="How long ago, a date or a time.")] = "30d",
+    horizon: Annotated[
+        str, typer.Option("--horizon", metavar="DURATION", help="How soon after a finding a fatal fault counts.")
+    ] = "7d",
+    controller: ControllerUrl = DEFAULT_CONTROLLER,
+    token_file: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show how often each rule fired, was overridden, or was followed by a fatal fault."""
+    from urllib.parse import urlencode
+
+    import msgspec
+
+    from healthguard.cli.client import ask
+    from healthguard.model.review import Review
+
+    query = urlencode({"since": since, "horizon": horizon}, errors="replace")
+    body = ask(controller, token_file, f"/v1/review?{query}")
+    try:
+        answer = msgspec.json.decode(body, type=Review)
+    except msgspec.DecodeError as error:
+        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+    if as_json:
+        print_json(msgspec.Raw(body))
+    else:
+        print_review(answer)
+
+
+def _row(one: "RuleReview") -> list[object]:
+    name = one.rule + (" (dry run)" if one.dry_run else "" if one.in_policy else " (removed)")
+    followed = [one.followed, one.followed_on_gpu, one.undecided] if one.fatal < one.fired else ["-"] * 3
+    lead = "-" if one.lead_seconds is None else format_duration(round(one.lead_seconds / 60) * 60)
+    return [name, one.fired, one.nodes, one.open, one.overridden, one.silenced, *followed, lead]
+
+
+def print_review(answer: "Review") -> None:
+    from healthguard.cli.printing import print_table, utc
+
+    kept = format_duration(answer.keep_history_seconds)
+    reach = "holds no finding" if answer.history_from is None else f"reaches back to {utc(answer.history_from)}"
+    print(f"From {utc(answer.start)} to {utc(answer.end)} UTC. The history {reach}; cleared findings are kept {kept}.")
+    if fired := [one for one in answer.rules if one.fired]:
+        print()
+        headings = (
+            "rule",
+            "fired",
+            "nodes",
+            "open",
+            "overridden",
+            "silenced",
+            "followed",
+            "same gpu",
+            "too soon",
+            "lead",
+        )
+        print_table(headings, map(_row, fired))
+        horizon = format_duration(answer.horizon_seconds)
+        print("\nOverridden: a person put the node back with no repair.")
+        print(f"Followed: by a fatal fault on the node within {horizon}. Too soon: that time has yet to pass.")
+        print("Lead is the median time from the finding to the fault.")
+        print(f"Of {plural(answer.fatal_faults, 'fatal fault')}, {answer.warned_of} followed a finding.")
+    if quiet := [one_line(one.rule) for one in answer.rules if not one.fired]:
+        print(f"\nNever fired: {', '.join(quiet)}")

@@ -1,0 +1,146 @@
+"""Judges rules by what came of their findings. It reads nothing that changes, so it can run on any thread.
+
+Fatal faults are known from the findings that they opened, dry runs included.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from statistics import median
+from typing import NamedTuple
+
+from healthguard.model.catalogue import FAULT_KINDS, XidClass
+from healthguard.model.findings import OWN_RULES, Finding
+from healthguard.model.hosts import expand, normal
+from healthguard.model.operating import Entry, Verb
+from healthguard.model.report import Event
+from healthguard.model.review import Review, RuleReview
+from healthguard.model.signals import Scope
+from healthguard.policy.rules import Policy
+
+SAME_FAULT = 60.0
+"""Fatal events on a node within this time are one fault, and a finding this close before it is no warning."""
+_BY_A_PERSON = ("a person released", "the node was released")
+
+
+class Fault(NamedTuple):
+    time: float
+    gpus: set[str]
+
+
+class Period(NamedTuple):
+    start: float
+    end: float
+    horizon: float
+    keep_history: float
+    oldest: float | None = None
+    """The earliest time in the history before `start`."""
+
+
+def review(findings: Sequence[Finding], log: Iterable[Entry], policy: Policy, period: Period) -> Review:
+    faults, silences = _faults(findings, policy), _silences(log)
+    rows = {
+        rule.name: RuleReview(rule=rule.name, severity=rule.severity, action=rule.action, dry_run=rule.dry_run)
+        for rule in policy.rules
+    }
+    nodes: dict[str, set[str]] = {}
+    leads: dict[str, list[float]] = {}
+    warned: set[tuple[str, float]] = set()
+    for finding in sorted(findings, key=lambda finding: finding.opened):
+        if finding.rule in OWN_RULES or finding.opened < period.start:
+            continue
+        name, homes = finding.rule, _homes(finding)
+        if name not in rows:
+            rows[name] = RuleReview(rule=name, severity=finding.severity, action=finding.action, in_policy=False)
+        row = rows[name]
+        nodes.setdefault(name, set()).update(homes)
+        _count(row, finding, [span for node in homes for span in silences.get(node, ())], period.end)
+        if any(time - finding.opened < SAME_FAULT for time in _fatal_times(finding, policy)):
+            row.fatal += 1
+            continue
+        first, last = finding.opened + SAME_FAULT, finding.opened + period.horizon
+        later = [(node, fault) for node in homes for fault in _between(faults.get(node, []), first, last)]
+        if not later:
+            row.undecided += last > period.end
+            continue
+        own = [fault for _, fault in later if finding.scope is Scope.GPU and finding.subject in fault.gpus]
+        row.followed += 1
+        row.followed_on_gpu += bool(own)
+        leads.setdefault(name, []).append(min(fault.time for _, fault in later) - finding.opened)
+        warned.update((node, fault.time) for node, fault in later)
+    for name, row in rows.items():
+        row.nodes = len(nodes.get(name, ()))
+        if name in leads:
+            row.lead_seconds, row.shortest_lead_seconds = median(leads[name]), min(leads[name])
+    earliest = [finding.opened for finding in findings] + ([] if period.oldest is None else [period.oldest])
+    return Review(
+        start=period.start,
+        end=period.end,
+        horizon_seconds=period.horizon,
+        history_from=min(earliest, default=None),
+        keep_history_seconds=period.keep_history,
+        fatal_faults=sum(fault.time >= period.start for of_node in faults.values() for fault in of_node),
+        warned_of=len(warned),
+        rules=sorted(rows.values(), key=lambda row: (-row.fired, row.rule)),
+    )
+
+
+def _count(row: RuleReview, finding: Finding, silences: list[tuple[float, float]], now: float) -> None:
+    row.fired += 1
+    row.last_fired = finding.opened
+    row.open += finding.cleared is None
+    closed = (finding.cleared_because or "").startswith(_BY_A_PERSON)
+    released = finding.cleared if closed and finding.released is None else finding.released
+    # To return a node that has been repaired is to agree with the rule, and a dry run kept no node out.
+    if released is not None and not finding.dry_run and (finding.repaired is None or finding.repaired > released):
+        row.overridden += 1
+        row.rested += finding.cleared != released
+    end = now if finding.cleared is None else finding.cleared
+    row.silenced += any(since <= end and until > finding.opened for since, until in silences)
+
+
+def _homes(finding: Finding) -> list[str]:
+    return [normal(name) for name in ([finding.node] if finding.node else finding.nodes)]
+
+
+def _fatal_times(finding: Finding, policy: Policy) -> list[float]:
+    return [
+        tally.first
+        for tally in finding.evidence.events
+        if tally.kind in FAULT_KINDS
+        and policy.classify(Event(tally.kind, code=tally.code, text=tally.text)) is XidClass.FATAL
+    ]
+
+
+def _faults(findings: Iterable[Finding], policy: Policy) -> dict[str, list[Fault]]:
+    """By node, in time order."""
+    seen = [(time, normal(f.node), f.subject) for f in findings if f.node for time in _fatal_times(f, policy)]
+    faults: dict[str, list[Fault]] = {}
+    for time, node, subject in sorted(seen):
+        of_node = faults.setdefault(node, [])
+        if not of_node or time - of_node[-1].time >= SAME_FAULT:
+            of_node.append(Fault(time, set()))
+        of_node[-1].gpus.add(subject)
+    return faults
+
+
+def _between(faults: list[Fault], first: float, last: float) -> list[Fault]:
+    def time(fault: Fault) -> float:
+        return fault.time
+
+    return faults[bisect_left(faults, first, key=time) : bisect_right(faults, last, key=time)]
+
+
+def _silences(log: Iterable[Entry]) -> dict[str, list[tuple[float, float]]]:
+    """By node. A later silence ends the one before it."""
+    spans: dict[str, list[tuple[float, float]]] = {}
+    for entry in sorted((entry for entry in log if entry.command is Verb.SILENCE), key=lambda entry: entry.id):
+        # The log cuts a very long hostlist short.
+        with suppress(ValueError):
+            for name in expand(entry.nodes):
+                of_node = spans.setdefault(normal(name), [])
+                if of_node:
+                    of_node[-1] = of_node[-1][0], min(of_node[-1][1], entry.time)
+                if entry.until and entry.until > entry.time:
+                    of_node.append((entry.time, entry.until))
+    return spans

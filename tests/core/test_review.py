@@ -1,0 +1,66 @@
+import msgspec
+
+from healthguard.core.review import Period, review
+from healthguard.model.findings import Finding
+from healthguard.model.operating import Request, Verb
+from tests.core.world import DAY, FATAL, HOUR, NOTED, RULES, WORN, World
+
+POLICY = RULES + "  - {name: trial, xid: [94], severity: page, action: cordon, dry_run: true}\n"
+
+
+def reviewed(world, since=30 * DAY, horizon=DAY):
+    findings = [msgspec.json.decode(body, type=Finding) for body in world.store.findings.values()]
+    period = Period(world.now - since, world.now, horizon, 90 * DAY)
+    answer = review(findings, world.core.operations.log, world.policy, period)
+    return answer, {row.rule: row for row in answer.rules}
+
+
+def operate(world, verb, nodes, **more):
+    world.core.operations.perform(verb, Request(nodes=nodes, **more), "ana", world.now)
+    world.settle()
+
+
+def test_a_warning_is_followed_by_a_fatal_fault_only_on_its_node_and_within_the_horizon():
+    world = World(policy=POLICY, max_out="6")
+    began = world.now
+    world.xid(94, "gpu1", "gpu2", "gpu3")
+    world.wait(2 * HOUR, step=HOUR)
+    world.xid(NOTED, "gpu1")
+    world.xid(FATAL, "gpu1", "gpu4")
+    world.wait(DAY, step=DAY)
+    world.xid(FATAL, "gpu2")
+    answer, rows = reviewed(world)
+    trial = rows["trial"]
+    assert (trial.dry_run, trial.fired, trial.nodes, trial.followed, trial.followed_on_gpu) == (True, 3, 3, 1, 1)
+    assert (trial.lead_seconds, trial.undecided) == (2 * HOUR, 0)
+    assert rows["noted"].followed == 0, "it came with the fault, and warned of nothing"
+    assert (rows["fatal"].fired, rows["fatal"].fatal, rows["hot"].fired) == (3, 3, 0)
+    assert (answer.fatal_faults, answer.warned_of, answer.history_from) == (3, 1, began)
+    longer = reviewed(world, horizon=7 * DAY)[1]["trial"]
+    assert (longer.followed, longer.undecided) == (2, 1)
+    assert reviewed(world, since=HOUR)[1]["trial"].fired == 0
+
+
+def test_overrides_rests_and_silences_are_counted_but_not_a_return_after_a_repair():
+    world = World(max_out="6")
+    world.xid(WORN, "gpu1", "gpu2", "gpu3")
+    world.measure("gpu4", temperature=95)
+    operate(world, Verb.SILENCE, "gpu[3-4]", seconds=60)
+    world.cluster.uncordon("gpu1")
+    world.cluster.uncordon("gpu4")
+    world.reboot("gpu3")
+    operate(world, Verb.RELEASE, "gpu[2-3]")
+    world.wait(2 * HOUR, step=120)
+    world.xid(NOTED, "gpu3")
+    world.restart()
+    rows = reviewed(world)[1]
+    assert (rows["worn"].fired, rows["worn"].overridden, rows["worn"].rested, rows["worn"].silenced) == (3, 2, 0, 1)
+    assert (rows["hot"].overridden, rows["hot"].rested, rows["hot"].open) == (1, 1, 1)
+    assert (rows["noted"].fired, rows["noted"].silenced) == (1, 0)
+
+
+def test_a_removed_rule_is_still_listed():
+    world = World(policy=POLICY)
+    world.xid(94, "gpu1")
+    world.reload(RULES)
+    assert not reviewed(world)[1]["trial"].in_policy
