@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import Json, OptionalConfig, Policies, new_group, print_json
+from healthguard.cli.common import Json, new_group, print_json
+from healthguard.cli.replay import replay
 from healthguard.cli.review import review
-from healthguard.model.errors import UserError
 
 app = new_group("Work on policies: lint, replay, schema.")
 
@@ -45,30 +45,7 @@ def lint(
     raise typer.Exit(1 if result.errors else 0)
 
 
-@app.command()
-def replay(
-    file: Annotated[str | None, typer.Argument(help="A recording, or a folder of them; - is stdin.")] = None,
-    policy: Policies = None,
-    config: OptionalConfig = None,
-    as_json: Json = False,
-) -> None:
-    """Show what a policy would have done over a recording."""
-    from healthguard.cli import inputs
-    from healthguard.cli.printing import print_replay
-    from healthguard.cli.recordings import read_recording
-    from healthguard.core.core import Options
-    from healthguard.workbench.replay import replay as run
-
-    if file is None and sys.stdin.isatty():
-        raise UserError("name a recording to replay, or - for standard input")
-    rules, settings = inputs.chosen_policy(policy, config)
-    name = inputs.shown_name(file or "-")
-    recording = read_recording(file or "-")
-    result = run(recording, name, rules, settings.options() if settings else Options())
-    if as_json:
-        print_json(result)
-    else:
-        print_replay(result)
+app.command()(replay)
 
 
 app.command()(review)

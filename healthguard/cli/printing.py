@@ -18,9 +18,7 @@ from healthguard.model.text import one_line, plural
 
 if TYPE_CHECKING:
     from healthguard.workbench.demo import Line
-    from healthguard.workbench.replay import Result
 
-MAX_ROWS = 50
 _COLOURS = {
     **dict.fromkeys(("unhealthy", "page", "out"), "red"),
     **dict.fromkeys(("degraded", "ticket"), "yellow"),
@@ -169,26 +167,6 @@ def print_status(status: FleetStatus, everything: bool) -> None:
 
 def utc(time: float | None) -> str:
     return "" if time is None else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S")
-
-
-def print_replay(result: "Result") -> None:
-    totals = result.totals
-    print(
-        f"Replayed {plural(result.reports, 'report')} from {plural(result.nodes, 'node')}, "
-        f"{utc(result.start)} to {utc(result.to)} UTC."
-    )
-    print(
-        f"{plural(totals.pages, 'page')}, {plural(totals.tickets, 'ticket')}, {totals.gpu_hours_out:.1f} GPU-hours "
-        f"out, at most {plural(totals.peak_nodes_out, 'node')} out at once."
-    )
-    findings = [(utc(one.opened), utc(one.cleared), one.node or "", _finding(one)) for one in result.findings]
-    spells = [(spell.node, utc(spell.start), utc(spell.to) or "still out") for spell in result.out]
-    for headings, rows in ((("opened", "cleared", "node", "finding"), findings), (("node", "out", "back"), spells)):
-        if rows:
-            print()
-            print_table(headings, rows[:MAX_ROWS])
-        if len(rows) > MAX_ROWS:
-            print(f"... and {len(rows) - MAX_ROWS} more; --json lists them all.")
 
 
 def print_demo_line(line: "Line") -> None:

@@ -14,7 +14,7 @@ from healthguard.engine.baselines import Baselines
 from healthguard.engine.book import Book, explain
 from healthguard.engine.boots import REPORTS
 from healthguard.engine.conditions import Change
-from healthguard.engine.events import Events
+from healthguard.engine.events import Events, FaultWatcher
 from healthguard.engine.fleet import Fleet
 from healthguard.engine.frames import Frames
 from healthguard.engine.identity import Identities
@@ -71,6 +71,10 @@ class Engine:
     @property
     def policy(self) -> Policy:
         return self._events.policy
+
+    def watch_faults(self, watcher: FaultWatcher) -> None:
+        """It hears of each fault event before the rules do."""
+        self._events.watcher = watcher
 
     def set_policy(self, policy: Policy, now: float) -> None:
         """Open findings take their rule's new terms, or are retired if it no longer applies."""

@@ -1,5 +1,6 @@
 """Judges each event as it arrives, for its node alone unless a rule counts the nodes of a job."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from healthguard.engine import gauge
@@ -24,6 +25,9 @@ MAX_TALLIES = 32
 MAX_LEDGERS = 3
 RECOVERY_XID = 154
 
+FaultWatcher = Callable[[Node, GpuSlot | None, Event, int, float], None]
+"""Takes what `Events.judge` does."""
+
 
 class Events:
     def __init__(
@@ -39,6 +43,7 @@ class Events:
         self._attribution, self._timing = attribution, timing
         self._blame = Blame(fleet, book)
         self.policy = Policy(())
+        self.watcher: FaultWatcher | None = None
 
     def take(self, node: Node, report: Report, now: float) -> None:
         """A report's events. Repeats change nothing, and an earlier boot's are only recorded."""
@@ -69,6 +74,8 @@ class Events:
         elif event.kind == "gpu_reset" and gpu:
             self._repairs.reset_gpu(gpu, now, "the GPU was reset")
         elif event.kind in FAULT_KINDS:
+            if self.watcher:
+                self.watcher(node, gpu, event, new, now)
             if gpu and is_recovery(event):
                 self._recovered(gpu, now)
             event_class, code = self.policy.classify(event), code_of(event)

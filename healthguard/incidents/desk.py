@@ -42,6 +42,7 @@ class Desk:
         self.unsaved: set[str] = set()
         self.raised = {Severity.TICKET: 0, Severity.PAGE: 0}
         """How often an incident has risen to each severity."""
+        self.on_raise: Callable[[Incident, Severity, float], None] = lambda incident, severity, now: None
         self.unrouted: dict[str, list[Finding]] = {}
         """By incident: the paging findings that no pager has heard of, for want of a route that is in its hours."""
         self.newly_unrouted: list[Finding] = []
@@ -238,5 +239,6 @@ class Desk:
         if level is not incident.severity:
             if level.rank > incident.severity.rank:
                 self.raised[level] += 1
+                self.on_raise(incident, level, now)
             incident.severity = level
             incident.revision += 1

@@ -1,0 +1,204 @@
+"""What `policy replay` reads, and on what terms."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, tzinfo
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from pydantic import ValidationError
+
+from healthguard.cli import inputs
+from healthguard.cli.recordings import read_recording
+from healthguard.core.core import Options
+from healthguard.documents.hours import HoursSection
+from healthguard.model.durations import parse_duration
+from healthguard.model.errors import UserError
+from healthguard.model.frames import Moment
+from healthguard.model.recording import Entry
+from healthguard.model.routes import Hours
+from healthguard.planner.limits import Quota
+from healthguard.policy.rules import Policy
+from healthguard.workbench.replay import in_order
+from healthguard.workbench.replay.coverage import wanted_signals
+from healthguard.workbench.replay.tables import utc
+
+if TYPE_CHECKING:
+    from healthguard.config.settings import Config
+    from healthguard.sources.prometheus import PrometheusSettings
+
+REPAIR_AFTER = 86400.0
+"""For a Prometheus's history, in which a reboot may leave no trace."""
+STEPS_TO_STALE = 3
+_FLAGS = ("--prometheus", "--from", "--to", "--step", "--selector", "--token-file", "--header", "--ca-file")
+
+
+class Asked(NamedTuple):
+    """The options that are about Prometheus."""
+
+    url: str | None
+    start: str | None
+    end: str | None
+    step: str | None
+    selector: list[str] | None
+    token_file: Path | None
+    headers: list[str] | None
+    ca_file: Path | None
+
+    @property
+    def given(self) -> str | None:
+        return next((flag for flag, value in zip(_FLAGS, self, strict=True) if value not in (None, [])), None)
+
+
+def recorded(file: str) -> Iterator[Entry]:
+    return in_order(read_recording(file), inputs.shown_name(file))
+
+
+@dataclass(frozen=True)
+class History:
+    settings: "PrometheusSettings"
+    start: float
+    end: float
+    step: float
+    extra: Mapping[str, str]
+
+    @classmethod
+    def of(cls, asked: Asked, config: "Config | None", zone: tzinfo) -> Self:
+        settings, now = _source(asked, config), time.time()
+        step = _duration("--step", asked.step or "1m")
+        if step < 1:
+            raise UserError("--step: it must be at least 1s")
+        start = moment_of("--from", asked.start or "7d", now, zone)
+        end = min(now, moment_of("--to", asked.end or "now", now, zone))
+        # Samples that fall on the engine's own steps are judged once, not twice.
+        first = math.ceil(start / step) * step
+        if first >= end:
+            raise UserError(f"--from ({utc(start)} UTC) must be at least one step before --to ({utc(end)} UTC)")
+        return cls(settings, first, end, step, inputs.extra_metrics(config))
+
+    def read(
+        self,
+        policies: Sequence[Policy],
+        stale_after: float,
+        progress: Callable[[float], None],
+        warn: Callable[[str], None],
+    ) -> Iterator[Moment]:
+        from healthguard.sources.history import read_history
+
+        wanted, span = wanted_signals(*policies), (self.start, self.end, self.step)
+        return read_history(self.settings, wanted, *span, progress, warn, extra=self.extra, stale_after=stale_after)
+
+    @property
+    def nothing_found(self) -> str:
+        check = "the selector and the server's retention" if self.settings.selector else "the server's retention"
+        return f"Prometheus has no GPU exporter's series from {utc(self.start)} to {utc(self.end)} UTC; check {check}"
+
+
+def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
+    from healthguard.sources.prometheus import PrometheusSettings
+
+    known = [one for one in (config.file.sources if config else ()) if isinstance(one, PrometheusSettings)]
+    if asked.url is None:
+        same = [one for one in known if one.exporters]
+        if len(same) != 1:
+            cause = "the configuration has several" if same else "or a --config with a prometheus source"
+            raise UserError(f"{asked.given} needs a Prometheus: give --prometheus URL ({cause})")
+    else:
+        same = [one for one in known if one.url.rstrip("/") == asked.url.rstrip("/")]
+        same.sort(key=lambda one: not one.exporters)
+    given: dict[str, Any] = {"type": "prometheus"}
+    if same or len(known) == 1:
+        source = (same or known)[0]
+        # Credentials go only to the server that they were written for.
+        withheld = set() if same else {"token_file", "headers", "ca_file"}
+        given = {key: getattr(source, key) for key in source.model_fields_set - withheld - {"timeout", "interval"}}
+        given |= {"timeout": f"{source.timeout}s", "delay": f"{source.delay}s"}
+    given["selector"] = given.get("selector", {}) | _pairs("--selector", asked.selector, "=", "LABEL=VALUE")
+    given["headers"] = given.get("headers", {}) | _pairs("--header", asked.headers, ":=", "'NAME: VALUE'")
+    chosen = {"url": asked.url, "token_file": asked.token_file, "ca_file": asked.ca_file}
+    try:
+        return PrometheusSettings.model_validate(given | {k: v for k, v in chosen.items() if v is not None})
+    except ValidationError as error:
+        raise _refusal(error, {"url": "--prometheus", "headers": "--header"}) from None
+
+
+def _pairs(flag: str, texts: list[str] | None, signs: str, form: str) -> dict[str, str]:
+    """The cause does not repeat the text, which may hold a secret."""
+    pairs = {}
+    for text in texts or ():
+        found = re.fullmatch(rf"\s*([\w.-]+)\s*[{signs}](?!~)\s*(\"?)(.*?)\2\s*", text, re.DOTALL)
+        if not found:
+            raise UserError(f"{flag}: write {form}")
+        pairs[found[1]] = found[3]
+    return pairs
+
+
+def _refusal(error: ValidationError, flags: Mapping[str, str]) -> UserError:
+    first = error.errors()[0]
+    key = str(first["loc"][0]) if first["loc"] else ""
+    cause = first["msg"].removeprefix("Value error, ")
+    return UserError(f"{flags.get(key, '--' + key.replace('_', '-'))}: {cause}")
+
+
+def _duration(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None
+
+
+def moment_of(flag: str, text: str, now: float, zone: tzinfo) -> float:
+    """A time ago, a date, or seconds since the epoch."""
+    text = text.strip()
+    try:
+        if text.lower() == "now":
+            return now
+        if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
+            return float(text)
+        if re.match(r"\d{4}-\d", text):
+            date = datetime.fromisoformat(text.upper())
+            found = date.replace(tzinfo=date.tzinfo or zone).timestamp()
+        else:
+            found = now - parse_duration(text.removeprefix("now").removeprefix("-"))
+    except (ValueError, OverflowError):
+        forms = "a time ago, such as 30d, or a date, such as 2026-03-01 or 2026-03-01T14:00"
+        raise UserError(f"{flag}: '{text}' is not {forms}") from None
+    if not 0 <= found < 1e11:
+        raise UserError(f"{flag}: '{text}' is {'before 1970' if found < 0 else 'in the future'}")
+    return found
+
+
+def night_hours(night: str, zone: str) -> Hours:
+    found = re.fullmatch(r"(\d+)(:\d+)?-(\d+)(:\d+)?", night.replace(" ", ""))
+    if not found:
+        raise UserError(f"--night: '{night}' is not a span of hours, such as 22:00-07:00")
+    start, end = found[1] + (found[2] or ":00"), found[3] + (found[4] or ":00")
+    try:
+        return HoursSection.model_validate({"time_zone": zone, "from": start, "to": end}).compile()
+    except ValidationError as error:
+        raise _refusal(error, dict.fromkeys(("from", "to", ""), "--night")) from None
+
+
+def repair_wait(text: str | None, history: History | None) -> float | None:
+    if text is None:
+        return REPAIR_AFTER if history else None
+    if text.strip().lower() == "never":
+        return None
+    if (seconds := _duration("--repair-after", text)) < 1:
+        raise UserError("--repair-after: it must be at least 1s, or 'never'")
+    return seconds
+
+
+def options_for(config: "Config | None", history: History | None, max_out: str | None) -> Options:
+    options = config.options() if config else Options()
+    if history:
+        stale_after = max(options.timing.stale_after, STEPS_TO_STALE * history.step)
+        options = replace(options, timing=replace(options.timing, interval=history.step, stale_after=stale_after))
+    try:
+        quota = options.terms.max_out if max_out is None else Quota.parse(max_out)
+    except ValueError as error:
+        raise UserError(f"--max-out: {error}") from None
+    return replace(options, terms=replace(options.terms, max_out=quota))

@@ -1,0 +1,148 @@
+"""What a replay found. As JSON, it is what `policy replay --json` prints."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from healthguard.model.findings import Action, Finding, Severity
+
+
+class Spell(Struct):
+    """One node's time out of service."""
+
+    node: str
+    start: float = field(name="from")
+    to: float | None = None
+
+
+class Totals(Struct):
+    pages: int
+    tickets: int
+    gpu_hours_out: float
+    peak_nodes_out: int
+
+
+class RuleScore(Struct):
+    rule: str
+    severity: Severity
+    action: Action
+    dry_run: bool = False
+    findings: int = 0
+    pages: int = 0
+    """The incidents that it opened or made worse, as are `tickets`."""
+    night_pages: int = 0
+    tickets: int = 0
+    nodes_out: int = 0
+    gpu_hours_out: float = 0.0
+    """A node that two rules have out counts for both."""
+    flaps: int = 0
+    hours_at_limit: float = 0.0
+    """With every place taken, while it had a node out or waiting."""
+    nodes_kept_in: int = 0
+    fatal_xids_warned: int = 0
+    data: Literal["full", "partial", "none"] = "full"
+    """`none`: without its missing signals it could not have fired."""
+    missing_signals: list[str] = []
+
+
+class Level(Struct, gc=False):
+    """How things stood from this time on."""
+
+    time: float
+    out: int
+    kept_in: int
+    limit: int
+
+
+class Limit(Struct):
+    max_out: int
+    """At the end."""
+    hours_at_limit: float
+    hours_over_limit: float
+    """With a sick node kept in service."""
+    nodes_kept_in: int
+    pages: int
+    """Its own, which are no rule's."""
+    night_pages: int
+    timeline: list[Level]
+
+
+class Forewarning(Struct):
+    rule: str
+    finding: str
+    before: float
+    """Seconds from its opening to the Xid."""
+    open: bool
+    dry_run: bool
+
+
+class FatalXid(Struct):
+    time: float
+    node: str
+    gpu: str | None
+    kind: str
+    code: int | None
+    summary: str
+    count: int
+    warned_before: float | None
+    """Seconds since another rule's first warning."""
+    out_before: float | None
+    """Seconds for which another rule had had the node out."""
+    warnings: list[Forewarning]
+
+
+class Assumptions(Struct):
+    repair_after: float | None
+    repairs: str
+    night: str
+    unknown: list[str]
+    """What the policy or the configuration relies on and this replay could not know."""
+
+
+class Bin(Struct):
+    low: float
+    high: float
+    share: float
+    beyond: float
+    """The part of `share` for which the comparison held."""
+
+
+class Threshold(Struct):
+    """One comparison in a rule, and how the fleet's values lay around it."""
+
+    rule: str
+    value: str
+    operator: str
+    threshold: float
+    unit: str
+    samples: int
+    share_beyond: float
+    percentiles: dict[str, float]
+    """To three digits, except `min` and `max`."""
+    scale: float | None
+    """None if the bins are equally wide. Else they are equally wide in asinh(value / scale)."""
+    bins: list[Bin]
+
+
+class Result(Struct):
+    findings: list[Finding]
+    out: list[Spell]
+    totals: Totals
+    nodes: int
+    reports: int
+    start: float = field(name="from")
+    to: float
+    gpus: int
+    samples: int
+    """The values that came in frames, rather than in reports."""
+    rules: list[RuleScore]
+    limit: Limit
+    fatal_xids: list[FatalXid]
+    assumptions: Assumptions
+    thresholds: list[Threshold]
+    omitted: dict[str, int]
+    """How many entries a list lacks, by its name, because it reached its bound. The counts include them."""
+
+    @property
+    def night_pages(self) -> int:
+        return self.limit.night_pages + sum(rule.night_pages for rule in self.rules)
