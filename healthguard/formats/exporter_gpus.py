@@ -38,7 +38,7 @@ def host_report(
     xid_metric = next((name for name in XID_COUNTS if name in declared or any(name in s.values for s in series)), None)
     # Where Prometheus renames the workload's pod, the plain one is always its own.
     renaming = {one.labels.target for one in series if one.labels.renamed}
-    gpus = [_gpu(members, table, xid_metric, renaming, own_pods) for members in _by_gpu(series)]
+    gpus = [_gpu(members, table, xid_metric, renaming, own_pods) for members in by_gpu(series)]
     if any(gpu.jobs for gpu in gpus) or any(one.labels.says_free for one in series):
         for gpu in gpus:
             gpu.jobs = gpu.jobs or []
@@ -57,7 +57,7 @@ def _with_true_util(series: Sequence[Series]) -> Sequence[Series]:
     ]
 
 
-def _by_gpu(series: Sequence[Series]) -> list[list[Series]]:
+def by_gpu(series: Sequence[Series]) -> list[list[Series]]:
     """A series that lacks its GPU's UUID, or is from a later AMD partition, joins the GPU that it belongs to."""
     gpus: dict[object, list[Series]] = {}
     strays = []

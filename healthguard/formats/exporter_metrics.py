@@ -8,7 +8,7 @@ has its NVLink throughput, which is a rate where the signals are counts.
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -111,6 +111,10 @@ def _most_of_the_time(raw: float) -> float:
 
 def _inverted(raw: float) -> float:
     return 1 - raw
+
+
+ARITHMETIC: frozenset[Convert] = frozenset({_percent, _mebibytes, _hertz, _inverted})
+"""The conversions that take a whole array as well as a number."""
 
 
 def _dev(*names: str) -> tuple[str, ...]:
@@ -252,6 +256,15 @@ class Table:
     def names(self, amd_prefixes: tuple[str, ...]) -> list[str]:
         """Every metric name worth asking for."""
         return sorted(self._exact | {prefix + name for prefix in amd_prefixes for name in _AMD_NAMES})
+
+    def names_for(self, signals: Container[str], amd_prefixes: tuple[str, ...]) -> list[str]:
+        """The metric names that these signals come from."""
+        names = {name for row in self.rows if row.signal in signals for name in row.names}
+        return sorted(names & self._exact | {prefix + name for prefix in amd_prefixes for name in names & _AMD_NAMES})
+
+    def readers(self, name: str, amd: bool) -> Sequence[tuple[int, Row, float, float]]:
+        """The rows that read a metric, each with its position and the bounds of its signal."""
+        return self._by_name[amd].get(name, ())
 
     def _wanted(self, written: str) -> str | None:
         """The table's name for a metric: without AMD's prefix, or the suffix that OpenMetrics gives a counter."""

@@ -37,19 +37,19 @@ SIGNALS: dict[str, tuple[Term, ...]] = {
 }
 """A signal is the sum of its terms, and unknown without one of them: a partial sum would pass for a reset."""
 
-_ACTIVE = (4, 5)
+ACTIVE = (4, 5)
 """ACTIVE and ACTIVE_DEFER."""
-_INACTIVE = (1, 2, 3)
+INACTIVE = (1, 2, 3)
 """DOWN, INIT and ARMED."""
-_WHILE_DOWN = ("link_downs", "link_recoveries", "errors")
+WHILE_DOWN = ("link_downs", "link_recoveries", "errors")
 """A port without a link shows a made-up rate, and has no traffic worth a read."""
 
 
 def port_signals(read: Callable[[Term], float | None]) -> Signals:
     """`read` gives a term in its signal's unit, and is asked only for those that matter in the port's state."""
     state = read(STATE)
-    values: dict[str, float | None] = {"up": 1.0 if state in _ACTIVE else 0.0 if state in _INACTIVE else None}
-    for signal in _WHILE_DOWN if state in _INACTIVE else SIGNALS:
+    values: dict[str, float | None] = {"up": 1.0 if state in ACTIVE else 0.0 if state in INACTIVE else None}
+    for signal in WHILE_DOWN if state in INACTIVE else SIGNALS:
         terms = [value for term in SIGNALS[signal] if (value := read(term)) is not None]
         values[signal] = sum(terms) if len(terms) == len(SIGNALS[signal]) else None
     if not values["up"] or not values["speed"]:

@@ -100,6 +100,10 @@ class TimedOut(FetchError):
     pass
 
 
+class TooLarge(FetchError):
+    pass
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
@@ -150,7 +154,7 @@ class Client:
                 while chunk := await response.content.readany():
                     body += chunk
                     if len(body) > self._max_bytes:
-                        raise FetchError(f"the reply is larger than {self._max_bytes >> 20} MiB")
+                        raise TooLarge(f"the reply is larger than {self._max_bytes >> 20} MiB")
                 framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
                 return Reply(response.status, body, framed)
         except TimeoutError:

@@ -6,9 +6,6 @@ The site's own `queries` are instant ones, each on a task of its own.
 """
 
 import asyncio
-import dataclasses
-import json
-import re
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -29,7 +26,8 @@ from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 from healthguard.sources.base import Sink, Source
-from healthguard.sources.http import Address, Client, FetchError, Health, HttpSettings, Period, Transient, refusal
+from healthguard.sources.http import Address, Client, FetchError, Health, HttpSettings, Period, Transient
+from healthguard.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
 from healthguard.sources.prometheus_scrapes import PortScrapes, Scrapes
 from healthguard.sources.queries import LabelName, QuerySettings, Reading
 
@@ -79,6 +77,13 @@ class PrometheusSettings(HttpSettings):
             raise ValueError("with 'exporters: false' and no 'queries', this source would read nothing")
         return self
 
+    @property
+    def node_labels(self) -> tuple[str, ...] | None:
+        """The labels that name the node. None for the usual ones."""
+        if self.node_label:
+            return (self.node_label,)
+        return NODE_LABELS if self.node_from == "target" else None
+
     def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
         if self.delay >= stale_after:
             raise UserError("a Prometheus source's `delay` must be shorter than `stale_after`")
@@ -91,28 +96,7 @@ class _Series(msgspec.Struct, gc=False):
     value: tuple[float, str] | None = None
 
 
-class _Data(msgspec.Struct):
-    result: list[msgspec.Raw] | None = None
-    kind: str = msgspec.field(default="vector", name="resultType")
-
-
-class _Answer(msgspec.Struct):
-    status: str
-    data: _Data | None = None
-    error: str = ""
-    warnings: list[str] | None = None
-
-
 _decode_series = msgspec.json.Decoder(_Series).decode
-
-
-def _quoted(text: str) -> str:
-    """JSON's escapes are all valid in a PromQL string."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _one_of(texts: Iterable[str]) -> str:
-    return _quoted("|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in sorted(texts)))
 
 
 async def _in_turns(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]]:
@@ -130,20 +114,17 @@ class PrometheusSource:
         self._settings = settings
         self._table = table
         self._client = Client(settings, MAX_BYTES, {"Accept": "application/json"})
-        server = Address.parse(settings.url)
-        path = server.url.path.rstrip("/").removesuffix("/query").removesuffix("/api/v1") + "/api/v1/query"
-        self._address = dataclasses.replace(server, url=server.url.with_path(path).with_query(server.url.query))
-        self._server = server.name
-        matchers = [f"{name}={_quoted(value)}" for name, value in settings.selector.items()]
-        self._name = server.name + ("{" + ",".join(matchers) + "}" if matchers else "")
+        self._address = endpoint(settings.url, "query")
+        self._server = self._address.name
+        matchers = matchers_of(settings.selector)
+        self._name = self._server + ("{" + ",".join(matchers) + "}" if matchers else "")
         self._range = f"[{max(1, round((stale_after - settings.delay) * 1000))}ms]"
         if settings.delay:
             self._range += f" offset {max(1, round(settings.delay * 1000))}ms"
         self._port_metrics = node_exporter.METRICS if settings.ports else frozenset()
-        names = "__name__=~" + _one_of(self._port_metrics.union(table.names(("", settings.amd_prefix))))
+        names = "__name__=~" + one_of(self._port_metrics.union(table.names(("", settings.amd_prefix))))
         self._query = "{" + ",".join([names, *matchers]) + "}" + self._range
-        by_target = NODE_LABELS if settings.node_from == "target" else None
-        self._node_labels = (settings.node_label,) if settings.node_label else by_target
+        self._node_labels = settings.node_labels
         self._delivered: dict[str, float] = {}
         self._ports_delivered: dict[str, float] = {}
         self._had_gpus = False
@@ -235,12 +216,10 @@ class PrometheusSource:
                 await asyncio.sleep(0)
 
     async def _own_pods(self, session: aiohttp.ClientSession, jobs: set[str]) -> set[str]:
-        """The exporters' own pods. `up` has a target's labels and none of the exporter's, which settles it."""
         if not jobs:
             return set()
-        query = f'group by (namespace, pod) (count_over_time(up{{job=~{_one_of(jobs)},pod!=""}}{self._range}))'
-        found = (_decode_series(raw).metric for raw in await self._ask(session, query))
-        return {"/".join(filter(None, (labels.get("namespace"), labels.get("pod")))) for labels in found}
+        found = await self._ask(session, own_pods_query(jobs, self._range))
+        return {pod_of(_decode_series(raw).metric) for raw in found}
 
     async def _ask(
         self, session: aiohttp.ClientSession, query: str, timeout: float | None = None, more: Mapping[str, str] = {}
@@ -259,21 +238,9 @@ class PrometheusSource:
         """The series of the answer, not yet decoded."""
         form = {"query": query, "timeout": f"{timeout:.3f}", **more}
         reply = await self._client.fetch(session, self._address, timeout, form)
-        try:
-            answer = msgspec.json.decode(reply.body, type=_Answer)
-        except ValueError:
-            answer = None
-        if reply.status != 200 or answer is None or answer.status != "success":
-            cause = refusal(reply.status)
-            if answer and answer.error:
-                cause += f": {self._client.redact(answer.error, self._address)}"
-            elif reply.status in (200, 404):
-                cause += ", but not from a Prometheus query API; check `url`"
-            raise (Transient if reply.status in (500, 502, 503, 504) else FetchError)(cause)
+        answer = answer_of(reply, self._client, self._address)
         if query == self._query and (warnings := answer.warnings or []) != self._warnings:
             self._warnings = warnings
             for warning in warnings[:5]:
                 log.warning("Prometheus warns", target=self._name, warning=self._client.redact(warning, self._address))
-        if answer.data and answer.data.kind in ("scalar", "string"):
-            raise FetchError(f"the query gives a {answer.data.kind}, which has no labels to say what it is about")
-        return (answer.data and answer.data.result) or []
+        return answer.series

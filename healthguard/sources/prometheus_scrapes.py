@@ -35,7 +35,7 @@ class _Target:
         return newest - self.newest <= (_SAME_SCRAPE if self.step == math.inf else _MISSED * self.step)
 
 
-def _node(host: str | None, target: str | None, node_labels: tuple[str, ...] | None) -> str | None:
+def node_of(host: str | None, target: str | None, node_labels: tuple[str, ...] | None) -> str | None:
     """A label that the site chose has no stand-in: an address in its place would invent a node."""
     return host or (None if node_labels is not None and len(node_labels) == 1 else target)
 
@@ -60,7 +60,7 @@ class PortScrapes:
         """For each node that has ports, its latest scrape by one target, with that scrape's time."""
         nodes: dict[str, list[tuple[str, str]]] = {}
         for key, series in sorted(self._series.items()):
-            node = _node(node_exporter.host_of(series), series[0].labels.target, self._node_labels)
+            node = node_of(node_exporter.host_of(series), series[0].labels.target, self._node_labels)
             if node and any(one.labels.port for one in series):
                 nodes.setdefault(node, []).append(key)
         for node, keys in nodes.items():
@@ -102,7 +102,7 @@ class Scrapes:
         place = place_of(labels, self._node_labels)
         if place is None:
             return None
-        node = _node(place.host, place.target, self._node_labels)
+        node = node_of(place.host, place.target, self._node_labels)
         if node is None:
             self.unnamed += 1
             return None

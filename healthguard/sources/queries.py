@@ -136,9 +136,16 @@ class Reading:
         elif job := self._job(labels):
             # Each series of a counter is followed by itself: one that has ended lingers beside its successor.
             series = str(hash(frozenset(labels.items()))) if self._signal.unit is Unit.COUNTER else ""
-            self._jobs.setdefault((job, series), []).append((self._label(labels, "rank"), value))
+            self._jobs.setdefault((job, series), []).append((self.rank(labels), value))
         else:
             self._unnamed += 1
+
+    def subject(self, labels: Labels) -> Sample | str | None:
+        """Whom a series is about: a job's id, or a sample whose value means nothing."""
+        return self._job(labels) if self._signal.scope is Scope.JOB else self._sample(labels, 0.0)
+
+    def rank(self, labels: Labels) -> str:
+        return self._label(labels, "rank")
 
     @property
     def trouble(self) -> str | None:

@@ -39,12 +39,29 @@ def install():
     return unpack("prometheus", "usr/bin/prometheus", "usr/bin/promtool") / "prometheus"
 
 
-def promtool(*arguments, text=None):
+def promtool(*arguments, text=None, timeout=120):
     """Fails with its output unless it is content."""
     argv = [install().with_name("promtool"), *arguments]
-    done = subprocess.run(argv, input=text, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(argv, input=text, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def backfill(folder, series):
+    """Writes blocks for a Prometheus that is then started in `folder`. Each series is its labels, times and values."""
+    folder.mkdir(parents=True, exist_ok=True)
+    text = folder / "history.txt"
+    with open(text, "w") as file:
+        for labels, times, values in series:
+            pairs = ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items() if name != "__name__")
+            head = f"{labels['__name__']}{{{pairs}}}"
+            file.writelines(f"{head} {float(value)} {time}\n" for time, value in zip(times, values, strict=True))
+        file.write("# EOF\n")
+    # promtool reads the whole file once for each block.
+    promtool(
+        "tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=2000h", text, folder / "data", timeout=900
+    )
+    text.unlink()
 
 
 def job(name, url, labels=None, honor_labels=False, interval="250ms"):
@@ -62,14 +79,19 @@ def job(name, url, labels=None, honor_labels=False, interval="250ms"):
 class Prometheus:
     """Ready when made. Its first scrape follows about five seconds later."""
 
-    def __init__(self, folder, jobs):
+    def __init__(self, folder, jobs=(), flags=()):
         folder.mkdir(parents=True, exist_ok=True)
         config = folder / "prometheus.yml"
-        config.write_text(json.dumps({"scrape_configs": jobs}))
+        config.write_text(json.dumps({"scrape_configs": list(jobs)}))
         address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{address}"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        flags = [f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}", f"--web.listen-address={address}"]
+        flags = [
+            *flags,
+            f"--config.file={config}",
+            f"--storage.tsdb.path={folder / 'data'}",
+            f"--web.listen-address={address}",
+        ]
         self.process = Process([install(), *flags], folder / "prometheus.log")
         try:
             wait_for(self._ready, "Prometheus to start", timeout=60)

@@ -1,0 +1,74 @@
+"""Work on arrays that have a line for each series and a column for each step."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from healthguard.formats.exporter_metrics import ARITHMETIC, UNKNOWN, Convert
+from healthguard.model.signals import BLANKS
+
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+Indexes = NDArray[np.int64]
+A = TypeVar("A", Floats, Bools, Indexes)
+
+_BLANKS = np.array(sorted(BLANKS))
+
+
+def numbered(keys: Iterable[Hashable]) -> tuple[Indexes, int]:
+    """A number for each key, the same for like ones, and how many there are."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64), len(numbers)
+
+
+def fold(join: Callable[[A, A], A], lines: A, groups: Indexes, count: int, empty: float) -> A:
+    """One line for each of `count` groups. It is many times quicker than `ufunc.at`."""
+    result = np.full((count, lines.shape[1]), empty, lines.dtype)
+    order = np.argsort(groups, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    for rank in range(ranks.max(initial=-1) + 1):
+        chosen = order[ranks == rank]
+        into = groups[chosen]
+        result[into] = join(result[into], lines[chosen]) if rank else lines[chosen]
+    return result
+
+
+def first_choice(present: Bools, groups: Indexes, count: int, ranks: Indexes, hold: int) -> Bools:
+    """Where a line has its group's lowest rank, among those with a sample in this step or the `hold` before."""
+    recent = present.copy()
+    for back in range(1, hold + 1):
+        recent[:, back:] |= present[:, :-back]
+    last = np.iinfo(np.int64).max
+    best = fold(np.minimum, np.where(recent, ranks[:, None], last), groups, count, last)
+    chosen: Bools = present & (best[groups] == ranks[:, None])
+    return chosen
+
+
+def plausible(raw: Floats, values: Floats, low: float, high: float) -> Floats:
+    """The values, with UNKNOWN for blanks and for what is out of bounds. NaN stays."""
+    wrong = (values < low) | (values > high)
+    if (large := raw >= _BLANKS[0]).any():
+        wrong[large] |= np.isin(raw[large], _BLANKS)
+    return np.where(wrong, UNKNOWN, values)
+
+
+def converted(raw: Floats, convert: Convert) -> Floats:
+    """Codes and flags take few values, so their conversion is called once for each."""
+    if convert is float:
+        return raw
+    if convert in ARITHMETIC:
+        whole: Any = convert
+        return np.asarray(whole(raw))
+    flat = np.ascontiguousarray(raw).ravel()
+    bits = flat.view(np.int64)
+    starts = np.flatnonzero(np.concatenate(([True], bits[1:] != bits[:-1])))
+    distinct, which = np.unique(flat[starts], return_inverse=True)
+    results = np.array([convert(value) if value == value else value for value in distinct.tolist()])
+    return np.repeat(results[which], np.diff(starts, append=len(flat))).reshape(raw.shape)
+
+
+def added(a: Floats, b: Floats) -> Floats:
+    """Their sum, where NaN is no term."""
+    return np.where(a != a, b, np.where(b != b, a, a + b))

@@ -1,0 +1,201 @@
+"""A chunk's GPU series, sorted out: whose they are, which of them count at each step, and the signals that they give.
+
+This is what `Scrapes` and `host_report` do for one scrape, done for all steps at once and from the same table.
+"""
+
+from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from healthguard.formats.exporter_gpus import by_gpu
+from healthguard.formats.exporter_labels import Place, place_of
+from healthguard.formats.exporter_metrics import UNKNOWN, UTIL_RATIO, Split, Table
+from healthguard.formats.exposition import Group
+from healthguard.model.findings import GpuIdentity
+from healthguard.model.report import Gpu
+from healthguard.sources.history.arrays import Floats, added, converted, first_choice, fold, numbered, plausible
+from healthguard.sources.history.chunks import Grid, Series
+from healthguard.sources.prometheus_scrapes import node_of
+
+Key = tuple[str, str | int | None]
+"""A node's name, and what tells a GPU or a port from its others."""
+
+
+def key_of(node: str, gpu: Gpu | GpuIdentity) -> Key:
+    return node, gpu.uuid or gpu.pci or gpu.index
+
+
+class View(NamedTuple):
+    """One set of labels: a GPU as one target showed it, with one job."""
+
+    node: str
+    place: Place
+    target: tuple[str, str]
+
+
+class Views:
+    """Reads each set of labels once, and forgets those that a whole chunk lacks."""
+
+    def __init__(self, node_labels: tuple[str, ...] | None) -> None:
+        self._node_labels = node_labels
+        self._known: dict[tuple[str, ...], View | None] = {}
+        self.unnamed = False
+        """Whether a series has shown a GPU but no node."""
+
+    def read(self, labels: Iterable[dict[str, str]]) -> list[View | None]:
+        before, self._known, found = self._known, {}, []
+        for one in labels:
+            key = (*one, *one.values())
+            if key not in self._known:
+                self._known[key] = before[key] if key in before else self._view(one)
+            found.append(self._known[key])
+        return found
+
+    def _view(self, labels: dict[str, str]) -> View | None:
+        if (place := place_of(labels, self._node_labels)) is None:
+            return None
+        node = node_of(place.host, place.target, self._node_labels)
+        self.unnamed |= node is None
+        return View(node, place, (labels.get("job", ""), labels.get("instance", ""))) if node else None
+
+
+class GpuColumns:
+    def __init__(self, series: Sequence[tuple[str, View, Series]], grid: Grid, table: Table) -> None:
+        """Each series comes with the table's name for its metric."""
+        self.grid, self._table = grid, table
+        self.names = [name for name, _, _ in series]
+        self.series = [one for _, _, one in series]
+        self.views = list({id(view): view for _, view, _ in series}.values())
+        self.view_of, _ = numbered(id(view) for _, view, _ in series)
+        self.nodes: dict[str, list[int]] = {}
+        """The numbers of each node's views."""
+        for number, view in enumerate(self.views):
+            self.nodes.setdefault(view.node, []).append(number)
+        self.keys: list[Key] = []
+        self.gpus: dict[Key, int] = {}
+        """A GPU's place in `keys`, by each key that a view gives it."""
+        self._gpu_of_view = np.zeros(len(self.views), np.int64)
+        for node, numbers in self.nodes.items():
+            self._seat(node, numbers)
+        self.gpu_of = self._gpu_of_view[self.view_of]
+
+        lines = np.array([one.line for one in self.series]).reshape(len(series), grid.width)
+        self.followed = lines == lines
+        """Where a series has a sample and is from the target that is followed. It has all the grid's columns."""
+        self._follow_one_target()
+        self._current = self.followed[:, grid.own].copy()
+        self._drop_ended()
+        self.lines = lines[:, grid.own]
+        self.lines[~self._current] = np.nan
+        self.shown = fold(np.logical_or, self._current, self.view_of, len(self.views), False)
+        """For each view and step, whether it counts."""
+        self.listed = fold(np.logical_or, self.shown, self._gpu_of_view, len(self.keys), False)
+
+    def _seat(self, node: str, numbers: list[int]) -> None:
+        # A group's time carries the view's number through `by_gpu`.
+        for members in by_gpu([Group(self.views[number].place, number, {}) for number in numbers]):
+            for place, number, _ in members:
+                self._gpu_of_view[int(number)] = self.gpus[key_of(node, place.gpu)] = len(self.keys)
+            self.keys.append(key_of(node, members[0].labels.gpu))
+
+    def _follow_one_target(self) -> None:
+        """Two views of a counter or of the Xid gauge must not take turns."""
+        shared = np.zeros(len(self.views), np.bool_)
+        for numbers in self.nodes.values():
+            shared[numbers] = len({self.views[number].target for number in numbers}) > 1
+        if len(which := np.flatnonzero(shared[self.view_of])):
+            order = {target: rank for rank, target in enumerate(sorted({view.target for view in self.views}))}
+            ranks = np.array([order[view.target] for view in self.views])[self.view_of[which]]
+            groups, count = numbered(zip(self.gpu_of[which].tolist(), (self.names[at] for at in which), strict=True))
+            self.followed[which] = first_choice(self.followed[which], groups, count, ranks, self.grid.lead)
+
+    def _drop_ended(self) -> None:
+        """A step in which a pod ended has its series and its successor's. The one that goes on is the later."""
+        seats, _ = numbered(
+            (gpu, view.place.part, view.place.clock, view.place.xid)
+            for gpu, view in zip(self._gpu_of_view.tolist(), self.views, strict=True)
+        )
+        groups, count = numbered(zip(seats[self.view_of].tolist(), self.names, strict=True))
+        goes_on = self._current & self.followed[:, self.grid.lead + 1 :]
+        self._current &= goes_on | ~fold(np.logical_or, goes_on, groups, count, False)[groups]
+
+    def signals(self, wanted: Set[str]) -> dict[str, Floats]:
+        """For each signal, a line for each of `keys`. NaN where there is no reading."""
+        readings = self._readings(wanted)
+        signals: dict[str, Floats] = {}
+        sums: dict[str, list[int]] = {}
+
+        def offer(name: str, values: Floats) -> None:
+            values = np.where(values == UNKNOWN, np.nan, values)
+            signals[name] = (
+                np.where(signals[name] == signals[name], signals[name], values) if name in signals else values
+            )
+
+        for position in sorted(readings):
+            row = self._table.rows[position]
+            if row.term_of:
+                sums.setdefault(row.term_of, []).append(position)
+            else:
+                offer(row.signal, readings[position])
+        for name, positions in sums.items():
+            total = np.full_like(readings[positions[0]], np.nan)
+            for position in positions:
+                total = added(total, readings[position])
+            for position, row in enumerate(self._table.rows):
+                if row.term_of == name and row.needed:
+                    total[np.isnan(readings[position]) if position in readings else slice(None)] = np.nan
+            offer(self._table.rows[positions[0]].signal, total)
+        return signals
+
+    def _readings(self, wanted: Set[str]) -> dict[int, Floats]:
+        """For each of the table's rows that has series, a line for each GPU."""
+        kinds: dict[tuple[str, bool, str | None], list[int]] = {}
+        for at, (name, number) in enumerate(zip(self.names, self.view_of.tolist(), strict=True)):
+            place = self.views[number].place
+            kinds.setdefault((name, place.amd, place.clock), []).append(at)
+        found: dict[int, list[tuple[list[int], Floats]]] = {}
+        for (name, amd, clock), which in kinds.items():
+            raw = self._true_util(which) if name == UTIL_RATIO else self.lines[which]
+            for position, row, low, high in self._table.readers(name, amd):
+                if row.signal in wanted and row.clock in (None, clock):
+                    values = plausible(raw, converted(raw, row.convert), low, high)
+                    found.setdefault(position, []).append((which, values))
+        return {
+            position: self._joined(
+                self._table.rows[position].split,
+                [at for which, _ in pieces for at in which],
+                np.concatenate([values for _, values in pieces]),
+            )
+            for position, pieces in found.items()
+        }
+
+    def _true_util(self, which: list[int]) -> Floats:
+        """Some releases give a percentage under the ratio's name. One GPU above 1 shows that for the whole host."""
+        raw = self.lines[which]
+        hosts, count = numbered(self.views[number].node for number in self.view_of[which])
+        return np.where(fold(np.logical_or, (raw >= 2) & (raw <= 100), hosts, count, False)[hosts], raw / 100, raw)
+
+    def _joined(self, split: Split, which: list[int], values: Floats) -> Floats:
+        """One reading for each GPU, from those of its jobs and slices."""
+        gpus, count = self.gpu_of[which], len(self.keys)
+        parts = [self.views[number].place.part for number in self.view_of[which].tolist()]
+        if split is Split.HIGHEST or not any(parts):
+            joined = fold(np.fmax, values, gpus, count, np.nan)
+        else:
+            sliced = np.array([bool(part) for part in parts])
+            whole = fold(np.fmax, values[~sliced], gpus[~sliced], count, np.nan)
+            groups, size = numbered((gpu, part) for gpu, part in zip(gpus.tolist(), parts, strict=True) if part)
+            owners = np.zeros(size, np.int64)
+            owners[groups] = gpus[sliced]
+            slices = fold(added, fold(np.fmax, values[sliced], groups, size, np.nan), owners, count, np.nan)
+            if split is Split.PARTITIONS:
+                joined = added(whole, slices)
+            elif split is Split.INSTANCES:
+                joined = np.where((slices == slices) & ~(whole > UNKNOWN), slices, whole)
+            else:
+                joined = np.where((slices == slices) & (whole != whole), UNKNOWN, whole)
+        if split is Split.NEVER and any(cut := [bool(view.place.part) for view in self.views]):
+            is_cut = fold(np.logical_or, self.shown[cut], self._gpu_of_view[cut], count, False)
+            joined[is_cut & (joined == joined)] = UNKNOWN
+        return joined
