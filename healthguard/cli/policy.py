@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from healthguard.cli.common import Json, new_group, print_json
+from healthguard.cli.extract import extract
+from healthguard.cli.policy_test import run_policy_tests
 from healthguard.cli.replay import replay
 from healthguard.cli.review import review
 
-app = new_group("Work on policies: lint, replay, schema.")
+app = new_group("Work on policies: lint, test, replay, schema.")
 
 
 @app.command()
@@ -45,15 +47,21 @@ def lint(
     raise typer.Exit(1 if result.errors else 0)
 
 
+app.command("test")(run_policy_tests)
 app.command()(replay)
-
-
 app.command()(review)
+app.command()(extract)
 
 
 @app.command()
-def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True) -> None:
+def schema(
+    tests: Annotated[bool, typer.Option("--tests", help="That of a *.test.yaml file instead.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
+) -> None:
     """Print the JSON Schema of a policy file, for editors."""
-    from healthguard.policy.schema import json_schema
+    if tests:
+        from healthguard.workbench.policy_tests.sections import json_schema
+    else:
+        from healthguard.policy.schema import json_schema
 
     print_json(json_schema())

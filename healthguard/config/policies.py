@@ -91,6 +91,11 @@ def fingerprint(entries: Sequence[str], folder: Path = Path()) -> bytes:
     return digest.digest()
 
 
+def policy_files(entry: str, folder: Path) -> list[Path]:
+    """The files that an entry other than `builtin` names, in order. Raises InputError."""
+    return _files(entry, folder)
+
+
 @cache
 def _builtin() -> Layer:
     return _layer(builtin_path(), BUILTIN)

@@ -10,7 +10,9 @@ from healthguard.model.text import one_line
 MAX_STEPS = 100_000
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?(?:[kmgt]i)?"
-_TERM = re.compile(rf"(?:_|(?P<first>[+-]?{_NUMBER}|true|false)(?P<change>[+-]{_NUMBER})?)(?:x(?P<times>\d\S{{0,31}}))?")
+_TERM = re.compile(
+    rf"(?:_|(?P<first>[+-]?{_NUMBER}|true|false)(?P<change>[+-]{_NUMBER})?)(?:x(?P<times>\d\S{{0,31}}))?"
+)
 _FACTORS = {"ki": 2.0**10, "mi": 2.0**20, "gi": 2.0**30, "ti": 2.0**40}
 
 
