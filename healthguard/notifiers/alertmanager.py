@@ -115,7 +115,7 @@ class Alertmanager:
         self.refresh_every = min(settings.expire_after / 4, LONGEST_GAP)
         self._settings, self._client, self._clock = settings, client, clock
         self._incidents: dict[str, dict[Severity, _Alert]] = {}
-        self._replicas = [_Replica(partial(self._post, _endpoint(url))) for url in settings.url]
+        self._replicas = [_Replica(partial(self._post, endpoint(url))) for url in settings.url]
 
     @property
     def trouble(self) -> str | None:
@@ -245,7 +245,7 @@ class _Replica:
             outcome.set_result(self.failure)
 
 
-def _endpoint(url: str) -> str:
+def endpoint(url: str) -> str:
     parts = urlsplit(url)
     return parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
 

@@ -63,6 +63,12 @@ class Dra:
                 raise ApiError(f"Kubernetes no longer serves this version of {resource}") from None
             raise
 
+    async def serves(self, resource: str) -> bool:
+        try:
+            return bool(await self._version(resource))
+        except NotServedError:
+            return False
+
     async def cards(self, node: str) -> dict[Device, GpuIdentity]:
         reply = await self.call("list", "resourceslices", fieldSelector=f"spec.nodeName={node}")
         return cards_of(decode(reply, SliceList).items or ())

@@ -118,6 +118,14 @@ class Scontrol:
     async def topology(self) -> bytes:
         return await self._ask("scontrol", ["show", "topology"])
 
+    async def config(self) -> str:
+        return (await self._ask("scontrol", ["show", "config"])).decode(errors="replace")
+
+    async def admin_level(self, user: str) -> str:
+        """Empty for a user whom slurmdbd does not know."""
+        args = ["--noheader", "--parsable2", "--readonly", "show", "user", f"names={user}", "format=adminlevel"]
+        return (await self._ask("sacctmgr", args)).decode(errors="replace").strip()
+
     async def close(self) -> None:
         """Nothing is held between calls."""
 

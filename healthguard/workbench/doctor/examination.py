@@ -1,0 +1,244 @@
+"""Runs the checks side by side. Each has its own time limit, and one that fails is a result like any other."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from healthguard.config.settings import Config, SchedulerSettings, SourceSettings
+from healthguard.model.checkup import Checkup, Coverage, Level, Needs, Trouble
+from healthguard.model.durations import format_duration
+from healthguard.model.errors import UserError
+from healthguard.model.findings import Action
+from healthguard.model.repairs import REBOOT
+from healthguard.model.signals import Scope
+from healthguard.model.text import plural
+from healthguard.notifiers import probe as notifiers
+from healthguard.planner.placement import Mode
+from healthguard.policy.rules import Policy
+from healthguard.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.sources.http import FetchError
+from healthguard.sources.prometheus import PrometheusSettings
+from healthguard.sources.scrape_interval import scrape_intervals
+from healthguard.workbench.doctor import local
+from healthguard.workbench.doctor.agreement import check_agreement
+from healthguard.workbench.doctor.coverage import cover_rules
+from healthguard.workbench.doctor.names import check_names
+from healthguard.workbench.doctor.pace import check_pace
+from healthguard.workbench.doctor.picture import Picture
+from healthguard.workbench.doctor.survey import Absent, Survey, ask_controller, own_address, poll_source, read_scheduler
+
+Check = Callable[[], Awaitable[Iterable[Trouble]]]
+
+_REACH = "check its address and credentials in the configuration, and the way there from this machine"
+
+
+def needs_of(config: Config, policy: Policy) -> Needs:
+    if config.file.mode is not Mode.ENFORCE:
+        return Needs()
+    rules = [rule for rule in policy.rules if not rule.dry_run]
+    return Needs(
+        writes=True,
+        evicts=any(rule.action is Action.EVICT for rule in rules),
+        ends_jobs=any(rule.end_job is not None for rule in rules),
+        reboots=any(REBOOT in rule.repair for rule in rules),
+        device_taints=any(rule.gpu_only for rule in rules),
+        evict_timeout=config.file.timeouts.evict,
+    )
+
+
+def _numbered(types: Iterable[str]) -> Iterator[str]:
+    seen = Counter[str]()
+    for kind in types:
+        seen[kind] += 1
+        yield kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
+
+
+class Examination:
+    def __init__(self, config: Config, timeout: float) -> None:
+        self._config, self._timeout = config, timeout
+        self._survey = Survey()
+        self._troubles: list[Trouble] = []
+        self._passed: list[str] = []
+        self._coverage: list[Coverage] = []
+        sources = config.file.sources
+        self._sources = dict(zip(_numbered(source.type for source in sources), sources, strict=True))
+        try:
+            self._policy = config.policy()
+        except UserError as error:
+            self._policy, mistakes = Policy((), registry=config.registry), tuple(str(error).splitlines())
+            summary, fix = "the policy cannot be loaded, so no rule was checked", "mend it; `policy lint` checks it"
+            self._troubles.append(Trouble(Level.ERROR, "policy", summary, fix, details=mistakes))
+
+    async def run(self, controller: str | None, token_file: Path | None) -> Checkup:
+        await asyncio.gather(*(self._attempt(*check) for check in self._checks(controller, token_file)))
+        picture = None
+        try:
+            picture = Picture(self._config, self._policy, self._survey)
+        except Exception as error:
+            self._crashed("putting the fleet together", error)
+        else:
+            self._analyse(picture)
+        troubles = sorted(dict.fromkeys(self._troubles), key=lambda one: (list(Level).index(one.severity), one.check))
+        return Checkup(
+            not any(one.severity is Level.ERROR for one in troubles),
+            self._config.file.cluster,
+            len(picture.nodes) if picture else 0,
+            len(picture.fleet.subjects[Scope.GPU]) if picture else 0,
+            troubles,
+            self._coverage,
+            sorted(self._passed),
+        )
+
+    def _checks(self, controller: str | None, token_file: Path | None) -> Iterator[tuple[str, str, Check]]:
+        """Each with its kind and its name."""
+        config, file = self._config, self._config.file
+        yield "state", "state folder", partial(asyncio.to_thread, list, local.check_state(file.state))
+        yield "secrets", "secret files", partial(asyncio.to_thread, list, local.check_secrets(config))
+        self._troubles += local.check_routes(config, self._policy)
+        yield "controller", "controller", partial(self._controller, controller, token_file)
+        for name, source in self._sources.items():
+            yield "source", name, partial(self._source, name, source)
+        for name, scheduler in config.schedulers.items():
+            yield "scheduler", name, partial(self._scheduler, name, scheduler)
+            yield "scheduler", f"{name} permissions", partial(self._rights, name, scheduler)
+        names = _numbered(one.name or one.type for one in file.notify)
+        probed: dict[str, notifiers.Probed] = dict(zip(names, file.notify, strict=True))
+        for name, settings in (probed | ({"the heartbeat": file.heartbeat} if file.heartbeat else {})).items():
+            limit = "" if notifiers.tries_credential(settings) else " (connection only)"
+            yield "notifier", name + limit, partial(notifiers.probe, name, settings)
+
+    async def _attempt(self, kind: str, name: str, check: Check) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                self._record(name, await check())
+        except TimeoutError:
+            summary = f"{name}: not finished within {format_duration(self._timeout)}"
+            self._troubles.append(Trouble(Level.ERROR, f"{kind}.timeout", summary, f"raise --timeout, or {_REACH}"))
+        except UserError as error:
+            subject = name.removesuffix(" permissions")
+            summary = f"{subject}: {str(error).removeprefix(f'{subject}: ')}"
+            self._troubles.append(Trouble(Level.ERROR, f"{kind}.unreachable", summary, _REACH))
+        except Exception as error:
+            self._crashed(name, error)
+
+    def _record(self, name: str, found: Iterable[Trouble]) -> None:
+        found = list(found)
+        self._troubles += found
+        if all(one.severity is Level.NOTE and not one.check.endswith(".unchecked") for one in found):
+            self._passed.append(name)
+
+    def _crashed(self, name: str, error: Exception) -> None:
+        if os.environ.get("HEALTHGUARD_DEBUG"):
+            raise error
+        summary = f"{name}: the check itself failed ({type(error).__name__})"
+        self._troubles.append(Trouble(Level.ERROR, "doctor", summary, "HEALTHGUARD_DEBUG=1 shows where"))
+
+    async def _controller(self, named: str | None, token_file: Path | None) -> list[Trouble]:
+        fix = "start it, or pass --controller and --token-file"
+        unseen = Trouble(Level.NOTE, "controller.unchecked", "no controller answers, so agents were not seen", fix)
+        url = named or own_address(self._config)
+        if url is None:
+            return [unseen]
+        try:
+            await ask_controller(self._survey, self._config, url, token_file, 0.9 * self._timeout)
+        except UserError as error:
+            if isinstance(error, Absent) and not named:
+                return [unseen]
+            summary = f"the controller cannot be used, so agents were not seen: {error}"
+            level = Level.ERROR if named else Level.WARNING
+            return [Trouble(level, "controller.unreachable", summary, "check --controller and --token-file")]
+        return list(self._its_own_troubles())
+
+    def _its_own_troubles(self) -> Iterator[Trouble]:
+        status = self._survey.controller
+        assert status
+        causes = {"its store": status.store_error, "its policy": status.policy_error}
+        causes |= {one.name: one.error or one.write_error for one in status.schedulers}
+        causes |= {one.name: one.error for one in status.notifiers}
+        for name, cause in causes.items():
+            if cause:
+                summary = f"the running controller fails with {name}: {cause}"
+                yield Trouble(Level.ERROR, "controller.failing", summary, "see `healthguard status` and its log")
+
+    async def _source(self, name: str, settings: SourceSettings) -> list[Trouble]:
+        troubles: list[Trouble] = []
+        await poll_source(self._survey, name, settings, self._config)
+        if isinstance(settings, PrometheusSettings) and settings.exporters:
+            try:
+                self._survey.scrapes[name] = await scrape_intervals(settings)
+            except FetchError as error:
+                if name not in self._survey.failing:
+                    summary, fix = f"{name}: its scrape interval was not measured: {error}", "compare it by hand"
+                    troubles.append(Trouble(Level.NOTE, "pace.unchecked", summary, fix))
+        return troubles + self._failing(name, settings)
+
+    def _failing(self, name: str, settings: SourceSettings) -> list[Trouble]:
+        failing, total = self._survey.failing.pop(name, {}), self._survey.targets.get(name, 0)
+        by_cause: dict[str, list[str]] = {}
+        for target, cause in sorted(failing.items()):
+            by_cause.setdefault(cause, []).append(target)
+        # A large fleet always has some nodes down.
+        level = Level.ERROR if 2 * len(failing) > total else Level.WARNING
+        troubles = []
+        for cause, targets in by_cause.items():
+            summary = f"{name}: {len(targets)} of {plural(total, 'target')} failed: {cause}"
+            trouble = Trouble(level, "source.failing", summary, _REACH, details=tuple(targets))
+            hosts = {urlsplit(target).hostname or target for target in targets}
+            by_host = settings.type == "exporter" and len(hosts) == len(targets) > 1
+            troubles.append(replace(trouble, nodes=tuple(sorted(hosts)), details=()) if by_host else trouble)
+        return troubles
+
+    async def _scheduler(self, name: str, settings: SchedulerSettings) -> list[Trouble]:
+        await read_scheduler(self._survey, name, settings, self._config.file.interval)
+        cause = self._survey.jobs_failed.get(name)
+        fix = "let healthguard read jobs or pods; until then only telemetry says who holds a GPU"
+        return [Trouble(Level.WARNING, "scheduler.jobs", f"{name}: {cause}", fix)] if cause else []
+
+    async def _rights(self, name: str, settings: SchedulerSettings) -> list[Trouble]:
+        needs = needs_of(self._config, self._policy)
+        if isinstance(settings, KubernetesSettings):
+            from healthguard.schedulers.kubernetes import probe as kubernetes
+
+            return await kubernetes.probe(name, settings, needs)
+        from healthguard.schedulers.slurm import probe as slurm
+
+        return await slurm.probe(name, settings, needs)
+
+    def _rules(self, picture: Picture) -> list[Trouble]:
+        self._coverage, troubles = cover_rules(picture)
+        return troubles
+
+    def _analyse(self, picture: Picture) -> None:
+        survey = self._survey
+        for name, settings in self._sources.items():
+            # Of a source that ran out of time, what did fail is still known.
+            self._troubles += self._failing(name, settings)
+        measured = len(picture.silent) < len(picture.nodes)
+        if not measured:
+            sure = bool(survey.controller or self._sources)
+            fix = "add a source that reaches the exporters, or run agents and the controller"
+            summary = "no GPU telemetry was found, so no rule can fire" if sure else "there is no telemetry to check"
+            self._troubles.append(Trouble(Level.ERROR if sure else Level.WARNING, "telemetry", summary, fix))
+        analyses: dict[str, Callable[[Picture], list[Trouble]]] = {
+            "rules' signals": self._rules,
+            "names": check_names,
+            "sampling intervals": partial(check_pace, sources=self._sources),
+        }
+        if len({one.source for one in survey.heard if one.report.gpus}) > 1:
+            analyses["sources' agreement"] = check_agreement
+        for name, analysis in analyses.items():
+            try:
+                found = analysis(picture)
+            except Exception as error:
+                self._crashed(name, error)
+            else:
+                if measured and self._policy.rules:
+                    self._record(name, found)
+                else:
+                    self._troubles += found

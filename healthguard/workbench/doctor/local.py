@@ -1,0 +1,86 @@
+"""What can be told on this machine: the state folder, the secrets' files, and where pages would go."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from healthguard.config.settings import Config, split_address
+from healthguard.controller.tokens import Tokens
+from healthguard.model.checkup import Level, Trouble
+from healthguard.model.errors import UserError
+from healthguard.model.findings import Severity
+from healthguard.planner.placement import Mode
+from healthguard.policy.rules import Policy
+
+LEAST_FREE = 256 * 2**20
+
+
+def check_state(folder: Path) -> Iterator[Trouble]:
+    """It asks the kernel, and makes no file."""
+    nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(place))
+    fix = "give it to the controller's user, or set `state` to a folder that this user can write"
+    if not os.path.isdir(nearest):
+        yield Trouble(Level.ERROR, "state", f"the state folder {folder}: {nearest} is not a folder", fix)
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        yield Trouble(Level.ERROR, "state", f"the state folder {folder}: this user cannot write to {nearest}", fix)
+    else:
+        own = [*folder.glob("healthguard.db*"), *folder.glob("lock")]
+        if closed := sorted(path.name for path in own if not os.access(path, os.R_OK | os.W_OK)):
+            summary = f"the state folder {folder}: this user cannot write to {', '.join(closed)}"
+            yield Trouble(Level.ERROR, "state", summary, fix)
+        if (free := shutil.disk_usage(nearest).free) < LEAST_FREE:
+            summary = f"the state folder {folder} has {free >> 20} MiB free"
+            yield Trouble(Level.WARNING, "state", summary, "make room: a controller that cannot store does not act")
+
+
+def _secret_files(section: object) -> Iterator[Path]:
+    if isinstance(section, list | tuple):
+        for entry in section:
+            yield from _secret_files(entry)
+    elif isinstance(section, BaseModel):
+        for key, value in section:
+            if isinstance(value, Path) and (key == "kubeconfig" or (key.endswith("_file") and key != "ca_file")):
+                yield value
+            yield from _secret_files(value)
+
+
+def _open_to_all(path: Path) -> bool:
+    try:
+        path = path.resolve()
+        reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.parents)
+        return reachable and bool(path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH))
+    except (OSError, RuntimeError):
+        return False
+
+
+def check_secrets(config: Config) -> Iterator[Trouble]:
+    """A missing file is reported by the check of whatever needs it."""
+    file = config.file
+    if exposed := sorted({str(path) for path in _secret_files(file) if _open_to_all(path)}):
+        summary, fix = "every user of this machine can read secrets", "chmod 600 them, or `defaultMode: 0440` in a pod"
+        yield Trouble(Level.WARNING, "secrets", summary, fix, details=tuple(exposed))
+    make = "make one with `openssl rand -hex 32`, and name it as `secret_file`"
+    if file.secret_file:
+        try:
+            Tokens.from_file(file.secret_file)
+        except UserError as error:
+            yield Trouble(Level.ERROR, "secrets", str(error), f"let the controller's user read it, or {make}")
+    elif not split_address(file.listen)[0].startswith(("127.", "::1", "localhost")):
+        summary = f"with no `secret_file` the controller listens on loopback, not on {file.listen}: no agent gets in"
+        yield Trouble(Level.WARNING, "secrets", summary, make)
+
+
+def check_routes(config: Config, policy: Policy) -> Iterator[Trouble]:
+    if config.file.mode is not Mode.ENFORCE:
+        summary = f"the mode is {config.file.mode}, so the rights to change nodes were not checked"
+        yield Trouble(Level.NOTE, "mode", summary, "run doctor with `mode: enforce` before the controller gets it")
+    taken = {severity for one in config.file.notify if one.takes_faults for severity in one.severity}
+    for severity in (Severity.PAGE, Severity.TICKET):
+        used = any(rule.severity is severity and not rule.dry_run for rule in policy.rules)
+        if used and severity not in taken and config.file.mode is not Mode.OBSERVE:
+            fix = f"add an entry under `notify` with `severity: [{severity}]`"
+            yield Trouble(Level.WARNING, "notifier.none", f"no notifier takes a {severity}, so nobody hears of it", fix)

@@ -1,0 +1,66 @@
+import pytest
+
+from healthguard.model.checkup import Needs
+from healthguard.schedulers.slurm.probe import Conf, User, judge_rights, judge_settings
+
+SOUND = {
+    "Prolog[0]": "/etc/slurm/healthguard/prolog",
+    "SchedulerParameters": "defer,nohold_on_prolog_fail",
+    "JobRequeue": "1",
+    "PrologEpilogTimeout": "65534",
+    "HealthCheckProgram": "(null)",
+    "HealthCheckInterval": "60 sec",
+    "RebootProgram": "/sbin/reboot",
+    "ResumeTimeout": "900 sec",
+    "ReturnToService": "2",
+    "SlurmUser": "slurm(64030)",
+    "SLURM_VERSION": "22.05.8",
+}
+EVERYTHING = Needs(writes=True, evicts=True, reboots=True)
+
+
+def conf(**changes):
+    return Conf("".join(f"{key:<23} = {value}\n" for key, value in (SOUND | changes).items()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "severity", "words"),
+    [
+        ({"SchedulerParameters": "(null)"}, "error", "held"),
+        ({"JobRequeue": "0"}, "warning", "JobRequeue=0"),
+        ({"PrologEpilogTimeout": "10"}, "warning", "PrologEpilogTimeout=10"),
+        ({"Prolog[0]": "(null)"}, "note", "no Prolog"),
+        ({"RebootProgram": "(null)"}, "error", "RebootProgram"),
+        ({"ResumeTimeout": "60 sec"}, "warning", "unverified"),
+        ({"ReturnToService": "1"}, "note", "stays DOWN"),
+        ({"HealthCheckProgram": "/usr/sbin/nhc"}, "note", "nhc"),
+        ({"HealthCheckProgram": "/etc/slurm/healthguard/healthcheck"}, "warning", "beside the controller"),
+        ({"SuspendProgram": "/bin/off", "SlurmctldParameters": "idle_on_node_suspend"}, "warning", "lifts the drain"),
+    ],
+)
+def test_each_setting_is_found_alone(changes, severity, words):
+    (trouble,) = judge_settings(conf(**changes), EVERYTHING)
+    assert trouble.severity == severity and words in trouble.summary
+
+
+def test_only_what_the_policy_uses_counts():
+    assert judge_settings(conf(RebootProgram="(null)", ResumeTimeout="60 sec"), Needs(writes=True)) == []
+
+
+@pytest.mark.parametrize(
+    ("user", "level", "needs", "private", "expected"),
+    [
+        (User("root", 0), "", EVERYTHING, "nodes", []),
+        (User("slurm", 64030), "", EVERYTHING, "none", []),
+        (User("slurm"), "", EVERYTHING, "none", []),
+        (User("slurm", 1000), "", EVERYTHING, "none", ["error"]),
+        (User("guard", 1000), "Administrator", EVERYTHING, "nodes", []),
+        (User("guard", 1000), "Operator", EVERYTHING, "nodes", ["error"]),
+        (User("guard", 1000), None, EVERYTHING, "none", ["warning"]),
+        (User("guard", 1000), "", Needs(), "none", []),
+        (User("guard", 1000), "None", Needs(), "jobs", ["warning"]),
+        (User("guard", 1000), "None", Needs(), "jobs,nodes", ["error"]),
+    ],
+)
+def test_rights(user, level, needs, private, expected):
+    assert [one.severity for one in judge_rights(conf(PrivateData=private), needs, user, level)] == expected
