@@ -1,12 +1,11 @@
 """Which team holds how much of each GPU, as a column of the GPU table.
 
 A row holds the number of a split, such as "all of it to vision". A fleet has few distinct splits, so a sum by team is
-one `bincount`. A split is worked out again only for a GPU whose list of jobs was replaced.
+one `bincount`. A split is worked out again only for a GPU whose jobs have changed.
 """
 
 import re
 from collections import Counter, defaultdict
-from operator import attrgetter, is_not
 
 import numpy as np
 
@@ -40,25 +39,19 @@ def split_of(gpu: GpuSlot) -> Split:
 
 class Shares:
     def __init__(self, fleet: Fleet) -> None:
-        table = fleet.tables[Scope.GPU]
+        table = self._table = fleet.tables[Scope.GPU]
         self._gpus = fleet.subjects[Scope.GPU]
         self._column = table.column(0, np.intp, lasting=True)
-        self._jobs = table.column(np.nan, object, lasting=True)
-        self._sliced = table.column(False, np.bool_, lasting=True)
+        self._reassigned = fleet.reassigned
         self._numbers: dict[Split, int] = {(): 0}
 
     def refresh(self) -> None:
-        gpus, count = self._gpus.values(), len(self._gpus)
-        if len(self._numbers) > count + SPARE_SPLITS:
-            self._numbers, self._jobs.data[:], self._column.data[:] = {(): 0}, np.nan, 0
-        rows = np.fromiter(self._gpus, np.intp, count)
-        changed = np.fromiter(map(is_not, map(attrgetter("jobs"), gpus), self._jobs.data[rows]), np.bool_, count)
-        sliced = np.fromiter(map(bool, map(attrgetter("mig"), gpus)), np.bool_, count)
-        changed |= sliced != self._sliced.data[rows]
-        self._sliced.data[rows] = sliced
-        for row in rows[changed].tolist():
-            if isinstance(gpu := self._gpus[row], GpuSlot):
-                self._jobs.data[row] = gpu.jobs
+        changed = self._reassigned.data[self._table.everything]
+        if len(self._numbers) > len(self._gpus) + SPARE_SPLITS:
+            self._numbers, changed[:], self._column.data[:] = {(): 0}, True, 0
+        for row in np.flatnonzero(changed).tolist():
+            if isinstance(gpu := self._gpus.get(row), GpuSlot):
+                changed[row] = False
                 self._column.data[row] = self._numbers.setdefault(split_of(gpu), len(self._numbers))
 
     def held(self, rows: Rows) -> Floats:

@@ -198,6 +198,8 @@ class Traces:
             yield from case.nodes[:NEW_TRAILS]
         for scope in SCOPES:
             for timers in fleet.conditions[scope].timers.values():
+                if not timers.true_since.used:
+                    continue
                 since = timers.true_since.data[self._tables[scope].everything]
                 for row in np.flatnonzero(since == since)[:32].tolist():
                     if (subject := fleet.subjects[scope].get(row)) and (node := getattr(subject, "node", None)):

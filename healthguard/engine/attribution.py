@@ -6,6 +6,7 @@ is unplaced. A node is worked out afresh only when its holdings, its GPUs or a s
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +101,7 @@ class Attribution:
             if word and word.jobs == jobs and now - word.time < self._stale_after:
                 word.time = now
             elif word or len(words) < MAX_SOURCES:
-                words[source], gpu.node.jobs_outdated = Word(jobs, now), True
+                words[source], gpu.node.jobs_outdated = Word([_shared(job) for job in jobs], now), True
         if len(words) > (jobs is not None) and (jobs is not None or gpu.vouched):
             for stale in [name for name, word in words.items() if now - word.time >= self._stale_after]:
                 del words[stale]
@@ -192,6 +193,12 @@ class Attribution:
         if changed:
             self._fleet.cover(node)
         return changed
+
+
+@lru_cache(1024)
+def _shared(job: Job) -> Job:
+    """One copy of a job for all of its GPUs."""
+    return job
 
 
 def _aliases(holding: Holding) -> tuple[str, ...]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from healthguard.engine.logic import Reader, Verdict, estimate, judge
 from healthguard.engine.peers import Groups
-from healthguard.engine.table import Floats, Indexes, Rows, Table
+from healthguard.engine.search import search_for, where
+from healthguard.engine.table import Floats, Indexes, Rows, Table, numbers_of
 from healthguard.engine.timing import EPSILON, Timing
 from healthguard.engine.windows import History, Reading, history_for
 from healthguard.model.signals import DERIVED, Scope
@@ -64,22 +65,78 @@ class Timers:
 
     def __init__(self, table: Table, rule: Rule) -> None:
         assert rule.when
-        self.rule = rule
+        self.when, self.search = rule.when, search_for(rule.when)
         self.on_steps = any(isinstance(term, Peers | Aggregate | Quantifier) for term in terms(rule.when))
         """It reads whole groups of GPUs, which is too dear to do for each report."""
+        self.own = {part.signal.name for part in inputs(rule.when) if part.signal.scope is table.scope}
+        """The signals of the table's scope that the condition reads."""
+        self.follow(rule)
         self.true_since = table.column()
         self.false_since = table.column()
         self.covered = table.column(False, np.bool_, lasting=True)
         self.clear_after = table.column(lasting=True)
         """NaN with no open finding; infinite when time alone does not clear it."""
 
+    def follow(self, rule: Rule) -> None:
+        """Takes a rule with the same condition."""
+        self.rule = rule
+        self.signals = list(dict.fromkeys((part.signal.scope, part.signal.name) for part in rule.reads))
+        self.on_allocation = any(name == "allocated" for _, name in self.signals)
+
+    def restart(self, rows: Rows) -> None:
+        self.true_since.reset(rows)
+        self.false_since.reset(rows)
+
+
+class _Reader:
+    """Reads each term once, for some rows of one scope. With `lasting`, as if the standing values lasted."""
+
+    def __init__(self, conditions: "Conditions", rows: Rows, now: float, lasting: bool) -> None:
+        self._conditions, self._rows, self._now, self._lasting = conditions, rows, now, lasting
+        self._read: dict[Term, Reading] = {}
+        self._tables: dict[Scope, _Reader] = {}
+
+    def __call__(self, term: Term) -> Reading:
+        if (reading := self._read.get(term)) is None:
+            reading = self._read[term] = self._work_out(term)
+        return reading
+
+    def among(self, places: Indexes) -> "_Reader":
+        return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting)
+
+    def _work_out(self, term: Term) -> Reading:
+        assert not isinstance(term, Held)
+        conditions, rows, now, lasting = self._conditions, self._rows, self._now, self._lasting
+        if not isinstance(term, Read | Window):
+            # If the standing values last, they outlast any grace.
+            return conditions.groups.read(term, rows, self._elsewhere, np.inf if lasting else now)
+        if isinstance(term, Window) and not lasting:
+            return conditions.histories[term].read(rows, now)
+        values = conditions.table.series[term.signal.name].standing(rows, now)
+        if isinstance(term, Window) and term.function in ("increase", "rate", "slope"):
+            values = values * 0
+        elif lasting and (term.signal.scope, term.signal.name) == (Scope.JOB, "age"):
+            # A job whose state lasts grows older than any limit.
+            return Reading(values + np.inf, values + np.inf, values)
+        return Reading.exactly(values)
+
+    def _elsewhere(self, scope: Scope, rows: Rows) -> Reader:
+        """A slice is a whole table, whose readings are shared."""
+        conditions = self._conditions.scopes[scope]
+        conditions.table.flush()
+        other = _Reader(conditions, rows, self._now, self._lasting)
+        if not isinstance(rows, slice):
+            return other
+        shared = conditions is self._conditions and isinstance(self._rows, slice)
+        return self if shared else self._tables.setdefault(scope, other)
+
 
 class Conditions:
     def __init__(self, table: Table, timing: Timing, groups: Groups, scopes: Mapping[Scope, "Conditions"]) -> None:
         self.table = table
-        self._groups, self._scopes = groups, scopes
+        self.groups, self.scopes = groups, scopes
         self._timing = timing
-        self._histories: dict[Window, History] = {}
+        self.histories: dict[Window, History] = {}
         self.timers: dict[str, Timers] = {}
         self.rules: list[Rule] = []
 
@@ -88,102 +145,88 @@ class Conditions:
         rules, scope = list(rules), self.table.scope
         self.rules = [rule for rule in rules if rule.scope is scope]
         needed = {part for rule in rules for part in rule.reads if part.signal.scope is scope}
-        for window in self._histories.keys() - needed:
-            self._histories.pop(window).close()
+        for window in self.histories.keys() - needed:
+            self.histories.pop(window).close()
         for part in needed:
             self.table.track(part.signal)
-            if isinstance(part, Window) and part not in self._histories:
-                self._histories[part] = history_for(self.table, part, self._timing)
+            if isinstance(part, Window) and part not in self.histories:
+                self.histories[part] = history_for(self.table, part, self._timing)
         old, self.timers = self.timers, {}
         for rule in self.rules:
             if not rule.events:
                 kept = rule.name in old and old[rule.name].rule.when == rule.when
                 self.timers[rule.name] = old.pop(rule.name) if kept else Timers(self.table, rule)
-                self.timers[rule.name].rule = rule
+                self.timers[rule.name].follow(rule)
         for timers in old.values():
             self.table.drop(timers.true_since, timers.false_since, timers.covered, timers.clear_after)
 
     @property
     def windows(self) -> Iterable[Window]:
-        return self._histories.keys()
+        return self.histories.keys()
 
     def turn(self, step: int) -> None:
-        for history in self._histories.values():
+        for history in self.histories.values():
             history.turn(step)
 
     def interrupt(self) -> None:
         """Restarts every timer, as an unknown verdict would."""
         for timers in self.timers.values():
-            timers.true_since.data[:] = timers.false_since.data[:] = np.nan
+            timers.restart(self.table.everything)
 
     def change_hands(self, row: int) -> None:
         """Restarts the wait of the rules on an allocation, so that no job inherits the idle time of the one before."""
         for timers in self.timers.values():
-            if any(part.signal.name == "allocated" for part in timers.rule.reads):
-                timers.true_since.data[row] = np.nan
+            if timers.on_allocation:
+                timers.true_since.reset(row)
 
     def sample(self, step: int, now: float) -> None:
-        for history in self._histories.values():
+        for history in self.histories.values():
             history.sample(step, now)
 
-    def reader(self, rows: Rows, now: float, lasting: bool = False) -> Reader:
-        @cache
-        def read(part: Term) -> Reading:
-            assert not isinstance(part, Held)
-            if not isinstance(part, Read | Window):
-                # If the standing values last, they outlast any grace.
-                return self._groups.read(part, rows, elsewhere, np.inf if lasting else now)
-            if isinstance(part, Window) and not lasting:
-                return self._histories[part].read(rows, now)
-            values = self.table.series[part.signal.name].standing(rows, now)
-            if isinstance(part, Window) and part.function in ("increase", "rate", "slope"):
-                values = values * 0
-            elif lasting and (part.signal.scope, part.signal.name) == (Scope.JOB, "age"):
-                # A job whose state lasts grows older than any limit.
-                return Reading(values + np.inf, values + np.inf, values)
-            return Reading(values, values, values)
-
-        def elsewhere(scope: Scope, others: Rows) -> Reader:
-            self._scopes[scope].table.flush()
-            return self._scopes[scope].reader(others, now, lasting)
-
-        return read
+    def reader(self, rows: Rows, now: float, lasting: bool = False) -> "_Reader":
+        return _Reader(self, rows, now, lasting)
 
     def run(self, rows: Rows, now: float) -> Iterator[Change]:
         """Moves the timers of these rows on. A slice is a step's whole table."""
         read = self.reader(rows, now)
-        numbers = np.arange(self.table.size)[rows] if isinstance(rows, slice) else rows
 
         @cache
         def has_data(scope: Scope, name: str) -> bool:
-            table = self._scopes[scope].table
-            return bool(table.series[name].fresh(rows if table is self.table else table.everything, now).any())
+            table = self.scopes[scope].table
+            series = table.series[name]
+            return series.stamp.used and bool(
+                series.fresh(rows if table is self.table else table.everything, now).any()
+            )
 
         for timers in self.timers.values():
-            rule = timers.rule
-            assert rule.when
             if timers.on_steps and not isinstance(rows, slice):
                 continue
-            if not any(has_data(part.signal.scope, part.signal.name) for part in rule.reads):
+            if any(has_data(scope, name) for scope, name in timers.signals):
+                yield from self._run(timers, read, rows, now)
+            else:
                 # Unknown for every row, so a rule whose signals nobody sends costs next to nothing.
-                timers.true_since.data[rows] = timers.false_since.data[rows] = np.nan
-                continue
-            true, false = judge(rule.when, read)
+                timers.restart(rows)
+
+    def _run(self, timers: Timers, read: "_Reader", rows: Rows, now: float) -> Iterator[Change]:
+        rule, when, true = timers.rule, timers.when, timers.search(read)
+        if true.any():
             true = true & timers.covered.data[rows]
-            clear_after = timers.clear_after.data[rows]
-            free = np.isnan(clear_after)
             timers.true_since.data[rows] = np.where(true, np.fmin(timers.true_since.data[rows], now), np.nan)
-            if true.any():
-                due = free & (now >= self._opens(timers, rows) - EPSILON)
-                if due.any():
-                    summary = _summaries(rule, read, now - timers.true_since.data[rows])
-                    for place in np.flatnonzero(due):
-                        yield Change(rule, int(numbers[place]), _values(rule.when, read, place), summary(place))
-            if not free.all():
-                calm = np.where(false & ~free, np.fmin(timers.false_since.data[rows], now), np.nan)
-                timers.false_since.data[rows] = calm
-                for place in np.flatnonzero(now - calm >= clear_after - EPSILON):
-                    yield Change(rule, int(numbers[place]), None)
+            due = np.isnan(timers.clear_after.data[rows]) & (now >= self._opens(timers, rows) - EPSILON)
+            if due.any():
+                summary, numbers = _summaries(rule, read, now - timers.true_since.data[rows]), numbers_of(rows)
+                for place in np.flatnonzero(due):
+                    yield Change(rule, int(numbers[place]), _values(when, read, place), summary(place))
+        else:
+            timers.true_since.reset(rows)
+        if not timers.clear_after.used or not (found := ~np.isnan(timers.clear_after.data[rows])).any():
+            return
+        false = found & ~true
+        false = where(false, lambda some: judge(when, some).false, read) if false.any() else false
+        calm = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
+        timers.false_since.data[rows] = calm
+        for row in numbers_of(rows)[now - calm >= timers.clear_after.data[rows] - EPSILON].tolist():
+            yield Change(rule, row, None)
 
     def _opens(self, timers: Timers, rows: Rows) -> Floats:
         """When each row's finding is due. NaN where no timer runs, or where it waits for another reading.
@@ -192,11 +235,9 @@ class Conditions:
         longer than a `for`, and must not take out every node that is upgraded.
         """
         opens: Floats = np.maximum(timers.true_since.data[rows] + timers.rule.hold, self.table.grace.data[rows])
-        assert timers.rule.when
-        names = {part.signal.name for part in inputs(timers.rule.when) if part.signal.scope is self.table.scope}
-        if names.isdisjoint(DERIVED[self.table.scope]):
+        if timers.own.isdisjoint(DERIVED[self.table.scope]):
             return opens
-        seen = np.maximum.reduce([self.table.series[name].stamp.data[rows] for name in names])
+        seen = np.maximum.reduce([self.table.series[name].stamp.data[rows] for name in timers.own])
         return np.where(seen >= opens - SEEN_WITHIN, opens, np.nan)
 
     def look(self, condition: Condition, row: int, now: float) -> tuple[Verdict, Values]:
@@ -217,7 +258,7 @@ class Conditions:
         rows, parts = np.array([row]), list(dict.fromkeys(_shown(rule.when)))
         read, timers = self.reader(rows, now), self.timers.get(rule.name)
         stale = [part for part in parts if self._lacks(part, read, rows, now)]
-        since = (timers.true_since.data[row], timers.false_since.data[row]) if timers else (np.nan, np.nan)
+        since = (timers.true_since.at(row), timers.false_since.at(row)) if timers else (np.nan, np.nan)
         true_since, false_since = (None if np.isnan(time) else float(time) for time in since)
         lacking = [part.signal.name if isinstance(part, Read | Window) else str(part) for part in stale]
         filling = [str(part) for part in parts if part not in stale and read(part).low[0] != read(part).high[0]]
@@ -245,16 +286,20 @@ class Conditions:
         read = self.reader(rows, now, lasting=True)
         for timers in self.timers.values():
             assert timers.rule.when
+            if not (true := timers.search(read)).any():
+                continue
             free = timers.covered.data[rows] & np.isnan(timers.clear_after.data[rows])
             held = np.fmax(now - timers.true_since.data[rows], timers.rule.hold)
             summary = _summaries(timers.rule, read, held)
-            for place in np.flatnonzero(judge(timers.rule.when, read).true & free):
+            for place in np.flatnonzero(true & free):
                 yield Change(timers.rule, int(rows[place]), _values(timers.rule.when, read, place), summary(place))
 
     def next_deadline(self) -> float:
         """When a running timer ends, if no verdict changes."""
         rows, earliest = self.table.everything, np.inf
         for timers in self.timers.values():
+            if not timers.true_since.used and not timers.false_since.used:
+                continue
             clear_after = timers.clear_after.data[rows]
             opens = self._opens(timers, rows)
             ends = np.where(np.isnan(clear_after), opens, timers.false_since.data[rows] + clear_after)

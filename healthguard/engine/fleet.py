@@ -78,6 +78,8 @@ class Fleet:
         self.node_row = self.tables[Scope.GPU].column(0, np.intp, lasting=True)
         self.heard = self.tables[Scope.NODE].column(-np.inf)
         """When each node last gave a usable value of a GPU, or any report if no GPU of it has had signals."""
+        self.reassigned = self.tables[Scope.GPU].column(True, np.bool_, lasting=True)
+        """The GPUs that are new, or whose jobs or slicing may have changed, since the accounts last looked."""
         self.latest = Latest(self.tables[Scope.NODE])
         self.revision = self.tables[Scope.NODE].column(0, np.int64, lasting=True)
         """Differs after any change to a node that a repeat of its last report may have to answer."""
@@ -166,6 +168,7 @@ class Fleet:
 
     def regroup(self, gpu: GpuSlot, before: list[Job], now: float) -> None:
         """Call after a change to the jobs that hold a GPU."""
+        self.reassigned.data[gpu.row] = True
         holders = {job.id for job in gpu.jobs or ()}
         self.groups.job_row.data[gpu.row] = self.jobs[min(holders)].row if len(holders) == 1 else -1
         for job in filter(None, map(self.jobs.get, holders.union(job.id for job in before))):

@@ -168,7 +168,7 @@ class Frames:
         for slot, gpu in self._identities.listed(node, report.gpus or [], now):
             named = gpu.jobs is not None or (report.omits_free and node.record.names_jobs)
             flags = flags_of(slot.jobs) if slot.jobs is not None and (named or slot.vouched) else {}
-            allocated, standby = (flags.get(name, np.nan) for name in _FLAGS)
+            allocated, standby = (float(flags[name] or 0) if flags else np.nan for name in _FLAGS)
             seats.append((slot.row, columns[id(gpu)], allocated, standby, not slot.record.measured))
             until = min(until, self._word_lapses(standing, slot, named), self._feed_lapses(standing, slot, gpu))
         plan.seat(number, seats)

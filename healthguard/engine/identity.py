@@ -1,6 +1,7 @@
 """Which GPU a report or an event means, when each source knows it by another of UUID, address and index."""
 
 from collections.abc import Container
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -28,7 +29,13 @@ def identity_of(
     """An address that is not in any known spelling still tells one GPU from another."""
     pci = pci and (normal_pci(pci) or pci)
     uuid, pci, model, serial = (one_line(text, 128) or None if text else None for text in (uuid, pci, model, serial))
-    return GpuIdentity(uuid, index, pci, model, serial)
+    return GpuIdentity(uuid, index, pci and _shared(pci), model and _shared(model), serial)
+
+
+@lru_cache(1024)
+def _shared(text: str) -> str:
+    """One copy of a text that most nodes have."""
+    return text
 
 
 class Identities:
@@ -143,6 +150,8 @@ class Identities:
         """Takes what only some sources know. Processes and the slices' memory are shown, and not stored."""
         record, mig, processes = slot.record, gpu.mig, gpu.processes
         slot.detailed_by = source
+        if bool(mig) != bool(slot.mig):
+            self._fleet.reassigned.data[slot.row] = True
         slot.mig, slot.processes = mig and mig[:MAX_DETAILS], processes and processes[:MAX_DETAILS]
         told = (
             record.minor if gpu.minor is None else gpu.minor,

@@ -15,6 +15,7 @@ from healthguard.policy.expressions import Arithmetic, Comparison, Condition, No
 
 Reader = Callable[[Term], Reading]
 _Range = tuple[Floats, Floats]
+_OPERATIONS: dict[str, np.ufunc] = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 
 
 class Verdict(NamedTuple):
@@ -52,7 +53,7 @@ def _compare(operator: str, left: _Range, right: _Range) -> Verdict:
 
 def estimate(value: Value, read: Reader) -> Floats:
     """The value over the data that there is, for showing."""
-    return span(value, lambda term: Reading(*[read(term).seen] * 3))[0]
+    return span(value, lambda term: Reading.exactly(read(term).seen))[0]
 
 
 def span(value: Value, read: Reader) -> _Range:
@@ -65,6 +66,10 @@ def span(value: Value, read: Reader) -> _Range:
         return reading.low, reading.high
     (low, high), (other_low, other_high) = span(value.left, read), span(value.right, read)
     with np.errstate(all="ignore"):
+        if low is high and other_low is other_high:
+            exact = _OPERATIONS[value.operator](low, other_low)
+            exact = np.where(other_low == 0, np.nan, exact) if value.operator == "/" else exact
+            return exact, exact
         if value.operator == "+":
             return low + other_low, high + other_high
         if value.operator == "-":

@@ -10,8 +10,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from healthguard.engine.layout import Layout
 from healthguard.engine.logic import Reader, estimate, judge, span
-from healthguard.engine.table import Bools, Column, Floats, Indexes, Rows, Table
+from healthguard.engine.table import Column, Rows, Table, numbers_of
 from healthguard.engine.windows import Reading
 from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Aggregate, OfJob, Peers, Quantifier
@@ -33,6 +34,7 @@ class Groups:
         """The row of the one job that holds each GPU, or -1."""
         self.job_size = jobs.column(0, np.int64, lasting=True)
         """How many GPUs each job holds, shared ones included."""
+        self._layouts: dict[str, Layout] = {}
 
     def read(self, term: Peers | OfJob | Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
         """GPUs whose grace ends after `now` are not believed."""
@@ -46,7 +48,7 @@ class Groups:
     def _of_job(self, term: OfJob, rows: Rows, opener: Open) -> Reading:
         jobs = self.job_row.data[rows]
         reading = opener(Scope.JOB, np.maximum(jobs, 0))(term.value)
-        return Reading(*(np.where(jobs >= 0, part, np.nan) for part in reading))
+        return reading.map(lambda part: np.where(jobs >= 0, part, np.nan))
 
     def _keys(self, by: str) -> NDArray[np.int64]:
         """Negative for a row that is in no group."""
@@ -58,77 +60,52 @@ class Groups:
             return jobs << 32 | family & _MODEL
         return np.where((family < 0) | (family & _MODEL == _NO_MODEL), -1, family & _MODEL)
 
+    def _layout(self, name: str, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> Layout:
+        """That of a whole table serves for as long as no GPU changes its group."""
+        if not whole:
+            return Layout(keys, asked, whole)
+        layout = self._layouts.get(name)
+        if not layout or len(layout.places) != len(asked) or not np.array_equal(layout.keys, keys):
+            layout = self._layouts[name] = Layout(keys.copy(), asked, whole)
+        return layout
+
     def _peers(self, term: Peers, rows: Rows, opener: Open, now: float) -> Reading:
         keys = self._keys(term.by)
-        wanted, places = np.unique(keys[rows], return_inverse=True)
-        members, groups = _members(keys, wanted)
-        read = opener(Scope.GPU, members)
-        low, high = span(term.value, read)
-        settled = self._gpus.grace.data[members] <= now
+        layout = self._layout(term.by, keys, keys[rows], isinstance(rows, slice))
+        read = opener(Scope.GPU, layout.members)
+        (low, high), seen = span(term.value, read), estimate(term.value, read)
+        settled = self._gpus.grace.data[layout.members] <= now
         known = (low <= high) & (np.isfinite(low) | np.isfinite(high)) & settled
-        seen = np.where(settled, estimate(term.value, read), np.nan)
-        parts = (np.where(known, low, np.nan), np.where(known, high, np.nan), seen)
-        return Reading(*(part[places] for part in _medians(parts, groups, len(wanted), MIN_PEERS)))
+        parts = (np.where(known, low, np.nan), np.where(known, high, np.nan), np.where(settled, seen, np.nan))
+        return Reading(*layout.medians(parts, MIN_PEERS)).map(lambda part: part[layout.places])
 
     def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
-        wanted, places = np.unique(np.arange(self._jobs.size)[rows], return_inverse=True)
-        members, groups = _members(self.job_row.data[self._gpus.everything], wanted)
-        read, size = opener(Scope.GPU, members), self.job_size.data[wanted]
-
-        def total(values: Floats | Bools) -> Floats:
-            return np.bincount(groups, values, len(wanted)).astype(np.float64)
-
+        keys = self.job_row.data[self._gpus.everything]
+        layout = self._layout("holder", keys, numbers_of(rows), isinstance(rows, slice))
+        read, size = opener(Scope.GPU, layout.members), self.job_size.data[layout.wanted]
         if isinstance(term, Quantifier):
-            true, false = (total(where) for where in judge(term.condition, read))
+            true, false = (layout.total(where) for where in judge(term.condition, read))
             low, high = (true == size, false == 0) if term.function == "all" else (true > 0, false < size)
             reading = Reading(low.astype(np.float64), high.astype(np.float64), true)
         else:
-            reading = _aggregate(term, read, groups, size, total)
-        usable = (size > 0) & (total(self._gpus.grace.data[members] > now) == 0)
-        return Reading(*(np.where(usable, part, np.nan)[places] for part in reading))
+            reading = _aggregate(term, read, layout, size)
+        usable = (size > 0) & (layout.total(self._gpus.grace.data[layout.members] > now) == 0)
+        return reading.map(lambda part: np.where(usable, part, np.nan)[layout.places])
 
 
-def _members(keys: NDArray[np.int64], wanted: NDArray[np.int64]) -> tuple[Indexes, Indexes]:
-    """The rows whose key is among the sorted `wanted`, and the place of each one's key there."""
-    if not len(wanted):
-        return np.empty(0, np.intp), np.empty(0, np.intp)
-    places = np.minimum(wanted.searchsorted(keys), len(wanted) - 1)
-    members = np.flatnonzero((keys >= 0) & (wanted[places] == keys))
-    return members, places[members]
-
-
-def _aggregate(
-    term: Aggregate, read: Reader, groups: Indexes, size: NDArray[np.int64], total: Callable[[Floats | Bools], Floats]
-) -> Reading:
+def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.int64]) -> Reading:
     """A GPU whose value is unknown may have any: that leaves a sum unknown, and a median within a range."""
     (low, high), seen = span(term.value, read), estimate(term.value, read)
-    whole = np.bincount(groups, minlength=len(size)) == size
+    whole = layout.sizes == size
     if term.function == "median":
         known = low <= high
-        parts = (np.where(known, low, -np.inf), np.where(known, high, np.inf), seen)
-        low, high, seen = _medians(parts, groups, len(size), 1)
+        low, high, seen = layout.medians((np.where(known, low, -np.inf), np.where(known, high, np.inf), seen), 1)
         whole &= np.isfinite(low) | np.isfinite(high)
     else:
-        count, share = total(seen == seen), size if term.function == "mean" else 1
-        seen = total(np.where(seen == seen, seen, 0.0))
-        seen = seen / count if term.function == "mean" else np.where(count == size, seen, np.nan)
+        unknown, share = np.isnan(seen), size if term.function == "mean" else 1
+        totals = Reading(low, high, np.where(unknown, 0.0, seen) if unknown.any() else seen).map(layout.total)
+        count = layout.sizes - layout.total(unknown)
+        seen = totals.seen / count if term.function == "mean" else np.where(count == size, totals.seen, np.nan)
         # Rounded, so that the mean of many 0.8s is not above 0.8.
-        low, high = (np.round(total(part) / share, _DIGITS) for part in (low, high))
+        low, high = ((part / share).round(_DIGITS) for part in (totals.low, totals.high))
     return Reading(np.where(whole, low, np.nan), np.where(whole, high, np.nan), seen)
-
-
-def _medians(parts: tuple[Floats, ...], groups: Indexes, count: int, least: int) -> list[Floats]:
-    """Sorting is the dear part, and the parts are mostly the same."""
-    first = _median(parts[0], groups, count, least)
-    same = [np.array_equal(part, parts[0], equal_nan=True) for part in parts]
-    return [first if alike else _median(part, groups, count, least) for part, alike in zip(parts, same, strict=True)]
-
-
-def _median(values: Floats, groups: Indexes, count: int, least: int) -> Floats:
-    """Of each group's values that are not NaN. NaN where it has fewer than `least`."""
-    known = values == values
-    values, groups = values[known], groups[known]
-    sizes = np.bincount(groups, minlength=count)
-    starts = np.cumsum(sizes) - sizes
-    ordered = np.append(values[np.lexsort((values, groups))], np.nan)
-    return np.where(sizes >= least, (ordered[starts + (sizes - 1) // 2] + ordered[starts + sizes // 2]) / 2, np.nan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -223,7 +224,7 @@ class GpuSlot:
     row: int
     record: GpuRecord
     jobs: list[Job] | None = None
-    former_jobs: list[Job] = field(default_factory=list)
+    former_jobs: Sequence[Job] = ()
     freed: float = 0.0
     """When `former_jobs` let go of it."""
     xid_feed: XidFeed | None = None

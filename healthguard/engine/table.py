@@ -4,6 +4,7 @@ Reports are queued and written in batches, so that the cost of numpy's calls is 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,42 @@ _BLANKS = np.array(sorted(BLANKS))
 
 
 class Column:
-    """An array whose last axis is the table's rows."""
+    """An array with a place for each of the table's rows. It takes no memory until `data` is first asked for."""
 
-    def __init__(self, fill: float | None, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
-        self.fill = fill
-        self.data: NDArray[Any] = np.full(shape, fill, dtype)
+    def __init__(self, fill: float | None, dtype: DTypeLike, capacity: int) -> None:
+        self.fill, self._dtype, self._capacity = fill, dtype, capacity
+        self.used = False
+
+    @cached_property
+    def data(self) -> NDArray[Any]:
+        self.used = True
+        return np.full(self._capacity, self.fill, self._dtype)
 
     def grow(self, capacity: int) -> None:
-        old = self.data
-        self.data = np.full((*old.shape[:-1], capacity), self.fill, old.dtype)
-        self.data[..., : old.shape[-1]] = old
+        self._capacity = capacity
+        if self.used:
+            old, self.data = self.data, np.full(capacity, self.fill, self._dtype)
+            self.data[: len(old)] = old
+
+    def at(self, row: int) -> Any:
+        return self.data[row] if self.used else self.fill
+
+    def reset(self, rows: Rows | int) -> None:
+        if self.used:
+            self.data[rows] = self.fill
+
+
+def count_of(rows: Rows) -> int:
+    return int(rows.stop - rows.start) if isinstance(rows, slice) else len(rows)
+
+
+def numbers_of(rows: Rows) -> Indexes:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+
+
+def as_run(rows: Indexes) -> Rows:
+    """Consecutive rows are quicker to reach by a slice."""
+    return slice(rows[0], rows[-1] + 1) if len(rows) > 64 and (np.diff(rows) == 1).all() else rows
 
 
 class Series:
@@ -46,31 +73,38 @@ class Series:
         self.total = table.column(0.0) if signal.unit is Unit.COUNTER else None
         """A counter's growth so far, which never falls."""
         self._source = table.column(-1, np.int16) if self.total else None
-        self.listeners: dict[object, Callable[[Indexes], None]] = {}
+        self.listeners: dict[object, Callable[[Rows], None]] = {}
 
     def fresh(self, rows: Rows, now: float) -> Bools:
+        if not self.stamp.used:
+            return np.zeros(count_of(rows), np.bool_)
         fresh: Bools = self.stamp.data[rows] > now - self._stale_after
         return fresh
 
     def standing(self, rows: Rows, now: float) -> Floats:
         """NaN where the value is unknown."""
-        return np.where(self.fresh(rows, now), self.value.data[rows], np.nan)
+        if not self.stamp.used:
+            return np.full(count_of(rows), np.nan)
+        values: Floats = self.value.data[rows].copy()
+        values[self.stamp.data[rows] <= now - self._stale_after] = np.nan
+        return values
 
-    def write(self, rows: Indexes, values: Floats, stamps: Floats, sources: NDArray[np.int16]) -> None:
+    def write(self, rows: Rows, values: Floats, stamps: Floats, sources: NDArray[np.int16]) -> None:
         if self.total and self._source:
             # Two sources read one counter at different moments, and taking turns would look like resets and growth.
             # So a counter follows one source until that goes stale.
             same = self._source.data[rows] == sources
-            taken = same | (self.stamp.data[rows] <= stamps - self._stale_after)
-            rows, values, stamps, same = rows[taken], values[taken], stamps[taken], same[taken]
-            growth = values - self.value.data[rows]
-            # Links count errors while they train, so growth that may date from a grace is none.
-            settled = self.stamp.data[rows] >= self._grace.data[rows]
-            self.total.data[rows] += np.where(same & settled & (growth > 0), growth, 0.0)
-            self._source.data[rows] = sources[taken]
+            if not same.all():
+                taken = same | (self.stamp.data[rows] <= stamps - self._stale_after)
+                rows, values, stamps, same = numbers_of(rows)[taken], values[taken], stamps[taken], same[taken]
+                self._source.data[rows] = sources[taken]
+            if (risen := values > self.value.data[rows]).any():
+                # Links count errors while they train, so growth that may date from a grace is none.
+                settled = self.stamp.data[rows] >= self._grace.data[rows]
+                self.total.data[rows] += np.where(same & settled & risen, values - self.value.data[rows], 0.0)
         self.set(rows, values, stamps)
 
-    def set(self, rows: Indexes, values: Floats, stamps: Floats) -> None:
+    def set(self, rows: Rows, values: Floats, stamps: Floats) -> None:
         self.value.data[rows] = values
         self.stamp.data[rows] = stamps
         for listener in self.listeners.values():
@@ -100,15 +134,9 @@ class Table:
         self._sources: dict[str, int] = {}
         self._written: list[Indexes] = []
 
-    def column(
-        self,
-        fill: float | None = np.nan,
-        dtype: DTypeLike = np.float64,
-        depth: int | None = None,
-        lasting: bool = False,
-    ) -> Column:
+    def column(self, fill: float | None = np.nan, dtype: DTypeLike = np.float64, lasting: bool = False) -> Column:
         """A column that grows with the table. A lasting one is about the subject, and survives `wipe`."""
-        column = Column(fill, dtype, (self._capacity,) if depth is None else (depth, self._capacity))
+        column = Column(fill, dtype, self._capacity)
         self._columns[column] = lasting
         return column
 
@@ -143,7 +171,7 @@ class Table:
     def free_row(self, row: int) -> None:
         self.flush()
         for column in self._columns:
-            column.data[..., row] = column.fill
+            column.reset(row)
         self._free.append(row)
 
     def wipe(self, rows: Sequence[int]) -> None:
@@ -154,7 +182,7 @@ class Table:
         indexes = np.array(rows)
         for column, lasting in self._columns.items():
             if not lasting:
-                column.data[..., indexes] = column.fill
+                column.reset(indexes)
 
     def queue(self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: str) -> None:
         """The caller flushes before it queues a row for the second time."""
@@ -203,10 +231,11 @@ class Table:
         large = usable & (values >= _BLANKS[0])
         if large.any():
             usable[large] = ~np.isin(values[large], _BLANKS)
+        run = as_run(rows)
         for one, line, good, whole in zip(series, values, usable, np.all(usable, axis=1).ravel(), strict=True):
             if whole:
-                one.write(rows, line, stamps, sources)
-            else:
+                one.write(run, line, stamps, sources)
+            elif good.any():
                 one.write(rows[good], line[good], stamps[good], sources[good])
         measured = usable[[name not in ("allocated", "standby") for name in names]].any(axis=0)
         self.heard.data[rows[measured]] = stamps[measured]
@@ -216,7 +245,10 @@ class Table:
         """The rows written since the last call."""
         self.flush()
         written, self._written = self._written, []
-        return np.unique(np.concatenate(written)) if written else np.empty(0, np.intp)
+        marked = np.zeros(self.size, np.bool_)
+        for rows in written:
+            marked[rows] = True
+        return marked.nonzero()[0]
 
     def standing(self, rows: Sequence[int], now: float) -> list[Signals]:
         """The known values of some rows, for showing."""

@@ -6,18 +6,23 @@ has at most `BUCKETS` + 1 buckets and drops one at a time, so its far edge can f
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from healthguard.engine.table import Floats, Indexes, Rows, Table
+from healthguard.engine.rings import Buckets, Earliest, Ring
+from healthguard.engine.table import Bools, Column, Floats, Indexes, Rows, Table, as_run
 from healthguard.engine.timing import EPSILON, Timing
 from healthguard.model.signals import Unit
 from healthguard.policy.expressions import Window
 
 BUCKETS = 30
 _DIGITS = 9
+_BATCH = 8192
+"""How many rows have their buckets unpacked at a time."""
+
+B = TypeVar("B", bound=Buckets)
 
 
 class Reading(NamedTuple):
@@ -28,30 +33,14 @@ class Reading(NamedTuple):
     seen: Floats
     """The value over the data that there is."""
 
+    @classmethod
+    def exactly(cls, values: Floats) -> "Reading":
+        """The parts are one array, which spares those who use it the work on the other two."""
+        return cls(values, values, values)
 
-class _Ring:
-    def __init__(self, table: Table, depth: int, combine: np.ufunc, dtype: type = np.float64) -> None:
-        fill = 0 if combine is np.add else np.nan
-        self._combine = combine
-        self.buckets = table.column(fill, dtype, depth)
-        self.closed = table.column(fill, dtype)
-        """All buckets but the current one, combined."""
-        self._current = 0
-
-    def turn(self, old: int, new: int) -> None:
-        data = self.buckets.data
-        for bucket in range(max(old + 1, new - len(data) + 1), new + 1):
-            data[bucket % len(data)] = self.buckets.fill
-        self._current = new % len(data)
-        self._combine.reduce(data, axis=0, out=self.closed.data)
-
-    def add(self, rows: Rows, values: NDArray[Any]) -> None:
-        bucket = self.buckets.data[self._current]
-        bucket[rows] = self._combine(bucket[rows], values)
-
-    def read(self, rows: Rows) -> Floats:
-        combined: Floats = self._combine(self.closed.data[rows], self.buckets.data[self._current][rows])
-        return combined
+    def map(self, change: Callable[[Floats], Floats]) -> "Reading":
+        low = change(self.low)
+        return Reading(low, *(low if part is self.low else change(part) for part in (self.high, self.seen)))
 
 
 class History(ABC):
@@ -67,35 +56,45 @@ class History(ABC):
         self._depth = (steps + bool(self._series.total)) // self._width
         self._steps = steps
         self._bucket: int | None = None
-        self._origin = 0
-        self._rings: list[_Ring] = []
+        self._rings: list[Buckets] = []
+        self._columns: list[Column] = []
 
-    def _ring(self, combine: np.ufunc, dtype: type = np.float64) -> _Ring:
-        self._rings.append(_Ring(self._table, self._depth, combine, dtype))
-        return self._rings[-1]
+    def _own(self, ring: B) -> B:
+        self._rings.append(ring)
+        self._columns += ring.columns
+        return ring
 
     def close(self) -> None:
-        for ring in self._rings:
-            self._table.drop(ring.buckets, ring.closed)
+        self._table.drop(*self._columns)
         self._series.listeners.pop(self, None)
 
     def turn(self, step: int) -> None:
+        """Like `sample`, this does nothing until the signal has had a value."""
         bucket = step // self._width
-        if self._bucket is None:
-            self._bucket, self._origin = bucket - 1, step
-        if bucket > self._bucket:
-            for ring in self._rings:
-                ring.turn(self._bucket, bucket)
+        if self._bucket is None or bucket > self._bucket:
+            if self._bucket is not None and self._series.stamp.used:
+                self._turn(bucket - self._bucket)
             self._bucket = bucket
 
+    def _turn(self, count: int) -> None:
+        for ring in self._rings:
+            ring.turn(count)
+
+    def sample(self, step: int, now: float) -> None:
+        if self._series.stamp.used:
+            self._sample(self._table.everything, step, now)
+
     @abstractmethod
-    def sample(self, step: int, now: float) -> None: ...
+    def _sample(self, rows: slice, step: int, now: float) -> None: ...
 
     def read(self, rows: Rows, now: float) -> Reading:
         """Unknown wherever the signal is stale: old data neither opens nor clears."""
         fresh = self._series.fresh(rows, now)
+        if not fresh.any():
+            return Reading.exactly(np.full(len(fresh), np.nan))
         with np.errstate(all="ignore"):
-            return Reading(*(np.where(fresh, part, np.nan) for part in self._read(rows, now)))
+            reading = self._read(rows, now)
+        return reading if fresh.all() else reading.map(lambda part: np.where(fresh, part, np.nan))
 
     @abstractmethod
     def _read(self, rows: Rows, now: float) -> Reading: ...
@@ -108,16 +107,18 @@ class _Growth(History):
         super().__init__(table, window, timing)
         assert self._series.total
         self._total = self._series.total
-        self._first, self._first_stamp = self._ring(np.fmin), self._ring(np.fmin)
+        self._first, self._first_stamp = (self._own(Earliest(table, self._depth)) for _ in range(2))
         self._series.listeners[self] = self._observe
 
-    def _observe(self, rows: Indexes) -> None:
+    def _observe(self, rows: Rows) -> None:
         self._first.add(rows, self._total.data[rows])
         self._first_stamp.add(rows, self._series.stamp.data[rows])
 
-    def sample(self, step: int, now: float) -> None:
-        rows = self._table.everything
+    def _sample(self, rows: slice, step: int, now: float) -> None:
         fresh = self._series.fresh(rows, now)
+        if fresh.all():
+            self._observe(rows)
+            return
         self._first.add(rows, np.where(fresh, self._total.data[rows], np.nan))
         self._first_stamp.add(rows, np.where(fresh, self._series.stamp.data[rows], np.nan))
 
@@ -131,9 +132,11 @@ class _Growth(History):
         enough = 2 * covered >= length - EPSILON
         if self._window.function == "rate":
             low = np.round(growth / np.where(enough, elapsed, length), _DIGITS)
+        elif (longer := elapsed > length).any():
+            low = np.where(longer, np.minimum(growth, np.ceil(growth * length / elapsed)), growth)
         else:
-            low = np.where(elapsed > length, np.minimum(growth, np.ceil(growth * length / elapsed)), growth)
-        return Reading(low, np.where(enough, low, np.inf), low)
+            low = growth
+        return Reading(low, low if enough.all() else np.where(enough, low, np.inf), low)
 
 
 class _Sampled(History):
@@ -141,77 +144,120 @@ class _Sampled(History):
 
     def __init__(self, table: Table, window: Window, timing: Timing) -> None:
         super().__init__(table, window, timing)
-        self._count = self._ring(np.add, np.int32)
+        self._count = self._own(Ring(table, self._depth, np.add, _holding(2 * self._steps)))
         bounded = window.signal.unit in (Unit.RATIO, Unit.FLAG)
         self._least, self._most = window.signal.bounds if bounded else (-np.inf, np.inf)
 
-    def sample(self, step: int, now: float) -> None:
-        rows = self._table.everything
+    def _sample(self, rows: slice, step: int, now: float) -> None:
         values = self._series.standing(rows, now)
-        self._count.add(rows, values == values)
-        self._keep(rows, values, step)
+        known = values == values
+        self._count.add(rows, known)
+        self._keep(rows, values, known, step)
 
     @abstractmethod
-    def _keep(self, rows: Rows, values: Floats, step: int) -> None: ...
+    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None: ...
 
-    def _or_bounds(self, rows: Rows, value: Floats, low: Floats | float, high: Floats | float) -> Reading:
-        enough = 2 * self._count.read(rows) >= self._steps
+    def _enough(self, count: Floats) -> Bools:
+        return count >= (self._steps + 1) // 2
+
+    def _or_bounds(self, count: Floats, value: Floats, low: Floats | float, high: Floats | float) -> Reading:
+        if (enough := self._enough(count)).all():
+            return Reading.exactly(value)
         return Reading(np.where(enough, value, low), np.where(enough, value, high), value)
 
 
 class _Average(_Sampled):
     def __init__(self, table: Table, window: Window, timing: Timing) -> None:
         super().__init__(table, window, timing)
-        self._sum = self._ring(np.add)
+        self._sum = self._own(Ring(table, self._depth, np.add))
 
-    def _keep(self, rows: Rows, values: Floats, step: int) -> None:
-        self._sum.add(rows, np.where(values == values, values, 0.0))
+    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
+        self._sum.add(rows, np.where(known, values, 0.0))
 
     def _read(self, rows: Rows, now: float) -> Reading:
         total, count = self._sum.read(rows), self._count.read(rows)
-        missing = self._steps - count
         # Rounded, so that the mean of many 0.8s is not above 0.8.
-        low, high = (np.round((total + missing * bound) / self._steps, _DIGITS) for bound in (self._least, self._most))
-        return self._or_bounds(rows, np.round(total / count, _DIGITS), low, high)
+        mean = (total / count).round(_DIGITS)
+        if self._enough(count).all():
+            return Reading.exactly(mean)
+        missing = float(self._steps) - count
+        low, high = (((total + missing * bound) / self._steps).round(_DIGITS) for bound in (self._least, self._most))
+        return self._or_bounds(count, mean, low, high)
 
 
 class _Extreme(_Sampled):
     def __init__(self, table: Table, window: Window, timing: Timing) -> None:
         super().__init__(table, window, timing)
-        self._extreme = self._ring(np.fmax if window.function == "max" else np.fmin)
+        self._extreme = self._own(Ring(table, self._depth, np.fmax if window.function == "max" else np.fmin))
         self._series.listeners[self] = self._observe
 
-    def _observe(self, rows: Indexes) -> None:
+    def _observe(self, rows: Rows) -> None:
         self._extreme.add(rows, self._series.value.data[rows])
 
-    def _keep(self, rows: Rows, values: Floats, step: int) -> None:
+    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
         self._extreme.add(rows, values)
 
     def _read(self, rows: Rows, now: float) -> Reading:
-        value = self._extreme.read(rows)
+        count, value = self._count.read(rows), self._extreme.read(rows)
         if self._window.function == "max":
-            return self._or_bounds(rows, value, value, self._most)
-        return self._or_bounds(rows, value, self._least, value)
+            return self._or_bounds(count, value, value, self._most)
+        return self._or_bounds(count, value, self._least, value)
 
 
-class _Slope(_Average):
-    """Least squares through the buckets' means."""
+class _Slope(_Sampled):
+    """Least squares through the buckets' means. Closed buckets are summed up once a turn, for rows that are read."""
 
     def __init__(self, table: Table, window: Window, timing: Timing) -> None:
         super().__init__(table, window, timing)
-        self._times = self._ring(np.add)
+        self._sum = self._own(Buckets(table, self._depth, np.add))
+        self._offsets = self._own(Buckets(table, self._depth, np.add, _holding(self._width**2)))
+        """The sum of the samples' places within their bucket."""
+        self._summed = table.column(False, np.bool_)
+        self._moments = [table.column() for _ in range(4)]
+        self._columns += [self._summed, *self._moments]
 
-    def _keep(self, rows: Rows, values: Floats, step: int) -> None:
-        super()._keep(rows, values, step)
-        self._times.add(rows, (values == values) * float(step - self._origin))
+    def _turn(self, count: int) -> None:
+        super()._turn(count)
+        self._summed.reset(self._table.everything)
+
+    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
+        self._sum.add(rows, np.where(known, values, 0.0))
+        if offset := step % self._width:
+            self._offsets.add(rows, known * self._offsets.current.data.dtype.type(offset))
+
+    def _sum_up(self, rows: Indexes) -> None:
+        """Times are in steps from the start of the current bucket."""
+        run = as_run(rows)
+        counts = self._count.past(run)
+        starts = self._width * np.arange(-len(counts), 0.0)[:, None]
+        times, sums = starts + self._offsets.past(run) / np.maximum(counts, 1), self._sum.past(run)
+        total = np.maximum(counts.sum(axis=0), 1)
+        time, value = (counts * times).sum(axis=0) / total, sums.sum(axis=0) / total
+        times = times - time
+        # Taken about the mean, so that a large value that stays the same has no slope at all.
+        covariance = np.einsum("ij,ij->j", times, sums - counts * value)
+        spread = (counts * times * times).sum(axis=0)
+        for column, moment in zip(self._moments, (time, value, covariance, spread), strict=True):
+            column.data[run] = moment
+        self._summed.data[run] = True
 
     def _read(self, rows: Rows, now: float) -> Reading:
-        count = self._count.buckets.data[:, rows]
-        weight, total = np.maximum(count, 1), self._count.read(rows)
-        time = self._times.buckets.data[:, rows] / weight - self._times.read(rows) / total
-        value = self._sum.buckets.data[:, rows] / weight - self._sum.read(rows) / total
-        slope = (count * time * value).sum(axis=0) / (count * time * time).sum(axis=0) / self._interval
-        return self._or_bounds(rows, np.round(slope, _DIGITS), np.nan, np.nan)
+        if not (summed := self._summed.data[rows]).all():
+            wanted = (~summed).nonzero()[0] + rows.start if isinstance(rows, slice) else np.unique(rows[~summed])
+            for start in range(0, len(wanted), _BATCH):
+                self._sum_up(wanted[start : start + _BATCH])
+        time, value, covariance, spread = (column.data[rows] for column in self._moments)
+        total, count = self._count.read(rows), self._count.current.data[rows].astype(np.float64)
+        weight, some = count * (total - count) / total, np.maximum(count, 1)
+        later, higher = self._offsets.current.data[rows] / some - time, self._sum.current.data[rows] / some - value
+        weight *= later
+        slope = (covariance + weight * higher) / (spread + weight * later) / self._interval
+        return self._or_bounds(total, slope.round(_DIGITS), np.nan, np.nan)
+
+
+def _holding(most: int) -> type:
+    """The narrowest type for whole numbers up to this."""
+    return np.min_scalar_type(most).type
 
 
 _KINDS: dict[str, type[History]] = {
