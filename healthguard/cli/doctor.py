@@ -4,7 +4,8 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,16 +48,19 @@ def doctor(
         raise UserError(f"--timeout: {error}") from None
     if seconds <= 0:
         raise UserError("--timeout must be longer than 0s")
-    checkup = _examine(config, controller, token_file, seconds)
-    if as_json:
-        print_json(checkup)
-    else:
-        print_checkup(checkup, everything)
+    with _examined(config, controller, token_file, seconds) as checkup:
+        if as_json:
+            print_json(checkup)
+        else:
+            print_checkup(checkup, everything)
+        sys.stdout.flush()
     if errors := [one for one in checkup.problems if one.severity == "error"]:
         raise UserError(f"doctor found {plural(len(errors), 'error')}; the first: {one_line(errors[0].summary, 200)}")
 
 
-def _examine(path: Path, controller: str | None, token_file: Path | None, timeout: float) -> "Checkup":
+@contextmanager
+def _examined(path: Path, controller: str | None, token_file: Path | None, timeout: float) -> Iterator["Checkup"]:
+    """The results come before the loop closes, which waits for any thread that is stuck on a mount or on DNS."""
     import asyncio
     import logging
 
@@ -69,7 +73,8 @@ def _examine(path: Path, controller: str | None, token_file: Path | None, timeou
     before = structlog.get_config()["wrapper_class"]
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     try:
-        return asyncio.run(Examination(load_config(path), timeout).run(controller, token_file))
+        with asyncio.Runner() as runner:
+            yield runner.run(Examination(load_config(path), timeout).run(controller, token_file))
     finally:
         structlog.configure(wrapper_class=before)
 
@@ -131,9 +136,8 @@ def _print_rules(rules: Sequence["Coverage"], everything: bool) -> None:
             counts += f", {one.partly} in part" if one.partly else ""
             rows.setdefault((share, counts, ", ".join(one.missing)), []).append(one.rule)
     if rows:
-        table = [(", ".join(names), *row) for row, names in rows.items()]
-        table = [(name, *row) for row, names in rows.items() for name in names] if everything else table
-        print_table(("data", "have it", "missing", "rule"), [(*row, names) for names, *row in table])
+        table = [(*row, cell) for row, names in rows.items() for cell in (names if everything else [", ".join(names)])]
+        print_table(("data", "have it", "missing", "rule"), table)
     whole, idle = sum(one.share == 1 for one in rules), sum(not one.total for one in rules)
     print(f"{whole} of {plural(len(rules), 'rule')} have all their data; {idle} have nothing to judge.\n")
 

@@ -13,6 +13,7 @@ from healthguard.cli import (
     check,
     controller,
     demo,
+    doctor,
     drill,
     evidence,
     explain,
@@ -41,6 +42,8 @@ app.command()(job.job)
 for operation in operate.COMMANDS:
     app.command()(operation)
 app.command()(drill.drill)
+app.command()(doctor.doctor)
+app.command()(doctor.counters)
 app.add_typer(policy.app, name="policy")
 
 

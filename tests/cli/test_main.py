@@ -25,6 +25,8 @@ COMMANDS = [
     "unpause",
     "adopt",
     "drill",
+    "doctor",
+    "counters",
     "policy lint",
     "policy replay",
     "policy schema",

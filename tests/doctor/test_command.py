@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from healthguard.workbench.doctor import local
+from tests.end_to_end.agent import Agent
 from tests.end_to_end.running import Healthguard, scraping
 from tests.notifiers.desks import SERVICES
 from tests.standins.exporter import Exporter
+from tests.standins.nvml import FakeNvml
 from tests.standins.pagerduty import PagerDuty
 from tests.standins.slack import Slack
 from tests.standins.tracker import SECRET, Clock
@@ -32,7 +34,6 @@ def test_a_stock_exporter_gets_the_fields_to_add(doctor, cli, configure, exporte
     assert not (tmp_path / "state").exists()
     text = cli("doctor", "--config", configure(sources=[scraping(exporter)])).out
     assert "66%" in text and "gpu[1-3]" in text and "0 errors" in text
-    print(text)
 
 
 def test_one_failure_hides_no_other(doctor, exporter, nobody, tmp_path):
@@ -132,3 +133,15 @@ def test_the_configurations_secret_opens_its_controller(doctor, tmp_path):
         result = doctor(file=guard.config_file)
         assert "controller" in result.json["passed"] and result.errors == ["telemetry"]
         assert doctor("--token-file=token", file=guard.config_file).one("controller.unreachable", "refuses the token")
+
+
+def test_a_real_agents_signals_count(doctor, tmp_path):
+    nvml = FakeNvml(tmp_path / "nvml")
+    with Healthguard(tmp_path / "guard") as guard, Agent(tmp_path / "agent", guard.url, env=nvml.env) as agent:
+        guard.start()
+        agent.start()
+        guard.wait(lambda: guard.nodes().get("gpu1", {}).get("gpus"), "the agent's GPUs")
+        result = doctor(file=guard.config_file)
+    assert result.code == 0 and "run the agent on" not in result.text
+    for name in ("fatal-xid", "uncorrectable-ecc", "gpu-lost", "sustained-thermal-throttle", "driver-hung"):
+        assert result.rules[name]["share"] == 1

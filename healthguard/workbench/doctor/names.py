@@ -80,7 +80,7 @@ def _fix(source: str) -> str:
 
 def _strangers(picture: Picture, found: _Grouped) -> set[Node]:
     """The names that lead to no managed node. Returns the nodes that they likely mean."""
-    survey, guesser, meant = picture.survey, _Guesser(picture), set()
+    survey, guesser, meant = picture.survey, _Guesser(picture), set[Node]()
     all_read = bool(survey.views) and survey.views.keys() == picture.config.schedulers.keys()
     unmanaged = {normal(view.name) for views in survey.views.values() for view in views}
     for node, heard in picture.heard.items():
