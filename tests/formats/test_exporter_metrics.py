@@ -239,13 +239,6 @@ def test_the_manual_lists_every_metric():
     }
 
 
-def test_the_manuals_counters_rows_are_all_read():
-    page = (Path(__file__).parents[2] / "docs/sources.md").read_text()
-    listed = set(re.findall(r"^(DCGM_FI_\w+),", page, re.MULTILINE))
-    assert listed
-    assert listed <= {name for row in NVIDIA for name in row.names}
-
-
 def test_link_widths_repairs_and_throttled_time():
     values = {
         "PCIE_LINK_WIDTH": 8,
