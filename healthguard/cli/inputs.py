@@ -1,4 +1,4 @@
-"""What commands read: policies, saved files and recordings."""
+"""What commands read: policies and saved files."""
 
 import gzip
 import io
@@ -63,11 +63,3 @@ def read_saved(name: str) -> str:
             if len(data) > MAX_SAVED:
                 raise InputError(Problem(shown_name(name), None, f"it is larger than {MAX_SAVED // 2**20} MiB"))
     return decode(bytes(data))
-
-
-def read_recording(name: str) -> Iterator[str]:
-    """Line by line, so that its size does not matter."""
-    with opened(name) as stream:
-        encoding = "utf-16" if cast(io.BufferedReader, stream).peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
-        text = io.TextIOWrapper(stream, encoding, errors="replace")
-        yield from iter(lambda: text.readline(MAX_LINE), "")

@@ -21,7 +21,7 @@ class Reel:
         self._file: int | None = None
         self._packer = zlib.compressobj(LEVEL, wbits=_GZIP)
         self._path = folder
-        self._begun = 0.0
+        self._begun = self._written = 0.0
         self._size = self._older = 0
 
     @property
@@ -51,11 +51,8 @@ class Reel:
         data = self._packer.compress(text) + self._packer.flush(zlib.Z_SYNC_FLUSH)
         if self._older and self.size + len(data) > self._max_size:
             self._prune(now, len(data))
+        self._written = now
         self._append(data)
-        assert self._file is not None
-        # Age goes by the controller's clock, as the lines do.
-        with suppress(OSError):
-            os.utime(self._file, (now, now))
 
     def close(self, whole: bool = True) -> None:
         """Without `whole`, the file ends where a write failed; it is deleted if that was the first."""
@@ -76,6 +73,9 @@ class Reel:
         while rest:
             rest = rest[os.write(self._file, rest) :]
         self._size += len(data)
+        # Age goes by the controller's clock, as the lines do.
+        with suppress(OSError):
+            os.utime(self._file, (self._written, self._written))
 
     def _prune(self, now: float, room: int) -> None:
         """Only files with our names are counted or deleted."""

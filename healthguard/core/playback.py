@@ -50,6 +50,7 @@ def bound(core: Core, scheduler: str, name: str) -> Node | None:
 def _pass_gap(core: Core, gap: lines.Gap) -> None:
     """Time in which nobody listened is not silence, and a controller starts without values, windows or timers."""
     fleet = core.engine.fleet
+    core.engine.advance(gap.time)
     core.engine.silence.restart(gap.until)
     for scope, table in fleet.tables.items() if gap.restart else ():
         table.wipe(list(fleet.subjects[scope]))

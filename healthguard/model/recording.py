@@ -28,7 +28,7 @@ class Line(Struct, tag_field="record", omit_defaults=True, frozen=True):
     time: float
 
 
-class Header(Line, tag="header"):
+class Header(Line, tag="header", frozen=True):
     """The first line of each file. What schedulers had last said follows it, so that a file can be read alone."""
 
     version: int
@@ -37,18 +37,18 @@ class Header(Line, tag="header"):
     schedulers: tuple[str, ...] = ()
 
 
-class Tick(Line, tag="tick"):
+class Tick(Line, tag="tick", frozen=True):
     """The controller was listening, and nothing came."""
 
 
-class Gap(Line, tag="gap"):
+class Gap(Line, tag="gap", frozen=True):
     """Nothing is known from `time` to `until`. The reader puts it between two files."""
 
     until: float
     restart: bool = False
 
 
-class Listed(Line, tag="listed"):
+class Listed(Line, tag="listed", frozen=True):
     """A scheduler's word on a node that it manages. Labels and the like are those of all of its schedulers."""
 
     scheduler: str
@@ -63,27 +63,27 @@ class Listed(Line, tag="listed"):
     maintenance: str | None = None
 
 
-class Unlisted(Line, tag="unlisted"):
+class Unlisted(Line, tag="unlisted", frozen=True):
     scheduler: str
     name: str
 
 
-class Held(Line, tag="jobs"):
+class Held(Line, tag="jobs", frozen=True):
     scheduler: str
     nodes: dict[str, tuple[Holding, ...]]
     complete: bool = False
     """Nodes that are not named hold nothing. Otherwise they are unchanged."""
 
 
-class JobsUnread(Line, tag="jobs-unread"):
+class JobsUnread(Line, tag="jobs-unread", frozen=True):
     scheduler: str
 
 
-class JobValues(Line, tag="job"):
+class JobValues(Line, tag="job", frozen=True):
     job: JobReport
 
 
-class Queried(Line, tag="query"):
+class Queried(Line, tag="query", frozen=True):
     scope: Scope
     signal: str
     values: list[Sample]
@@ -91,13 +91,13 @@ class Queried(Line, tag="query"):
     source: str = ""
 
 
-class Released(Line, tag="released"):
+class Released(Line, tag="released", frozen=True):
     nodes: tuple[str, ...]
     command: bool = False
     """By `healthguard release`, and not by removing our mark."""
 
 
-class Maintained(Line, tag="maintenance"):
+class Maintained(Line, tag="maintenance", frozen=True):
     nodes: tuple[str, ...]
     seconds: float
 

@@ -91,11 +91,15 @@ class Store:
         It works in small transactions, as `prune` does, and leaves the decoding to the caller.
         """
         wanted = or_(findings.c.cleared.is_(None), findings.c.cleared >= since)
-        page = select(findings.c.id, case((wanted, findings.c.body))).order_by(findings.c.id).limit(READ_BATCH)
+        page = (
+            select(findings.c.id, case((wanted, findings.c.body)).label("body"))
+            .order_by(findings.c.id)
+            .limit(READ_BATCH)
+        )
         bodies, after = list[bytes](), ""
         while rows := await self._rows(page.where(findings.c.id > after)):
-            bodies += [body for _, body in rows if body is not None]
-            after = rows[-1][0]
+            bodies += [row.body for row in rows if row.body is not None]
+            after = rows[-1].id
         oldest = await self._rows(select(func.min(findings.c.cleared)))
         return bodies, oldest[0][0]
 
