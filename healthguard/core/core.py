@@ -99,6 +99,8 @@ class Core:
         usage = replace(options.usage, channels={}) if options.terms.mode is Mode.OBSERVE else options.usage
         capacity = Capacity(usage, options.terms.cluster, options.incidents.link([]))
         self.accountant = Accountant(self.engine, self.planner, usage, capacity, now)
+        self.keeps_accounts = True
+        """A replay has no use for GPU-hours by team."""
         if snapshot:
             self._restore(snapshot, now)
         self.membership = Membership(self.engine, self.planner, now)
@@ -143,7 +145,7 @@ class Core:
         self.operations.advance(now)
         if judge:
             self.engine.advance(now)
-        capacity = self.accountant.advance(self.demand.values(), now)
+        capacity = self.accountant.advance(self.demand.values(), now) if self.keeps_accounts else []
         if now - self._swept >= SWEEP_EVERY:
             self._swept = now
             self.membership.sweep(now)

@@ -30,8 +30,8 @@ class Coverage:
         self.unseen = {signal for signal in self.unseen if not self._has_had(signal)}
 
     def _has_had(self, signal: Signal) -> bool:
-        table = self._tables[signal.scope]
-        return bool(table.size and table.series[signal.name].stamp.data.max() > -math.inf)
+        stamps = self._tables[signal.scope].series[signal.name].stamp
+        return stamps.used and bool(stamps.data.max() > -math.inf)
 
     def grade(self, rule: Rule, score: RuleScore) -> None:
         if rule.when and (missing := self.unseen.intersection(part.signal for part in inputs(rule.when))):

@@ -33,6 +33,7 @@ class Replay:
         limits = Terms(options.terms.cluster, max_out=options.terms.max_out)
         timing = replace(options.timing, soak=None)
         self._core = Core(policy, Options(timing, limits, options.resolve_after, incidents=options.incidents), start)
+        self._core.keeps_accounts = False
         engine = self._core.engine
         engine.expect_frames()
         self._start = self.now = start
