@@ -12,14 +12,15 @@ from healthguard.model.catalogue import describe
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Message
 from healthguard.model.signals import Scope
-from healthguard.policy.expressions import Arithmetic, Comparison, Condition, Logic, Not, Quantifier
+from healthguard.policy.expressions import Arithmetic, Comparison
 from healthguard.policy.rules import Rule
 from healthguard.workbench.policy_tests.scene import names_gpu
 from healthguard.workbench.policy_tests.sections import FindingSection, NotificationSection
-from healthguard.workbench.policy_tests.stage import Stage
+from healthguard.workbench.policy_tests.stage import Stage, leaves
 from healthguard.workbench.policy_tests.wanted import is_subject
 
 MAX_SUBJECTS = 3
+MAX_COUNTERS = 16
 MAX_EVENTS = 5
 
 
@@ -87,17 +88,21 @@ def standing(rule: Rule, wanted: FindingSection, stage: Stage) -> list[str]:
         lines.append(f"{rule.name} needs: {rule.when_text}" + (f", for {clock(rule.hold)}" if rule.hold else ""))
     if not subjects and (rule.when or rule.scope is Scope.JOB):
         lines.append(f"  there is no such {rule.scope} in the reports at this time")
-    subjects.sort(key=lambda subject: -sum(holds is True for holds, _ in _parts(rule, subject, stage)))
-    for subject in subjects[:MAX_SUBJECTS]:
+    parts = {subject: list(_parts(rule, subject, stage)) for subject in subjects}
+    subjects.sort(key=lambda subject: -sum(holds is True for holds, _ in parts[subject]))
+    alike: dict[tuple[str, ...], list[Subject]] = {}
+    for subject in subjects:
+        alike.setdefault(tuple(words for _, words in parts[subject]), []).append(subject)
+    groups = list(alike.items())[:MAX_SUBJECTS] if rule.when else [((), [one]) for one in subjects[:MAX_COUNTERS]]
+    for values, (subject, *others) in groups:
         node = next(iter(nodes_of(subject)), None)
         idle = [one for one in idle_rules(engine, node, stage.now) if one.rule == rule.name] if node else []
         text = next((one.text for one in idle if label(subject) in one.subjects), None)
         if text or rule.when:
             where = label(subject) if isinstance(subject, JobSlot) else f"{subject.node.name}, {label(subject)}"
+            where += f" (and {len(others)} more)" if others else ""
             lines.append(f"  {where}: {text or ('its guard now' if rule.events else 'the condition is false')}")
-            lines += [f"    {words}" for _, words in _parts(rule, subject, stage)]
-    if rule.when and len(subjects) > MAX_SUBJECTS:
-        lines.append(f"  and {len(subjects) - MAX_SUBJECTS} more")
+            lines += [f"    {words}" for words in values]
     return lines
 
 
@@ -124,20 +129,10 @@ def _events(rule: Rule, nodes: list[str] | None, stage: Stage) -> list[str]:
     return lines
 
 
-def _leaves(condition: Condition) -> Iterator[Comparison | Quantifier]:
-    if isinstance(condition, Logic):
-        yield from _leaves(condition.left)
-        yield from _leaves(condition.right)
-    elif isinstance(condition, Not):
-        yield from _leaves(condition.operand)
-    else:
-        yield condition
-
-
 def _parts(rule: Rule, subject: Subject, stage: Stage) -> Iterator[tuple[bool | None, str]]:
     """Each comparison's verdict, with its values."""
     conditions = stage.core.engine.fleet.conditions[rule.scope]
-    for leaf in dict.fromkeys(_leaves(rule.when)) if rule.when else ():
+    for leaf in dict.fromkeys(leaves(rule.when)) if rule.when else ():
         verdict, values = conditions.look(leaf, subject.row, stage.now)
         for side in (leaf.left, leaf.right) if isinstance(leaf, Comparison) else ():
             if isinstance(side, Arithmetic):

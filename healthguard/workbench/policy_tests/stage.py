@@ -1,21 +1,24 @@
 """The real core on a virtual clock, fed by a scene, with a scheduler that does at once what it is told."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from healthguard.core.core import Core, Options
+from healthguard.engine.conditions import Conditions
 from healthguard.engine.timing import EPSILON
 from healthguard.model.catalogue import FAULT_KINDS
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.messages import Message
+from healthguard.model.repairs import Offers
 from healthguard.model.report import Event
 from healthguard.model.scheduling import Owner
 from healthguard.model.work import Occupancy
 from healthguard.planner.orders import Order
 from healthguard.planner.planner import Terms
+from healthguard.policy.expressions import Comparison, Condition, Logic, Not, Quantifier, Window, inputs
 from healthguard.policy.rules import Policy
 from healthguard.workbench.policy_tests.scene import Scene
 from healthguard.workbench.policy_tests.sections import Settings
@@ -39,6 +42,26 @@ def options_for(base: Options, *layers: Settings) -> Options:
     return Options(timing, terms, resolve_after, channels, base.life, base.incidents)
 
 
+def leaves(condition: Condition) -> Iterator[Comparison | Quantifier]:
+    if isinstance(condition, Logic):
+        yield from leaves(condition.left)
+        yield from leaves(condition.right)
+    elif isinstance(condition, Not):
+        yield from leaves(condition.operand)
+    else:
+        yield condition
+
+
+def _has_data(conditions: Conditions, condition: Condition, row: int, now: float) -> bool:
+    """Whether any comparison is decided. Growth counts before its window is full, as enough of it decides at once."""
+    for leaf in leaves(condition):
+        verdict, values = conditions.look(leaf, row, now)
+        grows = any(isinstance(part, Window) and part.function in ("increase", "rate") for part in inputs(leaf))
+        if verdict.true[0] or verdict.false[0] or (grows and None not in values.values()):
+            return True
+    return False
+
+
 class Stage:
     def __init__(self, scene: Scene, policy: Policy, options: Options, watched: Collection[str]) -> None:
         """`watched` are the rules of which it is noted whether they ever had data."""
@@ -50,6 +73,7 @@ class Stage:
         self.notices: list[Message] = []
         self.faults: list[tuple[float, str, Event]] = []
         self.unjudged = {rule.name: rule for rule in policy.rules if rule.name in watched}
+        self._offers = Offers(tuple(dict.fromkeys(step for rule in policy.rules for step in rule.repair)))
         self._told: dict[tuple[str, str], str] = {}
         self._steps = {round(step * scene.case.step, 6): step for step in range(scene.steps)}
         self._ahead = sorted({*self._steps, *scene.events, *(round(one.at, 6) for one in scene.case.expect)})[::-1]
@@ -78,6 +102,7 @@ class Stage:
         if step is not None:
             reports += [scene.report(node, step) for node in scene.nodes.values() if node.shows(step)]
         for report in reports + [report for report in happenings if report.node not in rebooted]:
+            report.offers = self._offers
             self.core.ingest(report, self.now)
             self.faults += [(self.now, report.node, event) for event in report.events if event.kind in FAULT_KINDS]
 
@@ -96,6 +121,8 @@ class Stage:
                     self.notices.append(told)
             written = [self._carry_out(order) for order in decision.orders]
             self._tell_of_work()
+            for node, attempt in core.lifecycle.startable().items():
+                core.lifecycle.start(node, attempt)
             if not any(written):
                 return
 
@@ -129,8 +156,7 @@ class Stage:
             else:
                 assert rule.when
                 conditions = fleet.conditions[rule.scope]
-                verdicts = (conditions.look(rule.when, row, self.now)[0] for row in fleet.subjects[rule.scope])
-                judged = any(verdict.true[0] or verdict.false[0] for verdict in verdicts)
+                judged = any(_has_data(conditions, rule.when, row, self.now) for row in fleet.subjects[rule.scope])
             if judged:
                 del self.unjudged[name]
 
