@@ -27,6 +27,7 @@ class Server:
         self._speaking = threading.Lock()
         self._orders: SimpleQueue[list[int]] = SimpleQueue()
         self._peers = Peers()
+        self._top_clocks: dict[str, float] = {}
         self._watch = threading.Event()
         self._watcher: threading.Thread | None = None
 
@@ -76,7 +77,7 @@ class Server:
         reached = {}
         for index in sorted(range(count), key=lambda index: last.index(index) if index in last else -1):
             self._say(at=index)
-            handle, gpu = read_device(index)
+            handle, gpu = read_device(index, self._top_clocks)
             gpu["nvlink_peers"] = self._peers.of(handle, gpu.get("uuid"), gpu["signals"].get("nvlinks_up"))
             self._say(gpu=gpu)
             if handle is not None:

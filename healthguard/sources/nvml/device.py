@@ -17,7 +17,7 @@ _MEMORY_TEMPERATURE, _RECOVERY_ACTION = 82, 230
 _REMAPS = (142, 143, 144, 145)  # correctable, uncorrectable, pending, failed
 _FIELDS = (
     *(_RETIRED_SINGLE, _RETIRED_DOUBLE, _RETIRED_PENDING, *_REMAPS, _MEMORY_TEMPERATURE, _RECOVERY_ACTION),
-    *(_POWER_CAP_NS, _THERMAL_NS, _SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS, _POWER_BRAKE_NS, links.LINK_COUNT),
+    *(_POWER_CAP_NS, _SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS, _POWER_BRAKE_NS, links.LINK_COUNT),
 )
 _REASONS = {"throttle_thermal": 0x60, "throttle_power_brake": 0x80, "throttle_hardware": 0x08, "throttle_power_cap": 4}
 _NEEDS_RESET = {action: action not in (0, 3, 5) for action in range(8)}
@@ -28,8 +28,11 @@ Values = dict[str, float | None]
 Fields = Mapping[Field, float | None]
 
 
-def read_device(index: int) -> tuple[object | None, dict[str, Any]]:
-    """The GPU's handle, unless it is out of reach, and what is known of it."""
+def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
+    """The GPU's handle, unless it is out of reach, and what is known of it.
+
+    `top_clocks` keeps each GPU's highest clock by UUID: it is fixed, and takes the driver milliseconds to give.
+    """
     call = Calls()
     gpu: dict[str, Any] = {"index": index}
     signals: Values = {}
@@ -39,6 +42,7 @@ def read_device(index: int) -> tuple[object | None, dict[str, Any]]:
         fields = call.fields(handle, _FIELDS)
         signals = _sensors(call, handle, fields) | _memory_health(call, handle, fields)
         signals |= _throttling(call, handle, fields) | links.nvlink_signals(call, handle, fields)
+        signals["sm_clock_max"] = _top_clock(call, handle, gpu["uuid"], top_clocks)
         signals["fabric_unhealthy"] = links.fabric_unhealthy(call, handle)
         if (action := fields.get(_RECOVERY_ACTION)) is not None:
             signals["reset_required"] = _NEEDS_RESET.get(int(action))
@@ -73,11 +77,17 @@ def _sensors(call: Calls, handle: object, fields: Fields) -> Values:
         "power": scaled(call("DeviceGetPowerUsage", handle), 1e-3),
         "power_limit": scaled(call("DeviceGetEnforcedPowerLimit", handle) or None, 1e-3),
         "sm_clock": call("DeviceGetClockInfo", handle, _SM_CLOCK),
-        "sm_clock_max": call("DeviceGetMaxClockInfo", handle, _SM_CLOCK) or None,
         "pcie_width": call("DeviceGetCurrPcieLinkWidth", handle) or None,
         "pcie_width_max": call("DeviceGetMaxPcieLinkWidth", handle) or None,
         "pcie_replays": call("DeviceGetPcieReplayCounter", handle),
     }
+
+
+def _top_clock(call: Calls, handle: object, uuid: str | None, known: dict[str, float]) -> float | None:
+    clock = known.get(uuid or "") or call("DeviceGetMaxClockInfo", handle, _SM_CLOCK) or None
+    if uuid and clock:
+        known[uuid] = clock
+    return clock
 
 
 def _memory_health(call: Calls, handle: object, fields: Fields) -> Values:
@@ -103,8 +113,10 @@ def _memory_health(call: Calls, handle: object, fields: Fields) -> Values:
 
 def _throttling(call: Calls, handle: object, fields: Fields) -> Values:
     thermal = [fields[field] for field in (_SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS) if field in fields]
+    # The older field takes the driver milliseconds, so it is asked for only where the newer ones are missing.
+    thermal = thermal or list(call.fields(handle, [_THERMAL_NS]).values())
     signals = {
-        "throttle_thermal_seconds": scaled(total(*thermal) if thermal else fields.get(_THERMAL_NS), 1e-9),
+        "throttle_thermal_seconds": scaled(total(*thermal), 1e-9),
         "throttle_power_brake_seconds": scaled(fields.get(_POWER_BRAKE_NS), 1e-9),
         "throttle_power_cap_seconds": scaled(fields.get(_POWER_CAP_NS), 1e-9),
     }
