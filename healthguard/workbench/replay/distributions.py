@@ -1,7 +1,7 @@
 """The fleet's own distribution of each value that a rule compares with a threshold.
 
-The values are read from the engine's windows, at least every five minutes, and counted to three digits, so memory does
-not grow with the history.
+The values are read from the engine's windows, at least twice an hour, and counted to three digits, so memory does not
+grow with the history.
 """
 
 import math
@@ -34,8 +34,9 @@ from healthguard.policy.expressions import (
 from healthguard.policy.rules import Rule
 from healthguard.workbench.replay.result import Bin, Threshold
 
-LONGEST_GAP = 300.0
-DENSE_SAMPLES = 200
+LONGEST_GAP = 29 * 60.0
+"""Not a part of an hour, so that the samples do not keep time with hourly work."""
+DENSE_SAMPLES = 50
 """A short history is sampled at every step; the gap then grows with its length."""
 BINS = 60
 PERCENTILES = {"p1": 0.01, "p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}

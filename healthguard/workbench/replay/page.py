@@ -8,7 +8,7 @@ from healthguard.model.signals import Unit
 from healthguard.workbench.replay import changes, plots, tables
 from healthguard.workbench.replay.comparison import Against
 from healthguard.workbench.replay.plots import add, number, percent
-from healthguard.workbench.replay.result import Result, Threshold
+from healthguard.workbench.replay.result import Result
 from healthguard.workbench.replay.tables import Row
 
 MAX_ROWS = 500
@@ -29,7 +29,7 @@ def page(result: Result, against: Against | None = None) -> str:
         _change(_section(main, "change", "Against the old policy"), result, against)
     _nodes_out(_section(main, "out", "Nodes out"), result)
     _rules(_section(main, "rules", "Rules"), result)
-    _thresholds(_section(main, "thresholds", "Thresholds on the fleet's own values"), result.thresholds)
+    _thresholds(_section(main, "thresholds", "Thresholds on the fleet's own values"), result)
     for key, title, headings, rows in (
         ("xids", "Fatal Xids", tables.XID_HEADINGS, list(map(tables.xid_row, result.fatal_xids))),
         ("findings", "Findings", changes.FINDING_HEADINGS, list(map(changes.finding_row, result.findings))),
@@ -50,7 +50,7 @@ def _table(parent: Element, headings: Row, rows: Sequence[Row], fold: bool = Fal
         return
     if fold and len(rows) > OPEN_ROWS:
         parent = add(parent, "details")
-        add(parent, "summary", f"Show {min(len(rows), MAX_ROWS):,} of {len(rows):,}")
+        add(parent, "summary", f"Show all {len(rows)}" if len(rows) <= MAX_ROWS else f"Show the first {MAX_ROWS}")
     table = add(add(parent, "div", kind="scroll"), "table")
     line = add(add(table, "thead"), "tr")
     for heading in headings:
@@ -117,20 +117,23 @@ def _rules(section: Element, result: Result) -> None:
             _table(section, ("rule", "missing signals"), rows, fold=True)
 
 
-def _thresholds(section: Element, thresholds: list[Threshold]) -> None:
+def _thresholds(section: Element, result: Result) -> None:
+    """The rules that fired come first, and those that could not have, last."""
+    rank = {score.rule: (not score.findings, score.data == "none") for score in result.rules}
+    thresholds = sorted(result.thresholds, key=lambda one: rank[one.rule])
     if not thresholds:
         add(section, "p", "The history has no value that a rule compares.", kind="quiet")
         return
     add(
         section,
         "p",
-        "Each comparison by itself, over all that its rule covers, sampled at least every five minutes. Heights are "
+        "Each comparison by itself, over all that its rule covers, sampled up to half an hour apart. Heights are "
         "shares of the time, on a logarithmic scale. A rule fires only if its whole condition holds for long enough.",
         kind="quiet",
     )
     _legend(section, within="does not hold", beyond="holds", threshold="the threshold")
     cards = add(section, "div", kind="cards")
-    for one in sorted((one for one in thresholds if one.unit != Unit.FLAG), key=lambda one: not one.share_beyond):
+    for one in (one for one in thresholds if one.unit != Unit.FLAG):
         card = add(cards, "figure")
         caption = add(card, "figcaption")
         add(caption, "b", one.rule)

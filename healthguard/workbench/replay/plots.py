@@ -135,5 +135,6 @@ def _value_ticks(one: Threshold, low: float, high: float) -> list[float]:
         base = 4 if one.unit == Unit.BYTES else 10
         powers = (sign * float(base) ** power for power in range(-9, 32) for sign in (1, -1))
         return [tick for tick in (0.0, *powers) if low <= tick <= high and (tick == 0 or abs(tick) > one.scale)]
-    unit = 2.0**30 if one.unit == Unit.BYTES and high >= 2**30 else 1
+    units = {Unit.BYTES: (2**20, 2**30), Unit.SECONDS: (60, 3600, 86400)}.get(Unit(one.unit), ())
+    unit = max((unit for unit in units if high >= 3 * unit), default=1)
     return [tick * unit for tick in _ticks(low / unit, high / unit, 6)]
