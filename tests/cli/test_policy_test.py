@@ -112,6 +112,7 @@ def test_a_failure_says_where_and_why(run, given, expected, words):
         ("events: [{at: 0, gpu: 3, xid: 79}]", "actions: {}", "4: gpu01 has no GPU '3'"),
         ("events: [{at: 1h, xid: 79}]", "actions: {}", "4: the event comes after the last expectation"),
         ("events: [{at: 0, kind: xidd}]", "actions: {}", "4: unknown kind 'xidd'; did you mean 'xid'?"),
+        ("step: 1m", "findings: []", "3: the test gives no series, job or event"),
         ("rules: [hoot]", "findings: []", "4: the policy has no rule 'hoot'"),
         ('nodes: [{name: "n[1-2000]"}]', "actions: {}", "3: the test is too large: the limit is 1,024 nodes"),
         ("step: 10ms", "actions: {}}, {at: 1h, actions: {}", "3: the test is too large: the limit is 100,000 steps"),

@@ -127,6 +127,10 @@ class Scene:
         else:
             self.whole = True
 
+    @property
+    def has_input(self) -> bool:
+        return bool(self._expanded or self.case.jobs or self.case.events or self.mistakes)
+
     def _limit(self, count: int, limit: int, what: str) -> None:
         if count > limit:
             raise TooLargeError(f"the test is too large: the limit is {limit:,} {what}")

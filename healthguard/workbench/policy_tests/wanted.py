@@ -28,6 +28,9 @@ def check_names(scene: Scene, policy: Policy, builtin_rules: Callable[[], Collec
                 hint = "; it is a built-in rule that these files remove or do not include (see 'policies')"
             scene.mistakes.append((route, f"the policy has no rule '{name}'{hint}"))
 
+    hopes = any(one.findings or one.quiet or one.notifications for one in case.expect)
+    if not (hopes or scene.has_input):
+        scene.mistakes.append(((), "the test gives no series, job or event, so it would pass with any policy"))
     for name in case.rules or ():
         check_rule(name, ("rules",))
     for number, expectation in enumerate(case.expect):
