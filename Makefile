@@ -17,6 +17,7 @@ quick: .venv/tools.stamp  ## The tests that need no server
 bench: .venv/tools.stamp  ## The figures in docs/performance.md
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.web
+	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.recording
 
 lint: .venv/tools.stamp

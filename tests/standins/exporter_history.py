@@ -1,4 +1,4 @@
-"""What dcgm-exporter and node_exporter would have left in a Prometheus: a healthy, busy fleet with faults planted in it.
+"""What dcgm-exporter and node_exporter would leave in a Prometheus: a healthy, busy fleet, with planted faults.
 
 Values follow from the time alone, so any stretch can be made without those before it.
 """

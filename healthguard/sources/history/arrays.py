@@ -23,6 +23,12 @@ def numbered(keys: Iterable[Hashable]) -> tuple[Indexes, int]:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64), len(numbers)
 
 
+def paired(a: Indexes, b: Indexes) -> tuple[Indexes, int]:
+    """`numbered`, for pairs of numbers."""
+    distinct, numbers = np.unique(a << 32 | b, return_inverse=True)
+    return numbers, len(distinct)
+
+
 def fold(join: Callable[[A, A], A], lines: A, groups: Indexes, count: int, empty: float) -> A:
     """One line for each of `count` groups. It is many times quicker than `ufunc.at`."""
     result = np.full((count, lines.shape[1]), empty, lines.dtype)

@@ -23,7 +23,7 @@ from healthguard.sources.prometheus import PrometheusSettings
 from healthguard.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
 from healthguard.sources.queries import QuerySettings
 
-VALUES = 3_000_000
+VALUES = 5_000_000
 """What a chunk should hold, as series times steps."""
 MAX_BYTES = 160 << 20
 FEWEST_STEPS = 8

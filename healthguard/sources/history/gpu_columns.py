@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.json import encode
 
 from healthguard.formats.exporter_gpus import by_gpu
 from healthguard.formats.exporter_labels import Place, place_of
@@ -14,7 +15,7 @@ from healthguard.formats.exporter_metrics import UNKNOWN, UTIL_RATIO, Split, Tab
 from healthguard.formats.exposition import Group
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Gpu
-from healthguard.sources.history.arrays import Floats, added, converted, first_choice, fold, numbered, plausible
+from healthguard.sources.history.arrays import Floats, added, converted, first_choice, fold, numbered, paired, plausible
 from healthguard.sources.history.chunks import Grid, Series
 from healthguard.sources.prometheus_scrapes import node_of
 
@@ -39,14 +40,14 @@ class Views:
 
     def __init__(self, node_labels: tuple[str, ...] | None) -> None:
         self._node_labels = node_labels
-        self._known: dict[tuple[str, ...], View | None] = {}
+        self._known: dict[bytes, View | None] = {}
         self.unnamed = False
         """Whether a series has shown a GPU but no node."""
 
     def read(self, labels: Iterable[dict[str, str]]) -> list[View | None]:
         before, self._known, found = self._known, {}, []
         for one in labels:
-            key = (*one, *one.values())
+            key = encode(one)
             if key not in self._known:
                 self._known[key] = before[key] if key in before else self._view(one)
             found.append(self._known[key])
@@ -65,9 +66,11 @@ class GpuColumns:
         """Each series comes with the table's name for its metric."""
         self.grid, self._table = grid, table
         self.names = [name for name, _, _ in series]
+        self._name_of, _ = numbered(self.names)
         self.series = [one for _, _, one in series]
-        self.views = list({id(view): view for _, view, _ in series}.values())
-        self.view_of, _ = numbered(id(view) for _, view, _ in series)
+        views = [view for _, view, _ in series]
+        self.views = list(dict(zip(map(id, views), views, strict=True)).values())
+        self.view_of, _ = numbered(map(id, views))
         self.nodes: dict[str, list[int]] = {}
         """The numbers of each node's views."""
         for number, view in enumerate(self.views):
@@ -107,7 +110,7 @@ class GpuColumns:
         if len(which := np.flatnonzero(shared[self.view_of])):
             order = {target: rank for rank, target in enumerate(sorted({view.target for view in self.views}))}
             ranks = np.array([order[view.target] for view in self.views])[self.view_of[which]]
-            groups, count = numbered(zip(self.gpu_of[which].tolist(), (self.names[at] for at in which), strict=True))
+            groups, count = paired(self.gpu_of[which], self._name_of[which])
             self.followed[which] = first_choice(self.followed[which], groups, count, ranks, self.grid.lead)
 
     def _drop_ended(self) -> None:
@@ -116,7 +119,7 @@ class GpuColumns:
             (gpu, view.place.part, view.place.clock, view.place.xid)
             for gpu, view in zip(self._gpu_of_view.tolist(), self.views, strict=True)
         )
-        groups, count = numbered(zip(seats[self.view_of].tolist(), self.names, strict=True))
+        groups, count = paired(seats[self.view_of], self._name_of)
         goes_on = self._current & self.followed[:, self.grid.lead + 1 :]
         self._current &= goes_on | ~fold(np.logical_or, goes_on, groups, count, False)[groups]
 
