@@ -94,7 +94,7 @@ class Book:
         table.flush()
         columns = ((name, table.series[name]) for name in READINGS if name in table.series)
         fresh = now - table.stale_after
-        values = {name: float(one.value.data[gpu.row]) for name, one in columns if one.stamp.data[gpu.row] > fresh}
+        values = {name: float(one.value.data[gpu.row]) for name, one in columns if one.stamp.at(gpu.row) > fresh}
         return {name: value for name, value in values.items() if math.isfinite(value)}
 
     def enter(self, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node] | None = None) -> Case:
