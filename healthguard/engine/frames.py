@@ -18,7 +18,7 @@ from healthguard.engine.fleet import Fleet
 from healthguard.engine.identity import Identities
 from healthguard.engine.silence import SIGNAL
 from healthguard.engine.subjects import GpuSlot, Listing, Node, Word, XidFeed
-from healthguard.engine.table import Bools, Column, Floats, Indexes
+from healthguard.engine.table import Bools, Column, Floats, Indexes, as_run
 from healthguard.model.frames import Frame, Lineup
 from healthguard.model.report import Gpu, Report, Signals
 from healthguard.model.signals import Scope
@@ -119,16 +119,14 @@ class Frames:
         return rows, plan.node_row[steady & plan.measured] if lineup.scope is Scope.GPU else rows
 
     def _write(self, frame: Frame, plan: _Plan, seats: Bools, now: float) -> None:
-        scope, names, columns = frame.lineup.scope, list(frame.names), plan.columns[seats]
-        values: Floats = frame.values.take(columns, axis=1)
+        scope, given, columns = frame.lineup.scope, len(frame.names), plan.columns[seats]
+        names = [*frame.names, *(name for name in _FLAGS if scope is Scope.GPU and name not in frame.names)]
+        values: Floats = np.empty((len(names), len(columns)))
+        values[:given], values[given:] = frame.values[:, as_run(columns) if columns.min() >= 0 else columns], np.nan
         values[:, columns < 0] = np.nan
         if scope is Scope.GPU:
-            flags = plan.flags[:, seats]
-            for name, line in zip(_FLAGS, flags, strict=True):
-                if name in names:
-                    np.copyto(line, values[names.index(name)], where=np.isnan(line))
-            lines = [line for line, name in enumerate(names) if name not in _FLAGS]
-            names, values = [*(names[line] for line in lines), *_FLAGS], np.concatenate([values[lines], flags])
+            for name, line in zip(_FLAGS, plan.flags[:, seats], strict=True):
+                np.copyto(values[names.index(name)], line, where=line == line)
         elif scope is Scope.NODE and SIGNAL in names:
             values[names.index(SIGNAL)] = np.nan
         self._fleet.tables[scope].take(plan.rows[seats], names, values, now, frame.lineup.source)

@@ -203,7 +203,8 @@ class Table:
         lines = [line for line, name in enumerate(names) if name not in DERIVED[self.scope] and self._accepts(name)]
         if lines:
             stamps, sources = np.full(len(rows), now), np.full(len(rows), self._number(source), np.int16)
-            self.write(rows, [names[line] for line in lines], values[lines], stamps, sources)
+            values = values if len(lines) == len(names) else values[lines]
+            self.write(rows, [names[line] for line in lines], values, stamps, sources)
         else:
             self._written.append(rows)
 
@@ -228,9 +229,8 @@ class Table:
         series = [self.series[name] for name in names]
         bounds = np.array([one.signal.bounds for one in series])
         usable = (values >= bounds[:, :1]) & (values <= bounds[:, 1:])
-        large = usable & (values >= _BLANKS[0])
-        if large.any():
-            usable[large] = ~np.isin(values[large], _BLANKS)
+        for place in np.flatnonzero((usable & (values >= _BLANKS[0])).any(axis=1)):
+            usable[place] &= _BLANKS.take(_BLANKS.searchsorted(values[place]), mode="clip") != values[place]
         run = as_run(rows)
         for one, line, good, whole in zip(series, values, usable, np.all(usable, axis=1).ravel(), strict=True):
             if whole:

@@ -228,9 +228,9 @@ class _Slope(_Sampled):
     def _sum_up(self, rows: Indexes) -> None:
         """Times are in steps from the start of the current bucket."""
         run = as_run(rows)
-        counts = self._count.past(run)
+        counts, offsets = _once(self._count.past(run)), _once(self._offsets.past(run))
         starts = self._width * np.arange(-len(counts), 0.0)[:, None]
-        times, sums = starts + self._offsets.past(run) / np.maximum(counts, 1), self._sum.past(run)
+        times, sums = starts + offsets / np.maximum(counts, 1), self._sum.past(run)
         total = np.maximum(counts.sum(axis=0), 1)
         time, value = (counts * times).sum(axis=0) / total, sums.sum(axis=0) / total
         times = times - time
@@ -253,6 +253,11 @@ class _Slope(_Sampled):
         weight *= later
         slope = (covariance + weight * higher) / (spread + weight * later) / self._interval
         return self._or_bounds(total, slope.round(_DIGITS), np.nan, np.nan)
+
+
+def _once(lines: Floats) -> Floats:
+    """One column for all, where every row was sampled at the same steps."""
+    return lines[:, :1] if (lines == lines[:, :1]).all() else lines
 
 
 def _holding(most: int) -> type:
