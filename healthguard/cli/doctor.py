@@ -81,7 +81,7 @@ def _examined(path: Path, controller: str | None, token_file: Path | None, timeo
 
 def counters(
     exporter: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="Its release or image tag. Default: what any 4.x knows.")
+        str | None, typer.Option(metavar="VERSION", help="Its release, image or tag. Default: what any 4.x knows.")
     ] = None,
     as_json: Json = False,
 ) -> None:

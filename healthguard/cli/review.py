@@ -74,6 +74,7 @@ def print_review(answer: "Review") -> None:
         print("\nOverridden: a person put the node back with no repair.")
         print(f"Followed: by a fatal fault on the node within {horizon}. Too soon: that time has yet to pass.")
         print("Lead is the median time from the finding to the fault.")
-        print(f"Of {plural(answer.fatal_faults, 'fatal fault')}, {answer.warned_of} followed a finding.")
+        faults = plural(answer.fatal_faults, "fatal fault")
+        print(f"Of {faults}, {answer.warned_of} followed a page, a ticket or an action.")
     if quiet := [one_line(one.rule) for one in answer.rules if not one.fired]:
         print(f"\nNever fired: {', '.join(quiet)}")

@@ -3,6 +3,7 @@
 Fatal faults are known from the findings that they opened, dry runs included.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from statistics import median
 from typing import NamedTuple
 
 from healthguard.model.catalogue import FAULT_KINDS, XidClass
-from healthguard.model.findings import OWN_RULES, Finding
+from healthguard.model.findings import OWN_RULES, Action, Finding, Severity
 from healthguard.model.hosts import expand, normal
 from healthguard.model.operating import Entry, Verb
 from healthguard.model.report import Event
@@ -20,6 +21,8 @@ from healthguard.policy.rules import Policy
 
 SAME_FAULT = 60.0
 """Fatal events on a node within this time are one fault, and a finding this close before it is no warning."""
+AFTERMATH = 3600.0
+"""So are those that come within this time of each other, until the node is repaired or released."""
 _BY_A_PERSON = ("a person released", "the node was released")
 
 
@@ -67,7 +70,9 @@ def review(findings: Sequence[Finding], log: Iterable[Entry], policy: Policy, pe
         row.followed += 1
         row.followed_on_gpu += bool(own)
         leads.setdefault(name, []).append(min(fault.time for _, fault in later) - finding.opened)
-        warned.update((node, fault.time) for node, fault in later)
+        # Notes and jobs' findings touch most nodes in a week, and would seem to foresee every fault.
+        if finding.node and (finding.severity is not Severity.INFO or finding.action is not Action.NONE):
+            warned.update((node, fault.time) for node, fault in later)
     for name, row in rows.items():
         row.nodes = len(nodes.get(name, ()))
         if name in leads:
@@ -114,13 +119,20 @@ def _fatal_times(finding: Finding, policy: Policy) -> list[float]:
 
 def _faults(findings: Iterable[Finding], policy: Policy) -> dict[str, list[Fault]]:
     """By node, in time order."""
-    seen = [(time, normal(f.node), f.subject) for f in findings if f.node for time in _fatal_times(f, policy)]
+    seen = [
+        (time, normal(one.node), one.subject, one.repaired or one.cleared or math.inf)
+        for one in findings
+        if one.node
+        for time in _fatal_times(one, policy)
+    ]
     faults: dict[str, list[Fault]] = {}
-    for time, node, subject in sorted(seen):
+    lasts: dict[str, float] = {}
+    for time, node, subject, over in sorted(seen):
         of_node = faults.setdefault(node, [])
-        if not of_node or time - of_node[-1].time >= SAME_FAULT:
+        if not of_node or time >= lasts[node]:
             of_node.append(Fault(time, set()))
         of_node[-1].gpus.add(subject)
+        lasts[node] = max(lasts.get(node, 0.0), time + SAME_FAULT, min(time + AFTERMATH, over))
     return faults
 
 

@@ -44,5 +44,5 @@ class Review(Struct, kw_only=True):
     keep_history_seconds: float
     fatal_faults: int
     warned_of: int
-    """Fatal faults that followed a finding."""
+    """Fatal faults that followed a finding on their node which told someone or acted, or would have in a dry run."""
     rules: list[RuleReview]

@@ -7,6 +7,7 @@ jobs and exporters' Xid gauges come out as one value for each signal, one list o
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 from healthguard.core.core import Core, Options
 from healthguard.core.playback import play
@@ -57,6 +58,11 @@ def leads(rules: Iterable[Rule], timing: Timing) -> tuple[dict[tuple[Scope, str]
     return signals, events
 
 
+def _moment(time: float) -> str:
+    """As --from and --to take it."""
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 @dataclass
 class Happening:
     time: float
@@ -102,8 +108,11 @@ class Stretch:
                 break
             if self._wants(entry):
                 self._feed(entry, entry.time)
-        if first is None or last is None or last < self.start or self.origin == math.inf:
-            reach = "" if first is None else f"; it starts at {first:.0f}, in seconds since the epoch"
+        if first is None or last is None:
+            raise UserError("the recording is empty")
+        if last < self.start or self.origin == math.inf:
+            reach = f"; it ends at {_moment(last)}" if last < self.start else ""
+            reach += f"; it starts at {_moment(first)}" if first > self.end else ""
             raise UserError(f"the recording has no report of those nodes at that time{reach}")
         self.start, self.end = max(self.start, self.origin), min(self.end, last)
         self._run_until(self.end + self.timing.interval)
@@ -173,7 +182,9 @@ class Stretch:
 
     def _run_until(self, time: float) -> None:
         while (now := self.origin + self.steps * self.timing.interval) < time:
-            if self.steps >= MAX_STEPS or self._samples >= MAX_SAMPLES:
+            if time - self.origin > MAX_STEPS * self.timing.interval:
+                raise UserError("that is too long for one test; choose a shorter time with --from and --to")
+            if self._samples >= MAX_SAMPLES:
                 raise UserError("that is too much for one test; choose fewer nodes, a shorter time, or a --rule")
             self.findings |= {finding.id: finding for finding in self._core.decide(now).findings}
             self._core.discard_changes()

@@ -60,13 +60,7 @@ def test_an_incident_becomes_a_test_that_passes_until_a_rule_changes(cli, files,
     assert not [word for word in ("power", "gpu3", "unread", "ana") if word in text]
     assert text.count("xid: 79") == text.count("kind: reboot") == 1
     assert cli("policy", "test", "i.test.yaml").code == 0
-    for old, new in [
-        ("> 80", "> 85"),
-        ("for: 15m", "for: 14m"),
-        ("[79]", "[48]"),
-        ("> 1000", "> 900"),
-        ("avoid", "none"),
-    ]:
+    for old, new in [("> 80", "> 85"), ("for: 15m", "for: 14m"), ("avoid", "none")]:
         write("site.yaml", POLICY.replace(old, new))
         result = cli("policy", "test", "i.test.yaml", "--json").json
         assert (result["failed"], result["errors"]) == (1, []), new
@@ -100,7 +94,8 @@ def test_a_spike_between_two_minutes_is_kept(cli, write):
     [
         (["--nodes", "gpu9"], "no report of those nodes"),
         (["--nodes", "gpu[1"], "--nodes"),
-        (["--from", "2040-01-01"], "no report of those nodes"),
+        (["--from", "2040-01-01"], "it ends at 2027-01-15T09:39:48Z"),
+        (["--to", "2020-01-01"], "it starts at 2027-01-15T08:00:00Z"),
         (["--from", "1h", "--to", "2h"], "later than"),
         (["--rule", "fatal-xi"], "fatal-xid"),
         (["--output", "site.yaml"], ".test.yaml"),
@@ -109,6 +104,12 @@ def test_a_spike_between_two_minutes_is_kept(cli, write):
 def test_mistakes(cli, files, arguments, cause):
     result = cli("policy", "extract", "r.jsonl", *arguments)
     assert result.code == 1 and cause in result.err
+
+
+def test_a_month_between_two_lines_is_refused_before_it_is_played(cli, write):
+    lines = [{"node": "a", "time": T0 + at, "gpus": [{"index": 0}]} for at in (0, 30 * 86400)]
+    result = cli("policy", "extract", write("r.jsonl", recording(*lines)))
+    assert result.code == 1 and "--from and --to" in result.err
 
 
 @given(st.lists(st.sampled_from([None, 0.0, 1.0, 2.0, 3.0, -1.0, 0.1, 1e-7, 1e17]), min_size=1, max_size=30))

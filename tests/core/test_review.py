@@ -64,3 +64,24 @@ def test_a_removed_rule_is_still_listed():
     world.xid(94, "gpu1")
     world.reload(RULES)
     assert not reviewed(world)[1]["trial"].in_policy
+
+
+def test_what_a_fault_leaves_behind_is_no_warning_until_the_node_is_repaired():
+    world = World(policy=POLICY + "  - {name: later, xid: [95], severity: page, action: cordon}\n", max_out="6")
+    world.xid(FATAL, "gpu1", "gpu2")
+    world.wait(120, step=120)
+    world.xid(94, "gpu1", "gpu2")
+    world.reboot("gpu2")
+    world.wait(120, step=120)
+    world.xid(95, "gpu1", "gpu2")
+    answer, rows = reviewed(world)
+    assert (answer.fatal_faults, answer.warned_of, rows["trial"].followed) == (3, 1, 1)
+
+
+def test_a_finding_that_told_nobody_is_no_warning():
+    world = World(policy=RULES + "  - {name: aside, xid: [94], severity: info}\n")
+    world.xid(94, "gpu1")
+    world.wait(HOUR, step=HOUR)
+    world.xid(FATAL, "gpu1")
+    answer, rows = reviewed(world)
+    assert (answer.fatal_faults, answer.warned_of, rows["aside"].followed) == (1, 0, 1)

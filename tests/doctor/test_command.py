@@ -29,6 +29,7 @@ def test_a_stock_exporter_gets_the_fields_to_add(doctor, cli, configure, exporte
     assert (result.code, result.json["nodes"], result.json["gpus"]) == (0, 3, 6)
     assert [result.rules["power-brake"][key] for key in ("covered", "total")] == [4, 6]
     assert "DCGM_FI_DEV_CLOCKS_EVENT_REASONS" in result.rules["power-brake"]["fixes"][0]
+    assert "THRESHOLD_SRM (only from release 4.8.2)" in result.rules["sram-threshold-exceeded"]["fixes"][0]
     assert result.rules["fatal-xid"]["partly"] == 6
     assert [len(node.requests) for node in exporter.nodes.values()] == [1, 1, 1]
     assert not (tmp_path / "state").exists()
@@ -52,7 +53,7 @@ def test_one_failure_hides_no_other(doctor, exporter, nobody, tmp_path):
         *("source.timeout", "source.failing", "scheduler.unreachable"),
     }
     assert result.one("source.failing", "403")["details"] == [exporter.url("gpu2")]
-    assert result.all("scheduler.unreachable", "kubernetes") and result.all("scheduler.unreachable", "slurm")
+    assert result.one("scheduler.unreachable", "kubernetes") and result.one("scheduler.unreachable", "slurm")
     assert result.json["gpus"] == 2
 
 
@@ -78,6 +79,14 @@ def test_secrets_and_the_state_folder(doctor, monkeypatch, tmp_path):
     # Root may write anywhere, so the kernel's answer is stood in for.
     monkeypatch.setattr(local.os, "access", lambda path, mode: Path(path) != tmp_path)
     assert "cannot write" in doctor().one("state")["summary"]
+
+
+def test_the_recording_folder(doctor, tmp_path):
+    (tmp_path / "file").touch()
+    assert "recording folder" in doctor(record={"folder": "new", "max_size": "1MiB"}).json["passed"]
+    assert doctor(record={"folder": "file/new"}).one("record", "is not a folder")
+    assert doctor(record={"folder": "new", "max_size": "999999TiB"}).one("record", "can fill its disk")
+    assert not (tmp_path / "new").exists()
 
 
 def test_services_that_cannot_be_read_get_no_request(doctor, tmp_path, nobody):

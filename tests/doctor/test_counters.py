@@ -55,3 +55,8 @@ def test_with_the_file_no_builtin_rule_asks_for_a_field(doctor):
     assert "DCGM_" not in result.text and "not supported" not in result.text
     lacking = {name for rule in result.rules.values() if rule["scope"] == "gpu" for name in rule["missing"]}
     assert lacking == {"lost", "nvlinks_up", "fabric_unhealthy"}
+
+
+def test_a_whole_image_name_gives_its_release(cli):
+    image = cli("counters", "--exporter", "images.example:5000/k8s/dcgm-exporter:4.5.3-4.8.2-distroless@sha256:0f")
+    assert image.out == cli("counters", "--exporter", "4.8.2").out != cli("counters").out

@@ -6,7 +6,7 @@ from healthguard.cli.doctor import print_checkup
 from healthguard.config.settings import load_config
 from healthguard.controller import senders
 from healthguard.model.checkup import Checkup, Sender
-from healthguard.model.report import Gpu, Job, Port, Report
+from healthguard.model.report import Gpu, Job, MigSlice, Port, Report
 from healthguard.model.scheduling import NodeView
 from healthguard.workbench.doctor.agreement import check_agreement
 from healthguard.workbench.doctor.coverage import cover_rules
@@ -143,6 +143,14 @@ def test_disagreement_allows_for_values_that_move(picture, signal, values, nodes
     reports = [heard("agent", node, **{signal: values[0]}) for node in "abc"]
     reports += [heard("exporter", node, **{signal: values[node in nodes]}) for node in "abc"]
     assert [one.nodes for one in check_agreement(picture(*reports))] == [tuple(nodes)] * reported
+
+
+def test_slices_need_not_fill_a_gpu(picture):
+    agent, exporter = heard("agent", "a", memory_total=80e9), heard("exporter", "a", memory_total=68e9)
+    agent.report.gpus[0].mig = [MigSlice(1)]
+    assert [one.details for one in check_agreement(picture(agent, exporter))] == [
+        ("a GPU 1: 80000000000 against 68000000000",)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,9 @@ def check_agreement(picture: Picture) -> list[Trouble]:
                     (signal, tolerance), first, second = signals[name], gpu.signals[name], twin.signals[name]
                     if first is None or second is None or not (signal.accepts(first) and signal.accepts(second)):
                         continue
+                    # An exporter works these out from the slices, which need not fill the GPU.
+                    if signal.unit in (Unit.BYTES, Unit.RATIO) and (gpu.mig is not None or twin.mig is not None):
+                        continue
                     compared[name, one, other] += 1
                     if abs(first - second) > max(tolerance.amount, tolerance.share * max(first, second)):
                         label = gpu.index if gpu.index is not None else gpu.uuid or gpu.pci

@@ -20,6 +20,7 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")))
 
 
+@cache
 def _shipped() -> str:
     return files(__package__).joinpath("dcgm-counters.csv").read_text()
 
@@ -28,7 +29,7 @@ def counters_file(exporter: str | None = None) -> str:
     """Without a release, the rows that every 4.x exporter knows. Raises UserError."""
     if exporter is None:
         return _shipped()
-    found = _RELEASE.fullmatch(exporter.strip().lower())
+    found = _RELEASE.fullmatch(exporter.strip().lower().partition("@")[0].rpartition(":")[2])
     if not found:
         raise UserError(f"'{exporter}' is not a release of dcgm-exporter; write its version or its tag, as 4.5.3-4.8.2")
     release = _numbers(found[1])
@@ -48,3 +49,10 @@ def fields_for(signal: str) -> tuple[str, ...]:
     listed = {row[0] for row in rows(_LATER.sub(r"\2", _shipped()))}
     names = [name for row in NVIDIA if row.signal == signal for name in row.names]
     return tuple([name for name in names if name in listed] or names[:1])
+
+
+@cache
+def with_release(field: str) -> str:
+    """For advice: a field that would stop an older exporter is never named without its first release."""
+    first = {row.partition(",")[0]: release for release, row in _LATER.findall(_shipped())}
+    return f"{field} (only from release {first[field]})" if field in first else field

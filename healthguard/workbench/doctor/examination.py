@@ -64,6 +64,7 @@ class Examination:
         self._config, self._timeout = config, timeout
         self._survey = Survey()
         self._troubles: list[Trouble] = []
+        self._unreachable: dict[tuple[str, str], Trouble] = {}
         self._passed: list[str] = []
         self._coverage: list[Coverage] = []
         sources = config.file.sources
@@ -77,6 +78,7 @@ class Examination:
 
     async def run(self, controller: str | None, token_file: Path | None) -> Checkup:
         await asyncio.gather(*(self._attempt(*check) for check in self._checks(controller, token_file)))
+        self._troubles += self._unreachable.values()
         picture = None
         try:
             picture = Picture(self._config, self._policy, self._survey)
@@ -99,6 +101,8 @@ class Examination:
         """Each with its kind and its name."""
         config, file = self._config, self._config.file
         yield "state", "state folder", partial(asyncio.to_thread, list, local.check_state(file.state))
+        if file.record:
+            yield "record", "recording folder", partial(asyncio.to_thread, list, local.check_record(file.record))
         yield "secrets", "secret files", partial(asyncio.to_thread, list, local.check_secrets(config))
         self._troubles += local.check_routes(config, self._policy)
         yield "controller", "controller", partial(self._controller, controller, token_file)
@@ -123,7 +127,9 @@ class Examination:
         except UserError as error:
             subject = name.removesuffix(" permissions")
             summary = f"{subject}: {str(error).removeprefix(f'{subject}: ')}"
-            self._troubles.append(Trouble(Level.ERROR, f"{kind}.unreachable", summary, _REACH))
+            # A scheduler is asked twice, and if both fail, the cause for its nodes is the one to show.
+            if subject == name or (kind, subject) not in self._unreachable:
+                self._unreachable[kind, subject] = Trouble(Level.ERROR, f"{kind}.unreachable", summary, _REACH)
         except Exception as error:
             self._crashed(name, error)
 

@@ -4,10 +4,12 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from healthguard.config.record import RecordSection
 from healthguard.config.settings import Config, split_address
 from healthguard.controller.tokens import Tokens
 from healthguard.model.checkup import Level, Trouble
@@ -19,14 +21,37 @@ from healthguard.policy.rules import Policy
 LEAST_FREE = 256 * 2**20
 
 
-def check_state(folder: Path) -> Iterator[Trouble]:
+def _nearest(folder: Path) -> Path:
+    return next(place for place in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(place))
+
+
+def _unusable(place: Path) -> str | None:
     """It asks the kernel, and makes no file."""
-    nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(place))
+    if not os.path.isdir(place):
+        return f"{place} is not a folder"
+    return None if os.access(place, os.W_OK | os.X_OK) else f"this user cannot write to {place}"
+
+
+def check_record(record: RecordSection) -> Iterator[Trouble]:
+    folder, nearest = record.folder, _nearest(record.folder)
+    if cause := _unusable(nearest):
+        fix = "give it to the controller's user, or set `record.folder`; until then nothing is recorded"
+        yield Trouble(Level.WARNING, "record", f"the recording folder {folder}: {cause}", fix)
+        return
+    room = shutil.disk_usage(nearest).free
+    for path in folder.glob("reports-*.jsonl.gz"):
+        with suppress(FileNotFoundError):
+            room += path.stat().st_size
+    if room < record.max_size + LEAST_FREE:
+        summary = f"the recording can fill its disk: {folder} has room for {room >> 20} MiB"
+        yield Trouble(Level.WARNING, "record", summary, "lower `record.max_size`, or choose a larger disk")
+
+
+def check_state(folder: Path) -> Iterator[Trouble]:
+    nearest = _nearest(folder)
     fix = "give it to the controller's user, or set `state` to a folder that this user can write"
-    if not os.path.isdir(nearest):
-        yield Trouble(Level.ERROR, "state", f"the state folder {folder}: {nearest} is not a folder", fix)
-    elif not os.access(nearest, os.W_OK | os.X_OK):
-        yield Trouble(Level.ERROR, "state", f"the state folder {folder}: this user cannot write to {nearest}", fix)
+    if cause := _unusable(nearest):
+        yield Trouble(Level.ERROR, "state", f"the state folder {folder}: {cause}", fix)
     else:
         own = [*folder.glob("healthguard.db*"), *folder.glob("lock")]
         if closed := sorted(path.name for path in own if not os.access(path, os.R_OK | os.W_OK)):

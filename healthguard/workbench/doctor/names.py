@@ -178,8 +178,7 @@ def _gpus(picture: Picture, node: Node, found: _Grouped) -> None:
             summary = f"{scheduler} offers {view.gpus} GPUs where telemetry shows {len(most)}"
             shared = view.gpus > len(most) and view.gpus % len(most) == 0 and scheduler.startswith("kubernetes")
             fix = "look for a lost GPU, a wrong Gres, or an exporter that is limited to some devices"
-            if shared:
-                fix = f"none with time-slicing or MIG; otherwise {fix}"
+            fix = f"none with {'time-slicing or ' * shared}MIG; otherwise {fix}"
             found.add(Level.NOTE if shared else Level.WARNING, "gpus.count", summary, fix, node.name)
 
 

@@ -7,7 +7,7 @@ from healthguard.engine.subjects import GpuSlot, Node, Subject
 from healthguard.formats.exporter_metrics import AMD, LAST_XID, XID_COUNTS
 from healthguard.model.checkup import Level
 from healthguard.model.signals import Registry, Scope, Signal
-from healthguard.workbench.doctor.counters import fields_for
+from healthguard.workbench.doctor.counters import fields_for, with_release
 from healthguard.workbench.doctor.picture import Picture
 
 XIDS = "Xid events"
@@ -74,7 +74,7 @@ def _for_gpu(picture: Picture, name: str, gpu: GpuSlot) -> Remedy:
         return Remedy(Level.WARNING, fix)
     if name == "left_behind":
         return Remedy(Level.WARNING, "run the agent on these nodes, with Slurm's epilog: docs/slurm-gate.md")
-    agent, fields = gpu.node in picture.with_agent, fields_for(name)
+    agent, fields = gpu.node in picture.with_agent, tuple(map(with_release, fields_for(name)))
     model = (gpu.record.identity.model or "this model") + (" under MIG" if gpu.record.slices is not None else "")
     unsupported = Remedy(Level.NOTE, "none: not supported on {}, with its present driver and settings", (model,))
     if is_amd(picture, gpu):
