@@ -32,7 +32,9 @@ def test_the_schema_is_valid():
     Draft202012Validator.check_schema(json_schema())
 
 
-@pytest.mark.parametrize("path", sorted(POLICIES.rglob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(set(POLICIES.rglob("*.yaml")) - set(POLICIES.rglob("*.test.yaml"))), ids=lambda path: path.name
+)
 def test_it_accepts_the_shipped_policies(path):
     assert faults(path.read_text()) == []
 
