@@ -112,7 +112,9 @@ class Buckets:
         rows = self._table.everything
         current, joined = self.current.data[rows], self._joined.data[rows]
         np.minimum(joined, self._turns, out=joined)
-        for _ in range(min(count, self._room + 1) if self._room and len(current) else 0):
+        if count > self._room:
+            self._forget()
+        for _ in range(count if count <= self._room and len(current) else 0):
             self._closed.append(_pack(current))
             self._turns += 1
             gone = self._closed.popleft().at(rows) if len(self._closed) > self._room else None
@@ -121,6 +123,12 @@ class Buckets:
             self._moved(current, gone)
             current.fill(self._fill)
         current.fill(self._fill)
+
+    def _forget(self) -> None:
+        """A gap has outlasted the window."""
+        none = np.empty(0, np.intp)
+        self._closed = deque([_Sparse(np.full(1, self._fill, self.current.data.dtype), none, none)] * self._room)
+        self._turns += self._room + 1
 
     def _moved(self, new: NDArray[Any], gone: NDArray[Any] | None) -> None:
         """A bucket has closed, and perhaps one has left."""
@@ -149,6 +157,10 @@ class Ring(Buckets):
     def read(self, rows: Rows) -> Floats:
         combined: Floats = self._combine(self._together.data[rows], self.current.data[rows])
         return combined
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._together.reset(self._table.everything)
 
     def _moved(self, new: NDArray[Any], gone: NDArray[Any] | None) -> None:
         together = self._together.data[: len(new)]
