@@ -53,7 +53,7 @@ def _stretch(word: str) -> Stretch:
     found, shown = _TERM.fullmatch(word.lower()) if len(word) <= 100 else None, one_line(word, 40)
     if not found or (found["change"] and not found["times"]):
         raise ValueError(f"'{shown}' is no part of a series; write terms such as 5, 5x10, 0+10x30, 1x20m, _ or _x5")
-    first, change = found["first"] and _number(found["first"]), _number(found["change"] or "0")
+    first, change = _number(found["first"]) if found["first"] else None, _number(found["change"] or "0")
     if not math.isfinite((first or 0) + change):
         raise ValueError(f"a number in '{shown}' is too large")
     times = found["times"]
