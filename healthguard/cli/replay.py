@@ -57,6 +57,7 @@ def replay(
     from healthguard.config.policies import load_policy
     from healthguard.workbench.replay import ReplayTerms, play
     from healthguard.workbench.replay.comparison import compare
+    from healthguard.workbench.replay.coverage import grade_without_xids
     from healthguard.workbench.replay.markdown import markdown
 
     asked = replay_inputs.Asked(prometheus, start, end, step, selector, token_file, header, ca_file)
@@ -82,10 +83,13 @@ def replay(
             else replay_inputs.recorded(file or "-")
         )
         results = play(moments, policies, options, terms)
-    if history and not results:
-        raise UserError("\n".join([*warnings, history.nothing_found]))
-    for one in results:
-        one.assumptions.unknown += list(warnings)[: replay_output.MAX_WARNINGS]
+    if history:
+        from healthguard.sources.history import NO_XIDS
+
+        for judged, one in zip(policies, results, strict=True):
+            one.assumptions.unknown += list(warnings)[: replay_output.MAX_WARNINGS]
+            if NO_XIDS in warnings:
+                grade_without_xids(judged, one)
 
     result = results[0]
     change = compare(results[1], result, policies[1], rules) if against else None

@@ -34,6 +34,14 @@ REPAIR_AFTER = 86400.0
 """For a Prometheus's history, in which a reboot may leave no trace."""
 STEPS_TO_STALE = 3
 _FLAGS = ("--prometheus", "--from", "--to", "--step", "--selector", "--token-file", "--header", "--ca-file")
+_FLAG_FOR = {
+    "url": "--prometheus",
+    "selector": "--selector",
+    "token_file": "--token-file",
+    "headers": "--header",
+    "ca_file": "--ca-file",
+}
+"""The option that sets each of a source's keys."""
 
 
 class Asked(NamedTuple):
@@ -89,12 +97,12 @@ class History:
         from healthguard.sources.history import read_history
 
         wanted, span = wanted_signals(*policies), (self.start, self.end, self.step)
-        return read_history(self.settings, wanted, *span, progress, warn, extra=self.extra, stale_after=stale_after)
-
-    @property
-    def nothing_found(self) -> str:
-        check = "the selector and the server's retention" if self.settings.selector else "the server's retention"
-        return f"Prometheus has no GPU exporter's series from {utc(self.start)} to {utc(self.end)} UTC; check {check}"
+        try:
+            yield from read_history(
+                self.settings, wanted, *span, progress, warn, extra=self.extra, stale_after=stale_after
+            )
+        except UserError as error:
+            raise UserError(re.sub(r"`(\w+)`", lambda key: _FLAG_FOR.get(key[1], key[0]), str(error))) from None
 
 
 def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
@@ -122,7 +130,7 @@ def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
     try:
         return PrometheusSettings.model_validate(given | {k: v for k, v in chosen.items() if v is not None})
     except ValidationError as error:
-        raise _refusal(error, {"url": "--prometheus", "headers": "--header"}) from None
+        raise _refusal(error, _FLAG_FOR) from None
 
 
 def _pairs(flag: str, texts: list[str] | None, signs: str, form: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from healthguard.workbench.replay.changes import FINDING_HEADINGS, finding_row
 from healthguard.workbench.replay.comparison import Against
 
 MAX_ROWS = 50
-MAX_WARNINGS = 10
+MAX_WARNINGS = 12
 
 
 @contextmanager

@@ -12,8 +12,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from healthguard.cli.replay_inputs import moment_of
+from healthguard.model.errors import UserError
 from healthguard.model.report import Gpu, Report
 from healthguard.model.signals import Scope
+from healthguard.sources.history import NO_XIDS
 from tests.clusters.browser import chromium
 
 START = 1_700_006_400
@@ -103,6 +105,25 @@ def test_prometheus_needs_no_configuration(cli, write, asked):
     assert call["wanted"][Scope.GPU] == {"temperature"}
     assert (result["assumptions"]["repair_after"], result["totals"]["gpu_hours_out"]) == (86400, 24)
     assert "a store is down" in result["assumptions"]["unknown"]
+
+
+def test_a_history_without_xid_series_tests_no_rule_on_events(cli, monkeypatch):
+    def read(settings, wanted, start, end, step, progress, warn, **_):
+        yield Report("gpu1", time=start, gpus=[Gpu(index=0, signals={"temperature": 60})])
+        warn(NO_XIDS)
+
+    monkeypatch.setattr("healthguard.sources.history.read_history", read)
+    rules = {one["rule"]: one for one in cli("policy", "replay", "--prometheus", URL, "--json").json["rules"]}
+    assert (rules["fatal-xid"]["data"], rules["fatal-xid"]["missing_signals"]) == ("none", ["xid"])
+    assert rules["overheating"]["data"] == "partial"
+
+
+def test_a_servers_refusal_names_the_options(cli, monkeypatch):
+    def read(*_, **__):
+        raise UserError("HTTP 401; check `token_file` and `headers`, or `timeout`")
+
+    monkeypatch.setattr("healthguard.sources.history.read_history", read)
+    assert "check --token-file and --header, or `timeout`" in cli("policy", "replay", "--prometheus", URL).err
 
 
 def test_a_configurations_credentials_go_only_to_its_own_server(cli, write, asked):

@@ -16,7 +16,7 @@ from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame
 from healthguard.model.report import Report
 from healthguard.model.signals import Registry, Scope
-from healthguard.sources.history import fetch, read_history
+from healthguard.sources.history import NO_XIDS, fetch, read_history
 from healthguard.sources.prometheus import PrometheusSettings
 from tests.clusters.prometheus import Prometheus, backfill
 from tests.standins.exporter_history import BOOT, ECC, POWER, START, TEMPERATURE, UTIL, XID, History
@@ -196,6 +196,7 @@ def test_every_change_of_the_xid_gauge_comes_at_its_own_time(server, cluster, ex
     warnings = []
     assert changes(read(server, cluster, warnings=warnings), lambda gpu: gpu.last_xid) == expected
     assert any("1 GPU already showed an Xid" in text for text in warnings) == (cluster == "xids")
+    assert NO_XIDS not in warnings
 
 
 def test_xid_counts_start_from_nothing(server):
@@ -211,7 +212,8 @@ def test_a_reboot_is_a_new_boot_id_and_a_slipping_clock_is_not(server):
     assert told == [(60, "n1", old, 2), (1560, "n1", new, None), (1560, "n1", new, 1)]
     assert not [time for time, _, _ in values(moments) if 600 < time < 1560]
     assert warnings == [
-        "the history has 1 gap in which every node counts as silent; the longest is 16m from 2026-01-05 00:10 UTC"
+        "the history has 1 gap in which every node counts as silent; the longest is 16m from 2026-01-05 00:10 UTC",
+        NO_XIDS,
     ]
 
 

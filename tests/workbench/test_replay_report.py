@@ -123,6 +123,13 @@ def test_whether_a_fatal_xid_was_foreseen(rule, span, on, warned, out):
     assert score(result, "hot").fatal_xids_warned == (warned is not None or "dry_run" in rule)
 
 
+def test_a_gap_in_the_telemetry_foresees_nothing():
+    before = [report("gpu1", minute, temperature=60) for minute in (*range(10), *range(40, 60))]
+    result = run([*before, report("gpu1", 60, xid=79, temperature=60)])
+    assert [finding.rule for finding in result.findings] == ["silent-telemetry", "fatal-xid"]
+    assert [(xid.warned_before, xid.warnings) for xid in result.fatal_xids] == [(None, [])]
+
+
 def test_a_faults_aftermath_foresees_nothing_and_repeats_are_folded():
     xids = [report("a", 10, xid=79), report("a", 11, xid=79), report("a", 20, xid=48, on=1)]
     result = run([*heat("a", 30, (15, 99)), *xids], FATAL, HOT)

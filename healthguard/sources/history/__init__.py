@@ -9,7 +9,9 @@ from healthguard.formats.exporter_metrics import Table
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame, Moment
+from healthguard.model.hosts import fold
 from healthguard.model.signals import Scope
+from healthguard.model.text import plural
 from healthguard.sources.history.chunks import Grid
 from healthguard.sources.history.fetch import Fetcher
 from healthguard.sources.history.moments import Moments
@@ -19,6 +21,7 @@ from healthguard.sources.prometheus import PrometheusSettings
 from healthguard.sources.prometheus_api import matchers_of
 
 MOST_LEAD = 30
+NO_XIDS = "no GPU has an Xid series, such as DCGM_FI_DEV_XID_ERRORS; some exporters have none before a first Xid"
 
 
 def read_history(
@@ -65,7 +68,10 @@ def read_history(
     for text in [*cover.warnings(), *(f"Prometheus warns: {text}" for text in fetcher.warnings)]:
         warn(text)
     if count := len(moments.xids.inherited):
-        warn(f"{count} GPU{'s' * (count > 1)} already showed an Xid when the history began; those Xids are not counted")
+        nodes = fold({node for node, _ in moments.xids.inherited})
+        warn(f"{plural(count, 'GPU')} already showed an Xid when the history began, which is not counted, on {nodes}")
+    if not moments.knows_xids:
+        warn(NO_XIDS)
     if not moments.knows_boots:
         warn("reboots are not seen: no GPU node has node_exporter's node_boot_time_seconds")
 
@@ -108,7 +114,7 @@ class _Cover:
         if self._gaps:
             length, since = self._longest
             yield (
-                f"the history has {self._gaps} gap{'s' * (self._gaps > 1)} in which every node counts as silent; "
+                f"the history has {plural(self._gaps, 'gap')} in which every node counts as silent; "
                 f"the longest is {format_duration(length)} from {_date(since)}"
             )
         if self._whole.seconds(self._whole.size - 1) - self._last > self._stale_after:

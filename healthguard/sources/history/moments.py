@@ -42,6 +42,7 @@ class Moments:
         self._codes: dict[Key, int] = {}
         self._booted: dict[str, float] = {}
         self._by_short: dict[str, set[str]] = defaultdict(set)
+        self.knows_xids = False
 
     @property
     def knows_boots(self) -> bool:
@@ -63,6 +64,7 @@ class Moments:
         for at, name in enumerate(gpus.names):
             if name in XID_COUNTS:
                 counters[gpus.views[gpus.view_of[at]].node].append(at)
+        self.knows_xids = self.knows_xids or bool(counters) or any(series.samples for series in gpus.series)
         counts = {node: gpus.lines[which] for node, which in counters.items()}
         gpus_due = self._due(Scope.GPU, grid, gpus.nodes, gpus.shown, counts)
         ports_due = self._due(Scope.PORT, grid, ports.nodes, ports.shown, {})

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from healthguard.model.durations import format_duration
-from healthguard.model.findings import Action, Finding, weight
+from healthguard.model.findings import Finding, weight
 from healthguard.model.hosts import fold
 from healthguard.model.text import plural
 from healthguard.workbench.replay.comparison import Against, Pair, RuleChange, XidChange
 from healthguard.workbench.replay.result import FatalXid, Result, RuleScore
-from healthguard.workbench.replay.tables import Row, foreseen, forestalled, utc
+from healthguard.workbench.replay.tables import Row, does, foreseen, forestalled, utc
 
 _FIGURES: dict[str, Callable[[RuleScore], float]] = {
     "findings": lambda score: score.findings,
@@ -109,23 +109,18 @@ def _xid_row(change: XidChange) -> Row:
     return utc(xid.time), xid.node, xid.summary, _foresight(change.old), _foresight(change.new)
 
 
-def _does(finding: Finding) -> str:
-    action = [] if finding.action is Action.NONE else [finding.action]
-    return ", ".join([finding.severity, *action, *(["dry run"] if finding.dry_run else [])])
-
-
 def _lasted(finding: Finding) -> str:
     return "to the end" if finding.cleared is None else format_duration(finding.cleared - finding.opened)
 
 
 def finding_row(finding: Finding) -> Row:
     where = finding.node or fold(finding.nodes)
-    return utc(finding.opened), _lasted(finding), where, finding.rule, _does(finding), finding.summary
+    return utc(finding.opened), _lasted(finding), where, finding.rule, does(finding), finding.summary
 
 
 def _pair_row(pair: Pair) -> Row:
     old, new = pair.old, pair.new
-    how = [f"{_does(old)} → {_does(new)}"] if _does(old) != _does(new) else []
+    how = [f"{does(old)} → {does(new)}"] if does(old) != does(new) else []
     if shift := new.opened - old.opened:
         how.append(f"opens {format_duration(abs(shift))} {'later' if shift > 0 else 'earlier'}")
     if old.cleared != new.cleared:

@@ -6,7 +6,7 @@ from healthguard.engine.engine import Engine
 from healthguard.model.signals import Scope, Signal
 from healthguard.policy.expressions import Comparison, Condition, Not, Quantifier, inputs
 from healthguard.policy.rules import Policy, Rule
-from healthguard.workbench.replay.result import RuleScore
+from healthguard.workbench.replay.result import Result, RuleScore
 
 LOOK_EVERY = 300.0
 """A value's time stamp stays until a reboot or the end of its job, so there is no need to look at every step."""
@@ -17,6 +17,14 @@ def wanted_signals(*policies: Policy) -> dict[Scope, set[str]]:
     for part in (part for policy in policies for rule in policy.rules for part in rule.reads):
         wanted[part.signal.scope].add(part.signal.name)
     return wanted
+
+
+def grade_without_xids(policy: Policy, result: Result) -> None:
+    """For a history that could not have shown any. Only its reader can tell that from a fleet that had none."""
+    on_events = {rule.name for rule in policy.rules if rule.events}
+    for score in result.rules:
+        if score.rule in on_events:
+            score.data, score.missing_signals = "none", [*score.missing_signals, "xid"]
 
 
 class Coverage:

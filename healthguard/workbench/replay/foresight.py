@@ -2,6 +2,7 @@
 
 A warning is a finding that told someone or acted, on that GPU or its whole node, or one that had the node out. It is
 still open, or cleared by itself within the last day. What a fault leaves behind is no warning of the Xids that follow.
+Nor is silence, unless it had the node out: one monitoring outage would foretell all of the next day's faults.
 """
 
 from collections import defaultdict, deque
@@ -39,6 +40,7 @@ class Foresight:
         self._faults: dict[Node, _Fault] = {}
         self._repaired: dict[Node, float] = {}
         self._past: defaultdict[Node, deque[Finding]] = defaultdict(lambda: deque(maxlen=MAX_REMEMBERED))
+        self._of_silence = {r.name for r in engine.policy.rules if {p.signal.name for p in r.reads} == {"silent"}}
         engine.watch_faults(self._see)
 
     def take(self, findings: Iterable[Finding]) -> None:
@@ -89,7 +91,7 @@ class Foresight:
     def _warnings(self, node: Node, gpu: GpuSlot | None, by: float, repaired: float, now: float) -> Iterator[Finding]:
         recent = [f for f in self._past.get(node, ()) if (f.cleared or 0) > max(repaired, now - REMEMBER)]
         for finding in [case.finding for case in node.cases.values()] + recent:
-            about_it = finding.scope is Scope.NODE or (
+            about_it = (finding.scope is Scope.NODE and finding.rule not in self._of_silence) or (
                 finding.scope is Scope.GPU and (gpu is None or finding.subject in (gpu.name, node.name))
             )
             holds_node = finding.action.out and finding.cleared is None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from healthguard.model.durations import format_duration
-from healthguard.model.findings import Action
+from healthguard.model.findings import Action, Finding
 from healthguard.model.text import plural
 from healthguard.workbench.replay.result import FatalXid, Result, RuleScore
 
@@ -70,9 +70,9 @@ def forestalled(result: Result) -> int:
     return sum(xid.out_before is not None for xid in result.fatal_xids)
 
 
-def does(score: RuleScore) -> str:
-    action = [] if score.action is Action.NONE else [score.action]
-    return ", ".join([score.severity, *action, *(["dry run"] if score.dry_run else [])])
+def does(one: RuleScore | Finding) -> str:
+    action = [] if one.action is Action.NONE else [one.action]
+    return ", ".join([one.severity, *action, *(["dry run"] if one.dry_run else [])])
 
 
 def fired(result: Result) -> list[RuleScore]:
