@@ -8,7 +8,7 @@ import numpy as np
 
 from healthguard.engine.fleet import Fleet
 from healthguard.engine.subjects import Baseline, GpuSlot, PortSlot
-from healthguard.engine.table import Bools, Floats, Indexes
+from healthguard.engine.table import Bools, Floats, Indexes, any_of
 from healthguard.model.signals import DERIVED, Scope
 
 IDLE_BELOW = 0.01
@@ -80,7 +80,7 @@ class _Batch:
 
     def count(self, which: Bools) -> Floats:
         """For each row, how many of its family are among `which`."""
-        if not which.any():
+        if not any_of(which):
             return np.zeros(len(which))
         families = np.unique(self.family, return_inverse=True)[1]
         return np.bincount(families, which)[families].astype(np.float64)
@@ -93,7 +93,7 @@ class _Batch:
 
 def _pcie_narrow(batch: _Batch) -> None:
     width = batch.read("pcie_width")
-    if not (width > 0).any():
+    if not any_of(width > 0):
         return
     width[(width <= 0) | (batch.read("lost") == 1)] = np.nan
     best, util = batch.past("pcie_narrow", "pcie_width", width), batch.read("util")
@@ -102,7 +102,7 @@ def _pcie_narrow(batch: _Batch) -> None:
     room = ~(width >= batch.read("pcie_width_max"))
     short = (width < best) | (room & (width < batch.usual("pcie_narrow", width)))
     narrow = short & ~idle
-    if (short & idle).any():
+    if any_of(short & idle):
         # An idle GPU may drop lanes to save power, so only siblings that are as idle can speak against it.
         resting = np.where(idle & ~(batch.read("processes") > 0), width, np.nan)
         narrow |= short & (width < batch.usual("pcie_narrow", resting))
@@ -111,14 +111,14 @@ def _pcie_narrow(batch: _Batch) -> None:
 
 def _nvlinks_down(batch: _Batch) -> None:
     links = batch.read("nvlinks_up")
-    if not (links >= 0).any():
+    if not any_of(links >= 0):
         return
     known, partitioned = (links >= 0) & (batch.read("lost") != 1), batch.partitioned
     links[~known | partitioned] = np.nan
     # MIG turns a GPU's links off, and with them the far ends on GPUs that are wired straight to it.
     best = np.where(batch.count(partitioned) > 0, np.nan, batch.past("nvlinks_down", "nvlinks_up", links))
     usual = batch.usual("nvlinks_down", links)
-    if (unlinked := (links == 0) & (usual > 0)).any():
+    if any_of(unlinked := (links == 0) & (usual > 0)):
         # Bridges join even numbers of GPUs, and any that are left over have no links by design.
         usual[unlinked & (batch.count(links > 0) % 2 == 0)] = np.nan
     batch.put("nvlinks_down", "nvlinks_up", np.fmax(np.fmax(best, usual) - links, 0), known)

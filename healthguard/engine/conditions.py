@@ -1,7 +1,6 @@
 """The rules of one scope over its table: their windows, and their `for` and `clear` timers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from healthguard.engine.logic import Reader, Verdict, estimate, judge
 from healthguard.engine.peers import Groups
 from healthguard.engine.search import search_for, where
-from healthguard.engine.table import Floats, Indexes, Rows, Table, numbers_of
+from healthguard.engine.table import Floats, Indexes, Rows, Table, any_of, count_of, numbers_of
 from healthguard.engine.timing import EPSILON, Timing
 from healthguard.engine.windows import History, Reading, history_for
 from healthguard.model.signals import DERIVED, Scope
@@ -93,12 +92,13 @@ class _Reader:
 
     def __init__(self, conditions: "Conditions", rows: Rows, now: float, lasting: bool) -> None:
         self._conditions, self._rows, self._now, self._lasting = conditions, rows, now, lasting
-        self._read: dict[Term, Reading] = {}
+        self._read: dict[str, Reading] = {}
+        self.size = count_of(rows)
         self._tables: dict[Scope, _Reader] = {}
 
     def __call__(self, term: Term) -> Reading:
-        if (reading := self._read.get(term)) is None:
-            reading = self._read[term] = self._work_out(term)
+        if (reading := self._read.get(term.key)) is None:
+            reading = self._read[term.key] = self._work_out(term)
         return reading
 
     def among(self, places: Indexes) -> "_Reader":
@@ -189,40 +189,38 @@ class Conditions:
     def run(self, rows: Rows, now: float) -> Iterator[Change]:
         """Moves the timers of these rows on. A slice is a step's whole table."""
         read = self.reader(rows, now)
-
-        @cache
-        def has_data(scope: Scope, name: str) -> bool:
-            table = self.scopes[scope].table
-            series = table.series[name]
-            return series.stamp.used and bool(
-                series.fresh(rows if table is self.table else table.everything, now).any()
-            )
-
         for timers in self.timers.values():
             if timers.on_steps and not isinstance(rows, slice):
                 continue
-            if any(has_data(scope, name) for scope, name in timers.signals):
+            if self._has_data(timers, rows, now):
                 yield from self._run(timers, read, rows, now)
             else:
                 # Unknown for every row, so a rule whose signals nobody sends costs next to nothing.
                 timers.restart(rows)
 
+    def _has_data(self, timers: Timers, rows: Rows, now: float) -> bool:
+        for scope, name in timers.signals:
+            table = self.scopes[scope].table
+            if table.series[name].any_fresh(rows if table is self.table else table.everything, now):
+                return True
+        return False
+
     def _run(self, timers: Timers, read: "_Reader", rows: Rows, now: float) -> Iterator[Change]:
         rule, when, true = timers.rule, timers.when, timers.search(read)
-        if true.any():
+        if any_of(true):
             true = true & timers.covered.data[rows]
             timers.true_since.data[rows] = np.where(true, np.fmin(timers.true_since.data[rows], now), np.nan)
             due = np.isnan(timers.clear_after.data[rows]) & (now >= self._opens(timers, rows) - EPSILON)
-            if due.any():
+            if any_of(due):
                 summary, numbers = _summaries(rule, read, now - timers.true_since.data[rows]), numbers_of(rows)
                 for place in np.flatnonzero(due):
                     yield Change(rule, int(numbers[place]), _values(when, read, place), summary(place))
         else:
             timers.true_since.reset(rows)
-        if not timers.clear_after.used or not (found := ~np.isnan(timers.clear_after.data[rows])).any():
+        if not timers.clear_after.used or not any_of(found := ~np.isnan(timers.clear_after.data[rows])):
             return
         false = found & ~true
-        false = where(false, lambda some: judge(when, some).false, read) if false.any() else false
+        false = where(false, lambda some: judge(when, some).false, read) if any_of(false) else false
         calm = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
         timers.false_since.data[rows] = calm
         for row in numbers_of(rows)[now - calm >= timers.clear_after.data[rows] - EPSILON].tolist():

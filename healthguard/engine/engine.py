@@ -315,7 +315,8 @@ class Engine:
         written = {scope: table.take_written() for scope, table in tables.items()}
         self._queued.clear()
         self._framed = False
-        written[Scope.JOB] = np.union1d(written[Scope.JOB], self.job_signals.write(now, whole))
+        jobs = self.job_signals.write(now, whole)
+        written[Scope.JOB] = jobs if whole else np.union1d(written[Scope.JOB], jobs)
         for scope in self.fleet.parts:
             self._baselines.derive(scope, written[scope], now)
         gpus = written[Scope.GPU]

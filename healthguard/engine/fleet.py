@@ -75,6 +75,8 @@ class Fleet:
         self.jobs: dict[str, JobSlot] = {}
         self.regrouped: set[JobSlot] = set()
         """The jobs that may have gained a GPU or a pod since they were counted."""
+        self.altered: set[JobSlot] = set()
+        """The jobs that may have lost a GPU, or ended, since the last step."""
         self.node_row = self.tables[Scope.GPU].column(0, np.intp, lasting=True)
         self.heard = self.tables[Scope.NODE].column(-np.inf)
         """When each node last gave a usable value of a GPU, or any report if no GPU of it has had signals."""
@@ -173,6 +175,7 @@ class Fleet:
         self.groups.job_row.data[gpu.row] = self.jobs[min(holders)].row if len(holders) == 1 else -1
         for job in filter(None, map(self.jobs.get, holders.union(job.id for job in before))):
             self.groups.job_size.data[job.row] = len(job.gpus)
+            self.altered.add(job)
         if before and not holders:
             gpu.former_jobs, gpu.freed = before, now
 
@@ -192,6 +195,7 @@ class Fleet:
         self.tables[subject.scope].free_row(subject.row)
         if isinstance(subject, JobSlot):
             del self.jobs[subject.name]
+            self.altered.add(subject)
             return
         node = subject.node
         self.touch(node)

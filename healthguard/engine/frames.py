@@ -18,7 +18,7 @@ from healthguard.engine.fleet import Fleet
 from healthguard.engine.identity import Identities
 from healthguard.engine.silence import SIGNAL
 from healthguard.engine.subjects import GpuSlot, Listing, Node, Word, XidFeed
-from healthguard.engine.table import Bools, Column, Floats, Indexes, as_run
+from healthguard.engine.table import Bools, Column, Floats, Indexes, any_of, as_run
 from healthguard.model.frames import Frame, Lineup
 from healthguard.model.report import Gpu, Report, Signals
 from healthguard.model.signals import Scope
@@ -58,7 +58,7 @@ class _Plan:
         self._seats[number] = np.array([(number, *seat) for seat in seats], np.float64).reshape(-1, 6)
 
     def lay_out(self) -> None:
-        seats = np.concatenate([np.empty((0, 6)), *self._seats]).T
+        seats = np.concatenate([np.empty((0, 6)), *self._seats]).T.copy()
         self.owner, self.rows, self.columns = seats[:3].astype(np.intp)
         self.flags, self.unmeasured = seats[3:5], seats[5] == 1
 
@@ -122,10 +122,12 @@ class Frames:
         scope, given, columns = frame.lineup.scope, len(frame.names), plan.columns[seats]
         names = [*frame.names, *(name for name in _FLAGS if scope is Scope.GPU and name not in frame.names)]
         values: Floats = np.empty((len(names), len(columns)))
-        values[:given], values[given:] = frame.values[:, as_run(columns) if columns.min() >= 0 else columns], np.nan
-        values[:, columns < 0] = np.nan
+        gaps = any_of(columns < 0)
+        values[:given], values[given:] = frame.values[:, columns if gaps else as_run(columns)], np.nan
+        if gaps:
+            values[:, columns < 0] = np.nan
         if scope is Scope.GPU:
-            for name, line in zip(_FLAGS, plan.flags[:, seats], strict=True):
+            for name, line in zip(_FLAGS, plan.flags.compress(seats, axis=1), strict=True):
                 np.copyto(values[names.index(name)], line, where=line == line)
         elif scope is Scope.NODE and SIGNAL in names:
             values[names.index(SIGNAL)] = np.nan

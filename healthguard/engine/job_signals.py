@@ -119,13 +119,14 @@ class JobSignals:
     def _sweep(self, now: float) -> None:
         """Finds the jobs that have ended or shrunk, and the senders that have gone quiet."""
         stale = now - self._table.stale_after
-        for job, state in list(self._states.items()):
+        altered, self._fleet.altered = self._fleet.altered, set()
+        for job in filter(self._states.__contains__, altered):
             if not self._lives(job):
                 self._forget_pods(job, self._states.pop(job).pods)
-                continue
-            if len(job.gpus) != len(state.gpu_rows):
+            elif len(job.gpus) != len(self._states[job].gpu_rows):
                 self._fleet.regrouped.add(job)
-            for name, feed in state.feeds.items():
+        for job, state in self._states.items():
+            for name, feed in state.feeds.items() if state.feeds else ():
                 if feed.oldest <= stale:
                     self._news.setdefault(job, set()).add(name)
 
@@ -194,13 +195,16 @@ class JobSignals:
         if allocated := self._gpus.series.get("allocated"):
             heard = np.maximum(heard, allocated.stamp.data[gpu_rows])
         np.maximum.at(stamps, np.repeat(np.arange(len(jobs)), list(map(len, held))), heard)
-        stamps[[bool(job.gpus) and next(iter(job.gpus)).vouched for job in jobs]] = now
+        for place in (stamps != now).nonzero()[0].tolist():
+            if (gpus := jobs[place].gpus) and next(iter(gpus)).vouched:
+                stamps[place] = now
         started = self._started.data[rows]
         values = {name: column.data[rows] for name, column in self._counts.items()}
         values["age"] = np.maximum(now - np.where(np.isnan(started), self._first_seen.data[rows], started), 0.0)
         standing = (stamps > now - self._table.stale_after) & ~np.isnan(values["gpus"])
+        kept, stamps = rows[standing], stamps[standing]
         for name, line in values.items():
-            self._table.series[name].set(rows[standing], line[standing], stamps[standing])
+            self._table.series[name].set(kept, line[standing], stamps)
         return rows
 
 

@@ -5,7 +5,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.engine.table import Bools, Floats, Indexes, Rows
+from healthguard.engine.table import Bools, Floats, Indexes, Rows, all_of
+
+_BLANK = np.array([np.nan])
 
 
 class Layout:
@@ -48,7 +50,7 @@ class Layout:
         return blocks
 
     def _median(self, values: Floats, least: int) -> Floats:
-        padded, medians = np.append(values, np.nan), np.full(len(self.wanted), np.nan)
+        padded, medians = np.concatenate((values, _BLANK)), np.full(len(self.wanted), np.nan)
         for groups, members in self._blocks:
             ordered, lines = padded[members], np.arange(len(groups))
             ordered.sort(axis=1)
@@ -60,4 +62,4 @@ class Layout:
 
 def _same(one: Floats, other: Floats) -> bool:
     """Bit for bit, so that NaN equals NaN."""
-    return bool((one.view(np.int64) == other.view(np.int64)).all())
+    return one is other or all_of(one.view(np.int64) == other.view(np.int64))

@@ -4,7 +4,7 @@ Values are ranges, so that a window which is mostly empty still decides a compar
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,17 @@ def judge(condition: Condition, read: Reader) -> Verdict:
     return Verdict(left.true | right.true, left.false & right.false)
 
 
+def holds(condition: Condition) -> Callable[[Reader], Bools]:
+    """Gives the true half of `judge`, which is all that a search needs."""
+    if not isinstance(condition, Comparison) or condition.operator in ("==", "!="):
+        return lambda read: judge(condition, read).true
+    more, less = condition.left, condition.right
+    if condition.operator in ("<", "<="):
+        more, less = less, more
+    exceeds = np.greater if condition.operator in ("<", ">") else np.greater_equal
+    return lambda read: exceeds(span(more, read)[0], span(less, read)[1])
+
+
 def _compare(operator: str, left: _Range, right: _Range) -> Verdict:
     if operator in ("<", ">="):
         left, right = right, left
@@ -56,11 +67,17 @@ def estimate(value: Value, read: Reader) -> Floats:
     return span(value, lambda term: Reading.exactly(read(term).seen))[0]
 
 
+@lru_cache(1024)
+def _constant(value: float) -> _Range:
+    number = np.array([value], np.float64)
+    number.flags.writeable = False
+    return number, number
+
+
 def span(value: Value, read: Reader) -> _Range:
     """The least and the most that a value can be."""
     if isinstance(value, Number):
-        number = np.array([value.value], np.float64)
-        return number, number
+        return _constant(value.value)
     if not isinstance(value, Arithmetic):
         reading = read(value)
         return reading.low, reading.high

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from healthguard.engine.layout import Layout
 from healthguard.engine.logic import Reader, estimate, judge, span
-from healthguard.engine.table import Column, Rows, Table, numbers_of
+from healthguard.engine.table import Column, Rows, Table, all_of, any_of, numbers_of
 from healthguard.engine.windows import Reading
 from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Aggregate, OfJob, Peers, Quantifier
@@ -65,7 +65,7 @@ class Groups:
         if not whole:
             return Layout(keys, asked, whole)
         layout = self._layouts.get(name)
-        if not layout or len(layout.places) != len(asked) or not np.array_equal(layout.keys, keys):
+        if not layout or len(layout.places) != len(asked) or not _equal(layout.keys, keys):
             layout = self._layouts[name] = Layout(keys.copy(), asked, whole)
         return layout
 
@@ -89,8 +89,14 @@ class Groups:
             reading = Reading(low.astype(np.float64), high.astype(np.float64), true)
         else:
             reading = _aggregate(term, read, layout, size)
-        usable = (size > 0) & (layout.total(self._gpus.grace.data[layout.members] > now) == 0)
+        usable = size > 0
+        if any_of(in_grace := self._gpus.grace.data[layout.members] > now):
+            usable &= layout.total(in_grace) == 0
         return reading.map(lambda part: np.where(usable, part, np.nan)[layout.places])
+
+
+def _equal(one: NDArray[np.int64], other: NDArray[np.int64]) -> bool:
+    return len(one) == len(other) and all_of(one == other)
 
 
 def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.int64]) -> Reading:
@@ -103,8 +109,10 @@ def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.i
         whole &= np.isfinite(low) | np.isfinite(high)
     else:
         unknown, share = np.isnan(seen), size if term.function == "mean" else 1
-        totals = Reading(low, high, np.where(unknown, 0.0, seen) if unknown.any() else seen).map(layout.total)
-        count = layout.sizes - layout.total(unknown)
+        count = layout.sizes
+        if any_of(unknown):
+            seen, count = np.where(unknown, 0.0, seen), count - layout.total(unknown)
+        totals = Reading(low, high, seen).map(layout.total)
         seen = totals.seen / count if term.function == "mean" else np.where(count == size, totals.seen, np.nan)
         # Rounded, so that the mean of many 0.8s is not above 0.8.
         low, high = ((part / share).round(_DIGITS) for part in (totals.low, totals.high))

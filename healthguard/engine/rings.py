@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.engine.table import Floats, Indexes, Rows, Table
+from healthguard.engine.table import Floats, Indexes, Rows, Table, any_of
 
 PACK_FROM = 4096
 """In a table with fewer rows, packing costs more time than the memory is worth."""
@@ -24,9 +24,11 @@ class _Plain:
 
     def at(self, rows: Rows) -> NDArray[Any]:
         """Rows are in order. Those added since get any value, and one value alone stands for all rows."""
-        if isinstance(rows, slice) and rows.stop <= len(self._values):
+        if not isinstance(rows, slice):
+            return self._values.take(rows, mode="clip")
+        if rows.stop <= len(self._values):
             return self._values[rows]
-        return self._values.take(np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows, mode="clip")
+        return self._values.take(np.arange(rows.start, rows.stop), mode="clip")
 
 
 class _Scaled(_Plain):
@@ -61,7 +63,7 @@ class _Sparse:
         else:
             count, places = len(rows), rows.searchsorted(self._rows)
             asked = rows.take(places, mode="clip") == self._rows
-        if not asked.any():
+        if not any_of(asked):
             return self._usual
         values = self._usual.repeat(count)
         values[places[asked]] = self._values[asked]
@@ -99,6 +101,9 @@ class Buckets:
         self._joined = table.column(_NEVER, np.int32)
         """The number of each row's first bucket. What earlier ones hold is from before the row was wiped."""
         self.columns = [self.current, self._joined]
+        self._resets, self._last_joined = -1, 0
+        self._stack: NDArray[Any] | None = None
+        """In a small table, the closed buckets as `past` last gave them for all rows, kept up by each turn."""
 
     def add(self, rows: Rows, values: NDArray[Any]) -> None:
         current = self.current.data
@@ -111,22 +116,29 @@ class Buckets:
         """Closes this many buckets."""
         rows = self._table.everything
         current, joined = self.current.data[rows], self._joined.data[rows]
-        np.minimum(joined, self._turns, out=joined)
+        if self._resets != self._table.resets:
+            np.minimum(joined, self._turns, out=joined)
+            self._resets, self._last_joined = self._table.resets, int(joined.max(initial=0))
         if count > self._room:
             self._forget()
+            current.fill(self._fill)
         for _ in range(count if count <= self._room and len(current) else 0):
             self._closed.append(_pack(current))
             self._turns += 1
             gone = self._closed.popleft().at(rows) if len(self._closed) > self._room else None
-            if gone is not None and joined.max() >= self._turns - self._room:
+            if gone is not None and self._last_joined >= self._turns - self._room:
                 gone = np.where(joined < self._turns - self._room, gone, self._fill)
-            self._moved(current, gone)
+            if self._stack is not None:
+                kept = self._stack[gone is not None :]
+                self._stack = np.concatenate((kept, current[None])) if kept.shape[1] == len(current) else None
+            # Most counters never grow and most flags stay down, so the bucket that came is often the one that left.
+            if gone is None or len(current) >= PACK_FROM or gone.tobytes() != current.tobytes():
+                self._moved(current, gone)
             current.fill(self._fill)
-        current.fill(self._fill)
 
     def _forget(self) -> None:
         """A gap has outlasted the window."""
-        none = np.empty(0, np.intp)
+        none, self._stack = np.empty(0, np.intp), None
         self._closed = deque([_Sparse(np.full(1, self._fill, self.current.data.dtype), none, none)] * self._room)
         self._turns += self._room + 1
 
@@ -135,12 +147,17 @@ class Buckets:
 
     def past(self, rows: Rows) -> NDArray[Any]:
         """A line for each closed bucket, the oldest first. One column alone stands for all rows."""
-        lines = [bucket.at(rows) for bucket in self._closed]
-        past = np.array(lines if len(set(map(len, lines))) < 2 else np.broadcast_arrays(*lines), ndmin=2)
-        joined, first = self._joined.data[rows], self._turns - len(lines)
-        if not lines:
-            return past.reshape(0, 1)
-        if joined.max() > first:
+        if not self._closed:
+            return np.empty((0, 1))
+        whole = isinstance(rows, slice) and rows == self._table.everything and rows.stop < PACK_FROM
+        if whole and self._stack is not None and self._stack.shape[1] == self._table.size:
+            past = self._stack
+        else:
+            lines = [bucket.at(rows) for bucket in self._closed]
+            past = np.array(lines if len(set(map(len, lines))) < 2 else np.broadcast_arrays(*lines))
+            self._stack = past if whole else self._stack
+        joined, first = self._joined.data[rows], self._turns - len(past)
+        if (self._resets != self._table.resets or self._last_joined > first) and joined.max() > first:
             return np.where(joined <= np.arange(first, self._turns)[:, None], past, self._fill)
         return past
 
@@ -166,7 +183,7 @@ class Ring(Buckets):
         together = self._together.data[: len(new)]
         if gone is None:
             self._combine(together, new, out=together)
-        elif (differs := gone != new).any():
+        elif any_of(differs := gone != new):
             mattered = differs & (gone != 0 if self._combine is np.add else gone == together)
             np.copyto(together, self._combine(together, new), where=differs)
             if len(rows := mattered.nonzero()[0]):

@@ -1,6 +1,7 @@
 """Finds the rows for which a condition is true, and reads no more than that takes.
 
 Each side of an `and` is judged only while some row is left, the cheapest side first. The answer is that of `judge`.
+Among few rows a side costs the same however many are left, so the one that last left none goes first.
 """
 
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
-from healthguard.engine.logic import judge
-from healthguard.engine.table import Bools, Indexes
+from healthguard.engine.logic import holds
+from healthguard.engine.table import Bools, Indexes, any_of
 from healthguard.engine.windows import Reading
 from healthguard.policy.expressions import Aggregate, Condition, Logic, Peers, Quantifier, Read, Term, inputs, terms
 
@@ -18,6 +19,8 @@ NARROW_FROM = 4096
 
 
 class Readings(Protocol):
+    size: int
+
     def __call__(self, term: Term, /) -> Reading: ...
 
     def among(self, places: Indexes) -> "Readings": ...
@@ -28,19 +31,24 @@ Search = Callable[[Readings], Bools]
 
 def search_for(condition: Condition) -> Search:
     if not isinstance(condition, Logic):
-        return lambda read: judge(condition, read).true
-    first, *others = map(search_for, sorted(_sides(condition, condition.operator), key=_cost))
+        return holds(condition)
+    by_cost = [search_for(side) for side in sorted(_sides(condition, condition.operator), key=_cost)]
+    learned = list(by_cost)
 
     def every(read: Readings) -> Bools:
-        true = first(read)
-        for other in others:
-            if true.any():
-                true = where(true, other, read)
+        sides = learned if read.size < NARROW_FROM else by_cost
+        true, last = sides[0](read), 0
+        while any_of(true):
+            if (last := last + 1) == len(sides):
+                return true
+            true = where(true, sides[last], read)
+        if sides is learned:
+            learned.insert(0, learned.pop(last))
         return true
 
     def some(read: Readings) -> Bools:
-        true = first(read)
-        for other in others:
+        true = by_cost[0](read)
+        for other in by_cost[1:]:
             true = true | other(read)
         return true
 

@@ -48,6 +48,15 @@ class Column:
             self.data[rows] = self.fill
 
 
+def any_of(flags: Bools) -> bool:
+    """`flags.any()` takes several times as long to call, and a step asks hundreds of times."""
+    return bool(np.count_nonzero(flags))
+
+
+def all_of(flags: Bools) -> bool:
+    return bool(np.count_nonzero(flags) == flags.size)
+
+
 def count_of(rows: Rows) -> int:
     return int(rows.stop - rows.start) if isinstance(rows, slice) else len(rows)
 
@@ -58,7 +67,14 @@ def numbers_of(rows: Rows) -> Indexes:
 
 def as_run(rows: Indexes) -> Rows:
     """Consecutive rows are quicker to reach by a slice."""
-    return slice(rows[0], rows[-1] + 1) if len(rows) > 64 and (np.diff(rows) == 1).all() else rows
+    return slice(rows.item(0), rows.item(-1) + 1) if len(rows) > 64 and all_of(rows[1:] - rows[:-1] == 1) else rows
+
+
+def _usable(values: Floats, least: float, most: float) -> Bools:
+    usable = (values >= least) & (values <= most)
+    if any_of(values >= _BLANKS[0]):
+        usable &= _BLANKS.take(_BLANKS.searchsorted(values), mode="clip") != values
+    return usable
 
 
 class Series:
@@ -81,6 +97,12 @@ class Series:
         fresh: Bools = self.stamp.data[rows] > now - self._stale_after
         return fresh
 
+    def any_fresh(self, rows: Rows, now: float) -> bool:
+        if not self.stamp.used:
+            return False
+        stamps, stale = self.stamp.data[rows], now - self._stale_after
+        return len(stamps) > 0 and (stamps.item(0) > stale or any_of(stamps > stale))
+
     def standing(self, rows: Rows, now: float) -> Floats:
         """NaN where the value is unknown."""
         if not self.stamp.used:
@@ -94,11 +116,11 @@ class Series:
             # Two sources read one counter at different moments, and taking turns would look like resets and growth.
             # So a counter follows one source until that goes stale.
             same = self._source.data[rows] == sources
-            if not same.all():
+            if not all_of(same):
                 taken = same | (self.stamp.data[rows] <= stamps - self._stale_after)
                 rows, values, stamps, same = numbers_of(rows)[taken], values[taken], stamps[taken], same[taken]
                 self._source.data[rows] = sources[taken]
-            if (risen := values > self.value.data[rows]).any():
+            if any_of(risen := values > self.value.data[rows]):
                 # Links count errors while they train, so growth that may date from a grace is none.
                 settled = self.stamp.data[rows] >= self._grace.data[rows]
                 self.total.data[rows] += np.where(same & settled & risen, values - self.value.data[rows], 0.0)
@@ -116,6 +138,8 @@ class Table:
         self.scope = scope
         self.stale_after = stale_after
         self.size = 0
+        self.resets = 0
+        """Rises whenever a row is added, freed or wiped."""
         self._registry = registry
         self._capacity = 64
         self._free: list[int] = []
@@ -159,6 +183,7 @@ class Table:
         return slice(0, self.size)
 
     def add_row(self) -> int:
+        self.resets += 1
         if self._free:
             return self._free.pop()
         if self.size == self._capacity:
@@ -173,12 +198,14 @@ class Table:
         for column in self._columns:
             column.reset(row)
         self._free.append(row)
+        self.resets += 1
 
     def wipe(self, rows: Sequence[int]) -> None:
         """Forgets all that was measured of these rows."""
         if not rows:
             return
         self.flush()
+        self.resets += 1
         indexes = np.array(rows)
         for column, lasting in self._columns.items():
             if not lasting:
@@ -228,16 +255,20 @@ class Table:
         """Whole columns at once: `values` has a line for each name. Blanks leave the standing value as it is."""
         series = [self.series[name] for name in names]
         bounds = np.array([one.signal.bounds for one in series])
-        usable = (values >= bounds[:, :1]) & (values <= bounds[:, 1:])
-        for place in np.flatnonzero((usable & (values >= _BLANKS[0])).any(axis=1)):
-            usable[place] &= _BLANKS.take(_BLANKS.searchsorted(values[place]), mode="clip") != values[place]
-        run = as_run(rows)
-        for one, line, good, whole in zip(series, values, usable, np.all(usable, axis=1).ravel(), strict=True):
-            if whole:
+        least, most = values.min(axis=1, initial=np.inf), values.max(axis=1, initial=-np.inf)
+        # Mostly a line's range shows that all of it is usable.
+        clean = (least >= bounds[:, 0]) & (most <= bounds[:, 1])
+        clean &= _BLANKS.searchsorted(least) == _BLANKS.searchsorted(most, "right")
+        run, measured, all_measured = as_run(rows), np.zeros(len(rows), np.bool_), False
+        for one, line, whole in zip(series, values, clean.tolist(), strict=True):
+            measures = one.signal.name not in ("allocated", "standby")
+            if whole or all_of(good := _usable(line, *one.signal.bounds)):
                 one.write(run, line, stamps, sources)
-            elif good.any():
+                all_measured |= measures
+            elif any_of(good):
                 one.write(rows[good], line[good], stamps[good], sources[good])
-        measured = usable[[name not in ("allocated", "standby") for name in names]].any(axis=0)
+                measured |= good & measures
+        measured |= all_measured
         self.heard.data[rows[measured]] = stamps[measured]
         self._written.append(rows)
 

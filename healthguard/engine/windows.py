@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from healthguard.engine.rings import Buckets, Earliest, Ring
-from healthguard.engine.table import Bools, Column, Floats, Indexes, Rows, Table, as_run
+from healthguard.engine.table import Bools, Column, Floats, Indexes, Rows, Table, all_of, any_of, as_run
 from healthguard.engine.timing import EPSILON, Timing
 from healthguard.model.signals import Unit
 from healthguard.policy.expressions import Window
@@ -40,7 +40,8 @@ class Reading(NamedTuple):
 
     def map(self, change: Callable[[Floats], Floats]) -> "Reading":
         low = change(self.low)
-        return Reading(low, *(low if part is self.low else change(part) for part in (self.high, self.seen)))
+        high = low if self.high is self.low else change(self.high)
+        return Reading(low, high, low if self.seen is self.low else change(self.seen))
 
 
 class History(ABC):
@@ -90,11 +91,11 @@ class History(ABC):
     def read(self, rows: Rows, now: float) -> Reading:
         """Unknown wherever the signal is stale: old data neither opens nor clears."""
         fresh = self._series.fresh(rows, now)
-        if not fresh.any():
+        if not (count := np.count_nonzero(fresh)):
             return Reading.exactly(np.full(len(fresh), np.nan))
         with np.errstate(all="ignore"):
             reading = self._read(rows, now)
-        return reading if fresh.all() else reading.map(lambda part: np.where(fresh, part, np.nan))
+        return reading if count == len(fresh) else reading.map(lambda part: np.where(fresh, part, np.nan))
 
     @abstractmethod
     def _read(self, rows: Rows, now: float) -> Reading: ...
@@ -116,7 +117,7 @@ class _Growth(History):
 
     def _sample(self, rows: slice, step: int, now: float) -> None:
         fresh = self._series.fresh(rows, now)
-        if fresh.all():
+        if all_of(fresh):
             self._observe(rows)
             return
         self._first.add(rows, np.where(fresh, self._total.data[rows], np.nan))
@@ -132,11 +133,11 @@ class _Growth(History):
         enough = 2 * covered >= length - EPSILON
         if self._window.function == "rate":
             low = np.round(growth / np.where(enough, elapsed, length), _DIGITS)
-        elif (longer := elapsed > length).any():
+        elif any_of(longer := elapsed > length):
             low = np.where(longer, np.minimum(growth, np.ceil(growth * length / elapsed)), growth)
         else:
             low = growth
-        return Reading(low, low if enough.all() else np.where(enough, low, np.inf), low)
+        return Reading(low, low if all_of(enough) else np.where(enough, low, np.inf), low)
 
 
 class _Sampled(History):
@@ -161,7 +162,7 @@ class _Sampled(History):
         return count >= (self._steps + 1) // 2
 
     def _or_bounds(self, count: Floats, value: Floats, low: Floats | float, high: Floats | float) -> Reading:
-        if (enough := self._enough(count)).all():
+        if all_of(enough := self._enough(count)):
             return Reading.exactly(value)
         return Reading(np.where(enough, value, low), np.where(enough, value, high), value)
 
@@ -178,7 +179,7 @@ class _Average(_Sampled):
         total, count = self._sum.read(rows), self._count.read(rows)
         # Rounded, so that the mean of many 0.8s is not above 0.8.
         mean = (total / count).round(_DIGITS)
-        if self._enough(count).all():
+        if all_of(self._enough(count)):
             return Reading.exactly(mean)
         missing = float(self._steps) - count
         low, high = (((total + missing * bound) / self._steps).round(_DIGITS) for bound in (self._least, self._most))
@@ -210,11 +211,13 @@ class _Slope(_Sampled):
     def __init__(self, table: Table, window: Window, timing: Timing) -> None:
         super().__init__(table, window, timing)
         self._sum = self._own(Buckets(table, self._depth, np.add))
-        self._offsets = self._own(Buckets(table, self._depth, np.add, _holding(self._width**2)))
+        self._offsets = Buckets(table, self._depth, np.add, _holding(self._width**2))
         """The sum of the samples' places within their bucket."""
+        if self._width > 1:
+            self._rings.append(self._offsets)
         self._summed = table.column(False, np.bool_)
         self._moments = [table.column() for _ in range(4)]
-        self._columns += [self._summed, *self._moments]
+        self._columns += [*self._offsets.columns, self._summed, *self._moments]
 
     def _turn(self, count: int) -> None:
         super()._turn(count)
@@ -228,7 +231,8 @@ class _Slope(_Sampled):
     def _sum_up(self, rows: Indexes) -> None:
         """Times are in steps from the start of the current bucket."""
         run = as_run(rows)
-        counts, offsets = _once(self._count.past(run)), _once(self._offsets.past(run))
+        counts = _once(self._count.past(run))
+        offsets = _once(self._offsets.past(run)) if self._width > 1 else 0
         starts = self._width * np.arange(-len(counts), 0.0)[:, None]
         times, sums = starts + offsets / np.maximum(counts, 1), self._sum.past(run)
         total = np.maximum(counts.sum(axis=0), 1)
@@ -242,7 +246,7 @@ class _Slope(_Sampled):
         self._summed.data[run] = True
 
     def _read(self, rows: Rows, now: float) -> Reading:
-        if not (summed := self._summed.data[rows]).all():
+        if not all_of(summed := self._summed.data[rows]):
             wanted = (~summed).nonzero()[0] + rows.start if isinstance(rows, slice) else np.unique(rows[~summed])
             for start in range(0, len(wanted), _BATCH):
                 self._sum_up(wanted[start : start + _BATCH])
@@ -257,7 +261,7 @@ class _Slope(_Sampled):
 
 def _once(lines: Floats) -> Floats:
     """One column for all, where every row was sampled at the same steps."""
-    return lines[:, :1] if (lines == lines[:, :1]).all() else lines
+    return lines[:, :1] if all_of(lines == lines[:, :1]) else lines
 
 
 def _holding(most: int) -> type:

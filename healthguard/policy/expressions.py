@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from healthguard.model.durations import format_duration
@@ -11,6 +13,13 @@ from healthguard.model.signals import Signal
 
 Function = Literal["increase", "rate", "avg", "min", "max", "slope"]
 Grouping = Literal["job", "node", "model"]
+
+
+class _Term:
+    @cached_property
+    def key(self) -> str:
+        """The same for equal terms, and far quicker to look up than a tree."""
+        return sys.intern(repr(self))
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Read:
+class Read(_Term):
     """A signal's standing value."""
 
     signal: Signal
@@ -32,7 +41,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(_Term):
     """`increase` and `rate` take counters; the others take any other signal."""
 
     function: Function
@@ -84,7 +93,7 @@ class Not:
 
 
 @dataclass(frozen=True)
-class OfJob:
+class OfJob(_Term):
     """A job's signal or window, read from a GPU that it holds."""
 
     value: Read | Window
@@ -94,7 +103,7 @@ class OfJob:
 
 
 @dataclass(frozen=True)
-class Peers:
+class Peers(_Term):
     """The median of a value over a GPU's group."""
 
     value: Value
@@ -105,7 +114,7 @@ class Peers:
 
 
 @dataclass(frozen=True)
-class Aggregate:
+class Aggregate(_Term):
     """A value over a job's GPUs."""
 
     function: Literal["mean", "sum", "median"]
@@ -116,7 +125,7 @@ class Aggregate:
 
 
 @dataclass(frozen=True)
-class Quantifier:
+class Quantifier(_Term):
     """A condition over a job's GPUs."""
 
     function: Literal["all", "any"]
@@ -127,7 +136,7 @@ class Quantifier:
 
 
 @dataclass(frozen=True)
-class Held:
+class Held(_Term):
     """For how many seconds the rule's condition has held. Only a summary can read it."""
 
     def __str__(self) -> str:
