@@ -150,6 +150,15 @@ DERIVED = {
     scope: frozenset(name for name, _, text in rows if text.endswith("; derived")) for scope, rows in _BUILTIN.items()
 }
 
+# The measured signals that derived ones are worked out from.
+DERIVED_FROM = {
+    (Scope.GPU, "pcie_narrow"): ("pcie_width", "pcie_width_max", "util", "processes", "lost"),
+    (Scope.GPU, "nvlinks_down"): ("nvlinks_up", "lost"),
+    (Scope.PORT, "down"): ("up",),
+    (Scope.PORT, "missing"): ("up",),
+    (Scope.PORT, "slow"): ("up", "speed"),
+}
+
 # Every name under such a prefix is a signal.
 FAMILIES = {(Scope.NODE, "check."): (Unit.STATUS, "A site check's Nagios status: 0 OK, 1 warning, 2 critical")}
 

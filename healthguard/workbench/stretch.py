@@ -21,7 +21,7 @@ from healthguard.model.findings import Finding
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job, Report
 from healthguard.model.samples import is_measured
-from healthguard.model.signals import Scope
+from healthguard.model.signals import DERIVED_FROM, Scope
 from healthguard.policy.expressions import Window
 from healthguard.policy.rules import Policy, Rule
 
@@ -32,13 +32,6 @@ MAX_EVENTS = 20_000
 MARGIN = 120.0
 PRESENT = "<present>"
 """Among a subject's series: whether a node reports, or a part is listed."""
-_SOURCES = {
-    "pcie_narrow": ("pcie_width", "pcie_width_max", "util", "processes", "lost"),
-    "nvlinks_down": ("nvlinks_up", "lost"),
-    "down": ("up",),
-    "slow": ("up", "speed"),
-}
-"""What each derived signal is worked out from."""
 _REPAIRS = ("gpu_reset", "driver_reload")
 
 
@@ -53,7 +46,7 @@ def leads(rules: Iterable[Rule], timing: Timing) -> tuple[dict[tuple[Scope, str]
             signal = read.signal
             lead = rule.hold + within + (read.seconds if isinstance(read, Window) else 0) + MARGIN
             events = max(events, lead + (timing.stale_after if signal.name == "silent" else 0))
-            for name in (signal.name,) if is_measured(signal) else _SOURCES.get(signal.name, ()):
+            for name in (signal.name,) if is_measured(signal) else DERIVED_FROM.get((signal.scope, signal.name), ()):
                 signals[signal.scope, name] = max(lead, signals.get((signal.scope, name), 0))
     return signals, events
 

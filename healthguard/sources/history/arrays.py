@@ -23,6 +23,13 @@ def numbered(keys: Iterable[Hashable]) -> tuple[Indexes, int]:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64), len(numbers)
 
 
+def renumbered(numbers: Indexes) -> tuple[Indexes, Indexes]:
+    """The distinct ones in the order in which they first come, and each one's place among those."""
+    distinct, first, places = np.unique(numbers, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return distinct[order], np.argsort(order)[places]
+
+
 def paired(a: Indexes, b: Indexes) -> tuple[Indexes, int]:
     """`numbered`, for pairs of numbers."""
     distinct, numbers = np.unique(a << 32 | b, return_inverse=True)
@@ -31,13 +38,18 @@ def paired(a: Indexes, b: Indexes) -> tuple[Indexes, int]:
 
 def fold(join: Callable[[A, A], A], lines: A, groups: Indexes, count: int, empty: float) -> A:
     """One line for each of `count` groups. It is many times quicker than `ufunc.at`."""
-    result = np.full((count, lines.shape[1]), empty, lines.dtype)
     order = np.argsort(groups, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    for rank in range(ranks.max(initial=-1) + 1):
+    firsts = order[ranks == 0]
+    if len(firsts) == count:
+        result: A = lines[firsts]
+    else:
+        result = np.full((count, lines.shape[1]), empty, lines.dtype)
+        result[groups[firsts]] = lines[firsts]
+    for rank in range(1, ranks.max(initial=0) + 1):
         chosen = order[ranks == rank]
         into = groups[chosen]
-        result[into] = join(result[into], lines[chosen]) if rank else lines[chosen]
+        result[into] = join(result[into], lines[chosen])
     return result
 
 
@@ -53,11 +65,11 @@ def first_choice(present: Bools, groups: Indexes, count: int, ranks: Indexes, ho
 
 
 def plausible(raw: Floats, values: Floats, low: float, high: float) -> Floats:
-    """The values, with UNKNOWN for blanks and for what is out of bounds. NaN stays."""
+    """The values, with UNKNOWN for blanks and for what is out of bounds. NaN stays. No copy is made if all is well."""
     wrong = (values < low) | (values > high)
     if (large := raw >= _BLANKS[0]).any():
         wrong[large] |= np.isin(raw[large], _BLANKS)
-    return np.where(wrong, UNKNOWN, values)
+    return np.where(wrong, UNKNOWN, values) if wrong.any() else values
 
 
 def converted(raw: Floats, convert: Convert) -> Floats:

@@ -16,7 +16,8 @@ import aiohttp
 import msgspec
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
-from healthguard.sources.history.chunks import Chunk, Grid, Series, decode, labels_of
+from healthguard.sources.history.chunks import Batch, Chunk, Grid, Series
+from healthguard.sources.history.decoding import decode, labels_of
 from healthguard.sources.history.wants import Wants
 from healthguard.sources.http import Client, FetchError, TimedOut, TooLarge, Transient
 from healthguard.sources.prometheus import PrometheusSettings
@@ -113,28 +114,35 @@ class Fetcher:
 
     def _resize(self, chunk: Chunk) -> None:
         """A gap in the history does not make the fleet after it any smaller."""
-        series = len(chunk.series) + sum(map(len, chunk.answers))
-        series += sum(len(one.samples[0]) for one in chunk.series if one.samples) // chunk.grid.width
+        series = len(chunk.batch.lines) + sum(map(len, chunk.answers))
+        series += sum(len(times) for times, _ in chunk.batch.samples.values()) // chunk.grid.width
         self._series = max(series, self._series * 3 // 4) if series else self._series
         fitting = VALUES // self._series if self._series else BLIND_STEPS
         self._steps = max(FEWEST_STEPS, min(fitting, 4 * self._steps, self._most))
 
     async def _chunk(self, session: aiohttp.ClientSession, grid: Grid) -> Chunk:
-        chunk, done = Chunk(grid), 0
-        while done < len(self._parts):
-            try:
-                chunk.series += await self._part(session, self._parts[done], grid)
-                done += 1
-            except _Refused:
-                splits = grid.size <= FEWEST_STEPS and len(self._parts) < MOST_PARTS
-                if not splits or not (halves := await self._halves(session, self._parts[done], grid)):
-                    raise
-                self._parts[done : done + 1] = halves
-        if jobs := {one.labels.get("job", "") for one in chunk.series if "pod" in one.labels}:
+        chunk = Chunk(grid, await self._batch(session, grid))
+        if jobs := {labels.get("job", "") for labels in chunk.batch.labels if "pod" in labels}:
             found = await self._over(session, grid, lambda window: own_pods_query(jobs, window))
             chunk.own_pods = {pod_of(labels_of(one)) for one in found}
         chunk.answers = [await self._own_query(session, query, grid) for query in self._queries]
         return chunk
+
+    async def _batch(self, session: aiohttp.ClientSession, grid: Grid) -> Batch:
+        stepped: list[msgspec.Raw] = []
+        sampled: list[msgspec.Raw] = []
+        done = 0
+        while done < len(self._parts):
+            part = self._parts[done]
+            try:
+                (sampled if part.sampled else stepped).extend(await self._part(session, part, grid))
+                done += 1
+            except _Refused:
+                splits = grid.size <= FEWEST_STEPS and len(self._parts) < MOST_PARTS
+                if not splits or not (halves := await self._halves(session, part, grid)):
+                    raise
+                self._parts[done : done + 1] = halves
+        return decode(grid, stepped, sampled)
 
     def _selector(self, part: _Part) -> str:
         matchers = [f"__name__=~{one_of(part.names)}", *matchers_of(self._settings.selector)]
@@ -144,18 +152,18 @@ class Fetcher:
             matchers.append(f"instance!~{one_of(part.without)}")
         return "{" + ",".join(matchers) + "}"
 
-    async def _part(self, session: aiohttp.ClientSession, part: _Part, grid: Grid) -> list[Series]:
+    async def _part(self, session: aiohttp.ClientSession, part: _Part, grid: Grid) -> list[msgspec.Raw]:
         selector = self._selector(part)
         if part.sampled:
-            return decode(await self._over(session, grid, lambda window: selector + window), grid, keep_samples=True)
+            return await self._over(session, grid, lambda window: selector + window)
         # A bare selector would repeat each series' last sample for minutes after it ended.
         form = {"query": f"last_over_time({selector}[{grid.step}ms])", **_steps(grid)}
-        return decode(await self._ask(session, "query_range", form), grid)
+        return await self._ask(session, "query_range", form)
 
     async def _own_query(self, session: aiohttp.ClientSession, query: QuerySettings, grid: Grid) -> list[Series]:
         form = {"query": query.query, "lookback_delta": f"{round(self._stale_after * 1000)}ms", **_steps(grid)}
         try:
-            return decode(await self._ask(session, "query_range", form, query.timeout), grid)
+            return decode(grid, await self._ask(session, "query_range", form, query.timeout)).series()
         except FetchError as error:
             raise type(error)(f"the query for '{query.signal}': {error}") from None
 

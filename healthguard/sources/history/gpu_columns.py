@@ -3,7 +3,7 @@
 This is what `Scrapes` and `host_report` do for one scrape, done for all steps at once and from the same table.
 """
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Container, Iterable, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,19 @@ from healthguard.formats.exporter_metrics import UNKNOWN, UTIL_RATIO, Split, Tab
 from healthguard.formats.exposition import Group
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Gpu
-from healthguard.sources.history.arrays import Floats, added, converted, first_choice, fold, numbered, paired, plausible
-from healthguard.sources.history.chunks import Grid, Series
+from healthguard.sources.history.arrays import (
+    Floats,
+    Indexes,
+    added,
+    converted,
+    first_choice,
+    fold,
+    numbered,
+    paired,
+    plausible,
+    renumbered,
+)
+from healthguard.sources.history.chunks import Batch, Grid
 from healthguard.sources.prometheus_scrapes import node_of
 
 Key = tuple[str, str | int | None]
@@ -61,16 +72,28 @@ class Views:
         return View(node, place, (labels.get("job", ""), labels.get("instance", ""))) if node else None
 
 
+def _placed(batch: Batch, names: list[str | None], views: Views) -> tuple[Indexes, list[View], Indexes]:
+    """The batch's series that are about a node's GPU, their views, and the number of each one's view."""
+    rows = np.flatnonzero(np.array([bool(name) for name in names], np.bool_)[batch.name_of])
+    used, labels_of = renumbered(batch.labels_of[rows])
+    found = views.read(batch.labels[number] for number in used.tolist())
+    distinct = {id(view): view for view in found if view}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    view_of = np.array([numbers.get(id(view), -1) for view in found], np.int64)[labels_of]
+    return rows[view_of >= 0], list(distinct.values()), view_of[view_of >= 0]
+
+
 class GpuColumns:
-    def __init__(self, series: Sequence[tuple[str, View, Series]], grid: Grid, table: Table) -> None:
-        """Each series comes with the table's name for its metric."""
+    def __init__(self, batch: Batch, names: list[str | None], views: Views, grid: Grid, table: Table) -> None:
+        """`names` has the table's name for each of the batch's metrics, or None. It takes over the batch's lines."""
         self.grid, self._table = grid, table
-        self.names = [name for name, _, _ in series]
-        self._name_of, _ = numbered(self.names)
-        self.series = [one for _, _, one in series]
-        views = [view for _, view, _ in series]
-        self.views = list(dict(zip(map(id, views), views, strict=True)).values())
-        self.view_of, _ = numbered(map(id, views))
+        self._rows, self.views, self.view_of = _placed(batch, names, views)
+        self._names = list(dict.fromkeys(names))
+        self._name_of = numbered(names)[0][batch.name_of[self._rows]]
+        sampled = np.flatnonzero(np.isin(self._rows, list(batch.samples)))
+        self.samples = {
+            at: batch.samples[row] for at, row in zip(sampled.tolist(), self._rows[sampled].tolist(), strict=True)
+        }
         self.nodes: dict[str, list[int]] = {}
         """The numbers of each node's views."""
         for number, view in enumerate(self.views):
@@ -82,18 +105,35 @@ class GpuColumns:
         for node, numbers in self.nodes.items():
             self._seat(node, numbers)
         self.gpu_of = self._gpu_of_view[self.view_of]
+        self._is_slice = np.array([bool(view.place.part) for view in self.views], np.bool_)
 
-        lines = np.array([one.line for one in self.series]).reshape(len(series), grid.width)
-        self.followed = lines == lines
+        present = (batch.lines == batch.lines)[self._rows]
+        self.followed = present.copy()
         """Where a series has a sample and is from the target that is followed. It has all the grid's columns."""
         self._follow_one_target()
         self._current = self.followed[:, grid.own].copy()
         self._drop_ended()
-        self.lines = lines[:, grid.own]
-        self.lines[~self._current] = np.nan
+        self._lines = batch.lines[:, grid.own]
+        series, steps = np.divmod(np.flatnonzero(present[:, grid.own] != self._current), grid.size)
+        self._lines[self._rows[series], steps] = np.nan
         self.shown = fold(np.logical_or, self._current, self.view_of, len(self.views), False)
         """For each view and step, whether it counts."""
         self.listed = fold(np.logical_or, self.shown, self._gpu_of_view, len(self.keys), False)
+
+    def name(self, at: int) -> str:
+        """The table's name for a series' metric."""
+        return self._names[self._name_of[at]] or ""
+
+    def series_of(self, names: Container[str]) -> list[int]:
+        chosen = np.array([name in names for name in self._names], np.bool_)
+        return np.flatnonzero(chosen[self._name_of]).tolist()
+
+    def lines(self, which: Indexes | list[int]) -> Floats:
+        """A copy of these series' own steps, with NaN where they do not count."""
+        return self._lines[self._rows[which]]
+
+    def value(self, at: int, step: int) -> float:
+        return float(self._lines[self._rows[at], step])
 
     def _seat(self, node: str, numbers: list[int]) -> None:
         # A group's time carries the view's number through `by_gpu`.
@@ -130,7 +170,7 @@ class GpuColumns:
         sums: dict[str, list[int]] = {}
 
         def offer(name: str, values: Floats) -> None:
-            values = np.where(values == UNKNOWN, np.nan, values)
+            values[values == UNKNOWN] = np.nan
             signals[name] = (
                 np.where(signals[name] == signals[name], signals[name], values) if name in signals else values
             )
@@ -153,40 +193,37 @@ class GpuColumns:
 
     def _readings(self, wanted: Set[str]) -> dict[int, Floats]:
         """For each of the table's rows that has series, a line for each GPU."""
-        kinds: dict[tuple[str, bool, str | None], list[int]] = {}
-        for at, (name, number) in enumerate(zip(self.names, self.view_of.tolist(), strict=True)):
-            place = self.views[number].place
-            kinds.setdefault((name, place.amd, place.clock), []).append(at)
-        found: dict[int, list[tuple[list[int], Floats]]] = {}
-        for (name, amd, clock), which in kinds.items():
-            raw = self._true_util(which) if name == UTIL_RATIO else self.lines[which]
-            for position, row, low, high in self._table.readers(name, amd):
-                if row.signal in wanted and row.clock in (None, clock):
+        sorts, _ = numbered((view.place.amd, view.place.clock) for view in self.views)
+        kinds, kind_of = renumbered(self._name_of << 32 | sorts[self.view_of])
+        found: dict[int, list[tuple[Indexes, Floats]]] = {}
+        for kind in range(len(kinds)):
+            which = np.flatnonzero(kind_of == kind)
+            name, place = self.name(which[0]), self.views[self.view_of[which[0]]].place
+            raw = self._true_util(which) if name == UTIL_RATIO else self.lines(which)
+            for position, row, low, high in self._table.readers(name, place.amd):
+                if row.signal in wanted and row.clock in (None, place.clock):
                     values = plausible(raw, converted(raw, row.convert), low, high)
                     found.setdefault(position, []).append((which, values))
-        return {
-            position: self._joined(
-                self._table.rows[position].split,
-                [at for which, _ in pieces for at in which],
-                np.concatenate([values for _, values in pieces]),
-            )
-            for position, pieces in found.items()
-        }
+        readings = {}
+        for position, pieces in found.items():
+            which, values = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
+            readings[position] = self._joined(self._table.rows[position].split, which, values)
+        return readings
 
-    def _true_util(self, which: list[int]) -> Floats:
+    def _true_util(self, which: Indexes) -> Floats:
         """Some releases give a percentage under the ratio's name. One GPU above 1 shows that for the whole host."""
-        raw = self.lines[which]
+        raw = self.lines(which)
         hosts, count = numbered(self.views[number].node for number in self.view_of[which])
         return np.where(fold(np.logical_or, (raw >= 2) & (raw <= 100), hosts, count, False)[hosts], raw / 100, raw)
 
-    def _joined(self, split: Split, which: list[int], values: Floats) -> Floats:
+    def _joined(self, split: Split, which: Indexes, values: Floats) -> Floats:
         """One reading for each GPU, from those of its jobs and slices."""
         gpus, count = self.gpu_of[which], len(self.keys)
-        parts = [self.views[number].place.part for number in self.view_of[which].tolist()]
-        if split is Split.HIGHEST or not any(parts):
+        sliced = self._is_slice[self.view_of[which]]
+        if split is Split.HIGHEST or not sliced.any():
             joined = fold(np.fmax, values, gpus, count, np.nan)
         else:
-            sliced = np.array([bool(part) for part in parts])
+            parts = [self.views[number].place.part for number in self.view_of[which].tolist()]
             whole = fold(np.fmax, values[~sliced], gpus[~sliced], count, np.nan)
             groups, size = numbered((gpu, part) for gpu, part in zip(gpus.tolist(), parts, strict=True) if part)
             owners = np.zeros(size, np.int64)
@@ -198,7 +235,7 @@ class GpuColumns:
                 joined = np.where((slices == slices) & ~(whole > UNKNOWN), slices, whole)
             else:
                 joined = np.where((slices == slices) & (whole != whole), UNKNOWN, whole)
-        if split is Split.NEVER and any(cut := [bool(view.place.part) for view in self.views]):
+        if split is Split.NEVER and (cut := self._is_slice).any():
             is_cut = fold(np.logical_or, self.shown[cut], self._gpu_of_view[cut], count, False)
             joined[is_cut & (joined == joined)] = UNKNOWN
         return joined

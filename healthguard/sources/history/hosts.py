@@ -32,7 +32,7 @@ class _Line(NamedTuple):
 class HostColumns:
     def __init__(self, series: Sequence[tuple[str, Series]], grid: Grid, node_labels: tuple[str, ...] | None) -> None:
         targets: dict[tuple[str, str], list[tuple[str, node_exporter.PortPlace, Floats]]] = {}
-        for name, (labels, line, _) in series:
+        for name, (labels, line) in series:
             place = node_exporter.port_place(labels, node_labels)
             targets.setdefault((labels.get("job", ""), labels.get("instance", "")), []).append((name, place, line))
         self._lines: list[_Line] = []

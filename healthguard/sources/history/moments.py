@@ -38,6 +38,8 @@ class Moments:
         self._gpus, self._ports = Roster(Scope.GPU, SOURCE), Roster(Scope.PORT, node_exporter.SOURCE)
         self._latest: dict[tuple[str, str | None], Report] = {}
         """By node and source, without what changes by itself: time, boot and Xid gauge."""
+        self._made_from: dict[str, object] = {}
+        """What each node's latest report of its GPUs was made from. At most seams, that is still the same."""
         self._heard: dict[tuple[str, Scope], float] = {}
         self._codes: dict[Key, int] = {}
         self._booted: dict[str, float] = {}
@@ -61,11 +63,10 @@ class Moments:
         for change in self.xids.changes(gpus):
             changes[-((grid.first - change.time) // grid.step)].append(change)
         counters: dict[str, list[int]] = defaultdict(list)
-        for at, name in enumerate(gpus.names):
-            if name in XID_COUNTS:
-                counters[gpus.views[gpus.view_of[at]].node].append(at)
-        self.knows_xids = self.knows_xids or bool(counters) or any(series.samples for series in gpus.series)
-        counts = {node: gpus.lines[which] for node, which in counters.items()}
+        for at in gpus.series_of(XID_COUNTS):
+            counters[gpus.views[gpus.view_of[at]].node].append(at)
+        self.knows_xids = self.knows_xids or bool(counters or gpus.samples)
+        counts = {node: gpus.lines(which) for node, which in counters.items()}
         gpus_due = self._due(Scope.GPU, grid, gpus.nodes, gpus.shown, counts)
         ports_due = self._due(Scope.PORT, grid, ports.nodes, ports.shown, {})
 
@@ -94,16 +95,13 @@ class Moments:
             yield from answers.reports(step, now, self._gpus.listed, self._holders)
 
     def _columns(self, chunk: Chunk) -> tuple[GpuColumns, hosts.HostColumns]:
-        of_gpus, of_hosts = [], []
-        for series in chunk.series:
-            written = series.labels.pop("__name__", "")
-            if written in hosts.METRICS:
-                of_hosts.append((written, series))
-            elif name := self._table.wanted(written):
-                of_gpus.append((name, series))
-        views = self.views.read(series.labels for _, series in of_gpus)
-        placed = [(name, view, series) for (name, series), view in zip(of_gpus, views, strict=True) if view]
-        return GpuColumns(placed, chunk.grid, self._table), hosts.HostColumns(of_hosts, chunk.grid, self._node_labels)
+        batch, grid = chunk.batch, chunk.grid
+        names = [None if name in hosts.METRICS else self._table.wanted(name) for name in batch.names]
+        of_hosts = np.array([name in hosts.METRICS for name in batch.names], np.bool_)[batch.name_of]
+        return (
+            GpuColumns(batch, names, self.views, grid, self._table),
+            hosts.HostColumns(list(map(batch.named, np.flatnonzero(of_hosts).tolist())), grid, self._node_labels),
+        )
 
     def _due(
         self, scope: Scope, grid: Grid, nodes: dict[str, list[int]], shown: Bools, counts: dict[str, Floats]
@@ -123,15 +121,19 @@ class Moments:
     def _gpu_report(self, gpus: GpuColumns, node: str, step: int, counters: list[int], own_pods: set[str]) -> Report:
         shown = {at: Group(gpus.views[at].place, 0, {}) for at in gpus.nodes[node] if gpus.shown[at, step]}
         for at in counters:
-            if not np.isnan(count := float(gpus.lines[at, step])):
-                shown[int(gpus.view_of[at])].values[gpus.names[at]] = count
+            if not np.isnan(count := gpus.value(at, step)):
+                shown[int(gpus.view_of[at])].values[gpus.name(at)] = count
         before = self._latest.get((node, SOURCE))
         # Counts that were there and are gone have fallen to nothing.
         counted = before and not counters and any(gpu.xid_counts is not None for gpu in before.gpus or ())
         declared = (
-            XID_COUNTS if counted else [name for name in XID_COUNTS if any(gpus.names[a] == name for a in counters)]
+            XID_COUNTS if counted else [name for name in XID_COUNTS if any(gpus.name(a) == name for a in counters)]
         )
-        report = host_report(node, list(shown.values()), self._table, SOURCE, declared, own_pods)
+        inputs = list(shown.values()), declared, own_pods
+        if before and not declared and inputs == self._made_from.get(node):
+            return before
+        self._made_from[node] = inputs
+        report = host_report(node, inputs[0], self._table, SOURCE, declared, own_pods)
         for gpu in report.gpus or ():
             if gpu.xid_counts is not None:
                 time = gpus.grid.first + step * gpus.grid.step

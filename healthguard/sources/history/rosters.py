@@ -48,7 +48,8 @@ class Roster:
         self._places, self._take = places, None
         lines, steps = next(iter(signals.values())).shape if signals else (0, 0)
         # The last column is for subjects that this chunk lacks.
-        self._values = np.full((steps, len(names), lines + 1), np.nan)
+        self._values = np.empty((steps, len(names), lines + 1))
+        self._values[:, :, lines] = np.nan
         for at, name in enumerate(names):
             self._values[:, at, :lines] = signals[name].T
 

@@ -5,21 +5,13 @@ from dataclasses import dataclass
 
 from healthguard.formats import port_counters
 from healthguard.formats.exporter_metrics import LAST_XID, XID_COUNTS, Table
-from healthguard.model.signals import Scope
+from healthguard.model.signals import DERIVED_FROM, Scope
 from healthguard.sources.prometheus import PrometheusSettings
 from healthguard.sources.queries import QuerySettings
 
 BOOT_TIME = "node_boot_time_seconds"
 ROLL_CALL = "temperature"
 """Every exporter has it for every GPU. It shows who is there, and with which jobs, whatever the policy reads."""
-
-_DERIVED_FROM = {
-    (Scope.GPU, "pcie_narrow"): ("pcie_width", "pcie_width_max", "util", "processes", "lost"),
-    (Scope.GPU, "nvlinks_down"): ("nvlinks_up", "lost"),
-    (Scope.PORT, "down"): ("up",),
-    (Scope.PORT, "missing"): ("up",),
-    (Scope.PORT, "slow"): ("up", "speed"),
-}
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Wants:
 
 def wants_of(settings: PrometheusSettings, wanted: Mapping[Scope, Set[str]], table: Table) -> Wants:
     signals = {
-        scope: {behind for name in wanted.get(scope, ()) for behind in _DERIVED_FROM.get((scope, name), (name,))}
+        scope: {behind for name in wanted.get(scope, ()) for behind in DERIVED_FROM.get((scope, name), (name,))}
         for scope in Scope
     }
     queries = [query for query in settings.queries if query.signal in signals[query.bound.scope]]

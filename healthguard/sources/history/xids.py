@@ -45,17 +45,15 @@ class Xids:
         if self._began is None and columns.listed.any():
             self._began = grid.first + int(columns.listed.any(axis=0).argmax()) * grid.step
         gauges: dict[int, list[int]] = {}
-        for at, series in enumerate(columns.series):
-            if series.samples:
-                gauges.setdefault(int(columns.gpu_of[at]), []).append(at)
-        for gpu, key in enumerate(columns.keys):
-            if not columns.listed[gpu].any():
-                continue
-            first_seen = grid.first + int(columns.listed[gpu].argmax()) * grid.step
+        for at in columns.samples:
+            gauges.setdefault(int(columns.gpu_of[at]), []).append(at)
+        first_steps = columns.listed.argmax(axis=1).tolist()
+        for gpu in np.flatnonzero(columns.listed.any(axis=1)).tolist():
+            key, first_seen = columns.keys[gpu], grid.first + first_steps[gpu] * grid.step
             is_new = key not in self._gauges
             gauge = self._gauges.setdefault(key, _Gauge())
             which = gauges.get(gpu, [])
-            if not gauge.code and not any((samples := columns.series[at].samples) and samples[1].any() for at in which):
+            if not gauge.code and not any(np.count_nonzero(columns.samples[at][1]) for at in which):
                 continue
             times, codes = self._samples(columns, gpu, which)
             if is_new and self._is_early(first_seen) and (before := codes[(times <= first_seen) & (codes >= 0)]).size:
@@ -75,8 +73,7 @@ class Xids:
         absent = np.zeros(grid.width, np.bool_)
         absent[grid.own] = columns.listed[gpu]
         for at in which:
-            samples = columns.series[at].samples
-            assert samples
+            samples = columns.samples[at]
             steps, codes = grid.columns(samples[0]), converted(samples[1], self._convert)
             kept = columns.followed[at, steps] & (codes >= 0) & (steps < grid.width - 1)
             absent[steps[kept]] = False
