@@ -40,8 +40,13 @@ class Period(NamedTuple):
     """The earliest time in the history before `start`."""
 
 
+def silence_rules(policy: Policy) -> set[str]:
+    """Their findings warn of a fault only while they have its node out, or one outage would foretell many."""
+    return {rule.name for rule in policy.rules if {read.signal.name for read in rule.reads} == {"silent"}}
+
+
 def review(findings: Sequence[Finding], log: Iterable[Entry], policy: Policy, period: Period) -> Review:
-    faults, silences = _faults(findings, policy), _silences(log)
+    faults, silences, of_silence = _faults(findings, policy), _silences(log), silence_rules(policy)
     rows = {
         rule.name: RuleReview(rule=rule.name, severity=rule.severity, action=rule.action, dry_run=rule.dry_run)
         for rule in policy.rules
@@ -62,6 +67,8 @@ def review(findings: Sequence[Finding], log: Iterable[Entry], policy: Policy, pe
             row.fatal += 1
             continue
         first, last = finding.opened + SAME_FAULT, finding.opened + period.horizon
+        if name in of_silence:
+            last = min(last, finding.cleared or last) if finding.action.out else -math.inf
         later = [(node, fault) for node in homes for fault in _between(faults.get(node, []), first, last)]
         if not later:
             row.undecided += last > period.end

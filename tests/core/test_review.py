@@ -1,4 +1,5 @@
 import msgspec
+import pytest
 
 from healthguard.core.review import Period, review
 from healthguard.model.findings import Finding
@@ -39,6 +40,18 @@ def test_a_warning_is_followed_by_a_fatal_fault_only_on_its_node_and_within_the_
     longer = reviewed(world, horizon=7 * DAY)[1]["trial"]
     assert (longer.followed, longer.undecided) == (2, 1)
     assert reviewed(world, since=HOUR)[1]["trial"].fired == 0
+
+
+@pytest.mark.parametrize(("action", "warned"), [("none", 0), ("cordon", 1)])
+def test_silence_warns_of_a_fault_only_while_it_has_the_node_out(action, warned):
+    rule = f"  - {{name: mute, scope: node, when: silent, severity: ticket, action: {action}}}\n"
+    world = World(policy=RULES + rule, max_out="6")
+    world.measure("gpu1", temperature=50)
+    world.wait(HOUR, step=120)
+    world.xid(FATAL, "gpu2")
+    answer, rows = reviewed(world)
+    assert rows["mute"].fired
+    assert (answer.fatal_faults, answer.warned_of, rows["mute"].followed) == (1, warned, warned)
 
 
 def test_overrides_rests_and_silences_are_counted_but_not_a_return_after_a_repair():

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from healthguard.core.review import silence_rules
 from healthguard.engine.engine import Engine
 from healthguard.engine.subjects import GpuSlot, Node
 from healthguard.model.catalogue import XidClass, code_of, describe
@@ -40,7 +41,7 @@ class Foresight:
         self._faults: dict[Node, _Fault] = {}
         self._repaired: dict[Node, float] = {}
         self._past: defaultdict[Node, deque[Finding]] = defaultdict(lambda: deque(maxlen=MAX_REMEMBERED))
-        self._of_silence = {r.name for r in engine.policy.rules if {p.signal.name for p in r.reads} == {"silent"}}
+        self._of_silence = silence_rules(engine.policy)
         engine.watch_faults(self._see)
 
     def take(self, findings: Iterable[Finding]) -> None:
