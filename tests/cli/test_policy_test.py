@@ -178,6 +178,13 @@ def test_uncovered_rules_are_listed_and_can_fail_the_run(run):
     assert ElementTree.parse("out.xml").getroot().get("errors") == "1"
 
 
+def test_a_test_that_is_left_out_covers_nothing(run):
+    lines = HOT, "expect: [{at: 2m, findings: [{rule: hot}]}]\n  - {name: two, expect: [{at: 0, quiet: hot}]}"
+    for name, is_uncovered in (("one", False), ("two", True)):
+        result = run(*lines, options=["--run", name, "--require-coverage", "--json"])
+        assert ("hot" in result.json["uncovered"]) == is_uncovered
+
+
 def test_junit_counts_failures_and_mistakes_and_keeps_text_as_text(run):
     more = '\n  - {name: "<b>&\\x01\\uffff", expect: [{at: 0, quiet: hot}]}\n  - {name: c, expect: [{at: 0, quiet: x}]}'
     assert run(HOT, "expect: [{at: 0, quiet: hot}]" + more, options=["--junit", "out/junit.xml"]).code == 1

@@ -82,12 +82,13 @@ class _Run:
                 self.errors.append(Problem(str(suite.path), suite.line(("tests", number)), cause))
             seen.add(case.name)
             self.names.append(case.name)
+            if self._patterns and not any(_picks(pattern, case.name) for pattern in self._patterns):
+                continue
             for name in entries.keys() & {one.rule for expected in case.expect for one in expected.findings or ()}:
                 entries[name].fires += 1
             for name in entries.keys() & {name for expected in case.expect for name in expected.quiet or ()}:
                 entries[name].quiet += 1
-            if not self._patterns or any(_picks(pattern, case.name) for pattern in self._patterns):
-                self._play(suite, number, case, chosen)
+            self._play(suite, number, case, chosen)
 
     def _choose(self, suite: Suite) -> Chosen:
         config = self._config
