@@ -86,7 +86,7 @@ def _ask(controller: str, token_file: Path | None, path: str, posted: bytes | No
 
 
 def _lines(record: "Drill") -> Iterator[str]:
-    from healthguard.cli.printing import utc
+    from healthguard.model.text import utc
 
     on = f", as {record.node}" if record.node else ""
     yield wrap(f"Drill {record.id} of {record.cluster} by {record.who}{on}, {utc(record.started)} UTC", "", 0)
@@ -107,7 +107,7 @@ def _lines(record: "Drill") -> Iterator[str]:
 
 
 def _trial(trial: "Trial") -> str:
-    from healthguard.cli.printing import utc
+    from healthguard.model.text import utc
 
     if trial.outcome == "outside_hours":
         text = "outside its hours" + (f", until {utc(trial.opens)[:-3]} UTC" if trial.opens else "")

@@ -53,7 +53,7 @@ def _clean(line: str) -> str:
 
 
 def _at(time: float | None) -> str:
-    from healthguard.cli.printing import utc
+    from healthguard.model.text import utc
 
     return utc(time)
 

@@ -160,7 +160,7 @@ def _idle(rules: list["IdleRule"], everything: bool) -> Iterator[str]:
 
 
 def _timeline(found: "Explanation", everything: bool) -> Iterator[str]:
-    from healthguard.cli.printing import utc
+    from healthguard.model.text import utc
 
     shown = found.timeline if everything else found.timeline[-MAX_MOMENTS:]
     if found.history_error:

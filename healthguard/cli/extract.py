@@ -28,11 +28,10 @@ def extract(
 ) -> None:
     """Turn a stretch of a recording into a policy test."""
     from healthguard.cli.inputs import chosen_policy
-    from healthguard.cli.printing import utc
     from healthguard.cli.recordings import read_recording
     from healthguard.core.core import Options
     from healthguard.model.hosts import HostSet
-    from healthguard.model.text import plural
+    from healthguard.model.text import plural, utc
     from healthguard.workbench.extract import extract as make
     from healthguard.workbench.stretch import Stretch
 

@@ -62,7 +62,7 @@ def _mismatches(node: "NodeEntry") -> list[str]:
 def _parts(node: "NodeEntry") -> Iterator[dict[str, object]]:
     from msgspec.structs import asdict
 
-    from healthguard.cli.printing import utc
+    from healthguard.model.text import utc
 
     for kind, parts in (("gpu", node.gpus), ("port", node.ports)):
         for part in parts:

@@ -128,10 +128,9 @@ def _send(verb: str, controller: str, token_file: Path | None, as_json: bool, **
     import msgspec
 
     from healthguard.cli.client import ask
-    from healthguard.cli.printing import utc
     from healthguard.model.hosts import fold
     from healthguard.model.operating import Answer, Request
-    from healthguard.model.text import one_line
+    from healthguard.model.text import one_line, utc
 
     try:
         request = msgspec.json.encode(Request(user=_user(), **fields))

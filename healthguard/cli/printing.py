@@ -4,7 +4,6 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import typer
@@ -14,7 +13,7 @@ from healthguard.model.findings import Action, Finding, Severity, State
 from healthguard.model.hosts import fold
 from healthguard.model.journeys import Step
 from healthguard.model.status import ControllerStatus, FleetStatus, NodeStatus, NotifierStatus
-from healthguard.model.text import one_line, plural
+from healthguard.model.text import one_line, plural, utc
 
 if TYPE_CHECKING:
     from healthguard.workbench.demo import Line
@@ -163,10 +162,6 @@ def print_status(status: FleetStatus, everything: bool) -> None:
     lines = [f"{title}: {one_line(fold(names), 1000)}" for title, names in groups.items() if names]
     if lines:
         print("", *lines, sep="\n")
-
-
-def utc(time: float | None) -> str:
-    return "" if time is None else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def print_demo_line(line: "Line") -> None:

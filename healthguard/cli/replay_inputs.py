@@ -20,11 +20,11 @@ from healthguard.model.errors import UserError
 from healthguard.model.frames import Moment
 from healthguard.model.recording import Entry
 from healthguard.model.routes import Hours
+from healthguard.model.text import utc
 from healthguard.planner.limits import Quota
 from healthguard.policy.rules import Policy
 from healthguard.workbench.replay import in_order
 from healthguard.workbench.replay.coverage import wanted_signals
-from healthguard.workbench.replay.tables import utc
 
 if TYPE_CHECKING:
     from healthguard.config.settings import Config

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from healthguard.cli.printing import print_table
 from healthguard.model.errors import UserError
-from healthguard.model.text import one_line
+from healthguard.model.text import one_line, utc
 from healthguard.workbench.replay import Result, tables
 from healthguard.workbench.replay.changes import FINDING_HEADINGS, finding_row
 from healthguard.workbench.replay.comparison import Against
@@ -45,7 +45,7 @@ def print_replay(result: Result) -> None:
     _print_rows(tables.RULE_HEADINGS, list(map(tables.rule_row, tables.fired(result))), None)
     _print_rows(tables.XID_HEADINGS, list(map(tables.xid_row, result.fatal_xids)))
     _print_rows(FINDING_HEADINGS, list(map(finding_row, result.findings)))
-    spells = [(spell.node, tables.utc(spell.start), tables.utc(spell.to) or "still out") for spell in result.out]
+    spells = [(spell.node, utc(spell.start), utc(spell.to) or "still out") for spell in result.out]
     _print_rows(("node", "out", "back"), spells)
     print()
     if quiet := tables.quiet(result):

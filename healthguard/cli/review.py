@@ -50,7 +50,8 @@ def _row(one: "RuleReview") -> list[object]:
 
 
 def print_review(answer: "Review") -> None:
-    from healthguard.cli.printing import print_table, utc
+    from healthguard.cli.printing import print_table
+    from healthguard.model.text import utc
 
     kept = format_duration(answer.keep_history_seconds)
     reach = "holds no finding" if answer.history_from is None else f"reaches back to {utc(answer.history_from)}"

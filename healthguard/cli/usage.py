@@ -54,7 +54,7 @@ def print_csv(answer: "Usage") -> None:
 
     from msgspec.structs import astuple
 
-    from healthguard.cli.printing import utc
+    from healthguard.model.text import utc
     from healthguard.model.usage import TeamUsage
 
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
@@ -72,7 +72,8 @@ def _percent(ratio: float | None) -> str:
 
 
 def print_usage(answer: "Usage") -> None:
-    from healthguard.cli.printing import print_table, utc
+    from healthguard.cli.printing import print_table
+    from healthguard.model.text import utc
 
     covered = answer.covered_seconds
     share = _percent(min(1.0, covered / (answer.end - answer.start)))

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from datetime import UTC, datetime
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 
@@ -32,3 +33,7 @@ def csv_cell(value: object) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     text = "" if value is None else one_line(str(value), 4000)
     return f"'{text}" if text.startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else text
+
+
+def utc(time: float | None) -> str:
+    return "" if time is None else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S")

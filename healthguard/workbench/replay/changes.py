@@ -6,10 +6,10 @@ from typing import NamedTuple
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Finding, weight
 from healthguard.model.hosts import fold
-from healthguard.model.text import plural
+from healthguard.model.text import plural, utc
 from healthguard.workbench.replay.comparison import Against, Pair, RuleChange, XidChange
 from healthguard.workbench.replay.result import FatalXid, Result, RuleScore
-from healthguard.workbench.replay.tables import Row, does, foreseen, forestalled, utc
+from healthguard.workbench.replay.tables import Row, does, foreseen, forestalled
 
 _FIGURES: dict[str, Callable[[RuleScore], float]] = {
     "findings": lambda score: score.findings,

@@ -1,11 +1,10 @@
 """A result as sentences and rows, shared by the terminal, the Markdown and the page. Nothing here is escaped."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action, Finding
-from healthguard.model.text import plural
+from healthguard.model.text import plural, utc
 from healthguard.workbench.replay.result import FatalXid, Result, RuleScore
 
 RULE_HEADINGS = (
@@ -23,10 +22,6 @@ RULE_HEADINGS = (
 )
 XID_HEADINGS = ("time", "node", "fatal Xid", "warned", "out", "by")
 Row = tuple[str, ...]
-
-
-def utc(time: float | None) -> str:
-    return "" if time is None else datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def hours(count: float) -> str:
