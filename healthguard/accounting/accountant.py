@@ -157,6 +157,8 @@ class Accountant:
         )
 
     def _count_idle(self, what: Sum, since: Mapping[int, float], spared: Bools, now: float) -> None:
+        if not since:
+            return
         rows, until = np.fromiter(since, np.intp, len(since)), self._wasted_until.data
         starts = np.maximum(np.fromiter(since.values(), np.float64, len(since)), until[rows])
         rows, starts = rows[~spared[rows]], starts[~spared[rows]]

@@ -14,7 +14,9 @@ class Layout:
     def __init__(self, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> None:
         """`keys` has each GPU's group, negative for none. With `whole`, values are given for all GPUs of the table."""
         self.keys = keys
-        self.wanted, self.places = np.unique(asked, return_inverse=True)
+        ordered = np.sort(asked)
+        self.wanted = np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
+        self.places = self.wanted.searchsorted(asked)
         """The groups that were asked about, and where each entry of `asked` is among them."""
         count = len(self.wanted)
         groups = self.wanted.searchsorted(keys)
@@ -42,7 +44,7 @@ class Layout:
         """Groups of about one size, and a line of members for each, padded with -1. Short lines sort quickly."""
         order, starts = np.argsort(self._groups, kind="stable"), np.cumsum(self.sizes) - self.sizes
         classes, blocks = np.frexp(self.sizes)[1], []
-        for one in np.unique(classes[self.sizes > 0]):
+        for one in set(classes[self.sizes > 0].tolist()):
             groups = np.flatnonzero(classes == one)
             seats = np.arange(self.sizes[groups].max())
             members = order.take(starts[groups, None] + seats, mode="clip")

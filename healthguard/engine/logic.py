@@ -11,7 +11,17 @@ import numpy as np
 
 from healthguard.engine.table import Bools, Floats
 from healthguard.engine.windows import Reading
-from healthguard.policy.expressions import Arithmetic, Comparison, Condition, Not, Number, Quantifier, Term, Value
+from healthguard.policy.expressions import (
+    Arithmetic,
+    Comparison,
+    Condition,
+    Not,
+    Number,
+    Quantifier,
+    Term,
+    Value,
+    terms,
+)
 
 Reader = Callable[[Term], Reading]
 _Range = tuple[Floats, Floats]
@@ -48,7 +58,18 @@ def holds(condition: Condition) -> Callable[[Reader], Bools]:
     if condition.operator in ("<", "<="):
         more, less = less, more
     exceeds = np.greater if condition.operator in ("<", ">") else np.greater_equal
+    # Most comparisons are with a constant, which numpy takes more quickly as one number than as a row of one.
+    if not any(terms(less)):
+        limit = span(less, _unread)[1].reshape(())
+        return lambda read: exceeds(span(more, read)[0], limit)
+    if not any(terms(more)):
+        limit = span(more, _unread)[0].reshape(())
+        return lambda read: exceeds(limit, span(less, read)[1])
     return lambda read: exceeds(span(more, read)[0], span(less, read)[1])
+
+
+def _unread(term: Term) -> Reading:
+    raise AssertionError(f"{term} is no constant")
 
 
 def _compare(operator: str, left: _Range, right: _Range) -> Verdict:
@@ -64,6 +85,8 @@ def _compare(operator: str, left: _Range, right: _Range) -> Verdict:
 
 def estimate(value: Value, read: Reader) -> Floats:
     """The value over the data that there is, for showing."""
+    if not isinstance(value, (Number, Arithmetic)):
+        return read(value).seen
     return span(value, lambda term: Reading.exactly(read(term).seen))[0]
 
 

@@ -48,7 +48,7 @@ class Groups:
     def _of_job(self, term: OfJob, rows: Rows, opener: Open) -> Reading:
         jobs = self.job_row.data[rows]
         reading = opener(Scope.JOB, np.maximum(jobs, 0))(term.value)
-        return reading.map(lambda part: np.where(jobs >= 0, part, np.nan))
+        return reading.only(jobs >= 0)
 
     def _keys(self, by: str) -> NDArray[np.int64]:
         """Negative for a row that is in no group."""
@@ -76,7 +76,8 @@ class Groups:
         (low, high), seen = span(term.value, read), estimate(term.value, read)
         settled = self._gpus.grace.data[layout.members] <= now
         known = (low <= high) & (np.isfinite(low) | np.isfinite(high)) & settled
-        parts = (np.where(known, low, np.nan), np.where(known, high, np.nan), np.where(settled, seen, np.nan))
+        low, high, _ = Reading(low, high, low).only(known)
+        parts = low, high, seen if all_of(settled) else np.where(settled, seen, np.nan)
         return Reading(*layout.medians(parts, MIN_PEERS)).map(lambda part: part[layout.places])
 
     def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
@@ -92,7 +93,7 @@ class Groups:
         usable = size > 0
         if any_of(in_grace := self._gpus.grace.data[layout.members] > now):
             usable &= layout.total(in_grace) == 0
-        return reading.map(lambda part: np.where(usable, part, np.nan)[layout.places])
+        return reading.only(usable).map(lambda part: part[layout.places])
 
 
 def _equal(one: NDArray[np.int64], other: NDArray[np.int64]) -> bool:
@@ -115,5 +116,6 @@ def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.i
         totals = Reading(low, high, seen).map(layout.total)
         seen = totals.seen / count if term.function == "mean" else np.where(count == size, totals.seen, np.nan)
         # Rounded, so that the mean of many 0.8s is not above 0.8.
-        low, high = ((part / share).round(_DIGITS) for part in (totals.low, totals.high))
-    return Reading(np.where(whole, low, np.nan), np.where(whole, high, np.nan), seen)
+        low, high, _ = Reading(totals.low, totals.high, totals.low).map(lambda part: (part / share).round(_DIGITS))
+    low, high, _ = Reading(low, high, low).only(whole)
+    return Reading(low, high, seen)

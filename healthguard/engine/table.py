@@ -108,7 +108,8 @@ class Series:
         if not self.stamp.used:
             return np.full(count_of(rows), np.nan)
         values: Floats = self.value.data[rows].copy()
-        values[self.stamp.data[rows] <= now - self._stale_after] = np.nan
+        if any_of(stale := self.stamp.data[rows] <= now - self._stale_after):
+            values[stale] = np.nan
         return values
 
     def write(self, rows: Rows, values: Floats, stamps: Floats, sources: NDArray[np.int16]) -> None:

@@ -43,6 +43,10 @@ class Reading(NamedTuple):
         high = low if self.high is self.low else change(self.high)
         return Reading(low, high, low if self.seen is self.low else change(self.seen))
 
+    def only(self, known: Bools) -> "Reading":
+        """Unknown in the other rows."""
+        return self if all_of(known) else self.map(lambda part: np.where(known, part, np.nan))
+
 
 class History(ABC):
     """The past that one window function needs."""
@@ -173,7 +177,7 @@ class _Average(_Sampled):
         self._sum = self._own(Ring(table, self._depth, np.add))
 
     def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
-        self._sum.add(rows, np.where(known, values, 0.0))
+        self._sum.add(rows, _or_zero(values, known))
 
     def _read(self, rows: Rows, now: float) -> Reading:
         total, count = self._sum.read(rows), self._count.read(rows)
@@ -224,7 +228,7 @@ class _Slope(_Sampled):
         self._summed.reset(self._table.everything)
 
     def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
-        self._sum.add(rows, np.where(known, values, 0.0))
+        self._sum.add(rows, _or_zero(values, known))
         if offset := step % self._width:
             self._offsets.add(rows, known * self._offsets.current.data.dtype.type(offset))
 
@@ -257,6 +261,10 @@ class _Slope(_Sampled):
         weight *= later
         slope = (covariance + weight * higher) / (spread + weight * later) / self._interval
         return self._or_bounds(total, slope.round(_DIGITS), np.nan, np.nan)
+
+
+def _or_zero(values: Floats, known: Bools) -> Floats:
+    return values if all_of(known) else np.where(known, values, 0.0)
 
 
 def _once(lines: Floats) -> Floats:
