@@ -36,20 +36,22 @@ def paired(a: Indexes, b: Indexes) -> tuple[Indexes, int]:
     return numbers, len(distinct)
 
 
-def fold(join: Callable[[A, A], A], lines: A, groups: Indexes, count: int, empty: float) -> A:
-    """One line for each of `count` groups. It is many times quicker than `ufunc.at`."""
+def fold(
+    join: Callable[[A, A], A], lines: A, groups: Indexes, count: int, empty: float, rows: Indexes | None = None
+) -> A:
+    """One line for each of `count` groups, from all the lines or only `rows`. Many times quicker than `ufunc.at`."""
     order = np.argsort(groups, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
-    firsts = order[ranks == 0]
+    groups, rows = groups[order], order if rows is None else rows[order]
+    ranks = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    firsts = rows[ranks == 0]
     if len(firsts) == count:
         result: A = lines[firsts]
     else:
         result = np.full((count, lines.shape[1]), empty, lines.dtype)
-        result[groups[firsts]] = lines[firsts]
+        result[groups[ranks == 0]] = lines[firsts]
     for rank in range(1, ranks.max(initial=0) + 1):
-        chosen = order[ranks == rank]
-        into = groups[chosen]
-        result[into] = join(result[into], lines[chosen])
+        into = groups[ranks == rank]
+        result[into] = join(result[into], lines[rows[ranks == rank]])
     return result
 
 

@@ -3,6 +3,7 @@
 This is what `Scrapes` and `host_report` do for one scrape, done for all steps at once and from the same table.
 """
 
+from collections import deque
 from collections.abc import Container, Iterable, Set
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ from healthguard.sources.history.arrays import (
 from healthguard.sources.history.chunks import Batch, Grid
 from healthguard.sources.prometheus_scrapes import node_of
 
+REMEMBERED = 4
+"""A free GPU's labels come back after each job."""
 Key = tuple[str, str | int | None]
 """A node's name, and what tells a GPU or a port from its others."""
 
@@ -47,21 +50,22 @@ class View(NamedTuple):
 
 
 class Views:
-    """Reads each set of labels once, and forgets those that a whole chunk lacks."""
+    """Reads each set of labels once, and forgets those that `REMEMBERED` chunks in a row lack."""
 
     def __init__(self, node_labels: tuple[str, ...] | None) -> None:
         self._node_labels = node_labels
-        self._known: dict[bytes, View | None] = {}
+        self._known: deque[dict[bytes, View | None]] = deque(maxlen=REMEMBERED)
         self.unnamed = False
         """Whether a series has shown a GPU but no node."""
 
     def read(self, labels: Iterable[dict[str, str]]) -> list[View | None]:
-        before, self._known, found = self._known, {}, []
+        known: dict[bytes, View | None] = {}
+        found = []
         for one in labels:
-            key = encode(one)
-            if key not in self._known:
-                self._known[key] = before[key] if key in before else self._view(one)
-            found.append(self._known[key])
+            if (key := encode(one)) not in known:
+                known[key] = next((before[key] for before in self._known if key in before), None) or self._view(one)
+            found.append(known[key])
+        self._known.appendleft(known)
         return found
 
     def _view(self, labels: dict[str, str]) -> View | None:
@@ -170,7 +174,8 @@ class GpuColumns:
         sums: dict[str, list[int]] = {}
 
         def offer(name: str, values: Floats) -> None:
-            values[values == UNKNOWN] = np.nan
+            if (unknown := values == UNKNOWN).any():
+                values = np.where(unknown, np.nan, values)
             signals[name] = (
                 np.where(signals[name] == signals[name], signals[name], values) if name in signals else values
             )
@@ -196,19 +201,39 @@ class GpuColumns:
         sorts, _ = numbered((view.place.amd, view.place.clock) for view in self.views)
         kinds, kind_of = renumbered(self._name_of << 32 | sorts[self.view_of])
         found: dict[int, list[tuple[Indexes, Floats]]] = {}
+        readings: dict[int, Floats] = {}
+
+        def take(position: int, values: Floats) -> None:
+            readings[position] = np.fmax(readings[position], values) if position in readings else values
+
         for kind in range(len(kinds)):
             which = np.flatnonzero(kind_of == kind)
             name, place = self.name(which[0]), self.views[self.view_of[which[0]]].place
-            raw = self._true_util(which) if name == UTIL_RATIO else self.lines(which)
-            for position, row, low, high in self._table.readers(name, place.amd):
-                if row.signal in wanted and row.clock in (None, place.clock):
-                    values = plausible(raw, converted(raw, row.convert), low, high)
+            readers = self._table.readers(name, place.amd)
+            if not (
+                rows := [one for one in readers if one[1].signal in wanted and one[1].clock in (None, place.clock)]
+            ):
+                continue
+            spliced = None if name == UTIL_RATIO else self._spliced(which)
+            if (raw := spliced) is None:
+                raw = self._true_util(which) if name == UTIL_RATIO else self.lines(which)
+            for position, row, low, high in rows:
+                values = plausible(raw, converted(raw, row.convert), low, high)
+                if spliced is None:
                     found.setdefault(position, []).append((which, values))
-        readings = {}
+                else:
+                    take(position, values)
         for position, pieces in found.items():
-            which, values = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
-            readings[position] = self._joined(self._table.rows[position].split, which, values)
+            which, values = map(np.concatenate, zip(*pieces, strict=True))
+            take(position, self._joined(self._table.rows[position].split, which, values))
         return readings
+
+    def _spliced(self, which: Indexes) -> Floats | None:
+        """A line for each GPU in the usual case, where none is sliced and its series follow one another."""
+        if self._is_slice.any():
+            return None
+        lines = fold(np.fmax, self._lines, self.gpu_of[which], len(self.keys), np.nan, self._rows[which])
+        return lines if np.count_nonzero(lines == lines) == np.count_nonzero(self._current[which]) else None
 
     def _true_util(self, which: Indexes) -> Floats:
         """Some releases give a percentage under the ratio's name. One GPU above 1 shows that for the whole host."""
