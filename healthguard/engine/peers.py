@@ -110,7 +110,7 @@ def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.i
         whole &= np.isfinite(low) | np.isfinite(high)
     else:
         unknown, share = np.isnan(seen), size if term.function == "mean" else 1
-        count = layout.sizes
+        count: Floats = layout.sizes.astype(np.float64)
         if any_of(unknown):
             seen, count = np.where(unknown, 0.0, seen), count - layout.total(unknown)
         totals = Reading(low, high, seen).map(layout.total)
