@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from healthguard.engine.layout import Layout
 from healthguard.engine.logic import Reader, estimate, judge, span
-from healthguard.engine.table import Column, Rows, Table, all_of, any_of, numbers_of
+from healthguard.engine.table import Column, Floats, Rows, Table, all_of, any_of, numbers_of
 from healthguard.engine.windows import Reading
 from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Aggregate, OfJob, Peers, Quantifier
