@@ -20,6 +20,7 @@ from healthguard.config.incidents import ExternalUrl, IncidentsSection
 from healthguard.config.limits import GroupSection, MaxOut
 from healthguard.config.policies import BUILTIN, load_policy
 from healthguard.config.record import RecordSection
+from healthguard.config.security import ServiceAccountsSection, TlsSection
 from healthguard.config.teams import TeamName, TeamSection, UsageSection
 from healthguard.core.core import Options
 from healthguard.documents.fields import Duration, OneOrMany, RelativePath, Section
@@ -162,7 +163,11 @@ class ConfigFile(Section):
     state: Annotated[RelativePath, BeforeValidator(_no_url)] = Path("/var/lib/healthguard")
     listen: Annotated[str, AfterValidator(_listen)] = "127.0.0.1:9470"
     external_url: ExternalUrl | None = None
+    tls: TlsSection | None = None
     secret_file: RelativePath | None = None
+    old_secret_file: RelativePath | None = None
+    revoked_file: RelativePath | None = None
+    service_accounts: ServiceAccountsSection | None = None
     interval: Period = Timing.interval
     boot_grace: Duration = Timing.boot_grace
     resolve_after: Duration = Options.resolve_after
