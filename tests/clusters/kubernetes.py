@@ -38,30 +38,30 @@ GATE = "--feature-gates=DRADeviceTaints=true"
 RULES_API = "--runtime-config=resource.k8s.io/v1alpha3=true"
 
 
-def install():
+def install(prefix=PREFIX, packages=PACKAGES):
     """Installs the programs unless they are there, and returns their folder."""
-    done = PREFIX / "installed.json"
-    PREFIX.mkdir(parents=True, exist_ok=True)
-    with open(PREFIX.with_suffix(".lock"), "w") as lock:
+    done = prefix / "installed.json"
+    prefix.mkdir(parents=True, exist_ok=True)
+    with open(prefix.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not done.exists() or json.loads(done.read_text()) != PACKAGES:
+        if not done.exists() or json.loads(done.read_text()) != packages:
             with ThreadPoolExecutor(1) as thread:  # The caller may have an event loop running.
-                thread.submit(asyncio.run, _download()).result()
-            done.write_text(json.dumps(PACKAGES))
-    return PREFIX / "bin"
+                thread.submit(asyncio.run, _download(prefix, packages)).result()
+            done.write_text(json.dumps(packages))
+    return prefix / "bin"
 
 
-async def _download():
+async def _download(prefix, packages):
     import rattler
 
-    cache = PREFIX.parent / "cache"
+    cache = prefix.parent / "cache"
     records = await rattler.solve(
         ["conda-forge"],
-        PACKAGES,
+        packages,
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    await rattler.install(records, PREFIX, cache_dir=cache / "packages", show_progress=False)
+    await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
 
 
 def write_certificate(certificate_file, key_file, name, group="none"):
