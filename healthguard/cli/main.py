@@ -18,6 +18,7 @@ from healthguard.cli import (
     evidence,
     explain,
     healthcheck,
+    install,
     inventory,
     job,
     operate,
@@ -44,6 +45,8 @@ for operation in operate.COMMANDS:
 app.command()(drill.drill)
 app.command()(doctor.doctor)
 app.command()(doctor.counters)
+for step in (install.init, install.install_node, install.uninstall):
+    app.command()(step)
 app.add_typer(policy.app, name="policy")
 
 

@@ -1,0 +1,120 @@
+"""`healthguard init`, `healthguard install-node` and `healthguard uninstall`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from healthguard.cli.common import ConfigPath, Json, print_json
+from healthguard.model.errors import UserError
+from healthguard.model.text import one_line
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Default: the working folder.")] = Path(),
+    systemd: Annotated[
+        str | None, typer.Option(metavar="USER", help="Also write a systemd unit that runs as this user.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a starter configuration, in observe mode, and its secret."""
+    from healthguard.workbench.install.starter import write_starter
+
+    files = write_starter(folder, systemd)
+    config = shlex.quote(str(files[0]))
+    start = f"healthguard run --config {config}"
+    if systemd:
+        start = f"systemctl enable --now {shlex.quote(str(files[-1].absolute()))}"
+    steps = [f"healthguard doctor --config {config}", start, f"healthguard token --config {config} --operator NAME"]
+    if as_json:
+        print_json({"files": [str(file) for file in files], "next": steps})
+        return
+    print(*(f"Wrote {file}" for file in files), sep="\n")
+    print("\nIt is in observe mode, and changes nothing. Name your scheduler and sources in it, and then:\n")
+    print(*(f"  {step}" for step in steps), sep="\n")
+
+
+def install_node(
+    controller: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="The controller to report to. May be repeated.")
+    ] = None,
+    token_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The node's token. It is copied.")] = None,
+    ca_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The controller's CA. It is copied.")] = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Slurm's name for it. Default: the host's.")] = None,
+    root: Annotated[Path, typer.Option(metavar="DIR", help="Install into this image, and start nothing.")] = Path("/"),
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The node's Python that has healthguard. Default: this one.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Stop the agent, and remove what was installed.")] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Install the agent and the Slurm hooks on this node."""
+    from healthguard.workbench.install.node import Installer, Order
+
+    order = Order(tuple(controller or ()), token_file, ca_file, node, python)
+    if undo and order != Order():
+        raise UserError("--undo takes only --root, --dry-run and --json")
+    if not root.is_dir():
+        raise UserError(f"--root: {root} is not a folder")
+    try:
+        installer = Installer(root, live=root.resolve() == Path("/"), dry_run=dry_run)
+        outcome = installer.undo() if undo else installer.install(order)
+    except OSError as error:
+        hint = "; run this as root" if isinstance(error, PermissionError) else ""
+        raise UserError(f"{error.filename or root}: {(error.strerror or str(error)).lower()}{hint}") from None
+    if as_json:
+        print_json(outcome)
+        return
+    for change in outcome.files:
+        print(f"{change.action:10}{change.path}")
+    for command in outcome.commands:
+        print(f"{'run':10}{shlex.join(command)}")
+    if outcome.slurm_conf:
+        print("\nOnce every node has the hooks, set these in slurm.conf and run `scontrol reconfigure`:\n")
+        print(*(one_line(line, 2000) for line in outcome.slurm_conf), sep="\n")
+    for note in outcome.notes:
+        print(f"\nNote: {note}")
+    if dry_run:
+        print("\nThis was a dry run: nothing has changed.")
+
+
+def uninstall(
+    config: ConfigPath,
+    controller: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="Also make sure that this one has stopped."),
+    ] = None,
+    any_cluster: Annotated[bool, typer.Option("--any-cluster", help="Also marks with another cluster's name.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on although a controller seems to be running.")] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Lift all of healthguard's marks from the schedulers. Sick nodes return to service."""
+    import asyncio
+    import logging
+
+    from healthguard.config.settings import load_config
+    from healthguard.controller.journal import configure_logging
+    from healthguard.workbench.install.uninstall import uninstall as sweep
+
+    configure_logging(as_json, logging.WARNING)
+    outcome = asyncio.run(sweep(load_config(config), controller or (), dry_run, force, any_cluster))
+    if as_json:
+        print_json(outcome)
+    else:
+        lifted = "would lift" if dry_run else "lifted"
+        for verb, entries in ((lifted, outcome.lifted), ("kept", outcome.kept), ("FAILED", outcome.failed)):
+            for one in entries:
+                cause = f" ({one.cause})" if one.cause else ""
+                print(one_line(f"{one.scheduler} {one.node}: {verb} {', '.join(one.marks)}{cause}", 2000))
+        for sign in outcome.running:
+            print(f"A controller seems to be running: {sign}")
+        if not (outcome.lifted or outcome.kept or outcome.failed or outcome.errors):
+            print("No node bears a mark of healthguard's.")
+    left = [f"marks are left on {len(outcome.failed)} of the nodes; run this again"] if outcome.failed else []
+    if problems := outcome.errors + left:
+        raise UserError("\n".join(problems))

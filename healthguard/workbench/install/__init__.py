@@ -1,0 +1,1 @@
+"""Setting healthguard up on a machine, and taking it off a cluster again."""
