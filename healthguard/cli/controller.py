@@ -18,10 +18,12 @@ def run(
 
     from healthguard.config.settings import load_config
     from healthguard.controller.journal import configure_logging
+    from healthguard.controller.last_word import page_if_unusable
     from healthguard.controller.service import serve
 
     configure_logging(as_json)
-    asyncio.run(serve(load_config(config), dry_run))
+    loaded = load_config(config)
+    asyncio.run(page_if_unusable(serve(loaded, dry_run), loaded, dry_run))
 
 
 def token(

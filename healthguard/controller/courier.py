@@ -114,6 +114,16 @@ class Courier:
             return
 
 
+class Runner:
+    """Sends directly, for a controller that has no store at all."""
+
+    def __init__(self, notifiers: Mapping[str, Notifier]) -> None:
+        self._notifiers = notifiers
+
+    async def send_now(self, channel: str, message: Message) -> bool:
+        return await _send_now(channel, self._notifiers[channel], message, asyncio.sleep)
+
+
 class _Notebook:
     """A ticket notifier's memory, in the store."""
 
@@ -183,19 +193,7 @@ class _Lane:
 
     async def send_now(self, message: Message) -> bool:
         self._notebook.direct.add(message.key)
-        retrying = AsyncRetrying(
-            sleep=self._sleep,
-            wait=_direct_wait,
-            stop=stop_after_attempt(DIRECT_TRIES),
-            retry=retry_if_exception_type(Retry),
-            reraise=True,
-        )
-        try:
-            await retrying(self._send, message)
-        except (Retry, Refused) as error:
-            log.error("direct message not delivered", channel=self._channel, key=message.key, cause=error.cause)
-            return False
-        return True
+        return await _send_now(self._channel, self._notifier, message, self._sleep)
 
     def backlog(self) -> Backlog:
         return self._store.backlogs.get(self._channel, Backlog())
@@ -237,7 +235,7 @@ class _Lane:
         if letter is None or (letter.id, letter.revision) in self._receipts:
             return
         try:
-            await self._send(_read(letter))
+            await _send(self._notifier, _read(letter))
         except Refused as error:
             log.error("message refused", channel=self._channel, key=letter.key, status=letter.status, cause=error.cause)
             receipt = Receipt(letter, error.cause)
@@ -255,16 +253,6 @@ class _Lane:
             await self._store.finish(list(self._receipts.values()))
             self._receipts.clear()
 
-    async def _send(self, message: Message) -> None:
-        try:
-            await self._notifier.send(message)
-        except (Retry, Refused):
-            raise
-        except Exception as error:
-            # A bug in a notifier loses no page. The error's own text might hold a secret.
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            raise Retry(f"the notifier failed with {type(error).__name__} in {where.name}") from None
-
     def _report(self, state: RetryCallState) -> None:
         self.trouble = str(_failure(state))
         log.warning("delivery failed", channel=self._channel, cause=self.trouble, pending=self.backlog().pending)
@@ -280,6 +268,33 @@ class _Lane:
             await self._news.wait()
         finally:
             alarm.cancel()
+
+
+async def _send(notifier: Notifier, message: Message) -> None:
+    try:
+        await notifier.send(message)
+    except (Retry, Refused):
+        raise
+    except Exception as error:
+        # A bug in a notifier loses no page. The error's own text might hold a secret.
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise Retry(f"the notifier failed with {type(error).__name__} in {where.name}") from None
+
+
+async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: Sleep) -> bool:
+    retrying = AsyncRetrying(
+        sleep=sleep,
+        wait=_direct_wait,
+        stop=stop_after_attempt(DIRECT_TRIES),
+        retry=retry_if_exception_type(Retry),
+        reraise=True,
+    )
+    try:
+        await retrying(_send, notifier, message)
+    except (Retry, Refused) as error:
+        log.error("direct message not delivered", channel=channel, key=message.key, cause=error.cause)
+        return False
+    return True
 
 
 def _read(letter: Letter) -> Message:

@@ -1,11 +1,13 @@
 """Stores each decision before anything is done about it.
 
 Decisions that are made while one is being written are stored together. When the store fails, nothing is acted on,
-the writing is tried again with back-off, and on-call is paged past the outbox.
+the writing is tried again with back-off, and on-call is paged past the outbox. With nothing to store it looks at the
+store now and then, so that a failure is known before a fault needs it.
 """
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 import structlog
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
@@ -21,6 +23,7 @@ ALARM_AFTER = 3
 """Failed attempts before on-call is paged."""
 HUNG_AFTER = 30.0
 """A write that takes longer counts as a failing store, until it ends."""
+LOOK_EVERY = 2.0
 
 
 class Scribe:
@@ -38,6 +41,8 @@ class Scribe:
         self._orders: dict[tuple[str, str], Order] = {}
         self._waiters: list[asyncio.Future[None]] = []
         self._work = asyncio.Event()
+        self._proven = False
+        """Whether the last write worked. Until one has, a page that an earlier run left open may still be true."""
 
     def add(self, changes: Changes, orders: list[Order], waiters: list[asyncio.Future[None]]) -> None:
         """Each waiter is answered once all that was added so far is stored, or has failed to be."""
@@ -51,7 +56,9 @@ class Scribe:
 
     async def run(self) -> None:
         while True:
-            await self._work.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_EVERY if self._proven else 0):
+                    await self._work.wait()
             await AsyncRetrying(
                 wait=wait_exponential(multiplier=0.1, max=5),
                 retry=retry_if_exception_type(StoreError),
@@ -59,12 +66,15 @@ class Scribe:
             )(self._write)
 
     async def _write(self) -> None:
+        idle = not self._work.is_set()
         self._work.clear()
         changes, orders, waiters = self._changes, self._orders, self._waiters
         self._changes, self._orders, self._waiters = Changes(), {}, []
         watchdog = asyncio.get_running_loop().call_later(HUNG_AFTER, self._hung, waiters)
         try:
             await self._store.commit(changes)
+            if not changes and (idle or not self._proven):
+                await self._store.probe(write=not self._proven)
         except Exception as error:
             cause = str(error) if isinstance(error, StoreError) else self._guard.note("storing", error)
             changes.absorb(self._changes)
@@ -75,19 +85,19 @@ class Scribe:
             watchdog.cancel()
         if self.error:
             log.info("the store works again")
-            self.error = None
-            self._alarm(None)
+        self.error, self._proven = None, True
+        self._alarm(None)
         self._act(list(orders.values()), changes)
         answer(waiters, None)
 
     def _refuse(self, waiters: list[asyncio.Future[None]], cause: str) -> None:
         log.error("the store failed; nothing is acted on until it works", cause=cause)
-        self.error = cause
+        self.error, self._proven = cause, False
         answer(waiters, StoreError(cause))
         answer(self._waiters, StoreError(cause))
 
     def _hung(self, waiters: list[asyncio.Future[None]]) -> None:
-        self._refuse(waiters, f"a write to the state folder has taken over {HUNG_AFTER:g} s; check its disk")
+        self._refuse(waiters, f"a write to the database has taken over {HUNG_AFTER:g} s; check its disk or server")
         self._alarm(self.error)
 
     def _failed(self, state: RetryCallState) -> None:

@@ -117,7 +117,7 @@ class Directives:
         """A hook counts the drains of its whole Slurm, so any new one must be taken to be in the node's own group."""
         planner = self._planner
         spare = planner.groups.spare(node.key)
-        if planner.paused or spare == 0:
+        if planner.paused or spare == 0 or (slurm and planner.unread):
             return 0
         limit = max(0, planner.limit - self._out_elsewhere(slurm))
         if spare is None or slurm is None:

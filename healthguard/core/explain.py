@@ -141,6 +141,8 @@ def _restraints(core: Core, node: Node, troubles: Troubles, fresh: bool, now: fl
         yield Cause.MAINTENANCE, f"It is in maintenance{left} ({spell.by}): nothing opens, clears or changes."
     if pause := core.operations.pause:
         yield Cause.PAUSED, f"healthguard is paused ({pause.by}), and takes nothing out until `healthguard unpause`."
+    if awaited := planner.awaited(node.key):
+        yield Cause.LIMIT, f"Until {awaited} can be read, it is not known how many nodes are out, so no more go."
     if troubles.store:
         yield Cause.STORE, f"The store fails, so nothing is acted on: {troubles.store}"
     if (placement := planner.placements.get(node.key)) and placement.over_limit:

@@ -63,6 +63,8 @@ class Planner:
         """The waiting nodes that have not been refused: newcomers, and those that were promised a place."""
         self._pinned: set[str] = set()
         self.paused = False
+        self.unread: set[str] = set()
+        """Schedulers that may bear marks which nothing here counts. Until they are read, no node gets a place."""
         self._round = 0
         self._valid_since: dict[str, dict[str, int]] = {}
         """By node key, then by scheduler: the first round whose orders may still be carried out."""
@@ -134,6 +136,17 @@ class Planner:
                 placement.withheld = withheld
                 self.overtake(key)
         return kept_in
+
+    def note_read(self, scheduler: str) -> None:
+        if scheduler in self.unread:
+            self.unread.discard(scheduler)
+            self.touched.update(self.placements)
+
+    def awaited(self, key: str) -> str | None:
+        """The unread schedulers that keep a node in service, if any do."""
+        placement = self.placements.get(key)
+        kept_in = placement and placement.wanted.out and not placement.action.out
+        return " and ".join(sorted(self.unread)) if kept_in and self.unread else None
 
     def kept_in_by_pause(self, key: str) -> bool:
         placement = self.placements.get(key)
@@ -222,6 +235,8 @@ class Planner:
             return f"left as it is until the end of {halted}"
         if self.kept_in_by_pause(node.key):
             return "still in service: healthguard is paused"
+        if (awaited := self.awaited(node.key)) and not self.passive(node):
+            return f"still in service: until {awaited} can be read, it is not known how many nodes are out"
         for scheduler in node.record.schedulers:
             if cause := self.stuck.get((scheduler, node.key)):
                 return f"NOT yet changed in {scheduler}: {cause}"
@@ -278,7 +293,7 @@ class Planner:
             self._give(key, wanted, now)
         elif node and not self._in_rollout(node):
             self._give(key, Action.NONE, now)
-        elif self.paused:
+        elif self.paused or self.unread:
             self._give(key, Action.AVOID, now, over_limit=ousted)
         else:
             asking = [finding for finding in findings if finding.action.out]

@@ -5,3 +5,7 @@ from healthguard.model.errors import UserError
 
 class StoreError(UserError):
     """The state cannot be read or written. The text names the cause, and holds no SQL."""
+
+
+class InUse(StoreError):
+    """Another controller has the state, and so is doing the work."""

@@ -81,6 +81,18 @@ class Store:
         if changes:
             await self._change_outbox(lambda connection: self._write(connection, changes))
 
+    async def probe(self, write: bool) -> None:
+        """Shows that the database is there, and with `write` that it takes writes. It changes nothing."""
+
+        def touch(connection: Connection) -> None:
+            row = {"kind": "probe", "key": "", "body": b""}
+            connection.execute(select(records.c.key).limit(1)).all()
+            if write:
+                connection.execute(self._upsert_record, [row])
+                connection.execute(_DELETE_RECORD, [row])
+
+        await self._transact(touch)
+
     async def history(self, node: str | None, limit: int) -> list[Finding]:
         """Cleared findings, the last to clear first. A node's history includes the findings of its jobs."""
         return await self._transact(lambda connection: self._history(connection, node, max(limit, 0)))

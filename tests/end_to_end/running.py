@@ -44,6 +44,8 @@ class Healthguard:
         self.config_file, self.state = self.folder / "healthguard.yaml", self.folder / "state"
         self.pager, self.desk = PagerDuty(), Webhook()
         self.process = None
+        self.prefix = []
+        """A command that runs the controller, such as `prlimit`."""
         self._starts = 0
         (self.folder / "pd.key").write_text(self.pager.routing_key)
         (self.folder / "site").mkdir()
@@ -81,7 +83,7 @@ class Healthguard:
         self.config |= config
         self.config_file.write_text(json.dumps(self.config, indent=1))
         self._starts += 1
-        argv = [sys.executable, "-m", "healthguard", "run", "--config", self.config_file, *flags]
+        argv = [*self.prefix, sys.executable, "-m", "healthguard", "run", "--config", self.config_file, *flags]
         self.process = Process(argv, self.folder / f"run-{self._starts}.log", cwd=ROOT)
 
     def start(self, *flags, synced=True, **config):
