@@ -18,6 +18,8 @@ secret_file: secret
 
 # The API and the web page. For agents on other machines, listen on 0.0.0.0:9470.
 listen: 127.0.0.1:9470
+# Without this, tokens travel in the clear.
+#tls: {cert_file: cert.pem, key_file: key.pem}
 # Where people reach the web page, for the link in messages.
 #external_url: https://healthguard.example.org
 

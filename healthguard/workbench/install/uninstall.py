@@ -14,7 +14,9 @@ from healthguard.agent.gate.standalone import CLUSTER as HEALTHCHECK
 from healthguard.config.settings import Config, SchedulerSettings, split_address
 from healthguard.model.errors import UserError
 from healthguard.model.sweep import Marked, Sweeper
+from healthguard.model.text import one_line
 from healthguard.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.store.address import Address
 
 SETTLE = 3.0
 """How long a controller that could not be seen gets to give itself away, by marking a node again."""
@@ -112,7 +114,7 @@ def _noting(outcome: Outcome, scheduler: str) -> Iterator[None]:
 
 
 @contextmanager
-def _state_held(state: object, hold: bool) -> Iterator[list[str]]:
+def _state_held(state: Path | Address, hold: bool) -> Iterator[list[str]]:
     """Takes the lock of a state folder, if there is one, so that no controller starts on it meanwhile."""
     signs = []
     with ExitStack() as held:
@@ -123,6 +125,11 @@ def _state_held(state: object, hold: bool) -> Iterator[list[str]]:
                 signs.append(f"the state folder {state} is in use")
             except OSError:
                 pass
+        else:
+            from healthguard.store.leading import leader
+
+            if host := leader(state):
+                signs.append(f"{one_line(host)} holds the lease in {state}")
         if not hold:
             held.close()
         yield signs
