@@ -1,7 +1,7 @@
 # One image for the controller and the agent. The base needs glibc, and Python 3.11 or later with venv.
 ARG BASE=python:3.12-slim
+FROM ${BASE}
 
-FROM ${BASE} AS build
 WORKDIR /source
 COPY pyproject.toml ./
 # The dependencies get a layer of their own, which a change to the code leaves in the cache.
@@ -14,8 +14,7 @@ COPY slurm slurm
 COPY healthguard healthguard
 RUN /opt/healthguard/bin/pip install --no-cache-dir --no-deps .
 
-FROM ${BASE}
-COPY --from=build /opt/healthguard /opt/healthguard
+WORKDIR /
 ENV PATH=/opt/healthguard/bin:$PATH PYTHONUNBUFFERED=1
 USER 65532:65532
 EXPOSE 9470

@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests mostly wait for servers, so more workers than cores pay. Each worker starts servers of its own.
 SIDE_BY_SIDE ?= --numprocesses 3 --dist loadfile
 
-.PHONY: demo test quick bench lint servers clean
+.PHONY: demo real-kubelet test quick bench lint servers clean
 
 demo: .venv/product.stamp  ## The real controller over a simulated fleet
 	@$(BIN)/healthguard demo
@@ -19,6 +19,9 @@ bench: .venv/tools.stamp  ## The figures in docs/performance.md
 	$(BIN)/python -m benchmarks.web
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.recording
+
+real-kubelet: .venv/tools.stamp  ## Builds the image, and runs the chart on a real kubelet. Needs root on Debian
+	$(BIN)/python -m tests.chart.real_kubelet
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check

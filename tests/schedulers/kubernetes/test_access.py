@@ -15,7 +15,7 @@ from healthguard.schedulers.kubernetes import credentials
 from healthguard.schedulers.kubernetes.settings import KubernetesSettings
 from tests.schedulers.kubernetes.support import intent, until
 
-MANUAL = Path(__file__).resolve().parents[3] / "docs" / "kubernetes.md"
+MANUAL = Path(__file__).resolve().parents[3] / "docs" / "kubernetes-reference.md"
 PLUGIN = "import pathlib, sys; print(pathlib.Path(sys.argv[1]).read_text())"
 
 
