@@ -2,11 +2,16 @@
 
 import http.client
 import json
+import ssl
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from healthguard.config.files import read_text
+from healthguard.config.trust import in_words, trusting
+from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 
@@ -21,6 +26,9 @@ class Reply(NamedTuple):
     body: bytes = b""
     cause: str = ""
     retry_after: float = 0.0
+    standby: bool = False
+    """A controller is about to lead, if none does."""
+    timed_out: bool = False
 
 
 def split_url(url: str) -> SplitResult:
@@ -38,13 +46,27 @@ def split_url(url: str) -> SplitResult:
     raise ValueError(f"the controller's URL must be like http://host:9470, not '{one_line(url, 200)}'")
 
 
+def checked_urls(given: str | Sequence[str]) -> str:
+    """As `Settings` holds them, separated by commas. Raises ValueError with the cause."""
+    urls = controller_urls(given)
+    # Those with an @ first: a comma in a password must not get a part of it shown.
+    for url in sorted(urls, key=lambda url: "@" not in url) or [""]:
+        split_url(url)
+    return ",".join(urls)
+
+
 class Client:
-    def __init__(self, url: str, token_file: str | None, timeout: float = TIMEOUT) -> None:
+    def __init__(self, url: str, token_file: str | None, timeout: float = TIMEOUT, ca_file: str | None = None) -> None:
         parts = split_url(url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._connection = kind(parts.netloc, timeout=timeout)
+        self._host, self._secure, self._timeout, self._ca_file = parts.netloc, parts.scheme == "https", timeout, ca_file
+        self._connection = self._new_connection()
         self._path = parts.path.rstrip("/") + "/v1/reports"
         self._token_file = token_file
+
+    def _new_connection(self) -> http.client.HTTPConnection:
+        if self._secure:
+            return http.client.HTTPSConnection(self._host, timeout=self._timeout, context=trusting(self._ca_file))
+        return http.client.HTTPConnection(self._host, timeout=self._timeout)
 
     def post(self, body: bytes) -> Reply:
         """It never raises."""
@@ -59,14 +81,19 @@ class Client:
             return Reply(0, cause=str(error))
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._connection.close()
+            if isinstance(error, ssl.SSLCertVerificationError):
+                with suppress(UserError):  # The authority's file may have been renewed too.
+                    self._connection = self._new_connection()
             if reused and not isinstance(error, TimeoutError):
                 return self.post(body)  # The other end has closed an idle connection.
-            return Reply(0, cause=f"cannot reach the controller: {one_line(str(error) or repr(error))}")
+            cause = f"cannot reach the controller: {one_line(in_words(error, self._secure))}"
+            return Reply(0, cause=cause, timed_out=isinstance(error, TimeoutError))
         if 200 <= response.status < 300:
             return Reply(response.status, data)
         wait = response.getheader("Retry-After", "")
         seconds = min(float(wait), _LONGEST_RETRY_AFTER) if wait.isascii() and wait.isdigit() else 0.0
-        return Reply(response.status, data, f"the controller answered {response.status}{_cause(data)}", seconds)
+        cause = f"the controller answered {response.status}{_cause(data)}"
+        return Reply(response.status, data, cause, seconds, standby=response.getheader(STANDBY_HEADER) is not None)
 
     def _headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json"}

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
-from healthguard.agent.client import split_url
+from healthguard.agent.client import checked_urls
 from healthguard.agent.settings import Check, Step, node_name_mistake
 from healthguard.agent.steps import PLACEHOLDER
 from healthguard.config.files import read_text
-from healthguard.documents.fields import Duration, RelativePath, Section
+from healthguard.documents.fields import Duration, OneOrMany, RelativePath, Section
 from healthguard.documents.loader import load_document
 
 _CHECK, _STEP = Check("", []), Step("", [])
@@ -81,8 +81,9 @@ class VerifySection(RepairSection):
 
 class AgentFile(Section):
     version: Literal[1] = 1
-    controller: str | None = None
+    controller: OneOrMany[str] | None = None
     token_file: RelativePath | None = None
+    ca_file: RelativePath | None = None
     node: str | None = None
     state: RelativePath | None = None
     kernel_log: RelativePath | None = None
@@ -97,10 +98,10 @@ class AgentFile(Section):
 
     @field_validator("controller")
     @classmethod
-    def _url(cls, url: str | None) -> str | None:
-        if url is not None:
-            split_url(url)
-        return url
+    def _urls(cls, urls: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if urls is not None:
+            checked_urls(urls)
+        return urls
 
     @field_validator("node")
     @classmethod
@@ -122,6 +123,8 @@ def read_config(path: Path) -> dict[str, Any]:
     """The keys of `Settings` that the file gives. Raises InputError."""
     folder = path.absolute().parent
     given = load_document(read_text(path), str(path), AgentFile, folder).model_dump(mode="json", exclude_none=True)
+    if "controller" in given:
+        given["controller"] = checked_urls(given["controller"])
     for entry in (*given["checks"], *given["repairs"], *given["verify"]):
         if "/" in entry["command"][0]:
             entry["command"][0] = str(folder / entry["command"][0])

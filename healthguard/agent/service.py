@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.client import Client
+from healthguard.agent.controllers import Controllers
 from healthguard.agent.driver import Driver
 from healthguard.agent.folding import Folded
 from healthguard.agent.gate import Gate
@@ -25,6 +26,8 @@ from healthguard.agent.settings import Settings, read_boot_id
 from healthguard.agent.snapshot import machine_report
 from healthguard.agent.spool import Spool
 from healthguard.agent.tasks import Tasks
+from healthguard.config.trust import exposure
+from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Report
 from healthguard.sources import machine, pod_resources, sysfs
@@ -46,7 +49,11 @@ class Agent:
         self._boot_id = read_boot_id(settings.boot_id_file)
         self._stopping, self._round_due, self._unsaved = threading.Event(), threading.Event(), threading.Event()
         self._spool = Spool(settings.folder, self._boot_id)
-        client = Client(settings.controller, settings.token_file)
+        urls = controller_urls(settings.controller)
+        client = Controllers([Client(url, settings.token_file, ca_file=settings.ca_file).post for url in urls])
+        for url in settings.controller.split(",") if settings.token_file else ():
+            if warning := exposure(url.strip()):
+                log.warning(warning)
         self._sender = Sender(self._spool, client.post, self._compose, self._answered)
         path = Path(settings.kernel_log)
         self._log = open_log(path, self._boot_id, self._spool.place, settings.accept_user_records)

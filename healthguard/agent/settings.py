@@ -43,6 +43,7 @@ class Step(Struct, frozen=True):
 class Settings(Struct, kw_only=True):
     controller: str = ""
     token_file: str | None = None
+    ca_file: str | None = None
     node: str = field(default_factory=default_node)
     state: str = "/var/lib/healthguard"
     kernel_log: str = field(default_factory=default_kernel_log)

@@ -5,15 +5,19 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import TokenFile
+from healthguard.cli.common import CaFile, TokenFile
 from healthguard.model.errors import UserError
 
 
 def agent(
     controller: Annotated[
-        str | None, typer.Option(metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="The controller to report to.")
+        list[str] | None,
+        typer.Option(
+            metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="The controller to report to. May be repeated."
+        ),
     ] = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Default: NODE_NAME, or the host name.")] = None,
     state: Annotated[
         str | None, typer.Option(metavar="DIR", envvar="HEALTHGUARD_STATE", help="Default: /var/lib/healthguard.")
@@ -28,7 +32,13 @@ def agent(
     """Run the node agent."""
     from healthguard.agent.startup import become_agent, settle
 
-    flags = {"controller": controller, "node": node, "state": state, "kernel_log": kernel_log}
+    flags = {"ca_file": ca_file and str(ca_file)}
+    flags |= {
+        "controller": ",".join(controller) if controller else None,
+        "node": node,
+        "state": state,
+        "kernel_log": kernel_log,
+    }
     settings = settle(config, flags | {"token_file": token_file and str(token_file), "interval": _seconds(interval)})
     become_agent(settings, as_json)
 

@@ -2,39 +2,116 @@
 
 import http.client
 import json
+import sys
 import urllib.error
 import urllib.request
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from healthguard.config.files import read_text
+from healthguard.config.trust import exposure, in_words, trusting
+from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 
 TIMEOUT = 60.0
+PROBE_TIMEOUTS = (2.0, 10.0)
+"""Several controllers are first asked whether they lead, so that a frozen one holds nothing up."""
+
+_working: list[str] = []
+"""The controller that answered last, if any has."""
 
 
-def ask(controller: str, token_file: Path | None, path: str, posted: bytes | None = None) -> bytes:
-    """A GET, or with `posted` a POST of that JSON."""
-    controller = controller.strip()
-    base = (controller if "://" in controller else f"http://{controller}").rstrip("/")
-    if not base.lower().startswith(("http://", "https://")):
-        raise UserError(f"'{controller}' is not an http or https URL")
-    if "@" in base:
+class _NotTheLeader(UserError):
+    """Nothing was changed, so another controller may be asked."""
+
+
+def ask(
+    controller: str | Sequence[str],
+    token_file: Path | None,
+    path: str,
+    posted: bytes | None = None,
+    ca_file: Path | None = None,
+) -> bytes:
+    """A GET, or with `posted` a POST of that JSON. A POST that may have been carried out is never sent again."""
+    urls = controller_urls(controller)
+    if any("@" in url for url in urls):
         raise UserError("the controller's URL must not hold a user or password; pass a token with --token-file")
+    bases = sorted(map(_base, urls or [""]), key=lambda base: base not in _working)
+    if len(bases) == 1:
+        return _request(bases[0], token_file, path, posted, ca_file)
+    causes: dict[str, str] = {}
+    for timeout in PROBE_TIMEOUTS:
+        for base in bases:
+            try:
+                _probe(base, ca_file, timeout)
+                body = _request(base, token_file, path, posted, ca_file)
+            except _NotTheLeader as error:
+                causes[base] = str(error)
+            else:
+                _working[:] = [base]
+                return body
+    raise UserError(f"no controller leads: {'; '.join(causes.values())}")
+
+
+def _base(url: str) -> str:
+    base = (url if "://" in url else f"http://{url}").rstrip("/")
+    if not base.lower().startswith(("http://", "https://")):
+        raise UserError(f"'{url}' is not an http or https URL")
+    return base
+
+
+def _opener(base: str, ca_file: Path | None) -> urllib.request.OpenerDirector:
+    tls = urllib.request.HTTPSHandler(context=trusting(ca_file) if _secure(base) else None)
     # The controller is on the site's own network, and a proxy for the way out would see the token.
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+
+
+def _secure(base: str) -> bool:
+    return base.lower().startswith("https://")
+
+
+def _probe(base: str, ca_file: Path | None, timeout: float) -> None:
+    """A leader that is not ready passes: the request itself will say what is wrong."""
+    try:
+        _opener(base, ca_file).open(f"{base}/readyz", timeout=timeout).close()
+    except urllib.error.HTTPError as error:
+        with error:
+            if STANDBY_HEADER in error.headers:
+                raise _NotTheLeader(f"{base} is a standby") from None
+            if error.code in (502, 504):
+                raise _NotTheLeader(f"{base} answered {error.code}") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise _NotTheLeader(_unreachable(base, error)) from None
+
+
+def _request(base: str, token_file: Path | None, path: str, posted: bytes | None, ca_file: Path | None) -> bytes:
     try:
         request = urllib.request.Request(base + path, posted, {"Content-Type": "application/json"} if posted else {})
         if token_file:
+            _warn_once(base)
             request.add_unredirected_header("Authorization", f"Bearer {_token(token_file)}")
-        with opener.open(request, timeout=TIMEOUT) as response:
+        with _opener(base, ca_file).open(request, timeout=TIMEOUT) as response:
             body: bytes = response.read()
             return body
     except urllib.error.HTTPError as error:
         hint = "; pass it with --token-file or HEALTHGUARD_TOKEN_FILE" if error.code == 401 and not token_file else ""
-        raise UserError(f"the controller at {base} answered {error.code}: {_cause(error)}{hint}") from None
+        kind = _NotTheLeader if STANDBY_HEADER in error.headers else UserError
+        raise kind(f"the controller at {base} answered {error.code}: {_cause(error)}{hint}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise UserError(f"cannot reach the controller at {base}: {getattr(error, 'reason', error)}") from None
+        raise (_NotTheLeader if posted is None else UserError)(_unreachable(base, error)) from None
+
+
+def _unreachable(base: str, error: BaseException) -> str:
+    cause = in_words(error.reason if isinstance(error, urllib.error.URLError) else error, _secure(base))
+    return f"cannot reach the controller at {base}: {cause}"
+
+
+@cache
+def _warn_once(url: str) -> None:
+    if warning := exposure(url):
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def _token(path: Path) -> str:

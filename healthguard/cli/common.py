@@ -15,13 +15,18 @@ OptionalConfig = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Use this configuration's policies and settings.")
 ]
 ControllerUrl = Annotated[
-    str, typer.Option("--controller", metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="The controller to ask.")
+    list[str],
+    typer.Option("--controller", metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="Whom to ask. May be repeated."),
 ]
 TokenFile = Annotated[
     Path | None, typer.Option("--token-file", metavar="FILE", envvar="HEALTHGUARD_TOKEN_FILE", help="A bearer token.")
 ]
+CaFile = Annotated[
+    Path | None,
+    typer.Option("--ca-file", metavar="FILE", envvar="HEALTHGUARD_CA_FILE", help="The controller's authority, in PEM."),
+]
 
-DEFAULT_CONTROLLER = "http://127.0.0.1:9470"
+DEFAULT_CONTROLLER = ["http://127.0.0.1:9470"]
 
 
 def new_group(help_text: str) -> typer.Typer:

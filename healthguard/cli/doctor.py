@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import ConfigPath, Json, TokenFile, print_json
+from healthguard.cli.common import CaFile, ConfigPath, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
 
@@ -26,7 +26,7 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 _INDENT = " " * 9
 
 Controller = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="The controller. Default: the one at `listen`."),
 ]
 
@@ -35,6 +35,7 @@ def doctor(
     config: ConfigPath,
     controller: Controller = None,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     timeout: Annotated[str, typer.Option(metavar="60s", help="How long each check may take.")] = "60s",
     everything: Annotated[bool, typer.Option("--all", help="List every rule, node and example.")] = False,
     as_json: Json = False,
@@ -48,7 +49,7 @@ def doctor(
         raise UserError(f"--timeout: {error}") from None
     if seconds <= 0:
         raise UserError("--timeout must be longer than 0s")
-    with _examined(config, controller, token_file, seconds) as checkup:
+    with _examined(config, ",".join(controller or ()) or None, token_file, ca_file, seconds) as checkup:
         if as_json:
             print_json(checkup)
         else:
@@ -59,7 +60,9 @@ def doctor(
 
 
 @contextmanager
-def _examined(path: Path, controller: str | None, token_file: Path | None, timeout: float) -> Iterator["Checkup"]:
+def _examined(
+    path: Path, controller: str | None, token_file: Path | None, ca_file: Path | None, timeout: float
+) -> Iterator["Checkup"]:
     """The results come before the loop closes, which waits for any thread that is stuck on a mount or on DNS."""
     import asyncio
     import logging
@@ -74,7 +77,7 @@ def _examined(path: Path, controller: str | None, token_file: Path | None, timeo
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     try:
         with asyncio.Runner() as runner:
-            yield runner.run(Examination(load_config(path), timeout).run(controller, token_file))
+            yield runner.run(Examination(load_config(path), timeout, ca_file).run(controller, token_file))
     finally:
         structlog.configure(wrapper_class=before)
 

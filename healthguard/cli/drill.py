@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.cli.explain import wrap
-from healthguard.cli.operate import Reason, _user
+from healthguard.cli.operate import Reason, local_user
 from healthguard.model.errors import UserError
 from healthguard.model.text import plural
 
@@ -35,6 +35,7 @@ def drill(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Send each rule through its real routes, marked as a test."""
@@ -45,9 +46,9 @@ def drill(
     from healthguard.model.drill import DEFAULT_GAP, DrillRequest
 
     seconds, apart = _seconds("--for", lasting), DEFAULT_GAP if gap is None else _seconds("--gap", gap)
-    request = DrillRequest(rules=rules or [], node=node, seconds=seconds, gap=apart, reason=reason, user=_user())
+    request = DrillRequest(rules=rules or [], node=node, seconds=seconds, gap=apart, reason=reason, user=local_user())
     try:
-        record = _ask(controller, token_file, "/v1/drill", msgspec.json.encode(request))
+        record = _ask(controller, token_file, ca_file, "/v1/drill", msgspec.json.encode(request))
     except UnicodeEncodeError:
         raise UserError("the arguments are not valid UTF-8") from None
     if not as_json:
@@ -56,7 +57,7 @@ def drill(
     while record.finished is None:
         time.sleep(ASK_EVERY)
         try:
-            record = _ask(controller, token_file, f"/v1/drill/{record.id}")
+            record = _ask(controller, token_file, ca_file, f"/v1/drill/{record.id}")
         except UserError as error:
             raise UserError(f"{error}\nThe tests that were sent are resolved once the controller runs.") from None
     print_json(record) if as_json else print(*_lines(record), sep="\n")
@@ -73,16 +74,18 @@ def _seconds(option: str, text: str) -> float:
         raise UserError(f"{option}: {error}") from None
 
 
-def _ask(controller: str, token_file: Path | None, path: str, posted: bytes | None = None) -> "Drill":
+def _ask(
+    controller: list[str], token_file: Path | None, ca_file: Path | None, path: str, posted: bytes | None = None
+) -> "Drill":
     import msgspec
 
     from healthguard.cli.client import ask
     from healthguard.model.drill import Drill
 
     try:
-        return msgspec.json.decode(ask(controller, token_file, path, posted), type=Drill)
+        return msgspec.json.decode(ask(controller, token_file, path, posted, ca_file), type=Drill)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
 
 
 def _lines(record: "Drill") -> Iterator[str]:

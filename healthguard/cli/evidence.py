@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
 
@@ -20,6 +20,7 @@ def evidence(
     node: Annotated[str, typer.Argument(metavar="NODE")],
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write to this file instead.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -33,11 +34,13 @@ def evidence(
 
     if not node.strip(". "):
         raise UserError("name a node")
-    body = ask(controller, token_file, f"/v1/nodes/{quote(node.strip(), safe='', errors='replace')}/evidence")
+    body = ask(
+        controller, token_file, f"/v1/nodes/{quote(node.strip(), safe='', errors='replace')}/evidence", ca_file=ca_file
+    )
     try:
         found = msgspec.json.decode(body, type=NodeEvidence)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     text = msgspec.json.format(body).decode() if as_json else "\n".join(map(_clean, _lines(found)))
     if output is None:
         print(text)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
 
@@ -23,6 +23,7 @@ def explain(
     node: Annotated[str, typer.Argument(metavar="NODE")],
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     everything: Annotated[bool, typer.Option("--all", help="Cut no list short.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -36,11 +37,13 @@ def explain(
 
     if not node.strip(". "):
         raise UserError("name a node")
-    body = ask(controller, token_file, f"/v1/nodes/{quote(node.strip(), safe='', errors='replace')}/explain")
+    body = ask(
+        controller, token_file, f"/v1/nodes/{quote(node.strip(), safe='', errors='replace')}/explain", ca_file=ca_file
+    )
     try:
         found = msgspec.json.decode(body, type=Explanation)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     print(msgspec.json.format(body).decode() if as_json else render(found, everything))
 
 

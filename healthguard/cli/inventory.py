@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 from healthguard.model.text import csv_cell
 
@@ -23,6 +23,7 @@ COLUMNS = (
 def inventory(
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a row for each GPU and port.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -34,11 +35,11 @@ def inventory(
 
     if as_csv and as_json:
         raise UserError("give --csv or --json, not both")
-    body = ask(controller, token_file, "/v1/inventory")
+    body = ask(controller, token_file, "/v1/inventory", ca_file=ca_file)
     try:
         answer = msgspec.json.decode(body, type=Inventory)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     if as_json:
         print_json(msgspec.Raw(body))
     elif as_csv:

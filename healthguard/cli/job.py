@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
 
@@ -38,6 +38,7 @@ def job(
     job_id: Annotated[str, typer.Argument(metavar="ID", help="A job's id or name, or the name of one of its pods.")],
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     everything: Annotated[bool, typer.Option("--all", help="Cut no list short.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -51,11 +52,11 @@ def job(
 
     if not job_id.strip(". "):
         raise UserError("name a job")
-    body = ask(controller, token_file, f"/v1/jobs/{quote(job_id.strip(), safe='', errors='replace')}")
+    body = ask(controller, token_file, f"/v1/jobs/{quote(job_id.strip(), safe='', errors='replace')}", ca_file=ca_file)
     try:
         found = msgspec.json.decode(body, type=JobView)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     if as_json:
         print(msgspec.json.format(body).decode())
     else:

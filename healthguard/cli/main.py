@@ -9,6 +9,7 @@ import typer
 
 from healthguard import __version__
 from healthguard.cli import (
+    access,
     agent,
     check,
     controller,
@@ -32,7 +33,7 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 
 app = new_group("Keeps Kubernetes and Slurm work off sick GPUs.")
-for command in (demo.demo, check.check, controller.run, agent.agent, controller.token, status.status):
+for command in (demo.demo, check.check, controller.run, agent.agent, access.token, status.status):
     app.command()(command)
 app.command(hidden=True)(healthcheck.healthcheck)
 app.command()(inventory.inventory)
@@ -43,6 +44,8 @@ app.command()(job.job)
 for operation in operate.COMMANDS:
     app.command()(operation)
 app.command()(drill.drill)
+app.command()(access.revoke)
+app.command()(access.audit)
 app.command()(doctor.doctor)
 app.command()(doctor.counters)
 for step in (install.init, install.install_node, install.uninstall):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 
 Nodes = Annotated[list[str], typer.Argument(metavar="NODES", help="A hostlist, such as 'gpu[01-08]'.")]
@@ -19,10 +19,11 @@ def hold(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Keep nodes out of service until they are released."""
-    _send("hold", controller, token_file, as_json, reason=reason, nodes=",".join(nodes))
+    _send("hold", controller, token_file, ca_file, as_json, reason=reason, nodes=",".join(nodes))
 
 
 def release(
@@ -30,10 +31,11 @@ def release(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Close nodes' findings and holds, and return them."""
-    _send("release", controller, token_file, as_json, reason=reason, nodes=",".join(nodes))
+    _send("release", controller, token_file, ca_file, as_json, reason=reason, nodes=",".join(nodes))
 
 
 def silence(
@@ -43,11 +45,12 @@ def silence(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Tell nobody about nodes for a time, and still act."""
     seconds = _seconds(lasting, end)
-    _send("silence", controller, token_file, as_json, reason=reason, nodes=",".join(nodes), seconds=seconds)
+    _send("silence", controller, token_file, ca_file, as_json, reason=reason, nodes=",".join(nodes), seconds=seconds)
 
 
 def maintenance(
@@ -57,31 +60,36 @@ def maintenance(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Leave nodes alone during planned work."""
     seconds = _seconds(lasting, end)
-    _send("maintenance", controller, token_file, as_json, reason=reason, nodes=",".join(nodes), seconds=seconds)
+    _send(
+        "maintenance", controller, token_file, ca_file, as_json, reason=reason, nodes=",".join(nodes), seconds=seconds
+    )
 
 
 def pause(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Stop all taking out, evicting and repairing."""
-    _send("pause", controller, token_file, as_json, reason=reason)
+    _send("pause", controller, token_file, ca_file, as_json, reason=reason)
 
 
 def unpause(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """End a pause, and act on the open findings."""
-    _send("unpause", controller, token_file, as_json, reason=reason)
+    _send("unpause", controller, token_file, ca_file, as_json, reason=reason)
 
 
 def adopt(
@@ -89,10 +97,11 @@ def adopt(
     reason: Reason = "",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Take over another tool's Slurm drains, as holds."""
-    _send("adopt", controller, token_file, as_json, reason=reason, reason_prefix=prefix)
+    _send("adopt", controller, token_file, ca_file, as_json, reason=reason, reason_prefix=prefix)
 
 
 COMMANDS = (hold, release, silence, maintenance, pause, unpause, adopt)
@@ -115,7 +124,7 @@ def _seconds(lasting: str | None, end: bool) -> float:
         raise UserError(f"--for: {error}") from None
 
 
-def _user() -> str:
+def local_user() -> str:
     import getpass
 
     try:
@@ -124,7 +133,9 @@ def _user() -> str:
         return ""
 
 
-def _send(verb: str, controller: str, token_file: Path | None, as_json: bool, **fields: Any) -> None:
+def _send(
+    verb: str, controller: list[str], token_file: Path | None, ca_file: Path | None, as_json: bool, **fields: Any
+) -> None:
     import msgspec
 
     from healthguard.cli.client import ask
@@ -133,14 +144,14 @@ def _send(verb: str, controller: str, token_file: Path | None, as_json: bool, **
     from healthguard.model.text import one_line, utc
 
     try:
-        request = msgspec.json.encode(Request(user=_user(), **fields))
+        request = msgspec.json.encode(Request(user=local_user(), **fields))
     except UnicodeEncodeError:
         raise UserError("the arguments are not valid UTF-8") from None
-    body = ask(controller, token_file, f"/v1/{verb}", request)
+    body = ask(controller, token_file, f"/v1/{verb}", request, ca_file)
     try:
         answer = msgspec.json.decode(body, type=Answer)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     if as_json:
         print_json(answer)
         return

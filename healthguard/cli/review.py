@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
@@ -20,6 +20,7 @@ def review(
     ] = "7d",
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_json: Json = False,
 ) -> None:
     """Show how often each rule fired, was overridden, or was followed by a fatal fault."""
@@ -31,11 +32,11 @@ def review(
     from healthguard.model.review import Review
 
     query = urlencode({"since": since, "horizon": horizon}, errors="replace")
-    body = ask(controller, token_file, f"/v1/review?{query}")
+    body = ask(controller, token_file, f"/v1/review?{query}", ca_file=ca_file)
     try:
         answer = msgspec.json.decode(body, type=Review)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     if as_json:
         print_json(msgspec.Raw(body))
     else:

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 
 
 def status(
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     everything: Annotated[bool, typer.Option("--all", help="List the healthy nodes too.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -21,7 +22,7 @@ def status(
     from healthguard.cli.printing import print_status
     from healthguard.model.status import FleetStatus
 
-    body = ask(controller, token_file, "/v1/nodes?signals=false")
+    body = ask(controller, token_file, "/v1/nodes?signals=false", ca_file=ca_file)
     try:
         if as_json:
             answer = msgspec.json.decode(body, type=dict[str, object])
@@ -30,4 +31,4 @@ def status(
         else:
             print_status(msgspec.json.decode(body, type=FleetStatus), everything)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, ControllerUrl, Json, TokenFile, print_json
+from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import csv_cell
@@ -22,6 +22,7 @@ def usage(
     team: Annotated[str | None, typer.Option("--team", metavar="NAME", help="Only this team.")] = None,
     controller: ControllerUrl = DEFAULT_CONTROLLER,
     token_file: TokenFile = None,
+    ca_file: CaFile = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a row for each team.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -36,11 +37,11 @@ def usage(
     if as_csv and as_json:
         raise UserError("give --csv or --json, not both")
     query = urlencode({"from": start, "to": end} | ({} if team is None else {"team": team}), errors="replace")
-    body = ask(controller, token_file, f"/v1/usage?{query}")
+    body = ask(controller, token_file, f"/v1/usage?{query}", ca_file=ca_file)
     try:
         answer = msgspec.json.decode(body, type=Usage)
     except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {controller} is not a healthguard controller's: {error}") from None
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     if as_json:
         print_json(msgspec.Raw(body))
     elif as_csv:

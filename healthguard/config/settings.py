@@ -2,11 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     ValidationError,
     ValidationInfo,
@@ -21,6 +20,7 @@ from healthguard.config.limits import GroupSection, MaxOut
 from healthguard.config.policies import BUILTIN, load_policy
 from healthguard.config.record import RecordSection
 from healthguard.config.security import ServiceAccountsSection, TlsSection
+from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, located
 from healthguard.config.teams import TeamName, TeamSection, UsageSection
 from healthguard.core.core import Options
 from healthguard.documents.fields import Duration, OneOrMany, RelativePath, Section
@@ -29,6 +29,7 @@ from healthguard.documents.selectors import SelectorSection
 from healthguard.engine.timing import Timing
 from healthguard.lifecycle.terms import LifeTerms
 from healthguard.model.durations import format_duration
+from healthguard.model.hosts import MAX_NODES
 from healthguard.model.selector import Selector
 from healthguard.model.signals import Registry, Scope, Signal, Unit
 from healthguard.notifiers.alertmanager import AlertmanagerSettings
@@ -98,12 +99,6 @@ def _period(seconds: float) -> float:
     return seconds
 
 
-def _no_url(value: Any) -> Any:
-    if isinstance(value, str) and "://" in value:
-        raise ValueError("this version keeps its state in SQLite only; name a folder")
-    return value
-
-
 def _about_nodes(selector: SelectorSection | None, key: str) -> None:
     if selector and (selector.model or selector.team):
         raise ValueError(f"'{key}' chooses among a scheduler's nodes, so it takes nodes, labels, partition and feature")
@@ -121,6 +116,8 @@ class LimitsSection(Section):
     """How many nodes are evicted, reset or rebooted at once."""
     reports_per_second: float = Field(default=50, gt=0)
     """For each node, with a burst of ten seconds' worth."""
+    max_nodes: int = Field(default=MAX_NODES, ge=1)
+    """Past this many nodes, only schedulers add more."""
 
 
 class TimeoutsSection(Section):
@@ -160,7 +157,10 @@ class ConfigFile(Section):
     mode: Mode = Mode.ENFORCE
     enforce_on: SelectorSection | None = None
     policies: OneOrMany[str] = (BUILTIN,)
-    state: Annotated[RelativePath, BeforeValidator(_no_url)] = Path("/var/lib/healthguard")
+    state: State = DEFAULT_FOLDER
+    state_url_file: StateUrlFile = None
+    state_password_file: StatePasswordFile = None
+    lease: LeaseLength = 10.0
     listen: Annotated[str, AfterValidator(_listen)] = "127.0.0.1:9470"
     external_url: ExternalUrl | None = None
     tls: TlsSection | None = None
@@ -268,7 +268,8 @@ class Config:
         if "stale_after" not in file.model_fields_set:
             stale_after = max(file.stale_after, POLLS_TO_STALE * _slowest(file.interval, file.sources))
             file = file.model_copy(update={"stale_after": stale_after})
-        self.file = file
+        state = located(file.state, file.state_url_file, file.state_password_file)
+        self.file = file.model_copy(update={"state": state})
         self.folder = folder
         self.registry = _registry(file.signals)
         self.metrics = {signal.metric: signal.name for signal in file.signals if signal.metric}
@@ -277,6 +278,12 @@ class Config:
         for scheduler in file.schedulers:
             before = sum(other.type == scheduler.type for other in self.schedulers.values())
             self.schedulers[f"{scheduler.type}-{before + 1}" if before else scheduler.type] = scheduler
+
+    @property
+    def reviewing_cluster(self) -> KubernetesSettings:
+        """The one that `service_accounts` are of: the first among the schedulers, or else the one we run in."""
+        clusters = (one for one in self.file.schedulers if isinstance(one, KubernetesSettings))
+        return next(clusters, KubernetesSettings(type="kubernetes"))
 
     def policy(self) -> Policy:
         return load_policy(self.file.policies, self.folder, self.registry)

@@ -1,7 +1,6 @@
 """The HTTP API. Every refusal is JSON with an `error` that names its cause."""
 
 import asyncio
-import math
 from functools import partial
 
 import msgspec
@@ -9,10 +8,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
+from healthguard.controller.access.admission import Admission
+from healthguard.controller.access.audit import record
+from healthguard.controller.access.keys import Keys
+from healthguard.controller.access.reach import drop_foreign_jobs, may_report
+from healthguard.controller.bodies import MAX_BODY, handler_args
 from healthguard.controller.controller import Controller
 from healthguard.controller.drill_routes import drill_routes
 from healthguard.controller.explain import explain_node
-from healthguard.controller.journal import note_operation
+from healthguard.controller.intake import Intake
 from healthguard.controller.metrics import Metrics
 from healthguard.controller.overview import overview
 from healthguard.controller.pages import Pages
@@ -20,7 +24,6 @@ from healthguard.controller.replies import json_reply as _json
 from healthguard.controller.replies import refusal as _refusal
 from healthguard.controller.review import review_route
 from healthguard.controller.senders import Senders
-from healthguard.controller.throttle import Throttle
 from healthguard.controller.tokens import Holder, Role, Tokens
 from healthguard.controller.usage import TeamMetrics, usage_route
 from healthguard.core.directives import Directives
@@ -28,35 +31,34 @@ from healthguard.core.evidence import gather, other_homes
 from healthguard.core.inventory import entry
 from healthguard.core.job_view import find_job, job_view
 from healthguard.core.views import placed, visible
-from healthguard.engine.engine import MAX_PORTS
-from healthguard.engine.identity import MAX_GPUS
-from healthguard.formats.reports import decode_report
 from healthguard.model.errors import UserError
-from healthguard.model.hosts import normal
 from healthguard.model.operating import Answer, Request, Verb
 from healthguard.model.status import PlacedNode
 from healthguard.store.store import StoreError
 
-MAX_BODY = 4 * 2**20
 MAX_CLEARED = 1000
 NODES_AT_ONCE = 200
 """A long list is put together in parts, so that an event never waits for all of it."""
 
 
 class Api:
-    def __init__(self, controller: Controller, tokens: Tokens | None, reports_per_second: float) -> None:
-        self._controller, self._tokens = controller, tokens
+    def __init__(self, controller: Controller, keys: Keys | Tokens | None, reports_per_second: float) -> None:
+        self._controller, self._keys = controller, keys if isinstance(keys, Keys) else Keys(keys)
+        self._admission = Admission(controller, self._keys)
+        self._admit = self._admission.admit
         self._fleet = controller.core.engine.fleet
         self._directives = Directives(controller.core)
-        self._throttle = Throttle(reports_per_second)
+        self._intake = Intake(controller, reports_per_second)
         self._senders = Senders(controller.clock)
         self._metrics = CollectorRegistry()
         self._metrics.register(Metrics(controller))
         self._metrics.register(TeamMetrics(controller.core))
+        self._metrics.register(self._admission)
         ProcessCollector(registry=self._metrics)
 
     def application(self, simulated: bool = False) -> web.Application:
-        application = web.Application(client_max_size=MAX_BODY, middlewares=[self._serve])
+        application = web.Application(client_max_size=MAX_BODY, middlewares=[self._serve], handler_args=handler_args())
+        self._admission.guard(application)
         application.add_routes(
             [
                 web.post("/v1/reports", self._report),
@@ -66,7 +68,7 @@ class Api:
                 web.get("/v1/nodes/{name}/explain", self._explain),
                 web.get("/v1/jobs/{id:.+}", self._job),
                 web.get("/v1/inventory", self._inventory),
-                web.get("/v1/audit", self._audit),
+                self._admission.audit.route(self._admit),
                 *(web.post(f"/v1/{verb}", partial(self._operate, verb)) for verb in Verb if verb is not Verb.DRILL),
                 *drill_routes(self._controller, self._admit),
                 usage_route(self._controller, self._admit),
@@ -77,7 +79,8 @@ class Api:
                 web.get("/metrics", self._expose),
             ]
         )
-        application.add_routes(Pages(self._controller, self._admit, self._tokens is not None, simulated).routes())
+        guarded = self._keys.tokens is not None
+        application.add_routes(Pages(self._controller, self._admit, guarded, simulated).routes())
         return application
 
     @web.middleware
@@ -96,45 +99,18 @@ class Api:
         except Exception as crash:
             return _json({"error": self._controller.guard.note("answering a request", crash)}, 500)
 
-    def _admit(self, request: web.Request, *roles: Role) -> Holder | None:
-        """The token's holder, or None when no token is needed."""
-        if self._tokens is None:
-            # Loopback is no barrier to a page from elsewhere that is open in a browser on this machine.
-            origin = request.headers.get("Origin")
-            if origin and origin.partition("://")[2] != request.host:
-                raise _refusal(web.HTTPForbidden, "requests from another site's page are refused")
-            return None
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        holder = self._tokens.holder(token.strip()) if scheme.lower() == "bearer" else None
-        if holder is None:
-            cause = "a valid bearer token is needed; `healthguard token` makes one"
-            raise _refusal(web.HTTPUnauthorized, cause, WWW_Authenticate="Bearer")
-        if holder.role not in roles:
-            raise _refusal(web.HTTPForbidden, f"this needs a token for: {' or '.join(roles)}")
-        return holder
+    def _authorize(self, holder: Holder | None, name: str) -> None:
+        if holder and not may_report(holder, self._fleet, name, self._fleet.find(name)):
+            raise _refusal(web.HTTPForbidden, f"this token is not for the node '{name}'")
 
     async def _report(self, request: web.Request) -> web.Response:
         holder = self._admit(request, Role.NODE)
-        try:
-            report = decode_report((await request.read()).removeprefix(b"\xef\xbb\xbf"))
-        except web.HTTPRequestEntityTooLarge:
-            return _json({"error": f"a report may be at most {MAX_BODY} bytes"}, 413)
-        except (web.RequestPayloadError, ConnectionError):
-            raise _refusal(web.HTTPBadRequest, "the body is cut short, or does not match its encoding") from None
-        except ValueError as error:
-            raise _refusal(web.HTTPBadRequest, str(error)) from None
+        report = await self._intake.receive(request, partial(self._authorize, holder))
         node = self._fleet.find(report.node)
-        if holder and holder.nodes:
-            # A short name in a token fits several domains, so it must lead to the very node that the report does.
-            names = holder.nodes.matching(report.node)
-            if not any(node is None or self._fleet.find(name) is node for name in names):
-                raise _refusal(web.HTTPForbidden, f"this token is not for the node '{report.node}'")
-        if len(report.gpus or ()) > MAX_GPUS or len(report.ports or ()) > MAX_PORTS:
-            return _json({"error": f"a report may have at most {MAX_GPUS} GPUs and {MAX_PORTS} ports"}, 413)
-        if wait := self._throttle.wait(node.key if node else normal(report.node), self._controller.clock()):
-            raise _refusal(web.HTTPTooManyRequests, "this node reports too often", Retry_After=str(math.ceil(wait)))
+        if holder:
+            drop_foreign_jobs(self._controller.core.engine, report, node, self._controller.clock())
         self._senders.note(report)
-        if cause := self._controller.take(report):
+        if cause := self._intake.take(report, node):
             raise _refusal(web.HTTPInternalServerError, cause)
         if node := node or self._fleet.find(report.node):
             self._controller.core.membership.handover.reported(node, report, self._controller.clock())
@@ -211,17 +187,15 @@ class Api:
         holder = self._admit(request, Role.OPERATOR)
         controller, operations = self._controller, self._controller.core.operations
         try:
-            asked = msgspec.json.decode(await request.read() or b"{}", type=Request)
-        except web.HTTPRequestEntityTooLarge:
-            return _json({"error": f"a request may be at most {MAX_BODY} bytes"}, 413)
-        except (ValueError, web.RequestPayloadError, ConnectionError) as error:
+            asked = msgspec.json.decode(await self._intake.bodies.read(request) or b"{}", type=Request)
+        except (ValueError, RecursionError) as error:
             raise _refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
         controller.decide()
         try:
             entry, nodes = operations.perform(verb, asked, holder.name if holder else asked.user, controller.clock())
         except UserError as error:
             raise _refusal(web.HTTPBadRequest, str(error)) from None
-        note_operation(entry)
+        entry = record(controller, entry)
         controller.tap.operated(verb, nodes, asked.seconds, entry.time)
         try:
             await controller.stored()
@@ -231,10 +205,6 @@ class Api:
             )
             raise _refusal(web.HTTPServiceUnavailable, cause, Retry_After="1") from None
         return _json(Answer(entry, [operations.effect(verb, node) for node in nodes]))
-
-    async def _audit(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        return _json({"entries": self._controller.core.operations.log})
 
     async def _alive(self, request: web.Request) -> web.Response:
         if cause := self._controller.broken:

@@ -6,9 +6,10 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
+from healthguard.controller.access.audit import record
+from healthguard.controller.bodies import Bodies
 from healthguard.controller.controller import Controller
 from healthguard.controller.explain import find_node
-from healthguard.controller.journal import note_operation
 from healthguard.controller.replies import json_reply, refusal
 from healthguard.controller.tokens import Holder, Role
 from healthguard.model.drill import DrillRequest
@@ -17,11 +18,13 @@ from healthguard.store.store import StoreError
 
 
 def drill_routes(controller: Controller, admit: Callable[..., Holder | None]) -> list[web.RouteDef]:
+    bodies = Bodies(controller.clock)
+
     async def start(request: web.Request) -> web.Response:
         holder = admit(request, Role.OPERATOR)
         try:
-            asked = msgspec.json.decode(await request.read() or b"{}", type=DrillRequest)
-        except (ValueError, web.RequestPayloadError, web.HTTPRequestEntityTooLarge, ConnectionError) as error:
+            asked = msgspec.json.decode(await bodies.read(request) or b"{}", type=DrillRequest)
+        except (ValueError, RecursionError) as error:
             raise refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
         if cause := controller.scribe.error:
             raise refusal(web.HTTPServiceUnavailable, f"no drill runs while the store fails: {cause}")
@@ -30,7 +33,7 @@ def drill_routes(controller: Controller, admit: Callable[..., Holder | None]) ->
             drill, entry = controller.drills.start(asked, node, holder.name if holder else asked.user)
         except UserError as error:
             raise refusal(web.HTTPBadRequest, str(error)) from None
-        note_operation(entry)
+        record(controller, entry)
         # If the store has just begun to fail, the drill's record says so.
         with suppress(StoreError):
             await controller.stored()

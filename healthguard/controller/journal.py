@@ -39,7 +39,8 @@ class _Libraries(logging.Handler):
 
 
 def note_operation(entry: Entry) -> None:
-    log.info("operator command", command=str(entry.command), who=entry.who, why=entry.why, nodes=entry.nodes)
+    origin = {"who": entry.who, "token": entry.token, "address": entry.address}
+    log.info("operator command", command=str(entry.command), **origin, why=entry.why, nodes=entry.nodes)
 
 
 class Journal:

@@ -1,28 +1,35 @@
 """Starts a controller from a configuration, and stops it cleanly."""
 
 import asyncio
-import ipaddress
 import resource
 import signal
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import structlog
-from aiohttp import web
 
 from healthguard.config.policies import fingerprint
-from healthguard.config.settings import Config, split_address
+from healthguard.config.settings import Config
+from healthguard.controller.access.keys import Keys
 from healthguard.controller.api import Api
 from healthguard.controller.controller import Adapters, Controller, steady_clock
+from healthguard.controller.election import Election
+from healthguard.controller.front import Front, Standby
+from healthguard.controller.guard import Guard
 from healthguard.controller.heartbeat import keep_beating
+from healthguard.controller.open_pages import OpenPages
+from healthguard.controller.outage import Outage
 from healthguard.controller.recorder import Recorder
 from healthguard.controller.reel import Reel
 from healthguard.controller.refresher import Refresher
 from healthguard.controller.reload import follow_policy
-from healthguard.controller.tokens import Tokens
 from healthguard.core.core import Core
 from healthguard.model.errors import UserError
+from healthguard.store.address import Address
+from healthguard.store.errors import InUse
+from healthguard.store.lease import Lease, Term
 from healthguard.store.store import Store, StoreError
 
 log = structlog.get_logger()
@@ -39,53 +46,130 @@ async def serve(config: Config, dry_run: bool) -> None:
         loop.add_signal_handler(number, stop.set)
     loop.add_signal_handler(signal.SIGHUP, log.info, "SIGHUP is not needed: policy files are followed by themselves")
     _allow_many_connections()
-    loaded = fingerprint(file.policies, config.folder)
-    policy = config.policy()
-    tokens = Tokens.from_file(file.secret_file) if file.secret_file else None
-    reel = Reel(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
-    recorder = Recorder(reel, file.cluster, list(config.schedulers)) if reel else None
-    adapters = Adapters(
-        {name: entry.build(file.interval) for name, entry in config.schedulers.items()},
-        [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
-        {entry.channel: entry.build() for entry in file.notify},
-        recorder,
-    )
-    heartbeat = file.heartbeat.build() if file.heartbeat else None
+    service = _Service(config, dry_run)
     async with AsyncExitStack() as stack:
-        store = await Store.open(file.state)
-        stack.push_async_callback(store.close)
-        clock = steady_clock()
-        try:
-            core = Core(policy, config.options(dry_run), clock(), await store.load())
-        except msgspec.DecodeError as error:
-            advice = "restore a backup, or move the folder aside to start afresh"
-            raise StoreError(f"a record in {file.state} cannot be read ({error}); {advice}") from None
-        controller = Controller(core, store, adapters, clock, file.keep_history)
-        refresher = Refresher(controller, adapters.notifiers)
-        api = Api(controller, tokens, file.limits.reports_per_second)
-        runner = web.AppRunner(api.application(), access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        # Before anything runs, so that a controller which cannot listen has changed nothing.
-        await _listen(runner, file.listen, guarded=tokens is not None)
-        if recorder:
-            recorder.start()
-            stack.callback(recorder.stop)
-            stack.callback(lambda: recorder.tick(clock(), every=0))
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(controller.run()), group.create_task(follow_policy(controller, config, loaded))]
-            tasks.append(group.create_task(refresher.run()))
-            if heartbeat and file.heartbeat:
-                beat = partial(keep_beating, controller, heartbeat, file.heartbeat.interval)
-                tasks.append(group.create_task(controller.guard.keep_running("sending the heartbeat", beat)))
-            await controller.ready.wait()
-            log.info("started", cluster=file.cluster, mode=str(controller.mode), rules=len(policy.rules))
-            await stop.wait()
-            await runner.cleanup()
-            with suppress(TimeoutError, StoreError):
-                await asyncio.wait_for(controller.finish(), LAST_WORK)
-            for task in tasks:
-                task.cancel()
+        stack.push_async_callback(service.keys.close)
+        following = asyncio.create_task(Guard().keep_running("following the secrets", service.keys.follow))
+        stack.push_async_callback(_end, following)
+        if isinstance(file.state, Address):
+            await service.take_turns(file.state, stop)
+        else:
+            await service.lead(file.state, stop)
     log.info("stopped")
+
+
+class _Service:
+    """What lasts as long as the process. All else is made anew for each term, as it is at a restart."""
+
+    def __init__(self, config: Config, dry_run: bool) -> None:
+        file = config.file
+        self._config, self._dry_run, self._options = config, dry_run, config.options(dry_run)
+        self._loaded = fingerprint(file.policies, config.folder)
+        self._policy = config.policy()
+        self.keys = Keys.open(config)
+        self._front = Front()
+        self._shared: tuple[Election, Standby] | None = None
+
+    async def take_turns(self, address: Address, stop: asyncio.Event) -> None:
+        file = self._config.file
+        self._adapters()  # A standby shows the mistakes in its configuration now, and not when it is needed.
+        outage = Outage(self._config, self._options)
+        election = Election(Lease(address, file.cluster, file.lease), outage.set)
+        standby = Standby(file.cluster, election.why_standby, lambda: election.error is None)
+        self._shared = election, standby
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(election.close)
+            await stack.enter_async_context(self._front.serving(standby.application()))
+            stack.callback((await self._listen()).close)
+            if (leader := await election.join()) and self._dry_run:
+                raise InUse(f"a controller on {leader} is using {address}; give a dry run a state of its own")
+            paging = asyncio.create_task(Guard().keep_running("paging about the database", outage.run))
+            stack.push_async_callback(_end, paging)
+            await election.run(self.lead, stop)
+
+    async def lead(self, state: Path | Term, stop: asyncio.Event) -> None:
+        """Until `stop`, or until it is cancelled, after which it sends nothing more."""
+        config, file = self._config, self._config.file
+        if self._shared:
+            await self._read_policy_again()
+        adapters = self._adapters()
+        heartbeat = file.heartbeat.build() if file.heartbeat else None
+        async with AsyncExitStack() as stack:
+            store = await Store.open(state)
+            stack.push_async_callback(store.close)
+            clock = steady_clock()
+            try:
+                core = Core(self._policy, self._options, clock(), await store.load())
+            except msgspec.DecodeError as error:
+                afresh = "name an empty database" if self._shared else "move the folder aside"
+                advice = f"restore a backup, or {afresh} to start afresh"
+                raise StoreError(f"a record in {file.state} cannot be read ({error}); {advice}") from None
+            controller = Controller(core, store, adapters, clock, file.keep_history)
+            controller.max_nodes = file.limits.max_nodes
+            refresher = Refresher(controller, adapters.notifiers)
+            application = Api(controller, self.keys, file.limits.reports_per_second).application()
+            if self._shared and isinstance(state, Term):
+                election, standby = self._shared
+                core.membership.succession.begin(clock())
+                application.middlewares.insert(0, standby.unless(state.holds))
+                election.began(lambda: controller.scribe.error)
+            answering = await stack.enter_async_context(AsyncExitStack())
+            await answering.enter_async_context(self._front.serving(application))
+            if not self._shared:
+                # Before anything runs, so that a controller which cannot listen has changed nothing.
+                answering.callback((await self._listen()).close)
+            if recorder := adapters.recorder:
+                recorder.start()
+                stack.callback(recorder.stop)
+                stack.callback(lambda: recorder.tick(clock(), every=0))
+            async with asyncio.TaskGroup() as group:
+                work = [controller.run(), follow_policy(controller, config, self._loaded), refresher.run()]
+                tasks = [group.create_task(one) for one in work]
+                if heartbeat and file.heartbeat:
+                    beat = partial(keep_beating, controller, heartbeat, file.heartbeat.interval)
+                    tasks.append(group.create_task(controller.guard.keep_running("sending the heartbeat", beat)))
+                await controller.ready.wait()
+                log.info("started", cluster=file.cluster, mode=str(controller.mode), rules=len(self._policy.rules))
+                await stop.wait()
+                await answering.aclose()
+                with suppress(TimeoutError, StoreError):
+                    await asyncio.wait_for(controller.finish(), LAST_WORK)
+                for task in tasks:
+                    task.cancel()
+
+    def _adapters(self) -> Adapters:
+        config, file = self._config, self._config.file
+        reel = Reel(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
+        return Adapters(
+            {name: entry.build(file.interval) for name, entry in config.schedulers.items()},
+            [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
+            {entry.channel: entry.build() for entry in file.notify},
+            Recorder(reel, file.cluster, list(config.schedulers)) if reel else None,
+            OpenPages.of(config),
+            pages_for_store=self._shared is None,
+        )
+
+    async def _read_policy_again(self) -> None:
+        """Bad files do not hold up a take-over: it starts on the last good policy, and then complains of them."""
+        seen = await asyncio.to_thread(fingerprint, self._config.file.policies, self._config.folder)
+        if seen != self._loaded:
+            with suppress(UserError):
+                self._policy, self._loaded = await asyncio.to_thread(self._config.policy), seen
+
+    async def _listen(self) -> asyncio.Server:
+        host, port = self.keys.address(self._config.file.listen)
+        tls = self.keys.tls.context if self.keys.tls else None
+        try:
+            server = await asyncio.get_running_loop().create_server(self._front, host, port, backlog=4096, ssl=tls)
+        except OSError as error:
+            raise UserError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
+        log.info("listening", host=host, port=server.sockets[0].getsockname()[1])
+        return server
+
+
+async def _end(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
 
 
 def _allow_many_connections() -> None:
@@ -93,22 +177,3 @@ def _allow_many_connections() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-async def _listen(runner: web.AppRunner, address: str, guarded: bool) -> None:
-    host, port = split_address(address)
-    if not guarded:
-        host = host if _is_loopback(host) else "127.0.0.1"
-        log.warning("there is no secret_file, so no token is asked for and the controller listens on loopback only")
-    try:
-        await web.TCPSite(runner, host, port, backlog=4096).start()
-    except OSError as error:
-        raise UserError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
-    log.info("listening", host=host, port=runner.addresses[0][1])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,5 +1,6 @@
 """Engine, planner and incidents as one machine: feed it, `decide`, store the changes, then carry out the orders."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from healthguard.accounting.capacity import Capacity
 from healthguard.accounting.terms import UsageTerms
 from healthguard.core.endings import Endings
 from healthguard.core.operations import Operations
+from healthguard.core.resumption import Resumption
 from healthguard.core.vacancy import Vacancy
 from healthguard.engine import continuity
 from healthguard.engine.engine import Engine
@@ -79,6 +81,10 @@ class Core:
     def __init__(self, policy: Policy, options: Options, now: float, snapshot: Snapshot | None = None) -> None:
         self.options = options
         self.engine = Engine(policy, options.timing)
+        self.resumption = Resumption(self.engine, snapshot, now)
+        snapshot = self.resumption.snapshot
+        self.stopping = False
+        """From now on, each decision stores the timers and the time."""
         self.planner = Planner(self.engine, options.terms)
         channels = {} if options.terms.mode is Mode.OBSERVE else options.routes
         cluster, census = options.terms.cluster, self.engine.fleet.census
@@ -91,9 +97,11 @@ class Core:
         self.endings.restore(snapshot.records.get(Kind.ENDING, {}) if snapshot else {})
         self.unresolved_tests = dict(snapshot.records.get(Kind.DRILL, {})) if snapshot else {}
         """What a drill left when the last controller stopped."""
+        self.access_records = dict(snapshot.records.get(Kind.ACCESS, {})) if snapshot else {}
+        """The refused attempts and revoked tokens that it knew."""
         gpus = self.engine.fleet.tables[Scope.GPU]
         self._vacancy = Vacancy(self.desk, self.planner, self.lifecycle.workloads, gpus, options.timing)
-        self._swept = now
+        self._swept = self._decided = now
         self.demand: dict[str, list[Demand]] = {}
         """What waits for GPUs, by scheduler. One whose jobs cannot be read is left out."""
         usage = replace(options.usage, channels={}) if options.terms.mode is Mode.OBSERVE else options.usage
@@ -125,6 +133,7 @@ class Core:
         self.accountant.restore(snapshot.records.get(Kind.USAGE, {}))
         for finding in snapshot.findings:
             continuity.restore(self.engine, finding, now)
+        self.resumption.go_on(self.desk.incidents.values(), now)
 
     def ingest(self, report: Report, now: float) -> None:
         # The outcome goes first, so that a fault in the same report counts as having survived the repair.
@@ -142,6 +151,7 @@ class Core:
 
     def decide(self, now: float, judge: bool = True) -> Decision:
         """With `judge` off, queued signals wait; what events and schedulers have changed is still acted on."""
+        self._decided = now
         self.operations.advance(now)
         if judge:
             self.engine.advance(now)
@@ -222,12 +232,15 @@ class Core:
         records |= {(Kind.USAGE, key): record for key, record in self.accountant.take_unsaved().items()}
         live, book.unsaved = (book.unsaved, decision.deliveries), {}
         findings, deliveries = _COPIER.decode(msgspec.json.encode(live))
-        return Changes(records, findings, deliveries)
+        changes = Changes(records, findings, deliveries)
+        self.resumption.add_to(changes, self._decided, self.desk.next_deadline() < math.inf, self.stopping)
+        return changes
 
     def discard_changes(self) -> None:
         """For a caller with no store."""
         for unsaved in (self.engine.fleet, self.engine.book, self.planner, self.desk, self.lifecycle.records):
             unsaved.unsaved.clear()
+        self.engine.blame.unsaved.clear()
 
 
 _COPIER = msgspec.json.Decoder(tuple[dict[str, Finding], list[Delivery]])

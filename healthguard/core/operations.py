@@ -24,7 +24,7 @@ from healthguard.planner.membership import Membership
 from healthguard.planner.placement import Mode
 from healthguard.planner.planner import Planner
 
-MAX_ENTRIES = 1000
+MAX_ENTRIES = 10_000
 MAX_SECONDS = 366 * 86_400.0
 PAUSE = "pause"
 """The key of the pause among the stored records. The others are entries of the log."""
@@ -112,6 +112,12 @@ class Operations:
         if self.kept.pop(oldest := str(entry.id - MAX_ENTRIES), None):
             self.unsaved.add(oldest)
         return entry, nodes
+
+    def trace(self, entry: Entry, token: str | None, address: str) -> Entry:
+        """Adds where a command came from."""
+        entry = self.kept[str(entry.id)] = msgspec.structs.replace(entry, token=token, address=address)
+        self.unsaved.add(str(entry.id))
+        return entry
 
     def _find(self, hostlist: str) -> list[Node]:
         try:

@@ -112,6 +112,9 @@ class Attribution:
         if node.jobs_outdated or not worked or worked.schedulers != node.record.schedulers:
             self._withdraw(self._work_out(node, now))
 
+    def forget(self, node: Node) -> None:
+        self._worked.pop(node.key, None)
+
     def holders(self) -> dict[str, Holder]:
         """By job id, from the schedulers that can be read now. It takes a pass over every holding."""
         found: dict[str, Holder] = {}
@@ -125,6 +128,14 @@ class Attribution:
                     whole = job_id in placed and (job_id not in found or found[job_id].whole)
                     found[job_id] = Holder(scheduler, holding.job, whole)
         return found
+
+    def places(self, node: Node, name: str) -> bool:
+        """Whether a scheduler has this job or pod on the node."""
+        return any(
+            name in _aliases(holding) or name in (holding.job.id, qualified(scheduler, holding.job.id))
+            for scheduler, listed in node.record.schedulers.items()
+            for holding in self._held.get(scheduler, {}).get(listed, ())
+        )
 
     def _node(self, scheduler: str, name: str) -> Node | None:
         return next((node for node in self._fleet.alike(name) if node.record.schedulers.get(scheduler) == name), None)

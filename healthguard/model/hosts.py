@@ -1,31 +1,52 @@
 """Host names: Slurm hostlists, and when two spellings name one machine."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from healthguard.model.text import one_line
+
+MAX_NODES = 131_072
+"""The default of `limits.max_nodes`."""
 MAX_HOSTS = 262_144
+MAX_NAME = 253
+_PART = re.compile(r"(?:[^,\[]++|\[[^\]]*+\]?)++")
+_RANGES = re.compile(r"\[([^\]]*+)\]?")
+_SPAN = re.compile(r"(\d++)-(\d++)")
 _HOSTLIST = re.compile(r"[\w.\-\[\],]+")
 _IPV4 = re.compile(r"\d+(\.\d+){3}")
+
+
+def count(hostlist: str) -> int:
+    """How many names any text would make, repeats included, without making them. It stops past MAX_HOSTS."""
+    total = 0
+    for part in _PART.findall(hostlist):
+        names = 1
+        for ranges in _RANGES.findall(part):
+            spans = (_SPAN.fullmatch(span.strip()[:99]) for span in ranges.split(","))
+            names = min(MAX_HOSTS + 1, names * sum(max(1, int(s[2]) - int(s[1]) + 1) if s else 1 for s in spans))
+        if (total := total + names) > MAX_HOSTS:
+            break
+    return total
 
 
 def expand(hostlist: str) -> list[str]:
     """`gpu[01-02],login` to its names. Raises ValueError with the cause."""
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
-    pattern = re.sub(r"\s*,\s*", ",", hostlist.strip())
+    pattern, shown = ",".join(part.strip() for part in hostlist.split(",")), one_line(hostlist, 200)
     # ClusterShell also has groups, wildcards and set operators, which Slurm would read differently.
     if not _HOSTLIST.fullmatch(pattern):
-        raise ValueError(f"'{hostlist}' is not a hostlist; write names and ranges, such as gpu[01-08],gpu12")
-    too_many = ValueError(f"the hostlist '{hostlist}' names more than {MAX_HOSTS} hosts")
-    for ranges in re.findall(r"\[([^\]]*)\]", pattern):
-        if sum(int(last) - int(first) for first, last in re.findall(r"(\d+)-(\d+)", ranges)) > MAX_HOSTS:
-            raise too_many
+        raise ValueError(f"'{shown}' is not a hostlist; write names and ranges, such as gpu[01-08],gpu12")
+    if count(pattern) > MAX_HOSTS:
+        raise ValueError(f"the hostlist '{shown}' names more than {MAX_HOSTS} hosts")
+    for part in _PART.findall(pattern):
+        longest = _RANGES.sub(lambda ranges: max(re.split("[,-]", ranges[1]), key=len), part)
+        if len(longest) > MAX_NAME or re.search(r"\d{41}", longest):
+            raise ValueError(f"the hostlist '{shown}' has a name of over {MAX_NAME} characters, or 40 digits")
     try:
         hosts = NodeSet(pattern, resolver=RESOLVER_NOGROUP)
     except NodeSetException as error:
-        raise ValueError(f"'{hostlist}' is not a hostlist: {error}") from None
-    if len(hosts) > MAX_HOSTS:
-        raise too_many
+        raise ValueError(f"'{shown}' is not a hostlist: {one_line(str(error), 200)}") from None
     return list(hosts)
 
 
@@ -67,6 +88,9 @@ class HostSet:
         """The members that can be the machine called `name`."""
         name = normal(name)
         return [member for member in self._by_short.get(short(name), ()) if same_host(member, name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for names in self._by_short.values() for name in names)
 
     def __contains__(self, name: str) -> bool:
         return bool(self.matching(name))

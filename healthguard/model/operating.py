@@ -54,6 +54,26 @@ class Entry(Struct, frozen=True, kw_only=True):
     """A hostlist."""
     until: float | None = None
     reason_prefix: str | None = None
+    token: str | None = None
+    """The id of the token that proved `who`. Without one, `who` is the sender's own word."""
+    address: str | None = None
+
+
+class Attempt(Struct):
+    """Like requests that were refused."""
+
+    first: float
+    time: float
+    """Of the latest."""
+    count: int
+    request: str
+    status: int
+    cause: str
+    address: str
+    who: str | None = None
+    """None unless the token is genuine."""
+    role: str | None = None
+    token: str | None = None
 
 
 class Effect(Struct, frozen=True):
@@ -66,3 +86,10 @@ class Effect(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     entry: Entry
     nodes: list[Effect]
+
+
+class AuditLog(Struct, frozen=True):
+    """The latest first."""
+
+    entries: list[Entry]
+    refused: list[Attempt] = []

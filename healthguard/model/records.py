@@ -19,6 +19,8 @@ class Kind(StrEnum):
     DRILL = "drill"
     ENDING = "ending"
     USAGE = "usage"
+    ACCESS = "access"
+    TIMER = "timer"
 
 
 class Changes(Struct):

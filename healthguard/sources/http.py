@@ -123,14 +123,14 @@ class Client:
         self._secrets = [value.split()[-1] for value in own.values() if value.strip()]
         self._token = ""
         try:
-            self._tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
+            self.tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
         except OSError as error:
             cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise UserError(f"cannot use the ca_file {settings.ca_file}: {cause}") from None
 
     def session(self, keep_for: float | None) -> aiohttp.ClientSession:
         """`keep_for` is how long an idle connection stays open; None closes each after its request."""
-        tls = self._tls or True
+        tls = self.tls or True
         if keep_for is None:
             connector = aiohttp.TCPConnector(limit=0, ssl=tls, ttl_dns_cache=120, force_close=True)
         else:

@@ -16,6 +16,8 @@ COMMANDS = [
     "run",
     "agent",
     "token",
+    "revoke",
+    "audit",
     "status",
     "inventory",
     "explain",

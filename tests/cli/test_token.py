@@ -12,7 +12,10 @@ def test_a_token_says_who_holds_it(cli, write, role, name):
     token = cli(*arguments).out.removesuffix("\n")
     holder = Tokens(SECRET.encode()).holder(token)
     assert (holder.role, holder.name) == (role, name)
-    assert cli(*arguments, "--json").json == {"token": token, "role": role, "name": name}
+    told = cli(*arguments, "--json").json
+    again = Tokens(SECRET.encode()).holder(told.pop("token"))
+    assert told == {"role": role, "name": name, "id": again.token, "expires": None}
+    assert again.token != holder.token
 
 
 @pytest.mark.parametrize(
@@ -24,6 +27,7 @@ def test_a_token_says_who_holds_it(cli, write, role, name):
         ("secret_file: secret", ["--node", "gpu[1-"], "not a hostlist"),
         ("secret_file: short", ["--viewer", "a"], "too short"),
         ("secret_file: absent", ["--viewer", "a"], "absent: there is no such file"),
+        ("secret_file: secret", ["--viewer", "a", "--for", "3"], "has no unit"),
         ("version: 1", ["--viewer", "a"], "no 'secret_file'"),
     ],
 )

@@ -82,6 +82,18 @@ def _lack(name: str, right: Right, verbs: list[str]) -> Trouble:
     )
 
 
+async def probe_reviews(settings: KubernetesSettings) -> list[Trouble]:
+    """Raises UserError if the server cannot be asked."""
+    right = Right("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
+    api = Api(await asyncio.to_thread(Credentials, settings.kubeconfig, settings.context))
+    try:
+        return [] if await _allowed(api, right, "create") else [_lack("service_accounts", right, ["create"])]
+    except ApiError as error:
+        raise UserError(str(error)) from None
+    finally:
+        await api.close()
+
+
 async def probe(name: str, settings: KubernetesSettings, needs: Needs) -> list[Trouble]:
     """Raises UserError if the server cannot be asked."""
     api = Api(await asyncio.to_thread(Credentials, settings.kubeconfig, settings.context))

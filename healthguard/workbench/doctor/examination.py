@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from healthguard.config.settings import Config, SchedulerSettings, SourceSettings
 from healthguard.model.checkup import Checkup, Coverage, Level, Needs, Trouble
+from healthguard.model.controllers import controller_urls
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
@@ -28,6 +29,7 @@ from healthguard.sources.scrape_interval import scrape_intervals
 from healthguard.workbench.doctor import local
 from healthguard.workbench.doctor.agreement import check_agreement
 from healthguard.workbench.doctor.coverage import cover_rules
+from healthguard.workbench.doctor.database import check_database
 from healthguard.workbench.doctor.names import check_names
 from healthguard.workbench.doctor.pace import check_pace
 from healthguard.workbench.doctor.picture import Picture
@@ -60,8 +62,8 @@ def _numbered(types: Iterable[str]) -> Iterator[str]:
 
 
 class Examination:
-    def __init__(self, config: Config, timeout: float) -> None:
-        self._config, self._timeout = config, timeout
+    def __init__(self, config: Config, timeout: float, ca_file: Path | None = None) -> None:
+        self._config, self._timeout, self._ca_file = config, timeout, ca_file
         self._survey = Survey()
         self._troubles: list[Trouble] = []
         self._unreachable: dict[tuple[str, str], Trouble] = {}
@@ -100,10 +102,17 @@ class Examination:
     def _checks(self, controller: str | None, token_file: Path | None) -> Iterator[tuple[str, str, Check]]:
         """Each with its kind and its name."""
         config, file = self._config, self._config.file
-        yield "state", "state folder", partial(asyncio.to_thread, list, local.check_state(file.state))
+        if isinstance(file.state, Path):
+            yield "state", "state folder", partial(asyncio.to_thread, list, local.check_state(file.state))
+        else:
+            yield "state", "database", partial(asyncio.to_thread, list, check_database(file.state, file.cluster))
         if file.record:
             yield "record", "recording folder", partial(asyncio.to_thread, list, local.check_record(file.record))
         yield "secrets", "secret files", partial(asyncio.to_thread, list, local.check_secrets(config))
+        if file.tls:
+            yield "tls", "certificate", partial(asyncio.to_thread, list, local.check_certificate(file.tls))
+        if file.service_accounts:
+            yield "service_accounts", "token reviews", self._reviews
         self._troubles += local.check_routes(config, self._policy)
         yield "controller", "controller", partial(self._controller, controller, token_file)
         for name, source in self._sources.items():
@@ -152,13 +161,13 @@ class Examination:
         if url is None:
             return [unseen]
         try:
-            await ask_controller(self._survey, self._config, url, token_file, 0.9 * self._timeout)
+            await ask_controller(self._survey, self._config, url, token_file, 0.9 * self._timeout, self._ca_file)
         except UserError as error:
             if isinstance(error, Absent) and not named:
                 return [unseen]
             summary = f"the controller cannot be used, so agents were not seen: {error}"
             level = Level.ERROR if named else Level.WARNING
-            return [Trouble(level, "controller.unreachable", summary, "check --controller and --token-file")]
+            return [Trouble(level, "controller.unreachable", summary, "check --controller, --token-file and --ca-file")]
         return list(self._its_own_troubles())
 
     def _its_own_troubles(self) -> Iterator[Trouble]:
@@ -215,6 +224,11 @@ class Examination:
         from healthguard.schedulers.slurm import probe as slurm
 
         return await slurm.probe(name, settings, needs)
+
+    async def _reviews(self) -> list[Trouble]:
+        from healthguard.schedulers.kubernetes.probe import probe_reviews
+
+        return await probe_reviews(self._config.reviewing_cluster)
 
     def _rules(self, picture: Picture) -> list[Trouble]:
         self._coverage, troubles = cover_rules(picture)

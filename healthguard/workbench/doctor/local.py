@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,15 +11,22 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from healthguard.config.record import RecordSection
+from healthguard.config.security import TlsSection
 from healthguard.config.settings import Config, split_address
+from healthguard.config.trust import is_loopback
+from healthguard.controller.access.revoked import read_revoked
+from healthguard.controller.access.tls import Certificate
 from healthguard.controller.tokens import Tokens
 from healthguard.model.checkup import Level, Trouble
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Severity
+from healthguard.model.text import utc
 from healthguard.planner.placement import Mode
 from healthguard.policy.rules import Policy
 
 LEAST_FREE = 256 * 2**20
+RENEW_WITHIN = 7 * 86_400.0
+_PUBLIC = ("ca_file", "cert_file", "revoked_file")
 
 
 def _nearest(folder: Path) -> Path:
@@ -68,7 +76,7 @@ def _secret_files(section: object) -> Iterator[Path]:
             yield from _secret_files(entry)
     elif isinstance(section, BaseModel):
         for key, value in section:
-            if isinstance(value, Path) and (key == "kubeconfig" or (key.endswith("_file") and key != "ca_file")):
+            if isinstance(value, Path) and (key == "kubeconfig" or (key.endswith("_file") and key not in _PUBLIC)):
                 yield value
             yield from _secret_files(value)
 
@@ -88,15 +96,37 @@ def check_secrets(config: Config) -> Iterator[Trouble]:
     if exposed := sorted({str(path) for path in _secret_files(file) if _open_to_all(path)}):
         summary, fix = "every user of this machine can read secrets", "chmod 600 them, or `defaultMode: 0440` in a pod"
         yield Trouble(Level.WARNING, "secrets", summary, fix, details=tuple(exposed))
+    networked = not is_loopback(split_address(file.listen)[0])
+    if networked and not file.tls and (file.secret_file or file.service_accounts):
+        fix = "set `tls`, unless a proxy or service mesh encrypts the way"
+        yield Trouble(Level.WARNING, "tls", f"tokens come to {file.listen} unencrypted", fix)
+    try:
+        if file.revoked_file:
+            read_revoked(file.revoked_file)
+    except UserError as error:
+        yield Trouble(Level.ERROR, "secrets", str(error), "mend it: until then no line that is added takes effect")
     make = "make one with `openssl rand -hex 32`, and name it as `secret_file`"
     if file.secret_file:
         try:
             Tokens.from_file(file.secret_file)
         except UserError as error:
             yield Trouble(Level.ERROR, "secrets", str(error), f"let the controller's user read it, or {make}")
-    elif not split_address(file.listen)[0].startswith(("127.", "::1", "localhost")):
+    elif networked and not file.service_accounts:
         summary = f"with no `secret_file` the controller listens on loopback, not on {file.listen}: no agent gets in"
         yield Trouble(Level.WARNING, "secrets", summary, make)
+
+
+def check_certificate(files: TlsSection) -> Iterator[Trouble]:
+    fix = "put a valid pair in `tls.cert_file` and `tls.key_file`; the controller takes it up by itself"
+    try:
+        certificate = Certificate(files)
+    except UserError as error:
+        yield Trouble(Level.ERROR, "tls", str(error), fix)
+        return
+    if certificate.out_of_date:
+        yield Trouble(Level.ERROR, "tls", certificate.out_of_date, fix)
+    elif certificate.expires and certificate.expires < time.time() + RENEW_WITHIN:
+        yield Trouble(Level.WARNING, "tls", f"the certificate expires at {utc(certificate.expires)} UTC", fix)
 
 
 def check_routes(config: Config, policy: Policy) -> Iterator[Trouble]:

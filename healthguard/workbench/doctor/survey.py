@@ -1,6 +1,7 @@
 """One look at every source and scheduler of a configuration, and at its controller if one runs."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 from pydantic import SecretStr
 
 from healthguard.config.settings import Config, SchedulerSettings, SourceSettings, split_address
+from healthguard.config.trust import is_loopback, trusting
 from healthguard.controller.tokens import Role, Tokens
 from healthguard.model.checkup import Sender
 from healthguard.model.errors import UserError
@@ -166,18 +168,27 @@ class _Listed(Report):
 def own_address(config: Config) -> str | None:
     """Where this configuration's controller would be found from its own machine."""
     host, port = split_address(config.file.listen)
-    if host in ("0.0.0.0", "::") or not (config.file.secret_file or host in ("::1", "localhost") or host[:4] == "127."):
-        host = "::1" if host == "::" and config.file.secret_file else "127.0.0.1"
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}" if port else None
+    guarded = config.file.secret_file or config.file.service_accounts
+    if host in ("0.0.0.0", "::") or not (guarded or is_loopback(host)):
+        host = "::1" if host == "::" and guarded else "127.0.0.1"
+    scheme = "https" if config.file.tls else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}" if port else None
 
 
-async def ask_controller(survey: Survey, config: Config, url: str, token_file: Path | None, timeout: float) -> None:
+async def ask_controller(
+    survey: Survey, config: Config, url: str, token_file: Path | None, timeout: float, ca_file: Path | None = None
+) -> None:
     """Raises UserError."""
     headers, base = {}, (url if "://" in url else f"http://{url}").strip().rstrip("/")
     if token_file is None and config.file.secret_file:
-        token = Tokens.from_file(config.file.secret_file).issue(Role.VIEWER, "doctor")
+        token = Tokens.from_file(config.file.secret_file).issue(Role.VIEWER, "doctor", time.time() + timeout + 3600)
         headers = {"Authorization": SecretStr(f"Bearer {token}")}
     client = Client(HttpSettings(token_file=token_file, headers=headers), _MAX_ANSWER, {})
+    own = config.file.tls if url == own_address(config) and ca_file is None else None
+    if trusted := own.cert_file if own else ca_file:
+        # The configuration's own certificate says who that controller is, and need not list its loopback address.
+        client.tls = trusting(trusted)
+        client.tls.check_hostname = own is None
 
     async def get(path: str) -> bytes | None:
         async with client.session(keep_for=None) as session:

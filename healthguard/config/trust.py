@@ -1,0 +1,61 @@
+"""The client's side of TLS, for the agent and for the commands that ask a controller."""
+
+import http.client
+import ipaddress
+import ssl
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from healthguard.config.files import read_text
+from healthguard.model.errors import UserError
+
+_WRONG_NAME = (62, 64)
+_OUT_OF_DATE = (9, 10)
+"""OpenSSL's verify codes."""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def trusting(ca_file: Path | str | None) -> ssl.SSLContext:
+    """That file's certificates, or else the system's. Raises UserError."""
+    try:
+        pem = read_text(Path(ca_file)).encode("ascii", "ignore").decode() if ca_file else None
+        if pem is not None and not pem.strip():
+            raise ValueError
+        context = ssl.create_default_context(cadata=pem)
+    except (ssl.SSLError, ValueError):
+        raise UserError(f"{ca_file}: it holds no PEM certificate") from None
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # Many sites' authorities lack extensions that strict checking, the default from Python 3.13, demands.
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+def exposure(url: str) -> str | None:
+    """A warning, if a token sent to this URL can be read on its way."""
+    parts = urlsplit(url if "://" in url else f"http://{url}")
+    if parts.scheme == "https" or is_loopback(parts.hostname or ""):
+        return None
+    return f"the token goes to {parts.hostname} unencrypted; give the controller `tls`, and use https://"
+
+
+def in_words(error: object, secure: bool) -> str:
+    """Why a request failed, with what to do if TLS is the cause."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        cause = error.verify_message.rstrip(".")
+        if error.verify_code in _WRONG_NAME:
+            return f"its certificate is for another name ({cause}); use a name that the certificate lists"
+        if error.verify_code in _OUT_OF_DATE:
+            return f"its {cause}; renew it, or check this machine's clock"
+        return f"its certificate is not trusted ({cause}); name its authority with --ca-file or HEALTHGUARD_CA_FILE"
+    if isinstance(error, ssl.SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "it does not speak TLS; use http://, or give the controller `tls`"
+    text = str(error) or repr(error)
+    if not secure and isinstance(error, ConnectionResetError | http.client.BadStatusLine):
+        return f"{text}; if it has `tls`, use https://"
+    return text
