@@ -20,6 +20,7 @@ BATCH = 250
 REPEAT_GAP = 0.5
 POST_GAP, BURST = 0.25, 10
 FIRST_RETRY, LAST_RETRY = 0.25, 5.0
+LAST_RETRY_IN_TAKE_OVER = 1.0
 
 
 class Sender:
@@ -94,6 +95,7 @@ class Sender:
             self._batch, self._bare = max(1, len(events) // 2) if bare else self._batch, True
             self._asked |= asked
         else:
-            self._retry = min(max(FIRST_RETRY, 2 * self._retry), LAST_RETRY)
+            longest = LAST_RETRY_IN_TAKE_OVER if reply.standby else LAST_RETRY
+            self._retry = min(max(FIRST_RETRY, 2 * self._retry), longest)
             self._retry_at = self._clock() + max(reply.retry_after, self._retry * random.uniform(0.5, 1))
             self._asked |= asked and reply.status not in (400, 413)

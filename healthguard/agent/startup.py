@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from healthguard.agent.client import split_url
+from healthguard.agent.client import checked_urls
 from healthguard.agent.config import read_config
 from healthguard.agent.settings import Settings, node_name_mistake
 from healthguard.model.errors import UserError
@@ -25,7 +25,7 @@ def settle(config: Path | None, flags: dict[str, Any]) -> Settings:
     if mistake := node_name_mistake(settings.node):
         raise UserError(f"--node {mistake}")
     try:
-        split_url(settings.controller)
+        checked_urls(settings.controller)
     except ValueError as error:
         raise UserError(str(error)) from None
     return settings

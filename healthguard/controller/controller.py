@@ -5,7 +5,6 @@ notifier, and the store, has tasks of its own, so a slow one delays only itself.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +12,8 @@ from functools import partial
 
 import structlog
 
-from healthguard.controller.alarm import Alarm
+from healthguard.controller.alarm import DECISIONS, STORE, Alarm
+from healthguard.controller.clock import SteadyClock
 from healthguard.controller.courier import Courier
 from healthguard.controller.drill import Drills
 from healthguard.controller.foreman import Foreman
@@ -21,6 +21,8 @@ from healthguard.controller.guard import Guard
 from healthguard.controller.job_link import JobLink
 from healthguard.controller.journal import Journal
 from healthguard.controller.link import Link
+from healthguard.controller.open_pages import OpenPages
+from healthguard.controller.pruning import DOUBT_CLOCK_FOR, prune
 from healthguard.controller.recorder import Recorder
 from healthguard.controller.scribe import Scribe, answer
 from healthguard.controller.tap import Tap
@@ -28,6 +30,7 @@ from healthguard.controller.vitals import Vitals
 from healthguard.core.core import Core, Decision
 from healthguard.core.traces import Traces
 from healthguard.model.findings import Finding
+from healthguard.model.hosts import MAX_NODES
 from healthguard.model.jobs import JobReport
 from healthguard.model.records import Changes
 from healthguard.model.report import Report
@@ -52,9 +55,7 @@ BROKEN_AFTER = 5
 
 
 def steady_clock() -> Callable[[], float]:
-    """Epoch seconds that never jump: a step of the machine's clock must not end a timer or make data stale."""
-    offset = time.time() - time.monotonic()
-    return lambda: offset + time.monotonic()
+    return SteadyClock()
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class Adapters:
     sources: Sequence[Source] = ()
     notifiers: Mapping[str, Notifier] = field(default_factory=dict)
     recorder: Recorder | None = None
+    open_pages: OpenPages | None = None
+    pages_for_store: bool = True
+    """A shared database has a page of its own, which outlasts a term."""
 
 
 class Controller:
@@ -83,9 +87,10 @@ class Controller:
         }
         self.courier = Courier(store, adapters.notifiers)
         self.drills = Drills(core, store, self.courier, adapters.notifiers, clock)
-        self._store_alarm = Alarm("store", "store its decisions", self.courier, core.options, clock)
-        self._core_alarm = Alarm("controller", "make decisions", self.courier, core.options, clock)
-        self.scribe = Scribe(store, self._act, self._store_alarm.set, self.guard)
+        self._store_alarm = Alarm(*STORE, self.courier, core.options, clock, adapters.open_pages)
+        self._core_alarm = Alarm(*DECISIONS, self.courier, core.options, clock, adapters.open_pages)
+        alarm = self._store_alarm.set if adapters.pages_for_store else lambda cause: None
+        self.scribe = Scribe(store, self._act, alarm, self.guard)
         self._foreman = Foreman(core, adapters.schedulers, clock, self.stored, self.wake)
         self.listeners: list[Callable[[Decision], None]] = [Journal(core).note]
         self.vitals = Vitals(core, clock)
@@ -96,8 +101,10 @@ class Controller:
         self.broken: str | None = None
         """Why decisions keep failing, if they do."""
         self.reports = 0
+        self.max_nodes, self._warn_of_room_at = MAX_NODES, 0.0
         self.ready = asyncio.Event()
         self._store, self._sources, self.keep_history = store, adapters.sources, keep_history
+        self._channels = list(adapters.notifiers)
         self._waiters: list[asyncio.Future[None]] = []
         self._woken = asyncio.Event()
         self._judge_soon: asyncio.TimerHandle | None = None
@@ -110,6 +117,10 @@ class Controller:
 
     async def run(self) -> None:
         """Runs until it is cancelled. By then it has stopped using the store."""
+        if behind := self.core.resumption.set_back:
+            log.warning(
+                "the clock is behind the last controller's, so stored times were moved back", seconds=round(behind)
+            )
         async with asyncio.TaskGroup() as group:
             group.create_task(self.scribe.run())
             for link in self.links.values():
@@ -144,8 +155,20 @@ class Controller:
     def wake(self) -> None:
         self._woken.set()
 
+    def no_room(self) -> str | None:
+        """Why a report may not add a node. A scheduler always may."""
+        if len(self.core.engine.fleet.nodes) < self.max_nodes:
+            return None
+        cause = f"no new node is taken: the controller knows {self.max_nodes:,} already; raise limits.max_nodes"
+        if self.clock() >= self._warn_of_room_at:
+            self._warn_of_room_at = self.clock() + 600
+            log.warning(cause)
+        return cause
+
     def report(self, report: Report) -> None:
-        self.take(report)
+        fleet = self.core.engine.fleet
+        if len(fleet.nodes) < self.max_nodes or fleet.find(report.node) or not self.no_room():
+            self.take(report)
 
     def take(self, report: Report) -> str | None:
         """Returns the cause if the report could not be taken in whole."""
@@ -192,8 +215,10 @@ class Controller:
 
     async def finish(self) -> None:
         """Returns once all that has come in is stored, and no write or message that may yet work is on its way."""
+        self.core.stopping = True
         self.decide()
         await self.stored()
+        self.core.stopping = False
         while any(link.pending and not link.write_error for link in self.links.values()) or (
             self.mode is not Mode.OBSERVE and self.courier.busy
         ):
@@ -209,6 +234,7 @@ class Controller:
         if now - self._decided > self.core.options.timing.stale_after:
             self.core.engine.silence.restart(now)
         self._decided = now
+        self._follow_clock()
         self.tap.tick(now)
         self._woken.clear()
         if judge and self._judge_soon:
@@ -225,7 +251,14 @@ class Controller:
         if cause or judge:
             self._failed_decisions = self._failed_decisions + 1 if cause else 0
             self.broken = cause if self._failed_decisions >= BROKEN_AFTER else None
-            self._core_alarm.set(self.broken)
+            if self.broken or not cause:
+                self._core_alarm.set(self.broken)
+
+    def _follow_clock(self) -> None:
+        fleet = self.core.engine.fleet
+        if isinstance(self.clock, SteadyClock) and abs((skew := self.clock.skew) - fleet.skew) > 1:
+            log.warning("the machine's clock was set; the controller keeps its own until it restarts", ahead_by=skew)
+            fleet.skew = skew
 
     def _conclude(self, now: float) -> str | None:
         """Returns the cause of a failure, after which the next decision takes up the same changes."""
@@ -260,9 +293,11 @@ class Controller:
             self.courier.wake()
 
     async def _prune(self) -> None:
+        started = self.clock()
         while True:
+            unproven = self.core.resumption.outage if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
             try:
-                await self._store.prune(self.clock() - self.keep_history)
+                await prune(self._store, self.clock() - unproven - self.keep_history, self._channels)
             except StoreError as error:
                 log.warning("history was not pruned", cause=str(error))
             await asyncio.sleep(PRUNE_EVERY)

@@ -85,6 +85,7 @@ class Metrics(Collector):
         build.add_metric([self._cluster, status.version, platform.python_version()], 1)
         yield build
         yield gauge("mode", "1 for the mode in force.", {mode.value: mode is controller.mode for mode in Mode}, "mode")
+        yield gauge("leader", "1 on the controller that acts, 0 on a standby.", 1)
         yield gauge("paused", "1 while an operator has paused it.", status.paused)
         yield gauge("policy_ok", "0 while the policy files have a mistake.", status.policy_error is None)
         yield gauge("store_ok", "0 while decisions cannot be stored.", status.store_error is None)

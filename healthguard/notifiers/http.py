@@ -20,6 +20,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
+from healthguard import door
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.notifiers.base import Refused, Retry
@@ -76,9 +77,11 @@ class Client:
         """Raises Retry if no answer came. With `read`, the answer includes the body of a success."""
         trust = await reread(self._trust, self.timeout) if self._ca_file else True
         defaults = {"Content-Type": "application/json", "User-Agent": "healthguard"}
+        timeout, checks = aiohttp.ClientTimeout(total=self.timeout), door.for_http(reads_too=True)
         try:
+            door.check()
             async with (
-                aiohttp.ClientSession(headers=defaults, timeout=aiohttp.ClientTimeout(total=self.timeout)) as session,
+                aiohttp.ClientSession(headers=defaults, timeout=timeout, trace_configs=checks) as session,
                 session.request(
                     method, url, data=body, headers=headers, ssl=trust, proxy=proxy_for(url), allow_redirects=False
                 ) as response,
@@ -92,7 +95,7 @@ class Client:
         except TimeoutError:
             raise Retry(f"no answer within {format_duration(self.timeout)}") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise Retry(_in_words(error)) from None
+            raise Retry(_in_words(error) if door.is_open() else door.CAUSE) from None
 
     def _trust(self) -> ssl.SSLContext | bool:
         if self._ca_file is None:

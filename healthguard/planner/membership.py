@@ -17,9 +17,13 @@ from healthguard.model.text import one_line
 from healthguard.planner.handover import Handover
 from healthguard.planner.intents import MAX_MARKED
 from healthguard.planner.planner import Planner
+from healthguard.planner.succession import Succession
 
 FORGET_AFTER = 86_400.0
 """How long a node that no scheduler has, and that sends nothing, is remembered."""
+FORGET_UNSCHEDULED_AFTER = 30 * 86_400.0
+"""The same where no scheduler is configured, so that nothing tells a node that is gone from one that is down."""
+QUIET_AFTER = 1800.0
 
 
 class Membership:
@@ -28,6 +32,7 @@ class Membership:
         self._matches = planner.terms.schedulers
         self._started = now
         self.handover = Handover(engine, planner)
+        self.succession = Succession(planner)
         self.matched_late: list[str] = []
         """Keys of the nodes that a scheduler first listed when they already had findings."""
         self._bound: dict[str, dict[str, Node]] = {scheduler: {} for scheduler in self._matches}
@@ -48,9 +53,12 @@ class Membership:
                 maintenance.begin(engine, node)
             if record.schedulers or (engine.expects_all and any(gpu.measured for gpu in record.gpus)):
                 engine.silence.expect(node, now)
+        if not (planner.terms.max_out.percent and planner.terms.max_out.amount == 100) or planner.terms.per_group:
+            planner.unread = {scheduler for scheduler, nodes in self._bound.items() if not nodes}
 
     def synced(self, scheduler: str, views: Sequence[NodeView], now: float) -> None:
         self._fleet.doubted.discard(scheduler)
+        self._planner.note_read(scheduler)
         for name in self._bound[scheduler].keys() - {view.name for view in views}:
             self.removed(scheduler, name, now)
         by_short: dict[str, list[str]] = {}
@@ -138,13 +146,19 @@ class Membership:
             self._review_unreadable(node, now)
 
     def sweep(self, now: float) -> None:
-        """Forgets the nodes that nobody has heard of for a day."""
-        if not self._matches or self._fleet.doubted:
+        """Forgets the nodes that nobody has heard of for long, however often the controller has restarted since."""
+        if self._fleet.doubted or (not self._matches and self._engine.timing.soak is None):
             return
-        for key in self._fleet.nodes.keys() - self._planner.managed - self._planner.placements.keys():
+        kept = self._planner.managed | self._planner.placements.keys() if self._matches else set()
+        for key in self._fleet.nodes.keys() - kept:
             node = self._fleet.nodes[key]
-            if now - max(self._started, node.reported or 0, node.record.removed or 0) >= FORGET_AFTER:
+            last = max(node.reported or node.record.quiet or self._started, node.record.removed or 0)
+            quiet = last if now - last >= QUIET_AFTER else None
+            if now - last >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
                 continuity.forget(self._engine, node, now)
+            elif quiet != node.record.quiet:
+                node.record.quiet = quiet
+                self._fleet.unsaved.add(key)
 
     def _manages(self, scheduler: str, view: NodeView, node: Node | None) -> bool:
         """A fault can take a node's GPUs or labels away, so neither ends our care of it while it has our marks."""
@@ -164,7 +178,7 @@ class Membership:
         if not node.record.schedulers:
             node.record.name = view.name
             self.matched_late += [node.key] if node.cases else []
-        node.record.schedulers[scheduler] = view.name
+        node.record.schedulers[scheduler], node.record.quiet = view.name, None
         self._bound[scheduler][view.name] = node
         self._planner.managed.add(node.key)
         self._fleet.unsaved.add(node.key)
@@ -198,7 +212,10 @@ class Membership:
         placement = self._planner.placements.get(node.key)
         written = placement.written.get(scheduler) if placement else None
         if view.marked and (written is None or (view.action.out and not written.out)):
-            self._planner.found(node.key, scheduler, view.action, now)
+            late = self.succession.marked_late(node.key, view)
+            self._planner.found(node.key, scheduler, view.action, now, within_limit=late)
+            if late:
+                return
             if view.mark:
                 continuity.rebuild(self._engine, node, view.mark, now)
             elif hold := self._engine.book.get(UNREADABLE_MARK, node):
@@ -228,7 +245,8 @@ class Membership:
         if placement and scheduler in placement.standing and view.stopped_by is not Owner.US:
             standing = placement.standing.pop(scheduler)
             self._planner.overtake(node.key)
-            if view.stopped_by is Owner.NOBODY and standing.same_boot(view, node):
+            lifted = view.stopped_by is Owner.NOBODY and standing.same_boot(view, node)
+            if lifted and not self.succession.lifted_late(scheduler, node.key, view, now):
                 self.handover.release(node, now, _unseen(node, view))
 
 

@@ -67,10 +67,10 @@ class Database:
         with self._plain_errors():
             self._keep_files()
             self._notice_writers()
-            try:
-                with self._engine.begin() as connection:
-                    yield connection
-            finally:
+            with self._engine.begin() as connection:
+                before = self._driver.total_changes
+                yield connection
+            if self._driver.total_changes != before:
                 self._written = _modified(self.path)
             # The transaction is committed, so to fail now would have it made twice. The next one raises instead.
             with suppress(StoreError, sqlite3.Error, OSError):
@@ -103,10 +103,11 @@ class Database:
 
     def _notice_writers(self) -> None:
         """Another program that writes over the file in place would be hidden by the cache until the next start."""
-        if self._files and _modified(self.path) != self._written:
+        if self._files and (modified := _modified(self.path)) != self._written:
             self._driver.rollback()
             self._driver.execute("PRAGMA shrink_memory")
             self._check()
+            self._written = modified
 
     def _keep_files(self) -> None:
         if self._files is None:

@@ -6,7 +6,7 @@ loop. The store reads no clock, and does not look inside a record.
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -17,11 +17,12 @@ from msgspec import Struct
 from sqlalchemy import Connection, Delete, Executable, Row, bindparam, case, delete, func, or_, select, tuple_
 
 from healthguard.model.findings import Finding
+from healthguard.model.messages import Delivery
 from healthguard.model.records import Changes, Kind, Snapshot
-from healthguard.store import outbox
+from healthguard.store import bounds, outbox, postgres, sqlite
 from healthguard.store.errors import StoreError
+from healthguard.store.lease import Term
 from healthguard.store.outbox import Counts, Letter, Outcome, Receipt
-from healthguard.store.sqlite import Database
 from healthguard.store.tables import findings, records, tickets
 
 __all__ = ["Backlog", "Store", "StoreError"]
@@ -30,6 +31,8 @@ T = TypeVar("T")
 
 PRUNE_BATCH = 500
 READ_BATCH = 2000
+HISTORY_BATCH = 200
+LAST_WORK = 1.0
 
 _DELETE_RECORD = delete(records).where(records.c.kind == bindparam("kind"), records.c.key == bindparam("key"))
 _FINDING = msgspec.json.Decoder(Finding)
@@ -51,19 +54,21 @@ class Backlog(Struct, frozen=True):
 class Store:
     """Made by `open`. Every coroutine but `close` can raise StoreError, and can be tried again after it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, state: Path | Term) -> None:
+        self._state = state
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="store")
         self._closed = False
-        self._database: Database | None = None
+        self._database: sqlite.Database | postgres.Database | None = None
+        self._landed: dict[int, object] = {}
+        """By identity, the deliveries and receipts of commits that seemed to fail and did not. They will come again."""
         self._counts: Counts = Counter()
         self._refusals: dict[str, str] = {}
         self.backlogs: dict[str, Backlog] = {}
         """By channel, as of the last transaction. It is replaced whole, so reading it needs no lock."""
 
     @classmethod
-    async def open(cls, state: Path) -> Self:
-        """Creates the folder if need be, locks it, checks the database and migrates it."""
+    async def open(cls, state: Path | Term) -> Self:
+        """Checks the database and migrates it. A folder is created if need be, and locked."""
         store = cls(state)
         try:
             await store._on_thread(store._open)
@@ -79,7 +84,12 @@ class Store:
     async def commit(self, changes: Changes) -> None:
         """All of it is on disk when this returns."""
         if changes:
-            await self._change_outbox(lambda connection: self._write(connection, changes))
+
+            def write(connection: Connection, deliveries: Sequence[Delivery]) -> Counts:
+                self._write(connection, changes)
+                return outbox.add(connection, deliveries)
+
+            await self._change_outbox(write, changes.deliveries)
 
     async def probe(self, write: bool) -> None:
         """Shows that the database is there, and with `write` that it takes writes. It changes nothing."""
@@ -124,8 +134,21 @@ class Store:
         await self._delete_all(delete(findings).where(findings.c.id.in_(old)))
         over = select(tickets.c.channel, tickets.c.key).where(tickets.c.finished < before).limit(PRUNE_BATCH)
         await self._delete_all(delete(tickets).where(tuple_(tickets.c.channel, tickets.c.key).in_(over)))
-        while await self._change_outbox(lambda connection: outbox.prune(connection, before, PRUNE_BATCH)):
+        while await self._change_outbox(lambda connection, _: outbox.prune(connection, before, PRUNE_BATCH), []):
             pass
+
+    async def crowded_before(self, most: int) -> float | None:
+        """When the earliest of the latest `most` cleared findings cleared. None if there are fewer."""
+        return await self._transact(lambda connection: bounds.crowded_before(connection, most))
+
+    async def drop_undelivered(self, before: float, channels: Collection[str]) -> int:
+        """As `bounds.drop_undelivered`. Returns how many messages went."""
+        dropped = 0
+        while gone := await self._change_outbox(
+            lambda connection, _: bounds.drop_undelivered(connection, before, channels, PRUNE_BATCH), []
+        ):
+            dropped -= gone.total()
+        return dropped
 
     async def waiting(self, channel: str) -> list[tuple[int, str]]:
         """The row id and incident key of each message that a channel has yet to deliver, in order."""
@@ -138,11 +161,11 @@ class Store:
     async def finish(self, receipts: Sequence[Receipt]) -> None:
         """Records what became of these letters. A row that was overwritten meanwhile goes on waiting."""
 
-        def record(connection: Connection) -> Counts:
+        def record(connection: Connection, receipts: Sequence[Receipt]) -> Counts:
             self._refusals |= {each.letter.channel: each.refusal for each in receipts if each.refusal is not None}
             return outbox.finish(connection, receipts)
 
-        await self._change_outbox(record)
+        await self._change_outbox(record, receipts)
 
     async def ticket(self, channel: str, key: str) -> bytes | None:
         """What a channel has noted about one incident's ticket."""
@@ -155,16 +178,19 @@ class Store:
         await self._transact(lambda connection: connection.execute(self._upsert_ticket, [row]).close())
 
     async def close(self) -> None:
-        """Finishes the work already asked for, and unlocks the folder."""
+        """Finishes the work already asked for, and unlocks the folder. A server is not waited for long."""
         if not self._closed:
             self._closed = True
+            if isinstance(self._database, postgres.Database):
+                asyncio.get_running_loop().call_later(LAST_WORK, self._database.abort)
             closing = self._thread.submit(self._close)
             self._thread.shutdown(wait=False)
             await asyncio.shield(asyncio.wrap_future(closing))
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
         if self._closed:
-            raise StoreError(f"the store in {self._folder} is closed")
+            where = self._state.address if isinstance(self._state, Term) else self._state
+            raise StoreError(f"the store in {where} is closed")
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def _transact(self, work: Callable[[Connection], T]) -> T:
@@ -177,14 +203,34 @@ class Store:
         while await self._transact(lambda connection: connection.execute(batch).rowcount):
             pass
 
-    async def _change_outbox(self, work: Callable[[Connection], Counts]) -> Counts:
+    async def _change_outbox(self, work: Callable[[Connection, Sequence[T]], Counts], items: Sequence[T]) -> Counts:
+        """`work` gets those of the items that are not stored yet. All else that it does can safely be done twice."""
+        items = list(items)
+
+        def once(connection: Connection) -> Counts:
+            fresh = [item for item in items if id(item) not in self._landed]
+            change = work(connection, fresh)
+            if change or fresh:
+                self._if_unheard(connection, change, fresh)
+            return change
+
+        def counted() -> Counts:
+            change = self._count(self._in_transaction(once))
+            for item in items:
+                self._landed.pop(id(item), None)
+            return change
+
         # Counted on the thread, so that the counts stay true when the caller is cancelled.
-        return await self._on_thread(lambda: self._count(self._in_transaction(work)))
+        return await self._on_thread(counted)
 
     # The rest runs on the store's thread.
 
     def _open(self) -> None:
-        self._database = Database(self._folder)
+        if isinstance(self._state, Term):
+            self._database = postgres.Database(self._state)
+            self._database.migrate()
+        else:
+            self._database = sqlite.Database(self._state)
         self._upsert_record = self._database.upsert(records)
         self._upsert_finding = self._database.upsert(findings)
         self._upsert_ticket = self._database.upsert(tickets)
@@ -200,6 +246,14 @@ class Store:
         with self._database.transaction() as connection:
             return work(connection)
 
+    def _if_unheard(self, connection: Connection, change: Counts, items: Sequence[object]) -> None:
+        def landed() -> None:
+            self._count(change)
+            self._landed |= {id(item): item for item in items}
+
+        if isinstance(self._database, postgres.Database):
+            self._database.if_unheard(connection, landed)
+
     def _count(self, change: Counts) -> Counts:
         if change:
             self._counts.update(change)
@@ -210,7 +264,7 @@ class Store:
         pending, delivered, refused = (self._counts[channel, outcome] for outcome in Outcome)
         return Backlog(pending, delivered, refused, self._refusals.get(channel) if refused else None)
 
-    def _write(self, connection: Connection, changes: Changes) -> Counts:
+    def _write(self, connection: Connection, changes: Changes) -> None:
         rows = [{"kind": kind.value, "key": key, "body": body} for (kind, key), body in changes.records.items()]
         finding_rows = [
             {"id": finding.id, "node": finding.node, "cleared": finding.cleared, "body": msgspec.json.encode(finding)}
@@ -222,7 +276,6 @@ class Store:
             connection.execute(_DELETE_RECORD, gone)
         if finding_rows:
             connection.execute(self._upsert_finding, finding_rows)
-        return outbox.add(connection, changes.deliveries)
 
     def _load(self, connection: Connection) -> Snapshot:
         snapshot = Snapshot()
@@ -238,7 +291,8 @@ class Store:
         query = select(findings.c.id, findings.c.body).where(findings.c.cleared.is_not(None))
         if node is not None:
             query = query.where(or_(findings.c.node == node, findings.c.node.is_(None)))
-        with connection.execute(query.order_by(findings.c.cleared.desc())) as rows:
+        query = query.order_by(findings.c.cleared.desc()).execution_options(yield_per=HISTORY_BATCH)
+        with connection.execute(query) as rows:
             cleared = (self._finding(row.id, row.body) for row in rows)
             return list(islice((each for each in cleared if node in (None, each.node, *each.nodes)), limit))
 

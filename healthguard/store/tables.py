@@ -5,21 +5,23 @@ Documents are stored as JSON bytes. Only what a query filters or sorts by has a 
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
 
+from healthguard.store.any_text import AnyText
+
 metadata = MetaData()
 
 records = Table(
     "records",
     metadata,
     Column("kind", Text, primary_key=True),
-    Column("key", Text, primary_key=True),
+    Column("key", AnyText, primary_key=True),
     Column("body", LargeBinary, nullable=False),
 )
 
 findings = Table(
     "findings",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("node", Text),
+    Column("id", AnyText, primary_key=True),
+    Column("node", AnyText),
     Column("cleared", Double),
     Column("body", LargeBinary, nullable=False),
     Index("findings_by_cleared", "cleared"),
@@ -29,8 +31,8 @@ findings = Table(
 tickets = Table(
     "tickets",
     metadata,
-    Column("channel", Text, primary_key=True),
-    Column("key", Text, primary_key=True),
+    Column("channel", AnyText, primary_key=True),
+    Column("key", AnyText, primary_key=True),
     Column("finished", Double),
     Column("body", LargeBinary, nullable=False),
     Index("tickets_by_finished", "finished"),
@@ -41,13 +43,13 @@ outbox = Table(
     metadata,
     # SQLite numbers the rows itself only if the type is spelt INTEGER.
     Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
-    Column("channel", Text, nullable=False),
-    Column("key", Text, nullable=False),
+    Column("channel", AnyText, nullable=False),
+    Column("key", AnyText, nullable=False),
     Column("status", Text, nullable=False),
     Column("revision", Integer, nullable=False),
     Column("time", Double, nullable=False),
     Column("outcome", Text, nullable=False),
-    Column("cause", Text),
+    Column("cause", AnyText),
     Column("body", LargeBinary),
     Index("outbox_by_outcome", "outcome", "channel", "key"),
     sqlite_autoincrement=True,

@@ -145,7 +145,10 @@ def test_a_mistake_has_its_file_line_and_cause(load, tmp_path, text, line, cause
 @pytest.mark.parametrize(
     "text",
     [
-        "state: postgresql://me:hunter2@db/state",
+        "state: mysql://me:hunter2@db/state",
+        "state: postgresql://me:hunter2/x@db/state",
+        "state: postgresql://me:x@hunter2@db/state",
+        "state: postgresql://me:hunter2%zz@db/state",
         "secret: hunter2",
         "notify: [{type: pagerduty, routing_key: hunter2}]",
         "notify: [{type: webhook, url: 'ftp://host/hunter2'}]",

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
+from healthguard import door
 from healthguard.model.text import one_line
 from healthguard.schedulers.kubernetes.credentials import Access, Credentials
 from healthguard.schedulers.kubernetes.names import MANAGER
@@ -208,6 +209,7 @@ class Api:
                 connector=aiohttp.TCPConnector(keepalive_timeout=KEEP_ALIVE),
                 headers={"User-Agent": MANAGER, "Accept": "application/json"},
                 cookie_jar=aiohttp.DummyCookieJar(),
+                trace_configs=door.for_http(),
             )
         return self._session
 

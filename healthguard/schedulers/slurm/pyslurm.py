@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 import structlog
 
+from healthguard import door
 from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line
 from healthguard.schedulers.slurm.commands import is_plain_name
@@ -194,6 +195,8 @@ def _carries(update: Update) -> bool:
 
 async def _ask(worker: asyncio.subprocess.Process, call: str, argument: object) -> Any:
     assert worker.stdin and worker.stdout
+    if call == "write" and not door.is_open():
+        raise SlurmError(door.CAUSE)
     worker.stdin.write(json.dumps([call, argument]).encode() + b"\n")
     line = await worker.stdout.readline()
     if not line.endswith(b"\n"):

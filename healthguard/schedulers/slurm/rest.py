@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import aiohttp
 import structlog
 
+from healthguard import door
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import decode, one_line
@@ -179,7 +180,7 @@ class Rest:
         try:
             async with (
                 asyncio.timeout(self._timeout),
-                aiohttp.ClientSession() as session,
+                aiohttp.ClientSession(trace_configs=door.for_http()) as session,
                 session.request(method, f"{self._url}/{path}", ssl=self._tls or True, **options) as response,
             ):
                 reply = bytearray()
@@ -197,7 +198,9 @@ class Rest:
         except aiohttp.ClientConnectorError as error:
             why = os.strerror(error.errno) if (error.errno or 0) > 0 and error.errno else "no address answered"
             raise SlurmError(f"cannot connect to slurmrestd at {self._url}: {why}") from None
-        except (aiohttp.ClientError, OSError):
+        except (aiohttp.ClientError, OSError) as error:
+            if isinstance(error.__cause__ or error, door.Shut):
+                raise SlurmError(door.CAUSE) from None
             # 26.05 follows some refusals with a second reply, and aiohttp then drops both.
             self._version = None
             raise Refused("slurmrestd's reply broke off or is not HTTP; check the token and its log") from None

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from healthguard import door
 from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line
 from healthguard.schedulers.slurm.census import Census
@@ -172,7 +173,10 @@ class Scontrol:
         program = self._program
         if command != "scontrol":
             program = shutil.which(command, path=os.path.dirname(program)) or command
+        reads = command == "squeue" or next((word for word in args if word[:2] != "--"), None) == "show"
         try:
+            if not reads:
+                door.check()
             process = await asyncio.create_subprocess_exec(
                 program,
                 *args,
@@ -186,6 +190,9 @@ class Scontrol:
             raise SlurmError(f"cannot run {program}: {error.strerror}") from None
         try:
             async with asyncio.timeout(self._timeout):
+                # It does nothing until it has its script, and starting it took a turn of the loop.
+                if script and not door.is_open():
+                    raise SlurmError(door.CAUSE)
                 output, errors = await process.communicate(script or None)
         except BaseException as error:
             # The whole group, as a site's scontrol may be a wrapper script.

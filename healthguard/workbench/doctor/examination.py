@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -160,8 +161,15 @@ class Examination:
         url = named or own_address(self._config)
         if url is None:
             return [unseen]
+        *others, last = urls = controller_urls(url) or [url]
+        timeout = 0.9 * self._timeout / len(urls)
         try:
-            await ask_controller(self._survey, self._config, url, token_file, 0.9 * self._timeout, self._ca_file)
+            for other in others:
+                with suppress(UserError):
+                    await ask_controller(self._survey, self._config, other, token_file, timeout, self._ca_file)
+                    break
+            else:
+                await ask_controller(self._survey, self._config, last, token_file, timeout, self._ca_file)
         except UserError as error:
             if isinstance(error, Absent) and not named:
                 return [unseen]
