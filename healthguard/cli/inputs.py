@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from healthguard.config.settings import Config
 
 MAX_SAVED = 512 * 2**20
-MAX_LINE = 16 * 2**20
 
 
 def chosen_policy(entries: list[str] | None, config_path: Path | None) -> tuple[Policy, "Config | None"]:

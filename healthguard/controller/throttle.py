@@ -1,24 +1,25 @@
-"""How often each node may report."""
+"""How much each sender may ask for."""
+
+from collections.abc import Hashable
 
 BURST_SECONDS = 10.0
 _TIDY_FROM = 4096
 
 
 class Throttle:
-    """A token bucket for each key, kept as the time at which it is full again."""
+    """A token bucket for each key, kept as the time at which it is full again. The last charge may overdraw it."""
 
-    def __init__(self, per_second: float) -> None:
-        self._cost = 1 / per_second
-        self._full_at: dict[str, float] = {}
+    def __init__(self, per_second: float, burst_seconds: float = BURST_SECONDS) -> None:
+        self._cost, self._burst = 1 / per_second, burst_seconds
+        self._full_at: dict[Hashable, float] = {}
         self._tidy_at = _TIDY_FROM
 
-    def wait(self, key: str, now: float) -> float:
-        """0 if the request may go ahead, or else the seconds until one may."""
-        full_at = max(self._full_at.get(key, now), now)
-        if full_at - now > BURST_SECONDS:
-            return full_at - now - BURST_SECONDS
-        self._full_at[key] = full_at + self._cost
+    def wait(self, key: Hashable, now: float) -> float:
+        """0 if a request may go ahead, or else the seconds until one may."""
+        return max(0.0, self._full_at.get(key, now) - now - self._burst)
+
+    def charge(self, key: Hashable, now: float, amount: float = 1) -> None:
+        self._full_at[key] = max(self._full_at.get(key, now), now) + amount * self._cost
         if len(self._full_at) > self._tidy_at:
             self._full_at = {key: time for key, time in self._full_at.items() if time > now}
             self._tidy_at = max(_TIDY_FROM, 2 * len(self._full_at))
-        return 0.0

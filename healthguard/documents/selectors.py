@@ -1,6 +1,8 @@
 """`match`, `exclude` and their like, as a file writes them."""
 
+from functools import lru_cache
 from typing import Annotated, Self
+from weakref import WeakValueDictionary
 
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints, WithJsonSchema, model_validator
 
@@ -9,10 +11,19 @@ from healthguard.model.hosts import HostSet, expand
 from healthguard.model.selector import Selector
 
 
+@lru_cache(1024)
 def _hostlist(text: str) -> str:
     if not expand(text):
         raise ValueError(f"the hostlist '{text}' names no host")
     return text
+
+
+_SHARED: WeakValueDictionary[tuple[str, ...], HostSet] = WeakValueDictionary()
+
+
+def _host_set(hostlists: tuple[str, ...]) -> HostSet:
+    """One copy for all the rules that name the same nodes, as through an anchor."""
+    return _SHARED.get(hostlists) or _SHARED.setdefault(hostlists, HostSet(*hostlists))
 
 
 Hostlist = Annotated[str, AfterValidator(_hostlist)]
@@ -50,7 +61,7 @@ class SelectorSection(Section):
 
     def compile(self) -> Selector:
         return Selector(
-            nodes=HostSet(*self.nodes) if self.nodes else None,
+            nodes=_host_set(self.nodes) if self.nodes else None,
             model=self.model or (),
             labels=self.labels or {},
             partition=self.partition or (),

@@ -16,13 +16,17 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
+from healthguard.model import hosts
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.text import one_line
 
-MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
-_MAX_WEIGHT = 4 * MAX_CHARACTERS
-_NODE_WEIGHT = 16
+MAX_VALUES = 250_000
+"""With aliases written out. Long text counts as one value for each `_VALUE_WEIGHT` characters."""
+MAX_NAMED_HOSTS = 4 * hosts.MAX_HOSTS
+"""In all of a file's hostlists. One that is repeated counts once."""
+_VALUE_WEIGHT = 64
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -156,6 +160,8 @@ class _Builder:
         self._weight = 0
         """The size of the document so far, with its aliases written out."""
         self._deepest = 0
+        self._hostlists: set[str] = set()
+        self._hosts = 0
 
     def document(self) -> Table:
         top: Node | None = None
@@ -186,8 +192,10 @@ class _Builder:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise self._fatal(line, f"values are nested more than {MAX_DEPTH} deep")
-        if self._weight > _MAX_WEIGHT:
-            raise self._fatal(line, "the file is too large once its aliases are written out")
+        if self._weight > MAX_VALUES * _VALUE_WEIGHT:
+            raise self._fatal(
+                line, f"the file is too large once its aliases are written out: over {MAX_VALUES:,} values"
+            )
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
@@ -198,7 +206,7 @@ class _Builder:
         if event.anchor:
             self._anchors[event.anchor] = None
         weight, deepest, self._deepest = self._weight, self._deepest, depth
-        self._grow(line, _NODE_WEIGHT + len(getattr(event, "value", "")), depth)
+        self._grow(line, max(_VALUE_WEIGHT, len(getattr(event, "value", ""))), depth)
         node: Node
         if isinstance(event, events.ScalarEvent):
             node = self._scalar(event, line)
@@ -226,11 +234,21 @@ class _Builder:
         return node
 
     def _scalar(self, event: Any, line: int) -> Scalar:
+        if "[" in event.value and event.value not in self._hostlists:
+            self._count_hosts(event.value, line)
         plain = not event.style if event.tag is None else not event.tag.endswith(":str")
         if plain and _CURLY_QUOTED.fullmatch(event.value):
             self._note(line, 'this value is in curly quotes, which YAML keeps as part of it; type straight ones (")')
             return Scalar(line, event.value[1:-1], plain=False)
         return Scalar(line, event.value, plain)
+
+    def _count_hosts(self, text: str, line: int) -> None:
+        """A hostlist that is too long by itself is refused where it is used."""
+        self._hostlists.add(text)
+        self._hosts += named if (named := hosts.count(text)) <= hosts.MAX_HOSTS else 0
+        if self._hosts > MAX_NAMED_HOSTS:
+            cause = f"the file's hostlists name more than {MAX_NAMED_HOSTS:,} hosts in all; match by label or partition"
+            raise self._fatal(line, cause)
 
     def _table(self, line: int, depth: int) -> Table:
         entries: dict[str, Entry] = {}

@@ -12,6 +12,8 @@ from healthguard.formats.reports import decode_report, is_prompt, line_cause
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.recording import VERSION, Entry, Header, Note
 
+MAX_LINE = 16 * 2**20
+"""Whoever reads the file hands on no more of a line at once."""
 MAX_WARNINGS = 5
 _NOTE = msgspec.json.Decoder(Note)
 
@@ -26,9 +28,12 @@ def read_entries(lines: Iterable[str], file: str, warn: Callable[[Problem], None
     recorded, skipped = False, 0
     for number, raw in enumerate(lines, 1):
         line = raw.lstrip("\ufeff").strip()
-        if not line or is_prompt(line):
+        cut = len(raw) >= MAX_LINE and not raw.endswith("\n")
+        if not cut and (not line or is_prompt(line)):
             continue
         try:
+            if cut:
+                raise ValueError(f"the line is longer than {MAX_LINE // 2**20} MiB")
             entry = _entry(line, file, number)
         except ValueError as error:
             if not recorded:

@@ -9,14 +9,23 @@ import msgspec
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Report
 
+MAX_VALUES = 131_072
+"""Told by commas, before anything is built: three bytes of JSON can take a hundred in memory."""
+
 _DECODER = msgspec.json.Decoder(Report)
 _OPENS = re.compile(r"\s*+(?:\[\s*+)?\{")
 _NOT_FINITE = re.compile(rb"NaN|Infinity")
 _BYTE = re.compile(r" \(byte (\d+)\)")
 
 
+class TooLarge(ValueError):
+    """A report is past a limit."""
+
+
 def decode_report(data: bytes | str) -> Report:
     """Raises ValueError with the cause."""
+    if len(data) > MAX_VALUES and (data.count(b",") if isinstance(data, bytes) else data.count(",")) >= MAX_VALUES:
+        raise TooLarge(f"a report may have at most {MAX_VALUES:,} values")
     try:
         report = _DECODER.decode(data)
     except msgspec.ValidationError as error:

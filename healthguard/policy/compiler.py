@@ -11,12 +11,15 @@ from healthguard.model.findings import Action
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.text import one_line
 from healthguard.policy.conditions import compile_condition
-from healthguard.policy.expressions import Condition
+from healthguard.policy.expressions import Condition, Window
 from healthguard.policy.grammar import ExpressionError
-from healthguard.policy.layers import Layer, Setting, Settings, read_layer
+from healthguard.policy.layers import MAX_RULES, Layer, Setting, Settings, read_layer
 from healthguard.policy.rules import DEFAULT_CLEAR, EventMatch, Policy, Rule
 from healthguard.policy.sections import split_code
 from healthguard.policy.summaries import Template, compile_summary
+
+MAX_WINDOWS = 4096
+"""Each has buckets for every GPU. Rules share a window of the same function, signal and length."""
 
 
 @dataclass
@@ -84,11 +87,18 @@ def compile_layers(layers: Sequence[Layer], registry: Registry, builtin_names: C
             else:
                 _merge(given, drafts, earlier, builtin_names).doubtful |= doubtful
         doubtful |= not layer.readable or bool(nameless)
-    rules = []
-    for draft in [*drafts.values(), *nameless]:
+    rules, windows = [], set[Window]()
+    for number, draft in enumerate([*drafts.values(), *nameless]):
+        if number == MAX_RULES:
+            errors.append(draft.problem(f"a policy may have at most {MAX_RULES:,} rules, in all of its files"))
+            break
         rule, problems = _compile_rule(draft, registry)
         errors += problems
         if rule and not draft.removed:
+            windows.update(part for part in rule.reads if isinstance(part, Window))
+            if len(windows) > MAX_WINDOWS:
+                errors.append(draft.problem(f"a policy may have at most {MAX_WINDOWS:,} different windows", "when"))
+                break
             rules.append(rule)
     moved = {code: setting for layer in layers for code, setting in layer.moved.items()}
     policy = Policy(tuple(rules), {code: setting.value for code, setting in moved.items()}, registry)

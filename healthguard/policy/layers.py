@@ -14,6 +14,7 @@ from healthguard.model.errors import InputError, Problem
 from healthguard.model.text import one_line
 from healthguard.policy.sections import PolicySection, RuleSection, show_code, split_code
 
+MAX_RULES = 5000
 _ATTRIBUTES = dict(zip(fields_of(RuleSection), RuleSection.model_fields, strict=True))
 _NAMELESS = "unnamed"
 
@@ -53,6 +54,9 @@ def read_layer(text: str, file: str) -> Layer:
     except InputError as error:
         return Layer(file, problems=list(error.problems), readable=False)
     rules = top.get("rules")
+    if isinstance(rules, Items) and len(rules.items) > MAX_RULES:
+        cause = f"a policy may have at most {MAX_RULES:,} rules"
+        return Layer(file, problems=[Problem(file, rules.items[MAX_RULES].line, cause)], readable=False)
     head, mistakes = validate(top.without("rules") if isinstance(rules, Items) else top, PolicySection)
     # The rest of a file in another version of the language would only give noise.
     if version := [mistake for mistake in mistakes if mistake.route == ("version",)]:

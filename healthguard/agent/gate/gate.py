@@ -155,7 +155,7 @@ class Gate:
         try:
             with connection, suppress(OSError, msgspec.DecodeError):
                 connection.settimeout(wire.PATIENCE)
-                request = msgspec.json.decode(wire.receive(connection), type=wire.Request)
+                request = wire.decode(wire.receive(connection), wire.Request)
                 wire.send(connection, self._answer(request))
         finally:
             self._callers.release()

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -58,6 +58,9 @@ class Answer(Struct, omit_defaults=True):
     gpus: list[Gpu] | None = None
 
 
+M = TypeVar("M", Request, Answer)
+
+
 @contextmanager
 def address(folder: Path) -> Iterator[str]:
     """The socket's name by way of the open folder, as a socket's path may have only 107 bytes."""
@@ -77,6 +80,11 @@ def receive(connection: socket.socket) -> bytes:
         return lines.readline(MAX_LINE)
 
 
+def decode(line: bytes, kind: type[M]) -> M:
+    """Raises msgspec.DecodeError."""
+    return msgspec.json.decode(line, type=kind)
+
+
 def ask(folder: Path, request: Request) -> Answer:
     """Raises OSError when the agent is dead or frozen."""
     with socket.socket(socket.AF_UNIX) as connection, address(folder) as name:
@@ -84,7 +92,7 @@ def ask(folder: Path, request: Request) -> Answer:
         try:
             connection.connect(name)
             send(connection, request)
-            return msgspec.json.decode(receive(connection), type=Answer)
+            return decode(receive(connection), Answer)
         except msgspec.DecodeError:
             raise OSError("the agent gave no answer") from None
         except OSError as error:

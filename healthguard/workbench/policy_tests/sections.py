@@ -13,7 +13,7 @@ from healthguard.model.findings import Action, Severity
 from healthguard.model.report import normal_pci
 from healthguard.workbench.policy_tests import series
 
-MAX_GPUS = 64
+MAX_GPUS = 256
 
 
 def _series(text: str) -> str:
