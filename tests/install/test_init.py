@@ -87,8 +87,11 @@ def test_systemd_accepts_the_unit_and_finds_it_confined(cli, tmp_path):
     analyze("security", "--offline=true", "--threshold=20", Path(__file__).parents[2] / "slurm" / UNIT)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 def test_the_services_user_gets_the_secret_and_nothing_else(cli):
-    assert cli("init", "--systemd", "nobody").code == 0
+    """Only root can give a file away."""
+    result = cli("init", "--systemd", "nobody")
     owners = {name: Path(name).owner() for name in os.listdir()}
-    assert owners == {"secret": "nobody", "healthguard.yaml": "root", UNIT: "root"}
+    if ME == "root":
+        assert owners == {"secret": "nobody", "healthguard.yaml": "root", UNIT: "root"}
+    else:
+        assert "only root" in result.err and not owners

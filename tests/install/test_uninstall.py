@@ -5,9 +5,11 @@ import fcntl
 import json
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.scheduling import MARK_VERSION, Mark
@@ -53,7 +55,8 @@ def mark(entry, *intents):
         await asyncio.wait([watching])
         await scheduler.close()
 
-    asyncio.run(apply())
+    with capture_logs():
+        asyncio.run(apply())
 
 
 def marks(result, key="lifted"):
@@ -67,6 +70,11 @@ def shown(kubernetes):
         (node["spec"], node["status"]["conditions"], *map(node["metadata"].get, ("labels", "annotations")))
         for node in nodes
     ]
+
+
+def settled(slurm):
+    """Slurm doubts a node that has just been undrained, until its next ping."""
+    return {name: replace(node, state=node.state - {"NOT_RESPONDING"}) for name, node in slurm.nodes().items()}
 
 
 def test_kubernetes_is_left_as_it_was_found(uninstall, kubernetes):
@@ -107,16 +115,16 @@ def test_slurm_is_left_as_it_was_found(uninstall, slurm):
     entry = on_slurm(slurm)
     slurm.scontrol("update", "nodename=n2", "weight=7", "extra=theirs", "comment=rack 4")
     slurm.scontrol("update", "nodename=n3", "state=drain", "reason=new cables")
-    before = slurm.nodes()
+    before = settled(slurm)
     mark(entry, intent("cordon", "n1"), intent("avoid", "n2"), intent("cordon", "n3"))
     slurm.scontrol("update", "nodename=n4", "state=drain", "reason=healthguard: its note was lost")
-    marked = slurm.nodes()
+    marked = settled(slurm)
     expected = {"n1": ["drain", "note"], "n2": ["weight", "note"], "n3": ["note"], "n4": ["drain"]}
-    assert marks(uninstall([entry], "--dry-run", "--json")) == expected and slurm.nodes() == marked
+    assert marks(uninstall([entry], "--dry-run", "--json")) == expected and settled(slurm) == marked
 
     result = uninstall([{"type": "kubernetes", "kubeconfig": "absent"}, entry], "--json")
     assert result.code == 1 and "kubernetes: " in result.err and marks(result) == expected
-    assert slurm.nodes() == before
+    assert settled(slurm) == before
 
 
 def test_another_clusters_marks_stay_unless_asked(uninstall, slurm):
@@ -145,7 +153,7 @@ def test_a_mark_that_comes_back_is_a_failure(uninstall, slurm, monkeypatch):
 
 def test_it_waits_for_the_controller_to_stop_and_needs_no_database(cli, uninstall, kubernetes, slurm, tmp_path):
     kubernetes.add_node("n1")
-    before = shown(kubernetes), slurm.nodes()
+    before = shown(kubernetes), settled(slurm)
     with Healthguard(tmp_path / "controller") as guard:
         guard.start(schedulers=[on_kubernetes(kubernetes), on_slurm(slurm)])
         guard.post(xid("n1"))
@@ -158,7 +166,7 @@ def test_it_waits_for_the_controller_to_stop_and_needs_no_database(cli, uninstal
         guard.stop()
         shutil.rmtree(guard.state)
         assert cli(*command).code == 0
-    assert (shown(kubernetes), slurm.nodes()) == before
+    assert (shown(kubernetes), settled(slurm)) == before
 
 
 def test_each_sign_of_a_controller_elsewhere_is_enough(uninstall, kubernetes):
