@@ -20,7 +20,7 @@ def check(fleet):
     def at_rest():
         nonlocal unrest
         assert fleet.guard.process.popen.poll() is None, "the controller ended"
-        assert fleet.witness.violations == []
+        assert not fleet.witness.violations, fleet.witness.violations
         unrest = _unrest(fleet)
         return unrest is None
 
@@ -30,7 +30,7 @@ def check(fleet):
         raise AssertionError(f"{error}; last seen: {unrest}") from error
     _no_page_is_doubled(fleet)
     _nothing_is_busy(fleet)
-    assert fleet.witness.violations == []
+    assert not fleet.witness.violations, fleet.witness.violations
 
 
 def _unrest(fleet):
@@ -72,12 +72,12 @@ def _is_known_once(name, fault, findings):
 def _no_page_is_doubled(fleet):
     """A request may be repeated, as the pager drops those. Someone being woken again may not."""
     woken = Counter(page["dedup_key"] for page in fleet.guard.pager.pages if page["dedup_key"] not in OWN_PAGES)
-    assert woken == dict.fromkeys(fleet.incidents, 1)
+    assert woken == dict.fromkeys(fleet.incidents, 1), f"{woken} woke someone, for the incidents {fleet.incidents}"
 
 
 def _nothing_is_busy(fleet):
     logs = [path.read_text(errors="replace") for path in fleet.guard.folder.glob("run-*.log")]
-    assert not any("Traceback" in log or "internal error" in log for log in logs)
+    assert not any("Traceback" in log or "internal error" in log for log in logs), "see the logs"
     allowed = PER_START * len(logs) + PER_STEP * fleet.steps + PER_SECOND * (time.monotonic() - fleet.began)
     counts = {name: proxy.requests for name, proxy in fleet.proxies.items()}
     counts["log"] = sum(log.count("\n") for log in logs)

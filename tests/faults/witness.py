@@ -7,7 +7,6 @@ import ssl
 import threading
 from contextlib import suppress
 
-from healthguard.schedulers.slurm.updates import AVOID_WEIGHT
 from tests.clusters.kubernetes import NODES
 
 OURS = "healthguard/unhealthy"
@@ -38,9 +37,10 @@ def kubernetes_mark(node):
 def slurm_mark(name, node):
     assert name != "n1" or (node.drained and node.reason == THEIR_REASON), f"the foreign drain is now {node}"
     assert name != "n2" or node.comment == THEIR_COMMENT, f"the foreign comment is now {node}"
-    if node.extra and node.weight < AVOID_WEIGHT if name == "n1" else node.drained:
+    # Under a foreign drain only our note tells whether the node has a place: that of `avoid` holds the old Weight.
+    if (node.extra and '"prior"' not in node.extra) if name == "n1" else node.drained:
         return "out"
-    return "avoid" if node.extra or node.weight >= AVOID_WEIGHT else None
+    return "avoid" if node.extra or node.weight > 1 else None
 
 
 class Witness:
