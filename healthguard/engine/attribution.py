@@ -129,6 +129,10 @@ class Attribution:
                     found[job_id] = Holder(scheduler, holding.job, whole)
         return found
 
+    @property
+    def knows_jobs(self) -> bool:
+        return any(self._held.values())
+
     def places(self, node: Node, name: str) -> bool:
         """Whether a scheduler has this job or pod on the node."""
         return any(

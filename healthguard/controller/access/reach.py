@@ -26,6 +26,8 @@ def may_report(holder: Holder, fleet: Fleet, name: str, node: Node | None) -> bo
 
 def drop_foreign_jobs(engine: Engine, report: Report, node: Node | None, now: float) -> None:
     """Takes out of a report the jobs that a scheduler has on other nodes only. Their findings would reach those."""
+    if not engine.attribution.knows_jobs:
+        return
     named = {name for gpu in report.gpus or () for job in gpu.jobs or () for name in (job.id, job.pod) if name}
     named.update(report.job_signals)
     if not named or not (foreign := {name for name in named if _is_foreign(engine, name, node, now)}):
@@ -41,6 +43,8 @@ def _is_foreign(engine: Engine, name: str, node: Node | None, now: float) -> boo
         return False
     for spelling in {name, *(qualified(one, name) for one in (node.record.schedulers if node else ()))}:
         job = engine.job_signals.find(spelling, now)
-        if job and not (node and places(node, job.name)) and any(places(gpu.node, job.name) for gpu in job.gpus):
+        if job is None or (node and places(node, job.name)):
+            continue
+        if any(places(gpu.node, job.name) for gpu in job.gpus if gpu.vouched):
             return True
     return False
