@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -45,21 +44,22 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(source, tmp_path_factory):
-    """The environment of each way. They are made side by side, as pip mostly waits."""
+    """The environment of each way. The second gets links to the dependencies that the first has fetched."""
     folder = tmp_path_factory.mktemp("installed")
+    venvs = {way: folder / way for way in ("wheel", "git")}
+    run(sys.executable, "-m", "venv", "--without-pip", *venvs.values(), cwd=folder)
 
-    def install(way):
-        target = f"git+{source.as_uri()}"
-        if way == "wheel":
-            run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", folder, cwd=source)
-            run(*PIP, "wheel", "--no-deps", "--no-build-isolation", *folder.glob("*.tar.gz"), cwd=folder)
-            (target,) = folder.glob("*.whl")
-        run(sys.executable, "-m", "venv", "--without-pip", way, cwd=folder)
-        run(*PIP, "--python", folder / way / "bin/python", "install", "--no-compile", target, cwd=folder)
-        return way, folder / way
+    def install(way, target):
+        run(*PIP, "--python", venvs[way] / "bin/python", "install", "--no-compile", target, cwd=folder)
 
-    with ThreadPoolExecutor() as pool:
-        return dict(pool.map(install, ["wheel", "git"]))
+    run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", folder, cwd=source)
+    run(*PIP, "wheel", "--no-deps", "--no-build-isolation", *folder.glob("*.tar.gz"), cwd=folder)
+    install("wheel", *folder.glob("*.whl"))
+    for path in venvs["wheel"].glob("lib/*/site-packages/*"):
+        if "healthguard" not in path.name:
+            (venvs["git"] / path.relative_to(venvs["wheel"])).symlink_to(path)
+    install("git", f"git+{source.as_uri()}")
+    return venvs
 
 
 @pytest.fixture(params=["wheel", "git"])
