@@ -1,10 +1,12 @@
 """Tells a core that has no schedulers what a recording says beside its reports."""
 
+import math
 from contextlib import suppress
 
 from healthguard.core.core import Core
 from healthguard.engine import continuity
 from healthguard.engine.subjects import Node
+from healthguard.engine.waits import Waits
 from healthguard.model import recording as lines
 from healthguard.model.errors import UserError
 from healthguard.model.hosts import normal
@@ -48,12 +50,16 @@ def bound(core: Core, scheduler: str, name: str) -> Node | None:
 
 
 def _pass_gap(core: Core, gap: lines.Gap) -> None:
-    """Time in which nobody listened is not silence, and a controller starts without values, windows or timers."""
+    """Time in which nobody listened is not silence, and a controller starts without values or windows."""
     fleet = core.engine.fleet
     core.engine.advance(gap.time)
     core.engine.silence.restart(gap.until)
-    for scope, table in fleet.tables.items() if gap.restart else ():
-        table.wipe(list(fleet.subjects[scope]))
+    if gap.restart:
+        stored = Waits(fleet, core.engine.timing).take_unsaved(gap.time, math.inf)
+        for scope, table in fleet.tables.items():
+            table.wipe(list(fleet.subjects[scope]))
+        core.engine.resume({key: record for key, record in stored.items() if record}, gap.time, gap.until)
+        core.engine.repairs.outages.append((gap.time, gap.until))
     for node in fleet.nodes.values():
         if node.in_maintenance:
             fleet.set_grace(node, float("inf"))

@@ -1,9 +1,13 @@
 """Counts for `distinct` rules: one Xid on many nodes of a job blames the job; from many jobs on a GPU, the GPU.
 
-A GPU's count is stored with its node. A job's count, and its blame, are lost at a restart.
+A GPU's count is stored with its node. A job's count, and its blame, are stored within a second or so.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
 
 from healthguard.engine.book import Book
 from healthguard.engine.fleet import Fleet
@@ -15,6 +19,8 @@ MOMENTS = 120.0
 """For this long after a job lets go of a GPU, the free GPU's events are still that job's."""
 MAX_SPREADS = 4096
 MAX_SIGHTINGS = 256
+MAX_STORED_GPUS = 1024
+PREFIX = "spread "
 
 
 @dataclass
@@ -24,6 +30,16 @@ class _Spread:
     gpus: dict[GpuSlot, float] = field(default_factory=dict)
     latest: float = 0.0
     blamed: bool = False
+    within: float = 0.0
+
+
+class _StoredSpread(Struct):
+    key: tuple[str, str, str]
+    seen: list[tuple[str, str, float]]
+    """A node's key, a GPU's name and a time."""
+    latest: float
+    blamed: bool
+    within: float
 
 
 def job_behind(gpu: GpuSlot, now: float) -> Job | None:
@@ -42,6 +58,28 @@ class Blame:
         self._spreads: dict[tuple[str, str, str], _Spread] = {}
         """By rule, job and kind of event; the one with the latest event last."""
         self._revived: list[JobSlot] = []
+        self.unsaved: set[tuple[str, str, str]] = set()
+
+    def restore(self, records: Mapping[str, bytes]) -> None:
+        kept = [msgspec.json.decode(one, type=_StoredSpread) for key, one in records.items() if key.startswith(PREFIX)]
+        for one in sorted(kept, key=lambda one: one.latest):
+            nodes = self._fleet.nodes
+            seen = ((nodes[key].gpus, name, time) for key, name, time in one.seen if key in nodes)
+            gpus = {gpu: time for gpus, name, time in seen for gpu in gpus if gpu.name == name}
+            self._spreads[one.key] = _Spread(gpus, one.latest, one.blamed, one.within)
+
+    def take_unsaved(self, now: float) -> dict[str, bytes | None]:
+        for key in [key for key, spread in self._spreads.items() if now - spread.latest > spread.within]:
+            del self._spreads[key]
+            self.unsaved.add(key)
+        records: dict[str, bytes | None] = {}
+        while self.unsaved:
+            records[PREFIX + ascii(key := self.unsaved.pop())] = None
+            if spread := self._spreads.get(key):
+                seen = [(gpu.node.key, gpu.name, time) for gpu, time in list(spread.gpus.items())[-MAX_STORED_GPUS:]]
+                stored = _StoredSpread(key, seen, spread.latest, spread.blamed, spread.within)
+                records[PREFIX + ascii(key)] = msgspec.json.encode(stored)
+        return records
 
     def nodes(self, rule: Rule, job: Job, gpu: GpuSlot, event: Event, now: float) -> list[Node]:
         """The job's nodes that have had this event within the rule's span; only this one once it has a finding."""
@@ -49,7 +87,10 @@ class Blame:
         key = rule.name, job.id, _what(event)
         spread = self._spreads[key] = self._spreads.pop(key, _Spread())
         if len(self._spreads) > MAX_SPREADS:
-            del self._spreads[next(iter(self._spreads))]
+            del self._spreads[oldest := next(iter(self._spreads))]
+            self.unsaved.add(oldest)
+        self.unsaved.add(key)
+        spread.within = rule.events.within
         spread.blamed &= now - spread.latest <= rule.events.within
         spread.gpus[gpu] = spread.latest = now
         if spread.blamed and (slot := self._fleet.jobs.get(job.id)) and self._book.get(rule.name, slot):

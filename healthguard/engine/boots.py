@@ -18,6 +18,8 @@ class Boots(Struct, omit_defaults=True):
     past: list[str] = []
     started: float | None = None
     """When the latest boot began, from a scheduler that gives times."""
+    began: float | None = None
+    """The same, by the controller's clock."""
 
     def current(self, doubted: set[str] | frozenset[str] = frozenset()) -> str | None:
         """The node's own word goes before a scheduler's."""

@@ -8,7 +8,7 @@ import numpy as np
 from healthguard.engine.logic import Reader, Verdict, estimate, judge
 from healthguard.engine.peers import Groups
 from healthguard.engine.search import search_for, where
-from healthguard.engine.table import Floats, Indexes, Rows, Table, any_of, count_of, numbers_of
+from healthguard.engine.table import Bools, Floats, Indexes, Rows, Table, any_of, count_of, numbers_of
 from healthguard.engine.timing import EPSILON, Timing
 from healthguard.engine.windows import History, Reading, history_for
 from healthguard.model.signals import DERIVED, Scope
@@ -28,6 +28,7 @@ from healthguard.policy.expressions import (
 from healthguard.policy.rules import Rule
 
 Values = dict[str, float | None]
+Wary = Callable[[Window], bool]
 
 SEEN_WITHIN = 60.0
 """A rule on a derived signal needs a reading from this close to the end of its `for`, or from later."""
@@ -75,6 +76,11 @@ class Timers:
         self.covered = table.column(False, np.bool_, lasting=True)
         self.clear_after = table.column(lasting=True)
         """NaN with no open finding; infinite when time alone does not clear it."""
+        self.carried = table.column()
+        """The `true_since` from before a restart, until the condition is known again."""
+        self.carried_until = -np.inf
+        self.vouch: Callable[[int], bool] = lambda row: False
+        """Whether a row is still what its carried timer was about."""
 
     def follow(self, rule: Rule) -> None:
         """Takes a rule with the same condition."""
@@ -86,12 +92,21 @@ class Timers:
         self.true_since.reset(rows)
         self.false_since.reset(rows)
 
+    def drop_carried(self) -> None:
+        self.carried.reset(slice(None))
+        self.carried_until = -np.inf
+
 
 class _Reader:
-    """Reads each term once, for some rows of one scope. With `lasting`, as if the standing values lasted."""
+    """Reads each term once, for some rows of one scope. With `lasting`, as if the standing values lasted.
 
-    def __init__(self, conditions: "Conditions", rows: Rows, now: float, lasting: bool) -> None:
-        self._conditions, self._rows, self._now, self._lasting = conditions, rows, now, lasting
+    A window that a restart emptied is unknown until it is whole again, if `wary` says so of it.
+    """
+
+    def __init__(
+        self, conditions: "Conditions", rows: Rows, now: float, lasting: bool, wary: Wary | None = None
+    ) -> None:
+        self._conditions, self._rows, self._now, self._lasting, self._wary = conditions, rows, now, lasting, wary
         self._read: dict[str, Reading] = {}
         self.size = count_of(rows)
         self._tables: dict[Scope, _Reader] = {}
@@ -102,7 +117,7 @@ class _Reader:
         return reading
 
     def among(self, places: Indexes) -> "_Reader":
-        return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting)
+        return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting, self._wary)
 
     def _work_out(self, term: Term) -> Reading:
         assert not isinstance(term, Held)
@@ -111,7 +126,9 @@ class _Reader:
             # If the standing values last, they outlast any grace.
             return conditions.groups.read(term, rows, self._elsewhere, np.inf if lasting else now)
         if isinstance(term, Window) and not lasting:
-            return conditions.histories[term].read(rows, now)
+            history = conditions.histories[term]
+            reading = history.read(rows, now)
+            return reading.only(~history.refilling(rows, now)) if self._wary and self._wary(term) else reading
         values = conditions.table.series[term.signal.name].standing(rows, now)
         if isinstance(term, Window) and term.function in ("increase", "rate", "slope"):
             values = values * 0
@@ -124,7 +141,7 @@ class _Reader:
         """A slice is a whole table, whose readings are shared."""
         conditions = self._conditions.scopes[scope]
         conditions.table.flush()
-        other = _Reader(conditions, rows, self._now, self._lasting)
+        other = _Reader(conditions, rows, self._now, self._lasting, self._wary)
         if not isinstance(rows, slice):
             return other
         shared = conditions is self._conditions and isinstance(self._rows, slice)
@@ -139,6 +156,7 @@ class Conditions:
         self.histories: dict[Window, History] = {}
         self.timers: dict[str, Timers] = {}
         self.rules: list[Rule] = []
+        self._resumed = False
 
     def set_rules(self, rules: Iterable[Rule]) -> None:
         """Takes the rules of every scope. Windows and timers that they still need keep what they hold."""
@@ -158,7 +176,7 @@ class Conditions:
                 self.timers[rule.name] = old.pop(rule.name) if kept else Timers(self.table, rule)
                 self.timers[rule.name].follow(rule)
         for timers in old.values():
-            self.table.drop(timers.true_since, timers.false_since, timers.covered, timers.clear_after)
+            self.table.drop(timers.true_since, timers.false_since, timers.covered, timers.clear_after, timers.carried)
 
     @property
     def windows(self) -> Iterable[Window]:
@@ -167,6 +185,20 @@ class Conditions:
     def turn(self, step: int) -> None:
         for history in self.histories.values():
             history.turn(step)
+
+    def resume(self) -> None:
+        """The rows were known to the last controller, whose windows may have held a fault that is not over."""
+        self._resumed = True
+        for history in self.histories.values():
+            history.mark_lost()
+
+    def in_doubt(self, timers: Timers, row: int, now: float) -> bool:
+        """Whether the condition might be true, but for the windows that a restart emptied."""
+        rows = np.array([row])
+        own = (part for part in inputs(timers.when) if isinstance(part, Window) and part in self.histories)
+        if not self._resumed or not any(self.histories[part].refilling(rows, now)[0] for part in own):
+            return False
+        return not judge(timers.when, _Reader(self, rows, now, False, _any_window)).false[0]
 
     def interrupt(self) -> None:
         """Restarts every timer, as an unknown verdict would."""
@@ -178,6 +210,7 @@ class Conditions:
         for timers in self.timers.values():
             if timers.on_allocation:
                 timers.true_since.reset(row)
+                timers.carried.reset(row)
 
     def sample(self, step: int, now: float) -> None:
         for history in self.histories.values():
@@ -207,6 +240,8 @@ class Conditions:
 
     def _run(self, timers: Timers, read: "_Reader", rows: Rows, now: float) -> Iterator[Change]:
         rule, when, true = timers.rule, timers.when, timers.search(read)
+        if now <= timers.carried_until:
+            self._take_up(timers, true, rows, now)
         if any_of(true):
             true = true & timers.covered.data[rows]
             timers.true_since.data[rows] = np.where(true, np.fmin(timers.true_since.data[rows], now), np.nan)
@@ -221,10 +256,22 @@ class Conditions:
             return
         false = found & ~true
         false = where(false, lambda some: judge(when, some).false, read) if any_of(false) else false
+        if self._resumed and any_of(false) and any(isinstance(part, Window) for part in inputs(when)):
+            false = where(false, lambda some: judge(when, some).false, _Reader(self, rows, now, False, _any_window))
         calm = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
         timers.false_since.data[rows] = calm
         for row in numbers_of(rows)[now - calm >= timers.clear_after.data[rows] - EPSILON].tolist():
             yield Change(rule, row, None)
+
+    def _take_up(self, timers: Timers, true: Bools, rows: Rows, now: float) -> None:
+        """A carried timer runs on where the condition is true, and is dropped where it is false."""
+        if not any_of(carried := ~np.isnan(timers.carried.data[rows])):
+            return
+        numbers, true = numbers_of(rows), carried & true & timers.covered.data[rows]
+        same = [row for row in numbers[true].tolist() if timers.vouch(row)]
+        timers.true_since.data[same] = timers.carried.data[same]
+        false = where(carried, lambda some: judge(timers.when, some).false, _Reader(self, rows, now, False, _reads_low))
+        timers.carried.data[numbers[true | false]] = np.nan
 
     def _opens(self, timers: Timers, rows: Rows) -> Floats:
         """When each row's finding is due. NaN where no timer runs, or where it waits for another reading.
@@ -303,6 +350,15 @@ class Conditions:
             ends = np.where(np.isnan(clear_after), opens, timers.false_since.data[rows] + clear_after)
             earliest = np.fmin.reduce(ends, initial=earliest)
         return float(earliest)
+
+
+def _any_window(window: Window) -> bool:
+    return True
+
+
+def _reads_low(window: Window) -> bool:
+    """Half a window has about the mean of a whole one, but half of its growth."""
+    return window.function == "increase"
 
 
 def _shown(condition: Condition) -> Iterator[Term]:

@@ -89,7 +89,7 @@ def rebuild(engine: Engine, node: Node, mark: Mark, now: float) -> list[Case]:
         if isinstance(subject, JobSlot) and node.name not in finding.nodes:
             finding.nodes.append(node.name)
         finding.repaired = now if marked.repaired and rule.clear == "repair" else None
-        if rule.events and not isinstance(rule.clear, str):
+        if marked.opened > now or (rule.events and not isinstance(rule.clear, str)):
             finding.last_seen = now
         cases.append(_enter(engine, finding, rule, subject, list(dict.fromkeys([*nodes_of(subject), node])), now))
     engine.repairs.date_findings(node, now)
@@ -155,4 +155,5 @@ def forget(engine: Engine, node: Node, now: float) -> None:
         engine.identities.remove(gpu, now)
     for port in list(node.ports.values()):
         engine.fleet.leave(port)
+    engine.attribution.forget(node)
     engine.fleet.leave(node)

@@ -5,6 +5,7 @@ last call, and once a step it samples the windows and judges every row. Neither 
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from healthguard.engine.silence import SIGNAL, Silence
 from healthguard.engine.subjects import Case, Node, facts_of, nodes_of
 from healthguard.engine.table import Rows
 from healthguard.engine.timing import EPSILON, Timing
+from healthguard.engine.waits import Waits
 from healthguard.engine.wear import Wear
 from healthguard.model.findings import OWN_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
@@ -38,6 +40,7 @@ from healthguard.policy.rules import Policy, Rule
 MAX_PORTS = 256
 MAX_VERSIONS = 32
 MAX_NOTES = 128
+CONDITION_ENDED = "the condition no longer holds"
 
 
 class Engine:
@@ -54,6 +57,8 @@ class Engine:
         self.job_signals = JobSignals(self.fleet, policy.registry)
         self._samples = SampleWriter(self.fleet)
         self._events = Events(self.fleet, self.book, self.repairs, self.identities, self.attribution, timing)
+        self.blame = self._events.blame
+        self.waits = Waits(self.fleet, timing)
         silent = policy.registry.find(Scope.NODE, SIGNAL)
         assert silent
         self.silence = Silence(self.fleet, silent)
@@ -66,7 +71,20 @@ class Engine:
         self._turned: int | None = None
         self._sampled: int | None = None
         self._judged = self._busy_until = -math.inf
+        self.advanced = -math.inf
         self.set_policy(policy, 0.0)
+
+    @property
+    def judged(self) -> float:
+        """When all rows were last judged."""
+        return self._judged
+
+    def resume(self, timers: Mapping[str, bytes], stopped: float, now: float) -> None:
+        """Goes on where a controller stopped, once its nodes and findings are restored."""
+        self.waits.restore(timers, stopped, now)
+        self.blame.restore(timers)
+        for conditions in self.fleet.conditions.values():
+            conditions.resume()
 
     @property
     def policy(self) -> Policy:
@@ -307,10 +325,12 @@ class Engine:
     def advance(self, now: float) -> None:
         self._turn(now)
         self.attribution.advance(now)
+        self.advanced = now
         step = self.timing.step(now)
         whole = self._sampled is None or step > self._sampled
         if not whole and not self.has_news:
             return
+        self.waits.advance(now)
         tables = self.fleet.tables
         written = {scope: table.take_written() for scope, table in tables.items()}
         self._queued.clear()
@@ -343,7 +363,7 @@ class Engine:
         if change.values is not None:
             self.book.enter(self.draft(change, now), change.rule, subject)
         elif case := self.book.get(change.rule.name, subject):
-            self.book.close(case, now, "the condition no longer holds")
+            self.book.close(case, now, CONDITION_ENDED)
 
     def draft(self, change: Change, now: float) -> Finding:
         rule, values = change.rule, change.values or {}

@@ -41,7 +41,7 @@ class Events:
     ) -> None:
         self._fleet, self._book, self._repairs, self._identities = fleet, book, repairs, identities
         self._attribution, self._timing = attribution, timing
-        self._blame = Blame(fleet, book)
+        self.blame = Blame(fleet, book)
         self.policy = Policy(())
         self.watcher: FaultWatcher | None = None
 
@@ -138,13 +138,13 @@ class Events:
             if not rule.covers(facts):
                 return
         if rule.scope is Scope.JOB:
-            nodes = self._blame.nodes(rule, job, gpu, event, now)
+            nodes = self.blame.nodes(rule, job, gpu, event, now)
             found, where = len(nodes), "on {} nodes"
         else:
             nodes = [gpu.node]
-            found, where = self._blame.jobs(rule, self.policy.rules, job, gpu, event, now), "from {} jobs"
+            found, where = self.blame.jobs(rule, self.policy.rules, job, gpu, event, now), "from {} jobs"
         if not case and found >= rule.events.count:
-            subject = subject or self._blame.slot(job)
+            subject = subject or self.blame.slot(job)
             what = f"{describe(event)} ({where.format(found)} within {format_duration(rule.events.within or 0)})"
             finding = self._draft(rule, subject, what, values, now)
             nodes = list(dict.fromkeys([*nodes_of(subject), *nodes]))

@@ -90,6 +90,8 @@ class Fleet:
         """Keys of the nodes whose record changed."""
         self.doubted: set[str] = set()
         """Schedulers that cannot be read, whose boot ids may be out of date."""
+        self.skew = 0.0
+        """How far the machine's clock, which schedulers' times go by, has been set ahead of the controller's."""
         self.census = Census()
         self._by_short: dict[str, list[Node]] = {}
 

@@ -188,7 +188,7 @@ class Identities:
     def assign(self, slot: GpuSlot, jobs: list[Job] | None, now: float) -> None:
         """Notes which jobs hold a GPU. A job that holds none any more has ended."""
         before, slot.jobs = slot.jobs or [], jobs
-        if before and jobs and not any(_same_run(old, new) for old in before for new in jobs):
+        if before and jobs and not any(same_run(old, new) for old in before for new in jobs):
             self._fleet.conditions[slot.scope].change_hands(slot.row)
         for job in jobs or ():
             held = self._fleet.job(job)
@@ -221,7 +221,7 @@ class Identities:
         self._fleet.leave(job)
 
 
-def _same_run(one: Job, other: Job) -> bool:
+def same_run(one: Job, other: Job) -> bool:
     return one.id == other.id and (one.started is None or other.started in (None, one.started))
 
 

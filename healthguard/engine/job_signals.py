@@ -198,7 +198,7 @@ class JobSignals:
         for place in (stamps != now).nonzero()[0].tolist():
             if (gpus := jobs[place].gpus) and next(iter(gpus)).vouched:
                 stamps[place] = now
-        started = self._started.data[rows]
+        started = self._started.data[rows] - self._fleet.skew
         values = {name: column.data[rows] for name, column in self._counts.items()}
         values["age"] = np.maximum(now - np.where(np.isnan(started), self._first_seen.data[rows], started), 0.0)
         standing = (stamps > now - self._table.stale_after) & ~np.isnan(values["gpus"])

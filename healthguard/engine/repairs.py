@@ -22,6 +22,8 @@ class Repairs:
         self._fleet, self._book, self._timing = fleet, book, timing
         self.awaits_verdict: Callable[[Case], bool] = lambda case: False
         """Whether someone else closes a repaired finding, after more than the soak."""
+        self.outages: list[tuple[float, float]] = []
+        """From when to when no controller ran."""
 
     def see_boot(self, node: Node, source: str, boot_id: str, now: float) -> None:
         boots = node.record.boots
@@ -59,12 +61,23 @@ class Repairs:
                 self._book.update(case)
 
     def see_boot_time(self, node: Node, started: float, now: float) -> None:
-        boots = node.record.boots
-        before = boots.started
-        if before is not None and started <= before + BOOT_TIME_JITTER:
-            return
-        boots.started = started
+        """`started` is by the machines' clock, which may have been set since the controller took its own from it."""
+        boots, skew = node.record.boots, self._fleet.skew
+        before, told, started = boots.started, started, started - skew
+        if before is not None:
+            # An earlier time is old news, unless the one that we know has yet to come: then the clock was set back.
+            set_back = before - skew > now + BOOT_TIME_JITTER
+            if abs(told - before) <= BOOT_TIME_JITTER or (told < before and not set_back):
+                return
+        boots.started = told
         self._fleet.unsaved.add(node.key)
+        if before is not None and abs(started - before) <= BOOT_TIME_JITTER:
+            # Slurm has worked the same boot's time out again, by the new clock.
+            return
+        boots.began = min(started, now)
+        if before is None and started > now + self._timing.stale_after:
+            # Its clock is far ahead of ours, so this boot may well be older than the findings.
+            return
         if before is None:
             self._fleet.give_grace(node, min(started, now) + self._timing.boot_grace)
         elif node.rebooted is None or node.rebooted < started - BOOT_TIME_JITTER:
@@ -168,13 +181,18 @@ class Repairs:
             if any(node.in_maintenance for node in case.nodes):
                 continue
             finding, clear = case.finding, case.rule.clear
-            if case.rule.events and not isinstance(clear, str) and now >= finding.last_seen + clear - EPSILON:
+            if case.rule.events and not isinstance(clear, str) and now >= self._quiet_at(case, clear) - EPSILON:
                 self._book.close(case, now, "no further event came")
             elif finding.repaired is not None and self._soaked(case, now) and not self.awaits_verdict(case):
                 self._book.close(case, now, "it was repaired, and stayed healthy")
             elif finding.rests_until is not None and now >= finding.rests_until - EPSILON:
                 finding.rests_until = None
                 self._book.update(case)
+
+    def _quiet_at(self, case: Case, clear: float) -> float:
+        """Time in which nobody listened is no quiet spell: the agent may still hold the events of it."""
+        last = case.finding.last_seen
+        return last + clear + sum(end - max(start, last) for start, end in self.outages if end > last)
 
     def _soaked(self, case: Case, now: float) -> bool:
         assert case.finding.repaired is not None
@@ -184,7 +202,9 @@ class Repairs:
         heard = tables[Scope.GPU].heard.data[gpus].min(initial=self._fleet.heard.data[case.nodes[0].row])
         healthy = heard >= case.finding.repaired and heard > now - self._timing.stale_after
         healthy &= all(gpu.record.missing is None for gpu in case.nodes[0].gpus)
-        timers = self._fleet.conditions[subject.scope].timers.get(case.rule.name)
+        conditions = self._fleet.conditions[subject.scope]
+        timers = conditions.timers.get(case.rule.name)
+        healthy &= not (timers and conditions.in_doubt(timers, subject.row, now))
         if timers and not math.isnan(since := timers.true_since.data[subject.row]):
             healthy = False
             if now >= max(since + case.rule.hold, tables[subject.scope].grace.data[subject.row]):
@@ -200,7 +220,7 @@ class Repairs:
         times = [math.inf]
         for case in self._book.timed.values():
             if case.rule.events and not isinstance(case.rule.clear, str):
-                times.append(case.finding.last_seen + case.rule.clear)
+                times.append(self._quiet_at(case, case.rule.clear))
             if case.finding.rests_until is not None:
                 times.append(case.finding.rests_until)
             if case.healthy_since is not None:

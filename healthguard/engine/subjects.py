@@ -101,6 +101,8 @@ class NodeRecord(Struct, omit_defaults=True):
     """The rule and opening time of the findings that the latest `release` was for."""
     groups: list[tuple[str, str]] = []
     """Those that have a limit of their own."""
+    quiet: float | None = None
+    """Since when a node that no scheduler has is known to have sent nothing."""
 
 
 @dataclass(slots=True)

@@ -62,7 +62,9 @@ class History(ABC):
         self._steps = steps
         self._bucket: int | None = None
         self._rings: list[Buckets] = []
-        self._columns: list[Column] = []
+        self._whole_at = table.column(-np.inf)
+        """When each row holds all that it would without the restart. Infinite until its first value."""
+        self._columns: list[Column] = [self._whole_at]
 
     def _own(self, ring: B) -> B:
         self._rings.append(ring)
@@ -88,6 +90,17 @@ class History(ABC):
     def sample(self, step: int, now: float) -> None:
         if self._series.stamp.used:
             self._sample(self._table.everything, step, now)
+            if self._whole_at.used and any_of(empty := self._whole_at.data[self._table.everything] == np.inf):
+                begun = np.flatnonzero(empty & self._series.fresh(self._table.everything, now))
+                self._whole_at.data[begun] = now + self._window.seconds
+
+    def mark_lost(self) -> None:
+        """What the present rows held went with the last controller."""
+        self._whole_at.data[self._table.everything] = np.inf
+
+    def refilling(self, rows: Rows, now: float) -> Bools:
+        refilling: Bools = (self._whole_at.data[rows] > now + EPSILON) & self._series.fresh(rows, now)
+        return refilling
 
     @abstractmethod
     def _sample(self, rows: slice, step: int, now: float) -> None: ...

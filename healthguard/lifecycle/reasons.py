@@ -28,4 +28,4 @@ def running(journey: Journey) -> Attempt | None:
 
 def rebooted_under(node: Node, attempt: Attempt) -> bool:
     boots = node.record.boots
-    return attempt.boot_id in boots.past or max(node.rebooted or 0, boots.started or 0) > attempt.started
+    return attempt.boot_id in boots.past or max(node.rebooted or 0, boots.began or boots.started or 0) > attempt.started

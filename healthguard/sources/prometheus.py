@@ -118,6 +118,7 @@ class PrometheusSource:
         self._server = self._address.name
         matchers = matchers_of(settings.selector)
         self._name = self._server + ("{" + ",".join(matchers) + "}" if matchers else "")
+        self._epoch = time.time() - time.monotonic()
         self._range = f"[{max(1, round((stale_after - settings.delay) * 1000))}ms]"
         if settings.delay:
             self._range += f" offset {max(1, round(settings.delay * 1000))}ms"
@@ -187,7 +188,8 @@ class PrometheusSource:
             own_pods = await self._own_pods(session, scrapes.jobs_with_pods)
         except ValueError:
             raise FetchError("the reply holds a series that is not in the query API's form") from None
-        oldest = time.time() - self._stale_after
+        # A step forward of this machine's clock alone must not make every sample stale, and every node silent.
+        oldest = min(time.time(), self._epoch + time.monotonic()) - self._stale_after
         self._delivered = {node: newest for node, newest in self._delivered.items() if newest > oldest}
         async for nodes in _in_turns(scrapes.nodes, _NODES_AT_ONCE):
             for node in nodes:
