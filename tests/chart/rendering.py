@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -60,7 +61,6 @@ class Mounts:
         self.root, self.spec = root, workload["spec"]["template"]["spec"]
         self.container = self.spec["containers"][0]
         self._paths = {mount["name"]: mount["mountPath"] for mount in self.container["volumeMounts"]}
-        self._versions = 0
 
     def moved(self, text):
         mounted = "|".join(re.escape(path) for path in self._paths.values())
@@ -81,9 +81,7 @@ class Mounts:
 
     def _swap(self, folder, files):
         """As the kubelet does it: each file is a link through `..data`, which moves to a new folder."""
-        self._versions += 1
-        version, data = folder / f"..{self._versions}", folder / "..data"
-        version.mkdir()
+        version, data = Path(tempfile.mkdtemp(prefix="..", dir=folder)), folder / "..data"
         for name, text in files.items():
             (version / name).write_text(text)
         old = data.resolve() if data.exists() else None

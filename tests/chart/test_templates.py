@@ -90,7 +90,8 @@ def test_an_agent_knows_each_replica_and_never_sees_the_private_key(tmp_path, ev
     given = read_config(mounts.config())
     assert everything[CONTROLLER]["spec"]["serviceName"] == "healthguard-pods"
     assert everything["Service/healthguard-pods"]["spec"]["clusterIP"] == "None"
-    assert given["controller"] == [f"https://healthguard-{n}.healthguard-pods.guard.svc:9470" for n in (0, 1)]
+    urls = [f"https://healthguard-{number}.healthguard-pods.guard.svc:9470" for number in (0, 1)]
+    assert given["controller"].split(",") == urls
     assert given["interval"] == 30
     files = {path: path.read_text() for path in mounts.root.rglob("*") if path.is_file()}
     assert "CERTIFICATE" in files[mounts.root / given["ca_file"]]
