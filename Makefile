@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests mostly wait for servers, so more workers than cores pay. Each worker starts servers of its own.
 SIDE_BY_SIDE ?= --numprocesses 3 --dist loadfile
 
-.PHONY: demo real-kubelet test quick bench lint servers clean
+.PHONY: faults fuzz demo real-kubelet test quick bench lint servers clean
 
 demo: .venv/product.stamp  ## The real controller over a simulated fleet
 	@$(BIN)/healthguard demo
@@ -14,6 +14,11 @@ test: lint servers  ## Everything, against real servers
 quick: .venv/tools.stamp  ## The tests that need no server
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not servers"
 
+FAULT_SEED ?= 1
+FAULT_ROUNDS ?= 100
+faults: servers  ## The whole fault suite: see docs/failures.md
+	FAULT_SEED=$(FAULT_SEED) FAULT_ROUNDS=$(FAULT_ROUNDS) $(BIN)/pytest $(SIDE_BY_SIDE) tests/faults
+
 bench: .venv/tools.stamp  ## The figures in docs/performance.md
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.web
@@ -22,6 +27,10 @@ bench: .venv/tools.stamp  ## The figures in docs/performance.md
 
 real-kubelet: .venv/tools.stamp  ## Builds the image, and runs the chart on a real kubelet. Needs root on Debian
 	$(BIN)/python -m tests.chart.real_kubelet
+
+fuzz: .venv/tools.stamp  ## Fuzz the parsers for about ten minutes; findings land in .fuzz/
+	$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python -m tests.fuzz
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""A disk that can fill: a small tmpfs in a private mount namespace or, where the kernel allows none, a limit on files."""
+"""A disk that can fill: a small tmpfs in a private mount namespace or, failing that, a limit on file size."""
 
 import errno
 import resource
