@@ -35,6 +35,7 @@ class Election:
         self._term: Term | None = None
         self._unfit: str | None = None
         """Why the last term could not begin."""
+        self._loading = False
         self._failures, self._failing_since = 0, 0.0
 
     def why_standby(self) -> str:
@@ -74,7 +75,7 @@ class Election:
 
     def began(self, store_error: Callable[[], str | None]) -> None:
         """The term's state is loaded."""
-        self.store_error, self._unfit = store_error, None
+        self.store_error, self._unfit, self._loading = store_error, None, False
 
     async def close(self) -> None:
         await self._release()
@@ -85,11 +86,12 @@ class Election:
     async def _behind_door(
         self, lead: Callable[[Term, asyncio.Event], Awaitable[None]], term: Term, stop: asyncio.Event
     ) -> None:
+        self._loading = True
         try:
             with door.fitted(term.holds):
                 await lead(term, stop)
         finally:
-            self.store_error = lambda: None
+            self.store_error, self._loading = lambda: None, False
 
     async def _campaign(self) -> None:
         def take() -> None:
@@ -142,7 +144,8 @@ class Election:
         self.error = error
         if not (trouble := error or self._unfit or self.store_error()):
             self._failures = 0
-            self._page(None)
+            if not self._loading:
+                self._page(None)
             return
         self._failures += 1
         if self._failures < FAILURES_TO_PAGE:

@@ -139,7 +139,7 @@ class Lease:
                 self._checked = row.term
             if self._seen != (seen := (row.term, row.expires)):
                 # A step of the database's clock must not end a lease that was seen to be renewed just now.
-                renewed = self._seen is not None or not row.expired
+                renewed = self._seen is not None
                 self._seen, self._not_before = seen, elapsed() + TRUSTED * row.seconds if renewed else -math.inf
             self.leader = None if row.expired or row.holder == self._holder else row.host
             if not row.expired or elapsed() < self._not_before:

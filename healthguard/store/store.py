@@ -19,7 +19,7 @@ from sqlalchemy import Connection, Delete, Executable, Row, bindparam, case, del
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery
 from healthguard.model.records import Changes, Kind, Snapshot
-from healthguard.store import bounds, outbox, postgres, sqlite
+from healthguard.store import bounds, long_keys, outbox, postgres, sqlite
 from healthguard.store.errors import StoreError
 from healthguard.store.lease import Term
 from healthguard.store.outbox import Counts, Letter, Outcome, Receipt
@@ -169,13 +169,19 @@ class Store:
 
     async def ticket(self, channel: str, key: str) -> bytes | None:
         """What a channel has noted about one incident's ticket."""
-        query = select(tickets.c.body).where(tickets.c.channel == channel, tickets.c.key == key)
-        return await self._transact(lambda connection: connection.execute(query).scalar())
+        query = select(tickets.c.body).where(tickets.c.channel == channel, tickets.c.key == bindparam("wanted"))
+        return await self._transact(
+            lambda connection: connection.scalar(query, {"wanted": long_keys.fitted(connection, key)})
+        )
 
     async def note_ticket(self, channel: str, key: str, body: bytes, finished: float | None) -> None:
         """It is on disk when this returns, and is pruned only once it has a `finished` time."""
-        row = {"channel": channel, "key": key, "body": body, "finished": finished}
-        await self._transact(lambda connection: connection.execute(self._upsert_ticket, [row]).close())
+
+        def note(connection: Connection) -> None:
+            row = {"channel": channel, "key": long_keys.fitted(connection, key), "body": body, "finished": finished}
+            connection.execute(self._upsert_ticket, [row])
+
+        await self._transact(note)
 
     async def close(self) -> None:
         """Finishes the work already asked for, and unlocks the folder. A server is not waited for long."""
@@ -265,7 +271,10 @@ class Store:
         return Backlog(pending, delivered, refused, self._refusals.get(channel) if refused else None)
 
     def _write(self, connection: Connection, changes: Changes) -> None:
-        rows = [{"kind": kind.value, "key": key, "body": body} for (kind, key), body in changes.records.items()]
+        rows = [
+            {"kind": kind.value, **long_keys.packed(connection, key, body)}
+            for (kind, key), body in changes.records.items()
+        ]
         finding_rows = [
             {"id": finding.id, "node": finding.node, "cleared": finding.cleared, "body": msgspec.json.encode(finding)}
             for finding in changes.findings.values()
@@ -281,7 +290,7 @@ class Store:
         snapshot = Snapshot()
         for kind in Kind:
             rows = connection.execute(select(records.c.key, records.c.body).where(records.c.kind == kind.value))
-            snapshot.records[kind] = {row.key: row.body for row in rows}
+            snapshot.records[kind] = dict(long_keys.unpacked(connection, row.key, row.body) for row in rows)
         still_open = select(findings.c.id, findings.c.body).where(findings.c.cleared.is_(None))
         snapshot.findings = [self._finding(row.id, row.body) for row in connection.execute(still_open).all()]
         snapshot.findings.sort(key=lambda finding: (finding.opened, finding.id))

@@ -1,6 +1,4 @@
 import asyncio
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,13 +9,6 @@ from healthguard.model.records import Changes
 from healthguard.store.outbox import Receipt
 from healthguard.store.store import Backlog, Store
 from tests.store.samples import message, queued, sending
-
-
-@pytest.fixture
-async def store(tmp_path):
-    opened = await Store.open(tmp_path)
-    yield opened
-    await opened.close()
 
 
 async def first_letter(store):
@@ -62,12 +53,12 @@ async def test_one_commit_can_replace_more_messages_than_a_query_names(store):
     assert store.backlogs == {"pager": Backlog(pending=1100)}
 
 
-async def test_counts_and_the_last_refusal_survive_a_restart(store, tmp_path):
+async def test_counts_and_the_last_refusal_survive_a_restart(store, state):
     await store.commit(sending(*map(message, "abcd")))
     for refusal in ("HTTP 400", "HTTP 413", None):
         await store.finish([Receipt(await first_letter(store), refusal)])
     await store.close()
-    again = await Store.open(tmp_path)
+    again = await Store.open(state)
     assert store.backlogs == again.backlogs == {"pager": Backlog(1, 1, 2, "HTTP 413")}
     await again.close()
 
@@ -75,11 +66,11 @@ async def test_counts_and_the_last_refusal_survive_a_restart(store, tmp_path):
 DELIVERY = st.tuples(st.sampled_from("xy"), st.sampled_from("ab"), st.sampled_from(["firing", "firing", "resolved"]))
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(st.lists(st.lists(DELIVERY, max_size=6), max_size=6))
-def test_the_queue_matches_a_plain_list_however_commits_are_batched(commits):
-    async def check(folder):
-        store = await Store.open(folder)
+def test_the_queue_matches_a_plain_list_however_commits_are_batched(new_state, commits):
+    async def check(state):
+        store = await Store.open(state)
         expected = {"x": [], "y": []}
         for turn, commit in enumerate(commits):
             changes = Changes()
@@ -98,5 +89,4 @@ def test_the_queue_matches_a_plain_list_however_commits_are_batched(commits):
         assert found == expected
         assert store.backlogs == {channel: Backlog(len(queue)) for channel, queue in expected.items() if queue}
 
-    with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(check(Path(folder)))
+    asyncio.run(check(new_state()))

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import random
 import resource
 import signal
 import sqlite3
@@ -15,12 +17,9 @@ from healthguard.store.sqlite import FILE_NAME
 from healthguard.store.store import PRUNE_BATCH, Backlog, Store, StoreError
 from tests.store.samples import NOW, finding, message, queued, sending
 
-
-@pytest.fixture
-async def store(tmp_path):
-    opened = await Store.open(tmp_path)
-    yield opened
-    await opened.close()
+LONG = random.Random(1).randbytes(4000).hex()
+"""More than an entry of a PostgreSQL index holds, even compressed."""
+sqlite_only = pytest.mark.parametrize("new_state", ["sqlite"], indirect=True)
 
 
 def with_findings(*findings):
@@ -50,6 +49,7 @@ async def test_a_new_store_has_every_kind_and_nothing_in_them(store):
     assert snapshot.findings == []
 
 
+@sqlite_only
 async def test_commits_are_synced_to_a_write_ahead_log(store):
     assert await pragma(store, "journal_mode") == "wal"
     assert await pragma(store, "synchronous") == 2
@@ -60,6 +60,34 @@ async def test_records_are_overwritten_and_deleted_by_kind_and_key(store):
     await store.commit(Changes({(Kind.NODE, "a"): b"4", (Kind.NODE, "b"): None, (Kind.NODE, "never"): None}))
     records = (await store.load()).records
     assert (records[Kind.NODE], records[Kind.INCIDENT]) == ({"a": b"4"}, {"b": b"3"})
+
+
+@pytest.mark.parametrize("key", ["a\0b", "\udc80", "\uffff0000", "\uffff\0", "'; --%s:x\\", "é🔥", LONG], ids=range(7))
+async def test_any_text_can_be_a_key_and_stays_apart_from_others(store, key):
+    kept = {key: b"1", f"{key}x": b"2", "a": b"3", "\0": b"4"}
+    await store.commit(Changes({(Kind.NODE, name): body for name, body in kept.items()}))
+    await store.note_ticket("desk", key, b"5", None)
+    assert (await store.load()).records[Kind.NODE] == kept
+    assert await store.ticket("desk", key) == b"5"
+    await store.commit(Changes({(Kind.NODE, key): None}))
+    assert (await store.load()).records[Kind.NODE].keys() == kept.keys() - {key}
+
+
+async def test_findings_messages_and_refusals_may_hold_a_nul(store):
+    cleared = finding("f\0", node="n\0", cleared=NOW)
+    await store.commit(Changes({}, {cleared.id: cleared}, sending(message("k\0"), message("k\0")).deliveries))
+    assert await store.history("n\0", 5) == [cleared]
+    ((row_id, key),) = await store.waiting("pager")
+    await store.finish([Receipt(await store.letter(row_id), "no\0\udc80")])
+    assert key == "k\0" and store.backlogs["pager"].refused == 1
+
+
+async def test_findings_are_read_once_each_however_the_database_sorts_text(store, monkeypatch):
+    monkeypatch.setattr("healthguard.store.store.READ_BATCH", 2)
+    ids = ["B", "a", "_c", "a-b", "ab", "A", "é", "10", "9"]
+    await store.commit(with_findings(*(finding(id, cleared=NOW + 1) for id in ids), finding("old", cleared=1.0)))
+    bodies, oldest = await store.findings_since(NOW)
+    assert sorted(json.loads(body)["id"] for body in bodies) == sorted(ids) and oldest == 1.0
 
 
 async def test_commits_land_in_the_order_they_were_asked_for(store):
@@ -136,6 +164,7 @@ async def test_a_commit_survives_kill_9_and_the_lock_does_not(tmp_path, request)
     await store.close()
 
 
+@sqlite_only
 async def test_a_full_disk_stores_no_part_of_a_commit_and_passes(store):
     changes = of_everything()
     changes.absorb(sending(message(summary="x" * 100_000), channel="desk"))
@@ -151,6 +180,7 @@ async def test_a_full_disk_stores_no_part_of_a_commit_and_passes(store):
     assert await contents(store) == EVERYTHING
 
 
+@sqlite_only
 async def test_a_write_that_fails_in_the_commit_itself_passes(store):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
@@ -165,9 +195,10 @@ async def test_a_write_that_fails_in_the_commit_itself_passes(store):
     assert await contents(store) == EVERYTHING
 
 
-async def test_another_programs_lock_fails_a_commit_until_it_is_lifted(store, tmp_path):
+@sqlite_only
+async def test_another_programs_lock_fails_a_commit_until_it_is_lifted(store, state):
     await pragma(store, "busy_timeout = 0")
-    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as other:
+    with closing(sqlite3.connect(state / FILE_NAME)) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(StoreError, match="another program has locked it"):
             await store.commit(of_everything())
@@ -175,10 +206,10 @@ async def test_another_programs_lock_fails_a_commit_until_it_is_lifted(store, tm
     assert await contents(store) == EVERYTHING
 
 
-async def test_close_finishes_the_work_asked_for_and_refuses_more(store, tmp_path):
+async def test_close_finishes_the_work_asked_for_and_refuses_more(store, state):
     await asyncio.gather(store.commit(of_everything()), store.close())
     with pytest.raises(StoreError, match="closed"):
         await store.load()
-    again = await Store.open(tmp_path)
+    again = await Store.open(state)
     assert await contents(again) == EVERYTHING
     await again.close()

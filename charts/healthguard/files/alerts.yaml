@@ -28,7 +28,16 @@ groups:
         annotations:
           summary: "healthguard in {{ $labels.cluster }} cannot store its decisions"
           description: >-
-            It acts on nothing until it can. Check the disk of its state folder.
+            It acts on nothing until it can. Check the disk of its state folder, or its database server.
+
+      - alert: HealthguardNoLeader
+        expr: max by (cluster) (healthguard_leader) == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "healthguard in {{ $labels.cluster }} has no leader"
+          description: >-
+            Every controller stands by, so nothing is acted on. Their logs say why.
 
       - alert: HealthguardSchedulerFailing
         expr: healthguard_scheduler_ok == 0
