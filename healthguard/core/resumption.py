@@ -75,7 +75,8 @@ class Resumption:
         """Call once all else is restored."""
         assert self.snapshot
         engine, timers, self.snapshot = self._engine, self.snapshot.records.get(Kind.TIMER, {}), None
-        for incident in incidents:
+        # A shorter one may be no more than the time since the last pulse.
+        for incident in incidents if self.outage > self._every + engine.timing.interval else ():
             if incident.eased is not None:
                 incident.eased = min(incident.eased + self.outage, now)
         for case in engine.book if self.outage > engine.timing.stale_after else ():

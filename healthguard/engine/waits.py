@@ -19,7 +19,7 @@ from healthguard.engine.fleet import Fleet
 from healthguard.engine.identity import same_run
 from healthguard.engine.silence import SIGNAL
 from healthguard.engine.subjects import GpuSlot, JobSlot, Subject, jobs_of
-from healthguard.engine.table import Floats
+from healthguard.engine.table import Floats, Indexes
 from healthguard.engine.timing import Timing
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
@@ -184,12 +184,12 @@ class Waits:
             self._doubts, records[DOUBTS] = doubts, None if doubts == Doubts() else msgspec.json.encode(doubts)
         return records
 
-    def _compare(self, timers: Timers, now: float) -> tuple[Floats, Floats]:
+    def _compare(self, timers: Timers, now: float) -> tuple[Indexes, Floats]:
         """Notes the stored timers that have stopped. Returns the rows to store, and their starts."""
         rule, table = timers.rule, self._fleet.tables[timers.rule.scope]
         stored, rows = self._stored.setdefault(timers, _Stored()), table.everything
         if not stored.keys and not (rule.hold and timers.true_since.used):
-            return np.empty(0), np.empty(0)
+            return np.empty(0, np.intp), np.empty(0)
         stored.fit(table.size)
         since = timers.true_since.data[rows]
         worth = (since <= now - min(YOUNGEST, rule.hold / 10)) & np.isnan(timers.clear_after.data[rows])
