@@ -77,7 +77,7 @@ def test_it_installs_once_and_undoes_it(install, root, systemctl, tmp_path):
     assert {path: mode(root / path) for path in modes} == modes
     assert {mode((root / path).parent) for path in modes} == {0o755}
     config = read_config(root / CONFIG)
-    assert config["controller"] == [URL, f"{URL}1", f"{URL}2"]
+    assert config["controller"] == f"{URL},{URL}1,{URL}2"
     assert (config["token_file"], config["ca_file"]) == (str(root / TOKEN), str(root / CA))
     assert systemctl() == [f"--root={root} enable"]
 

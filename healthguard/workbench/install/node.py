@@ -140,15 +140,15 @@ class Installer:
         if place.exists() and not self._ledger.is_ours(CONFIG):
             for key, value in given.items():
                 meant = str(place.parent / value) if key.endswith("_file") else value
-                if found.get(key) not in (meant, [meant]):
+                if found.get(key) != meant:
                     notes.append(f"{CONFIG} does not have what you gave; set `{key}: {json.dumps(value)}` in it")
         kept = {key: found[key] for key in ("controller", "node") if found.get(key)}
         kept |= {key: Path(found[key]).name for key in ("token_file", "ca_file") if found.get(key)}
         settings = kept | given
-        if isinstance(urls := settings.get("controller"), list) and len(urls) == 1:
-            settings["controller"] = urls[0]
-        if not urls:
+        if "controller" not in settings:
             raise UserError("name the controller with --controller")
+        if "," in settings["controller"]:
+            settings["controller"] = settings["controller"].split(",")
         if "token_file" not in settings:
             notes.append("the agent has no token, and only a controller with no secret_file takes its reports")
         return _HEADING + "".join(f"{key}: {json.dumps(settings[key])}\n" for key in sorted(settings))
@@ -175,7 +175,7 @@ def _given(order: Order) -> dict[str, Any]:
     if order.node is not None and (mistake := node_name_mistake(order.node)):
         raise UserError(f"--node {mistake}")
     given = {
-        "controller": urls[0] if len(urls) == 1 else urls,
+        "controller": ",".join(urls),
         "node": order.node,
         "token_file": order.token_file and Path(TOKEN).name,
         "ca_file": order.ca_file and Path(CA).name,
