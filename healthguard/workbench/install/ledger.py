@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from healthguard.config.files import read_bytes
+from healthguard.config.files import read_text
 from healthguard.model.errors import UserError
 
 RECORD = "/etc/healthguard/installed.json"
@@ -46,7 +46,7 @@ class Ledger:
         self.record = Record()
         if self.place(RECORD).exists():
             try:
-                self.record = msgspec.json.decode(read_bytes(self.place(RECORD)), type=Record)
+                self.record = msgspec.json.decode(read_text(self.place(RECORD)), type=Record)
             except ValueError as error:
                 raise UserError(f"{self.place(RECORD)}: cannot read it ({error}); delete it and try again") from None
 

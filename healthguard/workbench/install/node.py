@@ -13,7 +13,7 @@ import jwt
 from msgspec import Struct
 
 from healthguard import __version__
-from healthguard.agent.client import split_url
+from healthguard.agent.client import checked_urls
 from healthguard.agent.config import read_config
 from healthguard.agent.settings import node_name_mistake
 from healthguard.config.files import read_text
@@ -166,16 +166,14 @@ class Installer:
 
 
 def _given(order: Order) -> dict[str, Any]:
-    urls = [url.strip() for entry in order.controllers for url in entry.split(",") if url.strip()]
     try:
-        for url in urls:
-            split_url(url)
+        urls = checked_urls(order.controllers) if order.controllers else None
     except ValueError as error:
         raise UserError(str(error)) from None
     if order.node is not None and (mistake := node_name_mistake(order.node)):
         raise UserError(f"--node {mistake}")
     given = {
-        "controller": ",".join(urls),
+        "controller": urls,
         "node": order.node,
         "token_file": order.token_file and Path(TOKEN).name,
         "ca_file": order.ca_file and Path(CA).name,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from healthguard.agent.client import split_url
+from healthguard.agent.client import checked_urls, split_url
 from healthguard.agent.gate.standalone import CLUSTER as HEALTHCHECK
 from healthguard.config.settings import Config, SchedulerSettings, split_address
 from healthguard.model.errors import UserError
@@ -140,7 +140,7 @@ def _listening(listen: str, controllers: Sequence[str]) -> list[str]:
     host, port = split_address(listen)
     addresses = [({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)] if port else []
     try:
-        urls = [split_url(url) for entry in controllers for url in entry.split(",") if url.strip()]
+        urls = [split_url(url) for url in checked_urls(controllers).split(",")] if controllers else []
     except ValueError as error:
         raise UserError(str(error)) from None
     addresses += [(url.hostname or "", url.port or (443 if url.scheme == "https" else 80)) for url in urls]
