@@ -51,8 +51,8 @@ class Agent:
         self._spool = Spool(settings.folder, self._boot_id)
         urls = controller_urls(settings.controller)
         client = Controllers([Client(url, settings.token_file, ca_file=settings.ca_file).post for url in urls])
-        for url in settings.controller.split(",") if settings.token_file else ():
-            if warning := exposure(url.strip()):
+        for url in urls if settings.token_file else ():
+            if warning := exposure(url):
                 log.warning(warning)
         self._sender = Sender(self._spool, client.post, self._compose, self._answered)
         path = Path(settings.kernel_log)

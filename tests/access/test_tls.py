@@ -2,13 +2,16 @@ import asyncio
 import json
 import ssl
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
 from healthguard.agent.client import Client
+from healthguard.config.settings import load_config
 from healthguard.config.trust import exposure, trusting
 from healthguard.controller.tokens import Role
 from healthguard.model.errors import UserError
+from healthguard.workbench.doctor.local import check_secrets
 from tests.access.support import SECRET, TOKENS, Authority, command, open_keys
 from tests.end_to_end.agent import Agent
 from tests.end_to_end.running import Healthguard
@@ -57,6 +60,8 @@ async def test_everything_works_over_tls_and_through_a_renewal(tmp_path, capsys)
         first.file.write_bytes(second.file.read_bytes())
         assert [client.post(b'{"node": "gpu1"}').status for _ in range(2)][-1] == 200
 
+        assert client.post(json.dumps({"node": "gpu1", "unknown": "x" * 2**20}).encode()).status == 200
+
         second.issue(tmp_path, "guard.example")
         guard.wait(lambda: not get("/readyz", second), "the certificate for another name")
         assert "for another name" in (await ask("status"))[2]
@@ -94,6 +99,13 @@ async def test_a_bad_new_pair_keeps_the_old_one(tmp_path):
         assert not keys.errors and await served() != before
 
 
-def test_a_token_in_the_clear_is_warned_of():
+def test_a_token_in_the_clear_is_warned_of(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("healthguard.controller.access.keys.log", SimpleNamespace(warning=warnings.append))
+    keys = open_keys(tmp_path, secret_file="secret", listen=":9470")
+    keys.address("127.0.0.1:9470")
+    keys.address(":9470")
+    assert ["unencrypted" in text for text in warnings] == [True]
+    assert "tls" in [trouble.check for trouble in check_secrets(load_config(tmp_path / "healthguard.yaml"))]
     assert not any(map(exposure, ["https://guard:9470", "http://127.0.0.1:9470", "localhost:9470", "http://[::1]"]))
     assert all(map(exposure, ["http://guard:9470", "guard:9470"]))

@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import math
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -84,7 +83,7 @@ class Keys:
     def remember(self, stored: str | None, keep: Callable[[str], None]) -> None:
         """The store has a copy of the revoked tokens, so that a lost file and a restart revoke no fewer."""
         self._keep, path = keep, self._file.revoked_file
-        if path and stored and not self.revoked.text and not os.path.exists(path):
+        if path and stored and _absent(path):
             self.revoked = Revoked(stored, str(path))
             self._complain("revoked_file", f"{path}: there is no such file")
         elif path and self.revoked.text != (stored or ""):

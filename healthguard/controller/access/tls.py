@@ -1,5 +1,6 @@
 """The server's certificate, which can be replaced while it listens."""
 
+import asyncio.sslproto
 import ssl
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ from healthguard.config.files import read_bytes
 from healthguard.config.security import TlsSection
 from healthguard.model.errors import UserError
 
+READ_BUFFER = 17 * 1024
+"""Room for one TLS record. asyncio would set aside 256 KiB for each connection, and every agent keeps one open."""
 _NOT_YET_VALID, _EXPIRED = 9, 10
 """OpenSSL's verify codes."""
 
@@ -56,6 +59,7 @@ class Certificate:
 
 class Tls:
     def __init__(self, files: TlsSection) -> None:
+        asyncio.sslproto.SSLProtocol.max_size = READ_BUFFER  # type: ignore[misc]
         self._files = files
         self.certificate = Certificate(files)
         self.context = self.certificate.context
