@@ -12,7 +12,7 @@ from healthguard.model.errors import InputError, Problem
 
 _ROOT = re.compile(r"<nvidia_smi_log\s*>", re.IGNORECASE)
 _ROOT_END = re.compile(r"</nvidia_smi_log\s*>", re.IGNORECASE)
-_PROCESS_NAME = re.compile(r"(?<=<process_name>).{0,4096}?(?=</process_name>)")
+_PROCESS_NAME = re.compile(r"(?<=<process_name>)(?:.{0,4096}?(?=</process_name>)|.{0,4096})")
 _MARKUP = re.compile(r"<|&(?!(?:amp|lt|gt|quot|apos);)|[\x00-\x08\x0b-\x1f]")
 _DEEPEST = 8
 

@@ -4,7 +4,7 @@ import math
 import re
 
 _SECONDS = {"w": 604800.0, "d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
-_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|[smhdw])")
+_PART = re.compile(r"(?<!\d)(\d++(?:\.\d++)?)(ms|[smhdw])")
 
 
 def parse_duration(text: str) -> float:

@@ -12,6 +12,10 @@ MAX_NAME = 253
 _PART = re.compile(r"(?:[^,\[]++|\[[^\]]*+\]?)++")
 _RANGES = re.compile(r"\[([^\]]*+)\]?")
 _SPAN = re.compile(r"(\d++)-(\d++)")
+_NUMBER = re.compile(r"\[[^\]]*+\]?|\d++")
+_LAST_NUMBER = re.compile(r"(.*\d\D++)(\d++\D*+)")
+_GRID = 128
+"""ClusterShell takes minutes to fold thousands of scattered names with several numbers, such as ip-10-0-3-77."""
 _HOSTLIST = re.compile(r"[\w.\-\[\],]+")
 _IPV4 = re.compile(r"\d+(\.\d+){3}")
 
@@ -43,11 +47,13 @@ def expand(hostlist: str) -> list[str]:
         longest = _RANGES.sub(lambda ranges: max(re.split("[,-]", ranges[1]), key=len), part)
         if len(longest) > MAX_NAME or re.search(r"\d{41}", longest):
             raise ValueError(f"the hostlist '{shown}' has a name of over {MAX_NAME} characters, or 40 digits")
+    parts = _PART.findall(pattern)
+    scattered = sum(len(_NUMBER.findall(part)) > 1 for part in parts) > _GRID
     try:
-        hosts = NodeSet(pattern, resolver=RESOLVER_NOGROUP)
+        sets = [NodeSet(part, resolver=RESOLVER_NOGROUP) for part in (parts if scattered else [pattern])]
     except NodeSetException as error:
         raise ValueError(f"'{shown}' is not a hostlist: {one_line(str(error), 200)}") from None
-    return list(hosts)
+    return list(dict.fromkeys(name for names in sets for name in names))
 
 
 def fold(names: Iterable[str]) -> str:
@@ -56,7 +62,17 @@ def fold(names: Iterable[str]) -> str:
 
     unique = sorted(set(names))
     plain = {name for name in unique if re.fullmatch(r"[\w.\-]+", name) and not re.search(r"\d{10}", name)}
-    folded = [str(NodeSet.fromlist(sorted(plain), resolver=RESOLVER_NOGROUP))] if plain else []
+    rows: dict[str, list[str]] = {}
+    for name in sorted(plain):
+        start = found[1] if (found := _LAST_NUMBER.fullmatch(name)) else ""
+        rows.setdefault(start, []).append(name[len(start) :])
+    if len(rows) <= _GRID:
+        rows = {"": sorted(plain)} if plain else {}
+    folded = [
+        start + part
+        for start, ends in rows.items()
+        for part in _PART.findall(str(NodeSet.fromlist(ends, resolver=RESOLVER_NOGROUP)))
+    ]
     return ",".join(folded + [name for name in unique if name not in plain])
 
 

@@ -11,6 +11,7 @@ import re
 import resource
 from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import aiohttp
@@ -49,6 +50,7 @@ def expand_target(target: str) -> list[Address]:
     return [Address.parse(found["start"] + name + port + end) for name in names for port in ports]
 
 
+@lru_cache(1024)
 def _checked(target: str) -> str:
     expand_target(target)
     return target
@@ -86,7 +88,8 @@ class ExporterSource:
         self._slow_lane = asyncio.Semaphore(settings.concurrency)
         self._targets = []
         names: Counter[str] = Counter()
-        for address in dict.fromkeys(address for target in settings.targets for address in expand_target(target)):
+        targets = dict.fromkeys(settings.targets)
+        for address in dict.fromkeys(address for one in targets for address in expand_target(one)):
             names[address.name] += 1
             name = address.name if names[address.name] == 1 else f"{address.name} ({names[address.name]})"
             reader = ScrapeReader(table, address.url.host or "", ignore_host_label=settings.node_from == "target")

@@ -259,7 +259,7 @@ def marks(data):
     text = decode(data)
     for node in (Node("n1", extra=text), Node("n1", comment=text)):
         notes.place_note(node, notes.read_note(node))
-    source = msgspec.convert({"metadata": {"name": "n1", "resourceVersion": "1"}}, NodeObject)
+    source = msgspec.convert({"metadata": {"name": "n1", "uid": "a", "resourceVersion": 1}}, NodeObject)
     annotations = msgspec.structs.replace(source.metadata.annotations, record=text)
     metadata = msgspec.structs.replace(source.metadata, annotations=annotations)
     read_node(msgspec.structs.replace(source, metadata=metadata), "healthguard/unhealthy")

@@ -62,11 +62,15 @@ def test_rules_and_windows():
     rules = [f"- {{<<: *a, name: w{n}, when: 'avg(util[{604800 - n}s]) > 0'}}" for n in range(MAX_WINDOWS)]
     rules += [f"- {{<<: *a, name: r{n}}}" for n in range(MAX_RULES - MAX_WINDOWS - 1)]
     full = read_layer("\n".join(["rules:", f"- &a {{name: a, {shared}}}", *rules]), "full")
-    compiled = compile_layers([full], Registry())
-    assert not compiled.errors and len(compiled.policy.rules) == MAX_RULES
-    for rule, words in [("{name: b, xid: 1}", "5,000 rules"), ("{name: a, when: 'avg(util[1s]) > 0'}", "4,096 diff")]:
-        (error,) = compile_layers([full, read_layer(f"rules: [{rule}]", "more")], Registry()).errors
-        assert words in error.cause
+    more = compile_layers([full, read_layer("rules: [{name: b, xid: 1}]", "more")], Registry())
+    assert len(more.policy.rules) == MAX_RULES
+    assert [str(error) for error in more.errors] == [
+        "more:1: rule 'b': a policy may have at most 5,000 rules, in all of its files"
+    ]
+    (error,) = compile_layers(
+        [full, read_layer("rules: [{name: a, when: 'avg(util[1s]) > 0'}]", "")], Registry()
+    ).errors
+    assert "4,096 different windows" in error.cause
     with pytest.raises(InputError, match="5,000 rules"):
         parse_policy(f"rules: [&a {{}}, {'*a,' * MAX_RULES}]")
 
@@ -143,7 +147,7 @@ async def test_scrape_size():
     ("body", "at", "words"),
     [
         ("nodes: [{gpus: [{index: 0-255, signals: {util: 1}}]}]", "1m", None),
-        ("nodes: [{name: 'n[1-1024]'}]", "10s", None),
+        ("nodes: [{name: 'n[1-1024]', signals: {check.a: 0}}]", "10s", None),
         ("nodes: [{gpus: [{index: 0-256}]}]", "1m", "up to 256"),
         ("nodes: [{name: 'n[0-1024]'}]", "1m", "1,024 nodes"),
         ("nodes: [{}]", "500w", "100,000"),

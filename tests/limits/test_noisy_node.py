@@ -95,7 +95,7 @@ async def test_endless_new_names_do_not_grow_a_node(rig):
 
 
 async def test_endless_new_gpus_that_fail_do_not_flood_the_history(tmp_path, monkeypatch):
-    monkeypatch.setattr(intake, "CLOSINGS_PER_HOUR", 20)
+    monkeypatch.setattr(intake, "CLOSINGS_PER_HOUR", 6)
     async with running(tmp_path) as rig:
         for n in range(16):
             rig.clock.now += 1
@@ -105,7 +105,7 @@ async def test_endless_new_gpus_that_fail_do_not_flood_the_history(tmp_path, mon
             last = await post(rig, {"node": "gpu1", "gpus": gpus, "events": events, "boot_id": f"{n}"})
         assert await post(rig, xid("gpu2")) == (200, "")
         stored = len(await rig.store.history("gpu1", 1000))
-        assert 0 < stored <= 20 + 16 and "flood the history" in last[1]
+        assert 0 < stored <= 6 + 8 and "flood the history" in last[1]
 
 
 async def test_the_largest_agent_in_a_storm_is_never_refused(tmp_path):

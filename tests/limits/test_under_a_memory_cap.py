@@ -1,4 +1,4 @@
-"""Runs the `capped_*.py` files, each in a process that has little memory and CPU time, so that no refusal needs much."""
+"""Runs the `capped_*.py` files, each in a process with little memory and CPU time: no refusal may need much."""
 
 import os
 import subprocess

@@ -82,7 +82,10 @@ def receive(connection: socket.socket) -> bytes:
 
 def decode(line: bytes, kind: type[M]) -> M:
     """Raises msgspec.DecodeError."""
-    return msgspec.json.decode(line, type=kind)
+    try:
+        return msgspec.json.decode(line, type=kind)
+    except (RecursionError, UnicodeError) as error:
+        raise msgspec.DecodeError(str(error)) from None
 
 
 def ask(folder: Path, request: Request) -> Answer:

@@ -11,7 +11,7 @@ from healthguard.model.work import SickGpu
 from healthguard.schedulers.slurm.nodes import Node
 from healthguard.schedulers.slurm.views import count_gpus
 
-_PAIR = re.compile(r'(\w+)=("[^"]*"|\S+)')
+_PAIR = re.compile(r'\b(\w++)=("[^"]*"|\S+)')
 _FILE = re.compile(r"nvidia(\d{1,5})")
 _MIG = re.compile(r"\dg\.\d+gb")
 
@@ -57,7 +57,7 @@ def _devices(gres_conf: str, name: str) -> tuple[list[int], bool]:
             continue
         if "multiplefiles" in pairs:
             raise ValueError("a GPU has several files")
-        for files in re.findall(r"(?:\[[^\]]*\]|[^,])+", pairs.get("file", "")):
+        for files in re.findall(r"(?:\[[^\[\]]*\]|[^,])+", pairs.get("file", "")):
             for file in _in_order(files.rpartition("/")[2]):
                 if not (found := _FILE.fullmatch(file)):
                     raise ValueError(f"{file} is not an NVIDIA device")

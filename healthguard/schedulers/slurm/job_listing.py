@@ -13,7 +13,7 @@ from healthguard.schedulers.slurm.nodes import Job, SlurmError
 QUEUE_FORMAT = "JobID:|,ArrayJobID:|,ArrayTaskID:|,HetJobID:|,State:|,BatchFlag:|,Requeue:|,RestartCnt:|,NodeList:|"
 _ROW = re.compile(r"(\d+)\|(\d+)\|(\d+|N/A)\|(\d+|N/A)\|(\w+)\|(\d+)\|(\d+)\|(\d{1,9})\|([^|]+)\|", re.ASCII)
 ALLOCATION = re.compile(r"^ {5}Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(.*)$", re.MULTILINE)
-_GRES = re.compile(r"([^,:(]+)[^,(]*(?:\(([^)]*)\))?")
+_GRES = re.compile(r"([^,:(]+)[^,(]*(?:\(([^()]*)\))?")
 _INDEXES = re.compile(r"IDX:(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*)", re.ASCII)
 
 

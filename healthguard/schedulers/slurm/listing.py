@@ -22,7 +22,7 @@ _NAME = re.compile(r"\S+")
 _FREE_TEXT = re.compile(r"\n   (?:Comment|Extra)=")
 _STATE = re.compile(r"\n   State=(\S+) [^\n]*?\bWeight=(\d{1,10})\b")
 _REASON = re.compile(r"\n   Reason=([^\n]*(?:\n {10}[^\n]*)*)")
-_LAST_FIELDS = re.compile(r"(?:\n   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w+|Topology)=[^\n]*)+\Z")
+_LAST_FIELD = re.compile(r"   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w+|Topology)=")
 
 
 class Listing:
@@ -117,7 +117,10 @@ def _free_text(tail: str) -> tuple[str, str]:
     """Comment and Extra, from the part of a node that starts with one of them."""
     if not tail:
         return "", ""
-    key, _, text = _LAST_FIELDS.sub("", tail).partition("=")
+    lines = tail.split("\n")
+    while _LAST_FIELD.match(lines[-1]):
+        lines.pop()
+    key, _, text = "\n".join(lines).partition("=")
     if key.endswith("Extra"):
         return "", text
     comment, found, extra = text.rpartition(f"{_FIELD}Extra=")
