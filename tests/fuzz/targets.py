@@ -221,7 +221,9 @@ def hostlists(data):
     hosts.expand(decode(data))
 
 
-@target('{"record":"header","version":1,"time":1,"began":1,"cluster":"a"}\n{"record":"tick","time":1}\n' + REPORTS)
+@target(
+    '{"record":"header","version":1,"time":1,"began":"start","cluster":"a"}\n{"record":"tick","time":1}\n' + REPORTS
+)
 def recordings(data):
     list(read_entries(decode(data).splitlines(keepends=True), "file", lambda problem: None))
 
