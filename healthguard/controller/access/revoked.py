@@ -44,7 +44,7 @@ class Revoked:
         self._verdicts: dict[str, bool] = {}
         for number, line in enumerate(text.split("\n"), 1):
             try:
-                if words := shlex.split(line, comments=True):
+                if words := shlex.split(line.replace("\xa0", " "), comments=True):
                     self._take(words[0].lower(), words[1:])
             except ValueError as error:
                 raise InputError(Problem(file, number, one_line(str(error)))) from None
