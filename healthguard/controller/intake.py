@@ -1,9 +1,11 @@
 """What a pushed report may hold, and how much of the controller one node may take.
 
-All is counted, nothing is timed, so a busy controller refuses nothing that an idle one would take.
+Shares are counted, not timed, so that a busy controller does not refuse ordinary reports.
 """
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Callable
 
 from aiohttp import web
@@ -30,8 +32,10 @@ WORK_PER_SECOND = 4000
 RESEATING = 16
 """The work of a GPU or port that comes or goes."""
 HEAVY = 1000
-HEAVY_GAP = 0.02
-"""Reports of more work than HEAVY take turns, with this pause for all else between them."""
+REST = 3
+"""Reports of more work than HEAVY take turns. After each, all else has this many times as long as it took."""
+MAX_WAITING = 4
+"""A node's reports that wait for a turn."""
 CLOSINGS_PER_HOUR = 3600
 """Findings closed by a boot, another GPU or a job's end. Each is a row of history."""
 MAX_SOURCE_NAMES = 16
@@ -66,7 +70,9 @@ class Intake:
         self.bodies = Bodies(controller.clock)
         self._posts, self._work = Throttle(reports_per_second), Throttle(WORK_PER_SECOND)
         self._closings = Throttle(CLOSINGS_PER_HOUR / 3600, burst_seconds=3600)
-        self._turn = asyncio.Lock()
+        self._turn, self._next_turn = asyncio.Lock(), 0.0
+        self._waiting: Counter[str] = Counter()
+        self._heavy: Report | None = None
         self._sources: dict[str, set[str]] = {}
         self._checks: dict[str, set[str]] = {}
         self._parts = self._fleet.tables[Scope.GPU], self._fleet.tables[Scope.PORT]
@@ -78,25 +84,33 @@ class Intake:
         try:
             report, work = _decode(body)
             authorize(report.node)
-            self._charge(report, work)
+            key = self._charge(report, work)
         except web.HTTPError:
             self.bodies.wasted(request, len(body))
             raise
         if work > HEAVY:
-            async with self._turn:
-                await asyncio.sleep(HEAVY_GAP)
+            self._waiting[key] += 1
+            try:
+                async with self._turn:
+                    await asyncio.sleep(self._next_turn - time.monotonic())
+            finally:
+                self._waiting -= Counter([key])
+            self._heavy = report
         return report
 
     def take(self, report: Report, node: Node | None) -> str | None:
         """As `Controller.take`."""
         gpus, ports = self._parts
-        before = gpus.resets + ports.resets
+        before, start = gpus.resets + ports.resets, time.monotonic()
         cause = self._controller.take(report)
+        if report is self._heavy:
+            self._heavy, self._next_turn = None, start + (1 + REST) * (time.monotonic() - start)
         if node and (reseated := gpus.resets + ports.resets - before):
             self._work.charge(node.key, self._controller.clock(), RESEATING * reseated)
         return cause
 
-    def _charge(self, report: Report, work: int) -> None:
+    def _charge(self, report: Report, work: int) -> str:
+        """Returns the node's key."""
         node, now = self._fleet.find(report.node), self._controller.clock()
         key = node.key if node else normal(report.node)
         if node is None and (full := self._controller.no_room()):
@@ -108,12 +122,15 @@ class Intake:
         ):
             if wait := throttle.wait(key, now):
                 raise too_often(cause, wait)
+        if work > HEAVY and self._waiting[key] >= MAX_WAITING:
+            raise too_often("this node's earlier reports are still waiting for their turn", 1)
         self._posts.charge(key, now)
         self._work.charge(key, now, work)
         if report.source not in (None, "agent"):
             self._ration_sources(key, report)
         if report.signals:
             self._ration_checks(key, report)
+        return key
 
     def _ration_sources(self, key: str, report: Report) -> None:
         """The fleet shares the room for sources' names."""

@@ -71,5 +71,10 @@ def test_the_table_gives_the_limits_in_the_code():
     rows = [line[2:].split(" | ") for line in PAGE.splitlines() if line.startswith("| ")][1:]
     for (title, text, _), (start, value) in zip(rows, ROWS.items(), strict=True):
         assert title.startswith(start) and number(text) == value, title
-    for words in (f"sends {BATCH} at", f"is {intake.RESEATING} more", f"over {intake.HEAVY:,} work"):
+    for words in (
+        f"sends {BATCH} at",
+        f"is {intake.RESEATING} more",
+        f"over {intake.HEAVY:,} work",
+        f"have {intake.MAX_WAITING} waiting",
+    ):
         assert words in PAGE
