@@ -137,8 +137,8 @@ async def test_marks_outlast_a_reconfigure_and_a_restart(slurm, scheduler, heard
 @pytest.mark.parametrize("state", ["DRAIN", "DOWN", "FAIL"])
 async def test_an_admins_reason_stays_and_we_drain_once_they_resume(slurm, scheduler, heard, state):
     if state == "DOWN":
-        # With ReturnToService=2, Slurm itself lifts a DOWN whenever the node's slurmd happens to register.
-        slurm.stop_slurmd("n1")
+        # With ReturnToService=2, Slurm itself lifts a DOWN when a ping is answered, even one sent before it.
+        slurm.reconfigure("ReturnToService=0")
     slurm.scontrol("update", "nodename=n1", f"state={state}", "reason=fan swap")
     before = slurm.node("n1").state - {"NOT_RESPONDING"}
     for intent in (cordon(), avoid(), release(), cordon()):
