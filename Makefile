@@ -25,6 +25,7 @@ bench: .venv/tools.stamp  ## The figures in docs/performance.md
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.noisy
+	$(BIN)/python -m benchmarks.failover
 
 real-kubelet: .venv/tools.stamp  ## Builds the image, and runs the chart on a real kubelet. Needs root on Debian
 	$(BIN)/python -m tests.chart.real_kubelet

@@ -171,7 +171,7 @@ class Store:
         """What a channel has noted about one incident's ticket."""
         query = select(tickets.c.body).where(tickets.c.channel == channel, tickets.c.key == bindparam("wanted"))
         return await self._transact(
-            lambda connection: connection.scalar(query, {"wanted": long_keys.fitted(connection, key)})
+            lambda connection: connection.execute(query, {"wanted": long_keys.fitted(connection, key)}).scalar()
         )
 
     async def note_ticket(self, channel: str, key: str, body: bytes, finished: float | None) -> None:

@@ -223,6 +223,6 @@ def test_the_client_reads_the_token_anew_and_names_each_failure(tmp_path):
             assert client.post(b"{}") == Reply(200, b"{}")
         assert [request.headers["Authorization"] for request in desk.requests] == ["Bearer one", "Bearer two"]
         desk.fail(429, 1, json.dumps({"error": "slow down"}).encode(), {"Retry-After": "3"})
-        assert client.post(b"{}")[2:] == ("the controller answered 429: slow down", 3)
+        assert client.post(b"{}")[2:4] == ("the controller answered 429: slow down", 3)
         desk.hang(1)
         assert "timed out" in client.post(b"{}").cause

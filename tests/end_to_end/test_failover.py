@@ -1,6 +1,5 @@
 """Two controllers on a real PostgreSQL, which share a pager and a real Kubernetes API server."""
 
-import json
 import signal
 import subprocess
 import sys
@@ -53,7 +52,9 @@ def command(*words):
 
 
 def paged_for(guard):
-    return sorted(name for page in guard.pager.pages for name in ("gpu1", "gpu2", "gpu3") if name in json.dumps(page))
+    return sorted(
+        name for page in guard.pager.pages for name in ("gpu1", "gpu2", "gpu3") if name in page["payload"]["summary"]
+    )
 
 
 def test_a_standby_takes_over_after_kill_9_and_after_a_stop(pair, cluster, tmp_path):
@@ -78,7 +79,9 @@ def test_a_standby_takes_over_after_kill_9_and_after_a_stop(pair, cluster, tmp_p
         second.wait(lambda: cluster.is_cordoned("gpu2"), "the standby to act")
     second.settle()
     assert cluster.is_cordoned("gpu1") and cluster.is_cordoned("gpu3")
-    assert paged_for(first) == ["gpu1", "gpu2"]
+    # The second fault joins the incident that the first controller opened.
+    (page,) = first.pager.pages
+    assert "gpu2" in str(first.pager.open_alerts[page["dedup_key"]])
 
     # With a lease this long, only its release can let the other in.
     assert second.stop() == 0
@@ -93,6 +96,7 @@ def test_a_frozen_leader_starts_no_write_and_can_lead_again(pair, cluster):
     first, second = pair
     # Each has its own pager here, which shows who sent what.
     (second.folder / "pd.key").write_text(second.pager.routing_key)
+    first.config["notify"][0]["name"] = "pager"
     second.config["notify"] = [first.config["notify"][0] | {"url": second.pager.url}]
     first.start()
     stand_by(second)
