@@ -27,7 +27,7 @@ class OpenPages:
         folders = [state] if isinstance(state, Path) else []
         with suppress(OSError):
             folders.append(Path(tempfile.gettempdir()))
-        return cls(folders, f"{os.getuid()} {config.folder.resolve()} {config.file.listen}")
+        return cls(folders, f"{os.getuid()} {state} {config.file.listen}")
 
     def age(self, key: str, channel: str) -> float | None:
         """Seconds since it was noted, or None if it was not."""

@@ -163,8 +163,8 @@ class Database:
     def _plain_errors(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise StoreError(f"cannot use {self.path}: {error.strerror}") from None
+        except OSError as refusal:
+            raise StoreError(f"cannot use {self.path}: {refusal.strerror}") from None
         except (DBAPIError, sqlite3.Error) as wrapped:
             error = getattr(wrapped, "orig", wrapped)
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF

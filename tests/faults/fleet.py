@@ -133,4 +133,6 @@ class Fleet:
             "limits": {"max_out": LIMIT},
             "interval": "500ms",
             "stale_after": "24h",
+            # The same few nodes fail again and again, and would rightly be held for a person.
+            "relapses": {"hold_after": 0},
         }

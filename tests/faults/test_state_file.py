@@ -1,4 +1,4 @@
-"""What becomes of an open store whose files are tampered with, and of a direct page over a restart. No servers."""
+"""An open store whose files are tampered with, and the limit after a lost database. No servers."""
 
 import shutil
 

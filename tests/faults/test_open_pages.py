@@ -1,0 +1,43 @@
+"""A page about the controller itself, from one run to the next."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from healthguard.controller.alarm import DECISIONS, Alarm
+from healthguard.controller.courier import Runner
+from healthguard.controller.open_pages import OpenPages
+from healthguard.core.core import Options
+from healthguard.model.findings import Severity
+from tests.controller.rig import Pager, until
+
+KEY = "default-controller"
+
+
+@asynccontextmanager
+async def run(pager, *folders):
+    options = Options(channels={"pager": frozenset({Severity.PAGE})})
+    alarm = Alarm(*DECISIONS, Runner({"pager": pager}), options, lambda: 0.0, OpenPages(folders, "me"))
+    task = asyncio.create_task(alarm.run())
+    yield alarm
+    task.cancel()
+
+
+async def turns():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+async def test_the_next_run_resolves_it_once_it_knows_and_the_one_after_says_nothing(tmp_path):
+    pager, folders = Pager(), (tmp_path / "missing", tmp_path)
+    async with run(pager, *folders) as alarm:
+        alarm.set("a bug")
+        await until(lambda: pager.messages)
+    async with run(pager, *folders) as alarm:
+        await turns()
+        assert pager.told(KEY) == ["firing"]
+        alarm.set(None)
+        await until(lambda: not list(tmp_path.iterdir()))
+    async with run(pager, *folders) as alarm:
+        alarm.set(None)
+        await turns()
+    assert pager.told(KEY) == ["firing", "resolved"]
