@@ -13,10 +13,11 @@ _CAPPED = f"""
 import resource, sys, pytest
 resource.setrlimit(resource.RLIMIT_AS, ({MEMORY}, {MEMORY}))
 resource.setrlimit(resource.RLIMIT_CPU, ({CPU_SECONDS}, {CPU_SECONDS}))
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--durations=4", *sys.argv[1:]]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--timeout=0", "--durations=4", *sys.argv[1:]]))
 """
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ["capped_reports.py", "capped_files.py"])
 def test_each_limit_takes_what_fits_and_refuses_the_rest(name, tmp_path):
     command = [sys.executable, "-c", _CAPPED, f"--basetemp={tmp_path}/inner", str(Path(__file__).with_name(name))]
