@@ -43,7 +43,7 @@ def test_the_manuals_example_passes_and_fails_as_shown(cli, write):
     assert cli("policy", "test", write("heat.test.yaml", EXAMPLE)).code == 0
     failed = cli("policy", "test", write("heat.test.yaml", EXAMPLE.replace("97x", "94x")))
     assert (failed.code, "'quiet'" in failed.out) == (1, False)
-    assert re.search(r"```\n(heat.test.yaml.*?)```", MANUAL, re.DOTALL)[1] in failed.out
+    assert re.search(r"```text\n(heat.test.yaml.*?)```", MANUAL, re.DOTALL)[1] in failed.out
 
 
 def test_the_manual_names_every_key():

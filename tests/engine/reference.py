@@ -1,4 +1,4 @@
-"""What docs/policies.md says of conditions, for one GPU and for groups of them, with lists and no buckets.
+"""What docs/policy-reference.md says of conditions, for one GPU and for groups of them, with lists and no buckets.
 
 A value is a range (low, high), or None when unknown. A verdict is True, False or None.
 """

@@ -13,7 +13,8 @@ from healthguard.policy.conditions import FUNCTIONS
 from healthguard.policy.sections import RuleSection
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs" / "policies.md").read_text()
+PAGES = ["policies.md", "policy-reference.md", "signals.md", "builtin-rules.md"]
+MANUAL = "\n".join((ROOT / "docs" / page).read_text() for page in PAGES)
 
 
 def table(first_heading):
