@@ -33,7 +33,7 @@ def moved(monkeypatch):
     bench.restart()
     stored = [msgspec.json.decode(one, type=Finding) for one in bench.store.findings.values()]
 
-    def ask(controller, token_file, path):  # noqa: F811
+    def ask(controller, token_file, path, ca_file=None):  # noqa: F811
         node = bench.core.engine.fleet.find(path.split("/")[3])
         return msgspec.json.encode(gather(bench.core, node, [one for one in stored if one.cleared], bench.now))
 
