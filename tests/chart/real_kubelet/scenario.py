@@ -122,6 +122,11 @@ def evict(release):
     assert "deletionTimestamp" not in release.pods("controller")[0]["metadata"]
     say("a new policy evicted the job, with no restart, and spared the controller on the same node")
 
+    # It may find fault with a node that has no GPU.
+    checkup = json.loads(release.exec("sh", "-c", 'healthguard doctor --json --config "$0" || true', CONFIG))
+    assert "kubernetes.permission" not in json.dumps(checkup["problems"]), checkup
+    say("doctor, run in the pod, misses no right")
+
     agent = release.containers("agent")
     release.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=agent")
     wait(lambda: release.containers("agent") not in ([], agent), "a new agent")
