@@ -79,6 +79,8 @@ class Timers:
         self.carried = table.column()
         """The `true_since` from before a restart, until the condition is known again."""
         self.carried_until = -np.inf
+        self.counts_until = np.inf
+        """A carried timer stands still from then on, as its last value would have gone stale."""
         self.vouch: Callable[[int], bool] = lambda row: False
         """Whether a row is still what its carried timer was about."""
 
@@ -269,7 +271,7 @@ class Conditions:
             return
         numbers, true = numbers_of(rows), carried & true & timers.covered.data[rows]
         same = [row for row in numbers[true].tolist() if timers.vouch(row)]
-        timers.true_since.data[same] = timers.carried.data[same]
+        timers.true_since.data[same] = timers.carried.data[same] + max(now - timers.counts_until, 0.0)
         false = where(carried, lambda some: judge(timers.when, some).false, _Reader(self, rows, now, False, _reads_low))
         timers.carried.data[numbers[true | false]] = np.nan
 

@@ -29,6 +29,8 @@ PREFIX = "for "
 DOUBTS = "doubts"
 MAX_WRITES = 500
 """Records in one batch. There is at most a batch a second."""
+RETURN_WITHIN = 60.0
+"""How long agents may take to find a new controller."""
 YOUNGEST = 60.0
 """A timer is stored after this long, or a tenth of its `for`, so a value that flaps costs no write."""
 
@@ -63,6 +65,8 @@ class _Stored:
     unplaced: dict[str, tuple[str, Wait, float]] = field(default_factory=dict)
     """The key, record and start of the timers of jobs that have yet to be named."""
     known: float = 0.0
+    unseen: float = 0.0
+    """How much of the time since `known` does not count towards the restored timers."""
 
     def fit(self, size: int) -> None:
         if size > len(self.since):
@@ -101,7 +105,12 @@ class Waits:
             known = self._doubts.carried.get(rule.name, stopped)
             if outage <= bearable and now - known <= 2 * bearable + patience and rule.name not in self._doubts.behind:
                 usable[rule.name, _checksum(timers)] = timers
-                self._stored[timers] = _Stored(known=known)
+                # Timers that the last controller never took up went unseen in its time too.
+                gap, silence = outage + max(stopped - known - refill, 0.0), SIGNAL in timers.own
+                # A value would have stood for `stale_after`, but time in which nobody listened is never silence.
+                self._stored[timers] = _Stored(known=known, unseen=gap if silence else max(gap - stale_after, 0.0))
+                standing = stale_after if silence else max(stale_after - gap, 0.0)
+                timers.counts_until = now + standing + refill + max(RETURN_WITHIN, 2 * self._timing.interval)
                 timers.carried_until, timers.vouch = now + patience, partial(self._is_same, timers)
         for key in (key for key in records if key.startswith(PREFIX)):
             wait = msgspec.json.decode(records[key], type=Wait)
@@ -110,9 +119,7 @@ class Waits:
             if not found or (not subject and found.rule.scope is not Scope.JOB):
                 self._void[key] = wait.rule
                 continue
-            # A value would have stood for `stale_after`, but time in which nobody listened is never silence.
-            unseen = outage if SIGNAL in found.own else max(outage - stale_after, 0.0)
-            since = min(wait.since + unseen, now)
+            since = min(wait.since + self._stored[found].unseen, now)
             if subject:
                 self._set_aside(found, subject.row, key, wait, since)
             else:

@@ -154,7 +154,10 @@ class Membership:
             node = self._fleet.nodes[key]
             last = max(node.reported or node.record.quiet or self._started, node.record.removed or 0)
             quiet = last if now - last >= QUIET_AFTER else None
-            if now - last >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
+            # An outage, which may be a clock set forward, closes no finding until the node has had a day to report.
+            outages = self._engine.repairs.outages if node.cases and now - self._started < FORGET_AFTER else ()
+            deaf = sum(end - max(start, last) for start, end in outages if end > last)
+            if now - last - deaf >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
                 continuity.forget(self._engine, node, now)
             elif quiet != node.record.quiet:
                 node.record.quiet = quiet

@@ -120,3 +120,14 @@ def test_without_a_scheduler_a_node_is_forgotten_after_a_month_of_silence():
     assert "fatal" in world.rules("gpu2")
     world.wait(DAY, DAY)
     assert list(world.store.records["node"]) == ["gpu1"] and not world.store.records["placement"]
+
+
+def test_a_clock_set_forward_between_runs_closes_no_finding_of_a_silent_node():
+    world = World(listed=False, schedulers={})
+    world.xid(79, "gpu2")
+    world.wait(DAY, DAY / 2)
+    world.crash()
+    world.now += 2 * FORGET_UNSCHEDULED_AFTER
+    world.start(listed=False)
+    world.wait(2 * SWEEP_EVERY, SWEEP_EVERY)
+    assert "fatal" in world.rules("gpu2")

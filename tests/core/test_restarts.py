@@ -133,6 +133,17 @@ def test_no_more_of_an_outage_counts_than_a_value_stands(seconds, left):
     assert minutes_until(world, world.findings) == left
 
 
+@pytest.mark.parametrize("restarts", [1, 2])
+def test_the_wait_for_a_first_value_counts_no_more_than_the_outage(restarts):
+    world = hot_for_50_minutes()
+    world.signals.clear()
+    for _ in range(restarts):
+        outage(world, 5 * MINUTE / restarts)
+        world.wait(5 * MINUTE / restarts)
+    world.measure("gpu1", temperature=85)
+    assert minutes_until(world, world.findings) == 4
+
+
 def holding(world, job, uuid="GPU-a", node="gpu1", events=()):
     gpu = Gpu(uuid, 0, signals={"util": 0}, jobs=[job])
     world.now += MINUTE
