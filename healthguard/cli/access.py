@@ -175,4 +175,4 @@ def _print_audit(entries: list["Entry"], refused: list["Attempt"]) -> None:
 
 def _command(entry: "Entry") -> str:
     words = [entry.command, entry.nodes, entry.reason_prefix and f"with the prefix '{entry.reason_prefix}'"]
-    return one_line(" ".join(filter(None, [*words, entry.until and f"until {utc(entry.until)}"])))
+    return one_line(" ".join(filter(None, [*words, f"until {utc(entry.until)}" if entry.until else None])))

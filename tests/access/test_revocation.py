@@ -2,6 +2,7 @@
 
 import time
 from hashlib import sha256
+from types import SimpleNamespace
 
 import jwt
 import pytest
@@ -120,3 +121,15 @@ def test_the_file_reads_as_people_save_it(tmp_path, encoding):
 def test_a_mistake_names_its_line(line):
     with pytest.raises(InputError, match=r"^revoked:2: "):
         Revoked(f"version 1\n{line}", "revoked")
+
+
+async def test_lines_that_a_new_file_lacks_are_logged(tmp_path, keys, run, monkeypatch):
+    token, lines = TOKENS.issue(Role.VIEWER, "ana"), []
+    (tmp_path / "revoked").write_text(f"token {token}\nviewer 'Ada L'  # left\n")
+    await keys.look()
+    (tmp_path / "revoked").unlink()
+    await keys.look()
+    log = SimpleNamespace(warning=lambda _, line: lines.append(line), info=lambda *_, **__: None)
+    monkeypatch.setattr("healthguard.controller.access.keys.log", log)
+    await run("revoke", "--viewer", "bo")
+    assert lines == [f"token {token_id(token)}", "viewer 'Ada L'"]

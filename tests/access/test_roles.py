@@ -9,7 +9,7 @@ from healthguard.controller.tokens import Role
 from healthguard.model.holdings import Holding
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
-from tests.access.support import TOKENS, bearer, reports
+from tests.access.support import TOKENS, bearer, open_keys, reports
 from tests.controller.rig import running, until
 from tests.end_to_end.running import xid
 
@@ -93,3 +93,10 @@ async def test_without_a_secret_a_foreign_host_name_is_refused(tmp_path, path):
             assert await rig.status_of(path, headers={"Host": host}) == 200
         for host in ("other.example:9470", "localhost.other.example", "127.0.0.1.other.example"):
             assert await rig.status_of(path, headers={"Host": host, "Origin": f"http://{host}"}) == 403
+
+
+async def test_our_page_gets_in_through_a_proxy_that_rewrites_the_host(tmp_path):
+    keys = open_keys(tmp_path, external_url="https://Guard.example:443/gpus/")
+    async with running(tmp_path / "state", tokens=keys) as rig:
+        origins = "https://guard.example", "https://guard.example:8443", "https://other.example"
+        assert [await rig.status_of("/v1/session", headers={"Origin": one}) for one in origins] == [200, 403, 403]

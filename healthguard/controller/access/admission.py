@@ -128,7 +128,7 @@ class Admission(Collector):
         # Loopback is no barrier to a page from elsewhere that is open in a browser on this machine.
         self._check_host(request)
         origin = request.headers.get("Origin")
-        if origin and origin.partition("://")[2] != request.host:
+        if origin and origin.partition("://")[2] != request.host and origin != self._keys.own_origin:
             raise refusal(web.HTTPForbidden, "requests from another site's page are refused")
 
     def _check_host(self, request: web.Request) -> None:

@@ -35,6 +35,8 @@ class Keys:
         self.revoked = Revoked()
         self.tls: Tls | None = None
         self.own_host: str | None = None
+        self.own_origin: str | None = None
+        """Of our page behind a proxy, which may pass on another `Host`."""
         self.errors: dict[str, str] = {}
         """By the key of each file whose present content is not in use."""
         self._file = ConfigFile()
@@ -47,7 +49,10 @@ class Keys:
     def open(cls, config: Config) -> "Keys":
         """Raises UserError."""
         keys, file = cls(), config.file
-        keys._file, keys.own_host = file, urlsplit(file.external_url or "").hostname
+        keys._file, outside = file, urlsplit(file.external_url or "")
+        if outside.hostname:
+            place = outside.netloc.lower().removesuffix(":443" if outside.scheme == "https" else ":80")
+            keys.own_host, keys.own_origin = outside.hostname, f"{outside.scheme}://{place}"
         if file.old_secret_file and not file.secret_file:
             raise UserError("`old_secret_file` needs a `secret_file`")
         keys._taken = keys._read()
@@ -87,6 +92,7 @@ class Keys:
             self.revoked = Revoked(stored, str(path))
             self._complain("revoked_file", f"{path}: there is no such file")
         elif path and self.revoked.text != (stored or ""):
+            self._tell_undone(Revoked(stored or "", str(path)))
             keep(self.revoked.text)
 
     async def follow(self) -> None:
@@ -113,14 +119,21 @@ class Keys:
             await asyncio.sleep(SETTLE)
             if await asyncio.to_thread(self._read) != seen:
                 return
-            text = self.revoked.text
+            revoked = self.revoked
             # A certificate that was not valid yet becomes so with no change to its file.
             for name in [name for name in seen if seen[name] != self._taken[name] or name in self.errors]:
                 await self._reload(name)
             self._taken = seen
             self._use_secrets()
-            if self._keep and self.revoked.text != text:
-                self._keep(self.revoked.text)
+            if self.revoked.text != revoked.text:
+                self._tell_undone(revoked)
+                if self._keep:
+                    self._keep(self.revoked.text)
+
+    def _tell_undone(self, before: Revoked) -> None:
+        """A file that takes the place of a lost one, or a standby's old copy, may lack lines that nobody removed."""
+        for line in sorted(before.lines - self.revoked.lines):
+            log.warning("a line has left revoked_file, and revokes nothing any more", line=line)
 
     async def _reload(self, name: str) -> None:
         try:

@@ -37,7 +37,8 @@ class Revoked:
     def __init__(self, text: str = "", file: str = "") -> None:
         """Raises InputError."""
         self.text = text
-        self.entries = 0
+        self.lines: set[str] = set()
+        """Each entry, with no comment and no whole token."""
         self._ids: set[str] = set()
         self._people: dict[tuple[str, str], float] = {}
         self._nodes: dict[str, list[tuple[str, float]]] = {}
@@ -56,14 +57,19 @@ class Revoked:
             case "version", _:
                 raise ValueError("this release reads version 1 only")
             case "token", [text]:
-                self._ids.add(id_in(text))
+                words = [id_in(text)]
+                self._ids.update(words)
             case "node" | "operator" | "viewer", [name]:
                 self._ban(kind, name, math.inf)
             case "node" | "operator" | "viewer", [name, word, moment] if word.lower() == "before":
                 self._ban(kind, name, _moment(moment))
             case _:
                 raise ValueError(_FORMS)
-        self.entries += 1
+        self.lines.add(shlex.join([kind, *words]))
+
+    @property
+    def entries(self) -> int:
+        return len(self.lines)
 
     def _ban(self, kind: str, name: str, before: float) -> None:
         if kind == Role.NODE:

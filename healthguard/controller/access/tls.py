@@ -1,6 +1,6 @@
 """The server's certificate, which can be replaced while it listens."""
 
-import asyncio.sslproto
+import asyncio
 import ssl
 from contextlib import suppress
 
@@ -57,9 +57,16 @@ class Certificate:
             self.expires = ssl.cert_time_to_seconds(str((client.getpeercert() or {})["notAfter"]))
 
 
+def _shrink_buffers() -> None:
+    """asyncio has no public setting for this. On a Python that lacks the private one, connections take more memory."""
+    protocol = getattr(getattr(asyncio, "sslproto", None), "SSLProtocol", None)
+    if protocol and isinstance(getattr(protocol, "max_size", None), int):
+        protocol.max_size = READ_BUFFER
+
+
 class Tls:
     def __init__(self, files: TlsSection) -> None:
-        asyncio.sslproto.SSLProtocol.max_size = READ_BUFFER  # type: ignore[misc]
+        _shrink_buffers()
         self._files = files
         self.certificate = Certificate(files)
         self.context = self.certificate.context
