@@ -102,3 +102,5 @@ class Intent(Struct, frozen=True, kw_only=True):
     """A person asks that someone else's drain becomes ours, if its reason starts with this."""
     standing: bool = False
     """Our cordon or drain has been read back. If it is found gone, a person took it away: write nothing."""
+    fence: bool = False
+    """A former leader's write to the node may still be on its way. A scheduler that can, makes it fail."""

@@ -65,6 +65,8 @@ class Planner:
         self.paused = False
         self.unread: set[str] = set()
         """Schedulers that may bear marks which nothing here counts. Until they are read, no node gets a place."""
+        self.unfenced: set[tuple[str, str]] = set()
+        """By scheduler and node key: where a former leader's write may land, until an order has been carried out."""
         self._round = 0
         self._valid_since: dict[str, dict[str, int]] = {}
         """By node key, then by scheduler: the first round whose orders may still be carried out."""
@@ -366,11 +368,13 @@ class Planner:
         placement, since = self.placements.get(order.key), self._valid_since.get(order.key, {}).get(order.scheduler)
         if placement is None or since is None or order.round < since:
             return None
-        return replace(order.intent, standing=order.scheduler in placement.standing)
+        fence = (order.scheduler, order.key) in self.unfenced
+        return replace(order.intent, standing=order.scheduler in placement.standing, fence=fence)
 
     def applied(self, order: Order, now: float) -> None:
         """The scheduler has carried an order out, and its view of the node is from after that."""
         key = order.key
+        self.unfenced.discard((order.scheduler, key))
         placement, view = self.placements.get(key), self.views.get(key, {}).get(order.scheduler)
         if placement and view and read_back(order, self._nodes[key], placement, view, now):
             self.unsaved.add(key)

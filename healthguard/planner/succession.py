@@ -26,6 +26,9 @@ class Succession:
         self._unconfirmed = {
             (scheduler, key) for key, one in placements.items() for scheduler in one.written.keys() - one.standing
         }
+        self._planner.unfenced = {
+            (scheduler, key) for scheduler, key in self._unconfirmed if placements[key].written[scheduler].out
+        }
 
     def marked_late(self, key: str, view: NodeView) -> bool:
         """Asked of marks that no placement accounts for. The database knows this node, so it has lost nothing."""

@@ -41,6 +41,16 @@ def test_a_late_cordon_is_lifted_and_brings_back_no_finding(world):
     assert len(world.sent) == told
 
 
+def test_only_the_first_order_after_a_take_over_fences(world):
+    world.cluster.slow = True
+    world.measure("gpu1", temperature=95)
+    intents, apply = [], world.cluster.apply
+    world.cluster.apply = lambda intent, uid: (intents.append(intent), apply(intent, uid))[1]
+    take_over(world, "gpu1")
+    world.xid(FATAL, "gpu1")
+    assert intents[0].fence and not intents[-1].fence
+
+
 def relapse_during_the_release(world):
     world.measure("gpu1", temperature=95)
     world.cluster.slow = True

@@ -73,7 +73,8 @@ class KubernetesScheduler:
         due: list[tuple[Urgency, Intent]] = []
         for intent in intents:
             node = self._cache.get(intent.node)
-            if node and self._cache.live and not self._by_device(intent) and self._patch_for(node, intent) is None:
+            plain = self._cache.live and not intent.fence and not self._by_device(intent)
+            if node and plain and self._patch_for(node, intent) is None:
                 self._queue_condition(intent)
             else:
                 urgent = patches.takes_out(node, intent) if node else intent.action.out
@@ -147,6 +148,8 @@ class KubernetesScheduler:
         # The server checks a patch against the version that it came from. Nothing checks a decision to write none.
         if node is None or (not self._cache.live and self._patch_for(node, intent, devices) is None):
             node = await self._read(intent.node)
+        if node and intent.fence and self._patch_for(node, intent, devices) is None:
+            node = await self._fence(node, intent)
         for _ in range(CONFLICT_ATTEMPTS):
             if node is None or (patch := self._patch_for(node, intent, devices)) is None:
                 return
@@ -158,6 +161,17 @@ class KubernetesScheduler:
                     raise
             node = await self._read(intent.node)
         raise ApiError(f"something else changed the node during each of {CONFLICT_ATTEMPTS} attempts to mark it")
+
+    async def _fence(self, node: Node, intent: Intent) -> Node | None:
+        """Gives the node a new version, so that the server refuses every patch that is still on its way."""
+        patch = patches.condition_patch(node, patches.health_of(intent), datetime.now(UTC))
+        try:
+            self._cache.replied(await self._api.patch_status(intent.node, patch))
+        except ApiError as error:
+            # Without the right to write conditions, a late write is still corrected when it lands.
+            if error.code != HTTPStatus.FORBIDDEN:
+                raise
+        return self._cache.get(intent.node)
 
     async def _read(self, name: str) -> Node | None:
         self._cache.replied(await self._api.get_node(name))
