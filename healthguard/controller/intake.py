@@ -29,6 +29,8 @@ MAX_JOBS = 4096
 MAX_SIGNALS = 32_768
 WORK_PER_SECOND = 4000
 """Each GPU, port, job, event and KiB of a report is one unit of work."""
+RESERVE_PER_SECOND = 1
+"""Light reports with events that are taken from a node which is over its share. Its agent has a reserve of its own."""
 RESEATING = 16
 """The work of a GPU or port that comes or goes."""
 HEAVY = 1000
@@ -69,6 +71,7 @@ class Intake:
         self._controller, self._fleet = controller, controller.core.engine.fleet
         self.bodies = Bodies(controller.clock)
         self._posts, self._work = Throttle(reports_per_second), Throttle(WORK_PER_SECOND)
+        self._reserve = Throttle(RESERVE_PER_SECOND)
         self._closings = Throttle(CLOSINGS_PER_HOUR / 3600, burst_seconds=3600)
         self._turn, self._next_turn = asyncio.Lock(), 0.0
         self._waiting: Counter[str] = Counter()
@@ -115,13 +118,18 @@ class Intake:
         key = node.key if node else normal(report.node)
         if node is None and (full := self._controller.no_room()):
             raise too_often(full, 60)
+        if wait := self._closings.wait(key, now):
+            raise too_often("this node's boots, GPUs or jobs change so often that its findings flood the history", wait)
+        reserve = (key, report.source == "agent") if report.events and work <= HEAVY else None
         for throttle, cause in (
             (self._posts, "this node reports too often"),
             (self._work, "this node sends more GPUs, ports, jobs, events and bytes a second than its share"),
-            (self._closings, "this node's boots, GPUs or jobs change so often that its findings flood the history"),
         ):
             if wait := throttle.wait(key, now):
-                raise too_often(cause, wait)
+                if reserve is None or self._reserve.wait(reserve, now):
+                    raise too_often(cause, wait)
+                self._reserve.charge(reserve, now)
+                break
         if work > HEAVY and self._waiting[key] >= MAX_WAITING:
             raise too_often("this node's earlier reports are still waiting for their turn", 1)
         self._posts.charge(key, now)

@@ -10,6 +10,8 @@ from healthguard.model.report import Gpu, Report, normal_pci
 from healthguard.model.text import one_line
 
 SOURCE = "nvidia-smi"
+MAX_GPUS = 256
+"""As many as the engine keeps of a node. A verdict on only some of the rows could miss a fault."""
 
 _NO_HANDLE = re.compile(
     r"device handle for gpu ?(?:(?P<index>[0-9]{1,3}): )?"
@@ -28,6 +30,8 @@ def parse_nvidia_smi(text: str, node: str, file: str) -> list[Report] | None:
     """One report; None if the text has neither a snapshot nor a failed GPU. Raises InputError."""
     snapshot = read_xml(text, file) or read_text(text, file) or read_csv(text, file)
     found = snapshot or Snapshot()
+    if len(found.entries) > MAX_GPUS:
+        raise _too_many(file, found.entries[MAX_GPUS].line)
     gpus = [Fields(entry.cells, file).gpu(position) for position, entry in enumerate(found.entries)]
     failed = _failed_gpus(text)
     _number(gpus, found, {gpu.index for _, gpu in failed})
@@ -35,6 +39,8 @@ def parse_nvidia_smi(text: str, node: str, file: str) -> list[Report] | None:
     for line, gpu in failed:
         same = next((at for at, other in enumerate(gpus) if _same(gpu, other)), None)
         if same is None:
+            if len(gpus) == MAX_GPUS:
+                raise _too_many(file, line)
             gpus.append(gpu)
             lines.append(line)
         elif line > lines[same]:
@@ -66,6 +72,11 @@ def why_unreadable(text: str, file: str) -> Problem | None:
     if rows and all(", " in row and _BARE_ROW.search(row[:2000]) for row in rows):
         return Problem(file, None, "it seems to be nvidia-smi's CSV with no header; leave out `noheader`")
     return None
+
+
+def _too_many(file: str, line: int) -> InputError:
+    advice = "give each node its own file, and query `index` if the rows are from several times"
+    return InputError(Problem(file, line, f"it lists more than {MAX_GPUS} GPUs; {advice}"))
 
 
 def _refuse_dropped_gpus(text: str, gpus: list[Gpu], file: str) -> None:

@@ -267,3 +267,13 @@ def test_only_a_reboot_as_the_recovery_action_sets_reboot_required():
     text = "index, gpu_recovery_action\n" + "".join(f"{index}, {action}\n" for index, action in enumerate(actions))
     assert [gpu.signals.get("reboot_required") for gpu in gpus(text)] == [0, 0, 1, 1, 0, 0, None]
     assert [gpu.signals.get("reset_required") for gpu in gpus(text)] == [0, 1, 1, 1, 0, 1, None]
+
+
+@pytest.mark.parametrize("row", ["{0}, 50", "Unable to determine the device handle for GPU{0}: Unknown Error"])
+def test_more_gpus_than_a_node_may_have_are_refused(row):
+    def listing(count):
+        return "index, temperature.gpu\n" + "".join(row.format(index) + "\n" for index in range(count))
+
+    assert len(gpus(listing(256))) == 256
+    with pytest.raises(InputError, match="more than 256 GPUs"):
+        gpus(listing(257))

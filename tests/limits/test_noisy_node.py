@@ -56,6 +56,15 @@ async def test_a_flood_gets_its_share_and_another_node_is_heard(rig, body, posts
     assert await post(rig, body) == (200, "")
 
 
+async def test_a_runaway_script_keeps_back_no_xid_of_its_own_node(rig):
+    noise = {"node": "gpu1", "source": "script", "events": [{"kind": "noise"}]}
+    statuses = [(await post(rig, noise))[0] for _ in range(70)]
+    assert statuses.count(200) <= (5 + intake.RESERVE_PER_SECOND) * BURST_SECONDS + 2 and statuses[-1] == 429
+    assert (await post(rig, {"node": "gpu1", "source": "agent"}))[0] == 429
+    assert await post(rig, xid("gpu1", source="agent")) == (200, "")
+    await until(lambda: rig.scheduler.out() == ["gpu1"])
+
+
 async def test_large_bodies_that_are_no_reports_soon_go_unread(rig):
     statuses = [(await post(rig, b"x" * MAX_BODY))[0] for _ in range(8)]
     assert statuses.count(400) == WASTE_PER_SECOND * BURST_SECONDS // MAX_BODY + 1 and statuses[-1] == 429

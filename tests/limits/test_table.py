@@ -7,7 +7,7 @@ from healthguard.config.settings import LimitsSection
 from healthguard.controller import bodies, intake
 from healthguard.documents import tree
 from healthguard.engine.attribution import MAX_JOBS_PER_GPU
-from healthguard.formats import recording, reports
+from healthguard.formats import nvidia_smi, recording, reports
 from healthguard.model.durations import parse_duration
 from healthguard.model.hosts import MAX_HOSTS
 from healthguard.policy import compiler, conditions, grammar
@@ -78,3 +78,4 @@ def test_the_table_gives_the_limits_in_the_code():
         f"have {intake.MAX_WAITING} waiting",
     ):
         assert words in PAGE
+    assert nvidia_smi.MAX_GPUS == intake.MAX_GPUS
