@@ -19,6 +19,10 @@ from healthguard.policy.rules import Rule
 _FROM_MARK = " (known from the mark on the node)"
 
 
+def is_rebuilt(finding: Finding) -> bool:
+    return finding.summary.endswith(_FROM_MARK)
+
+
 def _rule_for(engine: Engine, name: str, scope: Scope, action: Action) -> Rule | None:
     rule = own_rule(name, action) or engine.rules.get(name)
     return rule if rule and (rule.scope is scope or (rule.events and scope is Scope.NODE)) else None
@@ -102,7 +106,7 @@ def adopt(engine: Engine, node: Node, mark: Mark, reason: str | None, now: float
     boot_id = mark.boots[BY_NODE]
     boots = {REPORTS: boot_id} if boot_id and REPORTS not in node.record.boots.shown else {}
     cases = rebuild(engine, node, replace(mark, boots=boots), now)
-    if cases and cases[0].finding.summary.endswith(_FROM_MARK):
+    if cases and is_rebuilt(cases[0].finding):
         lead = cases[0].finding
         lead.summary = (reason or "").partition(f" {lead.rule}: ")[2].partition(" (and ")[0] or lead.summary
     return cases
@@ -112,7 +116,7 @@ def confirm(engine: Engine, node: Node) -> None:
     """A finding that was known from a mark alone takes its summary from its first event."""
     for case in node.cases.values():
         finding = case.finding
-        if finding.evidence.events and finding.summary.endswith(_FROM_MARK):
+        if finding.evidence.events and is_rebuilt(finding):
             first, gpu = finding.evidence.events[0], finding.evidence.gpu
             what = describe(Event(first.kind, code=first.code, text=first.text))
             finding.summary = f"{gpu.label}: {what}" if gpu else what

@@ -54,7 +54,8 @@ class Membership:
             if record.schedulers or (engine.expects_all and any(gpu.measured for gpu in record.gpus)):
                 engine.silence.expect(node, now)
         if not (planner.terms.max_out.percent and planner.terms.max_out.amount == 100) or planner.terms.per_group:
-            planner.unread = {scheduler for scheduler, nodes in self._bound.items() if not nodes}
+            planner.unknown = {scheduler for scheduler, nodes in self._bound.items() if not nodes}
+        planner.lost_database = any(continuity.is_rebuilt(case.finding) for case in engine.book)
 
     def synced(self, scheduler: str, views: Sequence[NodeView], now: float) -> None:
         self._fleet.doubted.discard(scheduler)
@@ -219,6 +220,7 @@ class Membership:
             self._planner.found(node.key, scheduler, view.action, now, within_limit=late)
             if late:
                 return
+            self._planner.lost_database = True
             if view.mark:
                 continuity.rebuild(self._engine, node, view.mark, now)
             elif hold := self._engine.book.get(UNREADABLE_MARK, node):

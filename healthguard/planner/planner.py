@@ -63,8 +63,10 @@ class Planner:
         """The waiting nodes that have not been refused: newcomers, and those that were promised a place."""
         self._pinned: set[str] = set()
         self.paused = False
-        self.unread: set[str] = set()
-        """Schedulers that may bear marks which nothing here counts. Until they are read, no node gets a place."""
+        self.unknown: set[str] = set()
+        """Schedulers that have not been read, and of which the database knows no node."""
+        self.lost_database = False
+        """Whether marks have been found that the database did not explain."""
         self.unfenced: set[tuple[str, str]] = set()
         """By scheduler and node key: where a former leader's write may land, until an order has been carried out."""
         self._round = 0
@@ -139,10 +141,18 @@ class Planner:
                 self.overtake(key)
         return kept_in
 
+    @property
+    def unread(self) -> set[str]:
+        """Schedulers that likely bear marks which nothing here counts. Until they are read, no node gets a place.
+
+        Without a sign of a lost database this is a first start, at which one dead scheduler must not hold up another.
+        """
+        return self.unknown if self.lost_database else set()
+
     def note_read(self, scheduler: str) -> None:
         if scheduler in self.unread:
-            self.unread.discard(scheduler)
             self.touched.update(self.placements)
+        self.unknown.discard(scheduler)
 
     def awaited(self, key: str) -> str | None:
         """The unread schedulers that keep a node in service, if any do."""

@@ -83,11 +83,11 @@ async def test_an_idle_controller_pages_when_its_file_is_written_over(tmp_path, 
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
-@pytest.mark.parametrize(("max_out", "meanwhile", "then"), [("2", 0, 0), ("3", 0, 1), ("100%", 1, 1)])
+@pytest.mark.parametrize(("max_out", "meanwhile", "then"), [("3", 0, 0), ("4", 0, 1), ("100%", 1, 1)])
 def test_after_a_lost_database_no_place_is_given_until_every_scheduler_is_read(max_out, meanwhile, then, restarts):
     kubernetes, slurm = Cluster("k8s", ["gpu1", "gpu2"]), Cluster("slurm", ["n1", "n2", "n3"])
     world = World(kubernetes, slurm, max_out=max_out)
-    world.xid(FATAL, "n1", "n2")
+    world.xid(FATAL, "n1", "n2", "gpu2")
     for mishap in [world.lose_database] + [world.restart] * restarts:
         mishap(listed=False)
         kubernetes.connect(world.links["k8s"])
@@ -96,3 +96,12 @@ def test_after_a_lost_database_no_place_is_given_until_every_scheduler_is_read(m
     slurm.connect(world.links["slurm"])
     world.settle()
     assert kubernetes["gpu1"].action.out == then and slurm["n1"].action.out and slurm["n2"].action.out
+
+
+def test_at_a_first_start_a_dead_scheduler_does_not_hold_up_the_other():
+    kubernetes, slurm = Cluster("k8s", ["gpu1", "gpu2"]), Cluster("slurm", ["n1"])
+    world = World(kubernetes, slurm, max_out="2")
+    world.lose_database(listed=False)
+    kubernetes.connect(world.links["k8s"])
+    world.xid(FATAL, "gpu1")
+    assert kubernetes["gpu1"].action.out
