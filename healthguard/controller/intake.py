@@ -15,8 +15,9 @@ from healthguard.controller.controller import Controller
 from healthguard.controller.replies import refusal
 from healthguard.controller.throttle import Throttle
 from healthguard.core.core import Decision
-from healthguard.engine.engine import CONDITION_ENDED, MAX_PORTS
+from healthguard.engine.engine import CONDITION_ENDED
 from healthguard.engine.identity import MAX_GPUS
+from healthguard.engine.parts import MAX_PORTS
 from healthguard.engine.subjects import Node
 from healthguard.engine.table import MAX_SIGNALS as MAX_COLUMNS
 from healthguard.formats.reports import TooLarge, decode_report

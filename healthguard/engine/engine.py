@@ -9,8 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from healthguard.engine import gauge
-from healthguard.engine.attribution import Attribution, flags_of
+from healthguard.engine.attribution import Attribution
 from healthguard.engine.baselines import Baselines
 from healthguard.engine.book import Book, explain
 from healthguard.engine.boots import REPORTS
@@ -20,6 +19,7 @@ from healthguard.engine.fleet import Fleet
 from healthguard.engine.frames import Frames
 from healthguard.engine.identity import Identities
 from healthguard.engine.job_signals import JobSignals
+from healthguard.engine.parts import Parts
 from healthguard.engine.presence import MAX_SOURCES, Presence
 from healthguard.engine.repairs import Repairs
 from healthguard.engine.samples import SampleWriter
@@ -32,12 +32,11 @@ from healthguard.engine.wear import Wear
 from healthguard.model.findings import OWN_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
-from healthguard.model.report import Event, Gpu, Port, Report
+from healthguard.model.report import Report
 from healthguard.model.samples import Samples
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Policy, Rule
 
-MAX_PORTS = 256
 MAX_VERSIONS = 32
 MAX_NOTES = 128
 CONDITION_ENDED = "the condition no longer holds"
@@ -51,12 +50,13 @@ class Engine:
         self.repairs = Repairs(self.fleet, self.book, timing)
         self.identities = Identities(self.fleet, self.book, self.repairs)
         self.attribution = Attribution(self.fleet, self.identities, timing.stale_after)
-        self._presence = Presence(self.fleet, self.book, self.identities)
         self._baselines = Baselines(self.fleet)
         self._wear = Wear(self.fleet)
         self.job_signals = JobSignals(self.fleet, policy.registry)
         self._samples = SampleWriter(self.fleet)
         self._events = Events(self.fleet, self.book, self.repairs, self.identities, self.attribution, timing)
+        presence = Presence(self.fleet, self.book, self.identities)
+        self._parts = Parts(self.fleet, self.identities, self.attribution, presence, self._events)
         self.blame = self._events.blame
         self.waits = Waits(self.fleet, timing)
         silent = policy.registry.find(Scope.NODE, SIGNAL)
@@ -199,9 +199,9 @@ class Engine:
             tables[Scope.NODE].queue([node.row], [signals], now, source)
         # An exporter that shows nothing has failed at its own job, which says nothing of the hardware.
         if report.ports or (report.ports is not None and not report.omits_free):
-            self._take_ports(node, report.ports, source, now)
+            self._parts.take_ports(node, report.ports, source, now)
         if report.gpus or (report.gpus is not None and not report.omits_free):
-            self._take_gpus(node, report, report.gpus, now)
+            self._parts.take_gpus(node, report, report.gpus, now)
         for name, values in report.job_signals.items():
             job = self.job_signals.find(name, now)
             if job and any(gpu in job.gpus for gpu in node.gpus):
@@ -214,30 +214,6 @@ class Engine:
         self._busy_until = max(self._busy_until, now + stands)
         if self.expects_all and (measured or report.signals or report.ports):
             self.silence.expect(node, now)
-
-    def _take_ports(self, node: Node, ports: list[Port], source: str, now: float) -> None:
-        signals = {}
-        for port in ports:
-            slot = node.ports.get(port.name)
-            if slot is None:
-                if len(node.ports) >= MAX_PORTS:
-                    continue
-                slot = self.fleet.port(node, port.name)
-            record = slot.record
-            if port.model not in (record.model, None) or port.link_layer not in (record.link_layer, None):
-                if record.model and port.model not in (record.model, None):
-                    # Another kind of adapter has another rate.
-                    record.baselines.pop("slow", None)
-                record.model = record.model if port.model is None else port.model
-                record.link_layer = record.link_layer if port.link_layer is None else port.link_layer
-                self.fleet.changed(slot)
-            if port.firmware not in (record.firmware, None):
-                record.firmware = port.firmware
-                self.fleet.changed(slot)
-            signals[slot.row] = port.signals
-        rows = list(signals)
-        self._presence.see(node, Scope.PORT, source, rows, now)
-        self.fleet.tables[Scope.PORT].queue(rows, list(signals.values()), now, source)
 
     def _take_notes(self, node: Node, report: Report) -> None:
         """A note lasts until its signal comes with another, or with none."""
@@ -263,42 +239,6 @@ class Engine:
         if node.record.versions != known:
             self.fleet.census.changed.add(node)
             self.fleet.unsaved.add(node.key)
-
-    def _take_gpus(self, node: Node, report: Report, gpus: list[Gpu], now: float) -> None:
-        record, source = node.record, report.source or ""
-        if report.omits_free and not record.names_jobs and any(gpu.jobs for gpu in gpus):
-            record.names_jobs = True
-            self.fleet.unsaved.add(node.key)
-        rows, told, xids = [], [], []
-        for slot, gpu in self.identities.listed(node, gpus, now):
-            jobs = [] if gpu.jobs is None and report.omits_free and record.names_jobs else gpu.jobs
-            if jobs is not None or slot.words:
-                self.attribution.hear(slot, jobs, source, now)
-            if gpu.signals and not slot.record.measured:
-                slot.record.measured = True
-                self.fleet.touch(node)
-                self.fleet.unsaved.add(node.key)
-            detailed = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
-            if detailed or gpu.nic or gpu.nvlink_peers or slot.detailed_by == source:
-                self.identities.detail(slot, gpu, source)
-            rows.append(slot.row)
-            told.append((slot, gpu.signals, jobs is not None))
-            owed = report.omits_free and (slot.record.last_xid or slot.record.xid_counts)
-            if gpu.last_xid is not None or gpu.xid_counts is not None or owed:
-                new = gauge.new_xids(slot, gpu, source, now, self.timing.stale_after)
-                if new is not None:
-                    self.fleet.unsaved.add(node.key)
-                    xids += [(slot, code, count) for code, count in new.items()]
-        self._presence.see(node, Scope.GPU, source, rows, now)
-        self.attribution.settle(node, now)
-        signals = [
-            values | flags_of(slot.jobs) if slot.jobs is not None and (named or slot.vouched) else values
-            for slot, values, named in told
-        ]
-        self.fleet.tables[Scope.GPU].queue(rows, signals, now, source)
-        for slot, code, count in xids:
-            event = Event("xid", code=code, pci=slot.record.identity.pci, count=count)
-            self._events.judge(node, slot, event, count, now)
 
     def _flush(self) -> None:
         for table in self.fleet.tables.values():

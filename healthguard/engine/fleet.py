@@ -102,7 +102,9 @@ class Fleet:
 
     def find(self, name: str) -> Node | None:
         """A scheduler's node goes before one that only reports know. A name that fits two nodes means neither."""
-        alike = self.alike(name)
+        alike = self._by_short.get(name.partition(".")[0], [])
+        if len(alike) != 1 or alike[0].record.name != name:
+            alike = self.alike(name)
         if len(alike) == 1:
             return alike[0]
         exact = [node for node in alike if normal(node.name) == normal(name)]

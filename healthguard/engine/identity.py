@@ -29,11 +29,11 @@ def identity_of(
     """An address that is not in any known spelling still tells one GPU from another."""
     pci = pci and (normal_pci(pci) or pci)
     uuid, pci, model, serial = (one_line(text, 128) or None if text else None for text in (uuid, pci, model, serial))
-    return GpuIdentity(uuid, index, pci and _shared(pci), model and _shared(model), serial)
+    return GpuIdentity(uuid, index, pci and shared(pci), model and shared(model), serial)
 
 
 @lru_cache(1024)
-def _shared(text: str) -> str:
+def shared(text: str) -> str:
     """One copy of a text that most nodes have."""
     return text
 
@@ -149,13 +149,13 @@ class Identities:
     def detail(self, slot: GpuSlot, gpu: Gpu, source: str) -> None:
         """Takes what only some sources know. Processes and the slices' memory are shown, and not stored."""
         record, mig, processes = slot.record, gpu.mig, gpu.processes
-        slot.detailed_by = source
+        slot.detailed_by = shared(source)
         if bool(mig) != bool(slot.mig):
             self._fleet.reassigned.data[slot.row] = True
         slot.mig, slot.processes = mig and mig[:MAX_DETAILS], processes and processes[:MAX_DETAILS]
         told = (
             record.minor if gpu.minor is None else gpu.minor,
-            gpu.vbios or record.vbios,
+            shared(gpu.vbios) if gpu.vbios else record.vbios,
             None if mig is None else len(mig),
         )
         if told != (record.minor, record.vbios, record.slices):
@@ -163,7 +163,8 @@ class Identities:
             self._fleet.changed(slot)
         wiring = (gpu.nvlink_peers or [])[:MAX_DETAILS] or record.nvlink_peers, gpu.nic or record.nic
         if wiring != (record.nvlink_peers, record.nic):
-            record.nvlink_peers, record.nic = wiring
+            peers, nic = wiring
+            record.nvlink_peers, record.nic = peers and list(map(shared, peers)), nic and shared(nic)
             self._fleet.changed(slot)
 
     def _merge(self, twin: GpuSlot, slot: GpuSlot, now: float) -> None:

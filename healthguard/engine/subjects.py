@@ -135,6 +135,20 @@ class Word:
 
 
 @dataclass(slots=True)
+class Routine:
+    """What a report's GPUs came to, for as long as the same ones would come to the same."""
+
+    digest: int
+    revision: int
+    time: float
+    slots: list[GpuSlot]
+    named: list[bool]
+    words: list[Word]
+    detailed: bool
+    """Its source is the one that tells of their processes."""
+
+
+@dataclass(slots=True)
 class XidFeed:
     """The source whose Xid gauge and counts a GPU follows."""
 
@@ -190,6 +204,7 @@ class Node:
     unplaced: list[Job] = field(default_factory=list)
     """The jobs that hold GPUs here, when it cannot be told which."""
     jobs_outdated: bool = True
+    routine: Routine | None = None
 
     @property
     def reported(self) -> float | None:

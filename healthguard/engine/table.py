@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from healthguard.engine.pending import Pending
 from healthguard.model.report import Signals
 from healthguard.model.signals import BLANKS, DERIVED, Registry, Scope, Signal, Unit
 
@@ -152,10 +153,7 @@ class Table:
         """When a report last listed each row, or left it out."""
         self.grace = self.column(-np.inf, lasting=True)
         """Until when `when` rules open nothing."""
-        self._queued_rows: list[int] = []
-        self._queued: list[Signals] = []
-        self._queued_stamps: list[float] = []
-        self._queued_sources: list[int] = []
+        self._pending = Pending()
         self._sources: dict[str, int] = {}
         self._written: list[Indexes] = []
 
@@ -214,12 +212,9 @@ class Table:
 
     def queue(self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: str) -> None:
         """The caller flushes before it queues a row for the second time."""
-        self._queued_rows += rows
-        self._queued += signals
-        self._queued_stamps += [now] * len(rows)
-        self._queued_sources += [self._number(source)] * len(rows)
+        self._pending.add(rows, signals, now, self.number_of(source))
 
-    def _number(self, source: str) -> int:
+    def number_of(self, source: str) -> int:
         if source not in self._sources and len(self._sources) < 1000:
             self._sources[source] = len(self._sources)
         return self._sources.get(source, 0)
@@ -228,25 +223,23 @@ class Table:
         """As `queue` and `flush`, for values that are in columns already."""
         self.flush()
         self.told.data[rows] = now
-        lines = [line for line, name in enumerate(names) if name not in DERIVED[self.scope] and self._accepts(name)]
+        lines = [line for line, name in enumerate(names) if self._accepts(name)]
         if lines:
-            stamps, sources = np.full(len(rows), now), np.full(len(rows), self._number(source), np.int16)
+            stamps, sources = np.full(len(rows), now), np.full(len(rows), self.number_of(source), np.int16)
             values = values if len(lines) == len(names) else values[lines]
             self.write(rows, [names[line] for line in lines], values, stamps, sources)
         else:
             self._written.append(rows)
 
     def flush(self) -> None:
-        if not self._queued:
+        if not self._pending.rows:
             return
-        rows, queued = np.array(self._queued_rows), self._queued
-        stamps, sources = np.array(self._queued_stamps), np.array(self._queued_sources, np.int16)
-        self._queued_rows, self._queued, self._queued_stamps, self._queued_sources = [], [], [], []
-        names = [name for name in set().union(*queued) - DERIVED[self.scope] if self._accepts(name)]
+        pending, self._pending = self._pending, Pending()
+        rows, stamps, sources = np.array(pending.rows), np.array(pending.stamps), np.array(pending.sources, np.int16)
+        names, values = pending.columns(self._accepts)
         self.told.data[rows] = stamps
         if names:
-            values = np.array([list(map(signals.get, names)) for signals in queued], np.float64)
-            self.write(rows, names, values.T, stamps, sources)
+            self.write(rows, names, values, stamps, sources)
         else:
             self._written.append(rows)
 
@@ -296,4 +289,4 @@ class Table:
     def _accepts(self, name: str) -> bool:
         if name not in self.series and len(self.series) < MAX_SIGNALS:
             self.track_name(name)
-        return name in self.series
+        return name in self.series and name not in DERIVED[self.scope]

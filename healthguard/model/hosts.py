@@ -82,12 +82,12 @@ def normal(name: str) -> str:
 
 def short(name: str) -> str:
     """The first label of a normal name. An address has no shorter form."""
-    return name if _IPV4.fullmatch(name) else name.partition(".")[0]
+    return name if "." in name and _IPV4.fullmatch(name) else name.partition(".")[0]
 
 
 def same_host(one: str, other: str) -> bool:
     """Whether two normal names can be one machine: equal, or one is the other with more of its domain."""
-    return short(one) == short(other) and (one == other or one.startswith(other + ".") or other.startswith(one + "."))
+    return one == other or (short(one) == short(other) and (one.startswith(other + ".") or other.startswith(one + ".")))
 
 
 class HostSet:

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from healthguard.engine.attribution import MAX_JOBS_PER_GPU
-from healthguard.engine.engine import MAX_PORTS
 from healthguard.engine.identity import MAX_GPUS
+from healthguard.engine.parts import MAX_PORTS
 from healthguard.engine.subjects import NodeRecord
 from healthguard.engine.table import MAX_SIGNALS
 from healthguard.model.findings import Finding

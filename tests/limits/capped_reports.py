@@ -8,8 +8,8 @@ import pytest
 
 from healthguard.controller import bodies, intake
 from healthguard.controller.bodies import LARGE, LARGE_AT_ONCE_EACH, MAX_BODY
-from healthguard.engine.engine import MAX_PORTS
 from healthguard.engine.identity import MAX_GPUS
+from healthguard.engine.parts import MAX_PORTS
 from healthguard.formats.reports import MAX_VALUES
 from healthguard.model.report import Report
 from tests.controller.rig import NAMES, running, until

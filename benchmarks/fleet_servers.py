@@ -1,0 +1,81 @@
+"""The two servers of `benchmarks.fleet`: the controller with full windows, and the baseline that discards posts."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from aiohttp import web
+
+from benchmarks.fleet_load import INTERVAL, NAMES, body_of, template, values
+from healthguard.formats.reports import decode_report
+
+WRITE_EVERY = 24
+"""Steps: often enough that no value goes stale."""
+TRACED = 150
+"""Steps: more than the web page's traces have room for in a large fleet."""
+
+
+def fill(controller, nodes):
+    """Gives the engine the past of its longest window, on a virtual clock that ends now.
+
+    Hours of reports would take most of an hour. So each node sends one, and later values are written to the tables.
+    The windows are sampled at every step, and the rules are judged only at the first.
+    """
+    engine = controller.core.engine
+    fleet, timing = engine.fleet, engine.timing
+    steps = round(max(one.seconds for scope in NAMES for one in fleet.conditions[scope].windows) / INTERVAL)
+    start = (timing.step(controller.clock()) - steps - 1) * INTERVAL
+    text = template(start)
+    for number in range(nodes):
+        engine.ingest(decode_report(body_of(number, text)), start)
+        if number % 256 == 255 or number == nodes - 1:
+            engine.advance(start)
+    for step in range(1, steps + 1):
+        now = start + step * INTERVAL
+        for scope, conditions in fleet.conditions.items():
+            conditions.turn(timing.step(now))
+            table = fleet.tables[scope]
+            for rows in np.array_split(np.arange(table.size), 16) if scope in NAMES else ():
+                if (steps - step) % WRITE_EVERY == 0:
+                    stamps = now - INTERVAL * (1 - rows // 8 / nodes)
+                    sources = np.full(len(rows), table.number_of("agent"), np.int16)
+                    table.write(rows, NAMES[scope], values(scope, len(rows), now), stamps, sources)
+            conditions.sample(timing.step(now), now)
+            table.take_written()
+        if steps - step < TRACED:
+            controller.traces.sample(now)
+    fleet.heard.data[:] = controller.clock()
+
+
+def run_controller(nodes, go, arguments):
+    """The real command, whose controller is filled as it is made. It starts to listen once the file `go` exists."""
+    from healthguard.cli.main import main
+    from healthguard.controller import service
+
+    class Filled(service.Controller):
+        def __init__(self, *parts):
+            super().__init__(*parts)
+            fill(self, nodes)
+            while not go.exists():
+                time.sleep(0.1)
+
+    service.Controller, sys.argv[1:] = Filled, arguments
+    main()
+
+
+def run_baseline(port):
+    async def discard(request):
+        await request.read()
+        return web.Response(body=b"{}", content_type="application/json")
+
+    application = web.Application()
+    application.router.add_post("/v1/reports", discard)
+    web.run_app(application, host="127.0.0.1", port=port, access_log=None, backlog=4096)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "baseline":
+        run_baseline(int(sys.argv[2]))
+    else:
+        run_controller(int(sys.argv[2]), Path(sys.argv[3]), sys.argv[sys.argv.index("run") :])
