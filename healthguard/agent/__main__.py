@@ -2,17 +2,26 @@
 
 import sys
 
-import msgspec
+from healthguard.lean import go_without
 
-from healthguard.agent.journal import configure_logging
-from healthguard.agent.service import serve
-from healthguard.agent.settings import Settings
-from healthguard.model.errors import UserError
+UNUSED = ("bz2", "lzma", "typing_extensions", "_uuid")
+"""shutil, msgspec and uuid load these if they can."""
 
 
 def main(descriptor: str, log_form: str) -> None:
+    go_without(*UNUSED)
+    import msgspec
+
+    from healthguard.agent.journal import configure_logging
+    from healthguard.agent.settings import Settings
+    from healthguard.model.errors import UserError
+
     with open(int(descriptor), "rb") as handed:
         settings = msgspec.json.decode(handed.read(), type=Settings)
+    if "https:" not in settings.controller.lower():
+        go_without("ssl")
+    from healthguard.agent.service import serve
+
     configure_logging(log_form == "json")
     try:
         serve(settings)

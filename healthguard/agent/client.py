@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import ssl
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from healthguard.config.files import read_text
-from healthguard.config.trust import in_words, trusting
+from healthguard.config.trust import in_words, is_distrust, trusting
 from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
@@ -81,7 +80,7 @@ class Client:
             return Reply(0, cause=str(error))
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._connection.close()
-            if isinstance(error, ssl.SSLCertVerificationError):
+            if self._secure and is_distrust(error):
                 with suppress(UserError):  # The authority's file may have been renewed too.
                     self._connection = self._new_connection()
             if reused and not isinstance(error, TimeoutError):

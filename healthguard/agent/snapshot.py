@@ -10,7 +10,6 @@ from healthguard import __version__
 from healthguard.agent.folding import Folded
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.settings import default_kernel_log, read_boot_id
-from healthguard.formats.kernel_log import SOURCE as KERNEL_LOG
 from healthguard.model.report import Report
 from healthguard.model.text import one_line
 from healthguard.sources import machine, sysfs
@@ -38,6 +37,8 @@ def machine_report(node: str, boot_id: str | None, reading: Reading | None) -> R
 
 def local_reports(node: str) -> list[Report]:
     """The GPUs and ports, and then this boot's faults if the kernel log can be read and has any."""
+    from healthguard.formats.kernel_log import SOURCE as KERNEL_LOG
+
     ports = Sampler(sysfs.read_ports, float("inf"), lambda: None)
     ports.ask()
     threading.Thread(target=ports.run_once, daemon=True).start()

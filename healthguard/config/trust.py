@@ -1,13 +1,19 @@
-"""The client's side of TLS, for the agent and for the commands that ask a controller."""
+"""The client's side of TLS, for the agent and for the commands that ask a controller.
+
+`ssl` is imported only where TLS is in use: an agent that speaks plain HTTP runs without it.
+"""
 
 import http.client
 import ipaddress
-import ssl
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from healthguard.config.files import read_text
 from healthguard.model.errors import UserError
+
+if TYPE_CHECKING:
+    import ssl
 
 _WRONG_NAME = (62, 64)
 _OUT_OF_DATE = (9, 10)
@@ -21,8 +27,10 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def trusting(ca_file: Path | str | None) -> ssl.SSLContext:
+def trusting(ca_file: Path | str | None) -> "ssl.SSLContext":
     """That file's certificates, or else the system's. Raises UserError."""
+    import ssl
+
     try:
         pem = read_text(Path(ca_file)).encode("ascii", "ignore").decode() if ca_file else None
         if pem is not None and not pem.strip():
@@ -44,8 +52,25 @@ def exposure(url: str) -> str | None:
     return f"the token goes to {parts.hostname} unencrypted; give the controller `tls`, and use https://"
 
 
+def is_distrust(error: object) -> bool:
+    import ssl
+
+    return isinstance(error, ssl.SSLCertVerificationError)
+
+
 def in_words(error: object, secure: bool) -> str:
     """Why a request failed, with what to do if TLS is the cause."""
+    text = str(error) or repr(error)
+    if secure:
+        return _tls_cause(error) or text
+    if isinstance(error, ConnectionResetError | http.client.BadStatusLine):
+        return f"{text}; if it has `tls`, use https://"
+    return text
+
+
+def _tls_cause(error: object) -> str | None:
+    import ssl
+
     if isinstance(error, ssl.SSLCertVerificationError):
         cause = error.verify_message.rstrip(".")
         if error.verify_code in _WRONG_NAME:
@@ -55,7 +80,4 @@ def in_words(error: object, secure: bool) -> str:
         return f"its certificate is not trusted ({cause}); name its authority with --ca-file or HEALTHGUARD_CA_FILE"
     if isinstance(error, ssl.SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return "it does not speak TLS; use http://, or give the controller `tls`"
-    text = str(error) or repr(error)
-    if not secure and isinstance(error, ConnectionResetError | http.client.BadStatusLine):
-        return f"{text}; if it has `tls`, use https://"
-    return text
+    return None

@@ -1,16 +1,15 @@
 """Errors that are the user's to fix. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from difflib import get_close_matches
+
+from msgspec import Struct
 
 
 class UserError(Exception):
     """Its text names the cause, and is fit to show as it is."""
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(Struct, frozen=True):
     """One mistake in one input."""
 
     file: str
@@ -32,6 +31,8 @@ class InputError(UserError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suffix for an error message that offers the nearest valid name, or nothing when none is near."""
+    from difflib import get_close_matches
+
     by_lower = {choice.lower(): choice for choice in choices}
     near = get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5)
     return f"; did you mean '{by_lower[near[0]]}'?" if near else ""

@@ -6,9 +6,11 @@ A row says what a code means by itself. `fault_text` refines the few codes whose
 import csv
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
+from pathlib import Path
+
+from msgspec import Struct
 
 
 class XidClass(StrEnum):
@@ -27,8 +29,7 @@ class Remedy(StrEnum):
     REBOOT = "reboot"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     kind: str
     code: int | None
     xid_class: XidClass
@@ -37,9 +38,7 @@ class Entry:
 
 
 def _read(kind: str) -> Iterator[tuple[Entry, dict[str, str]]]:
-    from importlib.resources import files
-
-    text = (files("healthguard.model") / "data" / f"{kind}.csv").read_text(encoding="utf-8")
+    text = (Path(__file__).parent / "data" / f"{kind}.csv").read_text(encoding="utf-8")
     for row in csv.DictReader(text.splitlines()):
         code = int(row["code"]) if "code" in row else None
         yield Entry(kind, code, XidClass(row["class"]), Remedy(row["remedy"]), row["meaning"]), row

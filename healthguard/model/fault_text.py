@@ -6,7 +6,8 @@ user's choosing, so every pattern here is longer than that, or is looked for onl
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from healthguard.model import fault_tables
 from healthguard.model.fault_tables import Entry, Remedy, XidClass

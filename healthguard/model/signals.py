@@ -4,8 +4,9 @@ A new signal is a row in `_BUILTIN` plus its mapping in a source. Configuration 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 
 class Scope(StrEnum):
@@ -45,8 +46,7 @@ _RANGES = {
 }
 
 
-@dataclass(frozen=True)
-class Signal:
+class Signal(Struct, frozen=True):
     name: str
     scope: Scope
     unit: Unit

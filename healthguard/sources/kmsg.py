@@ -12,7 +12,6 @@ from pathlib import Path
 from healthguard.formats.kernel_messages import MessageParser, read_record
 from healthguard.model.report import Event
 from healthguard.sources.kernel_follow import KernelLog, Place
-from healthguard.sources.kernel_follow_file import LogFile
 
 _BUFFER = 16384
 _BACKLOG_READS = 2**20
@@ -26,6 +25,9 @@ def open_log(path: Path, boot_id: str, place: Place, user_records: bool = False)
     except OSError:
         mode = stat.S_IFREG
     if not (stat.S_ISCHR(mode) or stat.S_ISFIFO(mode)):
+        # It brings OpenSSL, ctypes and the patterns of every log format: 3 MB that /dev/kmsg has no use for.
+        from healthguard.sources.kernel_follow_file import LogFile
+
         return LogFile(path, boot_id, place, user_records)
     try:
         # A pipe that is also open for writing does not end when its writer leaves.

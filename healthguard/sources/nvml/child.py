@@ -4,6 +4,7 @@ It takes orders and answers in JSON lines, a part at a time: what was read befor
 It is kept small, so it imports only pynvml and a little of the standard library.
 """
 
+import ctypes
 import json
 import os
 import threading
@@ -19,6 +20,8 @@ from healthguard.sources.nvml.device import read_device
 from healthguard.sources.nvml.peers import Peers
 
 _XID_EVENTS, _TIMED_OUT, _WAIT_MS = 0x8, 10, 500
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+"""glibc would keep what the library frees when it is shut down."""
 
 
 class Server:
@@ -67,6 +70,7 @@ class Server:
                 self._say(done=True, error=-1, trouble=repr(error))
             else:
                 self._say(done=True)
+            _trim_heap(0)
 
     def _read(self, last: list[int]) -> None:
         call = Calls()

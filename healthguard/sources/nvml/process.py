@@ -14,7 +14,12 @@ from msgspec import Struct
 
 from healthguard.model.report import Event, Gpu
 
-_START = "import sys; sys.path += sys.argv[1:]; from healthguard.sources.nvml.child import main; main()"
+# pynvml imports find_library and never calls it. That would bring subprocess, shutil and tempfile.
+_START = """
+import sys; sys.path += sys.argv[1:]
+from healthguard.lean import defer; defer("ctypes.util", "find_library")
+from healthguard.sources.nvml.child import main; main()
+"""
 
 
 class _Message(Struct):

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from healthguard.core.core import is_slurm
 from healthguard.engine.subjects import GpuSlot, Node, Subject, facts_of, gpus_of, jobs_of, nodes_of
