@@ -1,5 +1,6 @@
 """The entry point. Commands import what they need when they run, so that `--help` is instant."""
 
+import copy
 import gc
 import os
 import sys
@@ -70,11 +71,21 @@ def _complain(text: str) -> None:
     print(*(one_line(line, 2000) for line in text.split("\n")), sep="\n", file=sys.stderr)
 
 
+def _narrowed(word: str) -> typer.Typer:
+    """The app with only the command of this name, if it has one. typer would build every command to run one."""
+    named = [one for one in app.registered_commands if one.callback and one.callback.__name__ == word]
+    narrow = copy.copy(app)
+    if named:
+        narrow.registered_commands, narrow.registered_groups = named, []
+    return narrow
+
+
 def invoke(arguments: list[str]) -> int:
     """The exit code. For `check`, 1 and 2 are verdicts, so its failures are 3."""
     failure = 3 if arguments[:1] == ["check"] else 1
     try:
-        return app(arguments or ["--help"], prog_name="healthguard", standalone_mode=False) or 0
+        arguments = arguments or ["--help"]
+        return _narrowed(arguments[0])(arguments, prog_name="healthguard", standalone_mode=False) or 0
     except UserError as error:
         _complain(str(error))
     except typer.TyperException as error:
@@ -97,6 +108,8 @@ def main() -> None:
     # Nothing here does linear algebra, and numpy would start a thread for each core of the machine.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if sys.argv[1:2] == ["check"]:
+        # pydantic would read every installed package's metadata to look for plugins.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
         # Most of its short life goes into imports, which leave no garbage to look for.
         gc.disable()
     code = invoke(sys.argv[1:])

@@ -1,10 +1,9 @@
 """The state of nodes, put together for showing."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from healthguard.core.core import Core
 from healthguard.engine.engine import Engine
 from healthguard.engine.subjects import GpuSlot, Node, nodes_of
 from healthguard.model.findings import HOLD, Action, Finding, state_of, weight
@@ -13,6 +12,9 @@ from healthguard.model.selector import Facts
 from healthguard.model.signals import DERIVED, Scope
 from healthguard.model.status import GpuStatus, InScheduler, PlacedNode
 from healthguard.model.text import one_line
+
+if TYPE_CHECKING:  # `check` needs only the engine.
+    from healthguard.core.core import Core
 
 
 def standing_signals(
@@ -58,7 +60,7 @@ def gpu_status(gpu: GpuSlot, signals: Signals, detail: bool = False, fresh: bool
     )
 
 
-def place_of(core: Core, node: Node) -> dict[str, Any]:
+def place_of(core: "Core", node: Node) -> dict[str, Any]:
     """The fields `rack` and `switch`."""
     terms, facts = core.options.incidents, node.facts or Facts(node.name)
     return {"rack": next(iter(terms.racks.of(facts)), None), "switch": ",".join(terms.switches.of(facts)) or None}
@@ -111,11 +113,11 @@ def node_fields(engine: Engine, nodes: list[Node], now: float, detail: bool) -> 
     return fields
 
 
-def visible(core: Core) -> list[Node]:
+def visible(core: "Core") -> list[Node]:
     return [node for _, node in sorted(core.engine.fleet.nodes.items()) if node.present]
 
 
-def placed(core: Core, nodes: list[Node], now: float, detail: bool) -> list[PlacedNode]:
+def placed(core: "Core", nodes: list[Node], now: float, detail: bool) -> list[PlacedNode]:
     planner, result = core.planner, []
     for node, fields in zip(nodes, node_fields(core.engine, nodes, now, detail), strict=True):
         placement = planner.placements.get(node.key)

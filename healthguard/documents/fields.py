@@ -1,5 +1,9 @@
 """The building blocks of every policy and configuration model."""
 
+import ast
+import inspect
+import textwrap
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -25,7 +29,29 @@ DURATION_SCHEMA = {"anyOf": [{"type": "string", "pattern": r"^(\d+(\.\d+)?(ms|[s
 class Section(BaseModel):
     """A mapping in which an unknown key is a mistake."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Describes each key by its docstring. pydantic's own option for that reads the source at every start."""
+        described = handler(schema)
+        keys = handler.resolve_ref_schema(described)["properties"]
+        for name, text in _docstrings(cls).items():
+            keys[cls.model_fields[name].alias or name]["description"] = text
+        return described
+
+
+def _docstrings(section: type[Section]) -> dict[str, str]:
+    """By field, with the inherited ones."""
+    found = {}
+    for base in reversed(section.__mro__):
+        if issubclass(base, Section):
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for pair in pairwise(ast.iter_child_nodes(definition)):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+    return {name: text for name, text in found.items() if name in section.model_fields}
 
 
 def read_duration(value: Any) -> float:

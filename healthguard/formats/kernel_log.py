@@ -42,6 +42,11 @@ def looks_like_kernel_log(text: str) -> bool:
     )
 
 
+def may_hold_faults(text: str) -> bool:
+    """False spares reading a large file line by line. Colours must be off. In JSON, a message can be encoded."""
+    return any(word in text for word in ("NVRM", "SXid", "amdgpu", '"MESSAGE"', '"msg"'))
+
+
 def parse_kernel_log(text: str, node: str, file: str) -> list[Report]:
     """At least one report. `node` is for lines that name no host; `file` keeps the ids of several files apart."""
     name = one_line(file, 400)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from healthguard.formats.amd_smi import looks_like_amd_smi, parse_amd_smi
 from healthguard.formats.exporters import looks_like_scrape, parse_scrape, tidy
-from healthguard.formats.kernel_log import looks_like_kernel_log, parse_kernel_log
+from healthguard.formats.kernel_log import looks_like_kernel_log, may_hold_faults, parse_kernel_log
 from healthguard.formats.nvidia_smi import parse_nvidia_smi, why_unreadable
 from healthguard.formats.reports import looks_like_reports, parse_reports
 from healthguard.model.errors import InputError, Problem
@@ -31,7 +31,8 @@ def parse_saved(text: str, node: str, file: str, metrics: Mapping[str, str]) -> 
         reports = parse_nvidia_smi(output, node, file)
     if reports:
         # Two commands' output in one file: a fault in the log must not be lost behind the other.
-        return reports + [report for report in parse_kernel_log(text, node, file) if report.events]
+        logs = parse_kernel_log(text, node, file) if may_hold_faults(output) else []
+        return reports + [log for log in logs if log.events]
     logs = parse_kernel_log(text, node, file) if looks_like_kernel_log(text) else []
     if not any(log.events for log in logs) and (problem := why_unreadable(output, file)):
         raise InputError(problem)
