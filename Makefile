@@ -21,6 +21,9 @@ faults: servers  ## The whole fault suite: see docs/failures.md
 
 bench: .venv/tools.stamp  ## The figures in docs/performance.md
 	$(BIN)/python -m benchmarks.agent
+	$(BIN)/python -m benchmarks.prolog
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.scrapes
 	$(BIN)/python -m benchmarks.web
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.recording

@@ -1,22 +1,21 @@
 """The agent's memory and CPU, with its children: `python -m benchmarks.agent`.
 
-The real agent reads 8 GPUs of the fake NVML library every 10 s, and reports to the real controller.
+The real agent reads 8 GPUs of the fake NVML library every 10 s, and reports to the real controller with a token.
 """
 
 import argparse
-import contextlib
 import ctypes
-import io
 import os
 import tempfile
 import time
 from pathlib import Path
 
-from tests.end_to_end.agent import Agent, xid_text
-from tests.end_to_end.running import Healthguard
-from tests.standins.nvml import FakeNvml
+from benchmarks.secured import Secured, quietly, reporting_agent
+from benchmarks.table import Row, show
+from tests.end_to_end.agent import xid_text
 
 FLOOD_RATE = 600
+MEGABYTES, STEADY_SHARE, FLOOD_SHARE = 60, 0.5, 10
 
 
 def family(pid):
@@ -36,43 +35,48 @@ def megabytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def reports_taken(guard):
-    lines = guard.request("GET", "/metrics")[1].decode().splitlines()
-    return next(float(line.split()[-1]) for line in lines if line.startswith("healthguard_reports_total"))
-
-
 def measure(name, agent, guard, seconds, xids_a_second=0):
-    pid = agent.process.popen.pid
-    cpu, posts, started = sum(map(cpu_seconds, family(pid))), reports_taken(guard), time.monotonic()
-    for number in range(int(seconds * xids_a_second)):
+    pid, xids = agent.process.popen.pid, int(seconds * xids_a_second)
+    posts = guard.total("healthguard_reports_total")
+    cpu, started = sum(map(cpu_seconds, family(pid))), time.monotonic()
+    for number in range(xids):
         time.sleep(max(0, started + number / xids_a_second - time.monotonic()))
         agent.write(xid_text(119, "0000:18:00", f"pid={number}, name=train, Timeout waiting for RPC from GSP"))
     time.sleep(max(0, started + seconds - time.monotonic()))
-    took, sizes = time.monotonic() - started, list(map(megabytes, family(pid)))
-    share = 100 * (sum(map(cpu_seconds, family(pid))) - cpu) / took
+    share = 100 * (sum(map(cpu_seconds, family(pid))) - cpu) / (time.monotonic() - started)
+    sizes = list(map(megabytes, family(pid)))
+    assert guard.total("healthguard_reports_total") - posts >= seconds // 10 - 1, "the agent stopped reporting"
+    agent.wait(lambda: sum(event.get("count", 1) for event in guard.node("gpu1")["events"]) == xids, "every Xid")
     memory = f"{sum(sizes):.1f} MB ({' + '.join(f'{size:.1f}' for size in sizes)})"
-    return f"{name:16} {memory:26} {share:5.2f} % of a core  {(reports_taken(guard) - posts) / took:.1f} posts/s"
+    budget = FLOOD_SHARE if xids else STEADY_SHARE
+    return [
+        Row(f"Agent, {name}: memory", memory, None, f"under {MEGABYTES} MB", sum(sizes) < MEGABYTES),
+        Row(f"Agent, {name}: CPU", share, None, f"under {budget} %", share < budget, "% of a core"),
+    ]
 
 
-def run(folder, kmsg, seconds):
-    nvml, log = FakeNvml(folder / "nvml", gpus=8), "kmsg" if kmsg else "file"
-    with Healthguard(folder / "guard") as guard, Agent(folder / "agent", guard.url, env=nvml.env, kmsg=kmsg) as agent:
-        guard.start(interval="10s")
-        agent.start(interval="10s")
-        agent.wait(lambda: guard.nodes().get("gpu1", {}).get("gpus"), "the first reading")
+def run(seconds, steady=None, flood=None, kmsg=True, tls=False):
+    """`steady` and `flood` name the phases to measure."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        quietly(),
+        Secured(Path(folder) / "guard", tls) as guard,
+        reporting_agent(Path(folder), guard.start(), kmsg) as agent,
+    ):
         time.sleep(1)
-        steady = [measure("steady", agent, guard, seconds)] if kmsg else []
-        return [*steady, measure(f"flood, {log}", agent, guard, seconds / 3, FLOOD_RATE)]
+        rows = measure(steady, agent, guard, seconds) if steady else []
+        return rows + (measure(flood, agent, guard, seconds / 3, FLOOD_RATE) if flood else [])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60, help="of steady running; each flood takes a third")
+    parser.add_argument("--seconds", type=float, default=30, help="of steady running; each flood takes a third")
     seconds = parser.parse_args().seconds
-    for kmsg in (True, False):
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            rows = run(Path(folder), kmsg, seconds)
-        print(*rows, sep="\n", flush=True)
+    show(
+        run(seconds, "8 GPUs", f"{FLOOD_RATE} Xids a second")
+        + run(seconds, "8 GPUs, TLS", tls=True)
+        + run(seconds, flood=f"{FLOOD_RATE} Xids a second in a plain file", kmsg=False)
+    )
 
 
 if __name__ == "__main__":
