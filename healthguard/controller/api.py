@@ -31,6 +31,7 @@ from healthguard.core.evidence import gather, other_homes
 from healthguard.core.inventory import entry
 from healthguard.core.job_view import find_job, job_view
 from healthguard.core.views import placed, visible
+from healthguard.model.directive import Directive
 from healthguard.model.errors import UserError
 from healthguard.model.operating import Answer, Request, Verb
 from healthguard.model.status import PlacedNode
@@ -48,6 +49,7 @@ class Api:
         self._admit = self._admission.admit
         self._fleet = controller.core.engine.fleet
         self._directives = Directives(controller.core)
+        self._answer: tuple[Directive | None, bytes] = None, b""
         self._intake = Intake(controller, reports_per_second)
         self._senders = Senders(controller.clock)
         self._metrics = CollectorRegistry()
@@ -120,7 +122,10 @@ class Api:
             except StoreError as error:
                 cause = f"the report could not be stored; send it again: {error}"
                 raise _refusal(web.HTTPServiceUnavailable, cause, Retry_After="1") from None
-        return _json(self._directives.of(node))
+        # Most nodes get the same answer, and each connection holds on to its last.
+        if (directive := self._directives.of(node)) != self._answer[0]:
+            self._answer = directive, msgspec.json.encode(directive)
+        return web.Response(body=self._answer[1], content_type="application/json")
 
     async def _nodes(self, request: web.Request) -> web.Response:
         self._admit(request, Role.OPERATOR, Role.VIEWER)

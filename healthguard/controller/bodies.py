@@ -27,6 +27,7 @@ BODY_TIMEOUT = 30.0
 IDLE_TIMEOUT = 300.0
 """For a connection that is between requests, or has yet to finish a request's headers."""
 
+_BOM = b"\xef\xbb\xbf"
 _Sender = tuple[str | None, str | None]
 
 
@@ -53,9 +54,13 @@ class Bodies:
         """Unpacked, and without a BOM. Raises the refusal."""
         if (request.content_length or 0) > MAX_BODY:
             raise _over_the_limit()
+        content = request.content
+        whole = content.is_eof() and not content.exception() and content.total_bytes <= LARGE
+        if whole and "Content-Encoding" not in request.headers:
+            return content.read_nowait().removeprefix(_BOM)
         body = _Body(request)
         try:
-            async with asyncio.timeout(None if request.content.is_eof() else BODY_TIMEOUT):
+            async with asyncio.timeout(None if content.is_eof() else BODY_TIMEOUT):
                 if not await body.fill(LARGE):
                     with self._place(request):
                         if not await body.fill(MAX_BODY):
@@ -66,7 +71,7 @@ class Bodies:
             raise reply from None
         except (web.RequestPayloadError, ConnectionError, zlib.error):
             raise refusal(web.HTTPBadRequest, "the body is cut short, or does not match its encoding") from None
-        return b"".join(body.parts).removeprefix(b"\xef\xbb\xbf")
+        return b"".join(body.parts).removeprefix(_BOM)
 
     def wasted(self, request: web.Request, size: int) -> None:
         """Call when a body that was read is refused."""

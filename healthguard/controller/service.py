@@ -17,6 +17,7 @@ from healthguard.controller.api import Api
 from healthguard.controller.controller import Adapters, Controller, steady_clock
 from healthguard.controller.election import Election
 from healthguard.controller.front import Front, Standby
+from healthguard.controller.garbage import collect_on_growth
 from healthguard.controller.guard import Guard
 from healthguard.controller.heartbeat import keep_beating
 from healthguard.controller.open_pages import OpenPages
@@ -51,6 +52,7 @@ async def serve(config: Config, dry_run: bool) -> None:
         stack.push_async_callback(service.keys.close)
         following = asyncio.create_task(Guard().keep_running("following the secrets", service.keys.follow))
         stack.push_async_callback(_end, following)
+        stack.push_async_callback(_end, asyncio.create_task(collect_on_growth()))
         if isinstance(file.state, Address):
             await service.take_turns(file.state, stop)
         else:

@@ -55,7 +55,7 @@ def gpu_status(gpu: GpuSlot, signals: Signals, detail: bool = False, fresh: bool
         vbios=record.vbios,
         mig=gpu.mig if detail else None,
         processes=gpu.processes if detail and fresh and record.missing is None else None,
-        nvlink_peers=record.nvlink_peers,
+        nvlink_peers=None if record.nvlink_peers is None else list(record.nvlink_peers),
         nic=record.nic,
     )
 

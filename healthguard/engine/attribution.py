@@ -16,6 +16,7 @@ from healthguard.engine.fleet import Fleet
 from healthguard.engine.identity import Identities
 from healthguard.engine.placing import Seat, seats_of
 from healthguard.engine.presence import MAX_SOURCES
+from healthguard.engine.sharing import shared
 from healthguard.engine.subjects import GpuSlot, Node, Word
 from healthguard.model.holdings import Holding
 from healthguard.model.report import Job, Signals
@@ -101,7 +102,7 @@ class Attribution:
             if word and word.jobs == jobs and now - word.time < self._stale_after:
                 word.time = now
             elif word or len(words) < MAX_SOURCES:
-                words[source], gpu.node.jobs_outdated = Word([_shared(job) for job in jobs], now), True
+                words[shared(source)], gpu.node.jobs_outdated = Word(_shared(*jobs), now), True
         if len(words) > (jobs is not None) and (jobs is not None or gpu.vouched):
             for stale in [name for name, word in words.items() if now - word.time >= self._stale_after]:
                 del words[stale]
@@ -196,7 +197,7 @@ class Attribution:
                 if not any(one.id == job.id and job.pod in (None, one.pod) for one in found):
                     found.append(job)
             free = gpu.vouched or (reported is not None and not node.unplaced)
-            jobs = found[:MAX_JOBS_PER_GPU] if found or free else None
+            jobs = _shared(*found[:MAX_JOBS_PER_GPU]) if found or free else None
             if gpu.record.missing is not None and now - gpu.record.missing >= self._stale_after:
                 jobs, gpu.vouched = None, False
                 gpu.words.clear()
@@ -211,9 +212,9 @@ class Attribution:
 
 
 @lru_cache(1024)
-def _shared(job: Job) -> Job:
-    """One copy of a job for all of its GPUs."""
-    return job
+def _shared(*jobs: Job) -> list[Job]:
+    """One list for all GPUs that have these jobs. It is never changed."""
+    return list(jobs)
 
 
 def _aliases(holding: Holding) -> tuple[str, ...]:

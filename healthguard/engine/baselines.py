@@ -63,7 +63,7 @@ class _Batch:
                 assert isinstance(part, GpuSlot | PortSlot)
                 before = part.record.baselines.get(name)
                 accepted = bool(before and before.accepted and before.best is None)
-                part.record.baselines[name] = Baseline(float(values[place]), accepted)
+                part.record.baselines = {**part.record.baselines, name: Baseline(float(values[place]), accepted)}
                 self._fleet.changed(part)
         return best[rows]
 

@@ -127,7 +127,7 @@ class Blame:
         kept = [one for one in gpu.record.sightings.get(rule.name, ()) if now - one[0] <= rule.events.within]
         if not any(one[1:] == (job.id, what) for one in kept):
             kept.append((now, job.id, what))
-        gpu.record.sightings[rule.name] = kept[-max(MAX_SIGHTINGS, rule.events.count) :]
+        gpu.record.sightings = {**gpu.record.sightings, rule.name: kept[-max(MAX_SIGHTINGS, rule.events.count) :]}
         self._fleet.unsaved.add(gpu.node.key)
         return sum(one[2] == what for one in kept)
 

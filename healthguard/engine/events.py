@@ -211,7 +211,8 @@ def _asks_the_same(tally: Tally, text: str | None) -> bool:
 def _add_up(rule: Rule, subject: Node | GpuSlot, count: int, now: float) -> int:
     """The events within the rule's span, this one included. Those of one 1,000th of the span share an entry."""
     assert rule.events and rule.events.within
-    within, counting = rule.events.within, subject.record.counting
+    within, counting = rule.events.within, dict(subject.record.counting)
+    subject.record.counting = counting
     entries = [entry for entry in counting.pop(rule.name, ()) if now - entry[0] <= within]
     if entries and now - entries[-1][0] < within / 1000:
         entries[-1] = (entries[-1][0], entries[-1][1] + count)

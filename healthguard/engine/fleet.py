@@ -3,6 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from healthguard.engine.boots import Boots
 from healthguard.engine.conditions import Conditions
 from healthguard.engine.peers import Groups
+from healthguard.engine.sharing import share
 from healthguard.engine.subjects import (
     Baseline,
     GpuRecord,
@@ -33,6 +35,7 @@ from healthguard.model.signals import DERIVED, Registry, Scope
 
 S = TypeVar("S", bound=Subject)
 P = TypeVar("P", GpuSlot, PortSlot)
+_NO_BASELINE = Baseline()
 
 
 class PartColumns:
@@ -48,9 +51,10 @@ class PartColumns:
         """The same for siblings: the parts of one node that are of one model."""
 
     def load(self, part: Part) -> None:
+        share(part.record)
         row = part.row
         for name, column in self.best.items():
-            baseline = part.record.baselines.get(name, Baseline())
+            baseline = part.record.baselines.get(name, _NO_BASELINE)
             column.data[row] = np.nan if baseline.best is None else baseline.best
             self.accepted[name].data[row] = baseline.accepted
         self.absent.data[row] = part.record.missing is not None
@@ -59,7 +63,12 @@ class PartColumns:
             kind: object = part.record.identity.model
         else:
             kind = (part.record.model, part.record.link_layer) if part.record.model else row
-        self.family.data[row] = part.node.row << 32 | zlib.crc32(ascii(kind).encode())
+        self.family.data[row] = part.node.row << 32 | _checksum(kind)
+
+
+@lru_cache(1024)
+def _checksum(kind: object) -> int:
+    return zlib.crc32(ascii(kind).encode())
 
 
 class Fleet:
@@ -153,7 +162,8 @@ class Fleet:
         return node.ports[name]
 
     def _seat_port(self, node: Node, record: PortRecord) -> None:
-        node.ports[record.name] = self._enter_part(PortSlot(node, self.tables[Scope.PORT].add_row(), record), node)
+        port = self._enter_part(PortSlot(node, self.tables[Scope.PORT].add_row(), record), node)
+        node.ports[record.name] = port
 
     def touch(self, node: Node) -> None:
         self.revision.data[node.row] = next(self._revisions)

@@ -4,6 +4,9 @@ The gauge holds the last code for as long as the exporter runs, so only a change
 with the node, so a restart of the controller repeats nothing.
 """
 
+from collections.abc import Mapping
+
+from healthguard.engine.sharing import without
 from healthguard.engine.subjects import GpuRecord, GpuSlot, XidFeed
 from healthguard.model.report import Gpu
 from healthguard.model.signals import BLANKS
@@ -20,11 +23,8 @@ def note_logged(record: GpuRecord, code: int, count: int) -> int:
 
 
 def _set_lead(record: GpuRecord, code: int, lead: int) -> None:
-    record.log_lead.pop(code, None)
-    if lead:
-        record.log_lead[code] = lead
-    if len(record.log_lead) > MAX_CODES:
-        del record.log_lead[next(iter(record.log_lead))]
+    leads = without(record.log_lead, code) | ({code: lead} if lead else {})
+    record.log_lead = dict(list(leads.items())[-MAX_CODES:])
 
 
 def new_xids(slot: GpuSlot, gpu: Gpu, source: str, now: float, stale_after: float) -> dict[int, int] | None:
@@ -66,7 +66,7 @@ def new_xids(slot: GpuSlot, gpu: Gpu, source: str, now: float, stale_after: floa
     return new
 
 
-def _counts(told: dict[int, float], before: dict[int, int]) -> dict[int, int]:
+def _counts(told: dict[int, float], before: Mapping[int, int]) -> dict[int, int]:
     """A blank leaves its count as it was."""
     counts = {}
     for code, value in list(told.items())[:MAX_CODES]:

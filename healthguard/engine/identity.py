@@ -1,13 +1,13 @@
 """Which GPU a report or an event means, when each source knows it by another of UUID, address and index."""
 
 from collections.abc import Container
-from functools import lru_cache
 
 from msgspec.structs import replace
 
 from healthguard.engine.book import Book
 from healthguard.engine.fleet import Fleet
 from healthguard.engine.repairs import Repairs
+from healthguard.engine.sharing import shared
 from healthguard.engine.subjects import GpuRecord, GpuSlot, JobSlot, Node
 from healthguard.engine.wear import past_of
 from healthguard.model.findings import GpuIdentity
@@ -29,13 +29,7 @@ def identity_of(
     """An address that is not in any known spelling still tells one GPU from another."""
     pci = pci and (normal_pci(pci) or pci)
     uuid, pci, model, serial = (one_line(text, 128) or None if text else None for text in (uuid, pci, model, serial))
-    return GpuIdentity(uuid, index, pci and shared(pci), model and shared(model), serial)
-
-
-@lru_cache(1024)
-def shared(text: str) -> str:
-    """One copy of a text that most nodes have."""
-    return text
+    return GpuIdentity(uuid, index, pci, model, serial)
 
 
 class Identities:
@@ -155,7 +149,7 @@ class Identities:
         slot.mig, slot.processes = mig and mig[:MAX_DETAILS], processes and processes[:MAX_DETAILS]
         told = (
             record.minor if gpu.minor is None else gpu.minor,
-            shared(gpu.vbios) if gpu.vbios else record.vbios,
+            gpu.vbios or record.vbios,
             None if mig is None else len(mig),
         )
         if told != (record.minor, record.vbios, record.slices):
@@ -163,8 +157,7 @@ class Identities:
             self._fleet.changed(slot)
         wiring = (gpu.nvlink_peers or [])[:MAX_DETAILS] or record.nvlink_peers, gpu.nic or record.nic
         if wiring != (record.nvlink_peers, record.nic):
-            peers, nic = wiring
-            record.nvlink_peers, record.nic = peers and list(map(shared, peers)), nic and shared(nic)
+            record.nvlink_peers, record.nic = wiring
             self._fleet.changed(slot)
 
     def _merge(self, twin: GpuSlot, slot: GpuSlot, now: float) -> None:
@@ -176,10 +169,10 @@ class Identities:
                 self._book.move(case, slot)
         kept, other = slot.record, twin.record
         kept.measured |= other.measured
-        kept.sources = list(dict.fromkeys(kept.sources + other.sources))
-        kept.baselines = other.baselines | kept.baselines
+        kept.sources = list(dict.fromkeys([*kept.sources, *other.sources]))
+        kept.baselines = {**other.baselines, **kept.baselines}
         kept.last_xid, kept.xid_counts = kept.last_xid or other.last_xid, kept.xid_counts or other.xid_counts
-        kept.log_lead, kept.counting = kept.log_lead or other.log_lead, other.counting | kept.counting
+        kept.log_lead, kept.counting = kept.log_lead or other.log_lead, {**other.counting, **kept.counting}
         self.remove(twin, now)
 
     def remove(self, slot: GpuSlot, now: float) -> None:

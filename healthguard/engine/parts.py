@@ -6,9 +6,10 @@ from healthguard.engine import gauge
 from healthguard.engine.attribution import Attribution, flags_of
 from healthguard.engine.events import Events
 from healthguard.engine.fleet import Fleet
-from healthguard.engine.identity import Identities, shared
+from healthguard.engine.identity import Identities
 from healthguard.engine.presence import Presence
 from healthguard.engine.routine import Routines, Seating
+from healthguard.engine.sharing import without
 from healthguard.engine.subjects import GpuSlot, Node
 from healthguard.model.report import Event, Gpu, Port, Report
 from healthguard.model.signals import Scope
@@ -36,17 +37,17 @@ class Parts:
             if slot is None:
                 if len(node.ports) >= MAX_PORTS:
                     continue
-                slot = self._fleet.port(node, shared(port.name))
+                slot = self._fleet.port(node, port.name)
             record = slot.record
             if port.model not in (record.model, None) or port.link_layer not in (record.link_layer, None):
                 if record.model and port.model not in (record.model, None):
                     # Another kind of adapter has another rate.
-                    record.baselines.pop("slow", None)
-                record.model = record.model if port.model is None else shared(port.model)
-                record.link_layer = record.link_layer if port.link_layer is None else shared(port.link_layer)
+                    record.baselines = without(record.baselines, "slow")
+                record.model = record.model if port.model is None else port.model
+                record.link_layer = record.link_layer if port.link_layer is None else port.link_layer
                 self._fleet.changed(slot)
             if port.firmware not in (record.firmware, None):
-                record.firmware = port.firmware and shared(port.firmware)
+                record.firmware = port.firmware
                 self._fleet.changed(slot)
             signals[slot.row] = port.signals
         rows = list(signals)

@@ -93,7 +93,7 @@ class Repairs:
         self.count_afresh(node)
         node.record.ledgers.pop("", None)
         for gpu in node.gpus:
-            gpu.record.log_lead.clear()
+            gpu.record.log_lead = {}
 
     def see_uptime(self, node: Node, uptime: float, now: float) -> None:
         """Gives grace in a boot whose start was not seen. An uptime that is stuck does not prolong it."""
@@ -102,10 +102,9 @@ class Repairs:
         node.uptime = uptime
 
     def count_afresh(self, subject: Node | GpuSlot) -> None:
-        subject.record.counting.clear()
+        subject.record.counting = {}
         for gpu in gpus_of(subject):
-            gpu.record.counting.clear()
-            gpu.record.sightings.clear()
+            gpu.record.counting, gpu.record.sightings = {}, {}
         self._fleet.unsaved.add(subject.node.key)
 
     def reset_gpu(self, gpu: GpuSlot, now: float, because: str) -> None:
@@ -158,7 +157,7 @@ class Repairs:
             return False
         read = {one.signal.name for one in inputs(case.rule.when)}
         for name in (read & DERIVED[part.scope]) - {"missing"}:
-            part.record.baselines[name] = Baseline(accepted=True)
+            part.record.baselines = {**part.record.baselines, name: Baseline(accepted=True)}
             self._fleet.tables[part.scope].series[name].stamp.data[part.row] = -math.inf
             self._fleet.changed(part)
         plain = all(isinstance(one, Read) for one in inputs(case.rule.when))

@@ -1,5 +1,7 @@
 """The `silent` signal. It is unknown until the controller itself has listened for `stale_after`."""
 
+import math
+
 import numpy as np
 
 from healthguard.engine.fleet import Fleet
@@ -20,7 +22,7 @@ class Silence:
         self._changed = False
 
     def expect(self, node: Node, now: float) -> None:
-        if np.isnan(self._expected_since.data[node.row]):
+        if math.isnan(self._expected_since.data.item(node.row)):
             self._expected_since.data[node.row] = now
             self._changed = True
 

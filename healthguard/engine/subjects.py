@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -21,7 +21,7 @@ from healthguard.model.selector import Facts
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Rule
 
-Counting = dict[str, list[tuple[float, int]]]
+Counting = Mapping[str, list[tuple[float, int]]]
 """For each rule, the times and counts of events that may yet add up to its `count`."""
 
 
@@ -32,11 +32,11 @@ class Baseline(Struct, omit_defaults=True, frozen=True, gc=False):
 
 
 class PartRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
-    sources: list[str] = []
+    sources: Sequence[str] = []
     """The sources that are expected to list it."""
     missing: float | None = None
     """Since when."""
-    baselines: dict[str, Baseline] = {}
+    baselines: Mapping[str, Baseline] = {}
     """By the name of the derived signal."""
 
 
@@ -57,17 +57,17 @@ class GpuRecord(PartRecord, omit_defaults=True, gc=False):
     """A report has listed it, rather than only an event naming its address."""
     measured: bool = False
     last_xid: int = 0
-    xid_counts: dict[int, int] = {}
-    log_lead: dict[int, int] = {}
+    xid_counts: Mapping[int, int] = {}
+    log_lead: Mapping[int, int] = {}
     """For each Xid, how many more the kernel log has told of than an exporter has. Negative when it lags."""
     counting: Counting = {}
-    sightings: dict[str, list[tuple[float, str, str]]] = {}
+    sightings: Mapping[str, list[tuple[float, str, str]]] = {}
     """For each `distinct: jobs` rule: when each job first had each kind of event here."""
     minor: int | None = None
     vbios: str | None = None
     slices: int | None = None
     """How many MIG slices it has. None unless MIG is on."""
-    nvlink_peers: list[str] | None = None
+    nvlink_peers: Sequence[str] | None = None
     nic: str | None = None
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable
 
 from healthguard.engine.engine import Engine
+from healthguard.engine.sharing import without
 from healthguard.engine.subjects import Case, GpuSlot, Node
 from healthguard.engine.timing import EPSILON
 from healthguard.model.durations import format_duration
@@ -68,6 +69,6 @@ class AssumedRepairs:
 
     def _repair(self, case: Case, now: float) -> None:
         if case.rule.events and isinstance(case.subject, Node | GpuSlot):
-            case.subject.record.counting.pop(case.rule.name, None)
+            case.subject.record.counting = without(case.subject.record.counting, case.rule.name)
         case.finding.repaired = now
         self._engine.book.close(case, now, f"a repair is assumed after {format_duration(self._after or 0)}")
