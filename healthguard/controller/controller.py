@@ -18,6 +18,7 @@ from healthguard.controller.courier import Courier
 from healthguard.controller.drill import Drills
 from healthguard.controller.foreman import Foreman
 from healthguard.controller.guard import Guard
+from healthguard.controller.head_start import BEFORE_MESSAGES
 from healthguard.controller.job_link import JobLink
 from healthguard.controller.journal import Journal
 from healthguard.controller.link import Link
@@ -290,7 +291,7 @@ class Controller:
         for name, link in self.links.items():
             link.submit(order for order in orders if order.scheduler == name)
         if changes.deliveries:
-            self.courier.wake()
+            asyncio.get_running_loop().call_later(BEFORE_MESSAGES if orders else 0, self.courier.wake)
 
     async def _prune(self) -> None:
         started = self.clock()

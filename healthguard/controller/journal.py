@@ -1,10 +1,12 @@
 """The log of what the controller decides."""
 
+import asyncio
 import logging
 import sys
 
 import structlog
 
+from healthguard.controller.head_start import BEFORE_TELLING
 from healthguard.core.core import Core, Decision
 from healthguard.model.operating import Entry
 from healthguard.model.text import one_line
@@ -47,21 +49,51 @@ class Journal:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._open = set(core.engine.book.cases)
+        self._lines: list[tuple[int, str, dict[str, object]]] = []
 
     def note(self, decision: Decision) -> None:
+        """Lines keep their order, so those that follow a decision with orders wait with its own."""
+        waiting = bool(self._lines)
+        self._gather(decision)
+        if waiting or not self._lines:
+            return
+        if decision.orders:
+            asyncio.get_running_loop().call_later(BEFORE_TELLING, self._write)
+        else:
+            self._write()
+
+    def _add(self, level: int, event: str, **about: object) -> None:
+        self._lines.append((level, event, about))
+
+    def _write(self) -> None:
+        lines, self._lines, bound = self._lines, [], log.bind()
+        for level, event, about in lines:
+            bound.log(level, event, **about)
+
+    def _gather(self, decision: Decision) -> None:
         for finding in decision.findings:
             about = {"node": finding.node, "rule": finding.rule, "subject": finding.subject}
             if finding.cleared is not None:
                 self._open.discard(finding.id)
-                log.info("finding cleared", **about, because=finding.cleared_because)
+                self._add(logging.INFO, "finding cleared", **about, because=finding.cleared_because)
             elif finding.id not in self._open:
                 self._open.add(finding.id)
-                log.info("finding opened", **about, severity=str(finding.severity), summary=finding.summary)
+                self._add(
+                    logging.INFO, "finding opened", **about, severity=str(finding.severity), summary=finding.summary
+                )
         for move in decision.moves:
             if node := self._core.engine.fleet.nodes.get(move.key):
-                say = log.warning if move.over_limit else log.info
-                say("node placed", node=move.node, action=str(move.action), outcome=self._core.planner.describe(node))
+                level = logging.WARNING if move.over_limit else logging.INFO
+                self._add(
+                    level,
+                    "node placed",
+                    node=move.node,
+                    action=str(move.action),
+                    outcome=self._core.planner.describe(node),
+                )
         for name, text in decision.steps:
-            log.info("life cycle", node=name, what=text)
+            self._add(logging.INFO, "life cycle", node=name, what=text)
         for finding in decision.unrouted:
-            log.warning("nobody was paged: no route covers this just now", node=finding.node, rule=finding.rule)
+            self._add(
+                logging.WARNING, "nobody was paged: no route covers this just now", node=finding.node, rule=finding.rule
+            )

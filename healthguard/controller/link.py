@@ -47,6 +47,8 @@ class Link:
         self._unseen: dict[str, Order] = {}
         """Nodes that should go out, and get no order until the scheduler has been read."""
         self._flying: set[str] = set()
+        self._writing: set[str] = set()
+        """The same nodes, by the scheduler's names for them."""
         self._failures: Counter[str] = Counter()
         self._has_failures = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -89,7 +91,9 @@ class Link:
         take, now = self._core.membership.changed, self._clock()
         self._guard.call("taking in a node", take, self.name, view, now, node=view.name)
         self._guard.call("recording a node", self._tap.views, self.name, [view], False, now, node=view.name)
-        self._wake()
+        # The echo of our own write is taken up with the rest of its batch, and not by a commit for each node.
+        if view.name not in self._writing:
+            self._wake()
 
     def removed(self, name: str) -> None:
         self._guard.call("removing a node", self._core.membership.removed, self.name, name, self._clock(), node=name)
@@ -133,6 +137,8 @@ class Link:
     async def _carry_out(self, keys: list[str]) -> None:
         orders = [self._orders[key] for key in keys]
         intents: dict[str, Intent] = {}
+        names = [order.intent.node for order in orders]
+        self._writing.update(names)
         try:
             intents = {order.key: intent for order in orders if (intent := self._core.planner.prepare(order))}
             causes = await self._scheduler.apply(list(intents.values())) if intents else {}
@@ -140,6 +146,7 @@ class Link:
             crash = self._guard.note(f"writing to {self.name}", error)
             causes = {order.intent.node: crash for order in orders}
         self._flying.difference_update(keys)
+        self._writing.difference_update(names)
         newer = [order.key for order in orders if self._orders[order.key] is not order]
         for order in orders:
             node = order.intent.node

@@ -6,13 +6,14 @@ store now and then, so that a failure is known before a fault needs it.
 """
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from healthguard.controller.guard import Guard
+from healthguard.controller.head_start import BEFORE_TELLING
 from healthguard.model.records import Changes
 from healthguard.planner.orders import Order
 from healthguard.store.store import Store, StoreError
@@ -24,6 +25,7 @@ ALARM_AFTER = 3
 HUNG_AFTER = 30.0
 """A write that takes longer counts as a failing store, until it ends."""
 LOOK_EVERY = 2.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 
 
 class Scribe:
@@ -59,11 +61,17 @@ class Scribe:
             with suppress(TimeoutError):
                 async with asyncio.timeout(LOOK_EVERY if self._proven else 0):
                     await self._work.wait()
-            await AsyncRetrying(
-                wait=wait_exponential(multiplier=0.1, max=5),
-                retry=retry_if_exception_type(StoreError),
-                before_sleep=self._failed,
-            )(self._write)
+            await self._write_until_stored()
+
+    async def _write_until_stored(self) -> None:
+        """A plain loop, since a retry library's set-up would be paid ahead of every cordon."""
+        for attempt in itertools.count(1):
+            with suppress(StoreError):
+                await self._write()
+                return
+            if attempt >= ALARM_AFTER:
+                self._alarm(self.error)
+            await asyncio.sleep(min(FIRST_PAUSE * 2 ** min(attempt - 1, 10), LONGEST_PAUSE))
 
     async def _write(self) -> None:
         idle = not self._work.is_set()
@@ -88,7 +96,10 @@ class Scribe:
         self.error, self._proven = None, True
         self._alarm(None)
         self._act(list(orders.values()), changes)
-        answer(waiters, None)
+        if orders and waiters:
+            asyncio.get_running_loop().call_later(BEFORE_TELLING, answer, waiters, None)
+        else:
+            answer(waiters, None)
 
     def _refuse(self, waiters: list[asyncio.Future[None]], cause: str) -> None:
         log.error("the store failed; nothing is acted on until it works", cause=cause)
@@ -99,10 +110,6 @@ class Scribe:
     def _hung(self, waiters: list[asyncio.Future[None]]) -> None:
         self._refuse(waiters, f"a write to the database has taken over {HUNG_AFTER:g} s; check its disk or server")
         self._alarm(self.error)
-
-    def _failed(self, state: RetryCallState) -> None:
-        if state.attempt_number >= ALARM_AFTER:
-            self._alarm(self.error)
 
 
 def answer(waiters: list[asyncio.Future[None]], error: StoreError | None) -> None:

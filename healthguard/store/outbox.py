@@ -14,6 +14,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from healthguard.model.messages import Delivery, Message
+from healthguard.store.prepared import Prepared
 from healthguard.store.tables import outbox
 
 
@@ -57,16 +58,18 @@ _WAITING_FOR_KEYS = (
     .order_by(outbox.c.id)
 )
 _INSERT = insert(outbox)
+_ADD = Prepared(_INSERT)
 _OVERWRITE = update(outbox).where(outbox.c.id == bindparam("row")).values(revision=outbox.c.revision + 1)
 _FINISH = update(outbox).where(outbox.c.id == bindparam("row"), outbox.c.revision == bindparam("sent"))
 
 
-def add(connection: Connection, deliveries: Sequence[Delivery]) -> Counts:
+def add(connection: Connection, deliveries: Sequence[Delivery], counts: Counts) -> Counts:
+    """`counts` are the rows so far. A channel with none waiting has none to overwrite, and is not searched."""
     added: list[dict[str, Any]] = []
     overwritten: list[dict[str, Any]] = []
     # For each channel and key whose last message is `firing`, the parameters that will write its row.
     firing: dict[tuple[str, str], dict[str, Any]] = {}
-    stored = _last_firing(connection, deliveries)
+    stored = _last_firing(connection, [one for one in deliveries if counts[one.channel, Outcome.PENDING]])
     for delivery in deliveries:
         message = delivery.message
         slot = delivery.channel, message.key
@@ -84,8 +87,7 @@ def add(connection: Connection, deliveries: Sequence[Delivery]) -> Counts:
             firing[slot] = row
     if overwritten:
         connection.execute(_OVERWRITE, overwritten)
-    if added:
-        connection.execute(_INSERT, added)
+    _ADD.run(connection, added)
     return Counter((row["channel"], Outcome.PENDING) for row in added)
 
 

@@ -6,7 +6,7 @@ Everything here blocks, and belongs to the thread that opened it.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import Connection, Executable, Table
+from sqlalchemy import Connection, Insert, Table
 from sqlalchemy.dialects.postgresql import insert
 
 from healthguard import door
@@ -54,7 +54,7 @@ class Database:
         connection.execute(STAMP, self._term.key | {"stamp": self._stamp})
         self._landed = landed
 
-    def upsert(self, table: Table) -> Executable:
+    def upsert(self, table: Table) -> Insert:
         """An insert that overwrites the row with the same primary key."""
         statement = insert(table)
         others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}

@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import structlog
-from sqlalchemy import Connection, Executable, StaticPool, Table, create_engine, event
+from sqlalchemy import Connection, Insert, StaticPool, Table, create_engine, event
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import DBAPIError
 
@@ -76,7 +76,7 @@ class Database:
             with suppress(StoreError, sqlite3.Error, OSError):
                 self._keep_files()
 
-    def upsert(self, table: Table) -> Executable:
+    def upsert(self, table: Table) -> Insert:
         """An insert that overwrites the row with the same primary key."""
         statement = insert(table)
         others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}

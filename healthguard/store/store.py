@@ -23,6 +23,7 @@ from healthguard.store import bounds, long_keys, outbox, postgres, sqlite
 from healthguard.store.errors import StoreError
 from healthguard.store.lease import Term
 from healthguard.store.outbox import Counts, Letter, Outcome, Receipt
+from healthguard.store.prepared import Prepared
 from healthguard.store.tables import findings, records, tickets
 
 __all__ = ["Backlog", "Store", "StoreError"]
@@ -34,7 +35,7 @@ READ_BATCH = 2000
 HISTORY_BATCH = 200
 LAST_WORK = 1.0
 
-_DELETE_RECORD = delete(records).where(records.c.kind == bindparam("kind"), records.c.key == bindparam("key"))
+_DELETE_RECORD = Prepared(delete(records).where(records.c.kind == bindparam("kind"), records.c.key == bindparam("key")))
 _FINDING = msgspec.json.Decoder(Finding)
 
 
@@ -87,7 +88,7 @@ class Store:
 
             def write(connection: Connection, deliveries: Sequence[Delivery]) -> Counts:
                 self._write(connection, changes)
-                return outbox.add(connection, deliveries)
+                return outbox.add(connection, deliveries, self._counts)
 
             await self._change_outbox(write, changes.deliveries)
 
@@ -98,8 +99,8 @@ class Store:
             row = {"kind": "probe", "key": "", "body": b""}
             connection.execute(select(records.c.key).limit(1)).all()
             if write:
-                connection.execute(self._upsert_record, [row])
-                connection.execute(_DELETE_RECORD, [row])
+                self._upsert_record.run(connection, [row])
+                _DELETE_RECORD.run(connection, [row])
 
         await self._transact(touch)
 
@@ -237,8 +238,8 @@ class Store:
             self._database.migrate()
         else:
             self._database = sqlite.Database(self._state)
-        self._upsert_record = self._database.upsert(records)
-        self._upsert_finding = self._database.upsert(findings)
+        self._upsert_record = Prepared(self._database.upsert(records))
+        self._upsert_finding = Prepared(self._database.upsert(findings))
         self._upsert_ticket = self._database.upsert(tickets)
         self._refusals = self._in_transaction(outbox.last_refusals)
         self._count(self._in_transaction(outbox.count))
@@ -279,12 +280,9 @@ class Store:
             {"id": finding.id, "node": finding.node, "cleared": finding.cleared, "body": msgspec.json.encode(finding)}
             for finding in changes.findings.values()
         ]
-        if kept := [row for row in rows if row["body"] is not None]:
-            connection.execute(self._upsert_record, kept)
-        if gone := [row for row in rows if row["body"] is None]:
-            connection.execute(_DELETE_RECORD, gone)
-        if finding_rows:
-            connection.execute(self._upsert_finding, finding_rows)
+        self._upsert_record.run(connection, [row for row in rows if row["body"] is not None])
+        _DELETE_RECORD.run(connection, [row for row in rows if row["body"] is None])
+        self._upsert_finding.run(connection, finding_rows)
 
     def _load(self, connection: Connection) -> Snapshot:
         snapshot = Snapshot()

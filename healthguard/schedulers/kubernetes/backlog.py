@@ -62,6 +62,9 @@ class Backlog:
 
     async def _deliver(self, key: Hashable) -> None:
         try:
+            # To set up the retries costs about as much as a write, and would come out of the cordons' time.
+            async with self._share:
+                await self._slots.lull()
             await self._retrying.copy()(self._write_latest, key)
         except ApiError:
             pass  # Out of attempts; each failure has been logged.

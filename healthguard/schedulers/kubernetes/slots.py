@@ -29,6 +29,11 @@ class Slots:
         finally:
             self._pass_on()
 
+    async def lull(self) -> None:
+        """Returns once no more urgent write is waiting."""
+        async with self.take(Urgency.FOLLOW_UP):
+            return
+
     async def _wait(self, urgency: Urgency) -> None:
         turn = asyncio.get_running_loop().create_future()
         self._waiting[urgency].append(turn)

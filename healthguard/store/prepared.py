@@ -1,0 +1,41 @@
+"""Runs the statements that stand between a fault and its cordon.
+
+SQLAlchemy spends several times as long on a statement as SQLite does. So for SQLite each is compiled once, and handed
+straight to the driver. A server's round trip hides that cost, and it gets them in the usual way.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Dialect
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.dml import UpdateBase
+
+Row = Mapping[str, Any]
+Compiled = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
+"""The SQL, and each parameter's name and what adapts its value."""
+
+
+class Prepared:
+    """A write whose every parameter is in each row. The rows always have the same keys."""
+
+    def __init__(self, statement: UpdateBase) -> None:
+        self._statement = statement
+        self._compiled: Compiled | None = None
+
+    def run(self, connection: Connection, rows: Sequence[Row]) -> None:
+        """In the connection's transaction. Errors may be the driver's own."""
+        if not rows:
+            return
+        if connection.dialect.name != "sqlite":
+            connection.execute(self._statement, rows)
+            return
+        sql, parameters = self._compiled = self._compiled or self._compile(connection.dialect, list(rows[0]))
+        values = [[adapt(row[name]) if adapt else row[name] for name, adapt in parameters] for row in rows]
+        connection.connection.cursor().executemany(sql, values)
+
+    def _compile(self, dialect: Dialect, keys: list[str]) -> Compiled:
+        compiled = self._statement.compile(dialect=dialect, column_keys=keys)
+        assert isinstance(compiled, SQLCompiler) and compiled.positiontup
+        types = {name: compiled.binds[name].type.dialect_impl(dialect) for name in compiled.positiontup}
+        return compiled.string, [(name, types[name].bind_processor(dialect)) for name in compiled.positiontup]
