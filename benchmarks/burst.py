@@ -20,7 +20,9 @@ from tests.end_to_end.agent import xid_text
 from tests.end_to_end.running import PATIENCE, on_kubernetes
 
 AT_ONCE = 16
-CALM = 1.0
+CALM = 0.5
+UNMARKED = {"metadata": {"annotations": None}, "spec": {"unschedulable": None, "taints": None}}
+READY = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
 
 
 def post_of(report, token):
@@ -41,23 +43,48 @@ def read_reply(connection):
         response.read()
 
 
+def for_each(pool, cluster, names, call):
+    """Returns when the calls began, and their results. Each thread has a connection that is open by then."""
+
+    def work(bare):
+        with contextlib.closing(bare.connection):
+            for name in left:
+                call(bare, name)
+
+    left, connections = iter(names), [Bare(cluster) for _ in range(AT_ONCE)]
+    time.sleep(CALM)
+    return time.perf_counter(), pool.map(work, connections)
+
+
 def add_nodes(cluster, names):
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(cluster.add_node, names))
+    model = cluster.add_node("model")
+    cluster.delete_node("model")
+
+    def add(bare, name):
+        node = {"metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}}, "status": model["status"]}
+        bare.send("POST", NODES, json.dumps(node).encode())
+        bare.reply().read()
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(for_each(pool, cluster, names, add)[1])
+
+
+def wipe(cluster, names):
+    """Makes the nodes as they were when new."""
+
+    def unmark(bare, name):
+        node = bare.patch(name, json.dumps(UNMARKED).encode())
+        if b"GpuHealthy" in node:
+            bare.patch(f"{name}/status", json.dumps(READY).encode())
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(for_each(pool, cluster, names, unmark)[1])
 
 
 def bare_patches(cluster, names):
     """No controller is running."""
-
-    def work(bare):
-        for name in left:
-            bare.patch(name, CORDON)
-
-    left, connections = iter(names), [Bare(cluster) for _ in range(AT_ONCE)]
     with contextlib.closing(NodeWatch(cluster)) as watch, ThreadPoolExecutor(AT_ONCE) as pool:
-        time.sleep(CALM)
-        began = time.perf_counter()
-        pool.map(work, connections)
+        began, _ = for_each(pool, cluster, names, lambda bare, name: bare.patch(name, CORDON))
         return max(watch.until(names).values()) - began
 
 
@@ -92,13 +119,13 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     names = [f"gpu{number}" for number in range(arguments.nodes)]
     with scratch() as folder, Kubernetes(folder / "kubernetes") as cluster:
+        add_nodes(cluster, names)
         for number in range(arguments.rounds):
-            add_nodes(cluster, names)
+            if number:
+                wipe(cluster, names)
             bare.append(bare_patches(cluster, names))
-            cluster.request("DELETE", NODES)
-            add_nodes(cluster, names)
+            wipe(cluster, names)
             ours.append(faults(folder / f"guard-{number}", cluster, names))
-            cluster.request("DELETE", NODES)
     rows = [Row(f"Round {number}", *pair, unit="s") for number, pair in enumerate(zip(ours, bare, strict=True), 1)]
     ours, bare = statistics.median(ours), statistics.median(bare)
     measure = f"{len(names):,} nodes fail at once, to the last cordon, median"

@@ -72,19 +72,20 @@ class Bare:
         tls = ssl.create_default_context(cafile=cluster.ca_file)
         self.connection = http.client.HTTPSConnection("127.0.0.1", cluster.port, context=tls, timeout=PATIENCE)
         self.connection.connect()
-        self._headers = {"Authorization": f"Bearer {cluster.token}", "Content-Type": MERGE}
+        self._authorization = f"Bearer {cluster.token}"
 
     def send(self, method, path, body=None):
-        self.connection.request(method, path, body, self._headers)
+        kind = MERGE if method == "PATCH" else "application/json"
+        self.connection.request(method, path, body, {"Authorization": self._authorization, "Content-Type": kind})
 
     def reply(self):
         response = self.connection.getresponse()
-        assert response.status == 200, response.read()
+        assert response.status < 300, response.read()
         return response
 
     def patch(self, node, body):
         self.send("PATCH", f"{NODES}/{node}", body)
-        self.reply().read()
+        return self.reply().read()
 
 
 class _Spec(msgspec.Struct):

@@ -1,7 +1,7 @@
 """What a healthy fleet costs its schedulers: `python -m benchmarks.steady`.
 
 One controller manages nodes in both, from its start. Writes are counted by the API server's own metrics, and by a
-script that notes each call of scontrol. The count starts again with a hundredth of the nodes.
+script that notes each call of scontrol. The baseline is a hundredth of the nodes.
 """
 
 import argparse
@@ -34,8 +34,7 @@ def run(folder, cluster, size, intervals):
         return (folder / "scontrol.calls").read_text().splitlines()
 
     names = [f"gpu{number}" for number in range(size)]
-    cluster.request("DELETE", NODES)
-    add_nodes(cluster, names)
+    add_nodes(cluster, names[len(cluster.request("GET", NODES)["items"]) :])
     with Slurm(folder / "slurm", nodes=0, ghosts=size) as slurm:
         noting = folder / "scontrol"
         noting.write_text(f'#!/bin/sh\necho "$*" >> "$0.calls"\nexec {slurm.program("scontrol")} "$@"\n')
