@@ -187,7 +187,7 @@ def measure(folder, nodes, listed, seconds):
         say(f"the API server holds {listed:,}")
         wait_for(lambda: listening(guard), "the controller", PATIENCE, every=0.5)
         wait_for(lambda: metric(guard, "nodes_max_out") == listed, "the nodes to be read", PATIENCE, every=0.5)
-        say("connecting")
+        say(f"{peak_megabytes(guard.process):.0f} MB; connecting")
         with Load(guard.port, tokens) as load:
             warm_up(load, nodes)
             warm_up(load, 2 * nodes)

@@ -27,10 +27,10 @@ MIB = 2**20
 GAUGES = {
     Scope.GPU: {
         "util": (0.9, 1.0, 0.01),
-        "sm_active": (0.6, 0.8, 1e-4),
-        "sm_occupancy": (0.2, 0.4, 1e-4),
-        "tensor_active": (0.3, 0.5, 1e-4),
-        "dram_active": (0.2, 0.4, 1e-4),
+        "sm_active": (0.6, 0.8, 1e-15),
+        "sm_occupancy": (0.2, 0.4, 1e-15),
+        "tensor_active": (0.3, 0.5, 1e-15),
+        "dram_active": (0.2, 0.4, 1e-15),
         "temperature": (55, 70, 1),
         "memory_temperature": (60, 75, 1),
         "power": (500, 690, 1e-3),
@@ -68,7 +68,7 @@ def values(scope, count, now):
     for line, name in zip(lines, NAMES[scope], strict=True):
         if name in GAUGES[scope]:
             least, most, step = GAUGES[scope][name]
-            line[:] = (least + step * CHANCE.integers(0, round((most - least) / step) + 1, count)).round(4)
+            line[:] = (least + step * CHANCE.integers(0, round((most - least) / step) + 1, count)).round(15 if step < 1e-3 else 3)
         else:
             line[:] = round(RATES[scope][name] * (now - EPOCH)) if name in RATES[scope] else STEADY[scope][name]
     return lines

@@ -1,5 +1,6 @@
 """The two servers of `benchmarks.fleet`: the controller with full windows, and the baseline that discards posts."""
 
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from aiohttp import web
 
-from benchmarks.fleet_load import INTERVAL, NAMES, body_of, template, values
+from benchmarks.fleet_load import INTERVAL, NAMES, PARTS, body_of, template, values
 from healthguard.formats.reports import decode_report
 
 WRITE_EVERY = 24
@@ -16,11 +17,11 @@ TRACED = 150
 """Steps: more than the web page's traces have room for in a large fleet."""
 
 
-def fill(controller, nodes):
+def fill(controller, nodes, go):
     """Gives the engine the past of its longest window, on a virtual clock that ends now.
 
     Hours of reports would take most of an hour. So each node sends one, and later values are written to the tables.
-    The windows are sampled at every step, and the rules are judged only at the first.
+    Each window is sampled at every step within its reach, and no rule is judged. It goes on until `go()` is true.
     """
     engine = controller.core.engine
     fleet, timing = engine.fleet, engine.timing
@@ -31,21 +32,32 @@ def fill(controller, nodes):
         engine.ingest(decode_report(body_of(number, text)), start)
         if number % 256 == 255 or number == nodes - 1:
             engine.advance(start)
-    for step in range(1, steps + 1):
+    for step in itertools.count(1):
         now = start + step * INTERVAL
+        while now > controller.clock():
+            if go():
+                return
+            time.sleep(0.1)
         for scope, conditions in fleet.conditions.items():
-            conditions.turn(timing.step(now))
-            table = fleet.tables[scope]
-            for rows in np.array_split(np.arange(table.size), 16) if scope in NAMES else ():
-                if (steps - step) % WRITE_EVERY == 0:
-                    stamps = now - INTERVAL * (1 - rows // 8 / nodes)
-                    sources = np.full(len(rows), table.number_of("agent"), np.int16)
-                    table.write(rows, NAMES[scope], values(scope, len(rows), now), stamps, sources)
-            conditions.sample(timing.step(now), now)
-            table.take_written()
-        if steps - step < TRACED:
+            reaching = [one for key, one in conditions.histories.items() if key.seconds >= (steps - step) * INTERVAL]
+            for history in reaching:
+                history.turn(timing.step(now))
+            if scope in NAMES and step % WRITE_EVERY == 0:
+                _write(fleet.tables[scope], now)
+            for history in reaching:
+                history.sample(timing.step(now), now)
+        fleet.heard.data[:] = now
+        if step > steps - TRACED:
             controller.traces.sample(now)
-    fleet.heard.data[:] = controller.clock()
+
+
+def _write(table, now):
+    """Each node's values have a time of their own, as they would from reports."""
+    for rows in np.array_split(np.arange(table.size), 16):
+        stamps = now - INTERVAL * (1 - rows // PARTS * PARTS / table.size)
+        sources = np.full(len(rows), table.number_of("agent"), np.int16)
+        table.write(rows, NAMES[table.scope], values(table.scope, len(rows), now), stamps, sources)
+    table.take_written()
 
 
 def run_controller(nodes, go, arguments):
@@ -56,9 +68,7 @@ def run_controller(nodes, go, arguments):
     class Filled(service.Controller):
         def __init__(self, *parts):
             super().__init__(*parts)
-            fill(self, nodes)
-            while not go.exists():
-                time.sleep(0.1)
+            fill(self, nodes, go.exists)
 
     service.Controller, sys.argv[1:] = Filled, arguments
     main()

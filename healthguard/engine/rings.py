@@ -16,6 +16,7 @@ from healthguard.engine.table import Floats, Indexes, Rows, Table, any_of
 PACK_FROM = 4096
 """In a table with fewer rows, packing costs more time than the memory is worth."""
 _NEVER = 2**31 - 1
+_DECIMALS: list[tuple[float, type[np.integer[Any]]]] = [(1e2, np.uint8), (1e4, np.uint16), (1e9, np.uint32)]
 
 
 class _Plain:
@@ -43,6 +44,22 @@ class _Scaled(_Plain):
         codes = super().at(rows)
         values: Floats = codes * self._step
         values += self._base
+        if self._has_blanks:
+            values[codes == self._blank] = np.nan
+        return values
+
+
+class _Decimal(_Plain):
+    """Numbers with few decimal places, as shares are given. The highest code is NaN."""
+
+    def __init__(self, codes: NDArray[Any], scale: float) -> None:
+        super().__init__(codes)
+        self._scale, self._blank = scale, np.iinfo(codes.dtype).max
+        self._has_blanks = codes.max() == self._blank
+
+    def at(self, rows: Rows) -> NDArray[Any]:
+        codes = super().at(rows)
+        values: Floats = codes / self._scale
         if self._has_blanks:
             values[codes == self._blank] = np.nan
         return values
@@ -87,7 +104,20 @@ def _pack(values: NDArray[Any]) -> _Plain | _Sparse:
             scaled = _Scaled(np.fmin(above / step, blank).astype(kind), base, step)
             if not (abs(scaled.at(slice(0, len(values))) - values) > 0).any():
                 return scaled
+    if values.dtype == np.float64 and base >= 0 and (decimal := _as_decimal(values, sample)):
+        return decimal
     return _Plain(values.copy())
+
+
+def _as_decimal(values: Floats, sample: Floats) -> _Decimal | None:
+    most = float(np.fmax.reduce(values))
+    for scale, kind in _DECIMALS:
+        blank = np.iinfo(kind).max
+        if most * scale < blank - 1 and not (abs(np.rint(sample * scale) / scale - sample) > 0).any():
+            decimal = _Decimal(np.fmin(np.rint(values * scale), blank).astype(kind), scale)
+            if not (abs(decimal.at(slice(0, len(values))) - values) > 0).any():
+                return decimal
+    return None
 
 
 class Buckets:

@@ -190,6 +190,9 @@ class _Average(_Sampled):
         self._sum = self._own(Ring(table, self._depth, np.add))
 
     def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
+        if self._window.signal.unit is Unit.RATIO:
+            # The mean has no more digits than these, and they pack into half the room.
+            values = values.round(_DIGITS)
         self._sum.add(rows, _or_zero(values, known))
 
     def _read(self, rows: Rows, now: float) -> Reading:

@@ -15,6 +15,8 @@ from tests.engine.rig import START, policy
 DRAWS = {
     "flags": lambda chance, size: (chance.random(size) < 0.02) * 1.0,
     "ratios": lambda chance, size: chance.random(size),
+    "percents": lambda chance, size: chance.integers(0, 101, size) / 100,
+    "decimals": lambda chance, size: chance.random(size).round(chance.choice([4, 6, 9])),
     "clocks": lambda chance, size: chance.integers(1000, 2000, size) * 1.0,
     "bytes": lambda chance, size: chance.integers(0, 80_000, size) * 2.0**20,
     "times": lambda chance, size: START + chance.random(size),
