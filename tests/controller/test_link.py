@@ -121,3 +121,26 @@ async def test_on_call_hears_that_a_node_is_still_in_when_its_scheduler_was_neve
         back.set()
         assert await until(rig.scheduler.out) == ["gpu1"]
         await hear("out of service")
+
+
+async def test_only_a_node_that_is_not_being_written_wakes_the_controller(rig):
+    fake, woken = rig.controller.links["fake"], []
+    rig.scheduler.gate.clear()
+    await rig.post(xid("gpu1"))
+    await until(lambda: rig.scheduler.calls)
+    fake._wake = lambda: woken.append(True)
+    fake.changed(rig.scheduler.views["gpu1"])
+    assert not woken
+    fake.changed(rig.scheduler.views["gpu2"])
+    assert len(woken) == 1
+    rig.scheduler.gate.set()
+    await until(lambda: not fake.pending)
+    assert len(woken) > 1
+
+
+async def test_the_write_starts_before_the_reply_and_a_hung_one_holds_back_no_page(rig):
+    rig.scheduler.gate.clear()
+    assert await rig.post(xid("gpu1")) == 200
+    assert rig.scheduler.calls
+    await until(lambda: all(pager.messages for pager in rig.pagers))
+    assert not rig.scheduler.out()
