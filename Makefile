@@ -20,6 +20,9 @@ faults: servers  ## The whole fault suite: see docs/failures.md
 	FAULT_SEED=$(FAULT_SEED) FAULT_ROUNDS=$(FAULT_ROUNDS) $(BIN)/pytest $(SIDE_BY_SIDE) tests/faults
 
 bench: .venv/tools.stamp  ## The figures in docs/performance.md
+	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.burst
+	$(BIN)/python -m benchmarks.steady
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.prolog
 	$(BIN)/python -m benchmarks.commands
