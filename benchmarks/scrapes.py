@@ -74,6 +74,7 @@ def run(folder, cluster, count, rounds):
         )
         with running(folder, "benchmarks.scrapes", "--discard", ports_file) as plain:
             guard.wait(lambda: min(served(ports[0]).values()) >= count, "the first scrapes")
+            guard.wait(lambda: all(node["gpus"] for node in guard.nodes().values()), "every node's GPUs")
             guard.wait(lambda: not any(one["pending"] for one in guard.status()["schedulers"]), "the first writes")
             time.sleep(3)
             pids = guard.process.popen.pid, plain.popen.pid
@@ -82,7 +83,7 @@ def run(folder, cluster, count, rounds):
             time.sleep(rounds * INTERVAL)
             ours, baseline = (1000 * (cpu_seconds(pid) - cpu) / rounds for pid, cpu in zip(pids, before, strict=True))
             done = [now - scrapes[path] for path, now in served(ports[0]).items()]
-            done.append(guard.total("healthguard_reports_total") - reports)
+            assert guard.total("healthguard_reports_total") - reports >= 0.98 * done[0], "scrapes were not taken in"
         assert all(abs(one - rounds * count) <= 2 + rounds * count / 50 for one in done), f"off schedule: {done}"
         memory, nodes = megabytes(pids[0]), guard.nodes().values()
         assert [node["state"] for node in nodes] == ["healthy"] * count

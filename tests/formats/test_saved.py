@@ -17,6 +17,8 @@ REPORT = {"node": "gpu7", "source": "agent", "events": [{"code": 79, "text": XID
         (json.dumps({"MESSAGE": XID, "_TRANSPORT": "kernel", "_HOSTNAME": "node"}), ["kernel-log"]),
         (dcgm("GPU_TEMP", 40), ["exporter"]),
         (dcgm("GPU_TEMP", 40) + XID, ["exporter", "kernel-log"]),
+        (dcgm("GPU_TEMP", 40) + XID.replace("NVRM", "\x1b[31mNV\x1b[mRM"), ["exporter", "kernel-log"]),
+        (dcgm("GPU_TEMP", 40) + json.dumps({"MESSAGE": list(XID.encode())}), ["exporter", "kernel-log"]),
         (json.dumps(REPORT), ["agent"]),
         (f"```json\n{json.dumps([REPORT], indent=2)}\n```", ["agent"]),
     ],

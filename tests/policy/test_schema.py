@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
+from pydantic import Field
 from ruamel.yaml import YAML
 
+from healthguard.documents.fields import Section
 from healthguard.policy.compiler import parse_policy
 from healthguard.policy.schema import json_schema
 
@@ -30,6 +32,18 @@ def faults(text):
 
 def test_the_schema_is_valid():
     Draft202012Validator.check_schema(json_schema())
+
+
+def test_keys_are_described_by_their_docstrings():
+    class Base(Section):
+        hold: int = Field(alias="for")
+        """How long."""
+
+    class Derived(Base):
+        plain: int
+
+    keys = Derived.model_json_schema()["properties"]
+    assert keys["for"]["description"] == "How long." and "description" not in keys["plain"]
 
 
 @pytest.mark.parametrize(
