@@ -15,6 +15,7 @@ WRITE_EVERY = 24
 """Steps: often enough that no value goes stale."""
 TRACED = 150
 """Steps: more than the web page's traces have room for in a large fleet."""
+STORED_AT_ONCE = 256
 
 
 def fill(controller, nodes, go):
@@ -69,6 +70,18 @@ def run_controller(nodes, go, arguments):
         def __init__(self, *parts):
             super().__init__(*parts)
             fill(self, nodes, go.exists)
+            self.unstored = set()
+
+        def decide(self, judge=True):
+            """The filled nodes' records are stored a few at a time, as they would have been when they came."""
+            if self.unstored is not None:
+                unsaved = self.core.engine.fleet.unsaved
+                self.unstored |= unsaved
+                unsaved.clear()
+                unsaved.update(self.unstored.pop() for _ in range(min(STORED_AT_ONCE, len(self.unstored))))
+                if not unsaved and self.core.planner.fleet_size and self.reports:
+                    self.unstored = None
+            super().decide(judge)
 
     service.Controller, sys.argv[1:] = Filled, arguments
     main()

@@ -51,6 +51,8 @@ class Directives:
         self._for_all: tuple[Trigger, ...] | None = None
         """The table, if it is the same for every node."""
         self._tables: dict[str, tuple[object, tuple[Trigger, ...]]] = {}
+        self._limit = -1, 0
+        """A size of the fleet and its limit, which is worked out in fractions."""
         self._drained: dict[str, tuple[int, int]] = {}
         self._elsewhere: dict[str, tuple[int, int]] = {}
 
@@ -119,7 +121,9 @@ class Directives:
         spare = planner.groups.spare(node.key)
         if planner.paused or spare == 0 or (slurm and planner.unread):
             return 0
-        limit = max(0, planner.limit - self._out_elsewhere(slurm))
+        if self._limit[0] != planner.fleet_size:
+            self._limit = planner.fleet_size, planner.limit
+        limit = max(0, self._limit[1] - self._out_elsewhere(slurm))
         if spare is None or slurm is None:
             return limit
         known = self._drained.get(slurm)

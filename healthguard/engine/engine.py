@@ -23,6 +23,7 @@ from healthguard.engine.parts import Parts
 from healthguard.engine.presence import MAX_SOURCES, Presence
 from healthguard.engine.repairs import Repairs
 from healthguard.engine.samples import SampleWriter
+from healthguard.engine.sharing import shared
 from healthguard.engine.silence import SIGNAL, Silence
 from healthguard.engine.subjects import Case, Node, facts_of, nodes_of
 from healthguard.engine.table import Rows
@@ -230,12 +231,14 @@ class Engine:
         # Sources may spell one version differently, so each is compared with what it said itself.
         if driver and driver != node.drivers.get(source):
             before = node.drivers.get(source) if node.drivers else known.get("driver")
-            node.drivers = dict(list((node.drivers | {source: driver}).items())[-MAX_SOURCES:])
+            node.drivers = dict(list((node.drivers | {shared(source): shared(driver)}).items())[-MAX_SOURCES:])
             if before and before != driver:
                 self.fleet.give_grace(node, now + self.timing.boot_grace)
         if versions.items() <= known.items():
             return
-        node.record.versions = dict(list((known | versions).items())[:MAX_VERSIONS])
+        node.record.versions = {
+            shared(name): shared(one) for name, one in list((known | versions).items())[:MAX_VERSIONS]
+        }
         if node.record.versions != known:
             self.fleet.census.changed.add(node)
             self.fleet.unsaved.add(node.key)

@@ -17,6 +17,8 @@ _LAST_NUMBER = re.compile(r"(.*\d\D++)(\d++\D*+)")
 _GRID = 128
 """ClusterShell takes minutes to fold thousands of scattered names with several numbers, such as ip-10-0-3-77."""
 _HOSTLIST = re.compile(r"[\w.\-\[\],]+")
+_PLAIN = re.compile(r"(?!.*[0-9]{10})[A-Za-z][A-Za-z0-9.\-]{0,252}")
+"""One name, as in each node's token. After a restart the whole fleet's are read within one interval."""
 _IPV4 = re.compile(r"\d+(\.\d+){3}")
 
 
@@ -35,6 +37,8 @@ def count(hostlist: str) -> int:
 
 def expand(hostlist: str) -> list[str]:
     """`gpu[01-02],login` to its names. Raises ValueError with the cause."""
+    if _PLAIN.fullmatch(hostlist):
+        return [hostlist]
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
     pattern, shown = ",".join(part.strip() for part in hostlist.split(",")), one_line(hostlist, 200)
