@@ -8,6 +8,7 @@ and one that cannot be written leaves the events in memory.
 import os
 import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 
 from healthguard.agent.folding import Folded
 from healthguard.agent.journal import Trouble, log
+from healthguard.agent.overlay import Overlay
 from healthguard.config.files import read_bytes
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event
@@ -34,10 +36,10 @@ class _Saved(msgspec.Struct):
     waiting: list[Event] = []
 
 
-def _load(path: Path) -> _Saved:
+def _load(path: Path, overlay: Overlay) -> _Saved:
     try:
         if os.path.exists(path):
-            saved = msgspec.json.decode(read_bytes(path, _MAX_BYTES), type=_Saved)
+            saved = msgspec.json.decode(overlay.read(read_bytes(path, _MAX_BYTES), _MAX_BYTES), type=_Saved)
             if saved.version != VERSION:
                 raise ValueError(f"its version is {saved.version}, not {VERSION}")
             if not all(0 <= cursor.offset < 2**62 for cursor in saved.place.cursors):
@@ -53,7 +55,8 @@ class Spool:
 
     def __init__(self, folder: Path, boot_id: str) -> None:
         self._path, self._boot_id = folder / FILE, boot_id
-        saved = _load(self._path)
+        self._overlay = Overlay(self._path.with_suffix(".latest"))
+        saved = _load(self._path, self._overlay)
         if saved.boot_id != boot_id:
             for event in saved.sealed + saved.waiting:
                 event.boot_id = event.boot_id or saved.boot_id or "unknown"
@@ -61,6 +64,7 @@ class Spool:
         self._sealed, self._waiting = saved.sealed, Folded(saved.waiting)
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._written, self._synced = b"", False
+        self._overlaid = True
         self._trouble = Trouble(f"saving {self._path}")
 
     def __bool__(self) -> bool:
@@ -103,8 +107,13 @@ class Spool:
             with self._lock:
                 waiting = list(self._waiting.events.values())
                 data = msgspec.json.encode(_Saved(VERSION, self._boot_id, self.place, self._sealed, waiting))
-            if data == self._written and (self._synced or not sync):
+            if data == self._written and not self._overlaid and (self._synced or not sync):
                 return
+            if self._written and not sync:
+                with suppress(OSError):
+                    self._overlaid = True
+                    self._overlay.write(self._written, data)
+                    return
             draft = self._path.with_suffix(".new")
             try:
                 with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -118,3 +127,7 @@ class Spool:
             else:
                 self._written, self._synced = data, sync
                 self._trouble.note(None)
+                with suppress(OSError):
+                    # It would count again if the file came back to the same content.
+                    self._overlay.write(b"", b"")
+                    self._overlaid = False

@@ -199,6 +199,29 @@ def test_a_damaged_spool_counts_as_empty(rig, damage, caplog):
     assert "cannot use" in caplog.text
 
 
+def test_a_sealed_event_outlives_the_agent_and_a_torn_or_stale_overlay_is_ignored(tmp_path):
+    def unsent():
+        return [event.code for event in Spool(tmp_path, "a").unsent()]
+
+    spool, overlay = Spool(tmp_path, "a"), tmp_path / "spool.latest"
+    spool.save()
+    spool.add(Folded([xid(0, 79)]))
+    spool.take(10)
+    assert unsent() == [79]
+    whole = overlay.read_bytes()
+    for torn in (b"", whole[:-1], whole.replace(b"79", b"48")):
+        overlay.write_bytes(torn)
+        assert unsent() == []
+    overlay.write_bytes(whole)
+    spool.acknowledge(1)
+    spool.save()
+    assert unsent() == []
+    spool.add(Folded([xid(1, 48)]))
+    spool.save()
+    overlay.write_bytes(whole)
+    assert unsent() == [48]
+
+
 def test_events_go_out_when_the_spool_cannot_be_written(rig, caplog):
     (rig.folder / "spool.new").mkdir()
     for code in (79, 48):
