@@ -23,6 +23,7 @@ bench: .venv/tools.stamp  ## The figures in docs/performance.md
 	$(BIN)/python -m benchmarks.latency
 	$(BIN)/python -m benchmarks.burst
 	$(BIN)/python -m benchmarks.steady
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.agent
 	$(BIN)/python -m benchmarks.prolog
 	$(BIN)/python -m benchmarks.commands

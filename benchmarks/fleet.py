@@ -115,13 +115,13 @@ def warm_up(load, nodes):
     wait_for(lambda: load.check() + load.connections > 1.2 * nodes, "the first round", PATIENCE)
 
 
-def baseline_cpu(folder, tokens, seconds):
+def baseline_cpu(folder, tokens, fabric, seconds):
     port, most = free_port(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     server = Process([*SERVERS, "baseline", port], folder / "baseline.log", {"PYTHONUNBUFFERED": "1"}, ROOT)
     try:
         wait_for(lambda: "Running on" in server.output(), "the baseline server")
-        with Load(port, tokens) as load:
+        with Load(port, tokens, fabric) as load:
             warm_up(load, len(tokens))
             cpu, posts = cpu_seconds(server), load.check()
             time.sleep(seconds)
@@ -139,14 +139,14 @@ def healthy_cpu(guard, seconds):
     return (cpu_seconds(guard.process) - cpu) / taken, taken / (time.monotonic() - start)
 
 
-def xid_latencies(guard, cluster, tokens, seconds):
+def xid_latencies(guard, cluster, tokens, fabric, seconds):
     """Each Xid is another node's, and is posted at a moment drawn beforehand, however late the others are."""
     chance, seen, sent = random.Random(0), watch_cordons(cluster), {}
     numbers = chance.sample(range(len(tokens)), min(round(XIDS_A_SECOND * seconds), len(tokens)))
     event = Event("xid", "1", 79, "0000:18:00", text="GPU has fallen off the bus.")
 
     def post(number):
-        body = body_of(number, template(time.time(), [event]))
+        body = body_of(number, template(time.time(), fabric, [event]))
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", guard.port, timeout=PATIENCE)) as connection:
             sent[name_of(number)] = time.monotonic()
             connection.request("POST", "/v1/reports", body, {"Authorization": f"Bearer {tokens[number]}"})
@@ -171,7 +171,7 @@ def listening(guard):
     return "started" in guard.log()
 
 
-def measure(folder, nodes, listed, seconds):
+def measure(folder, nodes, listed, fabric, seconds):
     secret, go = secrets.token_hex(32), folder / "go"
     issuer = Tokens(secret.encode())
     tokens = [issuer.issue(Role.NODE, name_of(number)) for number in range(nodes)]
@@ -179,7 +179,7 @@ def measure(folder, nodes, listed, seconds):
     with Kubernetes(folder / "kubernetes") as cluster, Healthguard(folder / "guard") as guard:
         for key in ("interval", "boot_grace", "soak", "resolve_after"):
             del guard.config[key]
-        guard.prefix = [*SERVERS, "controller", nodes, go]
+        guard.prefix = [*SERVERS, "controller", nodes, fabric, go]
         guard.launch(mode="enforce", schedulers=[on_kubernetes(cluster)], secret_file=str(folder / "secret"))
         say(f"{nodes:,} nodes: filling the windows of process {guard.process.popen.pid}")
         create_nodes(cluster, listed)
@@ -188,19 +188,19 @@ def measure(folder, nodes, listed, seconds):
         wait_for(lambda: listening(guard), "the controller", PATIENCE, every=0.5)
         wait_for(lambda: metric(guard, "nodes_max_out") == listed, "the nodes to be read", PATIENCE, every=0.5)
         say(f"{peak_megabytes(guard.process):.0f} MB; connecting")
-        with Load(guard.port, tokens) as load:
+        with Load(guard.port, tokens, fabric) as load:
             warm_up(load, nodes)
             warm_up(load, 2 * nodes)
             say("measuring CPU")
             cpu, rate = healthy_cpu(guard, seconds)
             assert metric(guard, "findings") == 0, "the fleet is not healthy"
             say(f"{cpu * 1e6:.0f} us a report, {rate:.0f} a second, {peak_megabytes(guard.process):.0f} MB; now Xids")
-            latencies = xid_latencies(guard, cluster, tokens[:listed], seconds)
+            latencies = xid_latencies(guard, cluster, tokens[:listed], fabric, seconds)
             load.check()
             assert metric(guard, "internal_errors_total") == 0, guard.log()
             megabytes = peak_megabytes(guard.process)
     say("measuring the baseline")
-    baseline = baseline_cpu(folder, tokens, min(seconds, INTERVAL))
+    baseline = baseline_cpu(folder, tokens, fabric, min(seconds, INTERVAL))
     return Figures(nodes, listed, load.connections, cpu, baseline, rate, megabytes, latencies)
 
 
@@ -237,10 +237,11 @@ def main():
     parser.add_argument("--nodes", type=int, nargs="+", default=[1638, TARGET_NODES], help="the sizes, smallest first")
     parser.add_argument("--listed", type=int, default=TARGET_NODES, help="the most that the API server holds")
     parser.add_argument("--seconds", type=float, default=60, help="of healthy load, and again of load with Xids")
+    parser.add_argument("--ports", action="store_true", help="each node also has 8 InfiniBand ports")
     options, results = parser.parse_args(), []
     for nodes in options.nodes:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            results.append(measure(Path(folder), nodes, min(nodes, options.listed), options.seconds))
+            results.append(measure(Path(folder), nodes, min(nodes, options.listed), options.ports, options.seconds))
     show([row for one in results for row in rows_of(one)] + [r for one in results[1:] for r in growth(results[0], one)])
 
 

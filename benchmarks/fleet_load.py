@@ -68,14 +68,16 @@ def values(scope, count, now):
     for line, name in zip(lines, NAMES[scope], strict=True):
         if name in GAUGES[scope]:
             least, most, step = GAUGES[scope][name]
-            line[:] = (least + step * CHANCE.integers(0, round((most - least) / step) + 1, count)).round(15 if step < 1e-3 else 3)
+            line[:] = (least + step * CHANCE.integers(0, round((most - least) / step) + 1, count)).round(
+                15 if step < 1e-3 else 3
+            )
         else:
             line[:] = round(RATES[scope][name] * (now - EPOCH)) if name in RATES[scope] else STEADY[scope][name]
     return lines
 
 
-def template(now, events=()):
-    """A report's body, with MARK for the node's number. One pod holds the node's GPUs."""
+def template(now, fabric, events=()):
+    """A report's body, with MARK for the node's number. One pod holds the GPUs. With `fabric`, there are ports."""
     gpus, ports = (
         [dict(zip(NAMES[scope], column, strict=True)) for column in values(scope, PARTS, now).T.tolist()]
         for scope in (Scope.GPU, Scope.PORT)
@@ -92,6 +94,10 @@ def template(now, events=()):
         uptime=round(now - EPOCH, 3),
         offers=Offers(),
     )
+    if not fabric:
+        report.ports = None
+        for gpu in report.gpus:
+            gpu.nic = None
     return msgspec.json.encode(report)
 
 
@@ -122,11 +128,11 @@ class Load:
     A node has a kept-alive connection of its own, unless the limit on open files makes nodes share them.
     """
 
-    def __init__(self, port, tokens):
+    def __init__(self, port, tokens, fabric):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.connections = min(len(tokens), most - 1000, 24_000)
-        self.answered = 0
+        self.answered, self._fabric = 0, fabric
         self._port, self._tokens, self._sockets = port, [token.encode() for token in tokens], {}
         self._error, self._stopping = None, False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -159,7 +165,7 @@ class Load:
                     if self._stopping:
                         return
                     if (variant := number % VARIANTS) not in texts:
-                        texts[variant] = template(now)
+                        texts[variant] = template(now, self._fabric)
                     if (early := due - time.monotonic()) > 0:
                         time.sleep(early)
                     due += gap

@@ -18,7 +18,7 @@ TRACED = 150
 STORED_AT_ONCE = 256
 
 
-def fill(controller, nodes, go):
+def fill(controller, nodes, fabric, go):
     """Gives the engine the past of its longest window, on a virtual clock that ends now.
 
     Hours of reports would take most of an hour. So each node sends one, and later values are written to the tables.
@@ -28,7 +28,7 @@ def fill(controller, nodes, go):
     fleet, timing = engine.fleet, engine.timing
     steps = round(max(one.seconds for scope in NAMES for one in fleet.conditions[scope].windows) / INTERVAL)
     start = (timing.step(controller.clock()) - steps - 1) * INTERVAL
-    text = template(start)
+    text = template(start, fabric)
     for number in range(nodes):
         engine.ingest(decode_report(body_of(number, text)), start)
         if number % 256 == 255 or number == nodes - 1:
@@ -43,7 +43,7 @@ def fill(controller, nodes, go):
             reaching = [one for key, one in conditions.histories.items() if key.seconds >= (steps - step) * INTERVAL]
             for history in reaching:
                 history.turn(timing.step(now))
-            if scope in NAMES and step % WRITE_EVERY == 0:
+            if scope in NAMES and conditions.table.size and step % WRITE_EVERY == 0:
                 _write(fleet.tables[scope], now)
             for history in reaching:
                 history.sample(timing.step(now), now)
@@ -61,7 +61,7 @@ def _write(table, now):
     table.take_written()
 
 
-def run_controller(nodes, go, arguments):
+def run_controller(nodes, fabric, go, arguments):
     """The real command, whose controller is filled as it is made. It starts to listen once the file `go` exists."""
     from healthguard.cli.main import main
     from healthguard.controller import service
@@ -69,7 +69,7 @@ def run_controller(nodes, go, arguments):
     class Filled(service.Controller):
         def __init__(self, *parts):
             super().__init__(*parts)
-            fill(self, nodes, go.exists)
+            fill(self, nodes, fabric, go.exists)
             self.unstored = set()
 
         def decide(self, judge=True):
@@ -101,4 +101,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "baseline":
         run_baseline(int(sys.argv[2]))
     else:
-        run_controller(int(sys.argv[2]), Path(sys.argv[3]), sys.argv[sys.argv.index("run") :])
+        run_controller(int(sys.argv[2]), sys.argv[3] == "True", Path(sys.argv[4]), sys.argv[sys.argv.index("run") :])

@@ -137,7 +137,7 @@ class Intake:
         self._work.charge(key, now, work)
         if report.source not in (None, "agent"):
             self._ration_sources(key, report)
-        if report.signals:
+        if not report.signals.keys() <= self._fleet.tables[Scope.NODE].series.keys():
             self._ration_checks(key, report)
         return key
 

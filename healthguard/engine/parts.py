@@ -63,11 +63,11 @@ class Parts:
         rows = [slot.row for slot in seating.slots]
         self._presence.see(node, Scope.GPU, source, rows, now)
         self._attribution.settle(node, now)
-        signals = [
-            gpu.signals | flags_of(slot.jobs) if slot.jobs is not None and (named or slot.vouched) else gpu.signals
-            for gpu, slot, named in zip(*seating, strict=True)
+        flags = [
+            flags_of(slot.jobs) if slot.jobs is not None and (named or slot.vouched) else {}
+            for slot, named in zip(seating.slots, seating.named, strict=True)
         ]
-        self._fleet.tables[Scope.GPU].queue(rows, signals, now, source)
+        self._fleet.tables[Scope.GPU].queue(rows, [gpu.signals for gpu in seating.gpus], now, source, flags)
         for slot, code, count in xids:
             event = Event("xid", code=code, pci=slot.record.identity.pci, count=count)
             self._events.judge(node, slot, event, count, now)

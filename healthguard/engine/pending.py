@@ -2,11 +2,14 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from itertools import count, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from healthguard.model.report import Signals
+
+_NONE: Signals = {}
 
 
 class _Block:
@@ -25,16 +28,19 @@ class Pending:
         self.sources: list[int] = []
         self._blocks: dict[tuple[str, ...], _Block] = {}
 
-    def add(self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: int) -> None:
+    def add(
+        self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: int, more: Sequence[Signals] = ()
+    ) -> None:
+        """`more` has further values for each row, which go before any of the same name."""
         names, block = None, None
-        for place, values in enumerate(signals, len(self.rows)):
-            if (told := tuple(values)) != names or block is None:
+        for place, values, others in zip(count(len(self.rows)), signals, more or repeat(_NONE), strict=False):
+            if (told := (*values, *others)) != names or block is None:
                 names = told
                 block = self._blocks.get(told) or self._blocks.setdefault(told, _Block(len(told)))
             try:
-                line = block.pack(*values.values())
+                line = block.pack(*values.values(), *others.values())
             except struct.error:
-                line = np.array(list(values.values()), np.float64).tobytes()
+                line = np.array([*values.values(), *others.values()], np.float64).tobytes()
             block.lines.append(line)
             block.places.append(place)
         self.rows += rows
@@ -47,9 +53,9 @@ class Pending:
         lines = {name: line for line, name in enumerate(names)}
         values = np.full((len(names), len(self.rows)), np.nan)
         for told, block in self._blocks.items():
-            if kept := [at for at, name in enumerate(told) if name in lines]:
-                packed = np.frombuffer(b"".join(block.lines)).reshape(-1, len(told)).T[kept]
+            if kept := {lines[name]: at for at, name in enumerate(told) if name in lines}:
+                packed = np.frombuffer(b"".join(block.lines)).reshape(-1, len(told)).T[list(kept.values())]
                 if len(self._blocks) == 1:
                     return names, packed
-                values[np.ix_([lines[told[at]] for at in kept], block.places)] = packed
+                values[np.ix_(list(kept), block.places)] = packed
         return names, values

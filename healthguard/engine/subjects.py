@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from healthguard.engine.boots import Boots
 from healthguard.engine.ledger import Ledger
@@ -250,11 +252,20 @@ class GpuSlot:
     detailed_by: str | None = None
     """The source that tells of its VBIOS, slices and processes."""
     mig: list[MigSlice] | None = None
-    processes: list[Process] | None = None
+    _processes: bytes | None = None
     words: dict[str, Word] = field(default_factory=dict)
     """By source."""
     vouched: bool = False
     """Its schedulers know who holds it, or that nobody does."""
+
+    @property
+    def processes(self) -> list[Process] | None:
+        """They are seldom shown, and take a third of the room when packed."""
+        return None if self._processes is None else [Process(*one) for one in marshal.loads(self._processes)]
+
+    @processes.setter
+    def processes(self, processes: list[Process] | None) -> None:
+        self._processes = None if processes is None else marshal.dumps(list(map(astuple, processes)))
 
     @property
     def reported(self) -> list[Job] | None:

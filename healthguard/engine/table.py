@@ -105,12 +105,14 @@ class Series:
         return len(stamps) > 0 and (stamps.item(0) > stale or any_of(stamps > stale))
 
     def standing(self, rows: Rows, now: float) -> Floats:
-        """NaN where the value is unknown."""
+        """NaN where the value is unknown. For a slice it may be the column itself, good until the next write."""
         if not self.stamp.used:
             return np.full(count_of(rows), np.nan)
-        values: Floats = self.value.data[rows].copy()
+        values: Floats = self.value.data[rows]
         if any_of(stale := self.stamp.data[rows] <= now - self._stale_after):
-            values[stale] = np.nan
+            return np.where(stale, np.nan, values)
+        if isinstance(rows, slice):
+            values.flags.writeable = False
         return values
 
     def write(self, rows: Rows, values: Floats, stamps: Floats, sources: NDArray[np.int16]) -> None:
@@ -210,9 +212,11 @@ class Table:
             if not lasting:
                 column.reset(indexes)
 
-    def queue(self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: str) -> None:
+    def queue(
+        self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: str, more: Sequence[Signals] = ()
+    ) -> None:
         """The caller flushes before it queues a row for the second time."""
-        self._pending.add(rows, signals, now, self.number_of(source))
+        self._pending.add(rows, signals, now, self.number_of(source), more)
 
     def number_of(self, source: str) -> int:
         if source not in self._sources and len(self._sources) < 1000:
