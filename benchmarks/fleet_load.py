@@ -168,7 +168,8 @@ class Load:
                         texts[variant] = template(now, self._fabric)
                     if (early := due - time.monotonic()) > 0:
                         time.sleep(early)
-                    due += gap
+                    # An agent that is held up sends its next report, not all that it missed.
+                    due = max(due, time.monotonic() - 1) + gap
                     body = body_of(number, texts[variant])
                     self._idle(number % self.connections).sendall(head % (len(body), token, body))
         except Exception as error:

@@ -13,13 +13,13 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Log in JSON.")] = False,
 ) -> None:
     """Run the controller."""
-    import asyncio
 
     from healthguard.config.settings import load_config
+    from healthguard.controller import loop
     from healthguard.controller.journal import configure_logging
     from healthguard.controller.last_word import page_if_unusable
     from healthguard.controller.service import serve
 
     configure_logging(as_json)
     loaded = load_config(config)
-    asyncio.run(page_if_unusable(serve(loaded, dry_run), loaded, dry_run))
+    loop.run(page_if_unusable(serve(loaded, dry_run), loaded, dry_run))
