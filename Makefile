@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests mostly wait for servers, so more workers than cores pay. Each worker starts servers of its own.
-SIDE_BY_SIDE ?= --numprocesses 3 --dist loadfile
+SIDE_BY_SIDE ?= --numprocesses 4 --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: faults fuzz demo real-kubelet test quick bench lint servers clean
 

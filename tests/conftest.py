@@ -6,3 +6,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files that wait for servers are spread over the early part of the run, so that the others use the idle cores."""
+    slow = {item.path for item in items if item.get_closest_marker("servers") or "end_to_end" in item.path.parts}
+    quick = {item.path for item in items} - slow
+    place = {path: 0.6 * at / len(slow) for at, path in enumerate(sorted(slow))}
+    place |= {path: at / len(quick) for at, path in enumerate(sorted(quick))}
+    items.sort(key=lambda item: (place[item.path], item.path))

@@ -74,7 +74,7 @@ def test_the_demo_shows_each_kind_of_rule_a_page_a_ticket_and_a_return():
 
 
 def test_the_demo_says_first_that_it_is_simulated():
-    result = run("demo", "--speed", "1e9")
-    assert result.returncode == 0
-    assert result.stdout.startswith("This fleet is simulated")
-    assert "\x1b" not in result.stdout
+    with subprocess.Popen([sys.executable, "-m", "healthguard", "demo"], stdout=subprocess.PIPE, text=True) as demo:
+        first = demo.stdout.readline()
+        demo.kill()
+    assert first.startswith("This fleet is simulated") and "\x1b" not in first

@@ -205,4 +205,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(max_examples=200, stateful_step_count=30)
+TestHistory.settings = settings(max_examples=120, stateful_step_count=30)

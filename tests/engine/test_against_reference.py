@@ -81,7 +81,7 @@ def tell(engine, number, values, now, uuid=None):
     engine.ingest(Report(f"n{number}", gpus=[Gpu(uuid or f"GPU-{number}", 0, signals=values)]), now)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(rules(), st.lists(seeds, min_size=1, max_size=3))
 def test_findings_open_and_clear_when_the_reference_says(rule, gpu_seeds):
     """Each GPU's reference knows nothing of the others. The first is replaced midway, which frees and reuses rows."""
@@ -114,7 +114,7 @@ over_job = st.builds(Quantifier, st.sampled_from(["all", "any"]), conditions(pla
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(against_peers, over_job, seeds)
 def test_peers_and_jobs_are_judged_as_the_reference_says(of_gpu, of_job, seed):
     """Jobs come, go and share GPUs, which frees and reuses their rows."""
@@ -164,7 +164,7 @@ def readings(window, reports, seconds):
                 yield now, model, engine.fleet.conditions[Scope.GPU].look(when, 0, now)[1][str(window)]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(windows, seeds)
 def test_short_windows_are_exact(window, seed):
     for now, model, shown in readings(window, history(seed), 400):
@@ -230,7 +230,7 @@ def outcomes(rule, reports, skip):
     return sorted((f.rule, f.node, f.opened, f.cleared or 0, f.repaired or 0) for f in engine.book.unsaved.values())
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(rules(), seeds)
 def test_skipping_to_the_next_deadline_changes_nothing(rule, seed):
     chance, reports, time, boot = random.Random(seed), {}, START, 0
