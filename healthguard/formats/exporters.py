@@ -101,4 +101,7 @@ def looks_like_scrape(text: str) -> bool:
 
 def tidy(text: str) -> str:
     """Takes off what a terminal or a mail reader adds. Lines keep their numbers."""
-    return _METER.sub("", _QUOTE_MARKS.sub("", _COLOUR.sub("", text)))
+    text = _COLOUR.sub("", text)
+    if text.startswith(">") or "\n>" in text:
+        text = _QUOTE_MARKS.sub("", text)
+    return _METER.sub("", text)

@@ -50,6 +50,7 @@ class Parser(Generic[T]):
         groups: dict[tuple[str, float], Group[T]] = {}
         untimed: dict[str, dict[str, float]] = {}
         lines = text.split("\n")
+        last = len(lines)
         for number, line in enumerate(lines, 1):
             head, brace, rest = line.partition("{")
             if not brace:
@@ -66,9 +67,9 @@ class Parser(Generic[T]):
                 try:
                     self._add(name, rest, groups, untimed)
                 except ValueError as error:
-                    hint = "; the text seems to be cut off" if number == len(lines) else ""
+                    hint = "; the text seems to be cut off" if number == last else ""
                     raise InputError(Problem(file, number, f"{head.strip()}: {error}{hint}")) from None
-            if number == len(lines) and tail.endswith("."):
+            if number == last and tail.endswith("."):
                 raise InputError(Problem(file, number, f"{head.strip()}: the text is cut off inside the value"))
         self._known = {label_text: group.labels for (label_text, _), group in groups.items()}
         return list(groups.values())

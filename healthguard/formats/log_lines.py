@@ -110,6 +110,8 @@ def _is_recognised(line: Line) -> bool:
 
 
 def _read(text: str) -> Line:
+    if text.startswith("["):  # Plain dmesg: neither a record nor a clock starts so.
+        return _after_uptime(text)
     record = _RECORD.match(text)
     rest = text[record.end() :].lstrip() if record else text
     clock = _CLOCK.match(rest)
