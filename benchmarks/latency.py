@@ -25,7 +25,6 @@ from tests.standins.nvml import FakeNvml
 AGENTS = 6
 THEIRS_AT_ONCE = 8
 REST = 0.05
-"""Before each sample, for what followed the last one to end."""
 SAME_NODE_AFTER = 0.6
 """An agent holds back the same Xid for half a second."""
 
@@ -53,11 +52,17 @@ class Fleet:
         self._logs[name].write(record)
         return began
 
+    def rest(self):
+        """So that neither side's sample meets what is left of the controller's work for the last one."""
+        wait_for(lambda: not self.guard.status()["schedulers"][0]["pending"], "the writes to end", every=0.01)
+        time.sleep(REST)
+
     def rounds(self, samples):
         """Gives a node to fail, again and again. Each fault is the only one, and so has a page of its own."""
         pager, used = self.guard.pager, dict.fromkeys(self.names, 0.0)
         for name in itertools.islice(itertools.cycle(self.names), samples):
-            time.sleep(max(REST, used[name] + SAME_NODE_AFTER - time.monotonic()))
+            time.sleep(max(0.0, used[name] + SAME_NODE_AFTER - time.monotonic()))
+            self.rest()
             pages, used[name] = len(pager.pages), time.monotonic()
             yield name
             wait_for(lambda pages=pages: len(pager.pages) > pages, "the page", every=0.005)
@@ -94,7 +99,7 @@ def on_a_watch(stack, folder, samples):
     plain, ours, bare = Bare(cluster), [], []
     for name in fleet.rounds(samples):
         ours.append(cordon(fleet, watch, name))
-        time.sleep(REST)
+        fleet.rest()
         began = time.perf_counter()
         plain.send("PATCH", f"{NODES}/bare", CORDON)
         bare.append(watch.until(["bare"])["bare"] - began)
@@ -145,10 +150,10 @@ def in_slurm(stack, folder, samples):
     fleet, watch = Fleet(stack, folder, on_slurm(slurm), slurm.names), DrainWatch(stack, slurm.folder / "slurmctld.log")
     update, env = [slurm.program("scontrol"), "update", "nodename=g1"], os.environ | slurm.env
     ours, bare = [], []
-    for name in fleet.rounds(samples // 3):
+    for name in fleet.rounds(samples // 2):
         began = fleet.fail(name)
         ours.append(watch.until(name) - began)
-        time.sleep(REST)
+        fleet.rest()
         began = time.perf_counter()
         with subprocess.Popen([*update, "state=drain", "reason=Xid 79"], env=env):
             bare.append(watch.until("g1") - began)
@@ -168,7 +173,7 @@ PARTS = {"kubernetes": on_a_watch, "slurm": in_slurm, "prometheus": against_prom
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=PARTS)
-    parser.add_argument("--samples", type=int, default=300, help="on the watch; the other parts take fewer")
+    parser.add_argument("--samples", type=int, default=200, help="on the watch; the other parts take fewer")
     arguments, rows = parser.parse_args(), []
     for part in [arguments.part] if arguments.part else PARTS:
         with scratch() as folder, contextlib.ExitStack() as stack:
