@@ -115,6 +115,15 @@ def warm_up(load, nodes):
     wait_for(lambda: load.check() + load.connections > 1.2 * nodes, "the first round", PATIENCE)
 
 
+def catch_up(guard):
+    """A node's first reports cost several times as much, and leave a backlog. An overloaded controller keeps it."""
+    deadline = time.monotonic() + 4 * INTERVAL
+    while (asked := time.monotonic()) < deadline:
+        guard.request("GET", "/healthz")
+        if time.monotonic() - asked < 0.1:
+            return
+
+
 def baseline_cpu(folder, tokens, fabric, seconds):
     port, most = free_port(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -191,6 +200,7 @@ def measure(folder, nodes, listed, fabric, seconds):
         with Load(guard.port, tokens, fabric) as load:
             warm_up(load, nodes)
             warm_up(load, 2 * nodes)
+            catch_up(guard)
             say("measuring CPU")
             cpu, rate = healthy_cpu(guard, seconds)
             assert metric(guard, "findings") == 0, "the fleet is not healthy"
