@@ -54,13 +54,15 @@ class Journal:
     def note(self, decision: Decision) -> None:
         """Lines keep their order, so those that follow a decision with orders wait with its own."""
         waiting = bool(self._lines)
-        self._gather(decision)
-        if waiting or not self._lines:
-            return
-        if decision.orders:
-            asyncio.get_running_loop().call_later(BEFORE_TELLING, self._write)
-        else:
-            self._write()
+        try:
+            self._gather(decision)
+        finally:
+            # Lines left here by a crash would look as if they had a timer, and hold up all later ones.
+            if self._lines and not waiting:
+                if decision.orders:
+                    asyncio.get_running_loop().call_later(BEFORE_TELLING, self._write)
+                else:
+                    self._write()
 
     def _add(self, level: int, event: str, **about: object) -> None:
         self._lines.append((level, event, about))
