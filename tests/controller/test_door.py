@@ -1,7 +1,6 @@
 """No adapter sends a write once the door has shut, though it was open when the adapter was asked."""
 
 import asyncio
-import os
 import sys
 
 import aiohttp
@@ -14,7 +13,6 @@ from healthguard.notifiers.base import Retry
 from healthguard.notifiers.http import Client
 from healthguard.schedulers.slurm.nodes import SlurmError, Update
 from healthguard.schedulers.slurm.scontrol import Scontrol
-from tests.controller.rig import until
 from tests.standins.webhook import Webhook
 
 
@@ -67,24 +65,3 @@ async def test_scontrol_is_run_only_to_read(tmp_path):
         await scontrol.config()
     assert "expired" in complaints["gpu1"]
     assert runs.read_text() == "show config\n"
-
-
-async def test_an_scontrol_that_was_started_ahead_gets_no_command_after_the_term(tmp_path):
-    program, started, script = tmp_path / "scontrol", tmp_path / "started", tmp_path / "script"
-    program.write_text(f'#!/bin/sh\nexec 3> "{script}"\necho $$ > "{started}"\ncat >&3\n')
-    program.chmod(0o755)
-    scontrol = Scontrol(str(program), None, 30)
-    for holds, updates in (
-        (True, {}),
-        (False, {"gpu1": Update(state="DRAIN")}),
-        (True, {"gpu1": Update(state="DRAIN")}),
-    ):
-        started.write_text("")
-        async with scontrol.ready_to_write() as write:
-            pid = int(await until(started.read_text))
-            with door.fitted(lambda holds=holds: holds):
-                complaints = await write(updates)
-        assert complaints == ({} if holds else {"gpu1": door.CAUSE})
-        assert script.read_text() == ("update NodeName=gpu1 State=DRAIN\n" if holds and updates else "")
-        with pytest.raises(ProcessLookupError):
-            os.kill(pid, 0)

@@ -37,8 +37,8 @@ def is_plain_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not name.startswith("-") and name.upper() != "ALL"
 
 
-def runs_for(updates: Mapping[str, Update], piped: bool = False) -> list[Run]:
-    """Raises ValueError for a name that is not plain. With `piped`, even a lone command goes on the input if it can."""
+def runs_for(updates: Mapping[str, Update]) -> list[Run]:
+    """Raises ValueError for a name that is not plain."""
     runs = []
     lines: list[tuple[list[str], list[str]]] = []
     for nodes, update in _groups(updates):
@@ -47,7 +47,7 @@ def runs_for(updates: Mapping[str, Update], piped: bool = False) -> list[Run]:
             lines.append((nodes, words))
         else:
             runs.append(_alone(nodes, words))
-    if len(lines) == 1 and not piped:
+    if len(lines) == 1:
         return [_alone(*lines[0]), *runs]
     batches = [lines[start : start + LINES_PER_RUN] for start in range(0, len(lines), LINES_PER_RUN)]
     return [*map(_together, batches), *runs]

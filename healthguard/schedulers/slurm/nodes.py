@@ -1,8 +1,7 @@
 """What a transport carries: nodes and jobs as slurmctld holds them, and changes to them."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Literal, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -92,18 +91,6 @@ class Listed(Struct, frozen=True, kw_only=True):
     wants: int = 0
     """GPUs, for each of `waiting` jobs."""
     waiting: int = 0
-
-
-Write = Callable[[Mapping[str, Update]], Awaitable[dict[str, str]]]
-"""As `Transport.write`."""
-
-
-@runtime_checkable
-class SlowStarter(Protocol):
-    """A transport whose write has a start-up that can be got out of the way."""
-
-    def ready_to_write(self) -> AbstractAsyncContextManager[Write]:
-        """Starts up in the background, and sends nothing. What it gives may be called once, or never."""
 
 
 class Transport(Protocol):

@@ -7,19 +7,18 @@ import asyncio
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 
 import structlog
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from healthguard.model.report import Job
-from healthguard.model.scheduling import Intent, NodeView, Owner
+from healthguard.model.scheduling import Intent, NodeView
 from healthguard.model.work import Emptying, Occupancy
 from healthguard.schedulers.base import JobObserver, Observer
 from healthguard.schedulers.slurm import rebooting
 from healthguard.schedulers.slurm.emptying import Emptier, EvictionTerms
 from healthguard.schedulers.slurm.keeper import JobTerms, Keeper
-from healthguard.schedulers.slurm.nodes import Node, SlowStarter, SlurmError, Transport, Update, Write
+from healthguard.schedulers.slurm.nodes import Node, SlurmError, Transport, Update
 from healthguard.schedulers.slurm.topology import Topology
 from healthguard.schedulers.slurm.updates import NotNow, update_for
 from healthguard.schedulers.slurm.views import view_of
@@ -69,11 +68,9 @@ class SlurmScheduler:
         wanted = {intent.node: intent for intent in intents}
         self._applied.update(dict.fromkeys(wanted, math.inf))
         try:
-            async with self._writer(intents) as write:
-                updates, failures = await self._compare(wanted)
-                complaints = await write(updates) if updates else {}
+            updates, failures = await self._compare(wanted)
             if updates:
-                failures |= await self._read_back(updates, wanted, complaints)
+                failures |= await self._write(updates, wanted)
             return failures
         finally:
             self._applied.update(dict.fromkeys(wanted, next(self._turns)))
@@ -142,16 +139,8 @@ class SlurmScheduler:
             self._tell(nodes[name])
         return updates, failures
 
-    def _writer(self, intents: Sequence[Intent]) -> AbstractAsyncContextManager[Write]:
-        """Where a drain is likely, it starts up during the read. That also narrows the gap between read and write."""
-        views = [self._views.get(intent.node) for intent in intents if intent.action.out and not intent.standing]
-        if any(view and view.stopped_by is Owner.NOBODY for view in views) and isinstance(self._transport, SlowStarter):
-            return self._transport.ready_to_write()
-        return nullcontext(self._transport.write)
-
-    async def _read_back(
-        self, updates: dict[str, Update], wanted: dict[str, Intent], complaints: dict[str, str]
-    ) -> dict[str, str]:
+    async def _write(self, updates: dict[str, Update], wanted: dict[str, Intent]) -> dict[str, str]:
+        complaints = await self._transport.write(updates)
         left, failures = await self._compare({name: wanted[name] for name in updates})
         for name in left:
             failures[name] = complaints.get(name, "Slurm accepted the update, but the node does not show it")

@@ -8,9 +8,7 @@ import contextlib
 import os
 import shutil
 import signal
-from asyncio.subprocess import Process
-from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,7 +20,7 @@ from healthguard.schedulers.slurm.census import Census
 from healthguard.schedulers.slurm.commands import Run, is_plain_name, runs_for
 from healthguard.schedulers.slurm.job_listing import QUEUE_FORMAT, Details, parse_queue
 from healthguard.schedulers.slurm.listing import Listing
-from healthguard.schedulers.slurm.nodes import Job, Listed, NoAnswer, Node, SlurmError, Update, Write
+from healthguard.schedulers.slurm.nodes import Job, Listed, NoAnswer, Node, SlurmError, Update
 
 PARALLEL_RUNS = 4
 MAX_NAMED = 256
@@ -60,27 +58,12 @@ class Scontrol:
         return {name: nodes[name] for name in names if name in nodes}
 
     async def write(self, updates: Mapping[str, Update]) -> dict[str, str]:
-        return await self._write([], updates)
-
-    @contextlib.asynccontextmanager
-    async def ready_to_write(self) -> AsyncIterator[Write]:
-        """Most of scontrol's time is its start, after which it waits for commands on its input."""
-        spares = [asyncio.create_task(self._start([], piped=True))]
-        try:
-            yield partial(self._write, spares)
-        finally:
-            for spare in spares:
-                with contextlib.suppress(SlurmError):
-                    await _end(await spare)
-
-    async def _write(self, spares: list[asyncio.Task[Process]], updates: Mapping[str, Update]) -> dict[str, str]:
         complaints = {name: "scontrol cannot name it safely" for name in updates if not is_plain_name(name)}
-        named = {name: update for name, update in updates.items() if name not in complaints}
-        runs = iter(runs_for(named, piped=bool(spares)))
+        runs = iter(runs_for({name: update for name, update in updates.items() if name not in complaints}))
 
         async def work() -> None:
             for run in runs:
-                if complaint := await self._send(run, spares.pop() if spares and run.input else None):
+                if complaint := await self._send(run):
                     complaints.update(dict.fromkeys(run.nodes, complaint))
 
         # Each call has workers of its own, so that one node never queues behind a batch.
@@ -173,22 +156,20 @@ class Scontrol:
             return listing.parse(output, names)
         return await asyncio.to_thread(listing.parse, output, names)
 
-    async def _send(self, run: Run, spare: asyncio.Task[Process] | None) -> str | None:
+    async def _send(self, run: Run) -> str | None:
         try:
-            process = await (spare or self._start(run.args, bool(run.input)))
-            code, _, errors = await self._finish(process, run.input)
+            code, _, errors = await self._run(run.args, run.input)
         except SlurmError as error:
             return str(error)
         return _complaint(code, errors) if code else None
 
     async def _run(
-        self, args: Sequence[str | bytes], env: Mapping[str, str] | None = None, command: str = "scontrol"
+        self,
+        args: Sequence[str | bytes],
+        script: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        command: str = "scontrol",
     ) -> tuple[int, bytes, bytes]:
-        return await self._finish(await self._start(args, False, env, command), b"", command)
-
-    async def _start(
-        self, args: Sequence[str | bytes], piped: bool, env: Mapping[str, str] | None = None, command: str = "scontrol"
-    ) -> Process:
         program = self._program
         if command != "scontrol":
             program = shutil.which(command, path=os.path.dirname(program)) or command
@@ -196,10 +177,10 @@ class Scontrol:
         try:
             if not reads:
                 door.check()
-            return await asyncio.create_subprocess_exec(
+            process = await asyncio.create_subprocess_exec(
                 program,
                 *args,
-                stdin=asyncio.subprocess.PIPE if piped else asyncio.subprocess.DEVNULL,
+                stdin=asyncio.subprocess.PIPE if script else asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 env={**self._env, **(env or {})},
@@ -207,8 +188,6 @@ class Scontrol:
             )
         except OSError as error:
             raise SlurmError(f"cannot run {program}: {error.strerror}") from None
-
-    async def _finish(self, process: Process, script: bytes, command: str = "scontrol") -> tuple[int, bytes, bytes]:
         try:
             async with asyncio.timeout(self._timeout):
                 # It does nothing until it has its script, and starting it took a turn of the loop.
@@ -216,19 +195,15 @@ class Scontrol:
                     raise SlurmError(door.CAUSE)
                 output, errors = await process.communicate(script or None)
         except BaseException as error:
-            await _end(process)
+            # The whole group, as a site's scontrol may be a wrapper script.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.communicate(), 1)
             if isinstance(error, TimeoutError):
                 raise NoAnswer(f"{command} gave no answer within {format_duration(self._timeout)}") from None
             raise
         return await process.wait(), output, errors
-
-
-async def _end(process: Process) -> None:
-    # The whole group, as a site's scontrol may be a wrapper script.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(process.communicate(), 1)
 
 
 def _complaint(code: int, errors: bytes, command: str = "scontrol") -> str:
