@@ -9,6 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
+from structlog.testing import capture_logs
 
 from healthguard.cli.main import invoke
 from healthguard.config.settings import load_config
@@ -49,7 +50,8 @@ async def metric(rig, name, **labels):
 async def command(capsys, *arguments):
     """The exit code, the output and the complaints."""
     capsys.readouterr()
-    code = await asyncio.to_thread(invoke, [str(word) for word in arguments])
+    with capture_logs():  # The controller in this process logs to the same stream.
+        code = await asyncio.to_thread(invoke, [str(word) for word in arguments])
     return code, *capsys.readouterr()
 
 
