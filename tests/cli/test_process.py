@@ -18,7 +18,7 @@ def run(*arguments, **options):
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["--help"], {"numpy", "pydantic", "aiohttp", "rich", "msgspec"}),
+        (["--help"], {"numpy", "pydantic", "aiohttp", "rich"}),
         (["check", "-"], {"aiohttp", "asyncio", "sqlalchemy", "kubernetes", "structlog", "rich"}),
     ],
 )

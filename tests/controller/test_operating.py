@@ -5,6 +5,7 @@ import getpass
 import json
 
 import pytest
+from structlog.testing import capture_logs
 
 from healthguard.cli.main import invoke
 from healthguard.controller.tokens import Role, Tokens
@@ -18,7 +19,8 @@ def command(capsys, monkeypatch):
 
     async def run(rig, *arguments):
         capsys.readouterr()
-        code = await asyncio.to_thread(invoke, [*arguments, "--controller", str(rig.client.make_url(""))])
+        with capture_logs():  # The controller in this process logs to the same stream.
+            code = await asyncio.to_thread(invoke, [*arguments, "--controller", str(rig.client.make_url(""))])
         return code, "".join(capsys.readouterr())
 
     return run
