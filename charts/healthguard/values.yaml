@@ -65,7 +65,7 @@ controller:
   hostNetwork: false
   serviceAccount: {create: true, name: "", annotations: {}}
   service: {type: ClusterIP, annotations: {}}
-  resources:
+  resources:  # For a few hundred nodes; docs/performance.md has larger fleets
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
   # On OpenShift, set the user and both groups to null.
