@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from healthguard.config.policies import load_policy
-from healthguard.core.core import Core, Options
-from healthguard.engine.timing import Timing
-from healthguard.model.frames import Frame, Lineup
+from healthguard.core.core import Core, CoreOptions
+from healthguard.model.frames import Frame, FrameIndex
 from healthguard.model.report import Gpu, Job, Report
 from healthguard.model.signals import Scope
+from healthguard.model.timing import TimingOptions
 
 START = 1_800_000_000.0
 FILLING = 180
@@ -64,9 +64,9 @@ def report(node: int, job: str) -> Report:
 
 def history(steps: int) -> Iterator[float]:
     """Each job has 8 nodes for 4 hours. A step's time includes taking its reports and its frame."""
-    core = Core(load_policy([]), Options(Timing(interval=60, soak=None)), START)
+    core = Core(load_policy([]), CoreOptions(TimingOptions(interval=60, soak=None)), START)
     core.engine.expect_frames()
-    lineup = Lineup(Scope.GPU, "dcgm", [(f"node{node}", at) for node in range(125) for at in range(8)])
+    lineup = FrameIndex(Scope.GPU, "dcgm", [(f"node{node}", at) for node in range(125) for at in range(8)])
     for step in range(steps):
         now, ages = START + 60 * step, [step + 15 * (node // 8) for node in range(125)]
         news = [report(n, f"{n // 8}-{age // 240}") for n, age in enumerate(ages) if not step or not age % 240]
@@ -82,7 +82,7 @@ def history(steps: int) -> Iterator[float]:
 
 def fleet(steps: int) -> Iterator[float]:
     """Each job has 8 nodes, and each node reports every 3 minutes. Only the steps are timed, with full windows."""
-    core = Core(load_policy([]), Options(), START)
+    core = Core(load_policy([]), CoreOptions(), START)
 
     def send(nodes: range, now: float) -> None:
         for count, node in enumerate(nodes):

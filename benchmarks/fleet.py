@@ -26,7 +26,7 @@ import numpy as np
 
 from benchmarks.fleet_load import BOOT, INTERVAL, Load, body_of, name_of, template
 from benchmarks.table import Row, show
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.model.report import Event
 from tests.clusters.kubernetes import NODES, Kubernetes
 from tests.clusters.processes import Process, free_port, wait_for

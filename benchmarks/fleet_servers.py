@@ -9,7 +9,7 @@ import numpy as np
 from aiohttp import web
 
 from benchmarks.fleet_load import INTERVAL, NAMES, PARTS, body_of, template, values
-from healthguard.formats.reports import decode_report
+from healthguard.adapters.formats.reports import decode_report
 
 WRITE_EVERY = 24
 """Steps: often enough that no value goes stale."""

@@ -14,7 +14,7 @@ import time
 from benchmarks import do_it_yourself
 from benchmarks.rig import CORDON, UNCORDON, Bare, Guarded, NodeWatch, scratch
 from benchmarks.table import Row, show
-from healthguard.sources.kernel_follow_watch import Watch
+from healthguard.adapters.sources.kernel_follow_watch import Watch
 from tests.clusters.kubernetes import NODES, Kubernetes
 from tests.clusters.processes import wait_for
 from tests.clusters.slurm import Slurm

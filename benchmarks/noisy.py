@@ -13,8 +13,8 @@ from pathlib import Path
 
 import structlog
 
-from healthguard.controller.intake import MAX_EVENTS, Intake, work_of
-from healthguard.formats.reports import decode_report
+from healthguard.adapters.formats.reports import decode_report
+from healthguard.controller.http.report_limits import MAX_EVENTS, ReportLimits, work_of
 from healthguard.model.scheduling import NodeView
 from tests.controller.rig import running, until
 from tests.end_to_end.running import xid
@@ -71,7 +71,7 @@ async def measure(name, body, folder):
 
 def counting(controller):
     gpus = [{"index": index, "signals": {"util": 1}, "jobs": [{"id": "1"}]} for index in range(8)]
-    report, intake = decode_report(json.dumps({"node": "gpu2", "gpus": gpus})), Intake(controller, 1e9)
+    report, intake = decode_report(json.dumps({"node": "gpu2", "gpus": gpus})), ReportLimits(controller, 1e9)
     start = time.process_time()
     for _ in range(2000):
         intake._charge(report, work_of(report))

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from healthguard.cli.recordings import read_recording
-from healthguard.controller.recorder import Recorder
-from healthguard.controller.reel import Reel
-from healthguard.controller.tap import Tap
-from healthguard.core.core import Core, Options
+from healthguard.controller.recording.files import RotatingWriter
+from healthguard.controller.recording.inputs import InputRecorder
+from healthguard.controller.recording.recorder import Recorder
+from healthguard.core.core import Core, CoreOptions
 from healthguard.model.report import Gpu, Report
 from healthguard.policy.rules import Policy
 
@@ -32,8 +32,8 @@ def report(node: int, dice: random.Random) -> Report:
 def main() -> None:
     dice, loop, thread = random.Random(1), 0.0, 0.0
     with tempfile.TemporaryDirectory() as folder:
-        recorder = Recorder(Reel(Path(folder), 2**34, 86_400), "bench")
-        tap = Tap(Core(Policy(()), Options(), 0), recorder)
+        recorder = Recorder(RotatingWriter(Path(folder), 2**34, 86_400), "bench")
+        tap = InputRecorder(Core(Policy(()), CoreOptions(), 0), recorder)
         for second in range(SECONDS):
             reports = [report(second * RATE + node, dice) for node in range(RATE)]
             began = time.process_time()

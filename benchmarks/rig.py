@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
 from tests.clusters.kubernetes import MERGE, NODES
 from tests.end_to_end.running import PATIENCE, Healthguard
 

@@ -7,7 +7,7 @@ import json
 import secrets
 import ssl
 
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
 from tests.clusters.kubernetes import write_certificate
 from tests.end_to_end.agent import Agent
 from tests.end_to_end.running import Healthguard

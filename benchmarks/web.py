@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from healthguard.controller.journal import configure_logging
+from healthguard.controller.logs import configure_logging
 from healthguard.model.signals import Scope
-from healthguard.workbench.simulation import SimulatedFleet
+from healthguard.tools.demo.simulation import SimulatedFleet
 from tests.clusters.browser import chromium
 from tests.controller.rig import running
 

@@ -12,7 +12,7 @@ def main(descriptor: str, log_form: str) -> None:
     go_without(*UNUSED)
     import msgspec
 
-    from healthguard.agent.journal import configure_logging
+    from healthguard.agent.logs import configure_logging
     from healthguard.agent.settings import Settings
     from healthguard.model.errors import UserError
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from healthguard.agent.commands import Runner
-from healthguard.agent.journal import log
+from healthguard.agent.logs import log
 from healthguard.agent.settings import Check
 from healthguard.model.text import one_line
 

@@ -10,8 +10,8 @@ from healthguard.agent.client import checked_urls
 from healthguard.agent.settings import Check, Step, node_name_mistake
 from healthguard.agent.steps import PLACEHOLDER
 from healthguard.config.files import read_text
-from healthguard.documents.fields import Duration, OneOrMany, RelativePath, Section
-from healthguard.documents.loader import load_document
+from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
+from healthguard.yamlconf.loader import load_document
 
 _CHECK, _STEP = Check("", []), Step("", [])
 Seconds = Annotated[Duration, Field(gt=0)]

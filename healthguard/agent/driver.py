@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
+from healthguard.adapters.sources.probes import Probe, Reading, identity
 from healthguard.model.report import Gpu
-from healthguard.sources.probes import Probe, Reading, identity
 
 _MAX_KNOWN = 256
 

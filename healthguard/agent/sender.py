@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Sequence
 import msgspec
 
 from healthguard.agent.client import Reply
-from healthguard.agent.folding import likeness
-from healthguard.agent.journal import Trouble
+from healthguard.agent.event_aggregation import likeness
+from healthguard.agent.logs import Trouble
 from healthguard.agent.spool import Spool
 from healthguard.model.report import Event, Report
 

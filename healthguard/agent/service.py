@@ -13,13 +13,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from healthguard.adapters.sources import machine, pod_resources, sysfs
+from healthguard.adapters.sources.kmsg import open_log
+from healthguard.adapters.sources.probes import Reading
 from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.client import Client
 from healthguard.agent.controllers import Controllers
 from healthguard.agent.driver import Driver
-from healthguard.agent.folding import Folded
+from healthguard.agent.event_aggregation import Folded
 from healthguard.agent.gate import Gate
-from healthguard.agent.journal import Shield, Trouble, keep_doing, log
+from healthguard.agent.logs import ThreadSupervisor, Trouble, keep_doing, log
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.sender import Sender
 from healthguard.agent.settings import Settings, read_boot_id
@@ -30,9 +33,6 @@ from healthguard.config.trust import exposure
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Report
-from healthguard.sources import machine, pod_resources, sysfs
-from healthguard.sources.kmsg import open_log
-from healthguard.sources.probes import Reading
 
 PROBE_TIMEOUT = 5.0
 ROUND_PATIENCE = 2.0
@@ -68,7 +68,7 @@ class Agent:
         self._pod_trouble = Trouble("asking the kubelet which pods hold GPUs")
         self._checks = [SiteCheck(check, self._sender.ask) for check in settings.checks]
         self._gate = Gate(settings.folder, settings.node, self._boot_id, self._read_gpus, self._round_due.set)
-        self._gating = Shield("keeping the job gate")
+        self._gating = ThreadSupervisor("keeping the job gate")
         self._tasks = Tasks(settings, self._boot_id, self._probe, self._read_gpus, self._task_ended)
 
     def start(self) -> None:
@@ -94,7 +94,9 @@ class Agent:
         self._stopping.set()
         self._tasks.close()
         closers = [self._spool.save, self._gate.close, self._probe.close, *(check.close for check in self._checks)]
-        threads = [threading.Thread(target=Shield("stopping").call, args=[close], daemon=True) for close in closers]
+        threads = [
+            threading.Thread(target=ThreadSupervisor("stopping").call, args=[close], daemon=True) for close in closers
+        ]
         deadline = time.monotonic() + STOP_PATIENCE
         for thread in threads:
             thread.start()

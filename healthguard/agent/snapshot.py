@@ -7,15 +7,15 @@ from contextlib import closing
 from pathlib import Path
 
 from healthguard import __version__
-from healthguard.agent.folding import Folded
+from healthguard.adapters.sources import machine, sysfs
+from healthguard.adapters.sources.kernel_follow import Place
+from healthguard.adapters.sources.kmsg import open_log
+from healthguard.adapters.sources.probes import Reading
+from healthguard.agent.event_aggregation import Folded
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.settings import default_kernel_log, read_boot_id
 from healthguard.model.report import Report
 from healthguard.model.text import one_line
-from healthguard.sources import machine, sysfs
-from healthguard.sources.kernel_follow import Place
-from healthguard.sources.kmsg import open_log
-from healthguard.sources.probes import Reading
 
 GPUS_NOTE, LOG_NOTE = "gpus", "kernel_log"
 """The keys in a snapshot's `notes` that say why it has no GPUs, or no log."""
@@ -37,7 +37,7 @@ def machine_report(node: str, boot_id: str | None, reading: Reading | None) -> R
 
 def local_reports(node: str) -> list[Report]:
     """The GPUs and ports, and then this boot's faults if the kernel log can be read and has any."""
-    from healthguard.formats.kernel_log import SOURCE as KERNEL_LOG
+    from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
 
     ports = Sampler(sysfs.read_ports, float("inf"), lambda: None)
     ports.ask()

@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from healthguard.agent.folding import Folded
-from healthguard.agent.journal import Trouble, log
-from healthguard.agent.overlay import Overlay
+from healthguard.adapters.sources.kernel_follow import Place
+from healthguard.agent.event_aggregation import Folded
+from healthguard.agent.logs import Trouble, log
+from healthguard.agent.sidecar_file import SidecarFile
 from healthguard.config.files import read_bytes
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event
-from healthguard.sources.kernel_follow import Place
 
 FILE = "spool.json"
 VERSION = 1
@@ -36,7 +36,7 @@ class _Saved(msgspec.Struct):
     waiting: list[Event] = []
 
 
-def _load(path: Path, overlay: Overlay) -> _Saved:
+def _load(path: Path, overlay: SidecarFile) -> _Saved:
     try:
         if os.path.exists(path):
             saved = msgspec.json.decode(overlay.read(read_bytes(path, _MAX_BYTES), _MAX_BYTES), type=_Saved)
@@ -55,7 +55,7 @@ class Spool:
 
     def __init__(self, folder: Path, boot_id: str) -> None:
         self._path, self._boot_id = folder / FILE, boot_id
-        self._overlay = Overlay(self._path.with_suffix(".latest"))
+        self._overlay = SidecarFile(self._path.with_suffix(".latest"))
         saved = _load(self._path, self._overlay)
         if saved.boot_id != boot_id:
             for event in saved.sealed + saved.waiting:

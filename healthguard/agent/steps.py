@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from healthguard.adapters.formats.dcgmi import Verdict, judge_diagnostic
 from healthguard.agent.commands import KEPT, Ended
 from healthguard.agent.settings import Step
-from healthguard.formats.dcgmi import Verdict, judge_diagnostic
 from healthguard.model.repairs import RESET, Purpose, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line

@@ -11,13 +11,13 @@ from functools import partial
 
 import msgspec
 
+from healthguard.adapters.formats.dcgmi import Verdict
 from healthguard.agent import steps
 from healthguard.agent.commands import Runner, kill_group
 from healthguard.agent.driver import Driver
-from healthguard.agent.journal import Shield, log
+from healthguard.agent.logs import ThreadSupervisor, log
 from healthguard.agent.settings import Settings, Step
-from healthguard.agent.task_book import Begun, TaskBook, birth
-from healthguard.formats.dcgmi import Verdict
+from healthguard.agent.task_log import Begun, TaskLog, birth
 from healthguard.model.directive import DIRECTIVE_VERSION
 from healthguard.model.repairs import REBOOT, RESET, Offers, Outcome, Purpose, Task
 from healthguard.model.report import Gpu
@@ -50,7 +50,7 @@ class Tasks:
         self._steps = {(Purpose.REPAIR, step.name): step for step in settings.repairs}
         self._steps |= {(Purpose.CHECK, step.name): step for step in settings.verify}
         self._boot_id, self._driver, self._read_gpus, self._ended = boot_id, driver, read_gpus, ended
-        self._book, self._runner = TaskBook(settings.folder), Runner()
+        self._book, self._runner = TaskLog(settings.folder), Runner()
         self._lock = threading.Lock()
         self._closed, self._called_off = threading.Event(), threading.Event()
         self._named: str | None = None
@@ -102,7 +102,7 @@ class Tasks:
 
     def _begin(self, entry: Begun, work: Callable[[], None]) -> None:
         def run() -> None:
-            if not Shield(f"running '{entry.name}'").call(work):
+            if not ThreadSupervisor(f"running '{entry.name}'").call(work):
                 self._finish(entry, Verdict(False, "the agent had an internal error; see its log"))
             with self._lock:
                 self._current = None

@@ -12,8 +12,8 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
 
 if TYPE_CHECKING:
-    from healthguard.controller.tokens import Role
-    from healthguard.model.operating import Attempt, Entry
+    from healthguard.controller.http.access.tokens import Role
+    from healthguard.model.commands import AuditEntry, RefusedRequest
 
 _EVERYTHING = 999_999
 
@@ -28,8 +28,8 @@ def token(
 ) -> None:
     """Print a bearer token."""
     from healthguard.config.settings import load_config
-    from healthguard.controller.access.revoked import read_revoked
-    from healthguard.controller.tokens import Tokens, token_id
+    from healthguard.controller.http.access.revoked import read_revoked
+    from healthguard.controller.http.access.tokens import Tokens, token_id
 
     asked = _holders(node, operator, viewer)
     if len(asked) != 1:
@@ -64,7 +64,7 @@ def revoke(
     from healthguard.cli.operate import local_user
     from healthguard.config.files import read_text
     from healthguard.config.settings import load_config
-    from healthguard.controller.access.revoked import append, holder_line, id_in
+    from healthguard.controller.http.access.revoked import append, holder_line, id_in
 
     asked, now = _holders(node, operator, viewer), time.time()
     if len(asked) + (token_file is not None) + (by_id is not None) != 1:
@@ -91,7 +91,7 @@ def revoke(
 
 
 def _holders(*names: str | None) -> list[tuple["Role", str]]:
-    from healthguard.controller.tokens import Role
+    from healthguard.controller.http.access.tokens import Role
 
     return [(role, name) for role, name in zip(Role, names, strict=True) if name is not None]
 
@@ -110,7 +110,7 @@ def _checked(role: "Role", name: str) -> tuple["Role", str]:
 
 
 def _seconds(flag: str, text: str) -> float:
-    from healthguard.documents.fields import read_duration
+    from healthguard.yamlconf.fields import read_duration
 
     try:
         seconds = read_duration(text)
@@ -134,7 +134,7 @@ def audit(
     import msgspec
 
     from healthguard.cli.client import ask
-    from healthguard.model.operating import AuditLog
+    from healthguard.model.commands import AuditLog
 
     start = time.time() - _seconds("--since", since) if since is not None else 0.0
     body = ask(controller, token_file, f"/v1/audit?refused=true&limit={_EVERYTHING}", ca_file=ca_file)
@@ -143,7 +143,7 @@ def audit(
     except msgspec.DecodeError as error:
         raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
 
-    def wanted(row: "Entry | Attempt") -> bool:
+    def wanted(row: "AuditEntry | RefusedRequest") -> bool:
         return row.time >= start and (who is None or who.casefold() in ((row.who or "").casefold(), row.token))
 
     entries, refused = [row for row in log.entries if wanted(row)], [row for row in log.refused if wanted(row)]
@@ -155,10 +155,10 @@ def audit(
         print(f"Only the latest {limit} are shown; raise --limit for more.", file=sys.stderr)
 
 
-def _print_audit(entries: list["Entry"], refused: list["Attempt"]) -> None:
+def _print_audit(entries: list["AuditEntry"], refused: list["RefusedRequest"]) -> None:
     from healthguard.cli.printing import print_table
 
-    def origin(row: "Entry | Attempt") -> list[str]:
+    def origin(row: "AuditEntry | RefusedRequest") -> list[str]:
         return [utc(row.time), *(one_line(text or "-") for text in (row.who, row.token, row.address))]
 
     headings = "time (UTC)", "who", "token", "from"
@@ -173,6 +173,6 @@ def _print_audit(entries: list["Entry"], refused: list["Attempt"]) -> None:
         print_table((*headings, "request", "times", "cause"), rows)
 
 
-def _command(entry: "Entry") -> str:
+def _command(entry: "AuditEntry") -> str:
     words = [entry.command, entry.nodes, entry.reason_prefix and f"with the prefix '{entry.reason_prefix}'"]
     return one_line(" ".join(filter(None, [*words, f"until {utc(entry.until)}" if entry.until else None])))

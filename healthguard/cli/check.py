@@ -29,11 +29,11 @@ def check(
 
     Exits 0 for healthy, 1 for degraded, 2 for unhealthy, and 3 for unknown or unusable input.
     """
+    from healthguard.adapters.formats.saved import parse_saved
     from healthguard.agent.settings import default_node, node_name_mistake
     from healthguard.cli import inputs
     from healthguard.cli.printing import print_verdicts
-    from healthguard.formats.saved import parse_saved
-    from healthguard.workbench import check as snapshot
+    from healthguard.tools import check as snapshot
 
     if node is not None and (mistake := node_name_mistake(node)):
         raise UserError(f"--node {mistake}")
@@ -58,7 +58,7 @@ def check(
 def _this_machine(node: str, rules: "Policy") -> "list[NodeStatus]":
     """Without GPUs to read there is no clean bill of health, though the log may show why they are gone."""
     from healthguard.agent.snapshot import GPUS_NOTE, LOG_NOTE, local_reports
-    from healthguard.workbench import check as snapshot
+    from healthguard.tools import check as snapshot
 
     reports = local_reports(node)
     nodes = snapshot.check(reports, rules, time.time())

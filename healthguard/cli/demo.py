@@ -23,7 +23,7 @@ def demo(
     import asyncio
     import logging
 
-    from healthguard.controller.journal import configure_logging
+    from healthguard.controller.logs import configure_logging
 
     configure_logging(as_json=False, level=logging.WARNING)
     interactive = not as_json and sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
@@ -46,8 +46,8 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
     from healthguard.controller.overview import overview
     from healthguard.core.views import placed, visible
     from healthguard.model.status import FleetStatus
-    from healthguard.workbench import demo as story
-    from healthguard.workbench.simulation import GPUS
+    from healthguard.tools.demo import demo as story
+    from healthguard.tools.demo.simulation import GPUS
 
     speed = speed or story.SPEED
     lines: list[story.Line] = []

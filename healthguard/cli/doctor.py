@@ -16,7 +16,7 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
 
 if TYPE_CHECKING:
-    from healthguard.model.checkup import Checkup, Coverage, Trouble
+    from healthguard.model.checkup import Coverage, DoctorProblem, DoctorReport
 
 MAX_DETAILS = 3
 MAX_LIKE = 8
@@ -41,7 +41,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check rules' data, names, permissions and notifiers. It changes nothing."""
-    from healthguard.documents.fields import read_duration
+    from healthguard.yamlconf.fields import read_duration
 
     try:
         seconds = read_duration(timeout)
@@ -62,7 +62,7 @@ def doctor(
 @contextmanager
 def _examined(
     path: Path, controller: str | None, token_file: Path | None, ca_file: Path | None, timeout: float
-) -> Iterator["Checkup"]:
+) -> Iterator["DoctorReport"]:
     """The results come before the loop closes, which waits for any thread that is stuck on a mount or on DNS."""
     import asyncio
     import logging
@@ -70,14 +70,14 @@ def _examined(
     import structlog
 
     from healthguard.config.settings import load_config
-    from healthguard.workbench.doctor.examination import Examination
+    from healthguard.tools.doctor.run import DoctorRun
 
     # All that the adapters would log is in the results.
     before = structlog.get_config()["wrapper_class"]
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     try:
         with asyncio.Runner() as runner:
-            yield runner.run(Examination(load_config(path), timeout, ca_file).run(controller, token_file))
+            yield runner.run(DoctorRun(load_config(path), timeout, ca_file).run(controller, token_file))
     finally:
         structlog.configure(wrapper_class=before)
 
@@ -89,7 +89,7 @@ def counters(
     as_json: Json = False,
 ) -> None:
     """Print a counters file for dcgm-exporter, with the fields that the rules need."""
-    from healthguard.workbench.doctor.counters import counters_file, rows
+    from healthguard.tools.doctor.counters import counters_file, rows
 
     text = counters_file(exporter)
     if as_json:
@@ -110,7 +110,7 @@ def _some(items: Sequence[str], most: int | None, between: str) -> str:
     return between.join([*items[:most], *more])
 
 
-def _print_trouble(trouble: "Trouble", everything: bool) -> None:
+def _print_trouble(trouble: "DoctorProblem", everything: bool) -> None:
     from healthguard.model.hosts import fold
 
     severity = trouble.severity
@@ -145,7 +145,7 @@ def _print_rules(rules: Sequence["Coverage"], everything: bool) -> None:
     print(f"{whole} of {plural(len(rules), 'rule')} have all their data; {idle} have nothing to judge.\n")
 
 
-def print_checkup(checkup: "Checkup", everything: bool) -> None:
+def print_checkup(checkup: "DoctorReport", everything: bool) -> None:
     print(f"Cluster {checkup.cluster}: {plural(checkup.nodes, 'node')}, {plural(checkup.gpus, 'GPU')} reporting\n")
     if checkup.gpus or everything:
         _print_rules(checkup.rules, everything)

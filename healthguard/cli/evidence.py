@@ -13,7 +13,7 @@ from healthguard.model.text import one_line, plural
 if TYPE_CHECKING:
     from healthguard.model.evidence import GpuEvidence, NodeEvidence
     from healthguard.model.findings import Finding, GpuIdentity, Tally
-    from healthguard.model.journeys import Attempt
+    from healthguard.model.remediation import Attempt
 
 
 def evidence(

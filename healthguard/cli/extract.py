@@ -29,11 +29,11 @@ def extract(
     """Turn a stretch of a recording into a policy test."""
     from healthguard.cli.inputs import chosen_policy
     from healthguard.cli.recordings import read_recording
-    from healthguard.core.core import Options
+    from healthguard.core.core import CoreOptions
     from healthguard.model.hosts import HostSet
     from healthguard.model.text import plural, utc
-    from healthguard.workbench.extract import extract as make
-    from healthguard.workbench.stretch import Stretch
+    from healthguard.tools.extract.extract import extract as make
+    from healthguard.tools.extract.recording_slice import RecordingSlice
 
     if output and not output.name.lower().endswith((".test.yaml", ".test.yml")):
         raise UserError(f"end the name of {output} in .test.yaml, or it would be read as a policy")
@@ -46,7 +46,7 @@ def extract(
     except ValueError as error:
         raise UserError(f"--nodes: {error}") from None
     chosen = [one for one in rules.rules if not rule or one.name in rule]
-    stretch = Stretch(rules, chosen, settings.options() if settings else Options(), _span(start, end), hosts)
+    stretch = RecordingSlice(rules, chosen, settings.options() if settings else CoreOptions(), _span(start, end), hosts)
     stretch.take(entry for _, entry in read_recording(recording, stretch.wanted_from))
     entries, folder = (settings.file.policies, settings.folder) if settings and not policy else (policy, Path())
     policies = [_seen_from(output, folder, entry) for entry in entries or ["builtin"]]

@@ -18,13 +18,13 @@ def healthcheck(
     """Drain or return this Slurm node on the verdict of `check`."""
     import asyncio
 
+    from healthguard.adapters.schedulers.slurm.nodes import SlurmError
     from healthguard.agent.gate import hooks, standalone
     from healthguard.agent.settings import read_boot_id
     from healthguard.agent.snapshot import local_reports
     from healthguard.cli import inputs
-    from healthguard.planner.limits import Quota
-    from healthguard.schedulers.slurm.nodes import SlurmError
-    from healthguard.workbench import check as snapshot
+    from healthguard.core.planner.limits import Quota
+    from healthguard.tools import check as snapshot
 
     try:
         quota = Quota.parse(max_out)

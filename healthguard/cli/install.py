@@ -21,7 +21,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a starter configuration, in observe mode, and its secret."""
-    from healthguard.workbench.install.starter import write_starter
+    from healthguard.tools.install.starter import write_starter
 
     files = write_starter(folder, systemd)
     config = shlex.quote(str(files[0]))
@@ -53,10 +53,10 @@ def install_node(
     as_json: Json = False,
 ) -> None:
     """Install the agent and the Slurm hooks on this node."""
-    from healthguard.workbench.install.node import Installer, Order
+    from healthguard.tools.install.node import Installer, InstallOptions
 
-    order = Order(tuple(controller or ()), token_file, ca_file, node, python)
-    if undo and order != Order():
+    order = InstallOptions(tuple(controller or ()), token_file, ca_file, node, python)
+    if undo and order != InstallOptions():
         raise UserError("--undo takes only --root, --dry-run and --json")
     if not root.is_dir():
         raise UserError(f"--root: {root} is not a folder")
@@ -98,8 +98,8 @@ def uninstall(
     import logging
 
     from healthguard.config.settings import load_config
-    from healthguard.controller.journal import configure_logging
-    from healthguard.workbench.install.uninstall import uninstall as sweep
+    from healthguard.controller.logs import configure_logging
+    from healthguard.tools.install.uninstall import uninstall as sweep
 
     configure_logging(as_json, logging.WARNING)
     outcome = asyncio.run(sweep(load_config(config), controller or (), dry_run, force, any_cluster))

@@ -139,17 +139,17 @@ def _send(
     import msgspec
 
     from healthguard.cli.client import ask
+    from healthguard.model.commands import CommandRequest, CommandResult
     from healthguard.model.hosts import fold
-    from healthguard.model.operating import Answer, Request
     from healthguard.model.text import one_line, utc
 
     try:
-        request = msgspec.json.encode(Request(user=local_user(), **fields))
+        request = msgspec.json.encode(CommandRequest(user=local_user(), **fields))
     except UnicodeEncodeError:
         raise UserError("the arguments are not valid UTF-8") from None
     body = ask(controller, token_file, f"/v1/{verb}", request, ca_file)
     try:
-        answer = msgspec.json.decode(body, type=Answer)
+        answer = msgspec.json.decode(body, type=CommandResult)
     except msgspec.DecodeError as error:
         raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
     if as_json:

@@ -60,7 +60,7 @@ def schema(
 ) -> None:
     """Print the JSON Schema of a policy file, for editors."""
     if tests:
-        from healthguard.workbench.policy_tests.sections import json_schema
+        from healthguard.tools.policy_test.sections import json_schema
     else:
         from healthguard.policy.schema import json_schema
 

@@ -28,8 +28,8 @@ def run_policy_tests(
 ) -> None:
     """Run unit tests of policies, on a virtual clock."""
     from healthguard.config.settings import load_config
-    from healthguard.workbench.policy_tests.output import as_junit, as_text
-    from healthguard.workbench.policy_tests.run import run_tests
+    from healthguard.tools.policy_test.output import as_junit, as_text
+    from healthguard.tools.policy_test.run import run_tests
 
     result = run_tests(paths, policy or (), load_config(config) if config else None, run or (), require_coverage)
     if as_json:

@@ -11,12 +11,12 @@ import typer
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action, Finding, Severity, State
 from healthguard.model.hosts import fold
-from healthguard.model.journeys import Step
+from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus, FleetStatus, NodeStatus, NotifierStatus
 from healthguard.model.text import one_line, plural, utc
 
 if TYPE_CHECKING:
-    from healthguard.workbench.demo import Line
+    from healthguard.tools.demo.demo import Line
 
 _COLOURS = {
     **dict.fromkeys(("unhealthy", "page", "out"), "red"),

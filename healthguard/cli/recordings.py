@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from healthguard.adapters.formats.recording import MAX_LINE, read_entries
 from healthguard.cli.inputs import opened, shown_name
-from healthguard.formats.recording import MAX_LINE, read_entries
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.recording import Began, Entry, Gap, Header, Listed, Unlisted
 

@@ -55,10 +55,10 @@ def replay(
     from healthguard.cli import inputs, replay_inputs, replay_output
     from healthguard.cli.common import print_json
     from healthguard.config.policies import load_policy
-    from healthguard.workbench.replay import ReplayTerms, play
-    from healthguard.workbench.replay.comparison import compare
-    from healthguard.workbench.replay.coverage import grade_without_xids
-    from healthguard.workbench.replay.markdown import markdown
+    from healthguard.tools.replay import ReplayOptions, play
+    from healthguard.tools.replay.comparison import compare
+    from healthguard.tools.replay.coverage import grade_without_xids
+    from healthguard.tools.replay.markdown import markdown
 
     asked = replay_inputs.Asked(prometheus, start, end, step, selector, token_file, header, ca_file)
     if file is not None and asked.given:
@@ -71,7 +71,7 @@ def replay(
     history = replay_inputs.History.of(asked, settings, hours.zone) if asked.given else None
     options = replay_inputs.options_for(settings, history, max_out)
     wait = replay_inputs.repair_wait(repair_after, history)
-    terms = ReplayTerms(wait, hours, history.step if history else None, distributions=html is not None)
+    terms = ReplayOptions(wait, hours, history.step if history else None, distributions=html is not None)
     if html:
         replay_output.check_writable(html, [file, config, *(policy or ()), *(against or ())])
 
@@ -84,7 +84,7 @@ def replay(
         )
         results = play(moments, policies, options, terms)
     if history:
-        from healthguard.sources.history import NO_XIDS
+        from healthguard.adapters.sources.history import NO_XIDS
 
         for judged, one in zip(policies, results, strict=True):
             one.assumptions.unknown += list(warnings)[: replay_output.MAX_WARNINGS]

@@ -13,22 +13,22 @@ from pydantic import ValidationError
 
 from healthguard.cli import inputs
 from healthguard.cli.recordings import read_recording
-from healthguard.core.core import Options
-from healthguard.documents.hours import HoursSection
+from healthguard.core.core import CoreOptions
+from healthguard.core.planner.limits import Quota
 from healthguard.model.durations import parse_duration
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Moment
 from healthguard.model.recording import Entry
 from healthguard.model.routes import Hours
 from healthguard.model.text import utc
-from healthguard.planner.limits import Quota
 from healthguard.policy.rules import Policy
-from healthguard.workbench.replay import in_order
-from healthguard.workbench.replay.coverage import wanted_signals
+from healthguard.tools.replay import in_order
+from healthguard.tools.replay.coverage import wanted_signals
+from healthguard.yamlconf.hours import HoursSection
 
 if TYPE_CHECKING:
+    from healthguard.adapters.sources.prometheus import PrometheusSettings
     from healthguard.config.settings import Config
-    from healthguard.sources.prometheus import PrometheusSettings
 
 REPAIR_AFTER = 86400.0
 """For a Prometheus's history, in which a reboot may leave no trace."""
@@ -94,7 +94,7 @@ class History:
         progress: Callable[[float], None],
         warn: Callable[[str], None],
     ) -> Iterator[Moment]:
-        from healthguard.sources.history import read_history
+        from healthguard.adapters.sources.history import read_history
 
         wanted, span = wanted_signals(*policies), (self.start, self.end, self.step)
         try:
@@ -106,7 +106,7 @@ class History:
 
 
 def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
-    from healthguard.sources.prometheus import PrometheusSettings
+    from healthguard.adapters.sources.prometheus import PrometheusSettings
 
     known = [one for one in (config.file.sources if config else ()) if isinstance(one, PrometheusSettings)]
     if asked.url is None:
@@ -200,8 +200,8 @@ def repair_wait(text: str | None, history: History | None) -> float | None:
     return seconds
 
 
-def options_for(config: "Config | None", history: History | None, max_out: str | None) -> Options:
-    options = config.options() if config else Options()
+def options_for(config: "Config | None", history: History | None, max_out: str | None) -> CoreOptions:
+    options = config.options() if config else CoreOptions()
     if history:
         stale_after = max(options.timing.stale_after, STEPS_TO_STALE * history.step)
         options = replace(options, timing=replace(options.timing, interval=history.step, stale_after=stale_after))

@@ -9,9 +9,9 @@ from pathlib import Path
 from healthguard.cli.printing import print_table
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
-from healthguard.workbench.replay import Result, tables
-from healthguard.workbench.replay.changes import FINDING_HEADINGS, finding_row
-from healthguard.workbench.replay.comparison import Against
+from healthguard.tools.replay import Result, tables
+from healthguard.tools.replay.changes import FINDING_HEADINGS, finding_row
+from healthguard.tools.replay.comparison import Against
 
 MAX_ROWS = 50
 MAX_WARNINGS = 12
@@ -71,7 +71,7 @@ def check_writable(path: Path, read: Iterable[str | Path | None]) -> None:
 
 
 def write_page(path: Path, result: Result, against: Against | None) -> None:
-    from healthguard.workbench.replay.page import page
+    from healthguard.tools.replay.page import page
 
     try:
         path.write_text(page(result, against), "utf-8")

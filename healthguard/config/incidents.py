@@ -5,11 +5,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, model_validator
 
-from healthguard.documents.fields import OneOrMany, Section
-from healthguard.documents.selectors import Hostlist, Pattern
-from healthguard.incidents.terms import IncidentTerms, Racks, Switches
+from healthguard.adapters.notifiers.base import Url
+from healthguard.core.incidents.options import IncidentOptions, Racks, Switches
 from healthguard.model.hosts import HostSet
-from healthguard.notifiers.base import Url
+from healthguard.yamlconf.fields import OneOrMany, Section
+from healthguard.yamlconf.selectors import Hostlist, Pattern
 
 
 def _shareable(url: str) -> str:
@@ -66,6 +66,8 @@ class IncidentsSection(Section):
     hand_over: bool = False
     """A page becomes a ticket once its nodes are out and hold no work."""
 
-    def compile(self, external_url: str | None) -> IncidentTerms:
+    def compile(self, external_url: str | None) -> IncidentOptions:
         racks = self.rack.compile() if self.rack else Racks()
-        return IncidentTerms(racks, self.hand_over, external_url, self.switch.compile() if self.switch else Switches())
+        return IncidentOptions(
+            racks, self.hand_over, external_url, self.switch.compile() if self.switch else Switches()
+        )

@@ -4,12 +4,12 @@ from typing import Annotated, Self
 
 from pydantic import PlainValidator, model_validator
 
-from healthguard.documents.fields import OneOrMany, Section
-from healthguard.documents.selectors import Hostlist, Pattern, SelectorSection
+from healthguard.core.planner.groups import GroupLimit
+from healthguard.core.planner.limits import Quota
 from healthguard.model.hosts import HostSet
 from healthguard.model.selector import Selector
-from healthguard.planner.groups import GroupLimit
-from healthguard.planner.limits import Quota
+from healthguard.yamlconf.fields import OneOrMany, Section
+from healthguard.yamlconf.selectors import Hostlist, Pattern, SelectorSection
 
 MaxOut = Annotated[Quota, PlainValidator(lambda value: Quota.parse(str(value)))]
 

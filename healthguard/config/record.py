@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PlainValidator
 
-from healthguard.documents.fields import Duration, RelativePath, Section
+from healthguard.yamlconf.fields import Duration, RelativePath, Section
 
 SMALLEST = 2**20
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE | re.ASCII)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from healthguard.documents.fields import OneOrMany, RelativePath, Section
+from healthguard.yamlconf.fields import OneOrMany, RelativePath, Section
 
 
 def _account(text: str) -> str:

@@ -14,6 +14,19 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails
 
+from healthguard.adapters.notifiers.alertmanager import AlertmanagerSettings
+from healthguard.adapters.notifiers.github import GitHubSettings
+from healthguard.adapters.notifiers.heartbeat import HeartbeatSettings
+from healthguard.adapters.notifiers.jira import JiraSettings
+from healthguard.adapters.notifiers.pagerduty import PagerDutySettings
+from healthguard.adapters.notifiers.servicenow import ServiceNowSettings
+from healthguard.adapters.notifiers.slack import SlackSettings
+from healthguard.adapters.notifiers.webhook import WebhookSettings
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
+from healthguard.adapters.sources.exporter import ExporterSettings
+from healthguard.adapters.sources.prometheus import PrometheusSettings
+from healthguard.adapters.sources.queries import QueryError
 from healthguard.config.files import read_text
 from healthguard.config.incidents import ExternalUrl, IncidentsSection
 from healthguard.config.limits import GroupSection, MaxOut
@@ -22,33 +35,20 @@ from healthguard.config.record import RecordSection
 from healthguard.config.security import ServiceAccountsSection, TlsSection
 from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, located
 from healthguard.config.teams import TeamName, TeamSection, UsageSection
-from healthguard.core.core import Options
-from healthguard.documents.fields import Duration, OneOrMany, RelativePath, Section
-from healthguard.documents.loader import load_document
-from healthguard.documents.selectors import SelectorSection
-from healthguard.engine.timing import Timing
-from healthguard.lifecycle.terms import LifeTerms
+from healthguard.core.core import CoreOptions
+from healthguard.core.planner.limits import Quota
+from healthguard.core.planner.node_plan import Mode
+from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.remediation.options import RemediationOptions
 from healthguard.model.durations import format_duration
 from healthguard.model.hosts import MAX_NODES
 from healthguard.model.selector import Selector
 from healthguard.model.signals import Registry, Scope, Signal, Unit
-from healthguard.notifiers.alertmanager import AlertmanagerSettings
-from healthguard.notifiers.github import GitHubSettings
-from healthguard.notifiers.heartbeat import HeartbeatSettings
-from healthguard.notifiers.jira import JiraSettings
-from healthguard.notifiers.pagerduty import PagerDutySettings
-from healthguard.notifiers.servicenow import ServiceNowSettings
-from healthguard.notifiers.slack import SlackSettings
-from healthguard.notifiers.webhook import WebhookSettings
-from healthguard.planner.limits import Quota
-from healthguard.planner.placement import Mode
-from healthguard.planner.planner import Terms
+from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
-from healthguard.schedulers.slurm.settings import SlurmSettings
-from healthguard.sources.exporter import ExporterSettings
-from healthguard.sources.prometheus import PrometheusSettings
-from healthguard.sources.queries import QueryError
+from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
+from healthguard.yamlconf.loader import load_document
+from healthguard.yamlconf.selectors import SelectorSection
 
 SourceSettings = Annotated[ExporterSettings | PrometheusSettings, Field(discriminator="type")]
 SchedulerSettings = Annotated[KubernetesSettings | SlurmSettings, Field(discriminator="type")]
@@ -123,17 +123,17 @@ class LimitsSection(Section):
 class TimeoutsSection(Section):
     """How long each step of a node's life cycle may take before it opens a ticket."""
 
-    out: Period = LifeTerms.out_timeout
-    emptying: Period = LifeTerms.emptying_timeout
-    evict: Period = LifeTerms.evict_deadline
-    repairing: Period = LifeTerms.repairing_timeout
-    verifying: Period = LifeTerms.verifying_timeout
+    out: Period = RemediationOptions.out_timeout
+    emptying: Period = RemediationOptions.emptying_timeout
+    evict: Period = RemediationOptions.evict_deadline
+    repairing: Period = RemediationOptions.repairing_timeout
+    verifying: Period = RemediationOptions.verifying_timeout
 
 
 class RelapsesSection(Section):
-    probation: Duration = LifeTerms.probation
-    remember: Duration = LifeTerms.remember
-    hold_after: int = Field(default=LifeTerms.hold_after, ge=0)
+    probation: Duration = RemediationOptions.probation
+    remember: Duration = RemediationOptions.remember
+    hold_after: int = Field(default=RemediationOptions.hold_after, ge=0)
 
 
 class SignalSection(Section):
@@ -168,12 +168,12 @@ class ConfigFile(Section):
     old_secret_file: RelativePath | None = None
     revoked_file: RelativePath | None = None
     service_accounts: ServiceAccountsSection | None = None
-    interval: Period = Timing.interval
-    boot_grace: Duration = Timing.boot_grace
-    resolve_after: Duration = Options.resolve_after
+    interval: Period = TimingOptions.interval
+    boot_grace: Duration = TimingOptions.boot_grace
+    resolve_after: Duration = CoreOptions.resolve_after
     incidents: IncidentsSection = IncidentsSection()
     soak: Duration = 600.0
-    release_rest: Duration = Timing.release_rest
+    release_rest: Duration = TimingOptions.release_rest
     timeouts: TimeoutsSection = TimeoutsSection()
     relapses: RelapsesSection = RelapsesSection()
     check_every: Period | None = None
@@ -181,7 +181,7 @@ class ConfigFile(Section):
     record: RecordSection | None = None
     signals: list[SignalSection] = []
     sources: list[SourceSettings] = []
-    stale_after: Period = Timing.stale_after
+    stale_after: Period = TimingOptions.stale_after
     """It comes after the intervals, which it is checked against."""
     schedulers: list[SchedulerSettings] = []
     limits: LimitsSection = LimitsSection()
@@ -288,11 +288,11 @@ class Config:
     def policy(self) -> Policy:
         return load_policy(self.file.policies, self.folder, self.registry)
 
-    def options(self, dry_run: bool = False) -> Options:
+    def options(self, dry_run: bool = False) -> CoreOptions:
         file = self.file
-        return Options(
-            Timing(file.interval, file.boot_grace, file.stale_after, file.soak, file.release_rest),
-            Terms(
+        return CoreOptions(
+            TimingOptions(file.interval, file.boot_grace, file.stale_after, file.soak, file.release_rest),
+            PlannerOptions(
                 file.cluster,
                 Mode.OBSERVE if dry_run else file.mode,
                 file.limits.max_out,
@@ -302,7 +302,7 @@ class Config:
             ),
             file.resolve_after,
             {notifier.channel: notifier.route for notifier in file.notify if notifier.takes_faults},
-            LifeTerms(
+            RemediationOptions(
                 max_disrupting=file.limits.max_disrupting,
                 out_timeout=file.timeouts.out,
                 emptying_timeout=file.timeouts.emptying,

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
 
-from healthguard.documents.fields import Duration, RelativePath
-from healthguard.store.address import Address, parse
+from healthguard.adapters.store.address import Address, parse
+from healthguard.yamlconf.fields import Duration, RelativePath
 
 
 def located(state: Path | Address, url_file: Path | None, password_file: Path | None) -> Path | Address:

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from healthguard.accounting.mfu import words_of
-from healthguard.accounting.terms import UsageTerms
-from healthguard.documents.fields import Duration, Section
-from healthguard.notifiers.base import NotifierSettings
+from healthguard.adapters.notifiers.base import NotifierSettings
+from healthguard.core.accounting.mfu import words_of
+from healthguard.core.accounting.options import UsageOptions
+from healthguard.yamlconf.fields import Duration, Section
 
 
 def _model(name: str) -> str:
@@ -27,12 +27,12 @@ class TeamSection(Section):
 
 
 class UsageSection(Section):
-    quota_for: Duration = UsageTerms.quota_for
+    quota_for: Duration = UsageOptions.quota_for
     """How long a team must be at its quota before the capacity routes are told."""
     peak_tflops: dict[ModelName, Annotated[float, Field(gt=0, le=1e6)]] = {}
     """One GPU's dense BF16 peak, by words of its model's name."""
 
-    def compile(self, teams: Mapping[str, TeamSection], notify: Iterable[NotifierSettings]) -> UsageTerms:
+    def compile(self, teams: Mapping[str, TeamSection], notify: Iterable[NotifierSettings]) -> UsageOptions:
         owned = {name: team.gpus for name, team in teams.items()}
         channels = {notifier.channel: notifier.route for notifier in notify if notifier.capacity}
-        return UsageTerms(owned, self.peak_tflops, self.quota_for, channels)
+        return UsageOptions(owned, self.peak_tflops, self.quota_for, channels)

@@ -12,37 +12,37 @@ from functools import partial
 
 import structlog
 
-from healthguard.controller.alarm import DECISIONS, STORE, Alarm
+from healthguard.adapters.notifiers.base import Notifier
+from healthguard.adapters.schedulers.base import JobSource, Scheduler
+from healthguard.adapters.sources.base import Source
+from healthguard.adapters.store.store import Store, StoreError
 from healthguard.controller.clock import SteadyClock
-from healthguard.controller.courier import Courier
+from healthguard.controller.committer import Committer, answer
+from healthguard.controller.dispatcher import Dispatcher
 from healthguard.controller.drill import Drills
-from healthguard.controller.foreman import Foreman
-from healthguard.controller.guard import Guard
 from healthguard.controller.head_start import BEFORE_MESSAGES
-from healthguard.controller.job_link import JobLink
-from healthguard.controller.journal import Journal
-from healthguard.controller.link import Link
+from healthguard.controller.job_reconciler import JobReconciler
+from healthguard.controller.logs import DecisionLogger
 from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.pruning import DOUBT_CLOCK_FOR, prune
-from healthguard.controller.recorder import Recorder
-from healthguard.controller.scribe import Scribe, answer
-from healthguard.controller.tap import Tap
-from healthguard.controller.vitals import Vitals
+from healthguard.controller.reconciler import NodeReconciler
+from healthguard.controller.recording.inputs import InputRecorder
+from healthguard.controller.recording.recorder import Recorder
+from healthguard.controller.remediation import RemediationRunner
+from healthguard.controller.self_alerts import DECISIONS, STORE, SelfAlert
+from healthguard.controller.stats import ControllerStats
+from healthguard.controller.supervisor import Supervisor
 from healthguard.core.core import Core, Decision
-from healthguard.core.traces import Traces
+from healthguard.core.planner.node_plan import Mode
+from healthguard.core.planner.writes import NodeWrite
+from healthguard.core.traces import RecentSeries
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import MAX_NODES
 from healthguard.model.jobs import JobReport
 from healthguard.model.records import Changes
 from healthguard.model.report import Report
 from healthguard.model.samples import Samples
-from healthguard.notifiers.base import Notifier
-from healthguard.planner.orders import Order
-from healthguard.planner.placement import Mode
 from healthguard.policy.rules import Policy
-from healthguard.schedulers.base import JobKeeper, Scheduler
-from healthguard.sources.base import Source
-from healthguard.store.store import Store, StoreError
 
 log = structlog.get_logger()
 
@@ -75,28 +75,28 @@ class Controller:
         self, core: Core, store: Store, adapters: Adapters, clock: Callable[[], float], keep_history: float
     ) -> None:
         self.core, self.clock = core, clock
-        self.guard = Guard()
-        self.tap = Tap(core, adapters.recorder)
+        self.guard = Supervisor()
+        self.tap = InputRecorder(core, adapters.recorder)
         self.links = {
-            name: Link(name, one, core, clock, self.wake, self.guard, self.tap)
+            name: NodeReconciler(name, one, core, clock, self.wake, self.guard, self.tap)
             for name, one in adapters.schedulers.items()
         }
         self.job_links = {
-            name: JobLink(name, one, core, clock, self.wake, self.tap)
+            name: JobReconciler(name, one, core, clock, self.wake, self.tap)
             for name, one in adapters.schedulers.items()
-            if isinstance(one, JobKeeper)
+            if isinstance(one, JobSource)
         }
-        self.courier = Courier(store, adapters.notifiers)
+        self.courier = Dispatcher(store, adapters.notifiers)
         self.drills = Drills(core, store, self.courier, adapters.notifiers, clock)
-        self._store_alarm = Alarm(*STORE, self.courier, core.options, clock, adapters.open_pages)
-        self._core_alarm = Alarm(*DECISIONS, self.courier, core.options, clock, adapters.open_pages)
+        self._store_alarm = SelfAlert(*STORE, self.courier, core.options, clock, adapters.open_pages)
+        self._core_alarm = SelfAlert(*DECISIONS, self.courier, core.options, clock, adapters.open_pages)
         alarm = self._store_alarm.set if adapters.pages_for_store else lambda cause: None
-        self.scribe = Scribe(store, self._act, alarm, self.guard)
-        self._foreman = Foreman(core, adapters.schedulers, clock, self.stored, self.wake)
-        self.listeners: list[Callable[[Decision], None]] = [Journal(core).note]
-        self.vitals = Vitals(core, clock)
+        self.scribe = Committer(store, self._act, alarm, self.guard)
+        self._foreman = RemediationRunner(core, adapters.schedulers, clock, self.stored, self.wake)
+        self.listeners: list[Callable[[Decision], None]] = [DecisionLogger(core).note]
+        self.vitals = ControllerStats(core, clock)
         self.listeners.append(self.vitals.note)
-        self.traces = Traces(core.engine)
+        self.traces = RecentSeries(core.engine)
         self.failing_targets: dict[str, str] = {}
         self.policy_error: str | None = None
         self.broken: str | None = None
@@ -287,7 +287,7 @@ class Controller:
             # At least each second, for the incidents' timers.
             await asyncio.sleep(min(1.0, interval - self.clock() % interval + 0.001))
 
-    def _act(self, orders: list[Order], changes: Changes) -> None:
+    def _act(self, orders: list[NodeWrite], changes: Changes) -> None:
         for name, link in self.links.items():
             link.submit(order for order in orders if order.scheduler == name)
         if changes.deliveries:

@@ -14,18 +14,18 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from healthguard.controller.courier import ChannelStatus, Courier, Sleep
-from healthguard.controller.drill_line import Line
+from healthguard.adapters.notifiers.base import Notifier, Refused, Retry
+from healthguard.adapters.store.store import Store, StoreError
+from healthguard.controller.dispatcher import ChannelStatus, Dispatcher, Sleep
+from healthguard.controller.drill_line import DrillSender
 from healthguard.core.core import Core
 from healthguard.core.drill import conclude, plan
-from healthguard.engine.subjects import Node
+from healthguard.core.fleet.subjects import Node
+from healthguard.model.commands import AuditEntry, Command, CommandRequest
 from healthguard.model.drill import DEFAULT_GAP, Drill, DrillRequest, Reach, Trial
 from healthguard.model.errors import UserError
 from healthguard.model.messages import Delivery, Message
-from healthguard.model.operating import Entry, Request, Verb
-from healthguard.model.records import Changes, Kind
-from healthguard.notifiers.base import Notifier, Refused, Retry
-from healthguard.store.store import Store, StoreError
+from healthguard.model.records import Changes, RecordKind
 
 log = structlog.get_logger()
 
@@ -35,13 +35,18 @@ KEPT = 10
 
 class Drills:
     def __init__(
-        self, core: Core, store: Store, courier: Courier, notifiers: Mapping[str, Notifier], clock: Callable[[], float]
+        self,
+        core: Core,
+        store: Store,
+        courier: Dispatcher,
+        notifiers: Mapping[str, Notifier],
+        clock: Callable[[], float],
     ) -> None:
         self._core, self._store, self._courier, self._clock = core, store, courier, clock
         self.sleep: Sleep = asyncio.sleep
         self.records: dict[str, Drill] = {}
         self._lines = {
-            channel: Line(notifier, partial(self._status, channel), lambda seconds: self.sleep(seconds))
+            channel: DrillSender(notifier, partial(self._status, channel), lambda seconds: self.sleep(seconds))
             for channel, notifier in notifiers.items()
         }
         self._asked: asyncio.Queue[tuple[Drill, dict[str, Message], DrillRequest]] = asyncio.Queue()
@@ -53,7 +58,7 @@ class Drills:
                 delivery = msgspec.json.decode(record, type=Delivery)
                 self._owe(delivery.channel, delivery.message)
 
-    def start(self, request: DrillRequest, node: Node | None, who: str) -> tuple[Drill, Entry]:
+    def start(self, request: DrillRequest, node: Node | None, who: str) -> tuple[Drill, AuditEntry]:
         """Raises UserError, having changed nothing."""
         if running := next((one for one in self.records.values() if one.finished is None), None):
             raise UserError(f"a drill by {running.who} is still running; wait for it to end")
@@ -61,7 +66,7 @@ class Drills:
         drill, messages = plan(self._core, request, node, secrets.token_hex(4), who, now)
         scope = (", ".join(request.rules) or "every rule") + (f" on {node.name}" if node else "")
         why = f"{request.reason} ({scope})" if request.reason else scope
-        entry, _ = self._core.operations.perform(Verb.DRILL, Request(reason=why), who, now)
+        entry, _ = self._core.operations.perform(Command.DRILL, CommandRequest(reason=why), who, now)
         self.records = dict([*self.records.items(), (drill.id, drill)][-KEPT:])
         self._asked.put_nowait((drill, messages, request))
         return drill, entry
@@ -155,7 +160,7 @@ class Drills:
 
     async def _keep(self, channel: str, key: str, delivery: Delivery | None) -> None:
         record = msgspec.json.encode(delivery) if delivery else None
-        await self._store.commit(Changes({(Kind.DRILL, f"{channel} {key}"): record}))
+        await self._store.commit(Changes({(RecordKind.DRILL, f"{channel} {key}"): record}))
 
     async def _forget(self, channel: str, key: str) -> None:
         # At worst, the next start resolves it once more.

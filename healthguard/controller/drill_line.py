@@ -6,10 +6,10 @@ They go past the outbox, so no real message ever queues behind one, or behind it
 import asyncio
 from collections.abc import Callable
 
-from healthguard.controller.courier import ChannelStatus, Sleep
+from healthguard.adapters.notifiers.base import Notifier, Refused, Retry
+from healthguard.controller.dispatcher import ChannelStatus, Sleep
 from healthguard.model.drill import DEFAULT_GAP
 from healthguard.model.messages import Message
-from healthguard.notifiers.base import Notifier, Refused, Retry
 
 TRIES = 3
 TRIES_WHEN_THROTTLED = 6
@@ -18,7 +18,7 @@ LONGEST_WAIT = 120.0
 LOOK_EVERY = 0.25
 
 
-class Line:
+class DrillSender:
     def __init__(self, notifier: Notifier, status: Callable[[], ChannelStatus], sleep: Sleep) -> None:
         self._notifier, self._status, self._sleep = notifier, status, sleep
         self._turn = asyncio.Lock()

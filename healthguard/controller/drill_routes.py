@@ -6,19 +6,19 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from healthguard.controller.access.audit import record
-from healthguard.controller.bodies import Bodies
+from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.explain import find_node
-from healthguard.controller.replies import json_reply, refusal
-from healthguard.controller.tokens import Holder, Role
+from healthguard.controller.http.access.audit import record
+from healthguard.controller.http.access.tokens import Principal, Role
+from healthguard.controller.http.body_reader import BodyReader
+from healthguard.controller.http.replies import json_reply, refusal
 from healthguard.model.drill import DrillRequest
 from healthguard.model.errors import UserError
-from healthguard.store.store import StoreError
 
 
-def drill_routes(controller: Controller, admit: Callable[..., Holder | None]) -> list[web.RouteDef]:
-    bodies = Bodies(controller.clock)
+def drill_routes(controller: Controller, admit: Callable[..., Principal | None]) -> list[web.RouteDef]:
+    bodies = BodyReader(controller.clock)
 
     async def start(request: web.Request) -> web.Response:
         holder = admit(request, Role.OPERATOR)

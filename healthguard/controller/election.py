@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import structlog
 
-from healthguard import door
-from healthguard.store.errors import StoreError
-from healthguard.store.lease import Lease, Term, elapsed
+from healthguard.adapters import fencing
+from healthguard.adapters.store.errors import StoreError
+from healthguard.adapters.store.lease import Lease, Term, elapsed
 
 log = structlog.get_logger()
 
@@ -88,7 +88,7 @@ class Election:
     ) -> None:
         self._loading = True
         try:
-            with door.fitted(term.holds):
+            with fencing.leader_scope(term.holds):
                 await lead(term, stop)
         finally:
             self.store_error, self._loading = lambda: None, False

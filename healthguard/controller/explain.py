@@ -2,16 +2,16 @@
 
 import asyncio
 
+from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.courier import ChannelStatus
+from healthguard.controller.dispatcher import ChannelStatus
 from healthguard.core.explain import Troubles, explain, nearest
 from healthguard.core.explain_timeline import MAX_MOMENTS
-from healthguard.engine.subjects import Node
+from healthguard.core.fleet.subjects import Node
 from healthguard.model.errors import UserError
 from healthguard.model.explanation import Explanation
 from healthguard.model.findings import Finding
 from healthguard.model.text import one_line, plural
-from healthguard.store.store import StoreError
 
 HISTORY_TIMEOUT = 5.0
 

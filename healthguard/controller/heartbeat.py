@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.vitals import Pulse
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.planner.placement import Mode
-from healthguard.store.store import StoreError
+from healthguard.controller.stats import Pulse
+from healthguard.core.planner.node_plan import Mode
 
 log = structlog.get_logger()
 

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Awaitable
 
+from healthguard.adapters.notifiers.alertmanager import Alertmanager
+from healthguard.adapters.store.errors import InUse, StoreError
 from healthguard.config.settings import Config
-from healthguard.controller.alarm import STORE, Alarm
-from healthguard.controller.courier import Runner
+from healthguard.controller.dispatcher import DirectSender
 from healthguard.controller.open_pages import OpenPages
-from healthguard.notifiers.alertmanager import Alertmanager
-from healthguard.planner.placement import Mode
-from healthguard.store.errors import InUse, StoreError
+from healthguard.controller.self_alerts import STORE, SelfAlert
+from healthguard.core.planner.node_plan import Mode
 
 PATIENCE = 20.0
 REMIND_AFTER = 3600.0
@@ -30,8 +30,8 @@ async def page_if_unusable(serving: Awaitable[None], config: Config, dry_run: bo
 
 async def _page(config: Config, cause: str) -> None:
     notifiers = {entry.channel: entry.build() for entry in config.file.notify}
-    runner, pages = Runner(notifiers), OpenPages.of(config)
-    alarm = Alarm(*STORE, runner, config.options(), time.time, pages)
+    runner, pages = DirectSender(notifiers), OpenPages.of(config)
+    alarm = SelfAlert(*STORE, runner, config.options(), time.time, pages)
     message = alarm.message(cause)
 
     async def tell(channel: str) -> None:

@@ -3,21 +3,21 @@
 import asyncio
 import time
 
+from healthguard.adapters.notifiers.alertmanager import Alertmanager
 from healthguard.config.settings import Config
-from healthguard.controller.alarm import STORE, Alarm
-from healthguard.controller.courier import Runner
+from healthguard.controller.dispatcher import DirectSender
 from healthguard.controller.open_pages import OpenPages
-from healthguard.core.core import Options
-from healthguard.notifiers.alertmanager import Alertmanager
-from healthguard.planner.placement import Mode
+from healthguard.controller.self_alerts import STORE, SelfAlert
+from healthguard.core.core import CoreOptions
+from healthguard.core.planner.node_plan import Mode
 
 
 class Outage:
-    def __init__(self, config: Config, options: Options) -> None:
+    def __init__(self, config: Config, options: CoreOptions) -> None:
         """It has notifiers of its own, so nothing that a term has queued can leave with its page."""
         self._quiet = options.terms.mode is Mode.OBSERVE
         self._notifiers = {entry.channel: entry.build() for entry in config.file.notify}
-        self._alarm = Alarm(*STORE, Runner(self._notifiers), options, time.time, OpenPages.of(config))
+        self._alarm = SelfAlert(*STORE, DirectSender(self._notifiers), options, time.time, OpenPages.of(config))
         self.set = self._alarm.set
 
     async def run(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import structlog
 
-from healthguard.store.store import Store
+from healthguard.adapters.store.store import Store
 
 log = structlog.get_logger()
 

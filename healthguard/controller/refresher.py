@@ -7,16 +7,16 @@ channel has been told of and whose resolve has not been decided.
 import asyncio
 from collections.abc import Iterator, Mapping
 
+from healthguard.adapters.notifiers.alertmanager import Alertmanager
+from healthguard.adapters.notifiers.base import Notifier
 from healthguard.controller.controller import Controller
 from healthguard.core.core import Core
-from healthguard.incidents.incident import LIMIT
-from healthguard.incidents.roster import fault_of
-from healthguard.incidents.teller import MAX_FINDINGS
+from healthguard.core.incidents.findings import fault_of
+from healthguard.core.incidents.incident import LIMIT
+from healthguard.core.incidents.notifications import MAX_FINDINGS
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.findings import Finding, weight
 from healthguard.model.messages import Message
-from healthguard.notifiers.alertmanager import Alertmanager
-from healthguard.notifiers.base import Notifier
-from healthguard.planner.placement import Mode
 
 LOOK_EVERY = 1.0
 

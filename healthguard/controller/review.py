@@ -6,21 +6,21 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 
+from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.replies import json_reply, refusal
-from healthguard.controller.tokens import Holder, Role
+from healthguard.controller.http.access.tokens import Principal, Role
+from healthguard.controller.http.replies import json_reply, refusal
 from healthguard.core.review import SAME_FAULT, Period, review
-from healthguard.documents.fields import read_duration
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Finding
 from healthguard.model.review import Review
 from healthguard.model.usage import read_moment
-from healthguard.store.store import StoreError
+from healthguard.yamlconf.fields import read_duration
 
 _FINDING = msgspec.json.Decoder(Finding)
 
 
-def review_route(controller: Controller, admit: Callable[..., Holder | None]) -> web.RouteDef:
+def review_route(controller: Controller, admit: Callable[..., Principal | None]) -> web.RouteDef:
     turn = asyncio.Lock()
 
     async def answer(request: web.Request) -> web.Response:

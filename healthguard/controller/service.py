@@ -10,28 +10,28 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from healthguard.adapters.store.address import Address
+from healthguard.adapters.store.errors import InUse
+from healthguard.adapters.store.lease import Lease, Term
+from healthguard.adapters.store.store import Store, StoreError
 from healthguard.config.policies import fingerprint
 from healthguard.config.settings import Config
-from healthguard.controller.access.keys import Keys
-from healthguard.controller.api import Api
 from healthguard.controller.controller import Adapters, Controller, steady_clock
 from healthguard.controller.election import Election
-from healthguard.controller.front import Front, Standby
 from healthguard.controller.garbage import collect_on_growth
-from healthguard.controller.guard import Guard
 from healthguard.controller.heartbeat import keep_beating
+from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.listener import AppSwitch, Standby
+from healthguard.controller.http.server import Api
 from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.outage import Outage
-from healthguard.controller.recorder import Recorder
-from healthguard.controller.reel import Reel
+from healthguard.controller.recording.files import RotatingWriter
+from healthguard.controller.recording.recorder import Recorder
 from healthguard.controller.refresher import Refresher
 from healthguard.controller.reload import follow_policy
+from healthguard.controller.supervisor import Supervisor
 from healthguard.core.core import Core
 from healthguard.model.errors import UserError
-from healthguard.store.address import Address
-from healthguard.store.errors import InUse
-from healthguard.store.lease import Lease, Term
-from healthguard.store.store import Store, StoreError
 
 log = structlog.get_logger()
 
@@ -50,7 +50,7 @@ async def serve(config: Config, dry_run: bool) -> None:
     service = _Service(config, dry_run)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(service.keys.close)
-        following = asyncio.create_task(Guard().keep_running("following the secrets", service.keys.follow))
+        following = asyncio.create_task(Supervisor().keep_running("following the secrets", service.keys.follow))
         stack.push_async_callback(_end, following)
         stack.push_async_callback(_end, asyncio.create_task(collect_on_growth()))
         if isinstance(file.state, Address):
@@ -69,7 +69,7 @@ class _Service:
         self._loaded = fingerprint(file.policies, config.folder)
         self._policy = config.policy()
         self.keys = Keys.open(config)
-        self._front = Front()
+        self._front = AppSwitch()
         self._shared: tuple[Election, Standby] | None = None
 
     async def take_turns(self, address: Address, stop: asyncio.Event) -> None:
@@ -85,7 +85,7 @@ class _Service:
             stack.callback((await self._listen()).close)
             if (leader := await election.join()) and self._dry_run:
                 raise InUse(f"a controller on {leader} is using {address}; give a dry run a state of its own")
-            paging = asyncio.create_task(Guard().keep_running("paging about the database", outage.run))
+            paging = asyncio.create_task(Supervisor().keep_running("paging about the database", outage.run))
             stack.push_async_callback(_end, paging)
             await election.run(self.lead, stop)
 
@@ -141,7 +141,7 @@ class _Service:
 
     def _adapters(self) -> Adapters:
         config, file = self._config, self._config.file
-        reel = Reel(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
+        reel = RotatingWriter(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
         return Adapters(
             {name: entry.build(file.interval) for name, entry in config.schedulers.items()},
             [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],

@@ -6,11 +6,11 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from healthguard.accounting.buckets import Sum
-from healthguard.accounting.statement import statement
 from healthguard.controller.controller import Controller
-from healthguard.controller.replies import json_reply, refusal
-from healthguard.controller.tokens import Holder, Role
+from healthguard.controller.http.access.tokens import Principal, Role
+from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.core.accounting.buckets import Sum
+from healthguard.core.accounting.statement import statement
 from healthguard.core.core import Core
 from healthguard.model.errors import UserError
 from healthguard.model.usage import DEFAULT_FROM, read_moment
@@ -18,7 +18,7 @@ from healthguard.model.usage import DEFAULT_FROM, read_moment
 _LABELS = ["cluster", "team"]
 
 
-def usage_route(controller: Controller, admit: Callable[..., Holder | None]) -> web.RouteDef:
+def usage_route(controller: Controller, admit: Callable[..., Principal | None]) -> web.RouteDef:
     async def usage(request: web.Request) -> web.Response:
         admit(request, Role.OPERATOR, Role.VIEWER)
         now, query = controller.clock(), request.query

@@ -7,37 +7,37 @@ from typing import NamedTuple
 
 import msgspec
 
-from healthguard.accounting.accountant import Accountant
-from healthguard.accounting.capacity import Capacity
-from healthguard.accounting.terms import UsageTerms
-from healthguard.core.endings import Endings
-from healthguard.core.operations import Operations
-from healthguard.core.resumption import Resumption
-from healthguard.core.vacancy import Vacancy
-from healthguard.engine import continuity
-from healthguard.engine.engine import Engine
-from healthguard.engine.subjects import Case, NodeRecord
-from healthguard.engine.timing import Timing
-from healthguard.incidents.desk import Desk
-from healthguard.incidents.incident import Incident
-from healthguard.incidents.terms import IncidentTerms
-from healthguard.lifecycle.lifecycle import Lifecycle
-from healthguard.lifecycle.terms import LifeTerms
+from healthguard.core.accounting.accountant import Accountant
+from healthguard.core.accounting.capacity import Capacity
+from healthguard.core.accounting.options import UsageOptions
+from healthguard.core.commands import OperatorCommands
+from healthguard.core.fleet.subjects import ActiveFinding, NodeRecord
+from healthguard.core.incidents.downgrade import PageDowngrader
+from healthguard.core.incidents.incident import Incident
+from healthguard.core.incidents.manager import IncidentManager
+from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.planner.budget import is_sick
+from healthguard.core.planner.node_plan import Mode, NodePlan
+from healthguard.core.planner.node_sync import NodeSync
+from healthguard.core.planner.planner import ActionChange, Planner, PlannerOptions
+from healthguard.core.planner.writes import NodeWrite
+from healthguard.core.recovery import Recovery
+from healthguard.core.remediation.job_termination import JobTerminator
+from healthguard.core.remediation.manager import RemediationManager
+from healthguard.core.remediation.options import RemediationOptions
+from healthguard.core.rules import restore
+from healthguard.core.rules.engine import RuleEngine
+from healthguard.model.allocations import PendingJob
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.frames import Frame
-from healthguard.model.holdings import Demand
 from healthguard.model.jobs import JobReport
-from healthguard.model.journeys import Journey
 from healthguard.model.messages import Delivery
-from healthguard.model.records import Changes, Kind, Snapshot
+from healthguard.model.records import Changes, RecordKind, Snapshot
+from healthguard.model.remediation import Remediation
 from healthguard.model.report import Report
 from healthguard.model.routes import Route
 from healthguard.model.signals import Scope
-from healthguard.planner.membership import Membership
-from healthguard.planner.orders import Order
-from healthguard.planner.placement import Mode, Placement
-from healthguard.planner.places import is_sick
-from healthguard.planner.planner import Move, Planner, Terms
+from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
 
 SWEEP_EVERY = 3600.0
@@ -46,14 +46,14 @@ MAX_PASSES = 4
 
 
 @dataclass(frozen=True)
-class Options:
-    timing: Timing = field(default_factory=Timing)
-    terms: Terms = field(default_factory=Terms)
+class CoreOptions:
+    timing: TimingOptions = field(default_factory=TimingOptions)
+    terms: PlannerOptions = field(default_factory=PlannerOptions)
     resolve_after: float = 300.0
     channels: Mapping[str, Route | frozenset[Severity]] = field(default_factory=dict)
-    life: LifeTerms = field(default_factory=LifeTerms)
-    incidents: IncidentTerms = field(default_factory=IncidentTerms)
-    usage: UsageTerms = field(default_factory=UsageTerms)
+    life: RemediationOptions = field(default_factory=RemediationOptions)
+    incidents: IncidentOptions = field(default_factory=IncidentOptions)
+    usage: UsageOptions = field(default_factory=UsageOptions)
 
     @property
     def routes(self) -> dict[str, Route]:
@@ -63,8 +63,8 @@ class Options:
 class Decision(NamedTuple):
     findings: list[Finding]
     """Those that opened, cleared or changed."""
-    moves: list[Move]
-    orders: list[Order]
+    moves: list[ActionChange]
+    orders: list[NodeWrite]
     deliveries: list[Delivery]
     steps: list[tuple[str, str]]
     """What happened in life cycles, and the pages that reached nobody, by node name."""
@@ -78,31 +78,31 @@ def is_slurm(scheduler: str) -> bool:
 
 
 class Core:
-    def __init__(self, policy: Policy, options: Options, now: float, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, policy: Policy, options: CoreOptions, now: float, snapshot: Snapshot | None = None) -> None:
         self.options = options
-        self.engine = Engine(policy, options.timing)
-        self.resumption = Resumption(self.engine, snapshot, now)
+        self.engine = RuleEngine(policy, options.timing)
+        self.resumption = Recovery(self.engine, snapshot, now)
         snapshot = self.resumption.snapshot
         self.stopping = False
         """From now on, each decision stores the timers and the time."""
         self.planner = Planner(self.engine, options.terms)
         channels = {} if options.terms.mode is Mode.OBSERVE else options.routes
         cluster, census = options.terms.cluster, self.engine.fleet.census
-        self.desk = Desk(
+        self.desk = IncidentManager(
             cluster, channels, options.resolve_after, self.planner.describe, options.incidents, now, census
         )
         slurms = {name for name in options.terms.schedulers if is_slurm(name)}
-        self.lifecycle = Lifecycle(self.engine, self.planner, options.life, slurms, now)
-        self.endings = Endings(self.engine, self.planner, self.desk, options.life.max_disrupting, self._note)
-        self.endings.restore(snapshot.records.get(Kind.ENDING, {}) if snapshot else {})
-        self.unresolved_tests = dict(snapshot.records.get(Kind.DRILL, {})) if snapshot else {}
+        self.lifecycle = RemediationManager(self.engine, self.planner, options.life, slurms, now)
+        self.endings = JobTerminator(self.engine, self.planner, self.desk, options.life.max_disrupting, self._note)
+        self.endings.restore(snapshot.records.get(RecordKind.ENDING, {}) if snapshot else {})
+        self.unresolved_tests = dict(snapshot.records.get(RecordKind.DRILL, {})) if snapshot else {}
         """What a drill left when the last controller stopped."""
-        self.access_records = dict(snapshot.records.get(Kind.ACCESS, {})) if snapshot else {}
+        self.access_records = dict(snapshot.records.get(RecordKind.ACCESS, {})) if snapshot else {}
         """The refused attempts and revoked tokens that it knew."""
         gpus = self.engine.fleet.tables[Scope.GPU]
-        self._vacancy = Vacancy(self.desk, self.planner, self.lifecycle.workloads, gpus, options.timing)
+        self._vacancy = PageDowngrader(self.desk, self.planner, self.lifecycle.workloads, gpus, options.timing)
         self._swept = self._decided = now
-        self.demand: dict[str, list[Demand]] = {}
+        self.demand: dict[str, list[PendingJob]] = {}
         """What waits for GPUs, by scheduler. One whose jobs cannot be read is left out."""
         usage = replace(options.usage, channels={}) if options.terms.mode is Mode.OBSERVE else options.usage
         capacity = Capacity(usage, options.terms.cluster, options.incidents.link([]))
@@ -111,28 +111,30 @@ class Core:
         """A replay has no use for GPU-hours by team."""
         if snapshot:
             self._restore(snapshot, now)
-        self.membership = Membership(self.engine, self.planner, now)
-        self.operations = Operations(self.engine, self.planner, self.membership, self.desk, self.lifecycle, slurms)
-        self.operations.restore(snapshot.records.get(Kind.OPERATION, {}) if snapshot else {})
+        self.membership = NodeSync(self.engine, self.planner, now)
+        self.operations = OperatorCommands(
+            self.engine, self.planner, self.membership, self.desk, self.lifecycle, slurms
+        )
+        self.operations.restore(snapshot.records.get(RecordKind.OPERATION, {}) if snapshot else {})
 
     def _note(self, node: str, text: str) -> None:
         self.lifecycle.records.news.append((node, text))
 
     def _restore(self, snapshot: Snapshot, now: float) -> None:
-        for key, record in snapshot.records.get(Kind.NODE, {}).items():
+        for key, record in snapshot.records.get(RecordKind.NODE, {}).items():
             self.engine.fleet.restore_node(key, msgspec.json.decode(record, type=NodeRecord))
-        for key, record in snapshot.records.get(Kind.PLACEMENT, {}).items():
-            placement = msgspec.json.decode(record, type=Placement)
+        for key, record in snapshot.records.get(RecordKind.PLACEMENT, {}).items():
+            placement = msgspec.json.decode(record, type=NodePlan)
             self.planner.restore(key, placement)
             if placement.over_limit and not placement.hushed:
                 self.desk.restore_over_limit(self.engine.fleet.nodes[key])
-        for record in snapshot.records.get(Kind.INCIDENT, {}).values():
+        for record in snapshot.records.get(RecordKind.INCIDENT, {}).values():
             self.desk.restore(msgspec.json.decode(record, type=Incident))
-        for key, record in snapshot.records.get(Kind.JOURNEY, {}).items():
-            self.lifecycle.restore(key, msgspec.json.decode(record, type=Journey))
-        self.accountant.restore(snapshot.records.get(Kind.USAGE, {}))
+        for key, record in snapshot.records.get(RecordKind.JOURNEY, {}).items():
+            self.lifecycle.restore(key, msgspec.json.decode(record, type=Remediation))
+        self.accountant.restore(snapshot.records.get(RecordKind.USAGE, {}))
         for finding in snapshot.findings:
-            continuity.restore(self.engine, finding, now)
+            restore.restore(self.engine, finding, now)
         self.resumption.go_on(self.desk.incidents.values(), now)
 
     def ingest(self, report: Report, now: float) -> None:
@@ -185,7 +187,7 @@ class Core:
         findings = [case.finding for case in dict.fromkeys(cases)]
         return Decision(findings, moves, orders, deliveries, steps, unrouted)
 
-    def _plan(self, now: float) -> tuple[list[Case], list[Order], list[Move]]:
+    def _plan(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:
         book = self.engine.book
         cases, book.changed = list(book.changed.values()), {}
         self.desk.assign(cases, now)
@@ -205,7 +207,7 @@ class Core:
             placement.hushed = placement.over_limit and not pages
         self.desk.moved(key, node, pages)
 
-    def set_stuck(self, order: Order, cause: str | None) -> None:
+    def set_stuck(self, order: NodeWrite, cause: str | None) -> None:
         """A write keeps failing for this cause, or (with None) no longer does. Whoever was told of the node hears."""
         if self.planner.set_stuck(order, cause) and order.intent.action.out:
             self.desk.revise(order.key)
@@ -217,19 +219,19 @@ class Core:
         """All that changed since the last call, copied, so that the store may take its time."""
         fleet, book = self.engine.fleet, self.engine.book
         nodes = {key: node.record for key in fleet.unsaved if (node := fleet.nodes.get(key))}
-        records: dict[tuple[Kind, str], bytes | None] = {}
-        owners: list[tuple[Kind, set[str], Mapping[str, object]]] = [
-            (Kind.NODE, fleet.unsaved, nodes),
-            (Kind.PLACEMENT, self.planner.unsaved, self.planner.placements),
-            (Kind.INCIDENT, self.desk.unsaved, self.desk.incidents),
-            (Kind.OPERATION, self.operations.unsaved, self.operations.kept),
-            (Kind.ENDING, self.endings.unsaved, self.endings.kept),
-            (Kind.JOURNEY, self.lifecycle.records.unsaved, self.lifecycle.records.journeys),
+        records: dict[tuple[RecordKind, str], bytes | None] = {}
+        owners: list[tuple[RecordKind, set[str], Mapping[str, object]]] = [
+            (RecordKind.NODE, fleet.unsaved, nodes),
+            (RecordKind.PLACEMENT, self.planner.unsaved, self.planner.placements),
+            (RecordKind.INCIDENT, self.desk.unsaved, self.desk.incidents),
+            (RecordKind.OPERATION, self.operations.unsaved, self.operations.kept),
+            (RecordKind.ENDING, self.endings.unsaved, self.endings.kept),
+            (RecordKind.JOURNEY, self.lifecycle.records.unsaved, self.lifecycle.records.journeys),
         ]
         for kind, unsaved, kept in owners:
             records |= {(kind, key): msgspec.json.encode(kept[key]) if key in kept else None for key in unsaved}
             unsaved.clear()
-        records |= {(Kind.USAGE, key): record for key, record in self.accountant.take_unsaved().items()}
+        records |= {(RecordKind.USAGE, key): record for key, record in self.accountant.take_unsaved().items()}
         live, book.unsaved = (book.unsaved, decision.deliveries), {}
         findings, deliveries = _COPIER.decode(msgspec.json.encode(live))
         changes = Changes(records, findings, deliveries)

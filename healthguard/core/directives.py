@@ -6,14 +6,14 @@ Rules with a guard, a count, a wait or a team are left to the controller, which 
 from msgspec.structs import replace
 
 from healthguard.core.core import Core, is_slurm
-from healthguard.engine.continuity import to_mark
-from healthguard.engine.subjects import Node, facts_of
+from healthguard.core.fleet.subjects import Node, facts_of
+from healthguard.core.planner.intents import MAX_MARKED, MAX_REASON
+from healthguard.core.planner.node_plan import Mode, NodePlan, noteworthy
+from healthguard.core.rules.restore import to_mark
 from healthguard.model.directive import LEFT_BEHIND, Cause, Directive, Trigger
 from healthguard.model.findings import weight
 from healthguard.model.scheduling import Owner
 from healthguard.model.signals import Scope
-from healthguard.planner.intents import MAX_MARKED, MAX_REASON
-from healthguard.planner.placement import Mode, Placement, noteworthy
 from healthguard.policy.expressions import Comparison, Number, Read
 from healthguard.policy.rules import Policy, Rule
 
@@ -104,7 +104,7 @@ class Directives:
             known = self._tables[node.key] = facts, tuple(filter(None, narrowed))
         return known[1]
 
-    def _causes(self, node: Node, placement: Placement, slurm: str | None) -> tuple[Cause, ...]:
+    def _causes(self, node: Node, placement: NodePlan, slurm: str | None) -> tuple[Cause, ...]:
         view = self._planner.views.get(node.key, {}).get(slurm or "")
         standing = placement.standing.get(slurm or "")
         marked = view.mark.findings if view and view.mark and standing and standing.same_boot(view, node) else ()

@@ -7,15 +7,15 @@ import math
 from dataclasses import replace
 
 from healthguard.core.core import Core
-from healthguard.engine.own_rules import own_rule
-from healthguard.engine.subjects import Node, facts_of
+from healthguard.core.fleet.subjects import Node, facts_of
+from healthguard.core.planner.node_plan import Mode
+from healthguard.core.rules.system_rules import own_rule
 from healthguard.model.drill import Drill, DrillRequest, Reach, RuleRecord, Trial, Verdict
 from healthguard.model.errors import UserError, did_you_mean
 from healthguard.model.findings import Evidence, Finding, Severity
 from healthguard.model.messages import Message
 from healthguard.model.selector import Facts
 from healthguard.model.text import one_line
-from healthguard.planner.placement import Mode
 from healthguard.policy.rules import Rule
 
 NO_NODE = "healthguard-drill"

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from msgspec.structs import asdict, replace
 
 from healthguard.core.core import Core
+from healthguard.core.fleet.subjects import Node
 from healthguard.core.views import listed_gpus
-from healthguard.engine.subjects import Node
 from healthguard.model.catalogue import describe
 from healthguard.model.evidence import MEMORY_SIGNALS, GpuEvidence, GpuPast, LoggedEvent, MemoryEntry, NodeEvidence
 from healthguard.model.findings import SCHEDULED_CHECK, Finding, GpuIdentity, Tally
-from healthguard.model.journeys import Journey
+from healthguard.model.remediation import Remediation
 from healthguard.model.report import Event, Signals
 from healthguard.model.signals import Scope
 
@@ -66,7 +66,7 @@ def gather(core: Core, node: Node, cleared: Iterable[Finding], now: float) -> No
     gone = {swap.old.subject: swap for swap in record.replacements if swap.old.uuid not in node.by_uuid}
     gpus += [gpu(swap.old, None, "replaced", swap.time, {}) for swap in gone.values()]
     journeys = core.lifecycle.records.journeys
-    journey = journeys.get(node.key, Journey())
+    journey = journeys.get(node.key, Remediation())
     elsewhere = [one for key, one in journeys.items() if key != node.key]
     attempts = [one for other in elsewhere for one in other.earlier + other.attempts if not uuids.isdisjoint(one.gpus)]
     offences = [one for other in elsewhere for one in other.offences if not uuids.isdisjoint(one.gpus)]

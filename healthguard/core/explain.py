@@ -10,13 +10,13 @@ from healthguard.core.core import Core, is_slurm
 from healthguard.core.explain_return import asking_out, way_back
 from healthguard.core.explain_rules import idle_rules, span
 from healthguard.core.explain_timeline import timeline
-from healthguard.engine.subjects import Case, Node, facts_of
+from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.explanation import Cause, Explanation, Fault, IdleRule, Remedy, Restraint, Shown, Told
 from healthguard.model.findings import Action, Finding, State, state_of, weight
 from healthguard.model.hosts import normal, short
 from healthguard.model.scheduling import Owner
 from healthguard.model.text import one_line, plural
-from healthguard.planner.placement import Mode
 
 MAX_NEAREST = 3
 MAX_COMPARED = 200
@@ -167,7 +167,7 @@ def _restraints(core: Core, node: Node, troubles: Troubles, fresh: bool, now: fl
         yield Cause.SILENCED, f"It is silenced{left} ({spell.by}): nobody is told, and healthguard still acts."
 
 
-def _fault(core: Core, case: Case, now: float) -> Fault:
+def _fault(core: Core, case: ActiveFinding, now: float) -> Fault:
     if not case.rule.when or case.subject.scope is not case.rule.scope:
         return Fault(finding=case.finding)
     probe = core.engine.fleet.conditions[case.rule.scope].probe(case.rule, case.subject.row, now)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from healthguard.core.core import Core, is_slurm
 from healthguard.core.explain_rules import label, span
-from healthguard.engine.subjects import Case, Node
+from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.model.explanation import Remedy, Shown
 from healthguard.model.findings import SCHEDULED_CHECK, weight
-from healthguard.model.journeys import Step
+from healthguard.model.remediation import Step
 from healthguard.model.scheduling import Owner
 
 
-def asking_out(node: Node) -> list[Case]:
+def asking_out(node: Node) -> list[ActiveFinding]:
     """The findings that want the node out; the one that matters most first."""
     cases = sorted(node.cases.values(), key=lambda case: weight(case.finding), reverse=True)
     return [one for one in cases if one.finding.action.out and not (one.finding.dry_run or one.finding.rests_until)]
@@ -55,7 +55,7 @@ def way_back(core: Core, node: Node, schedulers: list[Shown], now: float) -> Ite
             yield Remedy(text, shlex.join(lift))
 
 
-def _clears(core: Core, case: Case, now: float) -> str:
+def _clears(core: Core, case: ActiveFinding, now: float) -> str:
     finding, rule, soak = case.finding, case.rule, core.options.timing.soak or 0
     if rule.name == SCHEDULED_CHECK:
         return "clears when the checks have passed"

@@ -1,8 +1,8 @@
 """Why each rule has no finding on a node. Subjects for which the answer is the same share an entry."""
 
-from healthguard.engine.engine import Engine
-from healthguard.engine.fleet import parts_of
-from healthguard.engine.subjects import GpuSlot, JobSlot, Node, Subject, facts_of
+from healthguard.core.fleet.fleet import parts_of
+from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node, Subject, facts_of
+from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.durations import format_duration
 from healthguard.model.explanation import IdleRule, Standing
 from healthguard.model.signals import Scope
@@ -21,7 +21,7 @@ def label(subject: Subject) -> str:
     return "the node" if isinstance(subject, Node) else one_line(f"{subject.scope} {subject.name}")
 
 
-def idle_rules(engine: Engine, node: Node, now: float) -> list[IdleRule]:
+def idle_rules(engine: RuleEngine, node: Node, now: float) -> list[IdleRule]:
     """Those nearest to a finding first."""
     jobs = dict.fromkeys(engine.fleet.jobs.get(job.id) for gpu in node.gpus for job in gpu.jobs or ())
     subjects = [*parts_of(node), *filter(None, jobs)]
@@ -63,7 +63,7 @@ def _counted(rule: Rule, subject: Subject, now: float) -> int:
     return sum(count for time, count in subject.record.counting.get(rule.name, ()) if now - time <= rule.events.within)
 
 
-def _idle(engine: Engine, rule: Rule, subject: Subject, now: float) -> IdleRule | None:
+def _idle(engine: RuleEngine, rule: Rule, subject: Subject, now: float) -> IdleRule | None:
     if not rule.covers(facts := facts_of(subject)):
         unmatched = rule.match and not rule.match.covers(facts)
         text = "its `match` does not fit" if unmatched else "its `exclude` leaves it out"

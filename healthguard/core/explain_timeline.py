@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from healthguard.core.commands import MAX_ENTRIES
 from healthguard.core.core import Core
 from healthguard.core.explain_rules import span
-from healthguard.core.operations import MAX_ENTRIES
-from healthguard.engine.subjects import Node
+from healthguard.core.fleet.subjects import Node
 from healthguard.model.catalogue import describe
+from healthguard.model.commands import AuditEntry, Command, Override
 from healthguard.model.explanation import Moment
 from healthguard.model.findings import HOLD, Finding, GpuIdentity
 from healthguard.model.hosts import HostSet
-from healthguard.model.operating import Entry, Spell, Verb
 from healthguard.model.report import Event
 from healthguard.model.text import one_line
 
@@ -65,8 +65,8 @@ def _card(gpu: GpuIdentity) -> str:
     return f"serial {gpu.serial}" if gpu.serial else gpu.subject
 
 
-def _concerns(entry: Entry, node: Node) -> bool:
-    return entry.command in (Verb.PAUSE, Verb.UNPAUSE) or (bool(entry.nodes) and _lists(entry.nodes, node.name))
+def _concerns(entry: AuditEntry, node: Node) -> bool:
+    return entry.command in (Command.PAUSE, Command.UNPAUSE) or (bool(entry.nodes) and _lists(entry.nodes, node.name))
 
 
 @lru_cache(MAX_ENTRIES)
@@ -77,8 +77,8 @@ def _lists(hostlist: str, name: str) -> bool:
     return False
 
 
-def _of_operator(entry: Entry) -> Moment:
+def _of_operator(entry: AuditEntry) -> Moment:
     lasting = ""
     if entry.until is not None:
         lasting = f" for {span(entry.until - entry.time)}" if entry.until > entry.time else " ended"
-    return Moment(entry.time, "operator", f"{entry.command}{lasting} {Spell(entry.who, entry.why, entry.time).by}")
+    return Moment(entry.time, "operator", f"{entry.command}{lasting} {Override(entry.who, entry.why, entry.time).by}")

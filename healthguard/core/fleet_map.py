@@ -14,10 +14,10 @@ import numpy as np
 from msgspec import Struct
 
 from healthguard.core.core import Core
+from healthguard.core.fleet.subjects import Node
 from healthguard.core.plots import Choice, choice
 from healthguard.core.traces import measure, quantities
 from healthguard.core.views import listed_gpus
-from healthguard.engine.subjects import Node
 from healthguard.model.findings import Action, Severity, State, state_of, weight
 from healthguard.model.selector import Facts
 from healthguard.model.signals import Scope

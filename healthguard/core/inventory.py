@@ -1,8 +1,8 @@
 """Each node's hardware, and whether its schedulers count the same GPUs."""
 
 from healthguard.core.core import Core
+from healthguard.core.fleet.subjects import GpuRecord, Node, PortRecord
 from healthguard.core.views import listed_gpus
-from healthguard.engine.subjects import GpuRecord, Node, PortRecord
 from healthguard.model.inventory import GpuEntry, NodeEntry, Offer, PortEntry
 from healthguard.model.scheduling import NodeView
 

@@ -9,11 +9,11 @@ from statistics import median, median_high, median_low
 
 import numpy as np
 
-from healthguard.accounting.mfu import mfu
+from healthguard.core.accounting.mfu import mfu
 from healthguard.core.core import Core
 from healthguard.core.explain import closest
+from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node, Part, Subject, nodes_of
 from healthguard.core.views import gpu_status, listed_ports, place_of, standing_signals
-from healthguard.engine.subjects import GpuSlot, JobSlot, Node, Part, Subject, nodes_of
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Finding, Severity, state_of, weight
 from healthguard.model.job_view import JobNode, JobView, Outlier

@@ -4,13 +4,13 @@ import math
 from contextlib import suppress
 
 from healthguard.core.core import Core
-from healthguard.engine import continuity
-from healthguard.engine.subjects import Node
-from healthguard.engine.waits import Waits
+from healthguard.core.fleet.subjects import Node
+from healthguard.core.rules import restore
+from healthguard.core.rules.for_state import ForStateStore
 from healthguard.model import recording as lines
+from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.errors import UserError
 from healthguard.model.hosts import normal
-from healthguard.model.operating import Request, Verb
 from healthguard.model.samples import Samples
 from healthguard.model.selector import Facts
 
@@ -39,9 +39,9 @@ def play(core: Core, note: lines.Note, now: float) -> None:
             for node in filter(None, map(engine.fleet.find, note.nodes)):
                 engine.repairs.release(node, now)
         case lines.Released():
-            _operate(core, Verb.RELEASE, note.nodes, None, now)
+            _operate(core, Command.RELEASE, note.nodes, None, now)
         case lines.Maintained():
-            _operate(core, Verb.MAINTENANCE, note.nodes, note.seconds, now)
+            _operate(core, Command.MAINTENANCE, note.nodes, note.seconds, now)
 
 
 def bound(core: Core, scheduler: str, name: str) -> Node | None:
@@ -55,7 +55,7 @@ def _pass_gap(core: Core, gap: lines.Gap) -> None:
     core.engine.advance(gap.time)
     core.engine.silence.restart(gap.until)
     if gap.restart:
-        stored = Waits(fleet, core.engine.timing).take_unsaved(gap.time, math.inf)
+        stored = ForStateStore(fleet, core.engine.timing).take_unsaved(gap.time, math.inf)
         for scope, table in fleet.tables.items():
             table.wipe(list(fleet.subjects[scope]))
         core.engine.resume({key: record for key, record in stored.items() if record}, gap.time, gap.until)
@@ -95,7 +95,7 @@ def _bind(core: Core, note: lines.Listed, now: float) -> Node:
         node.record.name = note.name
     node.record.schedulers[note.scheduler] = note.name
     if node.record.removed is not None:
-        continuity.revive(core.engine, node, note.boot_id, now)
+        restore.revive(core.engine, node, note.boot_id, now)
     return node
 
 
@@ -105,11 +105,11 @@ def _unlist(core: Core, note: lines.Unlisted, now: float) -> None:
         core.membership.set_upkeep(note.scheduler, node, None, now)
         if not node.record.schedulers:
             core.engine.silence.excuse(node)
-            continuity.retire(core.engine, node, now)
+            restore.retire(core.engine, node, now)
 
 
-def _operate(core: Core, verb: Verb, names: tuple[str, ...], seconds: float | None, now: float) -> None:
+def _operate(core: Core, verb: Command, names: tuple[str, ...], seconds: float | None, now: float) -> None:
     for name in names:
         # The part of the recording that told of the node may have been pruned.
         with suppress(UserError):
-            core.operations.perform(verb, Request(nodes=name, seconds=seconds), "an operator", now)
+            core.operations.perform(verb, CommandRequest(nodes=name, seconds=seconds), "an operator", now)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from healthguard.core.traces import SCOPES, Quantity, Trail, measure, quantities
-from healthguard.engine.engine import Engine
-from healthguard.engine.subjects import GpuSlot, Node, Subject, facts_of
+from healthguard.core.fleet.subjects import GpuSlot, Node, Subject, facts_of
+from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.traces import SCOPES, Quantity, RecentValues, measure, quantities
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import weight
 from healthguard.model.signals import Scope, Unit
@@ -89,7 +89,7 @@ def _label(subject: Subject) -> str:
     return subject.record.identity.label if isinstance(subject, GpuSlot) else subject.name
 
 
-def plot(engine: Engine, node: Node, trails: dict[Scope, Trail], wanted: str | None, now: float) -> Plot:
+def plot(engine: RuleEngine, node: Node, trails: dict[Scope, RecentValues], wanted: str | None, now: float) -> Plot:
     """A quantity of which this node has no value gives way to the default."""
     offered: dict[str, Quantity] = {}
     for scope in (scope for scope in SCOPES if scope in trails):

@@ -11,9 +11,9 @@ from statistics import median
 from typing import NamedTuple
 
 from healthguard.model.catalogue import FAULT_KINDS, XidClass
+from healthguard.model.commands import AuditEntry, Command
 from healthguard.model.findings import OWN_RULES, Action, Finding, Severity
 from healthguard.model.hosts import expand, normal
-from healthguard.model.operating import Entry, Verb
 from healthguard.model.report import Event
 from healthguard.model.review import Review, RuleReview
 from healthguard.model.signals import Scope
@@ -45,7 +45,7 @@ def silence_rules(policy: Policy) -> set[str]:
     return {rule.name for rule in policy.rules if {read.signal.name for read in rule.reads} == {"silent"}}
 
 
-def review(findings: Sequence[Finding], log: Iterable[Entry], policy: Policy, period: Period) -> Review:
+def review(findings: Sequence[Finding], log: Iterable[AuditEntry], policy: Policy, period: Period) -> Review:
     faults, silences, of_silence = _faults(findings, policy), _silences(log), silence_rules(policy)
     rows = {
         rule.name: RuleReview(rule=rule.name, severity=rule.severity, action=rule.action, dry_run=rule.dry_run)
@@ -150,10 +150,10 @@ def _between(faults: list[Fault], first: float, last: float) -> list[Fault]:
     return faults[bisect_left(faults, first, key=time) : bisect_right(faults, last, key=time)]
 
 
-def _silences(log: Iterable[Entry]) -> dict[str, list[tuple[float, float]]]:
+def _silences(log: Iterable[AuditEntry]) -> dict[str, list[tuple[float, float]]]:
     """By node. A later silence ends the one before it."""
     spans: dict[str, list[tuple[float, float]]] = {}
-    for entry in sorted((entry for entry in log if entry.command is Verb.SILENCE), key=lambda entry: entry.id):
+    for entry in sorted((entry for entry in log if entry.command is Command.SILENCE), key=lambda entry: entry.id):
         # The log cuts a very long hostlist short.
         with suppress(ValueError):
             for name in expand(entry.nodes):

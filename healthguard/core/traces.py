@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.engine.engine import Engine
-from healthguard.engine.fleet import parts_of
-from healthguard.engine.subjects import Node, Subject
-from healthguard.engine.table import Floats, Indexes, Rows
+from healthguard.core.fleet.fleet import parts_of
+from healthguard.core.fleet.subjects import Node, Subject
+from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.table import Floats, Indexes, Rows
 from healthguard.model.signals import Scope, Unit
 from healthguard.policy.expressions import Read, Window, inputs
 
@@ -41,7 +41,7 @@ ALWAYS = ("sm_clock", "temperature", "power", "util")
 _HALF_PRECISION = (Unit.RATIO, Unit.FLAG, Unit.CELSIUS, Unit.WATTS, Unit.MEGAHERTZ, Unit.STATUS)
 
 
-def quantities(engine: Engine, scope: Scope, everything: bool) -> dict[str, Quantity]:
+def quantities(engine: RuleEngine, scope: Scope, everything: bool) -> dict[str, Quantity]:
     """By name: what rules read and the usual readings, or else every signal as well."""
     series = engine.fleet.tables[scope].series
     found: list[Quantity] = [Read(series[name].signal) for name in ALWAYS if name in series]
@@ -51,7 +51,7 @@ def quantities(engine: Engine, scope: Scope, everything: bool) -> dict[str, Quan
     return {str(one): one for one in found}
 
 
-def measure(engine: Engine, quantity: Quantity, rows: Rows, now: float) -> Floats:
+def measure(engine: RuleEngine, quantity: Quantity, rows: Rows, now: float) -> Floats:
     """NaN where it is unknown."""
     seen = engine.fleet.conditions[quantity.signal.scope].reader(rows, now)(quantity).seen
     return np.where(np.isfinite(seen), seen, np.nan)
@@ -89,7 +89,7 @@ class _Frame(NamedTuple):
     size: int
 
 
-class Trail:
+class RecentValues:
     """The past of one node's subjects of one scope: for each quantity, a line for each time."""
 
     def __init__(self, subjects: list[Subject]) -> None:
@@ -122,12 +122,12 @@ class Trail:
 @dataclass
 class _Watch:
     wanted: float
-    trails: dict[Scope, Trail]
+    trails: dict[Scope, RecentValues]
     subjects: list[Subject]
 
 
-class Traces:
-    def __init__(self, engine: Engine) -> None:
+class RecentSeries:
+    def __init__(self, engine: RuleEngine) -> None:
         self._engine, self._tables = engine, engine.fleet.tables
         self._frames: deque[_Frame] = deque()
         self._watched: dict[Node, _Watch] = {}
@@ -151,7 +151,7 @@ class Traces:
         if not self._frames or now - self._frames[-1].time >= COARSE_EVERY:
             self._sample_fleet(now)
 
-    def view(self, node: Node, now: float) -> dict[Scope, Trail]:
+    def view(self, node: Node, now: float) -> dict[Scope, RecentValues]:
         """A node's trails. It is followed from now on, in place of others if need be."""
         watch = self._watched.pop(node, None)
         if watch is None or watch.subjects != list(parts_of(node)):
@@ -227,7 +227,7 @@ class Traces:
     def _recall(self, node: Node, now: float) -> _Watch:
         subjects, trails = list(parts_of(node)), {}
         for scope in {subject.scope for subject in subjects}:
-            trail = trails[scope] = Trail([subject for subject in subjects if subject.scope is scope])
+            trail = trails[scope] = RecentValues([subject for subject in subjects if subject.scope is scope])
             since = self._since[scope].data[trail.rows]
             for frame in self._frames:
                 owned = since <= frame.time

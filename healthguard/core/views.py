@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from healthguard.engine.engine import Engine
-from healthguard.engine.subjects import GpuSlot, Node, nodes_of
+from healthguard.core.fleet.subjects import GpuSlot, Node, nodes_of
+from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import HOLD, Action, Finding, state_of, weight
 from healthguard.model.report import Port, Signals
 from healthguard.model.selector import Facts
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # `check` needs only the engine.
 
 
 def standing_signals(
-    engine: Engine, scope: Scope, rows: list[int], now: float, wanted: bool = True
+    engine: RuleEngine, scope: Scope, rows: list[int], now: float, wanted: bool = True
 ) -> dict[int, Signals]:
     found = engine.fleet.tables[scope].standing(rows, now) if wanted else [{} for _ in rows]
     for signals in found if wanted else ():
@@ -66,7 +66,7 @@ def place_of(core: "Core", node: Node) -> dict[str, Any]:
     return {"rack": next(iter(terms.racks.of(facts)), None), "switch": ",".join(terms.switches.of(facts)) or None}
 
 
-def _add_pending_of_jobs(engine: Engine, nodes: list[Node], pending: dict[str, list[Finding]], now: float) -> None:
+def _add_pending_of_jobs(engine: RuleEngine, nodes: list[Node], pending: dict[str, list[Finding]], now: float) -> None:
     """A job's pending finding shows on each of its nodes."""
     rows = {engine.fleet.jobs[job.id].row for node in nodes for gpu in node.gpus for job in gpu.jobs or ()}
     for change in engine.fleet.conditions[Scope.JOB].pending(np.array(sorted(rows), np.intp), now):
@@ -75,7 +75,7 @@ def _add_pending_of_jobs(engine: Engine, nodes: list[Node], pending: dict[str, l
             pending.setdefault(node.key, []).append(finding)
 
 
-def node_fields(engine: Engine, nodes: list[Node], now: float, detail: bool) -> list[dict[str, Any]]:
+def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool) -> list[dict[str, Any]]:
     """The fields of a `NodeStatus` for each node. Without `detail`, signals and pending findings are left out."""
     rows = {
         Scope.NODE: [node.row for node in nodes],

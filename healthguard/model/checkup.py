@@ -16,7 +16,7 @@ class Level(StrEnum):
     NOTE = "note"
 
 
-class Trouble(Struct, frozen=True):
+class DoctorProblem(Struct, frozen=True):
     severity: Level
     check: str
     """A fixed name for its kind, such as `names.unmatched`."""
@@ -41,12 +41,12 @@ class Coverage(Struct):
     fixes: list[str]
 
 
-class Checkup(Struct):
+class DoctorReport(Struct):
     ok: bool
     cluster: str
     nodes: int
     gpus: int
-    problems: list[Trouble]
+    problems: list[DoctorProblem]
     rules: list[Coverage]
     passed: list[str]
 

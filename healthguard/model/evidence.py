@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from healthguard.model.findings import Finding, Tally
 from healthguard.model.inventory import Replacement
-from healthguard.model.journeys import Attempt, Entry, Offence, Progress
+from healthguard.model.remediation import Attempt, LogEntry, PastFault, Progress
 
 MEMORY_SIGNALS = (
     "ecc_correctable",
@@ -69,5 +69,5 @@ class NodeEvidence(Struct, kw_only=True):
     """The oldest first, with those of its GPUs in other nodes."""
     replacements: list[Replacement]
     attempts: list[Attempt]
-    offences: list[Offence]
-    log: list[Entry]
+    offences: list[PastFault]
+    log: list[LogEntry]

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from healthguard.model.findings import Action, Finding, Severity, State
-from healthguard.model.journeys import Progress
+from healthguard.model.remediation import Progress
 from healthguard.model.scheduling import Owner
 
 

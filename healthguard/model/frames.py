@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Lineup:
+class FrameIndex:
     """Whose values a frame holds. Frames share one lineup for as long as they can, so that it is looked up once."""
 
     scope: Scope
@@ -31,7 +31,7 @@ class Lineup:
 @dataclass(frozen=True, eq=False)
 class Frame:
     time: float
-    lineup: Lineup
+    lineup: FrameIndex
     names: Sequence[str]
     values: "NDArray[np.float64]"
     """A line for each name and a column for each subject. NaN where there is no new sample."""

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from healthguard.model.holdings import Holding
+from healthguard.model.allocations import Allocation
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
 from healthguard.model.samples import Combine, Sample
@@ -70,7 +70,7 @@ class Unlisted(Line, tag="unlisted", frozen=True):
 
 class Held(Line, tag="jobs", frozen=True):
     scheduler: str
-    nodes: dict[str, tuple[Holding, ...]]
+    nodes: dict[str, tuple[Allocation, ...]]
     complete: bool = False
     """Nodes that are not named hold nothing. Otherwise they are unchanged."""
 

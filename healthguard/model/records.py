@@ -8,7 +8,7 @@ from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery
 
 
-class Kind(StrEnum):
+class RecordKind(StrEnum):
     """The kinds of keyed state. Each is a JSON document whose shape its owner defines."""
 
     NODE = "node"
@@ -26,7 +26,7 @@ class Kind(StrEnum):
 class Changes(Struct):
     """Stored in one transaction. Nothing in it is changed after it is handed over."""
 
-    records: dict[tuple[Kind, str], bytes | None] = {}
+    records: dict[tuple[RecordKind, str], bytes | None] = {}
     """None deletes."""
     findings: dict[str, Finding] = {}
     """Opened, changed or cleared, by id."""
@@ -44,6 +44,6 @@ class Changes(Struct):
 class Snapshot(Struct):
     """All that a controller needs to go on where the last one stopped."""
 
-    records: dict[Kind, dict[str, bytes]] = {}
+    records: dict[RecordKind, dict[str, bytes]] = {}
     findings: list[Finding] = []
     """The open ones."""

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from healthguard.model.commands import Override
 from healthguard.model.findings import Action, Finding, State, Tally
-from healthguard.model.journeys import Progress
-from healthguard.model.operating import Spell
+from healthguard.model.remediation import Progress
 from healthguard.model.report import Event, Job, MigSlice, Port, Process, Signals
 from healthguard.model.scheduling import Owner
 
@@ -63,9 +63,9 @@ class PlacedNode(NodeStatus, kw_only=True):
     rack: str | None = None
     switch: str | None = None
     lifecycle: Progress | None = None
-    hold: Spell | None = None
-    silence: Spell | None = None
-    maintenance: Spell | None = None
+    hold: Override | None = None
+    silence: Override | None = None
+    maintenance: Override | None = None
     schedulers: dict[str, InScheduler]
 
 
@@ -95,7 +95,7 @@ class ControllerStatus(Struct, kw_only=True):
     max_out: int
     over_limit: int
     paused: bool = False
-    pause: Spell | None = None
+    pause: Override | None = None
     rules: int
     policy_error: str | None
     store_error: str | None

@@ -14,7 +14,7 @@ class Marked(Struct, frozen=True):
     """None if no readable mark names one."""
 
 
-class Sweeper(Protocol):
+class MarkCleaner(Protocol):
     """Its methods raise UserError when the scheduler cannot be read."""
 
     async def controllers(self) -> list[str]:

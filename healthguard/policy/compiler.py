@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from healthguard.documents.loader import in_order
 from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import InputError, Problem, did_you_mean
 from healthguard.model.findings import Action
@@ -17,6 +16,7 @@ from healthguard.policy.layers import MAX_RULES, Layer, Setting, Settings, read_
 from healthguard.policy.rules import DEFAULT_CLEAR, EventMatch, Policy, Rule
 from healthguard.policy.sections import split_code
 from healthguard.policy.summaries import Template, compile_summary
+from healthguard.yamlconf.loader import in_order
 
 MAX_WINDOWS = 4096
 """Each has buckets for every GPU. Rules share a window of the same function, signal and length."""

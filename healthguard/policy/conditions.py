@@ -11,7 +11,6 @@ from typing import Any, Literal, cast, get_args
 
 from lark import Token, Tree
 
-from healthguard.documents.fields import read_duration
 from healthguard.model.errors import did_you_mean
 from healthguard.model.signals import FAMILIES, Registry, Scope, Signal, Unit
 from healthguard.policy.expressions import (
@@ -35,6 +34,7 @@ from healthguard.policy.expressions import (
     terms,
 )
 from healthguard.policy.grammar import ExpressionError, parse
+from healthguard.yamlconf.fields import read_duration
 
 MAX_DEPTH = 64
 MAX_WINDOW = 7 * 86400.0

@@ -6,13 +6,13 @@ A mistake in one key does not stop the others from being read, so that one run o
 from dataclasses import dataclass, field
 from typing import Any
 
-from healthguard.documents.loader import validate
-from healthguard.documents.shaping import fields_of
-from healthguard.documents.tree import Entry, Items, Node, Scalar, Table, parse
 from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.text import one_line
 from healthguard.policy.sections import PolicySection, RuleSection, show_code, split_code
+from healthguard.yamlconf.coercion import fields_of
+from healthguard.yamlconf.loader import validate
+from healthguard.yamlconf.tree import Entry, Items, Node, Scalar, Table, parse
 
 MAX_RULES = 5000
 _ATTRIBUTES = dict(zip(fields_of(RuleSection), RuleSection.model_fields, strict=True))

@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
-from healthguard.documents.fields import DURATION_SCHEMA, Duration, OneOrMany, Section, read_duration
-from healthguard.documents.mistakes import not_one_of
-from healthguard.documents.selectors import SelectorSection
 from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import did_you_mean
 from healthguard.model.findings import OWN_RULES, Action, Severity
 from healthguard.model.repairs import REBOOT, RESET
 from healthguard.model.signals import Scope
+from healthguard.yamlconf.errors import not_one_of
+from healthguard.yamlconf.fields import DURATION_SCHEMA, Duration, OneOrMany, Section, read_duration
+from healthguard.yamlconf.selectors import SelectorSection
 
 VERSION = 1
 _NAME = r"^[a-z0-9]([a-z0-9_-]{0,61}[a-z0-9])?$"

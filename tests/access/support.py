@@ -13,8 +13,8 @@ from structlog.testing import capture_logs
 
 from healthguard.cli.main import invoke
 from healthguard.config.settings import load_config
-from healthguard.controller.access.keys import Keys
-from healthguard.controller.tokens import Tokens
+from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.tokens import Tokens
 
 SECRET = "the first secret"
 TOKENS = Tokens(SECRET.encode())

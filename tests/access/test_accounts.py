@@ -6,15 +6,15 @@ import time
 import jwt
 import pytest
 
+from healthguard.adapters.schedulers.kubernetes.identity import Verdict
+from healthguard.adapters.schedulers.kubernetes.probe import probe_reviews
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from healthguard.config.security import ServiceAccountsSection
-from healthguard.controller.access import accounts
-from healthguard.controller.access.accounts import Accounts, CannotTell, Unproven
-from healthguard.controller.access.keys import Keys
-from healthguard.controller.tokens import Role
+from healthguard.controller.http.access import accounts
+from healthguard.controller.http.access.accounts import Accounts, CannotTell, Unproven
+from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.tokens import Role
 from healthguard.model.errors import UserError
-from healthguard.schedulers.kubernetes.identity import Verdict
-from healthguard.schedulers.kubernetes.probe import probe_reviews
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
 from tests.access.support import TOKENS, looks, open_keys, reports
 from tests.clusters.kubernetes import PODS
 from tests.controller.rig import Clock, running

@@ -1,7 +1,7 @@
 import json
 
-from healthguard.controller.access.audit import MAX_ROWS, MAX_ROWS_EACH, Audit, Visit
-from healthguard.controller.tokens import Role, token_id
+from healthguard.controller.http.access.audit import MAX_ROWS, MAX_ROWS_EACH, Audit, Visit
+from healthguard.controller.http.access.tokens import Role, token_id
 from tests.access.support import TOKENS, bearer, command, metric, reports
 from tests.controller.rig import running
 
@@ -14,7 +14,7 @@ async def send(rig, token, verb, **body):
 
 
 async def test_commands_and_refusals_say_who_and_from_where_and_outlast_a_restart(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("healthguard.controller.access.audit.STORE_AFTER", 0)
+    monkeypatch.setattr("healthguard.controller.http.access.audit.STORE_AFTER", 0)
     async with running(tmp_path, tokens=TOKENS) as rig:
         assert await send(rig, OPERATOR, "hold", nodes="gpu1", reason="cables", user="root") == 200
         assert await send(rig, OPERATOR, "drill", seconds=0, gap=0) == 200

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import jwt
 import pytest
 
-from healthguard.controller.access.revoked import Revoked, read_revoked
-from healthguard.controller.tokens import Role, Tokens, token_id
+from healthguard.controller.http.access.revoked import Revoked, read_revoked
+from healthguard.controller.http.access.tokens import Role, Tokens, token_id
 from healthguard.model.errors import InputError
 from tests.access.support import SECRET, TOKENS, command, looks, metric, open_keys, reports
 from tests.controller.rig import running
@@ -130,6 +130,6 @@ async def test_lines_that_a_new_file_lacks_are_logged(tmp_path, keys, run, monke
     (tmp_path / "revoked").unlink()
     await keys.look()
     log = SimpleNamespace(warning=lambda _, line: lines.append(line), info=lambda *_, **__: None)
-    monkeypatch.setattr("healthguard.controller.access.keys.log", log)
+    monkeypatch.setattr("healthguard.controller.http.access.keys.log", log)
     await run("revoke", "--viewer", "bo")
     assert lines == [f"token {token_id(token)}", "viewer 'Ada L'"]

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from healthguard.controller.access.keys import Keys
-from healthguard.controller.tokens import Role
-from healthguard.model.holdings import Holding
+from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.tokens import Role
+from healthguard.model.allocations import Allocation
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
 from tests.access.support import TOKENS, bearer, open_keys, reports
@@ -71,7 +71,7 @@ async def test_a_node_cannot_join_or_speak_for_a_job_that_the_scheduler_has_else
         assert await reports(rig, token, node, gpus=gpus, job_signals=signals) == 200
         rig.controller.decide()
 
-    holding = Holding(node="gpu2", job=Job("7", team="vision", pod="ml/rank-0"), count=1, devices=("GPU-gpu2",))
+    holding = Allocation(node="gpu2", job=Job("7", team="vision", pod="ml/rank-0"), count=1, devices=("GPU-gpu2",))
     engine.attribution.holdings("fake", {"gpu2": [holding]}, True, rig.clock())
     await claim("gpu2", {"id": "7"}, 100)
     job, rates = engine.fleet.jobs["7"], engine.fleet.tables[Scope.JOB].series["tokens_per_second"]

@@ -9,9 +9,9 @@ import pytest
 from healthguard.agent.client import Client
 from healthguard.config.settings import load_config
 from healthguard.config.trust import exposure, trusting
-from healthguard.controller.tokens import Role
+from healthguard.controller.http.access.tokens import Role
 from healthguard.model.errors import UserError
-from healthguard.workbench.doctor.local import check_secrets
+from healthguard.tools.doctor.local import check_secrets
 from tests.access.support import SECRET, TOKENS, Authority, command, open_keys
 from tests.end_to_end.agent import Agent
 from tests.end_to_end.running import Healthguard
@@ -101,7 +101,7 @@ async def test_a_bad_new_pair_keeps_the_old_one(tmp_path):
 
 def test_a_token_in_the_clear_is_warned_of(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("healthguard.controller.access.keys.log", SimpleNamespace(warning=warnings.append))
+    monkeypatch.setattr("healthguard.controller.http.access.keys.log", SimpleNamespace(warning=warnings.append))
     keys = open_keys(tmp_path, secret_file="secret", listen=":9470")
     keys.address("127.0.0.1:9470")
     keys.address(":9470")

@@ -7,18 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from healthguard.accounting.buckets import MAX_TEAMS, Buckets, Sum
-from healthguard.accounting.mfu import mfu, peak_flops
-from healthguard.accounting.shares import split_of
-from healthguard.accounting.statement import statement
 from healthguard.config.settings import load_config
 from healthguard.controller.usage import TeamMetrics
-from healthguard.engine.subjects import GpuRecord, GpuSlot
+from healthguard.core.accounting.buckets import MAX_TEAMS, Buckets, Sum
+from healthguard.core.accounting.mfu import mfu, peak_flops
+from healthguard.core.accounting.shares import split_of
+from healthguard.core.accounting.statement import statement
+from healthguard.core.fleet.subjects import GpuRecord, GpuSlot
+from healthguard.model.allocations import PendingJob
 from healthguard.model.errors import InputError, UserError
 from healthguard.model.findings import GpuIdentity
-from healthguard.model.holdings import Demand
 from healthguard.model.jobs import JobReport
-from healthguard.model.records import Kind
+from healthguard.model.records import RecordKind
 from healthguard.model.report import Gpu, Job, MigSlice, Report
 from healthguard.model.usage import read_moment
 from tests.core.world import DAY, FATAL, HOUR, MINUTE, RULES, World
@@ -141,7 +141,7 @@ def test_buckets_are_written_every_few_minutes(world):
     written = set()
     for _ in range(20):
         run(world, 1, ([VISION], BUSY))
-        written.add(repr(world.store.records.get(Kind.USAGE)))
+        written.add(repr(world.store.records.get(RecordKind.USAGE)))
     assert len(written - {"None"}) == 4
 
 
@@ -197,7 +197,7 @@ notify:
     held = ([VISION], BUSY), ([SPEECH], BUSY)
     for minutes, told in ((9, 0), (20, 1), (3, 2)):
         world.restart()
-        world.core.demand["k8s"] = [Demand("vision", 8, 1), Demand("speech", 8, 1)]
+        world.core.demand["k8s"] = [PendingJob("vision", 8, 1), PendingJob("speech", 8, 1)]
         run(world, minutes, *held)
         assert len(world.sent) == told
     assert (teams(world)["vision"].at_quota, teams(world)["vision"].pending) == (True, 8)

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from healthguard.adapters.sources.kernel_follow import Place
 from healthguard.agent.client import Client, Reply
-from healthguard.agent.folding import MAX_EVENTS, Folded
+from healthguard.agent.event_aggregation import MAX_EVENTS, Folded
 from healthguard.agent.sender import Sender
 from healthguard.agent.spool import Spool
-from healthguard.engine.ledger import Ledger
+from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.model.report import Event, Gpu, Report
-from healthguard.sources.kernel_follow import Place
 from tests.standins.service import Answer, Service
 
 
@@ -35,7 +35,7 @@ class Rig:
     def __init__(self, folder):
         self.folder, self.now = Path(folder), 0.0
         self.log, self.posts, self.answers = [], [], []
-        self.ledger, self.counts = Ledger(), Counter()
+        self.ledger, self.counts = SeenEventIds(), Counter()
         self.refuse = lambda report: None
         self.start()
 

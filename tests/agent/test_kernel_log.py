@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.sources.kernel_follow import Place
-from healthguard.sources.kmsg import Kmsg, open_log
+from healthguard.adapters.sources.kernel_follow import Place
+from healthguard.adapters.sources.kmsg import Kmsg, open_log
 from tests.clusters.processes import wait_for
 from tests.end_to_end.agent import xid_text
 

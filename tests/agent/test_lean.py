@@ -28,7 +28,7 @@ from healthguard.agent.__main__ import UNUSED, go_without
 go_without(*UNUSED, "ssl")
 import sys, healthguard.agent.service
 print("dataclasses" in sys.modules)
-from healthguard.sources import amd_smi, kernel_follow_file, pod_resources_grpc
+from healthguard.adapters.sources import amd_smi, kernel_follow_file, pod_resources_grpc
 """
     assert printed(script) == ["False"]
 

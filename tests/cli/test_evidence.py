@@ -5,15 +5,15 @@ import msgspec
 import pytest
 
 from healthguard.cli.printing import print_status
-from healthguard.controller.tokens import Role
+from healthguard.controller.http.access.tokens import Role
 from healthguard.core.evidence import gather
 from healthguard.model.findings import Finding
-from healthguard.model.journeys import Progress, Step
+from healthguard.model.remediation import Progress, Step
 from healthguard.model.repairs import Purpose
 from healthguard.model.report import Event
 from healthguard.model.status import FleetStatus
 from tests.cli.test_status import controller, token  # noqa: F401
-from tests.engine.test_wear import Bench
+from tests.rules.test_ecc_history import Bench
 
 LINE = "NVRM: Xid (PCI:0000:3b:00): 79, \x1b[2J GPU has fallen off the bus."
 

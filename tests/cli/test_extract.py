@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.workbench.policy_tests.series import expand
-from healthguard.workbench.transcript import series_text
+from healthguard.tools.extract.writer import series_text
+from healthguard.tools.policy_test.series import expand
 from tests.cli.support import recording
 
 T0 = 1_800_000_000

@@ -5,18 +5,18 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from healthguard.controller.tokens import Role
-from healthguard.core.core import Core, Options
+from healthguard.controller.http.access.tokens import Role
+from healthguard.core.core import Core, CoreOptions
 from healthguard.core.inventory import entry
 from healthguard.model.inventory import Inventory
 from healthguard.model.report import MigSlice, Report
 from healthguard.model.scheduling import NodeView
 from tests.cli.test_status import controller, token  # noqa: F401
-from tests.engine.rig import START, builtin, gpu, port
+from tests.rules.rig import START, builtin, gpu, port
 
 
 def inventory_of(*reports, **view):
-    core = Core(builtin(), Options(), START)
+    core = Core(builtin(), CoreOptions(), START)
     for report in reports:
         node = core.engine.ingest(report, START)
         core.decide(START)

@@ -5,9 +5,9 @@ import msgspec
 import pytest
 
 from healthguard.cli.client import ask
-from healthguard.controller.tokens import Role
+from healthguard.controller.http.access.tokens import Role
+from healthguard.core.incidents.options import RACK_LABEL, SWITCH_LABELS
 from healthguard.core.job_view import find_job, job_view
-from healthguard.incidents.terms import RACK_LABEL, SWITCH_LABELS
 from healthguard.model.report import Event, Gpu, Job, Port, Report
 from healthguard.model.signals import Scope
 from tests.cli.test_status import controller, token  # noqa: F401

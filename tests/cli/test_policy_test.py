@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from healthguard.documents.shaping import fields_of
-from healthguard.workbench.policy_tests import sections
+from healthguard.tools.policy_test import sections
+from healthguard.yamlconf.coercion import fields_of
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs" / "policy-tests.md").read_text()

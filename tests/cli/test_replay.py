@@ -11,11 +11,11 @@ from zoneinfo import ZoneInfo
 import pytest
 from markdown_it import MarkdownIt
 
+from healthguard.adapters.sources.history import NO_XIDS
 from healthguard.cli.replay_inputs import moment_of
 from healthguard.model.errors import UserError
 from healthguard.model.report import Gpu, Report
 from healthguard.model.signals import Scope
-from healthguard.sources.history import NO_XIDS
 from tests.clusters.browser import chromium
 
 START = 1_700_006_400
@@ -52,7 +52,7 @@ def asked(monkeypatch):
         yield Report("gpu1", time=start, gpus=[Gpu(index=0, last_xid=79)])
         yield Report("gpu1", time=end, gpus=[Gpu(index=0, last_xid=79)])
 
-    monkeypatch.setattr("healthguard.sources.history.read_history", read)
+    monkeypatch.setattr("healthguard.adapters.sources.history.read_history", read)
     return calls
 
 
@@ -112,7 +112,7 @@ def test_a_history_without_xid_series_tests_no_rule_on_events(cli, monkeypatch):
         yield Report("gpu1", time=start, gpus=[Gpu(index=0, signals={"temperature": 60})])
         warn(NO_XIDS)
 
-    monkeypatch.setattr("healthguard.sources.history.read_history", read)
+    monkeypatch.setattr("healthguard.adapters.sources.history.read_history", read)
     rules = {one["rule"]: one for one in cli("policy", "replay", "--prometheus", URL, "--json").json["rules"]}
     assert (rules["fatal-xid"]["data"], rules["fatal-xid"]["missing_signals"]) == ("none", ["xid"])
     assert rules["overheating"]["data"] == "partial"
@@ -122,7 +122,7 @@ def test_a_servers_refusal_names_the_options(cli, monkeypatch):
     def read(*_, **__):
         raise UserError("HTTP 401; check `token_file` and `headers`, or `timeout`")
 
-    monkeypatch.setattr("healthguard.sources.history.read_history", read)
+    monkeypatch.setattr("healthguard.adapters.sources.history.read_history", read)
     assert "check --token-file and --header, or `timeout`" in cli("policy", "replay", "--prometheus", URL).err
 
 

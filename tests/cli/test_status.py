@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
 from tests.cli.support import COMMAND, FINDING_KEYS
 
 SECRET = "0123456789abcdef"

@@ -1,6 +1,6 @@
 import pytest
 
-from healthguard.controller.tokens import Tokens
+from healthguard.controller.http.access.tokens import Tokens
 
 SECRET = "0123456789abcdef"
 

@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from healthguard.accounting.statement import statement
+from healthguard.core.accounting.statement import statement
 from healthguard.model.report import Job
 from tests.accounting.test_accounting import BUSY, run
 from tests.core.world import HOUR, World

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from aiohttp.test_utils import TestClient, TestServer
 
+from healthguard.adapters.notifiers.base import Retry
+from healthguard.adapters.store.store import Store
 from healthguard.config.policies import load_policy
-from healthguard.controller.api import Api
 from healthguard.controller.controller import Adapters, Controller
-from healthguard.core.core import Core, Options
+from healthguard.controller.http.server import Api
+from healthguard.core.core import Core, CoreOptions
+from healthguard.core.planner.limits import Quota
+from healthguard.core.planner.node_plan import Mode
+from healthguard.core.planner.planner import PlannerOptions
 from healthguard.model.findings import Severity
-from healthguard.notifiers.base import Retry
-from healthguard.planner.limits import Quota
-from healthguard.planner.placement import Mode
-from healthguard.planner.planner import Terms
-from healthguard.store.store import Store
-from healthguard.workbench.simulation import SimulatedScheduler
+from healthguard.tools.demo.simulation import SimulatedScheduler
 
 NAMES = ["gpu1", "gpu2", "gpu3"]
 
@@ -96,8 +96,8 @@ class Rig:
 async def running(folder, scheduler=None, sources=(), tokens=None, mode=Mode.ENFORCE, per_second=50, prepare=None):
     """`prepare` gets the controller before it starts."""
     scheduler, pagers, clock = scheduler or Scheduler(), {"first": Pager(), "second": Pager()}, Clock()
-    terms = Terms("train", mode, Quota.parse("100%"), schedulers={"fake": None})
-    options = Options(terms=terms, channels=dict.fromkeys(pagers, frozenset({Severity.PAGE})))
+    terms = PlannerOptions("train", mode, Quota.parse("100%"), schedulers={"fake": None})
+    options = CoreOptions(terms=terms, channels=dict.fromkeys(pagers, frozenset({Severity.PAGE})))
     store = await Store.open(folder)
     core = Core(load_policy([]), options, clock(), await store.load())
     controller = Controller(core, store, Adapters({"fake": scheduler}, sources, pagers), clock, keep_history=86400)

@@ -6,8 +6,8 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from healthguard.controller.api import MAX_BODY
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
+from healthguard.controller.http.server import MAX_BODY
 from healthguard.model.errors import InputError
 from tests.controller.rig import running, until
 from tests.end_to_end.running import xid

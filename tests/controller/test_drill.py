@@ -3,18 +3,18 @@ from datetime import UTC
 
 import pytest
 
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.store.store import StoreError
+from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.core.drill import conclude, plan
-from healthguard.incidents.terms import IncidentTerms
+from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.drill import DEFAULT_GAP, DrillRequest, Reach
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import HostSet
-from healthguard.model.records import Kind
+from healthguard.model.records import RecordKind
 from healthguard.model.routes import Hours, Route
 from healthguard.model.selector import Selector
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.planner.placement import Mode
-from healthguard.store.store import StoreError
 from tests.controller.rig import running, until
 from tests.core.world import World
 from tests.end_to_end.running import xid
@@ -78,7 +78,7 @@ async def test_every_page_is_fired_and_resolved_beside_a_real_one(tmp_path):
             assert all(one.test and one.summary.startswith("TEST") for one in pager.messages if one.key != real.key)
         assert naps.taken.count(DEFAULT_GAP) == 2 * (2 * len(keys) - 1)
         assert (len(rig.controller.core.engine.book.cases), rig.scheduler.out()) == (1, ["gpu1"])
-        assert (await rig.store.load()).records[Kind.DRILL] == {}
+        assert (await rig.store.load()).records[RecordKind.DRILL] == {}
         (entry,) = (await rig.get("/v1/audit"))["entries"]
         assert (entry["command"], entry["who"], entry["why"]) == ("drill", "ana", "weekly (every rule on gpu1)")
 
@@ -189,7 +189,7 @@ async def test_explain_answers_without_the_history(rig, monkeypatch):
 
 @pytest.mark.parametrize(("node", "page"), [(None, "/"), ("gpu1", "/#/node/gpu1")])
 def test_a_test_links_to_the_web_page(node, page):
-    world = World(incidents=IncidentTerms(external_url="https://guard.example"))
+    world = World(incidents=IncidentOptions(external_url="https://guard.example"))
     _, messages = plan(world.core, DrillRequest(), node and world.core.engine.fleet.find(node), "1", "ana", world.now)
     assert {message.link for message in messages.values()} == {f"https://guard.example{page}"}
 

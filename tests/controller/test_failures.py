@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from healthguard.controller import alarm, scribe
+from healthguard.adapters.store.store import StoreError
+from healthguard.controller import committer, self_alerts
 from healthguard.controller.controller import BROKEN_AFTER
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.report import Event, Report
-from healthguard.planner.placement import Mode
-from healthguard.store.store import StoreError
 from tests.controller.rig import Scheduler, running, until
 from tests.end_to_end.running import xid
 
@@ -56,7 +56,7 @@ async def test_a_store_that_hangs_is_paged_about_too(rig, monkeypatch):
         await freed.wait()
         await commit(changes)
 
-    monkeypatch.setattr(scribe, "HUNG_AFTER", 0.01)
+    monkeypatch.setattr(committer, "HUNG_AFTER", 0.01)
     monkeypatch.setattr(rig.store, "commit", hang)
     assert await rig.post(xid("gpu1")) == 503
     await until(lambda: rig.pagers[0].told("train-store"))
@@ -68,7 +68,7 @@ async def test_a_store_that_hangs_is_paged_about_too(rig, monkeypatch):
 
 async def test_a_pager_that_was_down_still_hears_that_the_store_is_back(rig, monkeypatch):
     first, second = rig.pagers
-    monkeypatch.setattr(alarm, "TRY_AGAIN_AFTER", 0.01)
+    monkeypatch.setattr(self_alerts, "TRY_AGAIN_AFTER", 0.01)
     with monkeypatch.context() as patch:
         sabotage(patch, rig.store, "commit", error=StoreError("the disk is full"))
         await rig.post({"node": "gpu1", "events": [{"code": 13}]})
@@ -85,7 +85,7 @@ async def test_observing_pages_nobody_even_about_the_store(tmp_path, monkeypatch
     async with running(tmp_path, mode=Mode.OBSERVE) as rig:
         failed = sabotage(monkeypatch, rig.store, "commit", error=StoreError("the disk is full"))
         assert await rig.post(xid("gpu1")) == 503
-        await until(lambda: len(failed) > scribe.ALARM_AFTER)
+        await until(lambda: len(failed) > committer.ALARM_AFTER)
         assert rig.pagers[0].messages == []
 
 

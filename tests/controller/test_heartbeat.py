@@ -3,10 +3,10 @@ import asyncio
 import pytest
 from pydantic import ValidationError
 
+from healthguard.adapters.notifiers.heartbeat import HeartbeatSettings
+from healthguard.adapters.store.store import StoreError
 from healthguard.controller.heartbeat import keep_beating
 from healthguard.controller.overview import overview
-from healthguard.notifiers.heartbeat import HeartbeatSettings
-from healthguard.store.store import StoreError
 from tests.controller.rig import until
 from tests.end_to_end.running import xid
 from tests.standins.recorder import Recorder

@@ -1,11 +1,11 @@
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from healthguard.adapters.notifiers.base import Refused
 from healthguard.cli.printing import _troubles
-from healthguard.controller.job_link import JobLink
+from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.overview import overview
 from healthguard.model.report import Report
-from healthguard.notifiers.base import Refused
 from tests.controller.rig import until
 from tests.end_to_end.running import xid
 
@@ -70,7 +70,9 @@ async def test_failing_and_refusing_notifiers_are_told_apart(rig):
 
 async def test_a_failing_job_poll_shows_in_status_and_metrics(rig):
     (name,) = rig.controller.links
-    link = rig.controller.job_links[name] = JobLink(name, None, rig.controller.core, rig.clock, rig.controller.wake)
+    link = rig.controller.job_links[name] = JobReconciler(
+        name, None, rig.controller.core, rig.clock, rig.controller.wake
+    )
     link.jobs_failed("no answer")
     samples = await scrape(rig)
     assert (samples["scheduler_jobs_ok", name], samples["scheduler_ok", name]) == (0, 1)

@@ -7,9 +7,9 @@ import json
 import pytest
 from structlog.testing import capture_logs
 
+from healthguard.adapters.store.store import StoreError
 from healthguard.cli.main import invoke
-from healthguard.controller.tokens import Role, Tokens
-from healthguard.store.store import StoreError
+from healthguard.controller.http.access.tokens import Role, Tokens
 from tests.controller.rig import running, until
 
 

@@ -6,13 +6,13 @@ from contextlib import closing
 
 import pytest
 
+from healthguard.adapters.store.store import Store
 from healthguard.controller.pruning import prune
 from healthguard.core.core import SWEEP_EVERY
-from healthguard.lifecycle.terms import LifeTerms
+from healthguard.core.planner.node_sync import FORGET_UNSCHEDULED_AFTER
+from healthguard.core.remediation.options import RemediationOptions
 from healthguard.model.messages import Delivery
 from healthguard.model.records import Changes
-from healthguard.planner.membership import FORGET_UNSCHEDULED_AFTER
-from healthguard.store.store import Store
 from tests.core.cluster import Cluster
 from tests.core.operating import operate
 from tests.core.world import DAY, HOUR, MINUTE, RULES, World
@@ -33,7 +33,7 @@ class Site:
     """Nobody delivers its messages, and its ticket desk has been taken out of the configuration."""
 
     def __init__(self):
-        self.world = World(Cluster("k8s", ["gpu1"]), policy=CHURNING, life=LifeTerms(remember=2 * DAY))
+        self.world = World(Cluster("k8s", ["gpu1"]), policy=CHURNING, life=RemediationOptions(remember=2 * DAY))
         self.changes, commit = Changes(), self.world.store.commit
         self.world.store.commit = lambda changes: (self.changes.absorb(changes), commit(changes))
 
@@ -64,9 +64,9 @@ class Site:
 
 
 def test_every_table_and_kind_of_record_levels_off(tmp_path, monkeypatch):
-    monkeypatch.setattr("healthguard.core.operations.MAX_ENTRIES", 4)
-    monkeypatch.setattr("healthguard.accounting.buckets.KEEP_HOURS", DAY)
-    monkeypatch.setattr("healthguard.accounting.buckets.KEEP_DAYS", 2 * DAY)
+    monkeypatch.setattr("healthguard.core.commands.MAX_ENTRIES", 4)
+    monkeypatch.setattr("healthguard.core.accounting.buckets.KEEP_HOURS", DAY)
+    monkeypatch.setattr("healthguard.core.accounting.buckets.KEEP_DAYS", 2 * DAY)
 
     async def churn():
         site, store, sizes = Site(), await Store.open(tmp_path), []

@@ -10,31 +10,31 @@ import threading
 import pytest
 from msgspec.structs import replace
 
+from healthguard.adapters.store.store import Store
 from healthguard.cli.recordings import read_recording
 from healthguard.config.policies import load_policy
 from healthguard.config.record import read_size
-from healthguard.controller import recorder as recorder_module
 from healthguard.controller.controller import Adapters, Controller
-from healthguard.controller.job_link import JobLink
-from healthguard.controller.recorder import Recorder
-from healthguard.controller.reel import Reel
-from healthguard.controller.tap import Tap
-from healthguard.core.core import Core, Options
-from healthguard.engine.timing import Timing
+from healthguard.controller.job_reconciler import JobReconciler
+from healthguard.controller.recording import recorder as recorder_module
+from healthguard.controller.recording.files import RotatingWriter
+from healthguard.controller.recording.inputs import InputRecorder
+from healthguard.controller.recording.recorder import Recorder
+from healthguard.core.core import Core, CoreOptions
+from healthguard.core.planner.planner import PlannerOptions
+from healthguard.model.allocations import Allocation
+from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.errors import InputError
-from healthguard.model.holdings import Holding
 from healthguard.model.jobs import JobReport
-from healthguard.model.operating import Request, Verb
 from healthguard.model.recording import Gap, Held, Listed, Released, Unlisted
 from healthguard.model.repairs import Outcome
 from healthguard.model.report import Event, Gpu, Job, Process, Report
 from healthguard.model.samples import Sample, Samples
 from healthguard.model.scheduling import NodeView, Owner
 from healthguard.model.signals import Scope
-from healthguard.planner.planner import Terms
+from healthguard.model.timing import TimingOptions
 from healthguard.policy.compiler import parse_policy
-from healthguard.store.store import Store
-from healthguard.workbench.replay import replay
+from healthguard.tools.replay import replay
 from tests.controller.rig import Clock, running, until
 from tests.core.world import Store as Memory
 
@@ -43,7 +43,7 @@ DAY = 86_400
 
 
 def recorder_in(folder, max_size=2**30, max_age=30 * DAY, cluster="train", schedulers=()):
-    return Recorder(Reel(folder, max_size, max_age), cluster, schedulers)
+    return Recorder(RotatingWriter(folder, max_size, max_age), cluster, schedulers)
 
 
 def record(recorder, *offsets):
@@ -98,7 +98,7 @@ def test_the_size_bound_holds_and_spares_other_files(tmp_path):
 
 
 def test_old_files_go_and_each_file_repeats_what_schedulers_said(tmp_path):
-    recorder, holding = recorder_in(tmp_path, max_age=1600), (Holding(node="gpu1", job=Job("7"), count=1),)
+    recorder, holding = recorder_in(tmp_path, max_age=1600), (Allocation(node="gpu1", job=Job("7"), count=1),)
     recorder.add(Listed(T0, "slurm", "gpu1", partitions=("train",)))
     recorder.add(Held(T0, "slurm", {}, complete=True))
     recorder.add(Held(T0, "slurm", {"gpu1": holding}))
@@ -128,7 +128,7 @@ def test_a_full_disk_drops_and_counts_and_recording_resumes(tmp_path, monkeypatc
 
     record(recorder, 0)
     with monkeypatch.context() as patch:
-        patch.setattr("healthguard.controller.reel.os.write", full)
+        patch.setattr("healthguard.controller.recording.files.os.write", full)
         record(recorder, 1, 2)
         record(recorder, 3)
     assert (recorder.dropped, recorder.error) == (3, "No space left on device")
@@ -207,7 +207,7 @@ rules:
   - {name: slow, scope: job, when: tokens_per_second < 10, for: 30s, clear: 1m, severity: ticket}
   - {name: silent, scope: node, when: silent, clear: 1m, severity: ticket}
 """)
-TIMING = Timing(boot_grace=60, stale_after=60, soak=None)
+TIMING = TimingOptions(boot_grace=60, stale_after=60, soak=None)
 
 
 class Site:
@@ -224,7 +224,9 @@ class Site:
         return NodeView(name=name, gpus=1, boot_id=f"b{self.boots[name]}", labels={"pool": "ab"[name > "gpu3"]})
 
     def start(self):
-        self.core = Core(POLICY, Options(TIMING, Terms(schedulers={"k": None})), self.clock(), self.memory.snapshot())
+        self.core = Core(
+            POLICY, CoreOptions(TIMING, PlannerOptions(schedulers={"k": None})), self.clock(), self.memory.snapshot()
+        )
         self.recorder = recorder_in(self.folder, max_age=16 * 3600, schedulers=["k"])
         self.controller = Controller(
             self.core, self.store, Adapters({"k": None}, recorder=self.recorder), self.clock, 1
@@ -234,7 +236,7 @@ class Site:
             self.findings.update(changes.findings),
         )
         self.link = self.controller.links["k"]
-        self.jobs = JobLink("k", None, self.core, self.clock, lambda: None, self.controller.tap)
+        self.jobs = JobReconciler("k", None, self.core, self.clock, lambda: None, self.controller.tap)
         self.link.synced([self.view(name) for name in self.boots])
 
     def step(self):
@@ -250,11 +252,13 @@ class Site:
             self.boots[name] += 1
             self.link.changed(self.view(name))
         elif luck < 0.34:
-            verb, seconds = self.dice.choice([(Verb.RELEASE, None), (Verb.MAINTENANCE, 200)])
-            _, nodes = self.core.operations.perform(verb, Request(nodes=name, seconds=seconds), "ana", self.clock())
+            verb, seconds = self.dice.choice([(Command.RELEASE, None), (Command.MAINTENANCE, 200)])
+            _, nodes = self.core.operations.perform(
+                verb, CommandRequest(nodes=name, seconds=seconds), "ana", self.clock()
+            )
             self.controller.tap.operated(verb, nodes, seconds, self.clock())
         busy = [name for name, state in self.states.items() if state in ("idle", "slow")]
-        self.jobs.holdings({name: [Holding(node=name, job=Job(f"j-{name}"), count=1)] for name in busy}, True)
+        self.jobs.holdings({name: [Allocation(node=name, job=Job(f"j-{name}"), count=1)] for name in busy}, True)
         for name, state in self.states.items():
             signals = {"temperature": 95 if state == "hot" else 50, "util": 0 if state == "idle" else 1}
             if state != "silent":
@@ -285,7 +289,7 @@ def test_the_replay_of_a_recording_finds_what_the_controller_found(tmp_path, see
         return site.findings.values()
 
     found = asyncio.run(live())
-    replayed = replay(read_recording(str(tmp_path / "recording")), "recording", POLICY, Options(TIMING))
+    replayed = replay(read_recording(str(tmp_path / "recording")), "recording", POLICY, CoreOptions(TIMING))
     assert {finding.rule for finding in found} == {rule.name for rule in POLICY.rules}
     # At a restart or the end of maintenance, the two may judge a step or two apart.
     near = [(*one[:2], *(pytest.approx(time, abs=2 * TIMING.interval) for time in one[2:])) for one in told(found)]
@@ -295,7 +299,7 @@ def test_the_replay_of_a_recording_finds_what_the_controller_found(tmp_path, see
 
 def test_free_text_that_no_rule_reads_is_not_recorded(tmp_path):
     recorder, gpu = recorder_in(tmp_path), Gpu(index=0, processes=[Process(7, "train --key hunter2")])
-    Tap(None, recorder).report(Report("gpu1", time=5, gpus=[gpu], outcome=Outcome("1", True, "hunter2")), T0)
+    InputRecorder(None, recorder).report(Report("gpu1", time=5, gpus=[gpu], outcome=Outcome("1", True, "hunter2")), T0)
     recorder.flush()
     assert entries(tmp_path) == [Report("gpu1", time=T0, gpus=[Gpu(index=0, processes=[Process(7)])])]
     assert not next(tmp_path.iterdir()).stat().st_mode & 0o007
@@ -316,5 +320,5 @@ def test_removing_our_mark_is_recorded_as_a_release_and_our_marks_are_not(tmp_pa
     recorder.flush()
     folder = tmp_path / "recording"
     assert entries(folder, Released) == [Released(T0 + 30, ("gpu1",))] and len(entries(folder, Listed)) == 3
-    (finding,) = replay(read_recording(str(folder)), "recording", load_policy([]), Options()).findings
+    (finding,) = replay(read_recording(str(folder)), "recording", load_policy([]), CoreOptions()).findings
     assert (finding.opened, finding.cleared) == (T0, T0 + 30)

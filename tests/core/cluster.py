@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
+from healthguard.model.drains import DrainStatus
 from healthguard.model.findings import Action, State
 from healthguard.model.scheduling import Mark, NodeView, Owner
-from healthguard.model.work import Occupancy
 
 _serial = itertools.count()
 
@@ -104,12 +104,12 @@ class Cluster:
         work = tuple(self.work.get(request.node, ()))
         to_end = tuple(job for job in work if not request.only or any(job in (gpu.jobs or ()) for gpu in request.only))
         if not request.evict:
-            return Occupancy(work=work)
+            return DrainStatus(work=work)
         ending = [job for job in to_end if job not in self.protected]
         self.evicted += ending
         self.work[request.node] = [job for job in work if job not in ending]
         blocked = next((self.protected[job] for job in to_end if job in self.protected), None)
-        return Occupancy(work=work, to_end=to_end, blocked=blocked)
+        return DrainStatus(work=work, to_end=to_end, blocked=blocked)
 
     def edit(self, node, /, **changes):
         self.nodes[node] = replace(self.nodes[node], **changes)

@@ -1,17 +1,17 @@
 """An operator at a `World`, and a fleet in racks."""
 
-from healthguard.model.operating import Request, Verb
-from healthguard.planner.groups import GroupLimit
-from healthguard.planner.limits import Quota
+from healthguard.core.planner.groups import GroupLimit
+from healthguard.core.planner.limits import Quota
+from healthguard.model.commands import Command, CommandRequest
 from tests.core.cluster import Cluster
 
 
 def operate(world, verb, nodes=None, **fields):
     """Returns the outcome for each node."""
     operations = world.core.operations
-    _, found = operations.perform(Verb(verb), Request(nodes=nodes, **fields), "ana", world.now)
+    _, found = operations.perform(Command(verb), CommandRequest(nodes=nodes, **fields), "ana", world.now)
     world.settle()
-    return {node.name: operations.effect(Verb(verb), node).outcome for node in found}
+    return {node.name: operations.effect(Command(verb), node).outcome for node in found}
 
 
 def per_rack(max_out):

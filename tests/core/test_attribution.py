@@ -1,12 +1,12 @@
 import pytest
 
-from healthguard.core.endings import HOLDS_PLACE
+from healthguard.adapters.notifiers.details import describe
+from healthguard.core.planner.node_plan import Mode
+from healthguard.core.remediation.job_termination import HOLDS_PLACE
+from healthguard.model.allocations import Allocation
+from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.errors import InputError
-from healthguard.model.holdings import Holding
-from healthguard.model.operating import Request, Verb
 from healthguard.model.report import Event, Gpu, Job, MigSlice, Report
-from healthguard.notifiers.details import describe
-from healthguard.planner.placement import Mode
 from healthguard.policy.compiler import parse_policy
 from tests.core.cluster import Cluster
 from tests.core.world import HOUR, MINUTE, World, names
@@ -59,7 +59,7 @@ class Site(World):
 
 
 def on(*indexes, node="gpu1", job=ANN):
-    return Holding(node=node, job=job, count=len(indexes), indexes=indexes)
+    return Allocation(node=node, job=job, count=len(indexes), indexes=indexes)
 
 
 @pytest.mark.parametrize(("minors", "ids"), [(True, [[], [], [], ["7"]]), (False, [["7"], [], [], []])])
@@ -75,14 +75,14 @@ def test_devices_go_by_uuid_address_or_slice():
     site = Site()
     site.tell()
     site.core.ingest(Report("gpu1", gpus=[Gpu("GPU-gpu1-2", mig=[MigSlice(5, "MIG-a")])]), site.now)
-    site.hold(Holding(node="gpu1", job=ANN, count=3, devices=("GPU-gpu1-0", "00000000:01:00.0", "MIG-a")))
+    site.hold(Allocation(node="gpu1", job=ANN, count=3, devices=("GPU-gpu1-0", "00000000:01:00.0", "MIG-a")))
     assert site.ids() == [["7"], ["7"], ["7"], []]
     assert site.core.engine.fleet.find("gpu1").gpus[2].jobs[0].instance == 5
 
 
 @pytest.mark.parametrize(("holding", "ids"), [
-    (Holding(node="gpu1", job=ANN, count=4), [["7"]] * 4),
-    (Holding(node="gpu1", job=ANN, count=2), [None] * 4),
+    (Allocation(node="gpu1", job=ANN, count=4), [["7"]] * 4),
+    (Allocation(node="gpu1", job=ANN, count=2), [None] * 4),
     (on(4), [None] * 4),
 ])  # fmt: skip
 def test_a_gpu_that_cannot_be_told_is_unknown(holding, ids):
@@ -95,7 +95,7 @@ def test_a_gpu_that_cannot_be_told_is_unknown(holding, ids):
 
 def test_a_pod_takes_its_owners_id_and_keeps_it_while_telemetry_lags():
     site, pod = Site(), {1: [Job("ml/train-0")]}
-    site.hold(Holding(node="gpu1", job=Job("ml/train", pod="ml/train-0", standby=True), count=1))
+    site.hold(Allocation(node="gpu1", job=Job("ml/train", pod="ml/train-0", standby=True), count=1))
     site.tell(jobs=pod)
     assert site.ids() == [[], ["ml/train"], [], []] and site.flag("standby") == [0, 1, 0, 0]
     site.hold()
@@ -161,7 +161,7 @@ def test_what_spares_a_job(case):
     terms = {"untold": {"channels": {}}, "notify": {"mode": Mode.NOTIFY}}.get(case, {})
     site = Site(policy=RULES.replace("for: 1m", f"for: 1m, dry_run: {case == 'dry_run'}"), **terms)
     job = Job("7", standby=case == "standby", started=1.0)
-    site.hold(on(0, 1, job=job), *[Holding(node="gpu2", job=job, count=1)] * (case == "unplaced"))
+    site.hold(on(0, 1, job=job), *[Allocation(node="gpu2", job=job, count=1)] * (case == "unplaced"))
     site.util["gpu1", 2] = int(case == "busy")
     site.run(30 * MINUTE)
     assert site.rules("gpu1") == {"idle"}
@@ -175,13 +175,13 @@ def test_what_spares_a_job(case):
     assert not site.ended
 
 
-@pytest.mark.parametrize("verb", [Verb.PAUSE, Verb.SILENCE, Verb.MAINTENANCE])
+@pytest.mark.parametrize("verb", [Command.PAUSE, Command.SILENCE, Command.MAINTENANCE])
 def test_a_person_can_spare_a_job(verb):
     site = Site()
     site.hold(on(0), on(0, node="gpu2"))
     site.run(20 * MINUTE)
-    scope = {} if verb is Verb.PAUSE else {"nodes": "gpu2", "seconds": HOUR}
-    site.core.operations.perform(verb, Request(reason="wait", **scope), "ann", site.now)
+    scope = {} if verb is Command.PAUSE else {"nodes": "gpu2", "seconds": HOUR}
+    site.core.operations.perform(verb, CommandRequest(reason="wait", **scope), "ann", site.now)
     site.run(20 * MINUTE)
     assert not site.ended
 

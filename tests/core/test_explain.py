@@ -6,13 +6,13 @@ import pytest
 from healthguard.cli.explain import render
 from healthguard.core.explain import Troubles, explain, nearest
 from healthguard.core.explain_timeline import MAX_MOMENTS
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Job
 from healthguard.model.routes import Hours, Route
 from healthguard.model.scheduling import Owner
 from healthguard.model.selector import Selector
-from healthguard.planner.placement import Mode
 from tests.core.cluster import Cluster
 from tests.core.operating import operate, per_rack, racked
 from tests.core.world import FATAL, MINUTE, NOTED, World, names

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.findings import UNREADABLE_MARK, Action, State
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Gpu, Job, Report
 from healthguard.model.scheduling import Owner
 from healthguard.model.selector import Selector
-from healthguard.planner.placement import Mode
 from tests.core.cluster import Cluster
 from tests.core.world import FATAL, HOUR, MINUTE, NOTED, RULES, World, names
 

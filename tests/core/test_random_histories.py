@@ -4,13 +4,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
+from healthguard.core.planner.groups import GroupLimit
+from healthguard.core.planner.limits import Quota
 from healthguard.model.findings import HOLD, UNREADABLE_MARK, Action, State, strongest
 from healthguard.model.hosts import HostSet
-from healthguard.model.records import Kind
+from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Owner
 from healthguard.model.selector import Selector
-from healthguard.planner.groups import GroupLimit
-from healthguard.planner.limits import Quota
 from tests.core.cluster import Cluster
 from tests.core.operating import operate
 from tests.core.world import DAY, FATAL, HEALTHY, MINUTE, NOTED, WORN, World, names
@@ -154,7 +154,7 @@ class History(RuleBasedStateMachine):
         self.check_at_rest()
         self.heal()
         assert (world.findings(), world.out, world.firing("pager"), world.firing("tickets")) == ([], set(), [], [])
-        assert not world.store.records.get(Kind.PLACEMENT) and not world.store.records.get(Kind.INCIDENT)
+        assert not world.store.records.get(RecordKind.PLACEMENT) and not world.store.records.get(RecordKind.INCIDENT)
         self.check_nodes_match_findings()
         self.check_at_rest()
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from healthguard.engine import waits
-from healthguard.model.records import Kind
+from healthguard.core.rules import for_state
+from healthguard.model.records import RecordKind
 from healthguard.model.report import Event, Gpu, Job, Report
 from tests.core.cluster import Cluster
 from tests.core.operating import operate
@@ -29,7 +29,7 @@ def in_steps_of(world, interval):
 
 
 def timers(world):
-    return [key for key in world.store.records.get(Kind.TIMER, {}) if key.startswith(waits.PREFIX)]
+    return [key for key in world.store.records.get(RecordKind.TIMER, {}) if key.startswith(for_state.PREFIX)]
 
 
 def outage(world, seconds):
@@ -184,13 +184,13 @@ def test_counted_events_survive(rule, second):
     holding(world, Job("7"), f"GPU-{second}", second, [Event(code=13, index=0)])
     assert len(world.findings()) == 1
     world.wait(2 * HOUR, 10 * MINUTE)
-    assert list(world.store.records[Kind.TIMER]) == ["pulse"]
+    assert list(world.store.records[RecordKind.TIMER]) == ["pulse"]
 
 
 def timer_writes(world):
     batches, commit = [], world.store.commit
     world.store.commit = lambda changes: (
-        batches.append([key for kind, key in changes.records if kind is Kind.TIMER and key != "pulse"]),
+        batches.append([key for kind, key in changes.records if kind is RecordKind.TIMER and key != "pulse"]),
         commit(changes),
     )
     return batches
@@ -213,7 +213,7 @@ def test_health_and_flapping_write_no_timer_and_a_fleet_of_timers_goes_in_batche
     assert not any(batches)
     run(70, 85)
     world.xid(79, "gpu4")
-    assert [len(batch) for batch in batches if batch] == [waits.MAX_WRITES]
+    assert [len(batch) for batch in batches if batch] == [for_state.MAX_WRITES]
     run(2, 85, step=1)
     assert len(timers(world)) == 750
 

@@ -2,8 +2,8 @@ import msgspec
 import pytest
 
 from healthguard.core.review import Period, review
+from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.findings import Finding
-from healthguard.model.operating import Request, Verb
 from tests.core.world import DAY, FATAL, HOUR, NOTED, RULES, WORN, World
 
 POLICY = RULES + "  - {name: trial, xid: [94], severity: page, action: cordon, dry_run: true}\n"
@@ -17,7 +17,7 @@ def reviewed(world, since=30 * DAY, horizon=DAY):
 
 
 def operate(world, verb, nodes, **more):
-    world.core.operations.perform(verb, Request(nodes=nodes, **more), "ana", world.now)
+    world.core.operations.perform(verb, CommandRequest(nodes=nodes, **more), "ana", world.now)
     world.settle()
 
 
@@ -58,11 +58,11 @@ def test_overrides_rests_and_silences_are_counted_but_not_a_return_after_a_repai
     world = World(max_out="6")
     world.xid(WORN, "gpu1", "gpu2", "gpu3")
     world.measure("gpu4", temperature=95)
-    operate(world, Verb.SILENCE, "gpu[3-4]", seconds=60)
+    operate(world, Command.SILENCE, "gpu[3-4]", seconds=60)
     world.cluster.uncordon("gpu1")
     world.cluster.uncordon("gpu4")
     world.reboot("gpu3")
-    operate(world, Verb.RELEASE, "gpu[2-3]")
+    operate(world, Command.RELEASE, "gpu[2-3]")
     world.wait(2 * HOUR, step=120)
     world.xid(NOTED, "gpu3")
     world.restart()

@@ -3,10 +3,10 @@
 import pytest
 
 from healthguard.config.policies import load_policy
+from healthguard.core.planner.node_plan import Mode
 from healthguard.model.findings import Action
 from healthguard.model.report import Event
 from healthguard.model.scheduling import Owner
-from healthguard.planner.placement import Mode
 from tests.core.cluster import Cluster
 from tests.core.world import DAY, FATAL, HOUR, MINUTE, WORN, World, names
 

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import msgspec
 
-from healthguard.controller.link import STUCK_AFTER
+from healthguard.controller.reconciler import STUCK_AFTER
 from healthguard.core import views
-from healthguard.core.core import Core, Options
-from healthguard.engine.timing import Timing
-from healthguard.incidents.terms import IncidentTerms
-from healthguard.lifecycle.terms import LifeTerms
+from healthguard.core.core import Core, CoreOptions
+from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.planner.limits import Quota
+from healthguard.core.planner.node_plan import Mode, NodePlan
+from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.remediation.options import RemediationOptions
 from healthguard.model.findings import Finding, Severity
-from healthguard.model.records import Changes, Kind, Snapshot
+from healthguard.model.records import Changes, RecordKind, Snapshot
 from healthguard.model.report import Event, Gpu, Report
-from healthguard.planner.limits import Quota
-from healthguard.planner.placement import Mode, Placement
-from healthguard.planner.planner import Terms
+from healthguard.model.timing import TimingOptions
 from healthguard.policy.compiler import parse_policy
 from tests.core.cluster import Cluster
 
@@ -57,7 +57,7 @@ class Store:
         return Snapshot(self.records, [finding for finding in findings if finding.cleared is None])
 
     def placement(self, key):
-        return msgspec.json.decode(self.records[Kind.PLACEMENT][key], type=Placement)
+        return msgspec.json.decode(self.records[RecordKind.PLACEMENT][key], type=NodePlan)
 
     @property
     def size(self):
@@ -117,9 +117,11 @@ class World:
         self.cluster = self.clusters[0]
         self.policy = parse_policy(policy) if isinstance(policy, str) else policy
         terms.setdefault("schedulers", {cluster.name: None for cluster in self.clusters})
-        timing = Timing(boot_grace=0, soak=2 * MINUTE)
-        self.options = Options(timing, Terms(max_out=Quota.parse(max_out), **terms), channels=channels)
-        self.options = replace(self.options, life=life or LifeTerms(), incidents=incidents or IncidentTerms())
+        timing = TimingOptions(boot_grace=0, soak=2 * MINUTE)
+        self.options = CoreOptions(timing, PlannerOptions(max_out=Quota.parse(max_out), **terms), channels=channels)
+        self.options = replace(
+            self.options, life=life or RemediationOptions(), incidents=incidents or IncidentOptions()
+        )
         self.now = 1_800_000_000.0
         self.store, self.sent = Store(), []
         self.signals = {}

@@ -12,14 +12,14 @@ import msgspec
 import pytest
 from ruamel.yaml import YAML
 
+from healthguard.adapters.formats.reports import decode_report
 from healthguard.agent.config import read_config
 from healthguard.cli.main import invoke
 from healthguard.config.policies import lint
 from healthguard.config.settings import load_config
-from healthguard.controller.access.revoked import Revoked
-from healthguard.formats.reports import decode_report
-from healthguard.model.operating import Answer
-from healthguard.workbench.replay.result import Result
+from healthguard.controller.http.access.revoked import Revoked
+from healthguard.model.commands import CommandResult
+from healthguard.tools.replay.result import Result
 from tests.docs import shell
 from tests.docs.folder import OFFLINE, Folder
 from tests.docs.pages import BLOCKS, ROOT
@@ -105,7 +105,9 @@ def within(part, whole):
 
 
 def command_answer(block, folder):
-    assert within(json.loads(block.text), json.loads(msgspec.json.encode(msgspec.json.decode(block.text, type=Answer))))
+    assert within(
+        json.loads(block.text), json.loads(msgspec.json.encode(msgspec.json.decode(block.text, type=CommandResult)))
+    )
 
 
 def replay_result(block, folder):

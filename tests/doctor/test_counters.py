@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from healthguard.formats.exporter_metrics import LAST_XID, NVIDIA, Table
-from healthguard.workbench.doctor.counters import counters_file, rows
+from healthguard.adapters.formats.exporter_metrics import LAST_XID, NVIDIA, Table
+from healthguard.tools.doctor.counters import counters_file, rows
 from tests.end_to_end.running import scraping
 from tests.standins.exporter import Exporter
 

@@ -4,16 +4,16 @@ import pytest
 
 from healthguard.cli.doctor import print_checkup
 from healthguard.config.settings import load_config
-from healthguard.controller import senders
-from healthguard.model.checkup import Checkup, Sender
+from healthguard.controller.http import last_reports
+from healthguard.model.checkup import DoctorReport, Sender
 from healthguard.model.report import Gpu, Job, MigSlice, Port, Report
 from healthguard.model.scheduling import NodeView
-from healthguard.workbench.doctor.agreement import check_agreement
-from healthguard.workbench.doctor.coverage import cover_rules
-from healthguard.workbench.doctor.names import check_names
-from healthguard.workbench.doctor.pace import check_pace
-from healthguard.workbench.doctor.picture import Picture
-from healthguard.workbench.doctor.survey import Heard, Survey
+from healthguard.tools.doctor.agreement import check_agreement
+from healthguard.tools.doctor.collect import Collected, Heard
+from healthguard.tools.doctor.coverage import cover_rules
+from healthguard.tools.doctor.names import check_names
+from healthguard.tools.doctor.pace import check_pace
+from healthguard.tools.doctor.snapshot import FleetSnapshot
 
 
 def heard(source, node, count=2, home=None, model="NVIDIA L40S", jobs=None, **signals):
@@ -28,8 +28,8 @@ def picture(configure, tmp_path):
         views = [NodeView(name=one, gpus=2) if isinstance(one, str) else one for one in nodes or ()]
         configure(**config, schedulers=[{"type": "slurm"}] if nodes else [])
         loaded = load_config(tmp_path / "config.yaml")
-        return Picture(
-            loaded, loaded.policy(), Survey(list(reports), views={"slurm": views} if nodes else {}, **survey)
+        return FleetSnapshot(
+            loaded, loaded.policy(), Collected(list(reports), views={"slurm": views} if nodes else {}, **survey)
         )
 
     return picture
@@ -174,22 +174,22 @@ def test_a_thousand_nodes_fit_on_a_screen_or_two(picture, capsys):
     reports = [heard("exporter", name + "-ib" * (number % 3 == 0)) for number, name in enumerate(names[:900])]
     fleet = picture(*reports, heard("exporter", "evil\x1b[2J"), nodes=names)
     rules, troubles = cover_rules(fleet)
-    print_checkup(Checkup(False, "train", 1000, 1800, check_names(fleet) + troubles, rules, []), everything=False)
+    print_checkup(DoctorReport(False, "train", 1000, 1800, check_names(fleet) + troubles, rules, []), everything=False)
     out = capsys.readouterr().out
     assert "100 nodes: gpu[0900-0999]" in out and "and 297 more" in out and "\x1b" not in out
     assert out.count("\n") < 70 and len(out) < 8000
 
 
 async def test_the_controller_keeps_a_bounded_note_of_senders(monkeypatch):
-    monkeypatch.setattr(senders, "ROOM", 100)
+    monkeypatch.setattr(last_reports, "ROOM", 100)
     clock = [0.0]
-    kept = senders.Senders(lambda: clock[0])
+    kept = last_reports.LastReports(lambda: clock[0])
     for clock[0] in (0, 10, 300, 310):
         for node in "ab":
             kept.note(heard("agent", node).report)
         kept.note(Report("events-only"))
     listed = [(one["node"], one["gap"], bytes(one["report"]) != b"null") for one in await kept.listing()]
     assert listed == [("a", 10, True), ("b", 10, False)]
-    clock[0] += 2 * senders.FORGET_AFTER
+    clock[0] += 2 * last_reports.FORGET_AFTER
     kept.note(heard("agent", "b").report)
     assert [(one["node"], bytes(one["report"]) != b"null") for one in await kept.listing()] == [("b", True)]

@@ -1,7 +1,7 @@
 import pytest
 
+from healthguard.adapters.schedulers.slurm.probe import Conf, User, judge_rights, judge_settings
 from healthguard.model.checkup import Needs
-from healthguard.schedulers.slurm.probe import Conf, User, judge_rights, judge_settings
 
 SOUND = {
     "Prolog[0]": "/etc/slurm/healthguard/prolog",

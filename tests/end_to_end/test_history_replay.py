@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from healthguard.sources.history.fetch import FEWEST_STEPS
+from healthguard.adapters.sources.history.fetch import FEWEST_STEPS
 from tests.clusters.prometheus import Prometheus, backfill
 from tests.standins.exporter_history import (
     DAY,

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
 from tests.end_to_end.running import PATIENCE, ROOT, on_kubernetes, on_slurm, xid
 from tests.schedulers.slurm.way_back import StrictSlurm
 

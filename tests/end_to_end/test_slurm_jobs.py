@@ -2,8 +2,8 @@ import getpass
 
 import pytest
 
-from healthguard.model.holdings import Demand
-from healthguard.schedulers.slurm.settings import SlurmSettings
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
+from healthguard.model.allocations import PendingJob
 from tests.end_to_end.running import on_slurm
 
 pytestmark = pytest.mark.servers
@@ -62,7 +62,7 @@ async def test_arrays_heterogeneous_jobs_and_demand(via, request):
         await scheduler.watch_jobs(seen := Once())
     assert sorted(seen.held.pop("n1")) == [(f"{array}_1", (0, 1)), (f"{array}_2", (2, 3))]
     assert seen.held == {"n2": [(mixed, (0,))], "n3": [(mixed, (0, 1, 2))]}
-    assert seen.pending == [Demand("vision", gpus=6, jobs=3)]
+    assert seen.pending == [PendingJob("vision", gpus=6, jobs=3)]
     assert await scheduler.end_job(seen.jobs[f"{array}_1"]) is None
     assert slurm.job(f"{array}_1").state != "RUNNING" == slurm.job(f"{array}_2").state
     slurm.cancel_jobs()

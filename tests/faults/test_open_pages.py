@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from healthguard.controller.alarm import DECISIONS, Alarm
-from healthguard.controller.courier import Runner
+from healthguard.controller.dispatcher import DirectSender
 from healthguard.controller.open_pages import OpenPages
-from healthguard.core.core import Options
+from healthguard.controller.self_alerts import DECISIONS, SelfAlert
+from healthguard.core.core import CoreOptions
 from healthguard.model.findings import Severity
 from tests.controller.rig import Pager, until
 
@@ -15,8 +15,8 @@ KEY = "default-controller"
 
 @asynccontextmanager
 async def run(pager, *folders):
-    options = Options(channels={"pager": frozenset({Severity.PAGE})})
-    alarm = Alarm(*DECISIONS, Runner({"pager": pager}), options, lambda: 0.0, OpenPages(folders, "me"))
+    options = CoreOptions(channels={"pager": frozenset({Severity.PAGE})})
+    alarm = SelfAlert(*DECISIONS, DirectSender({"pager": pager}), options, lambda: 0.0, OpenPages(folders, "me"))
     task = asyncio.create_task(alarm.run())
     yield alarm
     task.cancel()

@@ -4,23 +4,23 @@ import shutil
 
 import pytest
 
-from healthguard.controller import scribe
-from healthguard.model.records import Changes, Kind
-from healthguard.store.store import Store, StoreError
+from healthguard.adapters.store.store import Store, StoreError
+from healthguard.controller import committer
+from healthguard.model.records import Changes, RecordKind
 from tests.controller.rig import running, until
 from tests.core.cluster import Cluster
 from tests.core.world import FATAL, World
 
 
 async def note(store, key):
-    await store.commit(Changes({(Kind.NODE, key): b"{}" + b" " * 9000}))
+    await store.commit(Changes({(RecordKind.NODE, key): b"{}" + b" " * 9000}))
 
 
 async def after_a_crash(folder, tmp_path):
     """The keys that are on disk just now."""
     store = await Store.open(shutil.copytree(folder, tmp_path / "copy"))
     try:
-        return sorted((await store.load()).records[Kind.NODE])
+        return sorted((await store.load()).records[RecordKind.NODE])
     finally:
         await store.close()
 
@@ -72,7 +72,7 @@ async def test_a_new_folder_that_another_controller_has_is_left_to_it(store, tmp
 
 
 async def test_an_idle_controller_pages_when_its_file_is_written_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(scribe, "LOOK_EVERY", 0.01)
+    monkeypatch.setattr(committer, "LOOK_EVERY", 0.01)
     async with running(tmp_path) as rig:
         await rig.controller.stored()
     async with running(tmp_path) as rig:

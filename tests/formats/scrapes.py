@@ -1,6 +1,6 @@
 """Writes scrapes for the tests."""
 
-from healthguard.formats.exporters import parse_scrape
+from healthguard.adapters.formats.exporters import parse_scrape
 
 
 def line(name, value, time="", **labels):

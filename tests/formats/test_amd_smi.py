@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from healthguard.formats.amd_smi import parse_amd_identities, parse_amd_smi
+from healthguard.adapters.formats.amd_smi import parse_amd_identities, parse_amd_smi
 from healthguard.model.errors import InputError
 from healthguard.model.report import Gpu
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from healthguard.formats.exporter_metrics import AMD, AMD_BLOCKS, LAST_XID, NVIDIA
+from healthguard.adapters.formats.exporter_metrics import AMD, AMD_BLOCKS, LAST_XID, NVIDIA
 from healthguard.model.signals import Registry, Scope
 from tests.formats.scrapes import amd, dcgm, gpu, gpus
 

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from healthguard.formats.exporters import looks_like_scrape
+from healthguard.adapters.formats.exporters import looks_like_scrape
 from healthguard.model.errors import InputError
 from healthguard.model.report import Gpu, Job, Report
 from tests.formats.scrapes import amd, dcgm, gpu, gpus, reports

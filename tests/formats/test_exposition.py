@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from healthguard.formats.exposition import Parser
+from healthguard.adapters.formats.exposition import Parser
 from healthguard.model.errors import InputError
 
 WANTED = ("heat", "heat_max", "job:load")

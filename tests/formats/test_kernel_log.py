@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.formats.kernel_log import looks_like_kernel_log, parse_kernel_log
+from healthguard.adapters.formats.kernel_log import looks_like_kernel_log, parse_kernel_log
 from healthguard.model.report import Report
 from healthguard.model.text import decode
 

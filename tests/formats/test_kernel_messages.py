@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from healthguard.formats.kernel_messages import MAX_TEXT, MessageParser
+from healthguard.adapters.formats.kernel_messages import MAX_TEXT, MessageParser
 
 NOTICE = [
     "NVRM: The NVIDIA GPU 0000:4C:00.0",
@@ -71,6 +71,8 @@ def test_text_is_short_and_safe_to_show():
 
 
 def test_the_parser_loads_nothing_heavy():
-    script = "import sys, healthguard.formats.kernel_messages, healthguard.model.catalogue; print(*sys.modules)"
+    script = (
+        "import sys, healthguard.adapters.formats.kernel_messages, healthguard.model.catalogue; print(*sys.modules)"
+    )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pydantic", "sqlalchemy", "kubernetes"} & set(loaded)

@@ -1,6 +1,6 @@
-from healthguard.formats.exporters import parse_scrape
-from healthguard.formats.port_counters import SIGNALS, STATE
-from healthguard.sources.sysfs import read_ports
+from healthguard.adapters.formats.exporters import parse_scrape
+from healthguard.adapters.formats.port_counters import SIGNALS, STATE
+from healthguard.adapters.sources.sysfs import read_ports
 from tests.formats.scrapes import dcgm
 from tests.sources.test_sysfs import adapter
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.formats.saved import parse_saved
+from healthguard.adapters.formats.saved import parse_saved
 from healthguard.model.errors import InputError
 from healthguard.model.report import MigSlice, Process
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from healthguard.formats.reports import decode_report, parse_reports, read_lines
+from healthguard.adapters.formats.reports import decode_report, parse_reports, read_lines
 from healthguard.model.errors import InputError
 
 ONE, TWO = {"node": "a", "events": [{"code": 79, "text": "x > y"}]}, {"node": "b"}

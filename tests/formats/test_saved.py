@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from healthguard.formats.saved import parse_saved
+from healthguard.adapters.formats.saved import parse_saved
 from healthguard.model.errors import InputError
 from tests.formats.scrapes import dcgm
 

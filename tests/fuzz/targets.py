@@ -6,23 +6,29 @@ from typing import NamedTuple
 
 import msgspec
 
+from healthguard.adapters.formats.amd_smi import parse_amd_identities, parse_amd_smi
+from healthguard.adapters.formats.dcgmi import judge_diagnostic
+from healthguard.adapters.formats.exporters import parse_scrape
+from healthguard.adapters.formats.kernel_log import parse_kernel_log
+from healthguard.adapters.formats.kernel_messages import read_record
+from healthguard.adapters.formats.nvidia_smi import parse_nvidia_smi, why_unreadable
+from healthguard.adapters.formats.recording import read_entries
+from healthguard.adapters.formats.reports import read_lines
+from healthguard.adapters.formats.saved import parse_saved
+from healthguard.adapters.schedulers.kubernetes.nodes import read_node
+from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
+from healthguard.adapters.schedulers.slurm import gres, job_listing, notes, rest_replies, topology
+from healthguard.adapters.schedulers.slurm.listing import Listing
+from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.sources import pod_resources
+from healthguard.adapters.sources.pod_resources_grpc import CallError
 from healthguard.agent.config import AgentFile
 from healthguard.agent.gate import wire
 from healthguard.config.policies import load_policy
 from healthguard.config.settings import ConfigFile
-from healthguard.core.core import Core, Options
+from healthguard.core.core import Core, CoreOptions
+from healthguard.core.fleet.subjects import NodeRecord
 from healthguard.core.views import placed, visible
-from healthguard.documents.loader import load_document
-from healthguard.engine.subjects import NodeRecord
-from healthguard.formats.amd_smi import parse_amd_identities, parse_amd_smi
-from healthguard.formats.dcgmi import judge_diagnostic
-from healthguard.formats.exporters import parse_scrape
-from healthguard.formats.kernel_log import parse_kernel_log
-from healthguard.formats.kernel_messages import read_record
-from healthguard.formats.nvidia_smi import parse_nvidia_smi, why_unreadable
-from healthguard.formats.recording import read_entries
-from healthguard.formats.reports import read_lines
-from healthguard.formats.saved import parse_saved
 from healthguard.model import hosts
 from healthguard.model.durations import format_duration, parse_duration
 from healthguard.model.errors import UserError
@@ -32,15 +38,9 @@ from healthguard.policy.compiler import parse_policy
 from healthguard.policy.conditions import compile_condition
 from healthguard.policy.grammar import ExpressionError
 from healthguard.policy.summaries import compile_summary
-from healthguard.schedulers.kubernetes.nodes import read_node
-from healthguard.schedulers.kubernetes.objects import NodeObject
-from healthguard.schedulers.slurm import gres, job_listing, notes, rest_replies, topology
-from healthguard.schedulers.slurm.listing import Listing
-from healthguard.schedulers.slurm.nodes import Node, SlurmError
-from healthguard.sources import pod_resources
-from healthguard.sources.pod_resources_grpc import CallError
-from healthguard.workbench.policy_tests import series
-from healthguard.workbench.policy_tests.sections import SuiteSection
+from healthguard.tools.policy_test import series
+from healthguard.tools.policy_test.sections import SuiteSection
+from healthguard.yamlconf.loader import load_document
 
 
 class Target(NamedTuple):
@@ -156,7 +156,7 @@ def reports_through_the_engine(data):
     reports, now = [report for _, report in read_lines(decode(data).split("\n"), "file")], 1.8e9
     if not reports:
         return
-    core = Core(_builtin(), Options(), now)
+    core = Core(_builtin(), CoreOptions(), now)
     for report in reports[:4]:
         core.ingest(report, now := now + 10)
         core.take_changes(core.decide(now))

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.incidents.terms import RACK_LABEL, IncidentTerms, Racks
+from healthguard.core.incidents.options import RACK_LABEL, IncidentOptions, Racks
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job
 from healthguard.model.selector import Facts
 from tests.core.cluster import Cluster
-from tests.core.test_operations import operate
+from tests.core.test_commands import operate
 from tests.core.world import FATAL, MINUTE, NOTED, RULES, WORN, World, names
 
 CODES = list(range(200, 212))
@@ -37,7 +37,7 @@ def test_different_faults_in_one_rack_are_one_page(restart):
 
 
 def test_racks_can_be_hostlists_or_features():
-    world = fleet(incidents=IncidentTerms(Racks(None, hostlists=(HostSet("gpu[1,3]"), HostSet("gpu2")))))
+    world = fleet(incidents=IncidentOptions(Racks(None, hostlists=(HostSet("gpu[1,3]"), HostSet("gpu2")))))
     for node, code in zip(names(3), CODES, strict=False):
         world.xid(code, node)
     assert paged(world) == [["gpu1", "gpu3"], ["gpu2"]]

@@ -1,12 +1,12 @@
 import pytest
 
-from healthguard.core.core import Core, Options
-from healthguard.engine.timing import Timing
-from healthguard.incidents.terms import IncidentTerms
+from healthguard.core.core import Core, CoreOptions
+from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.planner.limits import Quota
+from healthguard.core.planner.planner import PlannerOptions
 from healthguard.model.findings import Severity
 from healthguard.model.report import Event, Gpu, Job, Report
-from healthguard.planner.limits import Quota
-from healthguard.planner.planner import Terms
+from healthguard.model.timing import TimingOptions
 from healthguard.policy.compiler import parse_policy
 from tests.core.world import FATAL, MINUTE, RULES, World
 from tests.incidents.test_routing import TICKET, on
@@ -18,7 +18,7 @@ class Asking(World):
     """Its scheduler is slow: decisions are made between a question and its answer."""
 
     def __init__(self, hand_over=True, **terms):
-        super().__init__(incidents=IncidentTerms(hand_over=hand_over), **terms)
+        super().__init__(incidents=IncidentOptions(hand_over=hand_over), **terms)
 
     def ask(self):
         workloads = self.core.lifecycle.workloads
@@ -116,8 +116,10 @@ def test_watching_leaves_an_eviction_alone():
 
 
 def test_in_a_replay_the_page_is_handed_over_when_the_recorded_job_ends():
-    options = Options(
-        Timing(boot_grace=0, soak=None), Terms(max_out=Quota.parse("1")), incidents=IncidentTerms(hand_over=True)
+    options = CoreOptions(
+        TimingOptions(boot_grace=0, soak=None),
+        PlannerOptions(max_out=Quota.parse("1")),
+        incidents=IncidentOptions(hand_over=True),
     )
     core, seen = Core(parse_policy(RULES), options, 0), []
     for now, jobs in enumerate([None, [Job(id="1")], []], start=1):

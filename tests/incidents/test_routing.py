@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from healthguard.adapters.notifiers.details import describe
 from healthguard.config.settings import load_config
-from healthguard.controller.alarm import Alarm
-from healthguard.core.core import Options
-from healthguard.incidents.terms import IncidentTerms
+from healthguard.controller.self_alerts import SelfAlert
+from healthguard.core.core import CoreOptions
+from healthguard.core.incidents.options import IncidentOptions
 from healthguard.model.errors import InputError
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job
 from healthguard.model.routes import Hours, Route
 from healthguard.model.selector import Facts, Selector
-from healthguard.notifiers.details import describe
 from tests.core.world import FATAL, HOUR, MINUTE, NOTED, WORN, World
 
 PAGE, TICKET = frozenset({Severity.PAGE}), frozenset({Severity.TICKET})
@@ -166,7 +166,7 @@ async def test_an_alarm_always_reaches_someone_who_then_gets_its_resolve(channel
             sent.append((channel, message.status))
             return True
 
-    alarm = Alarm("store", "store", Courier(), Options(channels=channels), lambda: now)
+    alarm = SelfAlert("store", "store", Courier(), CoreOptions(channels=channels), lambda: now)
     task = asyncio.create_task(alarm.run())
     for cause in ("the disk is full", None):
         alarm.set(cause)
@@ -233,11 +233,11 @@ def test_mistakes_are_named_with_their_line(load, text, cause):
 @pytest.mark.parametrize("example", re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL))
 def test_the_manuals_examples_load(load, example):
     options = load(example)
-    assert options.incidents != IncidentTerms() or any(route.narrow for route in options.routes.values())
+    assert options.incidents != IncidentOptions() or any(route.narrow for route in options.routes.values())
 
 
 def test_a_message_has_what_a_phone_needs_in_order():
-    world = World(incidents=IncidentTerms(external_url="https://guard.example/hg/"))
+    world = World(incidents=IncidentOptions(external_url="https://guard.example/hg/"))
     signals = {"temperature": 93.5, "sm_clock": 1200, "sm_clock_max": 1980, "memory_used": 2**35, "util": 0.98}
     world.report("gpu1", signals=signals, serial="165", jobs=[Job(id="4711", team="vision")])
     world.settle()

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from healthguard.agent.config import read_config
-from healthguard.controller.tokens import Role, Tokens
-from healthguard.workbench.install.node import Installer, Order
+from healthguard.controller.http.access.tokens import Role, Tokens
+from healthguard.tools.install.node import Installer, InstallOptions
 from tests.clusters.kubernetes import write_certificate
 from tests.clusters.processes import Process, wait_for
 from tests.end_to_end.agent import xid_text
@@ -96,7 +96,7 @@ def test_a_live_agent_is_restarted_only_for_a_change(root, systemctl):
         return Installer(root, live=True, dry_run=False)
 
     for url, start in [(URL, "restart"), (URL, "start"), (f"{URL}1", "restart")]:
-        installer().install(Order((url,)))
+        installer().install(InstallOptions((url,)))
         assert systemctl() == ["daemon-reload", "enable", start]
     installer().undo()
     assert systemctl() == ["disable --now", "daemon-reload"]
@@ -108,7 +108,7 @@ def test_a_failed_systemctl_is_told_and_the_next_run_finishes(install, root, sys
     result = install("--controller", f"{URL}1")
     assert result.code == 1 and "no bus" in result.err
     Path("broken").unlink()
-    Installer(root, live=True, dry_run=False).install(Order())
+    Installer(root, live=True, dry_run=False).install(InstallOptions())
     assert systemctl()[-1] == "restart"
 
 

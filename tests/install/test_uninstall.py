@@ -11,16 +11,16 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
+from healthguard.adapters.schedulers.kubernetes import scheduler as kubernetes_scheduler
+from healthguard.adapters.schedulers.kubernetes.cleaner import CONTROLLER_PODS
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.slurm.cleaner import SlurmMarkCleaner
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
+from healthguard.adapters.store.address import Address
+from healthguard.adapters.store.lease import Lease
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.scheduling import MARK_VERSION, Mark
-from healthguard.schedulers.kubernetes import scheduler as kubernetes_scheduler
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
-from healthguard.schedulers.kubernetes.sweep import CONTROLLER_PODS
-from healthguard.schedulers.slurm.settings import SlurmSettings
-from healthguard.schedulers.slurm.sweep import SlurmSweeper
-from healthguard.store.address import Address
-from healthguard.store.lease import Lease
-from healthguard.workbench.install import uninstall as module
+from healthguard.tools.install import uninstall as module
 from tests.clusters.kubelet import Kubelet
 from tests.clusters.kubernetes import DEVICE_RULES
 from tests.clusters.processes import free_port
@@ -140,13 +140,13 @@ def test_a_mark_that_comes_back_is_a_failure(uninstall, slurm, monkeypatch):
     def drain():
         slurm.scontrol("update", "nodename=n1", "state=drain", "reason=healthguard: again")
 
-    async def lift_beside_a_rival(self, nodes, lift=SlurmSweeper.lift):
+    async def lift_beside_a_rival(self, nodes, lift=SlurmMarkCleaner.lift):
         failures = await lift(self, nodes)
         drain()
         return failures
 
     drain()
-    monkeypatch.setattr(SlurmSweeper, "lift", lift_beside_a_rival)
+    monkeypatch.setattr(SlurmMarkCleaner, "lift", lift_beside_a_rival)
     result = uninstall([on_slurm(slurm)])
     assert result.code == 1 and "n1: FAILED drain (it is marked again" in result.out
 

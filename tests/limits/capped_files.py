@@ -7,12 +7,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from healthguard.adapters.formats.recording import MAX_LINE
+from healthguard.adapters.formats.saved import parse_saved
+from healthguard.adapters.sources import exporter
+from healthguard.adapters.sources.http import Address, Client, FetchError, HttpSettings
 from healthguard.cli.inputs import MAX_SAVED, read_saved
 from healthguard.cli.recordings import _read_file
 from healthguard.config.files import MAX_BYTES, read_text
-from healthguard.documents import tree
-from healthguard.formats.recording import MAX_LINE
-from healthguard.formats.saved import parse_saved
 from healthguard.model import hosts
 from healthguard.model.errors import InputError
 from healthguard.model.signals import Registry, Scope
@@ -20,9 +21,8 @@ from healthguard.policy.compiler import MAX_WINDOWS, compile_layers, parse_polic
 from healthguard.policy.conditions import MAX_DEPTH, compile_condition
 from healthguard.policy.grammar import MAX_LENGTH, ExpressionError
 from healthguard.policy.layers import MAX_RULES, read_layer
-from healthguard.sources import exporter
-from healthguard.sources.http import Address, Client, FetchError, HttpSettings
-from healthguard.workbench.policy_tests.run import run_tests
+from healthguard.tools.policy_test.run import run_tests
+from healthguard.yamlconf import tree
 
 
 def refused(text, words):

@@ -6,11 +6,11 @@ import zlib
 
 import pytest
 
-from healthguard.controller import bodies, intake
-from healthguard.controller.bodies import LARGE, LARGE_AT_ONCE_EACH, MAX_BODY
-from healthguard.engine.identity import MAX_GPUS
-from healthguard.engine.parts import MAX_PORTS
-from healthguard.formats.reports import MAX_VALUES
+from healthguard.adapters.formats.reports import MAX_VALUES
+from healthguard.controller.http import body_reader, report_limits
+from healthguard.controller.http.body_reader import LARGE, LARGE_AT_ONCE_EACH, MAX_BODY
+from healthguard.core.fleet.devices import MAX_PORTS
+from healthguard.core.fleet.identity import MAX_GPUS
 from healthguard.model.report import Report
 from tests.controller.rig import NAMES, running, until
 from tests.end_to_end.running import xid
@@ -20,9 +20,9 @@ GZIP = {"Content-Encoding": "gzip"}
 COUNTED = {
     "GPUs": (MAX_GPUS, lambda n: {"gpus": [{"index": i} for i in range(n)]}),
     "ports": (MAX_PORTS, lambda n: {"ports": [{"name": str(i)} for i in range(n)]}),
-    "events": (intake.MAX_EVENTS, lambda n: {"events": xids(n)}),
-    "jobs": (intake.MAX_JOBS, lambda n: {"gpus": [{"index": 0, "jobs": [{"id": str(i)} for i in range(n)]}]}),
-    "signals": (intake.MAX_SIGNALS, lambda n: {"signals": {f"check.{i}": 0 for i in range(n)}}),
+    "events": (report_limits.MAX_EVENTS, lambda n: {"events": xids(n)}),
+    "jobs": (report_limits.MAX_JOBS, lambda n: {"gpus": [{"index": 0, "jobs": [{"id": str(i)} for i in range(n)]}]}),
+    "signals": (report_limits.MAX_SIGNALS, lambda n: {"signals": {f"check.{i}": 0 for i in range(n)}}),
     "values": (MAX_VALUES, lambda n: {"later": [0] * (n - 1)}),
 }
 
@@ -95,8 +95,8 @@ async def test_a_stated_length_is_refused_before_the_body_comes(rig):
 
 
 async def test_slow_and_idle_connections_are_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(bodies, "BODY_TIMEOUT", 0.1)
-    monkeypatch.setattr(bodies, "IDLE_TIMEOUT", 0.5)
+    monkeypatch.setattr(body_reader, "BODY_TIMEOUT", 0.1)
+    monkeypatch.setattr(body_reader, "IDLE_TIMEOUT", 0.5)
     async with running(tmp_path) as rig:
         connections = [await begin(rig, text) for text in (head(99) + b"{", b"", b"POST /v1/rep")]
         assert b" 408 " in await connections[0][0].readline()

@@ -8,21 +8,21 @@ from collections import Counter
 import msgspec
 import pytest
 
+from healthguard.adapters.formats.kernel_messages import MAX_TEXT
+from healthguard.adapters.formats.reports import TooLarge
 from healthguard.agent.client import Reply
-from healthguard.agent.folding import Folded
+from healthguard.agent.event_aggregation import Folded
 from healthguard.agent.sender import BATCH, POST_GAP, Sender
 from healthguard.agent.spool import Spool
-from healthguard.controller import intake
-from healthguard.controller.bodies import MAX_BODY, WASTE_PER_SECOND
-from healthguard.controller.throttle import BURST_SECONDS
-from healthguard.formats.kernel_messages import MAX_TEXT
-from healthguard.formats.reports import TooLarge
+from healthguard.controller.http import report_limits
+from healthguard.controller.http.body_reader import MAX_BODY, WASTE_PER_SECOND
+from healthguard.controller.http.rate_limiter import BURST_SECONDS
 from healthguard.model.report import Event, Gpu, Report
 from tests.controller.rig import running, until
 from tests.end_to_end.running import xid
 from tests.limits.support import padded, post, rack, xids
 
-WORK = intake.WORK_PER_SECOND * BURST_SECONDS
+WORK = report_limits.WORK_PER_SECOND * BURST_SECONDS
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def rig(tmp_path):
     [
         ({"node": "gpu1"}, 100, 5 * BURST_SECONDS + 1),
         (padded("gpu1", MAX_BODY), 24, WORK // (MAX_BODY // 1024) + 1),
-        ({"node": "gpu1", "events": xids(intake.MAX_EVENTS)}, 16, WORK // intake.MAX_EVENTS + 1),
+        ({"node": "gpu1", "events": xids(report_limits.MAX_EVENTS)}, 16, WORK // report_limits.MAX_EVENTS + 1),
     ],
     ids=["posts", "maximal bodies", "events"],
 )
@@ -59,7 +59,7 @@ async def test_a_flood_gets_its_share_and_another_node_is_heard(rig, body, posts
 async def test_a_runaway_script_keeps_back_no_xid_of_its_own_node(rig):
     noise = {"node": "gpu1", "source": "script", "events": [{"kind": "noise"}]}
     statuses = [(await post(rig, noise))[0] for _ in range(70)]
-    assert statuses.count(200) <= (5 + intake.RESERVE_PER_SECOND) * BURST_SECONDS + 2 and statuses[-1] == 429
+    assert statuses.count(200) <= (5 + report_limits.RESERVE_PER_SECOND) * BURST_SECONDS + 2 and statuses[-1] == 429
     assert (await post(rig, {"node": "gpu1", "source": "agent"}))[0] == 429
     assert await post(rig, xid("gpu1", source="agent")) == (200, "")
     await until(lambda: rig.scheduler.out() == ["gpu1"])
@@ -104,7 +104,7 @@ async def test_endless_new_names_do_not_grow_a_node(rig):
 
 
 async def test_endless_new_gpus_that_fail_do_not_flood_the_history(tmp_path, monkeypatch):
-    monkeypatch.setattr(intake, "CLOSINGS_PER_HOUR", 6)
+    monkeypatch.setattr(report_limits, "CLOSINGS_PER_HOUR", 6)
     async with running(tmp_path) as rig:
         for n in range(16):
             rig.clock.now += 1
@@ -132,7 +132,7 @@ def test_an_agent_whose_readings_are_too_large_still_delivers_its_events(tmp_pat
 
     def controller(body):
         try:
-            intake.work_of(report := msgspec.json.decode(body, type=Report))
+            report_limits.work_of(report := msgspec.json.decode(body, type=Report))
         except TooLarge as error:
             return Reply(413, cause=str(error))
         taken.extend(event.id for event in report.events)

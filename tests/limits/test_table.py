@@ -1,41 +1,42 @@
 from pathlib import Path
 
+from healthguard.adapters.formats import nvidia_smi, recording, reports
+from healthguard.adapters.sources import exporter, prometheus
 from healthguard.agent.sender import BATCH
 from healthguard.cli.inputs import MAX_SAVED
 from healthguard.config.files import MAX_BYTES
 from healthguard.config.settings import LimitsSection
-from healthguard.controller import bodies, intake
-from healthguard.documents import tree
-from healthguard.engine.attribution import MAX_JOBS_PER_GPU
-from healthguard.formats import nvidia_smi, recording, reports
+from healthguard.controller.http import body_reader, report_limits
+from healthguard.core.fleet.attribution import MAX_JOBS_PER_GPU
 from healthguard.model.durations import parse_duration
 from healthguard.model.hosts import MAX_HOSTS
 from healthguard.policy import compiler, conditions, grammar
-from healthguard.sources import exporter, prometheus
-from healthguard.workbench.policy_tests import scene, series
+from healthguard.tools.policy_test import fixture as scene
+from healthguard.tools.policy_test import series
+from healthguard.yamlconf import tree
 
 PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
 ROWS = {
-    "Request body": bodies.MAX_BODY,
+    "Request body": body_reader.MAX_BODY,
     "JSON values": reports.MAX_VALUES,
-    "GPUs in a report": intake.MAX_GPUS,
-    "Ports": intake.MAX_PORTS,
-    "Events in a report": intake.MAX_EVENTS,
-    "Jobs in": intake.MAX_JOBS,
-    "Signals": intake.MAX_SIGNALS,
+    "GPUs in a report": report_limits.MAX_GPUS,
+    "Ports": report_limits.MAX_PORTS,
+    "Events in a report": report_limits.MAX_EVENTS,
+    "Jobs in": report_limits.MAX_JOBS,
+    "Signals": report_limits.MAX_SIGNALS,
     "Jobs on": MAX_JOBS_PER_GPU,
-    "Check names": intake.MAX_CHECK_NAMES,
-    "Source names": intake.MAX_SOURCE_NAMES,
+    "Check names": report_limits.MAX_CHECK_NAMES,
+    "Source names": report_limits.MAX_SOURCE_NAMES,
     "Nodes (": LimitsSection().max_nodes,
     "Reports a second": LimitsSection().reports_per_second,
-    "Work": intake.WORK_PER_SECOND,
-    "Findings": intake.CLOSINGS_PER_HOUR,
-    "Large body": bodies.LARGE,
-    "Large bodies arriving at once from": bodies.LARGE_AT_ONCE_EACH,
-    "Large bodies arriving at once in": bodies.LARGE_AT_ONCE,
-    "Refused large": bodies.WASTE_PER_SECOND,
-    "Time for a body": bodies.BODY_TIMEOUT,
-    "Time that a connection": bodies.IDLE_TIMEOUT,
+    "Work": report_limits.WORK_PER_SECOND,
+    "Findings": report_limits.CLOSINGS_PER_HOUR,
+    "Large body": body_reader.LARGE,
+    "Large bodies arriving at once from": body_reader.LARGE_AT_ONCE_EACH,
+    "Large bodies arriving at once in": body_reader.LARGE_AT_ONCE,
+    "Refused large": body_reader.WASTE_PER_SECOND,
+    "Time for a body": body_reader.BODY_TIMEOUT,
+    "Time that a connection": body_reader.IDLE_TIMEOUT,
     "Policy, test": MAX_BYTES,
     "Characters of YAML": tree.MAX_CHARACTERS,
     "YAML values": tree.MAX_VALUES,
@@ -73,9 +74,9 @@ def test_the_table_gives_the_limits_in_the_code():
         assert title.startswith(start) and number(text) == value, title
     for words in (
         f"sends {BATCH} at",
-        f"is {intake.RESEATING} more",
-        f"over {intake.HEAVY:,} work",
-        f"have {intake.MAX_WAITING} waiting",
+        f"is {report_limits.RESEATING} more",
+        f"over {report_limits.HEAVY:,} work",
+        f"have {report_limits.MAX_WAITING} waiting",
     ):
         assert words in PAGE
-    assert nvidia_smi.MAX_GPUS == intake.MAX_GPUS
+    assert nvidia_smi.MAX_GPUS == report_limits.MAX_GPUS

@@ -5,9 +5,9 @@ import json
 from contextlib import asynccontextmanager
 from functools import partial
 
+from healthguard.adapters.store.store import Store
 from healthguard.config.settings import load_config
-from healthguard.controller.courier import Courier
-from healthguard.store.store import Store
+from healthguard.controller.dispatcher import Dispatcher
 from tests.standins.github import GitHub
 from tests.standins.jira import Jira
 from tests.standins.servicenow import ServiceNow
@@ -46,7 +46,7 @@ class Desk:
         self.options |= options
         self.clock.now += 1
         self.notifier = self.build()
-        self.courier = Courier(self.store, {"desk": self.notifier}, self._sleep)
+        self.courier = Dispatcher(self.store, {"desk": self.notifier}, self._sleep)
 
     async def lose_database(self):
         await self.store.close()

@@ -5,10 +5,10 @@ from datetime import datetime
 import pytest
 from pydantic import ValidationError
 
+from healthguard.adapters.notifiers.alertmanager import Alertmanager, AlertmanagerSettings
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.notifiers.http import Client
 from healthguard.model.findings import Severity
-from healthguard.notifiers.alertmanager import Alertmanager, AlertmanagerSettings
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.notifiers.http import Client
 from tests.controller.rig import Clock, until
 from tests.standins.recorder import Recorder
 from tests.store.samples import NOW, finding, message

@@ -4,11 +4,11 @@ from urllib.error import HTTPError
 
 import pytest
 
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.notifiers.pagerduty import PagerDutySettings, event
 from healthguard.model.findings import Evidence, GpuIdentity, Severity, Tally
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.notifiers.pagerduty import PagerDutySettings, event
 from tests.standins.pagerduty import PagerDuty
 from tests.store.samples import NOW, finding, message
 

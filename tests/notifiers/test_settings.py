@@ -6,10 +6,10 @@ from typing import Annotated
 import pytest
 from pydantic import Field, TypeAdapter, ValidationError
 
+from healthguard.adapters.notifiers.pagerduty import PagerDutySettings
+from healthguard.adapters.notifiers.webhook import WebhookSettings
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Severity
-from healthguard.notifiers.pagerduty import PagerDutySettings
-from healthguard.notifiers.webhook import WebhookSettings
 
 ENTRY = TypeAdapter(Annotated[PagerDutySettings | WebhookSettings, Field(discriminator="type")])
 PAGER = {"type": "pagerduty", "routing_key_file": "pd.key", "url": "http://127.0.0.1:1/v2/enqueue"}
@@ -113,7 +113,6 @@ def test_an_unusable_secret_stops_the_build_and_is_not_shown(tmp_path, entry, co
 
 
 def test_reading_settings_loads_no_http_client():
-    script = (
-        "import sys, healthguard.notifiers.pagerduty, healthguard.notifiers.webhook; print('aiohttp' in sys.modules)"
-    )
+    script = "import sys, healthguard.adapters.notifiers.pagerduty, healthguard.adapters.notifiers.webhook;"
+    script += "print('aiohttp' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

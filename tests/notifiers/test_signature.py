@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from pydantic import ValidationError
 
+from healthguard.adapters.notifiers.webhook import WebhookSettings
 from healthguard.model.errors import UserError
-from healthguard.notifiers.webhook import WebhookSettings
 from tests.standins.webhook import Webhook
 from tests.store.samples import message
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.notifiers.http import Client
+from healthguard.adapters.notifiers.slack import Slack, SlackSettings, escape
 from healthguard.model.errors import UserError
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.notifiers.http import Client
-from healthguard.notifiers.slack import Slack, SlackSettings, escape
 from tests.standins import slack
 from tests.store.samples import finding, message
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from structlog.testing import capture_logs
 
+from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry
+from healthguard.adapters.notifiers.github import GitHubSettings, _markdown
+from healthguard.adapters.notifiers.jira import JiraSettings
+from healthguard.adapters.notifiers.servicenow import ServiceNowSettings
+from healthguard.adapters.notifiers.ticket_text import fit, write_note
 from healthguard.model.errors import InputError, UserError
-from healthguard.notifiers.base import NotifierSettings, Refused, Retry
-from healthguard.notifiers.github import GitHubSettings, _markdown
-from healthguard.notifiers.jira import JiraSettings
-from healthguard.notifiers.servicenow import ServiceNowSettings
-from healthguard.notifiers.ticket_text import fit, write_note
 from tests.notifiers.desks import open_desk, read_settings
 from tests.standins.tracker import SECRET
 from tests.store.samples import finding, message

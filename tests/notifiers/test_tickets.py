@@ -9,10 +9,10 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from healthguard.controller.courier import Courier
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.store.store import StoreError
+from healthguard.controller.dispatcher import Dispatcher
 from healthguard.model.report import Job
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.store.store import StoreError
 from tests.notifiers.desks import SERVICES, lose, open_desk
 from tests.standins.service import Answer
 from tests.standins.tracker import SECRET
@@ -239,7 +239,7 @@ async def test_a_final_refusal_shows_in_status_and_required_fields_mend_it(desk)
 
 async def test_an_outage_delays_no_other_channel_and_is_made_up_in_order(desk, tmp_path_factory):
     async with open_desk("servicenow", tmp_path_factory.mktemp("other")) as other:
-        desk.courier = Courier(desk.store, {"desk": desk.notifier, "other": other.notifier}, desk.clock.sleep)
+        desk.courier = Dispatcher(desk.store, {"desk": desk.notifier, "other": other.notifier}, desk.clock.sleep)
         desk.service.hang()
         messages = [desk.news(key, key=key) for key in "abc"] + [desk.news(status="resolved")]
         desk.start()

@@ -12,10 +12,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from healthguard.adapters.notifiers.base import Refused, Retry
+from healthguard.adapters.notifiers.http import proxy_for, retry_after
+from healthguard.adapters.notifiers.webhook import WebhookSettings
 from healthguard.model.messages import Message
-from healthguard.notifiers.base import Refused, Retry
-from healthguard.notifiers.http import proxy_for, retry_after
-from healthguard.notifiers.webhook import WebhookSettings
 from tests.standins.webhook import Webhook
 from tests.store.samples import message
 

@@ -4,11 +4,11 @@ import pytest
 
 from healthguard.config.settings import load_config
 from healthguard.core.directives import Directives
+from healthguard.core.planner.groups import Groups
+from healthguard.core.planner.limits import Quota
 from healthguard.model.errors import InputError
 from healthguard.model.findings import Action
 from healthguard.model.selector import Facts
-from healthguard.planner.groups import Groups
-from healthguard.planner.limits import Quota
 from tests.core.cluster import Cluster
 from tests.core.operating import operate, per_rack, racked
 from tests.core.world import FATAL, WORN, World

@@ -2,11 +2,11 @@ import sys
 
 import pytest
 
+from healthguard.core.planner.limits import Quota
 from healthguard.model.findings import Action
 from healthguard.model.hosts import HostSet
 from healthguard.model.scheduling import Owner
 from healthguard.model.selector import Selector
-from healthguard.planner.limits import Quota
 from tests.core.cluster import Cluster
 from tests.core.world import FATAL, MINUTE, WORN, World, names
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from healthguard.config.policies import load_policy
-from healthguard.core.core import Core, Options
-from healthguard.engine.timing import Timing
+from healthguard.core.core import Core, CoreOptions
 from healthguard.model.findings import Severity
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Job, Report
 from healthguard.model.routes import Route
 from healthguard.model.selector import Selector
+from healthguard.model.timing import TimingOptions
 
 POLICY = load_policy(["builtin", str(Path(__file__).parents[2] / "policies/examples/inference.yaml")])
 START, GIB = 1_800_000_000.0, 2**30
@@ -35,7 +35,7 @@ class Fleet:
     def __init__(self, nodes=2):
         told = frozenset({Severity.TICKET, Severity.PAGE})
         channels = {"all": told} | {team: Route(told, match=Selector(team=(team,))) for team in ("vision", "speech")}
-        self.core = Core(POLICY, Options(Timing(interval=60), channels=channels), START)
+        self.core = Core(POLICY, CoreOptions(TimingOptions(interval=60), channels=channels), START)
         self.nodes, self.minute = nodes, 0
         self.found, self.sent, self.moves = {}, [], []
 

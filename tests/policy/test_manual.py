@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 
 from healthguard.config.policies import lint, load_policy
-from healthguard.documents.selectors import SelectorSection
-from healthguard.documents.shaping import fields_of
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
 from healthguard.model.signals import FAMILIES, Registry, Scope
 from healthguard.policy.conditions import FUNCTIONS
 from healthguard.policy.sections import RuleSection
+from healthguard.yamlconf.coercion import fields_of
+from healthguard.yamlconf.selectors import SelectorSection
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["policies.md", "policy-reference.md", "signals.md", "builtin-rules.md"]

@@ -7,7 +7,7 @@ from healthguard.model.signals import Registry, Scope
 from healthguard.policy.conditions import compile_condition
 from healthguard.policy.grammar import ExpressionError
 from healthguard.policy.summaries import compile_summary
-from tests.engine.rig import policy
+from tests.rules.rig import policy
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from jsonschema import Draft202012Validator
 from pydantic import Field
 from ruamel.yaml import YAML
 
-from healthguard.documents.fields import Section
 from healthguard.policy.compiler import parse_policy
 from healthguard.policy.schema import json_schema
+from healthguard.yamlconf.fields import Section
 
 POLICIES = Path(__file__).parents[2] / "policies"
 EVERY_FORM = """\

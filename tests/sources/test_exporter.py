@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import ValidationError
 
+from healthguard.adapters.sources import exporter as module
+from healthguard.adapters.sources.exporter import ExporterSettings, expand_target
 from healthguard.model.errors import UserError
-from healthguard.sources import exporter as module
-from healthguard.sources.exporter import ExporterSettings, expand_target
 from tests.clusters.processes import free_port
 from tests.sources.polling import Recorder, running
 from tests.standins.exporter import Exporter, render

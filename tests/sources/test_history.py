@@ -8,16 +8,16 @@ import threading
 import numpy as np
 import pytest
 
-from healthguard.formats import node_exporter
-from healthguard.formats.exporter_metrics import AMD, LAST_XID, NVIDIA, UTIL_RATIO, Table
-from healthguard.formats.exporters import host_report, place_of
-from healthguard.formats.exposition import Group
+from healthguard.adapters.formats import node_exporter
+from healthguard.adapters.formats.exporter_metrics import AMD, LAST_XID, NVIDIA, UTIL_RATIO, Table
+from healthguard.adapters.formats.exporters import host_report, place_of
+from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.sources.history import NO_XIDS, fetch, read_history
+from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame
 from healthguard.model.report import Report
 from healthguard.model.signals import Registry, Scope
-from healthguard.sources.history import NO_XIDS, fetch, read_history
-from healthguard.sources.prometheus import PrometheusSettings
 from tests.clusters.prometheus import Prometheus, backfill
 from tests.standins.exporter_history import BOOT, ECC, POWER, START, TEMPERATURE, UTIL, XID, History
 

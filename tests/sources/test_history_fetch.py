@@ -6,10 +6,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from healthguard.adapters.sources.history import fetch, read_history
+from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame
-from healthguard.sources.history import fetch, read_history
-from healthguard.sources.prometheus import PrometheusSettings
 from tests.standins.exporter_history import START, TEMPERATURE, XID, History
 from tests.standins.history_server import answer
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from healthguard.sources.amd_smi import AmdProbe
-from healthguard.sources.machine import open_probe
+from healthguard.adapters.sources.amd_smi import AmdProbe
+from healthguard.adapters.sources.machine import open_probe
 from tests.clusters.processes import wait_for
 from tests.standins.amd_smi import FakeAmdSmi
 from tests.standins.nvml import FakeNvml

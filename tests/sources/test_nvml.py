@@ -9,11 +9,11 @@ from queue import SimpleQueue
 
 import pytest
 
-from healthguard.formats import exporter_metrics
+from healthguard.adapters.formats import exporter_metrics
+from healthguard.adapters.sources.nvml.probe import NvmlProbe
+from healthguard.adapters.sources.nvml.process import Child
 from healthguard.model.report import MigSlice, Process
 from healthguard.model.signals import Registry, Scope
-from healthguard.sources.nvml.probe import NvmlProbe
-from healthguard.sources.nvml.process import Child
 from tests.clusters.processes import wait_for
 from tests.standins.nvml import GIB, Error, FakeNvml
 
@@ -293,7 +293,7 @@ def test_a_hung_child_dies_with_its_parent_which_loads_nothing_heavy(start):
     nvml, _ = start()
     nvml.hang(forever=True)
     script = (
-        "import sys, healthguard.sources.amd_smi, healthguard.sources.machine as machine;"
+        "import sys, healthguard.adapters.sources.amd_smi, healthguard.adapters.sources.machine as machine;"
         "print({'numpy', 'pydantic', 'aiohttp', 'asyncio', 'structlog', 'pynvml'} & set(sys.modules), flush=True);"
         "machine.NvmlProbe().read(60)"
     )

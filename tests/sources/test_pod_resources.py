@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from healthguard.adapters.sources import pod_resources, pod_resources_grpc
+from healthguard.adapters.sources.pod_resources_grpc import CallError
 from healthguard.model.report import Gpu, Job, MigSlice
-from healthguard.sources import pod_resources, pod_resources_grpc
-from healthguard.sources.pod_resources_grpc import CallError
 from tests.end_to_end.agent import Agent
 from tests.end_to_end.test_agent import FakeNvml, Sink
 from tests.standins.pod_resources import PodResources, encode, pod

@@ -6,10 +6,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from pydantic import ValidationError
 
-from healthguard.formats.exporters import parse_scrape
+from healthguard.adapters.formats.exporters import parse_scrape
+from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.model.errors import UserError
 from healthguard.model.report import Job
-from healthguard.sources.prometheus import PrometheusSettings
 from tests.clusters.processes import wait_for
 from tests.clusters.prometheus import Prometheus, job
 from tests.sources.polling import running

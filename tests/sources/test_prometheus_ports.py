@@ -4,8 +4,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from healthguard.formats.exporters import parse_scrape
-from healthguard.sources.exporter import ExporterSettings
+from healthguard.adapters.formats.exporters import parse_scrape
+from healthguard.adapters.sources.exporter import ExporterSettings
 from tests.clusters.prometheus import Prometheus, job
 from tests.formats.test_node_exporter import UNAME, node_scrape
 from tests.sources.polling import running

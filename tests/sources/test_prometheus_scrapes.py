@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from healthguard.formats.exporters import Table, host_report
-from healthguard.sources.prometheus_scrapes import Scrapes
+from healthguard.adapters.formats.exporters import Table, host_report
+from healthguard.adapters.sources.prometheus_scrapes import Scrapes
 
 TABLE = Table({})
 

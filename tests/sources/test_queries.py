@@ -7,11 +7,11 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from healthguard.adapters.sources.prometheus import PrometheusSettings
+from healthguard.adapters.sources.queries import QuerySettings, Reading
 from healthguard.config.settings import load_config
 from healthguard.model.errors import InputError
 from healthguard.model.samples import Sample
-from healthguard.sources.prometheus import PrometheusSettings
-from healthguard.sources.queries import QuerySettings, Reading
 from tests.sources.polling import running
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs/job-metrics.md"

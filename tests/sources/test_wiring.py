@@ -2,8 +2,8 @@
 
 import shutil
 
+from healthguard.adapters.sources.sysfs import add_nearest_nics, read_ports
 from healthguard.model.report import Gpu, Report
-from healthguard.sources.sysfs import add_nearest_nics, read_ports
 from tests.sources.test_nvml import start  # noqa: F401
 from tests.sources.test_sysfs import adapter
 

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
-from healthguard.store.address import Address
-from healthguard.store.lease import Lease
-from healthguard.store.store import Store
+from healthguard.adapters.store.address import Address
+from healthguard.adapters.store.lease import Lease
+from healthguard.adapters.store.store import Store
 
 _numbers = itertools.count()
 

@@ -1,5 +1,5 @@
+from healthguard.adapters.store.store import Backlog
 from healthguard.model.records import Changes
-from healthguard.store.store import Backlog
 from tests.store.samples import NOW, finding, message, queued, sending
 
 

@@ -10,11 +10,11 @@ from sqlalchemy import create_engine, inspect
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.schema import CreateTable
 
+from healthguard.adapters.store.sqlite import FILE_NAME
+from healthguard.adapters.store.store import Backlog, Store
+from healthguard.adapters.store.tables import metadata, outbox
 from healthguard.model.errors import UserError
-from healthguard.model.records import Changes, Kind
-from healthguard.store.sqlite import FILE_NAME
-from healthguard.store.store import Backlog, Store
-from healthguard.store.tables import metadata, outbox
+from healthguard.model.records import Changes, RecordKind
 from tests.store.samples import finding, message, queued, sending
 
 
@@ -72,7 +72,7 @@ async def test_a_database_in_format_1_opens(tmp_path):
     store = await Store.open(tmp_path)
 
     snapshot = await store.load()
-    assert snapshot.records[Kind.PLACEMENT] == {"gpu017": b'{"of":"placement"}'}
+    assert snapshot.records[RecordKind.PLACEMENT] == {"gpu017": b'{"of":"placement"}'}
     assert [(each.id, each.evidence.gpu.serial) for each in snapshot.findings] == [("f1", "165")]
     assert [each.id for each in await store.history("gpu017", 10)] == ["f0"]
     assert b"OPS-1" in await store.ticket("desk", "healthguard-0a")

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from healthguard.adapters.store.outbox import DeliveryResult
+from healthguard.adapters.store.store import Backlog, Store
 from healthguard.model.messages import Delivery
 from healthguard.model.records import Changes
-from healthguard.store.outbox import Receipt
-from healthguard.store.store import Backlog, Store
 from tests.store.samples import message, queued, sending
 
 
@@ -35,14 +35,14 @@ async def test_the_answer_to_an_older_message_does_not_finish_the_newer(store, r
     await store.commit(sending(message(summary="older")))
     in_flight = await first_letter(store)
     await store.commit(sending(message(summary="newer")))
-    await store.finish([Receipt(in_flight, refusal)])
+    await store.finish([DeliveryResult(in_flight, refusal)])
     assert await queued(store) == [message(summary="newer")]
     assert (store.backlogs["pager"].pending, store.backlogs["pager"].total) == (1, 2)
 
 
 async def test_a_delivered_message_is_not_replaced(store):
     await store.commit(sending(message(summary="older")))
-    await store.finish([Receipt(await first_letter(store))])
+    await store.finish([DeliveryResult(await first_letter(store))])
     await store.commit(sending(message(summary="newer")))
     assert await queued(store) == [message(summary="newer")]
 
@@ -56,7 +56,7 @@ async def test_one_commit_can_replace_more_messages_than_a_query_names(store):
 async def test_counts_and_the_last_refusal_survive_a_restart(store, state):
     await store.commit(sending(*map(message, "abcd")))
     for refusal in ("HTTP 400", "HTTP 413", None):
-        await store.finish([Receipt(await first_letter(store), refusal)])
+        await store.finish([DeliveryResult(await first_letter(store), refusal)])
     await store.close()
     again = await Store.open(state)
     assert store.backlogs == again.backlogs == {"pager": Backlog(1, 1, 2, "HTTP 413")}

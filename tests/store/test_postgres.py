@@ -9,17 +9,17 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import insert
 
-from healthguard.model.records import Changes, Kind
-from healthguard.store.outbox import Receipt
-from healthguard.store.store import Backlog, Store, StoreError
-from healthguard.store.tables import metadata, records
-from healthguard.workbench.doctor.database import check_database
+from healthguard.adapters.store.outbox import DeliveryResult
+from healthguard.adapters.store.store import Backlog, Store, StoreError
+from healthguard.adapters.store.tables import metadata, records
+from healthguard.model.records import Changes, RecordKind
+from healthguard.tools.doctor.database import check_database
 from tests.clusters.postgres import PASSWORD
 from tests.store.samples import message, queued, sending
 
 pytestmark = pytest.mark.servers
 
-A_RECORD = Changes({(Kind.NODE, "a"): b"1"})
+A_RECORD = Changes({(RecordKind.NODE, "a"): b"1"})
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ async def test_an_expired_term_stores_nothing_and_goes_on_if_nobody_has_led_sinc
         with pytest.raises(StoreError, match="expired"):
             await store.commit(A_RECORD)
         assert lease.renew(state)
-        assert (await store.load()).records[Kind.NODE] == {}
+        assert (await store.load()).records[RecordKind.NODE] == {}
 
 
 async def test_a_successor_ends_a_frozen_transaction_and_fences_all_that_follow(store, url, new_lease, expire):
@@ -100,7 +100,7 @@ async def test_a_successor_ends_a_frozen_transaction_and_fences_all_that_follow(
     for work in (store.commit(sending(message())), store.load(), store.note_ticket("desk", "a", b"1", None)):
         with pytest.raises(StoreError, match="expired"):
             await work
-    assert (await successor.load()).records[Kind.NODE] == {"a": b"1"} and await queued(successor) == []
+    assert (await successor.load()).records[RecordKind.NODE] == {"a": b"1"} and await queued(successor) == []
     await successor.close()
 
 
@@ -131,7 +131,7 @@ async def test_a_commit_whose_outcome_is_unknown_is_stored_once(store, monkeypat
     await store.commit(changes)
     assert await queued(store) == [*first, message("b")]
 
-    receipts = [Receipt(await store.letter(row_id)) for row_id, _ in (await store.waiting("pager"))[:2]]
+    receipts = [DeliveryResult(await store.letter(row_id)) for row_id, _ in (await store.waiting("pager"))[:2]]
     lose_next_commit(store, monkeypatch, lands)
     with pytest.raises(StoreError):
         await store.finish(receipts)
@@ -142,7 +142,7 @@ async def test_a_commit_whose_outcome_is_unknown_is_stored_once(store, monkeypat
 async def test_a_server_that_hangs_or_crashes_is_an_error_until_it_is_back(store, postgres, monkeypatch):
     postgres.freeze()
     with monkeypatch.context() as patched, pytest.raises(StoreError, match="did not answer in time"):
-        patched.setattr("healthguard.store.postgres.TRANSACTION_SECONDS", 0.3)
+        patched.setattr("healthguard.adapters.store.postgres.TRANSACTION_SECONDS", 0.3)
         await store.commit(A_RECORD)
     postgres.thaw()
     await store.commit(A_RECORD)
@@ -153,12 +153,12 @@ async def test_a_server_that_hangs_or_crashes_is_an_error_until_it_is_back(store
         assert PASSWORD not in str(caught.value) and "INSERT" not in str(caught.value)
     postgres.start()
     await store.commit(sending(message()))
-    assert (await store.load()).records[Kind.NODE] == {"a": b"1"} and await queued(store) == [message()]
+    assert (await store.load()).records[RecordKind.NODE] == {"a": b"1"} and await queued(store) == [message()]
 
 
 async def test_close_does_not_wait_for_a_hung_server(store, postgres, monkeypatch):
-    monkeypatch.setattr("healthguard.store.postgres.TRANSACTION_SECONDS", 3600)
-    monkeypatch.setattr("healthguard.store.store.LAST_WORK", 0.1)
+    monkeypatch.setattr("healthguard.adapters.store.postgres.TRANSACTION_SECONDS", 3600)
+    monkeypatch.setattr("healthguard.adapters.store.store.LAST_WORK", 0.1)
     postgres.freeze()
     failed, _ = await asyncio.gather(store.commit(A_RECORD), store.close(), return_exceptions=True)
     assert isinstance(failed, StoreError)
@@ -169,7 +169,7 @@ async def test_two_clusters_are_refused_one_schema_and_kept_apart_in_two(store, 
     with pytest.raises(StoreError, match="holds the state of the cluster 'train'; give 'serve' a database"):
         new_lease(url, cluster="serve").take()
     other = await Store.open(new_lease(new_url(), cluster="serve").take())
-    assert (await other.load()).records[Kind.NODE] == {}
+    assert (await other.load()).records[RecordKind.NODE] == {}
     await other.close()
 
 

@@ -10,11 +10,11 @@ from contextlib import closing
 
 import pytest
 
-from healthguard.model.records import Changes, Kind
+from healthguard.adapters.store.outbox import DeliveryResult
+from healthguard.adapters.store.sqlite import FILE_NAME
+from healthguard.adapters.store.store import PRUNE_BATCH, Backlog, Store, StoreError
+from healthguard.model.records import Changes, RecordKind
 from healthguard.model.signals import Scope
-from healthguard.store.outbox import Receipt
-from healthguard.store.sqlite import FILE_NAME
-from healthguard.store.store import PRUNE_BATCH, Backlog, Store, StoreError
 from tests.store.samples import NOW, finding, message, queued, sending
 
 LONG = random.Random(1).randbytes(4000).hex()
@@ -27,12 +27,12 @@ def with_findings(*findings):
 
 
 def of_everything():
-    return Changes({(Kind.NODE, "gpu017"): b"{}"}, {"f1": finding()}, sending(message()).deliveries)
+    return Changes({(RecordKind.NODE, "gpu017"): b"{}"}, {"f1": finding()}, sending(message()).deliveries)
 
 
 async def contents(store):
     snapshot = await store.load()
-    return snapshot.records[Kind.NODE], snapshot.findings, await queued(store)
+    return snapshot.records[RecordKind.NODE], snapshot.findings, await queued(store)
 
 
 NOTHING = ({}, [], [])
@@ -45,7 +45,7 @@ def pragma(store, text):
 
 async def test_a_new_store_has_every_kind_and_nothing_in_them(store):
     snapshot = await store.load()
-    assert snapshot.records == {kind: {} for kind in Kind}
+    assert snapshot.records == {kind: {} for kind in RecordKind}
     assert snapshot.findings == []
 
 
@@ -56,21 +56,25 @@ async def test_commits_are_synced_to_a_write_ahead_log(store):
 
 
 async def test_records_are_overwritten_and_deleted_by_kind_and_key(store):
-    await store.commit(Changes({(Kind.NODE, "a"): b"1", (Kind.NODE, "b"): b"2", (Kind.INCIDENT, "b"): b"3"}))
-    await store.commit(Changes({(Kind.NODE, "a"): b"4", (Kind.NODE, "b"): None, (Kind.NODE, "never"): None}))
+    await store.commit(
+        Changes({(RecordKind.NODE, "a"): b"1", (RecordKind.NODE, "b"): b"2", (RecordKind.INCIDENT, "b"): b"3"})
+    )
+    await store.commit(
+        Changes({(RecordKind.NODE, "a"): b"4", (RecordKind.NODE, "b"): None, (RecordKind.NODE, "never"): None})
+    )
     records = (await store.load()).records
-    assert (records[Kind.NODE], records[Kind.INCIDENT]) == ({"a": b"4"}, {"b": b"3"})
+    assert (records[RecordKind.NODE], records[RecordKind.INCIDENT]) == ({"a": b"4"}, {"b": b"3"})
 
 
 @pytest.mark.parametrize("key", ["a\0b", "\udc80", "\uffff0000", "\uffff\0", "'; --%s:x\\", "é🔥", LONG], ids=range(7))
 async def test_any_text_can_be_a_key_and_stays_apart_from_others(store, key):
     kept = {key: b"1", f"{key}x": b"2", "a": b"3", "\0": b"4"}
-    await store.commit(Changes({(Kind.NODE, name): body for name, body in kept.items()}))
+    await store.commit(Changes({(RecordKind.NODE, name): body for name, body in kept.items()}))
     await store.note_ticket("desk", key, b"5", None)
-    assert (await store.load()).records[Kind.NODE] == kept
+    assert (await store.load()).records[RecordKind.NODE] == kept
     assert await store.ticket("desk", key) == b"5"
-    await store.commit(Changes({(Kind.NODE, key): None}))
-    assert (await store.load()).records[Kind.NODE].keys() == kept.keys() - {key}
+    await store.commit(Changes({(RecordKind.NODE, key): None}))
+    assert (await store.load()).records[RecordKind.NODE].keys() == kept.keys() - {key}
 
 
 async def test_findings_messages_and_refusals_may_hold_a_nul(store):
@@ -78,12 +82,12 @@ async def test_findings_messages_and_refusals_may_hold_a_nul(store):
     await store.commit(Changes({}, {cleared.id: cleared}, sending(message("k\0"), message("k\0")).deliveries))
     assert await store.history("n\0", 5) == [cleared]
     ((row_id, key),) = await store.waiting("pager")
-    await store.finish([Receipt(await store.letter(row_id), "no\0\udc80")])
+    await store.finish([DeliveryResult(await store.letter(row_id), "no\0\udc80")])
     assert key == "k\0" and store.backlogs["pager"].refused == 1
 
 
 async def test_findings_are_read_once_each_however_the_database_sorts_text(store, monkeypatch):
-    monkeypatch.setattr("healthguard.store.store.READ_BATCH", 2)
+    monkeypatch.setattr("healthguard.adapters.store.store.READ_BATCH", 2)
     ids = ["B", "a", "_c", "a-b", "ab", "A", "é", "10", "9"]
     await store.commit(with_findings(*(finding(id, cleared=NOW + 1) for id in ids), finding("old", cleared=1.0)))
     bodies, oldest = await store.findings_since(NOW)
@@ -91,8 +95,8 @@ async def test_findings_are_read_once_each_however_the_database_sorts_text(store
 
 
 async def test_commits_land_in_the_order_they_were_asked_for(store):
-    await asyncio.gather(*(store.commit(Changes({(Kind.NODE, "a"): b"%d" % turn})) for turn in range(50)))
-    assert (await store.load()).records[Kind.NODE] == {"a": b"49"}
+    await asyncio.gather(*(store.commit(Changes({(RecordKind.NODE, "a"): b"%d" % turn})) for turn in range(50)))
+    assert (await store.load()).records[RecordKind.NODE] == {"a": b"49"}
 
 
 async def test_a_finding_moves_to_the_history_when_it_clears(store):
@@ -134,7 +138,7 @@ async def test_prune_forgets_only_what_is_both_old_and_finished(store):
     await store.commit(with_findings(*(finding(f"old{n}", cleared=NOW) for n in many)))
     await store.commit(with_findings(finding("open"), finding("recent", cleared=NOW + 9)))
     await store.commit(sending(*(message(f"old{n}") for n in many), message("recent", time=NOW + 9)))
-    await store.finish([Receipt(await store.letter(row_id)) for row_id, _ in await store.waiting("pager")])
+    await store.finish([DeliveryResult(await store.letter(row_id)) for row_id, _ in await store.waiting("pager")])
     await store.commit(sending(message("waiting")))
 
     await store.prune(NOW + 1)

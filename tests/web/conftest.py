@@ -1,8 +1,8 @@
 import pytest
 
-from healthguard.controller import pages
+from healthguard.controller.http import webui
 
 
 @pytest.fixture(autouse=True)
 def uncached(monkeypatch):
-    monkeypatch.setattr(pages, "PICTURE_LASTS", 0)
+    monkeypatch.setattr(webui, "PICTURE_LASTS", 0)

@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.model.report import Process
 from tests.clusters.browser import chromium
 from tests.controller.rig import NAMES, running, until

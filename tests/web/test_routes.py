@@ -6,10 +6,10 @@ from base64 import b64decode
 
 import numpy as np
 
-from healthguard.controller import pages
-from healthguard.controller.tokens import Role, Tokens
+from healthguard.controller.http import webui
+from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.core.fleet_map import Flag
-from healthguard.planner.placement import Mode
+from healthguard.core.planner.node_plan import Mode
 from tests.controller.rig import running
 from tests.web.support import fallen, feed, report
 
@@ -46,7 +46,7 @@ async def test_columns_follow_racks_and_then_blocks_in_natural_order(tmp_path):
 
 
 async def test_viewers_share_one_picture(tmp_path, monkeypatch):
-    monkeypatch.setattr(pages, "PICTURE_LASTS", 3600)
+    monkeypatch.setattr(webui, "PICTURE_LASTS", 3600)
     async with running(tmp_path) as rig:
         first = await rig.get("/v1/fleet")
         feed(rig, report("gpu1"), after=1)

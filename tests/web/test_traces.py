@@ -4,17 +4,17 @@ import pytest
 
 from healthguard.config.policies import load_policy
 from healthguard.core import traces
-from healthguard.core.core import Core, Options
+from healthguard.core.core import Core, CoreOptions
+from healthguard.core.fleet.fleet import parts_of
 from healthguard.core.plots import Threshold, plot
-from healthguard.engine.fleet import parts_of
 from tests.web.support import fallen, report
 
 
 class Traced:
     def __init__(self, *policies):
         self.now = 1_800_000_000.0
-        self.core = Core(load_policy(list(policies)), Options(), self.now)
-        self.traces = traces.Traces(self.core.engine)
+        self.core = Core(load_policy(list(policies)), CoreOptions(), self.now)
+        self.traces = traces.RecentSeries(self.core.engine)
 
     def step(self, *reports, after=60):
         self.now += after

@@ -1,7 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from healthguard.model.holdings import Demand
+from healthguard.model.allocations import PendingJob
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Gpu, Job, Report
 from tests.clusters.browser import chromium
@@ -11,7 +11,7 @@ from tests.web.test_browser import HOSTILE, TOKENS, visiting
 
 
 def work(rig):
-    rig.controller.core.demand["fake"] = [Demand("vision", 16, 2)]
+    rig.controller.core.demand["fake"] = [PendingJob("vision", 16, 2)]
     signals, jobs = {"util": 1, "sm_active": 0.75}, [Job("1", "vision")] * 4 + [Job("2", HOSTILE)] * 3 + [Job("3")]
     gpus = [Gpu(f"GPU-gpu1-{at}", at, model="H100", signals=signals, jobs=[job]) for at, job in enumerate(jobs)]
     for _ in range(10):

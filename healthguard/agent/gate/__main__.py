@@ -9,8 +9,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError
 from healthguard.agent.gate import hooks, wire
-from healthguard.schedulers.slurm.nodes import SlurmError
 
 REFUSE = 75
 """No failure of Python's ends with this status."""

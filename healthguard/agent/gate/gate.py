@@ -17,8 +17,8 @@ from pathlib import Path
 import msgspec
 
 from healthguard.agent.gate import leftovers, wire
-from healthguard.agent.gate.judge import Judge, Memory
-from healthguard.agent.journal import log
+from healthguard.agent.gate.decision import GateDecision, Memory
+from healthguard.agent.logs import log
 from healthguard.model.catalogue import FAULT_KINDS
 from healthguard.model.directive import DIRECTIVE_VERSION, LEFT_BEHIND, Directive
 from healthguard.model.report import Event, Gpu
@@ -39,7 +39,7 @@ class Gate:
     ) -> None:
         self._folder = state / wire.FOLDER
         self._read_gpus, self._report_soon = read_gpus, report_soon
-        self._judge = Judge(node, boot_id, self._load())
+        self._judge = GateDecision(node, boot_id, self._load())
         self._lock = threading.Condition()
         self._saving = threading.Lock()
         """Taken before `_lock`, which is never held across a write to the disk."""
@@ -66,7 +66,7 @@ class Gate:
             listener.listen(MAX_CALLERS)
             threading.Thread(target=self._listen, args=(listener,), name="gate", daemon=True).start()
         # The catalogue is read at its first use, which must not be the event that has to close the gate.
-        Judge("", "", None).see(Event(code=79), 0)
+        GateDecision("", "", None).see(Event(code=79), 0)
         with self._lock:
             self._swing()
 

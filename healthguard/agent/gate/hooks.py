@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from healthguard.adapters.schedulers.slurm import own_drain
+from healthguard.adapters.schedulers.slurm.nodes import Node, Transport
+from healthguard.adapters.schedulers.slurm.notes import read_note
+from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
+from healthguard.adapters.schedulers.slurm.views import owner_of
 from healthguard.agent.gate import leftovers
 from healthguard.agent.gate.wire import Answer, Leftover, Request
 from healthguard.model.directive import BY_NODE
 from healthguard.model.scheduling import Owner
-from healthguard.schedulers.slurm import own_drain
-from healthguard.schedulers.slurm.nodes import Node, Transport
-from healthguard.schedulers.slurm.notes import read_note
-from healthguard.schedulers.slurm.scontrol import Scontrol
-from healthguard.schedulers.slurm.views import owner_of
 
 SCONTROL_TIMEOUT = 5.0
 USUAL_PLACES = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+from healthguard.adapters.schedulers.slurm import own_drain
+from healthguard.adapters.schedulers.slurm.nodes import Transport
+from healthguard.adapters.schedulers.slurm.views import count_gpus, owner_of, view_of
 from healthguard.model.directive import BY_NODE, Cause
 from healthguard.model.findings import Action, State, weight
 from healthguard.model.scheduling import Intent, MarkedFinding, Owner
 from healthguard.model.signals import Scope
 from healthguard.model.status import NodeStatus
 from healthguard.policy.rules import Policy
-from healthguard.schedulers.slurm import own_drain
-from healthguard.schedulers.slurm.nodes import Transport
-from healthguard.schedulers.slurm.views import count_gpus, owner_of, view_of
 
 CLUSTER = "(healthcheck)"
 """In our marks, where a controller puts its cluster's name."""

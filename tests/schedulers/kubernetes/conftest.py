@@ -3,8 +3,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from healthguard.schedulers.base import Scheduler
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.base import Scheduler
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from tests.schedulers.kubernetes.support import Recorder, until
 
 

@@ -3,12 +3,12 @@
 import asyncio
 import json
 
+from healthguard.adapters.schedulers.kubernetes.api import decode
+from healthguard.adapters.schedulers.kubernetes.nodes import read_node
+from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
 from healthguard.model.findings import Action, Severity, State
 from healthguard.model.scheduling import MARK_VERSION, Intent, Mark, MarkedFinding
 from healthguard.model.signals import Scope
-from healthguard.schedulers.kubernetes.api import decode
-from healthguard.schedulers.kubernetes.nodes import read_node
-from healthguard.schedulers.kubernetes.objects import NodeObject
 
 KEY = "healthguard/unhealthy"
 RECORD = "healthguard/record"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from healthguard.adapters.schedulers.kubernetes import credentials
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from healthguard.model.errors import UserError
-from healthguard.schedulers.kubernetes import credentials
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
 from tests.schedulers.kubernetes.support import intent, until
 
 MANUAL = Path(__file__).resolve().parents[3] / "docs" / "kubernetes-reference.md"
@@ -34,7 +34,8 @@ def test_a_bad_taint_key_is_refused(key):
 
 
 def test_settings_load_no_client():
-    code = "import sys, healthguard.schedulers.kubernetes.settings; print({'kubernetes', 'aiohttp'} & set(sys.modules))"
+    code = "import sys, healthguard.adapters.schedulers.kubernetes.settings;"
+    code += "print({'kubernetes', 'aiohttp'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from healthguard.schedulers.kubernetes.cache import NodeCache
+from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
 from tests.schedulers.kubernetes.support import KEY, Recorder, node_json, parsed
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from healthguard.adapters.schedulers.kubernetes import dra, scheduler
+from healthguard.adapters.schedulers.kubernetes.api import decode
+from healthguard.adapters.schedulers.kubernetes.slices import SliceList, cards_of, devices_of
 from healthguard.model.findings import Action, GpuIdentity
-from healthguard.schedulers.kubernetes import dra, scheduler
-from healthguard.schedulers.kubernetes.api import decode
-from healthguard.schedulers.kubernetes.slices import SliceList, cards_of, devices_of
 from tests.clusters.kubelet import NVIDIA, Kubelet
 from tests.clusters.kubernetes import DEVICE_RULES, GATE, MERGE, RULES_API
 from tests.schedulers.kubernetes.support import KEY, RECORD, intent, until

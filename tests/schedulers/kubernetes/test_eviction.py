@@ -2,8 +2,8 @@
 
 import pytest
 
+from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
 from healthguard.model.findings import GpuIdentity
-from healthguard.model.work import Emptying, Occupancy, SickGpu
 from tests.clusters.kubelet import Kubelet
 from tests.clusters.kubernetes import BUDGETS
 from tests.schedulers.kubernetes.support import intent, until
@@ -28,7 +28,7 @@ async def guard(kubelet, start):
 
 
 async def empty(guard, evict=True, only=()):
-    return (await guard.scheduler.empty([Emptying(node="gpu1", evict=evict, only=only)]))["gpu1"]
+    return (await guard.scheduler.empty([DrainRequest(node="gpu1", evict=evict, only=only)]))["gpu1"]
 
 
 async def test_work_is_evicted_and_counts_until_it_is_gone(kubernetes, kubelet, guard):
@@ -43,12 +43,12 @@ async def test_work_is_evicted_and_counts_until_it_is_gone(kubernetes, kubelet, 
     kubelet.run("train")
     kubelet.run("web", gpus=0)
     work = ("default/train", "default/web")
-    answers = await guard.scheduler.empty([Emptying(node=name) for name in ("gpu1", "gpu2", "gone")])
+    answers = await guard.scheduler.empty([DrainRequest(node=name) for name in ("gpu1", "gpu2", "gone")])
     assert (answers["gpu1"].work, answers["gpu2"].work) == (work, ("default/elsewhere",))
     assert "not found" in answers["gone"].error
     assert kubelet.terminating() == []
 
-    assert await empty(guard) == await empty(guard) == Occupancy(work=work, to_end=work)
+    assert await empty(guard) == await empty(guard) == DrainStatus(work=work, to_end=work)
     assert kubelet.terminating() == ["train", "web"]
     assert "EvictionByEvictionAPI" in [found.get("reason") for found in kubernetes.pod("train")["status"]["conditions"]]
     kubelet.reap()
@@ -104,7 +104,7 @@ async def test_retry_after_is_waited_out(kubernetes, kubelet, guard, monkeypatch
     assert "disruption budget uncounted is still being processed" in (await empty(guard)).blocked
     kubernetes.request("DELETE", BUDGETS)
     assert (await empty(guard)).blocked and kubelet.terminating() == []
-    monkeypatch.setattr("healthguard.schedulers.kubernetes.eviction.monotonic", lambda: float("inf"))
+    monkeypatch.setattr("healthguard.adapters.schedulers.kubernetes.eviction.monotonic", lambda: float("inf"))
     assert (await empty(guard)).blocked is None and kubelet.terminating() == ["serve-0"]
 
 

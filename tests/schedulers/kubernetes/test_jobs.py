@@ -7,13 +7,13 @@ import pytest
 from msgspec.structs import replace
 from pydantic import ValidationError
 
-from healthguard.model.holdings import Demand
+from healthguard.adapters.schedulers.base import JobSource
+from healthguard.adapters.schedulers.kubernetes import api, job_watch
+from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels, job_of
+from healthguard.adapters.schedulers.kubernetes.pods import Pod
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.model.allocations import PendingJob
 from healthguard.model.report import Job
-from healthguard.schedulers.base import JobKeeper
-from healthguard.schedulers.kubernetes import api, job_watch
-from healthguard.schedulers.kubernetes.jobs import JobLabels, job_of
-from healthguard.schedulers.kubernetes.pods import Pod
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
 from tests.clusters.kubelet import Kubelet
 from tests.clusters.kubernetes import MERGE, PODS
 from tests.clusters.processes import Process
@@ -60,7 +60,7 @@ async def follow(kubernetes, start):
 
     async def follow(kubeconfig=kubernetes.kubeconfig, **settings):
         guard, heard = await start(kubeconfig, **settings), Heard()
-        assert isinstance(guard.scheduler, JobKeeper)
+        assert isinstance(guard.scheduler, JobSource)
         tasks.append(task := asyncio.create_task(guard.scheduler.watch_jobs(heard)))
         await until(lambda: heard.lists or heard.failures or task.done())
         return guard, heard
@@ -125,7 +125,7 @@ async def test_a_real_job_and_deployment_hold_and_wait(kubernetes, kubelet, foll
     _, heard = await follow(account(kubernetes, tmp_path, "jobs", documented_roles()), team_label="team")
     await until(lambda: heard.pods)
     create("batch/jobs", "train", parallelism=4, template=template(3, {"team": "vision"}, restartPolicy="Never"))
-    await until(lambda: len(heard.pods) == 3 and heard.pending == [Demand("vision", 6, 1)])
+    await until(lambda: len(heard.pods) == 3 and heard.pending == [PendingJob("vision", 6, 1)])
     held = sorted((one.job.id, one.job.team, one.node, one.count) for one in heard.pods.values())
     assert held == [("default/serve", "default", "gpu1", 1), *[("default/train", "vision", "gpu1", 3)] * 2]
 
@@ -141,7 +141,7 @@ async def test_pods_are_listed_in_pages_and_followed_to_their_end(kubernetes, ku
     kubernetes.request("POST", PODS, {"metadata": {"name": "mig"}, "spec": {"containers": [container]}})
     _, heard = await follow()
     assert {name: one.job.id for name, one in heard.pods.items()} == {"a": "default/llm", "b": "default/llm"}
-    assert heard.pending == [Demand("default", 2, 1)]
+    assert heard.pending == [PendingJob("default", 2, 1)]
     kubernetes.request("PATCH", f"{PODS}/a", {"metadata": {"labels": STANDBY}}, MERGE)
     kubernetes.request("PATCH", f"{PODS}/a/status", {"status": {"startTime": "2001-09-09T01:46:40Z"}}, MERGE)
     await until(lambda: heard.pods["a"].job.standby and heard.pods["a"].job.started == 1e9)
@@ -161,7 +161,7 @@ async def test_a_claim_names_its_gpu_once_it_can_be_read(kubernetes, follow, tmp
     guard, heard = await follow(account(kubernetes, tmp_path, "claims", documented_roles()))
     await until(lambda: heard.lists)
     assert (kubelet.claim("first"), kubelet.claim("second")) == ("gpu-0", None)
-    await until(lambda: heard.pods and heard.pending == [Demand("default", 1, 1)])
+    await until(lambda: heard.pods and heard.pending == [PendingJob("default", 1, 1)])
     assert (heard.pods["first"].count, heard.pods["first"].devices) == (1, ())
     kubelet.publish({"gpu-0": {"uuid": "GPU-a"}})
     await until(lambda: heard.pods["first"].devices == ("GPU-a",))

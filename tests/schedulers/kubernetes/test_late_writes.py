@@ -4,9 +4,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from healthguard.schedulers.kubernetes.names import MANAGER
-from healthguard.schedulers.kubernetes.patches import marks_patch
-from healthguard.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.kubernetes.names import MANAGER
+from healthguard.adapters.schedulers.kubernetes.patches import marks_patch
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from tests.clusters.kubernetes import MERGE, NODES
 from tests.controller.rig import running
 from tests.end_to_end.running import xid

@@ -223,7 +223,7 @@ async def test_the_condition_and_event_explain_the_node(kubernetes, guard):
 
 
 async def test_a_burst_is_cordoned_ahead_of_lesser_marks(kubernetes, start, monkeypatch):
-    monkeypatch.setattr("healthguard.schedulers.kubernetes.scheduler.WRITES_AT_ONCE", 1)
+    monkeypatch.setattr("healthguard.adapters.schedulers.kubernetes.scheduler.WRITES_AT_ONCE", 1)
     names = [f"gpu{number}" for number in range(12)]
     for name in names:
         kubernetes.add_node(name)

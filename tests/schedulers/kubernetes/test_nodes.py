@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from healthguard.adapters.schedulers.kubernetes.patches import marks_patch
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Owner
-from healthguard.schedulers.kubernetes.patches import marks_patch
 from tests.schedulers.kubernetes.support import KEY, REASON, RECORD, intent, merged, node_json, read
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from healthguard.adapters.schedulers.kubernetes.names import taint_value
+from healthguard.adapters.schedulers.kubernetes.patches import condition_patch, health_of, marks_patch, released, shows
 from healthguard.model.findings import Action, State
 from healthguard.model.scheduling import Owner
-from healthguard.schedulers.kubernetes.names import taint_value
-from healthguard.schedulers.kubernetes.patches import condition_patch, health_of, marks_patch, released, shows
 from tests.schedulers.kubernetes.support import KEY, intent, merged, node_json, read
 
 OTHER_KEY = "example.com/gpu-fault"

@@ -2,16 +2,16 @@ import asyncio
 
 import pytest
 
-from healthguard.schedulers.kubernetes import backlog
-from healthguard.schedulers.kubernetes.api import ApiError
-from healthguard.schedulers.kubernetes.backlog import Backlog
-from healthguard.schedulers.kubernetes.slots import Slots, Urgency
+from healthguard.adapters.schedulers.kubernetes import work_queue
+from healthguard.adapters.schedulers.kubernetes.api import ApiError
+from healthguard.adapters.schedulers.kubernetes.semaphore import PrioritySemaphore, Urgency
+from healthguard.adapters.schedulers.kubernetes.work_queue import WorkQueue
 from tests.schedulers.kubernetes.support import until
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(backlog, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(work_queue, "FIRST_PAUSE", 0.001)
 
 
 def writing(written, value, failures=0, after=None):
@@ -26,7 +26,7 @@ def writing(written, value, failures=0, after=None):
 
 
 async def test_a_free_slot_goes_to_the_most_urgent_and_survives_cancellations():
-    slots, order = Slots(1), []
+    slots, order = PrioritySemaphore(1), []
 
     async def use(urgency):
         async with slots.take(urgency):
@@ -43,7 +43,7 @@ async def test_a_free_slot_goes_to_the_most_urgent_and_survives_cancellations():
 
 
 async def test_only_the_latest_follows_a_write_in_flight():
-    queue, written, go = Backlog("things", Slots(8)), [], asyncio.Event()
+    queue, written, go = WorkQueue("things", PrioritySemaphore(8)), [], asyncio.Event()
     queue.put("node", writing(written, "first", after=go))
     await until(lambda: written)
     queue.put("node", writing(written, "second"))
@@ -54,7 +54,7 @@ async def test_only_the_latest_follows_a_write_in_flight():
 
 
 async def test_failures_are_retried_up_to_the_attempts_and_extra_keys_are_dropped():
-    queue, written = Backlog("things", Slots(1), limit=2, attempts=4), []
+    queue, written = WorkQueue("things", PrioritySemaphore(1), limit=2, attempts=4), []
     for key, failures in {"flaky": 2, "hopeless": 100, "extra": 0}.items():
         queue.put(key, writing(written, key, failures))
     await queue.close(patience=30)
@@ -62,7 +62,7 @@ async def test_failures_are_retried_up_to_the_attempts_and_extra_keys_are_droppe
 
 
 async def test_closing_gives_up_on_a_hung_write():
-    queue, written = Backlog("things", Slots(1)), []
+    queue, written = WorkQueue("things", PrioritySemaphore(1)), []
     queue.put("node", writing(written, "hung", after=asyncio.Event()))
     await until(lambda: written)
     await queue.close(patience=0)

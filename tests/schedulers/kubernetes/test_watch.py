@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from healthguard.schedulers.kubernetes import api, reader
+from healthguard.adapters.schedulers.kubernetes import api, reflector
 from tests.schedulers.kubernetes.support import intent, node_json, until
 
 
@@ -103,7 +103,7 @@ async def stand_in(tmp_path):
 
 
 async def test_a_bookmark_moves_the_next_watch(stand_in, start, monkeypatch):
-    monkeypatch.setattr(reader, "SHORTEST_WATCH", 0.01)
+    monkeypatch.setattr(reflector, "SHORTEST_WATCH", 0.01)
     stand_in.replies({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "90"}}})
     await start(stand_in.kubeconfig)
     await until(lambda: len(stand_in.watches) > 1)
@@ -111,7 +111,7 @@ async def test_a_bookmark_moves_the_next_watch(stand_in, start, monkeypatch):
 
 
 async def test_a_steady_watch_that_expires_is_no_failure(stand_in, start, monkeypatch):
-    monkeypatch.setattr(reader, "STEADY_AFTER", 0)
+    monkeypatch.setattr(reflector, "STEADY_AFTER", 0)
     stand_in.replies({"type": "ERROR", "object": {"code": 410, "reason": "Expired"}})
     seen = (await start(stand_in.kubeconfig)).seen
     await until(lambda: len(seen.calls) > 1)
@@ -135,12 +135,12 @@ async def test_a_silent_connection_is_a_failure(stand_in, start, monkeypatch):
 
 
 async def test_pauses_grow_while_only_the_watch_fails(stand_in, start, monkeypatch):
-    pauses, retrying = [], reader.AsyncRetrying
+    pauses, retrying = [], reflector.AsyncRetrying
 
     async def note(seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(reader, "AsyncRetrying", lambda **options: retrying(sleep=note, **options))
+    monkeypatch.setattr(reflector, "AsyncRetrying", lambda **options: retrying(sleep=note, **options))
     stand_in.replies("<html>")
     seen = (await start(stand_in.kubeconfig)).seen
     await until(lambda: len(pauses) > 4)
@@ -157,7 +157,7 @@ async def test_pauses_grow_while_only_the_watch_fails(stand_in, start, monkeypat
     ],
 )
 async def test_a_patch_that_did_not_take_is_a_failure(monkeypatch, stand_in, start, body, status, cause):
-    monkeypatch.setattr("healthguard.schedulers.kubernetes.scheduler.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("healthguard.adapters.schedulers.kubernetes.scheduler.FLUSH_SECONDS", 0)
     stand_in.replies(body, status)
     guard = await start(stand_in.kubeconfig)
     assert cause in (await guard.scheduler.apply([intent("cordon")]))["gpu1"]

@@ -7,10 +7,10 @@ import os
 import subprocess
 import sys
 
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.findings import Action, Severity
 from healthguard.model.scheduling import MARK_VERSION, Intent, Mark, MarkedFinding
 from healthguard.model.signals import Scope
-from healthguard.schedulers.slurm.settings import SlurmSettings
 
 
 def mark(subject="GPU-a1", action=Action.CORDON):

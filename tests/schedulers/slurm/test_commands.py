@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.schedulers.slurm.commands import runs_for
-from healthguard.schedulers.slurm.nodes import Update
+from healthguard.adapters.schedulers.slurm.commands import runs_for
+from healthguard.adapters.schedulers.slurm.nodes import Update
 
 
 def split(line):

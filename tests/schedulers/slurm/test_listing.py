@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.schedulers.slurm.listing import Listing
-from healthguard.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.listing import Listing
+from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
 
 
 def shown(listing, name, state="IDLE", reason="", comment="", extra="", booted=True, last=()):

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import asdict, replace
 
+from healthguard.adapters.schedulers.slurm import own_drain
+from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
 from healthguard.model.directive import Cause
 from healthguard.model.findings import Action, Severity
 from healthguard.model.scheduling import MarkedFinding
 from healthguard.model.signals import Scope
-from healthguard.schedulers.slurm import own_drain
-from healthguard.schedulers.slurm.nodes import Node, SlurmError
 
 CAUSE = Cause(MarkedFinding("fatal", Scope.GPU, "GPU-0", Severity.PAGE, Action.CORDON, 1.0), "fatal: Xid 79")
 IDLE = frozenset({"IDLE"})

@@ -9,11 +9,11 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswer, Node, SlurmError, Update
+from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, Workers
+from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.errors import UserError
-from healthguard.schedulers.slurm.nodes import NoAnswer, Node, SlurmError, Update
-from healthguard.schedulers.slurm.pyslurm import Pyslurm, Workers
-from healthguard.schedulers.slurm.scontrol import Scontrol
-from healthguard.schedulers.slurm.settings import SlurmSettings
 from tests.schedulers.slurm.support import until
 
 MODULE = """

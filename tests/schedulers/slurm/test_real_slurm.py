@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, Update
+from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Owner
-from healthguard.schedulers.slurm.nodes import SlurmError, Update
-from healthguard.schedulers.slurm.scontrol import Scontrol
 from tests.clusters.processes import wait_for
 from tests.clusters.slurm import Job, Slurm
 from tests.schedulers.slurm.support import avoid, cordon, mark, pyslurm_imports, release, settings_for, until, watching

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
+from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.scheduling import Owner
-from healthguard.model.work import Emptying, Occupancy, SickGpu
-from healthguard.schedulers.slurm.settings import SlurmSettings
 from tests.clusters.processes import wait_for
 from tests.clusters.slurm import Job
 from tests.schedulers.slurm.support import cordon, release, until, watching
@@ -37,7 +37,7 @@ def build(slurm, **settings):
 
 
 async def ask(scheduler, node="n1", **request):
-    return (await scheduler.empty([Emptying(node=node, **request)]))[node]
+    return (await scheduler.empty([DrainRequest(node=node, **request)]))[node]
 
 
 async def evict(scheduler, node="n1", left=(), **request):
@@ -64,9 +64,9 @@ async def test_every_kind_of_job_is_work_and_only_a_drained_nodes_jobs_are_ended
     running(slurm, hidden, f"{array}_0", pinned, f"{mixed}+1")
     slurm.scontrol("suspend", f"{array}_0")
     scheduler = build(slurm)
-    answers = await scheduler.empty([Emptying(node=name) for name in ("n1", "n2", "n4", "gone")])
-    assert answers["n1"] == Occupancy(work=(f"job {hidden}", f"job {pinned}", f"job {second}"))
-    assert answers["n2"] == Occupancy(work=(f"job {array}_0",))
+    answers = await scheduler.empty([DrainRequest(node=name) for name in ("n1", "n2", "n4", "gone")])
+    assert answers["n1"] == DrainStatus(work=(f"job {hidden}", f"job {pinned}", f"job {second}"))
+    assert answers["n2"] == DrainStatus(work=(f"job {array}_0",))
     assert answers["n4"].empty and "no such node" in answers["gone"].error
     assert (await ask(scheduler, evict=True)).blocked == "the node is not drained"
     assert slurm.job(hidden) == Job("RUNNING", "n1")
@@ -94,7 +94,7 @@ async def test_only_the_task_on_the_sick_gpu_is_requeued(slurm):
     assert "neither gres.conf nor telemetry" in answer.blocked and slurm.job(f"{array}_1").state == "RUNNING"
 
     answer = await evict(scheduler, node, only=(SickGpu(GpuIdentity(uuid="GPU-a1"), minor),))
-    assert answer == Occupancy(work=(f"job {array}_0",))
+    assert answer == DrainStatus(work=(f"job {array}_0",))
     assert queued_again(slurm, f"{array}_1") and slurm.job(f"{array}_0").state == "RUNNING"
 
 

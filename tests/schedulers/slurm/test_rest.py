@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from healthguard.adapters.schedulers.slurm.nodes import Job, NoAnswer, Node, SlurmError, Update
+from healthguard.adapters.schedulers.slurm.rest import PARALLEL_WRITES, Rest
+from healthguard.adapters.schedulers.slurm.rest_replies import errors_in, jobs_in, nodes_in, version_in
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.errors import UserError
-from healthguard.schedulers.slurm.nodes import Job, NoAnswer, Node, SlurmError, Update
-from healthguard.schedulers.slurm.rest import PARALLEL_WRITES, Rest
-from healthguard.schedulers.slurm.rest_replies import errors_in, jobs_in, nodes_in, version_in
-from healthguard.schedulers.slurm.settings import SlurmSettings
 from tests.clusters.kubernetes import write_certificate
 from tests.schedulers.slurm.support import until
 

@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
+from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
-from healthguard.schedulers.slurm.nodes import Node, SlurmError
-from healthguard.schedulers.slurm.scheduler import SlurmScheduler
-from healthguard.schedulers.slurm.scontrol import Scontrol
-from healthguard.schedulers.slurm.settings import SlurmSettings
 from tests.schedulers.slurm.support import cordon, release, until, watching
 
 

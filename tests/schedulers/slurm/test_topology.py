@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from healthguard.adapters.schedulers.slurm import topology
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError
+from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
+from healthguard.adapters.schedulers.slurm.topology import Topology, parse_topology
 from healthguard.model.scheduling import NodeView
-from healthguard.schedulers.slurm import topology
-from healthguard.schedulers.slurm.nodes import SlurmError
-from healthguard.schedulers.slurm.scontrol import Scontrol
-from healthguard.schedulers.slurm.topology import Topology, parse_topology
 from tests.clusters.slurm import Slurm
 from tests.schedulers.slurm.support import cordon, settings_for, until, watching
 

@@ -7,11 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from healthguard.adapters.schedulers.slurm.nodes import Node
+from healthguard.adapters.schedulers.slurm.updates import (
+    AVOID_WEIGHT,
+    MAX_REASON,
+    MAX_WEIGHT,
+    NotNow,
+    reason_for,
+    update_for,
+)
+from healthguard.adapters.schedulers.slurm.views import count_gpus, view_of
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Owner
-from healthguard.schedulers.slurm.nodes import Node
-from healthguard.schedulers.slurm.updates import AVOID_WEIGHT, MAX_REASON, MAX_WEIGHT, NotNow, reason_for, update_for
-from healthguard.schedulers.slurm.views import count_gpus, view_of
 from tests.schedulers.slurm.support import avoid, cordon, mark, release
 
 
@@ -173,6 +180,8 @@ def test_a_view_does_not_change_with_jobs_or_heartbeats():
 
 
 def test_the_pure_modules_are_light():
-    script = "import sys; from healthguard.schedulers.slurm import commands, listing, updates; print(*sys.modules)"
+    script = (
+        "import sys; from healthguard.adapters.schedulers.slurm import commands, listing, updates; print(*sys.modules)"
+    )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"pydantic", "aiohttp", "asyncio", "numpy", "structlog"} & set(loaded)

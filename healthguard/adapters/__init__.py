@@ -1,0 +1,1 @@
+"""Everything that talks to the outside: schedulers, sources, notifiers and the database."""

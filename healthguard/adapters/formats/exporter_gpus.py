@@ -1,0 +1,166 @@
+"""One host's series to its report, with one entry for each physical GPU.
+
+A GPU has many series of one metric: for each job, slice and Xid code. The newest stands, and among equally new ones
+the highest, so that nothing is counted twice and the order of the input does not matter.
+"""
+
+from collections.abc import Container, Sequence
+
+from healthguard.adapters.formats.exporter_labels import Place
+from healthguard.adapters.formats.exporter_metrics import (
+    LAST_XID,
+    UNKNOWN,
+    UTIL_PERCENT,
+    UTIL_RATIO,
+    XID_COUNTS,
+    Split,
+    Table,
+)
+from healthguard.adapters.formats.exposition import Group
+from healthguard.model.report import Gpu, Job, Report, Signals
+from healthguard.model.signals import Scope, Signal, Unit
+
+Series = Group[Place]
+
+_XID_COUNT = Signal("xid_count", Scope.GPU, Unit.COUNTER)
+
+
+def host_report(
+    node: str,
+    series: Sequence[Series],
+    table: Table,
+    source: str,
+    declared: Container[str] = (),
+    own_pods: Container[str] = (),
+) -> Report:
+    """`declared` holds metrics that are on, even if without series. `own_pods` holds exporters, as `namespace/pod`."""
+    series = _with_true_util(series)
+    xid_metric = next((name for name in XID_COUNTS if name in declared or any(name in s.values for s in series)), None)
+    # Where Prometheus renames the workload's pod, the plain one is always its own.
+    renaming = {one.labels.target for one in series if one.labels.renamed}
+    gpus = [_gpu(members, table, xid_metric, renaming, own_pods) for members in by_gpu(series)]
+    if any(gpu.jobs for gpu in gpus) or any(one.labels.says_free for one in series):
+        for gpu in gpus:
+            gpu.jobs = gpu.jobs or []
+    gpus.sort(key=lambda gpu: (gpu.index is None, gpu.index, gpu.pci or "", gpu.uuid or ""))
+    driver = next((one.labels.driver for one in series if one.labels.driver), None)
+    return Report(node, source=source, versions={"driver": driver} if driver else {}, gpus=gpus, omits_free=True)
+
+
+def _with_true_util(series: Sequence[Series]) -> Sequence[Series]:
+    """Some releases give a percentage under the ratio's name. One GPU above 1 shows that for the whole host."""
+    if not any(2 <= one.values.get(UTIL_RATIO, 0) <= 100 for one in series):
+        return series
+    return [
+        one._replace(values={UTIL_PERCENT if name == UTIL_RATIO else name: raw for name, raw in one.values.items()})
+        for one in series
+    ]
+
+
+def by_gpu(series: Sequence[Series]) -> list[list[Series]]:
+    """A series that lacks its GPU's UUID, or is from a later AMD partition, joins the GPU that it belongs to."""
+    gpus: dict[object, list[Series]] = {}
+    strays = []
+    for one in series:
+        place = one.labels
+        if place.gpu.uuid and not (place.amd and place.part):
+            gpus.setdefault(place.gpu.uuid, []).append(one)
+        else:
+            strays.append(one)
+    for one in sorted(strays, key=lambda one: (bool(one.labels.part), one.labels.gpu.index or 0)):
+        place = one.labels
+        known = {key: members[0].labels for key, members in gpus.items() if members[0].labels.amd == place.amd}
+        key = _parent(place, known) if place.amd and place.part else _same_slot(place, known)
+        gpus.setdefault(key or (place.amd, place.gpu), []).append(one)
+    return list(gpus.values())
+
+
+def _same_slot(place: Place, known: dict[object, Place]) -> object:
+    gpu = place.gpu
+    for key, other in known.items():
+        if gpu.pci and other.gpu.pci:
+            if gpu.pci == other.gpu.pci:
+                return key
+        elif gpu.index is not None and gpu.index == other.gpu.index:
+            return key
+    return None
+
+
+def _parent(place: Place, known: dict[object, Place]) -> object:
+    """AMD numbers a GPU's partitions upwards from its first, and gives them all its serial number."""
+    below = {
+        key: other.gpu.index or 0
+        for key, other in known.items()
+        if place.gpu.serial in (None, other.gpu.serial) and (other.gpu.index or 0) <= (place.gpu.index or 0)
+    }
+    return max(below, key=below.__getitem__, default=None)
+
+
+def _gpu(
+    series: list[Series], table: Table, xid_metric: str | None, renaming: set[str | None], own_pods: Container[str]
+) -> Gpu:
+    identity = series[0].labels.gpu
+    gpu = Gpu(identity.uuid, identity.index, identity.pci, identity.model, identity.serial)
+    jobs: dict[str, Job] = {}
+    for place, _, _ in series:
+        if place.gpu != identity:
+            gpu.index = place.gpu.index if gpu.index is None else gpu.index
+            gpu.pci = gpu.pci or place.gpu.pci
+            gpu.model = gpu.model or place.gpu.model
+            gpu.serial = gpu.serial or place.gpu.serial
+        for job in place.jobs:
+            jobs[job.id] = job
+        if (pod := place.plain_pod) and place.target not in renaming and pod.id not in own_pods:
+            jobs[pod.id] = pod
+    if jobs:
+        gpu.jobs = [jobs[name] for name in sorted(jobs)]
+    signals = table.signals(_readings(series, table))
+    if LAST_XID in signals:
+        gpu.last_xid = int(signals.pop(LAST_XID))
+    gpu.signals = Signals(signals)
+    if xid_metric:
+        gpu.xid_counts = _xid_counts(series, xid_metric)
+    return gpu
+
+
+def _readings(series: list[Series], table: Table) -> dict[int, float]:
+    """The GPU's reading for each of the table's rows."""
+    scrapes: dict[tuple[float, str], dict[int, float]] = {}
+    for place, time, values in series:
+        table.read(values, place.amd, place.clock, scrapes.setdefault((time, place.part), {}))
+    parts: dict[str, dict[int, float]] = {}
+    for (_, part), readings in sorted(scrapes.items()):
+        parts[part] = parts[part] | readings if part in parts else readings
+    whole = parts.pop("", {})
+    if not parts:
+        return whole
+    return {
+        position: _joined(
+            table.rows[position].split,
+            whole.get(position),
+            [readings[position] for readings in parts.values() if position in readings],
+        )
+        for position in set(whole).union(*parts.values())
+    }
+
+
+def _joined(split: Split, whole: float | None, slices: list[float]) -> float:
+    """One reading from those of a GPU's slices."""
+    if split is Split.HIGHEST:
+        return max(slices if whole is None else [whole, *slices])
+    if split is Split.PARTITIONS:
+        return sum(slices, whole or 0.0)
+    if split is Split.INSTANCES and slices and whole in (None, UNKNOWN):
+        return sum(slices)
+    return UNKNOWN if whole is None or split is Split.NEVER else whole
+
+
+def _xid_counts(series: list[Series], metric: str) -> dict[int, float] | None:
+    """None if a count is blank: leaving it out would pass for a reset, and its return for a new fault."""
+    newest: dict[int, tuple[float, float]] = {}
+    for place, time, values in series:
+        if place.xid and metric in values:
+            sample = time, values[metric] if _XID_COUNT.accepts(values[metric]) else UNKNOWN
+            newest[place.xid] = max(sample, newest.get(place.xid, sample))
+    counts = {code: count for code, (_, count) in sorted(newest.items())}
+    return None if UNKNOWN in counts.values() else counts

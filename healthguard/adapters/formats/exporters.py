@@ -1,0 +1,107 @@
+"""Scrapes of dcgm-exporter, AMD's device-metrics-exporter and node_exporter, live or saved, to reports.
+
+The Xid gauge and counts are passed on as states. Making events of them needs memory, which is the engine's.
+Series that are already split, as Prometheus's API gives them, go through `place_of` and `host_report`.
+"""
+
+import re
+from collections.abc import Mapping
+
+from healthguard.adapters.formats import node_exporter
+from healthguard.adapters.formats.exporter_gpus import Series, host_report
+from healthguard.adapters.formats.exporter_labels import Place, place_of
+from healthguard.adapters.formats.exporter_metrics import XID_COUNTS, Table
+from healthguard.adapters.formats.exposition import Group, Parser
+from healthguard.adapters.formats.port_counters import METRIC_PREFIX
+from healthguard.model.errors import InputError, Problem
+from healthguard.model.report import Report
+
+__all__ = [
+    "Place",
+    "ScrapeReader",
+    "Series",
+    "Table",
+    "host_report",
+    "looks_like_scrape",
+    "parse_scrape",
+    "place_of",
+    "tidy",
+]
+
+_SCRAPE_LINE = re.compile(
+    r'^[^\S\n]*+(?:[a-zA-Z_:][\w:]*+ ?\{ ?\w+ ?= ?"|# TYPE [\w:]+ (?:gauge|counter|untyped)\b|# HELP DCGM_)',
+    re.MULTILINE,
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
+# curl's progress meter ends without a line break, so the first line of output can follow it directly.
+_METER = re.compile(r"^[ \d.kMG]++(?:[-\d]{1,2}:[-\d]{2}:[-\d]{2} ++){3}[\d.]++[kMG]?", re.MULTILINE)
+_QUOTE_MARKS = re.compile(r"^(?:> ?)+", re.MULTILINE)
+
+
+class ScrapeReader:
+    """Reads one exporter's scrapes, and is quicker from the second on.
+
+    `node` names the node when the scrape does not, or always with `ignore_host_label`.
+    """
+
+    def __init__(self, table: Table, node: str, ignore_host_label: bool = False) -> None:
+        self._table = table
+        self._node = node
+        self._ignore_host_label = ignore_host_label
+        self._parser: Parser[Place | None] = Parser(table.wanted, place_of)
+        self._port_parser = Parser(node_exporter.wanted, node_exporter.port_place)
+
+    def read(self, text: str, file: str) -> list[Report]:
+        """For each host, a report of GPUs and one of ports. Raises InputError for a malformed line, or no report."""
+        series = [Group(place, time, values) for place, time, values in self._parser.parse(text, file) if place]
+        ports = self._ports(text, file) if METRIC_PREFIX in text else []
+        if not series and not ports:
+            cause = (
+                "it has no GPU series or ports that healthguard reads; expected dcgm-exporter's or AMD's exporter's"
+                " metrics, or node_exporter's for InfiniBand"
+            )
+            raise InputError(Problem(file, None, cause))
+        declared = [name for name in XID_COUNTS if f"# TYPE {name} " in text]
+        hosts = self._by_host(series)
+        return [host_report(host, hosts[host], self._table, "exporter", declared) for host in sorted(hosts)] + ports
+
+    def _ports(self, text: str, file: str) -> list[Report]:
+        targets: dict[str | None, list[node_exporter.PortSeries]] = {}
+        for one in self._port_parser.parse(text, file):
+            targets.setdefault(one.labels.target or one.labels.host, []).append(one)
+        reports = []
+        for target, series in targets.items():
+            host = node_exporter.host_of(series) or (target if len(targets) > 1 else None)
+            reports.append(
+                node_exporter.ports_report(host if host and not self._ignore_host_label else self._node, series)
+            )
+        return [report for report in reports if report]
+
+    def _by_host(self, series: list[Series]) -> dict[str, list[Series]]:
+        if self._ignore_host_label:
+            return {self._node: series}
+        named = {one.labels.host for one in series if one.labels.host}
+        federated = len({one.labels.target for one in series}) > 1
+        default = min(named) if len(named) == 1 else self._node
+        hosts: dict[str, list[Series]] = {}
+        for one in series:
+            hosts.setdefault(one.labels.host or (federated and one.labels.target) or default, []).append(one)
+        return hosts
+
+
+def parse_scrape(text: str, node: str, file: str, extra: Mapping[str, str] = {}) -> list[Report]:
+    """A saved scrape as one report for each host. `extra` maps a metric's name to a configured GPU signal's."""
+    return ScrapeReader(Table(extra), node).read(tidy(text), file)
+
+
+def looks_like_scrape(text: str) -> bool:
+    """Whether the text is in Prometheus's format, with or without GPU metrics."""
+    return _SCRAPE_LINE.search(tidy(text)) is not None
+
+
+def tidy(text: str) -> str:
+    """Takes off what a terminal or a mail reader adds. Lines keep their numbers."""
+    text = _COLOUR.sub("", text)
+    if text.startswith(">") or "\n>" in text:
+        text = _QUOTE_MARKS.sub("", text)
+    return _METER.sub("", text)

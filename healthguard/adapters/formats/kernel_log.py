@@ -1,0 +1,153 @@
+"""A saved kernel log to reports: one for each host, with each fault assigned to its boot.
+
+A log says nothing of which GPUs a node has, so the reports hold only events. A reboot counts only where the log shows
+one: times are too often wrong to infer it from them.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from healthguard.adapters.formats.kernel_messages import MessageParser
+from healthguard.adapters.formats.log_lines import Line, Origin, sounds_like_kernel
+from healthguard.adapters.formats.log_records import read_entries
+from healthguard.model import hosts
+from healthguard.model.report import Event, Report
+from healthguard.model.text import one_line
+
+SOURCE = "kernel-log"
+
+_SNIFFED = 256 * 1024
+_BINARY = re.compile("[\x01-\x08\x0e-\x1a\x1c\x1d\x1f\ufffd]")
+_JOURNAL_NOTE = re.compile(r"-- (?:No entries --|(?:Logs|Journal) begins? at )")
+BOOT_MARKER = re.compile(r"-- (?:Reboot|Boot (?P<id>[\w-]{1,64})) --$")
+BANNER = re.compile(r"Linux version \d+\.\d+\S*+(?: \(|$)")
+_REPEATED = re.compile(r"message repeated (?P<count>\d{1,9}) times: \[\s*+(?:\[[ \d.]{3,20}\] )?")
+REPEATED_LAST = re.compile(r"last message repeated (?P<count>\d{1,9}) times?$")
+_NAMELESS = ("localhost", "localhost.localdomain")
+
+
+def looks_like_kernel_log(text: str) -> bool:
+    """Whether any line near the top, or any of NVIDIA's driver, is one that a kernel or system log would have."""
+    head = text[:_SNIFFED]
+    if len(_BINARY.findall(head)) > 8 + len(head) // 50:
+        return False
+    return any(
+        line.origin is not Origin.UNMARKED
+        or sounds_like_kernel(line.message)
+        or _JOURNAL_NOTE.match(line.message)
+        or BOOT_MARKER.match(line.message)
+        for line in read_entries(text if "NVRM: " in text else head)
+    )
+
+
+def may_hold_faults(text: str) -> bool:
+    """False spares reading a large file line by line. Colours must be off. In JSON, a message can be encoded."""
+    return any(word in text for word in ("NVRM", "SXid", "amdgpu", '"MESSAGE"', '"msg"'))
+
+
+def parse_kernel_log(text: str, node: str, file: str) -> list[Report]:
+    """At least one report. `node` is for lines that name no host; `file` keeps the ids of several files apart."""
+    name = one_line(file, 400)
+    return [_report(host, lines, name) for host, lines in _by_host(list(read_entries(text)), node).items()]
+
+
+def _by_host(lines: list[Line], node: str) -> dict[str, list[Line]]:
+    names = _host_names(lines)
+    distinct = list(dict.fromkeys(names.values()))
+    if len(distinct) <= 1:
+        return {distinct[0] if distinct else node: lines}
+    groups: dict[str, list[Line]] = {}
+    host = distinct[0]
+    for line in lines:
+        # A boot marker, or the rest of a long message, goes with the line above it.
+        if line.origin is not Origin.UNMARKED:
+            host = names.get(line.host or "", node)
+        groups.setdefault(host, []).append(line)
+    return groups
+
+
+def _host_names(lines: list[Line]) -> dict[str, str]:
+    """Each spelling of a host, to the first spelling of the same machine."""
+    doubtful = Counter(line.host for line in lines if line.host_in_doubt)
+    hostless = sum(line.host is None and line.origin is Origin.KERNEL for line in lines)
+    names: dict[str, str] = {}
+    namesakes: dict[str, list[str]] = {}
+    for line in lines:
+        host = line.host
+        if not host or host in names or (line.host_in_doubt and doubtful[host] <= hostless):
+            continue
+        if (normal := hosts.normal(host)) not in _NAMELESS:
+            known = namesakes.setdefault(hosts.short(normal), [])
+            names[host] = next((other for other in known if hosts.same_host(hosts.normal(other), normal)), host)
+            if names[host] == host:
+                known.append(host)
+    return names
+
+
+@dataclass
+class _Boot:
+    id: str | None = None
+    parser: MessageParser = field(default_factory=MessageParser)
+    events: list[Event] = field(default_factory=list)
+    has_lines: bool = False
+    has_banner: bool = False
+
+
+def _report(node: str, lines: list[Line], file: str) -> Report:
+    boots = _read_boots(lines, file)
+    if _is_newest_first(lines):
+        boots.reverse()
+        for boot in boots:
+            boot.events.reverse()
+    ids = [boot.id or f"{file}:boot-{number}" for number, boot in enumerate(boots, 1)]
+    events = []
+    for boot, boot_id in zip(boots, ids, strict=True):
+        for event in boot.events:
+            event.uuid = event.uuid or boot.parser.uuids.get(event.pci or "")
+            event.boot_id = None if boot_id == ids[-1] else boot_id
+            events.append(event)
+    return Report(node, boot_id=ids[-1] if len(set(ids)) > 1 else None, source=SOURCE, events=events)
+
+
+def _read_boots(lines: list[Line], file: str) -> list[_Boot]:
+    # Among lines with prefixes, a bare banner is someone's `cat /proc/version`.
+    banner_origin = Origin.KERNEL if any(line.origin is Origin.KERNEL for line in lines) else Origin.UNMARKED
+    boots = [_Boot()]
+    previous: Event | None = None
+    for line in lines:
+        boot = boots[-1]
+        marker = BOOT_MARKER.match(line.message) if line.origin is Origin.UNMARKED else None
+        banner = line.origin is banner_origin and not line.boot_id and BANNER.match(line.message) is not None
+        if marker or (line.boot_id and line.boot_id != boot.id):
+            if boot.has_lines or boot.id:
+                boots.append(boot := _Boot())
+            boot.id = marker["id"] if marker else line.boot_id
+        elif banner and (boot.has_banner or boot.events):
+            boots.append(boot := _Boot())
+        boot.has_banner |= banner
+        if previous and (again := REPEATED_LAST.match(line.message)):
+            previous.count = min(previous.count + int(again["count"]), 2**40)
+            continue
+        previous = None if line.origin is Origin.PROGRAM else line_event(line, boot.parser, file)
+        if previous:
+            boot.events.append(previous)
+        boot.has_lines |= banner or previous is not None or line.origin is not Origin.UNMARKED
+    return boots
+
+
+def line_event(line: Line, parser: MessageParser, file: str) -> Event | None:
+    repeated = _REPEATED.match(line.message)
+    event = parser.feed(line.message[repeated.end() :].removesuffix("]") if repeated else line.message)
+    if event:
+        event.id = f"{file}:{line.number}"
+        event.count = max(1, int(repeated["count"])) if repeated else 1
+    return event
+
+
+def _is_newest_first(lines: list[Line]) -> bool:
+    """Whether time runs backwards all through, as after `journalctl -r`. A clock that is set back does it once."""
+    clocks = [line.clock for line in lines if line.clock]
+    steps = [one > other for one, other in pairwise(clocks) if one != other and one[:3] == other[:3]]
+    return sum(steps) >= 2 and sum(steps) > 0.9 * len(steps)

@@ -1,0 +1,84 @@
+"""node_exporter's InfiniBand series to a report of ports, with the names and signals that sysfs gives.
+
+Its series name no host. Service discovery may; else `node_uname_info` from the same target does.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from healthguard.adapters.formats.exporter_labels import NODE_LABELS, first_host, target_of
+from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.formats.port_counters import METRIC_PREFIX, SIGNALS, STATE, Term, port_signals
+from healthguard.adapters.formats.readings import words
+from healthguard.model.report import Port, Report
+
+SOURCE = "node-exporter"
+METRICS = frozenset(
+    {"node_uname_info", METRIC_PREFIX + "info", METRIC_PREFIX + STATE.metric}
+    | {METRIC_PREFIX + term.metric for terms in SIGNALS.values() for term in terms}
+)
+
+_UNAME = "nodename"
+
+
+class PortPlace(NamedTuple):
+    target: str | None
+    host: str | None
+    """From a label that service discovery or the site put on every series."""
+    uname: str | None
+    device: str | None
+    port: str | None
+    model: str | None
+
+
+PortSeries = Group[PortPlace]
+
+
+def wanted(written: str) -> str | None:
+    name = written.strip()
+    return name if name in METRICS else None
+
+
+def port_place(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> PortPlace:
+    """`node_labels` replaces the usual labels that name the node, and the machine's own name."""
+    names = NODE_LABELS if node_labels is None else node_labels
+    if "sysname" in labels and names != (_UNAME,):
+        names = tuple(name for name in names if name != _UNAME)
+    return PortPlace(
+        target=target_of(labels),
+        host=first_host(labels, names),
+        uname=first_host(labels, (_UNAME,)) if node_labels is None else None,
+        device=words(labels.get("device")),
+        port=words(labels.get("port")),
+        model=words(labels.get("board_id")) or words(labels.get("hca_type")),
+    )
+
+
+def host_of(series: Iterable[PortSeries]) -> str | None:
+    """The node that one target's series name."""
+    places = [one.labels for one in series]
+    return next(filter(None, [place.host for place in places] + [place.uname for place in places]), None)
+
+
+def ports_report(node: str, series: Iterable[PortSeries]) -> Report | None:
+    """None without a port. Of like samples, the newest stands."""
+    models: dict[str | None, str] = {}
+    found: dict[tuple[str, str], dict[str, float]] = {}
+    for place, _, values in sorted(series, key=lambda one: one.time):
+        if place.model:
+            models[place.device] = place.model
+        if place.device and place.port:
+            found.setdefault((place.device, place.port), {}).update(values)
+    ports = [
+        _port(f"{device}/{number}", found[device, number], models.get(device))
+        for device, number in sorted(found, key=lambda name: (len(name[0]), name))
+    ]
+    return Report(node, source=SOURCE, ports=ports) if ports else None
+
+
+def _port(name: str, values: Mapping[str, float], model: str | None) -> Port:
+    def read(term: Term) -> float | None:
+        value = values.get(METRIC_PREFIX + term.metric)
+        return None if value is None else value / term.metric_divisor
+
+    return Port(name, port_signals(read), model)

@@ -1,0 +1,57 @@
+"""Which sysfs file, and which of node_exporter's metrics, gives each signal of an InfiniBand or RoCE port."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from healthguard.adapters.formats.readings import plausible
+from healthguard.model.report import Signals
+from healthguard.model.signals import Scope
+
+METRIC_PREFIX = "node_infiniband_"
+
+
+class Term(NamedTuple):
+    file: str
+    """Under the port's folder."""
+    metric: str
+    """Without METRIC_PREFIX."""
+    file_scale: float = 1
+    metric_divisor: float = 1
+
+
+STATE = Term("state", "state_id")
+
+SIGNALS: dict[str, tuple[Term, ...]] = {
+    "speed": (Term("rate", "rate_bytes_per_second", metric_divisor=1e9 / 8),),
+    "link_downs": (Term("counters/link_downed", "link_downed_total"),),
+    "link_recoveries": (Term("counters/link_error_recovery", "link_error_recovery_total"),),
+    "errors": (
+        Term("counters/symbol_error", "symbol_error_total"),
+        Term("counters/port_rcv_errors", "port_errors_received_total"),
+    ),
+    "discards": (Term("counters/port_xmit_discards", "port_discards_transmitted_total"),),
+    "transmit_wait": (Term("counters/port_xmit_wait", "port_transmit_wait_total"),),
+    "congestion_notices": (Term("hw_counters/rp_cnp_handled", "rp_cnp_packets_handled_total"),),
+    "sent": (Term("counters/port_xmit_data", "port_data_transmitted_bytes_total", file_scale=4),),
+    "received": (Term("counters/port_rcv_data", "port_data_received_bytes_total", file_scale=4),),
+}
+"""A signal is the sum of its terms, and unknown without one of them: a partial sum would pass for a reset."""
+
+ACTIVE = (4, 5)
+"""ACTIVE and ACTIVE_DEFER."""
+INACTIVE = (1, 2, 3)
+"""DOWN, INIT and ARMED."""
+WHILE_DOWN = ("link_downs", "link_recoveries", "errors")
+"""A port without a link shows a made-up rate, and has no traffic worth a read."""
+
+
+def port_signals(read: Callable[[Term], float | None]) -> Signals:
+    """`read` gives a term in its signal's unit, and is asked only for those that matter in the port's state."""
+    state = read(STATE)
+    values: dict[str, float | None] = {"up": 1.0 if state in ACTIVE else 0.0 if state in INACTIVE else None}
+    for signal in WHILE_DOWN if state in INACTIVE else SIGNALS:
+        terms = [value for term in SIGNALS[signal] if (value := read(term)) is not None]
+        values[signal] = sum(terms) if len(terms) == len(SIGNALS[signal]) else None
+    if not values["up"] or not values["speed"]:
+        values["speed"] = None
+    return plausible(Scope.PORT, values)

@@ -1,0 +1,77 @@
+"""The text of one recording, to entries.
+
+A file that starts with a header is the controller's own. It may have been cut anywhere, and a line that cannot be read
+costs that line alone. Any other file is plain JSON Lines, in which such a line is an error.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+
+from healthguard.adapters.formats.reports import decode_report, is_prompt, line_cause
+from healthguard.model.errors import InputError, Problem
+from healthguard.model.recording import VERSION, Entry, Header, Note
+
+MAX_LINE = 16 * 2**20
+"""Whoever reads the file hands on no more of a line at once."""
+MAX_WARNINGS = 5
+_NOTE = msgspec.json.Decoder(Note)
+
+
+class _Mark(msgspec.Struct):
+    record: str
+    version: int = VERSION
+
+
+def read_entries(lines: Iterable[str], file: str, warn: Callable[[Problem], None]) -> Iterator[tuple[int, Entry]]:
+    """Each entry with its line number. Raises InputError."""
+    recorded, skipped = False, 0
+    for number, raw in enumerate(lines, 1):
+        line = raw.lstrip("\ufeff").strip()
+        cut = len(raw) >= MAX_LINE and not raw.endswith("\n")
+        if not cut and (not line or is_prompt(line)):
+            continue
+        try:
+            if cut:
+                raise ValueError(f"the line is longer than {MAX_LINE // 2**20} MiB")
+            entry = _entry(line, file, number)
+        except ValueError as error:
+            if not recorded:
+                raise InputError(Problem(file, number, line_cause(line, str(error)))) from None
+            # A last line without its end is where the file was cut.
+            if raw.endswith("\n") and (skipped := skipped + 1) <= MAX_WARNINGS:
+                warn(Problem(file, number, f"the line is left out: {error}"))
+            continue
+        recorded = recorded or isinstance(entry, Header)
+        yield number, entry
+    if skipped > MAX_WARNINGS:
+        warn(Problem(file, None, f"{skipped} lines in all are left out"))
+
+
+def _entry(line: str, file: str, number: int) -> Entry:
+    """Raises ValueError with the cause, and InputError for a later format."""
+    if not line.startswith('{"record":'):
+        try:
+            return decode_report(line)
+        except ValueError:
+            if _mark(line) is None:
+                raise
+    if '"header"' in line and (mark := _mark(line)) and mark.record == "header" and mark.version > VERSION:
+        cause = f"it is in format {mark.version}, and this healthguard reads up to {VERSION}; use a later healthguard"
+        raise InputError(Problem(file, number, cause))
+    try:
+        note: Note = _NOTE.decode(line)
+    except (ValueError, RecursionError) as error:
+        try:
+            # To a report, `record` is one more unknown key.
+            return decode_report(line)
+        except ValueError:
+            raise ValueError(f"not a line of a recording: {error}") from None
+    return note
+
+
+def _mark(line: str) -> _Mark | None:
+    try:
+        return msgspec.json.decode(line, type=_Mark)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,271 @@
+"""Alertmanager's API v2. It forgets an alert that is not repeated, so this notifier remembers what it has sent.
+
+Labels are an alert's identity, so they hold only what cannot change: an incident's lead rule and nodes can, and are
+annotations. A message counts as delivered once one replica has it; `refresh` brings the others up to date. What it
+remembers is in memory only, and the controller hands it the open incidents again after a restart.
+"""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
+
+import msgspec
+from pydantic import Field, field_validator, model_validator
+
+from healthguard.adapters.notifiers import secrets
+from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Retry, Severities, Url
+from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.markup import runbook_link, unmention
+from healthguard.model.durations import format_duration
+from healthguard.model.findings import Severity
+from healthguard.model.hosts import fold
+from healthguard.model.messages import Message
+from healthguard.model.text import one_line
+from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath
+
+if TYPE_CHECKING:
+    from healthguard.adapters.notifiers.http import Client
+
+ALERTNAME = "HealthguardIncident"
+LONGEST_GAP = 60.0
+"""Between repeats, so that a replica which has restarted soon has the open alerts again."""
+_PATH = "/api/v2/alerts"
+_OWN_LABELS = ("alertname", "cluster", "incident", "severity", "test")
+_BATCH = 64
+_FINDINGS = 3
+
+Failure = Retry | Refused | None
+
+
+class AlertmanagerSettings(NotifierSettings):
+    DESTINATION: ClassVar[tuple[str, ...]] = ("url",)
+
+    type: Literal["alertmanager"]
+    severity: Severities = [Severity.TICKET, Severity.PAGE]
+    """The incidents that it gets: `ticket`, `page` or both."""
+    url: OneOrMany[Url] = Field(repr=False)
+    """The base URL of each replica, not of a load balancer."""
+    labels: dict[str, str] = {}
+    """Added to every alert."""
+    expire_after: Duration = 900.0
+    """How long an alert outlives a controller that has stopped repeating it."""
+    token_file: RelativePath | None = None
+    """A file with a bearer token."""
+    ca_file: RelativePath | None = None
+    """PEM certificates to trust in place of the system's."""
+
+    @field_validator("labels")
+    @classmethod
+    def _usable(cls, labels: dict[str, str]) -> dict[str, str]:
+        for name in labels:
+            if not re.fullmatch(r"(?!__)[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"'{name}' is no label name; use letters, digits and underscores")
+            if name in _OWN_LABELS:
+                raise ValueError(f"the label '{name}' is set by healthguard; choose another name")
+        return labels
+
+    @field_validator("expire_after")
+    @classmethod
+    def _lasting(cls, seconds: float) -> float:
+        if seconds < 1:
+            raise ValueError("it must be at least 1s")
+        return seconds
+
+    @model_validator(mode="after")
+    def _one_credential(self) -> Self:
+        if self.token_file and any("@" in urlsplit(url).netloc for url in self.url):
+            raise ValueError("give only one of `token_file` and a user in the URL")
+        return self
+
+    @property
+    def channel(self) -> str:
+        """Replicas come and go, and waiting messages must outlast that."""
+        return self.name or self.type
+
+    def headers(self) -> dict[str, str]:
+        if self.token_file is None:
+            return {}
+        return {"Authorization": f"Bearer {secrets.from_file('token_file', self.token_file)}"}
+
+    def build(self) -> Notifier:
+        from healthguard.adapters.notifiers.http import Client
+
+        self.headers()
+        return Alertmanager(self, Client(self.timeout, self.ca_file))
+
+
+@dataclass
+class _Alert:
+    message: Message
+    started: float
+    ended: float | None = None
+
+
+class Alertmanager:
+    def __init__(
+        self, settings: AlertmanagerSettings, client: "Client", clock: Callable[[], float] = time.time
+    ) -> None:
+        """`clock` is the wall clock, since Alertmanager compares our times with its own."""
+        self.refresh_every = min(settings.expire_after / 4, LONGEST_GAP)
+        self._settings, self._client, self._clock = settings, client, clock
+        self._incidents: dict[str, dict[Severity, _Alert]] = {}
+        self._replicas = [_Replica(partial(self._post, endpoint(url))) for url in settings.url]
+
+    @property
+    def trouble(self) -> str | None:
+        """Why a replica did not take its last request."""
+        causes = [
+            f"replica {number}: {replica.failure.cause}" if len(self._replicas) > 1 else replica.failure.cause
+            for number, replica in enumerate(self._replicas, 1)
+            if replica.failure
+        ]
+        return "; ".join(causes) or None
+
+    async def send(self, message: Message) -> None:
+        self.remember(message)
+        waiting = {replica.push([message.key]) for replica in self._replicas}
+        failures = []
+        try:
+            async with asyncio.timeout(self._client.timeout):
+                while waiting:
+                    done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                    failures += [outcome.result() for outcome in done]
+                    if None in failures:
+                        return
+        except TimeoutError:
+            raise Retry(f"no answer within {format_duration(self._client.timeout)}") from None
+        cause = self.trouble or str(failures[0])
+        pauses = [failure.after for failure in failures if isinstance(failure, Retry)]
+        if not pauses:
+            raise Refused(cause)
+        raise Retry(cause, min(pauses, key=lambda pause: pause or 0.0))
+
+    def remember(self, message: Message, since: float | None = None) -> None:
+        """Takes the message as its incident's state, without sending it."""
+        now, alerts = self._clock(), self._incidents.setdefault(message.key, {})
+        firing, started = message.status == "firing", min(since or message.time, now)
+        own = alerts.get(message.severity)
+        if own is None or (firing and own.ended is not None):
+            alerts[message.severity] = _Alert(message, started)
+        elif firing:
+            own.message = message
+        for severity, alert in alerts.items():
+            if alert.ended is None and not (firing and severity is message.severity):
+                alert.ended = max(now, alert.started)
+
+    def refresh(self) -> None:
+        """Repeats the open alerts, and each resolve until its alert would have expired anyway. It waits for nobody."""
+        oldest = self._clock() - self._settings.expire_after
+        for key, alerts in list(self._incidents.items()):
+            for severity, alert in list(alerts.items()):
+                # A drill that was cut short must not fire for good.
+                last = alert.started if alert.ended is None and alert.message.test else alert.ended
+                if last is not None and last < oldest:
+                    del alerts[severity]
+            if not alerts:
+                del self._incidents[key]
+        for replica in self._replicas if self._incidents else ():
+            replica.push(self._incidents)
+        for replica in self._replicas if not self._incidents else ():
+            if replica.failure:
+                replica.push([])
+
+    async def close(self) -> None:
+        """Gives up the requests that are on their way."""
+        await asyncio.gather(*(replica.close() for replica in self._replicas))
+
+    async def _post(self, url: str, keys: list[str]) -> None:
+        """With no keys it posts an empty list, which shows whether the replica is back."""
+        headers = await secrets.reread(self._settings.headers, self._client.timeout)
+        refusal = None
+        for start in range(0, len(keys) or 1, _BATCH):
+            # Looked up only now, so that a request that had to wait says nothing that is no longer true.
+            alerts = [alert for key in keys[start : start + _BATCH] for alert in self._incidents.get(key, {}).values()]
+            reply = await self._client.post(url, msgspec.json.encode([self._body(one) for one in alerts]), headers)
+            try:
+                reply.check()
+            except Refused as error:
+                refusal = error
+        if refusal:
+            raise refusal
+
+    def _body(self, alert: _Alert) -> dict[str, Any]:
+        message = alert.message
+        own = ALERTNAME, message.cluster, message.key, message.severity.value, "true" if message.test else ""
+        labels = self._settings.labels | dict(zip(_OWN_LABELS, own, strict=True))
+        ends = self._clock() + self._settings.expire_after if alert.ended is None else alert.ended
+        return {
+            "labels": {name: value for name, value in labels.items() if value},
+            "annotations": _annotations(message),
+            "startsAt": _rfc3339(alert.started),
+            "endsAt": _rfc3339(max(ends, alert.started)),
+        } | ({"generatorURL": message.link} if message.link else {})
+
+
+class _Replica:
+    """One request at a time, so that a repeat never overtakes a resolve. What comes meanwhile goes in the next."""
+
+    def __init__(self, post: Callable[[list[str]], Awaitable[None]]) -> None:
+        self.failure: Failure = None
+        self._post = post
+        self._keys: dict[str, None] = {}
+        self._next: asyncio.Future[Failure] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def push(self, keys: Iterable[str]) -> asyncio.Future[Failure]:
+        self._keys |= dict.fromkeys(keys)
+        if self._next is None:
+            self._next = asyncio.get_running_loop().create_future()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._drain())
+        return self._next
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _drain(self) -> None:
+        while (outcome := self._next) is not None:
+            keys, self._keys, self._next = list(self._keys), {}, None
+            try:
+                await self._post(keys)
+                self.failure = None
+            except (Retry, Refused) as error:
+                self.failure = error
+            except Exception as error:
+                # Nobody awaits this task, and the error's own text might hold a secret.
+                self.failure = Retry(f"the notifier failed with {type(error).__name__}")
+            outcome.set_result(self.failure)
+
+
+def endpoint(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
+
+
+def _annotations(message: Message) -> dict[str, str]:
+    """Alertmanager's chat templates pass annotations on unescaped, so mentions are made harmless here."""
+    described = [describe(finding, message) for finding in message.findings[:_FINDINGS]]
+    paragraphs = ["\n".join(f"{label}: {text}" for label, text in lines.items()) for lines in described]
+    if len(message.findings) > _FINDINGS:
+        paragraphs.append("`healthguard status` lists the other findings.")
+    annotations = {
+        "summary": one_line(message.summary, 1024),
+        "description": "\n\n".join(paragraphs),
+        "nodes": one_line(fold(message.nodes), 4096),
+        "rule": one_line(message.findings[0].rule) if message.findings else "",
+    }
+    annotations = {name: unmention(text) for name, text in annotations.items()}
+    annotations["runbook_url"] = runbook_link(message) or ""
+    return {name: text for name, text in annotations.items() if text}
+
+
+def _rfc3339(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")

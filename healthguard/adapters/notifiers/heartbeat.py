@@ -1,0 +1,54 @@
+"""The call to a dead man's switch: a service that raises the alarm when the calls stop."""
+
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from healthguard.adapters.notifiers import secrets
+from healthguard.adapters.notifiers.address import Variable, secret_url
+from healthguard.adapters.notifiers.base import Url
+from healthguard.yamlconf.fields import Duration, RelativePath, Section
+
+TIMEOUT = 10.0
+
+
+class HeartbeatSettings(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    url: Url | None = Field(default=None, repr=False)
+    url_file: RelativePath | None = None
+    """A file with the URL, for one that is a secret."""
+    url_env: Variable | None = None
+    """Or the name of an environment variable that holds it."""
+    interval: Duration = 60.0
+    ca_file: RelativePath | None = None
+    """PEM certificates to trust in place of the system's."""
+
+    @field_validator("interval")
+    @classmethod
+    def _period(cls, seconds: float) -> float:
+        if seconds < 0.1:
+            raise ValueError("it must be at least 100ms")
+        return seconds
+
+    @model_validator(mode="after")
+    def _one_url(self) -> Self:
+        if [self.url, self.url_file, self.url_env].count(None) != 2:
+            raise ValueError("give exactly one of `url`, `url_file` and `url_env`")
+        return self
+
+    def address(self) -> str:
+        return self.url or secret_url(self.url_file, self.url_env)
+
+    def build(self) -> Callable[[], Awaitable[None]]:
+        """Raises UserError if the URL is missing or unusable. The call raises Retry or Refused."""
+        from healthguard.adapters.notifiers.http import Client
+
+        self.address()
+        client = Client(TIMEOUT, self.ca_file)
+
+        async def call() -> None:
+            (await client.post(await secrets.reread(self.address, TIMEOUT), b"{}")).check()
+
+        return call

@@ -1,0 +1,144 @@
+"""Slack's incoming webhooks: one chat message for each message, at most one a second.
+
+The URL is the secret. Slack gives back no message id and cannot be searched through a webhook, so an update is a new
+message, and one whose reply was lost shows twice.
+"""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from urllib.parse import quote
+
+import msgspec
+from pydantic import model_validator
+
+from healthguard.adapters.notifiers import secrets
+from healthguard.adapters.notifiers.address import Variable, secret_url
+from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Severities
+from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.markup import runbook_link, unmention
+from healthguard.model.findings import Severity
+from healthguard.model.hosts import fold
+from healthguard.model.messages import Message
+from healthguard.model.text import one_line
+from healthguard.yamlconf.fields import RelativePath
+
+if TYPE_CHECKING:
+    from healthguard.adapters.notifiers.http import Client
+
+GAP = 1.0
+_SECTION = 3000
+_VALUE = 1200
+_LINK = 1000
+_FINDINGS = 3
+_WHEN_OVER = ("node", "cleared", "what healthguard did")
+"""A resolve's summary is that of the fault, so these say how it ended."""
+_FINAL = {(403, "action_prohibited"), (404, "channel_not_found"), (410, "channel_is_archived")}
+"""A revoked or mistyped URL is not among them: mending its file delivers what waited."""
+_ERROR_CODE = re.compile(r"[a-z]+(_[a-z]+){1,5}")
+
+
+class SlackSettings(NotifierSettings):
+    DESTINATION: ClassVar[tuple[str, ...]] = ("url_file", "url_env")
+
+    type: Literal["slack"]
+    severity: Severities = [Severity.TICKET, Severity.PAGE]
+    """The incidents that it gets: `ticket`, `page` or both."""
+    url_file: RelativePath | None = None
+    """A file with the incoming webhook's URL."""
+    url_env: Variable | None = None
+    """Or the name of an environment variable that holds it."""
+
+    @model_validator(mode="after")
+    def _one_url(self) -> Self:
+        if (self.url_file is None) == (self.url_env is None):
+            raise ValueError("give exactly one of `url_file` and `url_env`")
+        return self
+
+    def address(self) -> str:
+        return secret_url(self.url_file, self.url_env)
+
+    def build(self) -> Notifier:
+        from healthguard.adapters.notifiers.http import Client
+
+        self.address()
+        return Slack(self, Client(self.timeout))
+
+
+class Slack:
+    def __init__(
+        self,
+        settings: SlackSettings,
+        client: "Client",
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+    ) -> None:
+        self._settings, self._client, self._clock, self._sleep = settings, client, clock, sleep
+        self._turn = asyncio.Lock()
+        self._last = -math.inf
+
+    async def send(self, message: Message) -> None:
+        url = await secrets.reread(self._settings.address, self._client.timeout)
+        async with self._turn:
+            await self._sleep(max(0.0, self._last + GAP - self._clock()))
+            try:
+                reply = await self._client.post(url, msgspec.json.encode(payload(message)))
+            finally:
+                self._last = self._clock()
+        # Any other body is from something in between, and may echo the URL.
+        code = reply.excerpt.strip()
+        code = code if _ERROR_CODE.fullmatch(code) and code not in url else ""
+        if (reply.status, code) in _FINAL:
+            raise Refused(f"HTTP {reply.status}: {code}")
+        reply.check(code)
+
+
+def payload(message: Message) -> dict[str, Any]:
+    firing = message.status == "firing"
+    state = message.severity.value.capitalize() if firing else "Resolved"
+    headline = f"*{state}:* {escape(message.summary, _SECTION - 20)}"
+    blocks = _sections([headline])
+    for finding in message.findings[:_FINDINGS]:
+        lines = describe(finding, message).items()
+        shown = [(label, text) for label, text in lines if (label != "link" if firing else label in _WHEN_OVER)]
+        blocks += _sections([f"*{_label(label)}:* {escape(text, _VALUE)}" for label, text in shown])
+    footer = []
+    if firing and len(message.findings) > _FINDINGS:
+        footer.append("`healthguard status` lists the other findings.")
+    if len(message.nodes) > 1:
+        footer.append(f"*All {len(message.nodes)} nodes:* {escape(fold(message.nodes), _VALUE)}")
+    links = [_link(message.link, "Open in healthguard"), _link(runbook_link(message) if firing else None, "Runbook")]
+    footer += [*filter(None, links), f"Incident {escape(message.key, 300)}"]
+    return {"text": headline, "blocks": blocks + _sections(footer), "parse": "none", "unfurl_links": False}
+
+
+def escape(text: str, limit: int) -> str:
+    """One line that stays text, and is no longer than `limit` once escaped, even where an emoji counts as two."""
+    text = unmention(one_line(text, limit)).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    units = text.encode("utf-16-le")
+    if len(units) <= 2 * limit:
+        return text
+    return re.sub(r"&[a-z]*$", "", units[: 2 * (limit - 3)].decode("utf-16-le", errors="ignore")) + "..."
+
+
+def _label(label: str) -> str:
+    return "GPU" if label == "gpu" else escape(label.capitalize(), 80)
+
+
+def _link(url: str | None, label: str) -> str | None:
+    target = quote(url or "", safe=":/?#[]@!$&'()*+,;=%", errors="replace").replace("&", "&amp;")
+    return f"<{target}|{label}>" if target.startswith(("http://", "https://")) and len(target) <= _LINK else None
+
+
+def _sections(lines: list[str]) -> list[dict[str, Any]]:
+    texts: list[str] = []
+    for line in lines:
+        if texts and len(f"{texts[-1]}\n{line}".encode("utf-16-le")) <= 2 * _SECTION:
+            texts[-1] += f"\n{line}"
+        else:
+            texts.append(line)
+    # Without `verbatim`, Slack makes links and mentions of bare words.
+    return [{"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}} for text in texts]

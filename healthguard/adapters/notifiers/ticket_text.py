@@ -1,0 +1,99 @@
+"""What a ticket or a comment says, before any service's markup.
+
+Labels, the heading and the footer are our own words. Values and the title come from nodes and users: each is one
+line, and the service's file must keep it from being read as markup.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from healthguard.adapters.notifiers.details import describe
+from healthguard.model.findings import Finding
+from healthguard.model.hosts import fold
+from healthguard.model.messages import Message
+from healthguard.model.text import one_line, plural
+
+_FINDINGS = 8
+_WIDTHS = (1000, 300, 100, 30)
+_BREAK = "\u200b"
+
+
+@dataclass(frozen=True)
+class Note:
+    title: str
+    heading: str
+    sections: list[dict[str, str]]
+    """Values by label: the incident's, then each finding's."""
+    link: str | None
+    """With no character that ends a link in any markup."""
+    mark: str
+    """Tells this message from any other."""
+    page: bool
+    omitted: int = 0
+
+    @property
+    def footer(self) -> str:
+        more = f"{plural(self.omitted, 'more finding')} not shown; see healthguard status. " if self.omitted else ""
+        return f"{more}Written by healthguard, message {self.mark}."
+
+    def plain(self) -> str:
+        """The sections alone."""
+        return "\n\n".join("\n".join(f"{label}: {value}" for label, value in one.items()) for one in self.sections)
+
+
+def write_note(message: Message, mark: str, first: bool, follows: str | None = None) -> Note:
+    """`follows` names the incident's earlier ticket."""
+    if message.status == "resolved":
+        heading = "Resolved: the incident is over."
+    elif follows:
+        heading = "healthguard has news of an incident whose earlier ticket is no longer open."
+    else:
+        heading = "healthguard has opened an incident." if first else "Update: the incident goes on."
+    title = one_line(message.summary) or one_line(message.key) or "healthguard incident"
+    if message.test:
+        heading = f"TEST: this is a drill, and nothing is wrong. {heading}"
+    incident = {
+        "summary": message.summary,
+        "severity": message.severity.value,
+        "cluster": message.cluster,
+        "nodes": fold(message.nodes),
+        "incident": message.key,
+        "earlier ticket": follows or "",
+    }
+    sections = [incident, *(_section(finding, message) for finding in message.findings[:_FINDINGS])]
+    link = quote(one_line(message.link, 1000), safe=":/?#&=%") if message.link else None
+    omitted = max(len(message.findings) - _FINDINGS, 0)
+    return Note(title, heading, _clipped(sections, _WIDTHS[0]), link, mark, message.severity == "page", omitted)
+
+
+def _section(finding: Finding, message: Message) -> dict[str, str]:
+    """Nobody is told to repair what has cleared. The link is given once, at the end."""
+    spare = ("link",) if finding.cleared is None else ("link", "what to do", "what clears it")
+    return {label: text for label, text in describe(finding, message).items() if label not in spare}
+
+
+def _clipped(sections: list[dict[str, str]], width: int) -> list[dict[str, str]]:
+    return [{label: line for label, text in one.items() if (line := one_line(text, width))} for one in sections]
+
+
+def fit(note: Note, render: Callable[[Note], str], limit: int) -> str:
+    """Renders it within `limit` bytes. Findings are left out and values shortened, so markup is never cut open."""
+    while len((text := render(note)).encode()) > limit and len(note.sections) > 2:
+        note = replace(note, sections=note.sections[:-1], omitted=note.omitted + 1)
+    for width in _WIDTHS[1:]:
+        if len(text.encode()) > limit:
+            text = render(replace(note, sections=_clipped(note.sections, width)))
+    return text
+
+
+def cut(text: str, limit: int) -> str:
+    """It fits whether the service counts characters or bytes."""
+    data = text.encode()
+    return text if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "..."
+
+
+def defuse(text: str, markup: str) -> str:
+    """Puts a space of no width after each match of the pattern, for markup that has no escape."""
+    return re.sub(markup, lambda found: found[0] + _BREAK, text, flags=re.IGNORECASE)

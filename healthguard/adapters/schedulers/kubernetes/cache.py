@@ -1,0 +1,92 @@
+"""The latest known state of every node, and the only caller of the observer.
+
+States come from lists, from the watch and in reply to our own requests, in any order. The resourceVersion puts them in
+order. It is compared as a number, as it is with etcd and its stand-ins; each list starts the count afresh, because a
+restored etcd goes back.
+"""
+
+from healthguard.adapters.schedulers.base import Observer
+from healthguard.adapters.schedulers.kubernetes.nodes import Node, Rules, read_node, with_rules
+from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
+
+
+class NodeCache:
+    def __init__(self, taint_key: str) -> None:
+        self.observer: Observer | None = None
+        self.live = False
+        """Whether a watch keeps the cache up to date."""
+        self.position = 0
+        """Every change up to this version is in the cache."""
+        self.rules: dict[tuple[str, str], Rules] = {}
+        """By the node's name and UID."""
+        self._taint_key = taint_key
+        self._nodes: dict[str, Node] = {}
+        self._replied_while_listing: set[str] = set()
+
+    def get(self, name: str) -> Node | None:
+        return self._nodes.get(name)
+
+    def read(self, source: NodeObject) -> Node:
+        known = self._nodes.get(source.metadata.name)
+        node = read_node(source, self._taint_key, known)
+        return with_rules(node, self.rules_of(node), known)
+
+    def rules_of(self, node: Node) -> Rules:
+        return self.rules.get((node.view.name, node.uid), Rules())
+
+    def set_rules(self, name: str, uid: str, rules: Rules) -> None:
+        if rules == Rules():
+            self.rules.pop((name, uid), None)
+        else:
+            self.rules[name, uid] = rules
+        if known := self._nodes.get(name):
+            self._put(with_rules(known, self.rules_of(known), known), known)
+
+    def begin_list(self) -> None:
+        self.live = False
+        self._replied_while_listing.clear()
+
+    def end_list(self, nodes: dict[str, Node], version: int) -> None:
+        for name in self._replied_while_listing:
+            if self._nodes[name].version > version:
+                nodes[name] = self._nodes[name]
+        # Rules may have changed since a node's page was read.
+        nodes = {name: with_rules(node, self.rules_of(node), node) for name, node in nodes.items()}
+        self._nodes, self.position, self.live = nodes, version, True
+        if self.observer:
+            self.observer.synced([node.view for node in nodes.values()])
+
+    def fail(self, cause: str) -> None:
+        self.live = False
+        if self.observer:
+            self.observer.failed(cause)
+
+    def watched(self, source: NodeObject) -> None:
+        self.position = source.metadata.resource_version
+        self._store(source)
+
+    def deleted(self, source: NodeObject) -> None:
+        name, self.position = source.metadata.name, source.metadata.resource_version
+        known = self._nodes.get(name)
+        if known and known.version <= self.position:
+            del self._nodes[name]
+            if self.observer:
+                self.observer.removed(name)
+
+    def replied(self, source: NodeObject) -> None:
+        """Takes the reply to a read or a write. One that the watch has overtaken may be of a node since deleted."""
+        if source.metadata.resource_version > self.position:
+            if not self.live:
+                self._replied_while_listing.add(source.metadata.name)
+            self._store(source)
+
+    def _store(self, source: NodeObject) -> None:
+        known = self._nodes.get(source.metadata.name)
+        if known and known.version >= source.metadata.resource_version:
+            return
+        self._put(self.read(source), known)
+
+    def _put(self, node: Node, known: Node | None) -> None:
+        self._nodes[node.view.name] = node
+        if self.observer and (known is None or known.view is not node.view):
+            self.observer.changed(node.view)

@@ -1,0 +1,111 @@
+"""The calls to the Dynamic Resource Allocation API, in whichever versions the server offers just now."""
+
+import asyncio
+import math
+import re
+import time
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode
+from healthguard.adapters.schedulers.kubernetes.objects import Device, Lean
+from healthguard.adapters.schedulers.kubernetes.slices import Claim, SliceList, cards_of
+from healthguard.model.findings import GpuIdentity
+
+GROUP = "/apis/resource.k8s.io"
+REDISCOVER_EVERY = 300.0
+_GATE_OFF = re.compile(rb'\nkubernetes_feature_enabled\{name="DRADeviceTaint(s|Rules)"[^}]*\} 0')
+
+
+class NotServedError(ApiError):
+    pass
+
+
+class _Version(Lean, frozen=True):
+    version: str
+
+
+class _Group(Lean, frozen=True):
+    versions: tuple[_Version, ...] = ()
+
+
+class _Resource(Lean, frozen=True):
+    name: str
+
+
+class _Resources(Lean, frozen=True):
+    resources: tuple[_Resource, ...] = ()
+
+
+class Dra:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._versions: dict[str, str] = {}
+        self._discovered = -math.inf
+        self._discovering = asyncio.Lock()
+        self._gate_open: bool | None = None
+
+    def forget(self) -> None:
+        """The server may have been upgraded or reconfigured."""
+        self._discovered = -math.inf
+
+    async def call(
+        self, verb: str, resource: str, name: str = "", body: Any = None, namespace: str = "", **query: str
+    ) -> bytes:
+        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+        path = f"{GROUP}/{await self._version(resource)}{scope}/{resource}/{quote(name, safe='')}".rstrip("/")
+        try:
+            return await self._api.call(verb, resource, path, query, body and ("application/json", body))
+        except ApiError as error:
+            if error.code == HTTPStatus.NOT_FOUND and not error.of_object:
+                self.forget()
+                raise ApiError(f"Kubernetes no longer serves this version of {resource}") from None
+            raise
+
+    async def serves(self, resource: str) -> bool:
+        try:
+            return bool(await self._version(resource))
+        except NotServedError:
+            return False
+
+    async def cards(self, node: str) -> dict[Device, GpuIdentity]:
+        reply = await self.call("list", "resourceslices", fieldSelector=f"spec.nodeName={node}")
+        return cards_of(decode(reply, SliceList).items or ())
+
+    async def claim(self, namespace: str, name: str) -> Claim:
+        return decode(await self.call("get", "resourceclaims", name, namespace=namespace), Claim)
+
+    async def claimed(self, namespace: str, claim: str) -> set[Device]:
+        return (await self.claim(namespace, claim)).gpus
+
+    async def honours_taints(self) -> bool:
+        """With the feature gate off, rules are stored whole and do nothing. Only the server's metrics show the gate."""
+        async with self._discovering:
+            if self._gate_open is None:
+                self._gate_open = not _GATE_OFF.search(await self._api.call("get", "/metrics", "/metrics", {}))
+            return self._gate_open
+
+    async def _version(self, resource: str) -> str:
+        async with self._discovering:
+            if time.monotonic() - self._discovered >= REDISCOVER_EVERY:
+                self._versions, self._gate_open = await self._discover(), None
+                self._discovered = time.monotonic()
+        if resource not in self._versions:
+            raise NotServedError(f"Kubernetes does not serve {resource}")
+        return self._versions[resource]
+
+    async def _discover(self) -> dict[str, str]:
+        """The server lists its versions in order of preference."""
+        try:
+            group = decode(await self._api.call("get", "API versions", GROUP, {}), _Group)
+        except ApiError as error:
+            if error.code != HTTPStatus.NOT_FOUND:
+                raise
+            return {}
+        versions: dict[str, str] = {}
+        for version in (quote(one.version, safe="") for one in group.versions):
+            reply = await self._api.call("get", "API versions", f"{GROUP}/{version}", {})
+            for resource in decode(reply, _Resources).resources:
+                versions.setdefault(resource.name, version)
+        return versions

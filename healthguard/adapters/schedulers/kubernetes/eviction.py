@@ -1,0 +1,205 @@
+"""Says which pods keep a node from being empty, and evicts those, or a job's. No pod is ever deleted."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+from time import monotonic
+
+import structlog
+
+from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError
+from healthguard.adapters.schedulers.kubernetes.dra import Dra
+from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels, pods_of
+from healthguard.adapters.schedulers.kubernetes.nodes import Node
+from healthguard.adapters.schedulers.kubernetes.objects import Device
+from healthguard.adapters.schedulers.kubernetes.pods import Pod
+from healthguard.adapters.schedulers.kubernetes.slices import devices_of
+from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
+from healthguard.model.findings import GpuIdentity
+from healthguard.model.report import Job
+from healthguard.model.scheduling import NodeView, Owner
+from healthguard.model.text import one_line
+
+NODES_AT_ONCE = 16
+EVICTIONS_AT_ONCE = 8
+LONGEST_RETRY_AFTER = 120.0
+OBSTACLES_SHOWN = 3
+NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+log = structlog.get_logger()
+
+
+def own_pod() -> str | None:
+    """The `namespace/pod` that this process runs in, if it does."""
+    namespace = os.environ.get("POD_NAMESPACE")
+    if not namespace and os.environ.get("KUBERNETES_SERVICE_HOST"):
+        with suppress(OSError):
+            namespace = NAMESPACE_FILE.read_text().strip()
+    return f"{namespace}/{os.environ.get('POD_NAME') or socket.gethostname()}" if namespace else None
+
+
+class Evictor:
+    def __init__(
+        self,
+        api: Api,
+        dra: Dra,
+        read_node: Callable[[str], Awaitable[Node | None]],
+        protected_namespaces: Collection[str],
+    ) -> None:
+        self._api, self._dra, self._read_node = api, dra, read_node
+        self._protected_namespaces, self._own_pod = protected_namespaces, own_pod()
+        self._nodes = asyncio.Semaphore(NODES_AT_ONCE)
+        self._evictions = asyncio.Semaphore(EVICTIONS_AT_ONCE)
+        self._put_off: dict[str, tuple[float, str]] = {}
+        """By pod UID: until when the server asked us to wait, and why."""
+
+    async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
+        self._expire()
+        answers = await asyncio.gather(*map(self._answer, requests))
+        return {request.node: answer for request, answer in zip(requests, answers, strict=True)}
+
+    async def end_job(self, job: Job, labels: JobLabels) -> str | None:
+        """Reads the pods afresh, as their owner may have just labelled them. One that is exempt spares them all."""
+        self._expire()
+        namespace, slash, _ = job.id.partition("/")
+        if not namespace or not slash:
+            return f"{one_line(job.id)} is not a Kubernetes job"
+        try:
+            listed = [pod async for page in self._api.pod_pages(namespace) for pod in page.items or ()]
+            staying = [
+                pod for pod in pods_of(job, listed) if pod.spec.node_name and not pod.metadata.deletion_timestamp
+            ]
+            due = [pod for pod in staying if pod.plugin_gpus or await self._claimed(pod)]
+        except ApiError as error:
+            return str(error)
+        obstacles = [self._exemption(pod, labels) for pod in due]
+        if not any(obstacles):
+            obstacles = await asyncio.gather(*map(self._evict, due))
+        return _summary(list(filter(None, obstacles)))
+
+    def _exemption(self, pod: Pod, labels: JobLabels) -> str | None:
+        if pod.part_of_node:
+            return f"{pod.name} is a DaemonSet's or a static pod, and would come straight back"
+        return f"{pod.name} is a standby" if labels.is_standby(pod) else self._protection(pod)
+
+    def _expire(self) -> None:
+        now = monotonic()
+        self._put_off = {uid: entry for uid, entry in self._put_off.items() if entry[0] > now}
+
+    async def _answer(self, request: DrainRequest) -> DrainStatus:
+        try:
+            async with self._nodes:
+                return await self._empty(request)
+        except ApiError as error:
+            return DrainStatus(error=str(error))
+
+    async def _empty(self, request: DrainRequest) -> DrainStatus:
+        pods = await self._api.list_pods(request.node)
+        # Read afresh, and after the pods: a person may have just put the node back.
+        node = await self._read_node(request.node)
+        if node is None:
+            return DrainStatus(error="Kubernetes has no such node")
+        work = [pod for pod in sorted(pods, key=lambda pod: pod.name) if await self._is_work(pod)]
+        guilty, suspects, doubt = await self._on(request.only, node.view, work) if request.only else (work, [], None)
+        staying = [pod for pod in guilty if pod.metadata.deletion_timestamp is None]
+        obstacles = [doubt, *map(self._protection, staying)]
+        if request.evict and (due := [pod for pod in staying if not self._protection(pod)]):
+            if node.view.stopped_by is Owner.NOBODY and not node.tainted:
+                obstacles.append("no pod is evicted while the node is in service")
+            else:
+                obstacles += await asyncio.gather(*map(self._evict, due))
+        return DrainStatus(
+            work=tuple(pod.name for pod in work),
+            to_end=tuple(pod.name for pod in guilty + suspects),
+            blocked=_summary(list(filter(None, obstacles))),
+        )
+
+    def _protection(self, pod: Pod) -> str | None:
+        if pod.name == self._own_pod:
+            return f"{pod.name} holds a GPU, and is healthguard's own pod"
+        if pod.metadata.namespace in self._protected_namespaces:
+            return f"{pod.name} holds a GPU, and is in a protected namespace"
+        return None
+
+    async def _is_work(self, pod: Pod) -> bool:
+        """A protected pod never leaves, so it counts only if it holds a GPU."""
+        if pod.part_of_node:
+            return False
+        return not self._protection(pod) or bool(pod.plugin_gpus or await self._claimed(pod))
+
+    async def _claimed(self, pod: Pod) -> set[Device]:
+        return {device for claim in pod.claims for device in await self._dra.claimed(pod.metadata.namespace, claim)}
+
+    async def _on(
+        self, sick: Sequence[SickGpu], view: NodeView, work: list[Pod]
+    ) -> tuple[list[Pod], list[Pod], str | None]:
+        """The pods that are on these GPUs, those that may be, and why that is not known."""
+        cards: dict[Device, GpuIdentity] = {}
+        claimed: dict[str, set[Device]] = {}
+        cause = ""
+        if claimants := [pod for pod in work if pod.claims]:
+            try:
+                claimed = {pod.name: await self._claimed(pod) for pod in claimants}
+                cards = await self._dra.cards(view.name)
+            except ApiError as error:
+                cause = f" ({error})"
+        holders = [pod for pod in work if pod.plugin_gpus or claimed.get(pod.name) or (cause and pod.claims)]
+        named: set[str] = set()
+        unsure: set[str] = set()
+        untold = []
+        for gpu in sick:
+            devices = devices_of(gpu.identity, cards)
+            named.update(gpu.jobs or (), (name for name, held in claimed.items() if held & devices))
+            # An id without a namespace is a Slurm job, which says nothing about the pod around it.
+            if gpu.jobs is None or not all("/" in job for job in gpu.jobs):
+                may_be = {pod.name for pod in holders if not (devices and claimed.get(pod.name))}
+                unsure |= may_be
+                untold += [gpu.identity.label] if may_be else []
+        if unsure and len(holders) == 1 and _holds_all(holders[0], claimed.get(holders[0].name, set()), view, cards):
+            named |= unsure
+        suspects = [pod for pod in work if pod.name in unsure - named]
+        doubt = f"nothing shows which pod is on {', '.join(untold)}{cause}, so those that may be are left running"
+        return [pod for pod in work if pod.name in named], suspects, doubt if suspects else None
+
+    async def _evict(self, pod: Pod) -> str | None:
+        """Returns what stands in the way."""
+        if put_off := self._put_off.get(pod.metadata.uid):
+            return put_off[1]
+        try:
+            async with self._evictions:
+                await self._api.evict(pod)
+        except ApiError as error:
+            if error.code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # Gone or replaced: the next list tells.
+                return None
+            obstacle = _obstacle(pod, error)
+            if error.retry_after:
+                until = monotonic() + min(error.retry_after, LONGEST_RETRY_AFTER)
+                self._put_off[pod.metadata.uid] = (until, obstacle)
+            return obstacle
+        log.info("evicted a pod", pod=pod.name)
+        return None
+
+
+def _holds_all(pod: Pod, claimed: set[Device], view: NodeView, cards: Collection[Device]) -> bool:
+    """A sick GPU may have dropped out of what the node offers, so the count in its labels is asked too."""
+    label = view.labels.get("nvidia.com/gpu.count", "")
+    total = max(view.gpus or 0, len(cards), int(label) if label.isdecimal() else 0)
+    return 0 < total <= max(pod.plugin_gpus, len(claimed))
+
+
+def _obstacle(pod: Pod, error: ApiError) -> str:
+    for cause in error.causes:
+        if cause.reason == "DisruptionBudget":
+            return f"{pod.name} is held by a disruption budget: {one_line(cause.message, 400)}"
+    if "more than one PodDisruptionBudget" in str(error):
+        return f"{pod.name} is under more than one disruption budget, and Kubernetes evicts no such pod"
+    return f"{pod.name} cannot be evicted: {error}"
+
+
+def _summary(obstacles: list[str]) -> str | None:
+    more = [f"and {len(obstacles) - OBSTACLES_SHOWN} more"] if len(obstacles) > OBSTACLES_SHOWN else []
+    return "; ".join(obstacles[:OBSTACLES_SHOWN] + more) or None

@@ -1,0 +1,237 @@
+"""Reads a Node object: what it offers, which marks on it are ours, and whose cordon it bears. No I/O."""
+
+import hashlib
+import re
+from sys import intern
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
+from healthguard.adapters.schedulers.kubernetes.objects import Annotations, Condition, Device, NodeObject, Taint
+from healthguard.model.findings import Action
+from healthguard.model.scheduling import MARK_VERSION, Mark, NodeView, Owner
+from healthguard.model.text import one_line
+
+NO_SCHEDULE = "NoSchedule"
+PREFER_NO_SCHEDULE = "PreferNoSchedule"
+
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)|amd\.com/gpu")
+_COUNT = re.compile(r"(\d+)(k|Ki|M|Mi)?")
+_SCALES = {None: 1, "k": 10**3, "Ki": 2**10, "M": 10**6, "Mi": 2**20}
+_GPU_LABELS = (
+    "nvidia.com/gpu.present",
+    "feature.node.kubernetes.io/pci-10de.present",
+    "feature.node.kubernetes.io/pci-0302_10de.present",
+    "feature.node.kubernetes.io/amd-gpu",
+)
+_GOING_TAINTS = frozenset(
+    {
+        "node.cloudprovider.kubernetes.io/shutdown",
+        "node.kubernetes.io/out-of-service",
+        "ToBeDeletedByClusterAutoscaler",
+        "karpenter.sh/disrupted",
+        "karpenter.sh/disruption",
+    }
+)
+_UPGRADE_LABEL = "nvidia.com/gpu-driver-upgrade-state"
+_UPGRADING = frozenset(
+    {
+        "cordon-required",
+        "wait-for-jobs-required",
+        "pod-deletion-required",
+        "drain-required",
+        "node-maintenance-required",
+        "post-maintenance-required",
+        "pod-restart-required",
+        "validation-required",
+        "uncordon-required",
+    }
+)
+"""Not `upgrade-required`, which a whole fleet bears while it waits its turn."""
+# The server gives this name to whoever wrote a field before it began to track the object.
+_UNKNOWN_MANAGER = "before-first-apply"
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What we changed on a node and why. It is written in the same patch as the change."""
+
+    version: Literal[1]
+    action: Action
+    cordoned: bool
+    """The cordon is ours to lift."""
+    taint_key: str
+    mark: Mark
+    devices: tuple[Device, ...] = ()
+    """DeviceTaintRules on these stand in for the node's taint."""
+
+
+class Rules(Struct, frozen=True):
+    """What is known of a node's DeviceTaintRules."""
+
+    stored: dict[str, Device | None] = {}
+    """Ours by name, with the device that each keeps claims off."""
+    sought: tuple[Device, ...] = ()
+    """The devices that the sick GPUs were last found to be."""
+
+    def cover(self, devices: tuple[Device, ...]) -> bool:
+        return bool(devices) and set(devices) <= set(self.stored.values())
+
+
+class Health(Struct, frozen=True):
+    """The `GpuHealthy` condition without its times."""
+
+    status: str
+    reason: str
+    message: str
+
+
+HEALTHY = Health("True", "NoGpuFault", "healthguard knows of no fault on this node")
+
+
+class Node(Struct, frozen=True, kw_only=True, gc=False):
+    """All that is remembered of a node: its view, and enough to patch it without reading it again."""
+
+    version: int
+    view: NodeView
+    bare_view: NodeView
+    """As the Node object alone shows it, without its DeviceTaintRules."""
+    taints: tuple[Taint, ...]
+    own_taints: tuple[Taint, ...]
+    annotations: Annotations
+    record: Record | None
+    health: Health | None
+    health_since: str | None
+
+    @property
+    def uid(self) -> str:
+        return self.view.uid or ""
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.record.devices if self.record else ()
+
+    @property
+    def tainted(self) -> bool:
+        """Whether our taint keeps new pods off the whole node."""
+        return any(taint["effect"] == NO_SCHEDULE for taint in self.own_taints)
+
+
+def read_node(source: NodeObject, taint_key: str, previous: Node | None = None) -> Node:
+    """Shares the view of `previous` when nothing in it has changed, so that `is` tells."""
+    metadata, annotations = source.metadata, source.metadata.annotations
+    record = _record(annotations.record)
+    keys = (taint_key, record.taint_key) if record else (taint_key,)
+    # We never write NoExecute, so such a taint is someone else's even under our key.
+    own_taints = tuple(
+        taint
+        for taint in source.spec.taints
+        if taint.get("key") in keys and taint.get("effect") in (NO_SCHEDULE, PREFER_NO_SCHEDULE)
+    )
+    bears_marks = bool(own_taints) or annotations != Annotations()
+    stopped_by = _cordon_owner(source, presumed_ours=record.cordoned if record else bears_marks)
+    condition = next((found for found in source.status.conditions if found.type == CONDITION), None)
+    health = _health(condition)
+    view = NodeView(
+        name=metadata.name,
+        uid=metadata.uid,
+        boot_id=source.status.node_info.boot_id or None,
+        gpus=_gpus(source),
+        labels=_labels(metadata.labels, previous),
+        powered_down=metadata.deletion_timestamp is not None
+        or any(taint.get("key") in _GOING_TAINTS for taint in source.spec.taints),
+        maintenance="the GPU Operator's driver upgrade" if metadata.labels.get(_UPGRADE_LABEL) in _UPGRADING else None,
+        action=_action(own_taints, stopped_by, record),
+        stopped_by=stopped_by,
+        reason=None if annotations.reason is None else one_line(annotations.reason),
+        mark=record.mark if record else None,
+        unreadable=record is None and (bears_marks or stopped_by is Owner.US),
+        drift=digest(own_taints, annotations, health) if bears_marks or health not in (None, HEALTHY) else "",
+    )
+    view = previous.bare_view if previous and previous.bare_view == view else view
+    return Node(
+        version=metadata.resource_version,
+        view=view,
+        bare_view=view,
+        taints=source.spec.taints,
+        own_taints=own_taints,
+        annotations=annotations,
+        record=record,
+        health=health,
+        health_since=condition.last_transition_time if condition else None,
+    )
+
+
+def with_rules(node: Node, rules: Rules, previous: Node | None) -> Node:
+    """Adds what its DeviceTaintRules amount to. Shares the view of `previous` when it is the same."""
+    view = node.bare_view
+    if rules != Rules():
+        # The device plugin would hand the sick GPU out all the same.
+        in_force = rules.cover(node.devices + rules.sought) and bool(node.devices) and not view.gpus
+        action = Action.TAINT if in_force and not view.action.out else view.action
+        view = replace(view, action=action, drift=digest(view.drift, rules))
+    if previous and previous.view is not view and previous.view == view:
+        view = previous.view
+    return node if view is node.view else replace(node, view=view)
+
+
+def _record(text: str | None) -> Record | None:
+    if text is None:
+        return None
+    try:
+        record = msgspec.json.decode(text, type=Record)
+        checked_taint_key(record.taint_key)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    return record if record.mark.version == MARK_VERSION else None
+
+
+def _cordon_owner(source: NodeObject, presumed_ours: bool) -> Owner:
+    """The server's account of who set the field outranks our record, which may predate an uncordon and a cordon."""
+    if not source.spec.unschedulable:
+        return Owner.NOBODY
+    managers = {
+        entry.manager
+        for entry in source.metadata.managed_fields
+        if entry.fields_v1.spec.unschedulable is not None and entry.manager != _UNKNOWN_MANAGER
+    }
+    ours = managers == {MANAGER} if managers else presumed_ours
+    return Owner.US if ours else Owner.OTHERS
+
+
+def _action(own_taints: tuple[Taint, ...], stopped_by: Owner, record: Record | None) -> Action:
+    if stopped_by is Owner.US:
+        return Action.CORDON
+    if any(taint["effect"] == NO_SCHEDULE for taint in own_taints):
+        only_tainted = record is not None and record.action is Action.TAINT
+        return Action.CORDON if stopped_by is Owner.OTHERS and not only_tainted else Action.TAINT
+    return Action.AVOID if own_taints else Action.NONE
+
+
+def count_gpus(resources: dict[str, str]) -> int | None:
+    """None if no GPU resource is listed."""
+    counts = [_COUNT.fullmatch(text) for name, text in resources.items() if _GPU_RESOURCE.fullmatch(name)]
+    return sum(int(count[1]) * _SCALES[count[2]] for count in counts if count) if counts else None
+
+
+def _gpus(source: NodeObject) -> int | None:
+    if (offered := count_gpus(source.status.capacity)) is not None:
+        return offered
+    return 0 if any(source.metadata.labels.get(label) == "true" for label in _GPU_LABELS) else None
+
+
+def _labels(labels: dict[str, str], previous: Node | None) -> dict[str, str]:
+    """A GPU node has some hundred labels, nearly all the same across the fleet."""
+    if previous and previous.view.labels == labels:
+        return previous.view.labels
+    return {intern(key): intern(value) for key, value in labels.items()}
+
+
+def _health(condition: Condition | None) -> Health | None:
+    return Health(condition.status, condition.reason, condition.message) if condition else None
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(msgspec.json.encode(parts, order="deterministic"), digest_size=8).hexdigest()

@@ -1,0 +1,149 @@
+"""Works out the writes that make a node match an intent. No I/O and no clock."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from healthguard.adapters.schedulers.kubernetes.names import (
+    CONDITION,
+    MANAGER,
+    REASON_ANNOTATION,
+    RECORD_ANNOTATION,
+    taint_value,
+)
+from healthguard.adapters.schedulers.kubernetes.nodes import (
+    HEALTHY,
+    NO_SCHEDULE,
+    PREFER_NO_SCHEDULE,
+    Health,
+    Node,
+    Record,
+)
+from healthguard.adapters.schedulers.kubernetes.objects import Annotations, Device, Taint
+from healthguard.model.findings import Action, State
+from healthguard.model.scheduling import Intent, NodeView, Owner
+from healthguard.model.text import one_line
+
+Body = dict[str, Any]
+
+EVENT_NAMESPACE = "default"
+"""Where Events about objects without a namespace go."""
+
+_EVENTS = {
+    Action.NONE: ("Normal", "GpuNodeReturned", "Returned to service"),
+    Action.AVOID: ("Warning", "GpuNodeAvoided", "New pods prefer other nodes"),
+    Action.TAINT: ("Warning", "GpuNodeTainted", "Tainted against new pods"),
+    Action.CORDON: ("Warning", "GpuNodeCordoned", "Cordoned"),
+}
+
+
+def _cordons(action: Action) -> bool:
+    return action.rank >= Action.CORDON.rank
+
+
+def takes_out(node: Node, intent: Intent) -> bool:
+    """Whether work can land on the node, against the intent, until the patch is written."""
+    return intent.action.out and node.view.action.rank < min(intent.action.rank, Action.CORDON.rank)
+
+
+def released(node: Node, intent: Intent) -> bool:
+    """Whether a person has lifted our cordon since the intent was made. Removing our marks never goes against them."""
+    if not intent.standing or intent.action is Action.NONE or node.view.stopped_by is not Owner.NOBODY:
+        return False
+    return node.record.cordoned if node.record else _cordons(intent.action)
+
+
+def marks_patch(node: Node, intent: Intent, taint_key: str, devices: tuple[Device, ...] = ()) -> Body | None:
+    """A JSON merge patch, or None if the node matches. With `devices`, their rules replace the node's taint.
+
+    It replaces the whole list of taints, so it carries the version that it was worked out from.
+    """
+    metadata: Body = {}
+    spec: Body = {}
+    cordoned = _cordons(intent.action) and node.view.stopped_by is not Owner.OTHERS
+    if cordoned != (node.view.stopped_by is Owner.US):
+        spec["unschedulable"] = cordoned or None
+    taints = [] if devices else _taints(intent, taint_key)
+    if list(map(_essence, taints)) != list(map(_essence, node.own_taints)):
+        spec["taints"] = [taint for taint in node.taints if taint not in node.own_taints] + taints or None
+    annotations = _annotations(intent, cordoned, taint_key, devices)
+    if annotations != node.annotations:
+        metadata["annotations"] = {RECORD_ANNOTATION: annotations.record, REASON_ANNOTATION: annotations.reason}
+    if not spec and not metadata:
+        return None
+    return {"metadata": {"resourceVersion": str(node.version), **metadata}, "spec": spec}
+
+
+def _taints(intent: Intent, key: str) -> list[Taint]:
+    if intent.action is Action.NONE:
+        return []
+    effect = NO_SCHEDULE if intent.action.out else PREFER_NO_SCHEDULE
+    return [{"key": key, "value": taint_value(intent.rule), "effect": effect}]
+
+
+def _essence(taint: Taint) -> tuple[str, str, str]:
+    return taint["key"], taint.get("value", ""), taint["effect"]
+
+
+def _annotations(intent: Intent, cordoned: bool, taint_key: str, devices: tuple[Device, ...]) -> Annotations:
+    if intent.action is Action.NONE:
+        return Annotations()
+    if intent.mark is None:
+        raise ValueError(f"the intent to {intent.action} {intent.node} has no mark")
+    record = Record(
+        version=1, action=intent.action, cordoned=cordoned, taint_key=taint_key, mark=intent.mark, devices=devices
+    )
+    return Annotations(msgspec.json.encode(record, order="deterministic").decode(), one_line(intent.reason) or None)
+
+
+def health_of(intent: Intent) -> Health:
+    if intent.state is State.UNHEALTHY:
+        return Health("False", "GpuUnhealthy", one_line(intent.reason))
+    if intent.state is State.DEGRADED:
+        return Health("True", "GpuDegraded", one_line(intent.reason))
+    return HEALTHY
+
+
+def shows(node: Node, health: Health) -> bool:
+    """A node without the condition passes for healthy, so that a healthy fleet costs no writes."""
+    return (node.health or HEALTHY) == health
+
+
+def condition_patch(node: Node, health: Health, now: datetime) -> Body:
+    """A strategic merge patch, which leaves the other conditions alone."""
+    same_status = node.health is not None and node.health.status == health.status
+    condition = {
+        "type": CONDITION,
+        **msgspec.structs.asdict(health),
+        "lastHeartbeatTime": _time(now),
+        "lastTransitionTime": node.health_since if same_status and node.health_since else _time(now),
+    }
+    return {"metadata": {"uid": node.view.uid}, "status": {"conditions": [condition]}}
+
+
+def event(view: NodeView, intent: Intent, now: datetime, devices: tuple[Device, ...] = ()) -> Body:
+    """Tells that a node has come to `view`. It has a name of its own, so that sending it twice makes one Event."""
+    kind, reason, message = _EVENTS[view.action]
+    if devices:
+        names = one_line(", ".join(device.device for device in devices))
+        reason, message = "GpuDeviceTainted", f"In service, except for {names}"
+    if view.action is not Action.NONE and intent.reason:
+        message += f": {one_line(intent.reason)}"
+    elif view.action is Action.NONE and view.stopped_by is Owner.OTHERS:
+        message = "healthguard removed its marks; someone else's cordon stays"
+    return {
+        "metadata": {"name": f"{view.name[:200].rstrip('.-')}.{round(now.timestamp() * 1e6):x}"},
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": view.name, "uid": view.uid},
+        "type": kind,
+        "reason": reason,
+        "message": message,
+        "source": {"component": MANAGER},
+        "count": 1,
+        "firstTimestamp": _time(now),
+        "lastTimestamp": _time(now),
+    }
+
+
+def _time(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds")

@@ -1,0 +1,215 @@
+"""The Kubernetes scheduler: one patch for each node that differs from its intent, then its condition and an Event.
+
+`evict` marks a node as `cordon` does; pods are touched only by `empty` and `end_job`. The way to and from device
+taints leads through the node's own taint, so that a sick GPU is never without one of the two.
+"""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
+
+import structlog
+
+from healthguard.adapters.schedulers.base import JobObserver, Observer
+from healthguard.adapters.schedulers.kubernetes import patches
+from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError
+from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
+from healthguard.adapters.schedulers.kubernetes.device_rules import DeviceRules
+from healthguard.adapters.schedulers.kubernetes.dra import Dra
+from healthguard.adapters.schedulers.kubernetes.eviction import Evictor
+from healthguard.adapters.schedulers.kubernetes.job_watch import JobWatch
+from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels
+from healthguard.adapters.schedulers.kubernetes.nodes import Health, Node
+from healthguard.adapters.schedulers.kubernetes.objects import Device
+from healthguard.adapters.schedulers.kubernetes.reflector import NodeReflector
+from healthguard.adapters.schedulers.kubernetes.semaphore import PrioritySemaphore, Urgency
+from healthguard.adapters.schedulers.kubernetes.work_queue import WorkQueue
+from healthguard.model.drains import DrainRequest, DrainStatus
+from healthguard.model.findings import Action
+from healthguard.model.report import Job
+from healthguard.model.scheduling import Intent
+
+WRITES_AT_ONCE = 24
+CONFLICT_ATTEMPTS = 8
+EVENTS_WAITING = 4096
+EVENT_ATTEMPTS = 8
+FLUSH_SECONDS = 2.0
+RULE_SETTLES = 1.0
+"""kube-scheduler hears of rules and of nodes on separate watches, so a new rule gets this head start."""
+
+log = structlog.get_logger()
+
+
+class KubernetesScheduler:
+    def __init__(
+        self, api: Api, taint_key: str, interval: float, protected_namespaces: Collection[str], labels: JobLabels
+    ) -> None:
+        self._api = api
+        self._taint_key = taint_key
+        self._cache = NodeCache(taint_key)
+        self._interval = min(max(interval, 1.0), 60.0)
+        self._labels = labels
+        self._dra = dra = Dra(api)
+        self._rules = DeviceRules(dra, self._cache, taint_key)
+        self._reader = NodeReflector(api, self._cache, self._interval, self._rules.poll)
+        self._evictor = Evictor(api, dra, self._read, protected_namespaces)
+        self._slots = PrioritySemaphore(WRITES_AT_ONCE)
+        self._conditions = WorkQueue("node conditions", self._slots)
+        self._events = WorkQueue("Events", self._slots, limit=EVENTS_WAITING, attempts=EVENT_ATTEMPTS)
+
+    async def watch(self, observer: Observer) -> None:
+        self._cache.observer = observer
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._rules.follow(self._interval))
+                await self._reader.run()
+        finally:
+            self._cache.live = False
+
+    async def apply(self, intents: Sequence[Intent]) -> dict[str, str]:
+        failures: dict[str, str] = {}
+        due: list[tuple[Urgency, Intent]] = []
+        for intent in intents:
+            node = self._cache.get(intent.node)
+            plain = self._cache.live and not intent.fence and not self._by_device(intent)
+            if node and plain and self._patch_for(node, intent) is None:
+                self._queue_condition(intent)
+            else:
+                urgent = patches.takes_out(node, intent) if node else intent.action.out
+                due.append((Urgency.TAKING_OUT if urgent else Urgency.OTHER_MARKS, intent))
+
+        async def attempt(urgency: Urgency, intent: Intent) -> None:
+            try:
+                await (self._mark_with_rules if self._by_device(intent) else self._mark)(intent, urgency)
+            except ApiError as error:
+                if error.code == HTTPStatus.NOT_FOUND:
+                    return
+                failures[intent.node] = str(error)
+            self._queue_condition(intent)
+
+        async with asyncio.TaskGroup() as writes:
+            for urgency, intent in sorted(due, key=lambda entry: entry[0]):
+                writes.create_task(attempt(urgency, intent))
+        return failures
+
+    async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
+        return await self._evictor.empty(requests)
+
+    async def watch_jobs(self, observer: JobObserver) -> None:
+        await JobWatch(self._api, self._dra, self._labels, observer).run(self._interval)
+
+    async def end_job(self, job: Job) -> str | None:
+        return await self._evictor.end_job(job, self._labels)
+
+    async def close(self) -> None:
+        try:
+            await asyncio.gather(self._conditions.close(FLUSH_SECONDS), self._events.close(FLUSH_SECONDS))
+        finally:
+            await self._api.close()
+
+    def _patch_for(self, node: Node, intent: Intent, devices: tuple[Device, ...] = ()) -> patches.Body | None:
+        return None if patches.released(node, intent) else patches.marks_patch(node, intent, self._taint_key, devices)
+
+    def _by_device(self, intent: Intent) -> bool:
+        return bool(intent.devices and intent.action is Action.TAINT) or self._rules.concern(intent.node)
+
+    async def _mark_with_rules(self, intent: Intent, urgency: Urgency) -> None:
+        sick = intent.devices if intent.action is Action.TAINT else ()
+        node = self._cache.get(intent.node) or await self._read(intent.node)
+        if node is None or patches.released(node, intent):
+            return
+        with self._rules.writing(intent.node, sick):
+            if intent.action is Action.NONE:
+                # The record goes last, so that nothing of ours is ever left without it.
+                await self._rules.locate(node)
+                await self._rules.prune(node)
+                await self._mark(intent, urgency)
+                return
+            if not sick or not node.view.action.out:
+                await self._mark(intent, urgency)
+            sought = devices = await self._rules.locate(node)
+            if devices and not self._cache.rules_of(node).cover(devices):
+                await self._mark(intent, urgency)
+                if await self._rules.create(node, devices, intent.rule):
+                    await asyncio.sleep(RULE_SETTLES)
+                else:
+                    devices = ()
+            await self._mark(intent, urgency, devices)
+            await self._rules.prune(node, keep=sought)
+
+    async def _mark(self, intent: Intent, urgency: Urgency, devices: tuple[Device, ...] = ()) -> None:
+        async with self._slots.take(urgency):
+            await self._patch(intent, devices)
+
+    async def _patch(self, intent: Intent, devices: tuple[Device, ...]) -> None:
+        node = self._cache.get(intent.node)
+        # The server checks a patch against the version that it came from. Nothing checks a decision to write none.
+        if node is None or (not self._cache.live and self._patch_for(node, intent, devices) is None):
+            node = await self._read(intent.node)
+        if node and intent.fence and self._patch_for(node, intent, devices) is None:
+            node = await self._fence(node, intent)
+        for _ in range(CONFLICT_ATTEMPTS):
+            if node is None or (patch := self._patch_for(node, intent, devices)) is None:
+                return
+            try:
+                await self._write(node, intent, patch, devices)
+                return
+            except ApiError as error:
+                if error.code != HTTPStatus.CONFLICT:
+                    raise
+            node = await self._read(intent.node)
+        raise ApiError(f"something else changed the node during each of {CONFLICT_ATTEMPTS} attempts to mark it")
+
+    async def _fence(self, node: Node, intent: Intent) -> Node | None:
+        """Gives the node a new version, so that the server refuses every patch that is still on its way."""
+        patch = patches.condition_patch(node, patches.health_of(intent), datetime.now(UTC))
+        try:
+            self._cache.replied(await self._api.patch_status(intent.node, patch))
+        except ApiError as error:
+            # Without the right to write conditions, a late write is still corrected when it lands.
+            if error.code != HTTPStatus.FORBIDDEN:
+                raise
+        return self._cache.get(intent.node)
+
+    async def _read(self, name: str) -> Node | None:
+        self._cache.replied(await self._api.get_node(name))
+        return self._cache.get(name)
+
+    async def _write(self, node: Node, intent: Intent, patch: patches.Body, devices: tuple[Device, ...]) -> None:
+        reply = await self._api.patch_node(intent.node, patch)
+        written = self._cache.read(reply)
+        self._cache.replied(reply)
+        if patches.marks_patch(written, intent, self._taint_key, devices) is not None:
+            raise ApiError("Kubernetes accepted the patch, but the node does not show it; check admission webhooks")
+        if written.view.action is not node.view.action or written.devices != node.devices:
+            log.debug("marked a Kubernetes node", node=intent.node, action=written.view.action.value)
+            event = patches.event(written.view, intent, datetime.now(UTC), devices)
+            self._events.put((intent.node, written.view.action, devices), partial(self._write_event, event))
+
+    def _queue_condition(self, intent: Intent) -> None:
+        node, health = self._cache.get(intent.node), patches.health_of(intent)
+        if node is None or patches.released(node, intent):
+            return
+        if intent.node in self._conditions or not patches.shows(node, health):
+            self._conditions.put(intent.node, partial(self._write_condition, intent.node, node.view.uid, health))
+
+    async def _write_condition(self, name: str, uid: str | None, health: Health) -> None:
+        node = self._cache.get(name)
+        if node is None or node.view.uid != uid or patches.shows(node, health):
+            return
+        try:
+            reply = await self._api.patch_status(name, patches.condition_patch(node, health, datetime.now(UTC)))
+        except ApiError as error:
+            if error.code != HTTPStatus.NOT_FOUND:
+                raise
+        else:
+            self._cache.replied(reply)
+
+    async def _write_event(self, event: patches.Body) -> None:
+        try:
+            await self._api.create_event(event)
+        except ApiError as error:
+            if error.code != HTTPStatus.CONFLICT:  # An earlier attempt arrived, and only its reply was lost.
+                raise

@@ -1,0 +1,143 @@
+"""Finds GPUs among the devices that NVIDIA's and AMD's DRA drivers publish and that claims hold. No I/O."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from healthguard.adapters.schedulers.kubernetes.objects import Device, Lean
+from healthguard.model.findings import GpuIdentity
+from healthguard.model.report import normal_pci
+
+GPU_DRIVERS = ("gpu.nvidia.com", "gpu.amd.com")
+_GPU_CLASS = re.compile(r"\b(gpus?|mig)\b")
+# The parent comes first: a MIG device or a partition stands for the card that it is cut from.
+_UUIDS = ("parentUUID", "uuid")
+_ADDRESSES = ("parentPciAddr", "resource.kubernetes.io/pciBusID", "pciBusID", "pcieBusID", "pciAddr")
+
+
+class _Attribute(Lean, frozen=True):
+    string: str | None = None
+
+
+class _Basic(Lean, frozen=True):
+    attributes: dict[str, _Attribute] = {}
+
+
+class _Published(Lean, frozen=True):
+    name: str
+    attributes: dict[str, _Attribute] = {}
+    basic: _Basic = _Basic()
+    """Where v1beta1 keeps the attributes."""
+
+
+class _Pool(Lean, frozen=True):
+    name: str
+    generation: int = 0
+    resource_slice_count: int = 1
+
+
+class _SliceSpec(Lean, frozen=True):
+    driver: str
+    pool: _Pool
+    devices: tuple[_Published, ...] = ()
+
+
+class Slice(Lean, frozen=True):
+    spec: _SliceSpec
+
+
+class SliceList(Lean, frozen=True):
+    items: list[Slice] | None = None
+
+
+class _Result(Lean, frozen=True):
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool | None = None
+
+
+class _Results(Lean, frozen=True):
+    results: tuple[_Result, ...] = ()
+
+
+class _Allocation(Lean, frozen=True):
+    devices: _Results = _Results()
+
+
+class _ClaimStatus(Lean, frozen=True):
+    allocation: _Allocation = _Allocation()
+
+
+class _Request(Lean, frozen=True):
+    """v1beta1 has the class and count here; later versions nest them."""
+
+    device_class_name: str = ""
+    count: int = 1
+    admin_access: bool | None = None
+    exactly: "_Request | None" = None
+    first_available: "tuple[_Request, ...]" = ()
+
+
+class _Requests(Lean, frozen=True):
+    requests: tuple[_Request, ...] = ()
+
+
+class _ClaimSpec(Lean, frozen=True):
+    devices: _Requests = _Requests()
+
+
+class Claim(Lean, frozen=True):
+    spec: _ClaimSpec = _ClaimSpec()
+    status: _ClaimStatus = _ClaimStatus()
+
+    @property
+    def wanted(self) -> int:
+        """How many GPUs it asks for. Until it is allocated, only the name of a class tells what its devices are."""
+        asks = (one.exactly or next(iter(one.first_available), one) for one in self.spec.devices.requests)
+        return sum(ask.count for ask in asks if _GPU_CLASS.search(ask.device_class_name) and not ask.admin_access)
+
+    @property
+    def gpus(self) -> set[Device]:
+        """Without those that it only monitors."""
+        return {
+            Device(result.driver, result.pool, result.device)
+            for result in self.status.allocation.devices.results
+            if result.driver in GPU_DRIVERS and not result.admin_access
+        }
+
+
+def cards_of(slices: Sequence[Slice]) -> dict[Device, GpuIdentity]:
+    """The card behind each device of a node. Empty while a driver is half way through publishing them."""
+    specs = [one.spec for one in slices if one.spec.driver in GPU_DRIVERS]
+    latest = {(spec.driver, spec.pool.name): spec.pool for spec in sorted(specs, key=lambda spec: spec.pool.generation)}
+    specs = [spec for spec in specs if spec.pool.generation == latest[spec.driver, spec.pool.name].generation]
+    counts = Counter((spec.driver, spec.pool.name) for spec in specs)
+    if any(counts[key] < pool.resource_slice_count for key, pool in latest.items()):
+        return {}
+    return {
+        Device(spec.driver, spec.pool.name, device.name): _card(spec.driver, device)
+        for spec in specs
+        for device in spec.devices
+    }
+
+
+def _card(driver: str, device: _Published) -> GpuIdentity:
+    attributes = device.attributes or device.basic.attributes
+    texts = {name.removeprefix(f"{driver}/"): value.string for name, value in attributes.items()}
+    uuid, address = (next(filter(None, map(texts.get, names)), None) for names in (_UUIDS, _ADDRESSES))
+    return GpuIdentity(uuid=uuid, pci=normal_pci(address) if address else None)
+
+
+def devices_of(gpu: GpuIdentity, cards: Mapping[Device, GpuIdentity]) -> set[Device]:
+    """Every device that is this GPU or a part of it. An index is never trusted: drivers number cards their own way."""
+    found = {device for device, card in cards.items() if _same(gpu, card)}
+    # The driver's name for the card may lead to parts that share no attribute with ours.
+    aliases = {cards[device] for device in found}
+    return found | {device for device, card in cards.items() if any(_same(alias, card) for alias in aliases)}
+
+
+def _same(one: GpuIdentity, other: GpuIdentity) -> bool:
+    if one.uuid and other.uuid:
+        return one.uuid.lower() == other.uuid.lower()
+    return one.pci is not None and one.pci == other.pci

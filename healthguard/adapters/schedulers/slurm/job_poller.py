@@ -1,0 +1,138 @@
+"""Polls Slurm for its jobs, with one call for all of them, and cancels one when told to."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from healthguard.adapters.schedulers.base import JobObserver
+from healthguard.adapters.schedulers.slurm import nodes
+from healthguard.adapters.schedulers.slurm.gres import listed_minors
+from healthguard.adapters.schedulers.slurm.job_list import UNNAMED
+from healthguard.adapters.schedulers.slurm.nodes import Listed, Node, SlurmError, Transport
+from healthguard.model.allocations import Allocation, PendingJob
+from healthguard.model.report import Job
+from healthguard.model.text import one_line
+
+MAX_BACK_OFF = 30.0
+_AT_WORK = ("ALLOCATED", "MIXED")
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    team: str = "account"
+    """The field of `Listed` that names the team."""
+    standby_qos: frozenset[str] = frozenset()
+    gres_conf: Path | None = None
+
+
+class JobPoller:
+    def __init__(self, transport: Transport, interval: float, terms: JobOptions) -> None:
+        self._transport, self._interval, self._terms = transport, interval, terms
+        self._gres_conf = ""
+        self._minors: dict[str, list[int]] = {}
+        self._busy: set[str] = set()
+
+    def note_nodes(self, polled: Iterable[Node]) -> None:
+        """Takes each poll of the nodes, against which the list of jobs is checked."""
+        self._busy = _at_work(polled)
+
+    async def watch(self, observer: JobObserver) -> None:
+        before: dict[str, list[Allocation]] | None = None
+        pause = self._interval
+        while True:
+            try:
+                listed = await self._transport.census()
+                await self._check_none_hidden(listed)
+            except SlurmError as error:
+                observer.jobs_failed(str(error))
+                before, pause = None, max(self._interval, min(2 * pause, MAX_BACK_OFF))
+            else:
+                held, news, demand = await asyncio.to_thread(self._digest, listed, before or {})
+                if news or before is None:
+                    observer.holdings(news, complete=before is None)
+                observer.demand(demand)
+                before, pause = held, self._interval
+            await asyncio.sleep(pause)
+
+    async def end(self, job: Job) -> str | None:
+        if job.id.startswith(UNNAMED):
+            return "scontrol does not show the job's number plainly"
+        try:
+            # A job that was requeued keeps its id, and its new run has not been judged.
+            parts = [one for one in await self._transport.census() if one.gres and one.id == job.id]
+            if any(one.started == job.started for one in parts):
+                if any(self._job(one).standby for one in parts):
+                    return "it is a standby, or suspended"
+                await self._transport.cancel(nodes.Job(id=job.id, state="RUNNING", nodes=frozenset()))
+        except SlurmError as error:
+            return str(error)
+        return None
+
+    async def _check_none_hidden(self, listed: Sequence[Listed]) -> None:
+        """PrivateData shows a user only their own jobs, and no error. The busy GPUs would look free."""
+        if len({one.user for one in listed}) > 1:
+            return
+        unexplained = sorted(self._busy.difference(*(one.gres for one in listed)))
+        if not unexplained or await self._transport.jobs(unexplained):
+            return
+        # Their jobs may have ended since the nodes were polled.
+        if still := _at_work((await self._transport.read(unexplained)).values()):
+            raise SlurmError(f"{min(still)} is allocated, yet no job shows on it; PrivateData can hide them")
+
+    def _digest(
+        self, listed: Sequence[Listed], before: dict[str, list[Allocation]]
+    ) -> tuple[dict[str, list[Allocation]], dict[str, list[Allocation]], list[PendingJob]]:
+        """All holdings, those of the nodes that changed, and the demand."""
+        self._read_gres_conf()
+        held: dict[str, list[Allocation]] = {}
+        jobs: dict[str, Job] = {}
+        waiting: dict[str | None, tuple[int, int]] = {}
+        for one in sorted(listed, key=lambda one: (len(one.number), one.number)):
+            job = jobs.setdefault(one.id, self._job(one))
+            if one.wants:
+                gpus, count = waiting.get(job.team, (0, 0))
+                waiting[job.team] = gpus + one.wants * one.waiting, count + one.waiting
+            for node, indexes in one.gres.items():
+                places = self._places(node, sorted(indexes or ()))
+                # Without a count, it is not taken for a holding of all the node's GPUs.
+                count = len(indexes or ())
+                holding = Allocation(node=node, job=job, count=count, indexes=places, aliases=(one.number,))
+                held.setdefault(node, []).append(holding)
+        news = {node: held.get(node, []) for node in held.keys() | before.keys() if held.get(node) != before.get(node)}
+        return held, news, [PendingJob(team, *waiting[team]) for team in sorted(waiting, key=lambda team: team or "")]
+
+    def _job(self, one: Listed) -> Job:
+        # Slurm puts a star before a default wckey.
+        team = getattr(one, self._terms.team).removeprefix("*")
+        return Job(
+            one.id,
+            team=one_line(team, 128) or None,
+            user=one_line(one.user, 128) or None,
+            name=one_line(one.name, 128) or None,
+            standby=one.suspended or one.qos in self._terms.standby_qos,
+            started=one.started,
+        )
+
+    def _read_gres_conf(self) -> None:
+        with suppress(OSError):
+            text = self._terms.gres_conf.read_text(errors="replace") if self._terms.gres_conf else ""
+            if text != self._gres_conf:
+                self._gres_conf, self._minors = text, {}
+
+    def _places(self, node: str, indexes: list[int]) -> tuple[int, ...]:
+        """Places among all the node's GPUs, of which gres.conf may give Slurm only some. Empty if in doubt."""
+        if node not in self._minors:
+            self._minors[node] = listed_minors(self._gres_conf, node)
+        if not (minors := self._minors[node]):
+            return tuple(indexes)
+        if any(index >= len(minors) for index in indexes):
+            return ()
+        # Some versions of Slurm count the files as they are listed, and some as they sort.
+        as_listed, as_sorted = ({order[index] for index in indexes} for order in (minors, sorted(minors)))
+        return tuple(sorted(as_sorted)) if as_listed == as_sorted else ()
+
+
+def _at_work(polled: Iterable[Node]) -> set[str]:
+    return {node.name for node in polled if "gpu" in node.gres and not node.state.isdisjoint(_AT_WORK)}

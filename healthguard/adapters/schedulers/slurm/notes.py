@@ -1,0 +1,95 @@
+"""Our note on a node: the mark, the Weight that we changed, and whether we ordered a reboot.
+
+It lives under the key `healthguard` of a JSON object in Extra. Where Extra is someone else's, it is a bracketed
+suffix on Comment. Both fields outlast a reconfigure and a restart of slurmctld; neither outlasts being overwritten.
+"""
+
+import json
+import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from healthguard.adapters.schedulers.slurm.nodes import Node
+from healthguard.model.scheduling import MARK_VERSION, Mark
+
+KEY = "healthguard"
+_IN_COMMENT = re.compile(rf"(?:\A| )\[{KEY}:(\{{\S*)\]")
+_AWKWARD = re.compile(r"\\.|[ ']")
+_ESCAPES = {" ": r"\u0020", "'": r"\u0027", r"\"": r"\u0022"}
+_Weight = Annotated[int, Meta(ge=0, lt=2**32)]
+
+
+class Weights(Struct, frozen=True):
+    prior: _Weight
+    ours: _Weight
+
+
+class Note(Struct, frozen=True, omit_defaults=True):
+    """A note that was found with no mark is one that this version cannot read."""
+
+    mark: Mark | None = None
+    weight: Weights | None = None
+    rebooted: bool = False
+
+
+def read_note(node: Node) -> Note | None:
+    if (extra := _our_extra(node.extra)) is not None:
+        return _note(extra[KEY])
+    if found := _IN_COMMENT.search(node.comment):
+        return _note(_load(found[1]))
+    return None
+
+
+def place_note(node: Node, note: Note | None) -> tuple[str, str]:
+    """The node's Comment and Extra with this note in place of the one they hold. All else in them is kept."""
+    comment = _IN_COMMENT.sub("", node.comment)
+    extra = _our_extra(node.extra) if node.extra else {}
+    if extra is None:
+        if note is not None:
+            suffix = f"[{KEY}:{_dump(note)}]"
+            comment = f"{comment} {suffix}" if comment else suffix
+        return comment, node.extra
+    extra.pop(KEY, None)
+    if note is not None:
+        extra = {KEY: note, **extra}
+    return comment, _dump(extra) if extra else ""
+
+
+def _our_extra(text: str) -> dict[str, Any] | None:
+    """Extra as an object, if it has our key. Another tool may have added keys of its own."""
+    if f'"{KEY}"' not in text:
+        return None
+    extra = _load(text)
+    if isinstance(extra, dict):
+        return extra if KEY in extra else None
+    return {KEY: None} if text.startswith(f'{{"{KEY}":') else None
+
+
+def _note(value: Any) -> Note:
+    """Each part is read alone, so that a Weight can be restored even beside a mark from a later version."""
+    if not isinstance(value, dict):
+        return Note()
+    try:
+        mark = msgspec.convert(value.get("mark"), Mark)
+    except (msgspec.ValidationError, UnicodeError):
+        mark = None
+    try:
+        weight = msgspec.convert(value.get("weight"), Weights)
+    except (msgspec.ValidationError, UnicodeError):
+        weight = None
+    return Note(mark if mark and mark.version == MARK_VERSION else None, weight, value.get("rebooted") is True)
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _dump(value: object) -> str:
+    """JSON as one ASCII word, with no quotes but those around its strings: scontrol's input can carry that."""
+    text = json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins)
+    return _AWKWARD.sub(lambda found: _ESCAPES.get(found[0], found[0]), text)

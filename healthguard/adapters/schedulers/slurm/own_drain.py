@@ -1,0 +1,99 @@
+"""A node that drains itself, within a limit that nobody coordinates.
+
+It counts our drains, drains, and counts again. Of the nodes that keep their drain, the last to count has seen all the
+others, so no race leaves more than the limit. Racers may all back off, so each tries again after a random wait.
+"""
+
+import asyncio
+import random
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError, Transport, Update
+from healthguard.adapters.schedulers.slurm.notes import read_note
+from healthguard.adapters.schedulers.slurm.updates import NotNow, update_for
+from healthguard.adapters.schedulers.slurm.views import owner_of
+from healthguard.model.directive import BY_NODE, Cause
+from healthguard.model.findings import Action
+from healthguard.model.scheduling import MARK_VERSION, Intent, Mark, Owner
+
+TRIES = 3
+MAX_PAUSE = 0.5
+MAX_MARKED = 16
+
+
+def mark_on(node: Node) -> Mark | None:
+    note = read_note(node)
+    return note.mark if note else None
+
+
+def intent_for(name: str, cluster: str, boot_id: str, causes: Sequence[Cause]) -> Intent:
+    more = f" (and {len(causes) - 1} more)" if len(causes) > 1 else ""
+    findings = tuple(cause.finding for cause in causes[:MAX_MARKED])
+    mark = Mark(MARK_VERSION, cluster, findings, {BY_NODE: boot_id})
+    return Intent(node=name, action=Action.CORDON, reason=causes[0].reason + more, mark=mark)
+
+
+async def read_one(slurm: Transport, name: str) -> Node:
+    return _pick(await slurm.read([name]), name)
+
+
+async def write(slurm: Transport, node: Node, intent: Intent) -> None:
+    try:
+        update = update_for(node, intent)
+    except NotNow as error:
+        raise SlurmError(f"{node.name} cannot be changed: {error}") from None
+    if update and (complaints := await slurm.write({node.name: update})):
+        raise SlurmError(complaints[node.name])
+
+
+async def drain(slurm: Transport, intent: Intent, limit: int | None) -> bool:
+    """Returns whether the node is drained now, by anyone. With no limit, nothing is counted. Raises SlurmError."""
+    for attempt in range(TRIES):
+        await asyncio.sleep(random.uniform(0, MAX_PAUSE * attempt))
+        full = limit is not None and _count(await slurm.read()) >= limit
+        # Read apart from the count, which can be slow, to keep the gap before the write short.
+        before = await read_one(slurm, intent.node)
+        if full or owner_of(before) is not Owner.NOBODY:
+            return "DRAIN" in before.state
+        try:
+            await write(slurm, before, intent)
+            nodes = await slurm.read([intent.node] if limit is None else None)
+        except SlurmError:
+            if await _back_off(slurm, before, intent):
+                return True
+            raise
+        if limit is None or _count(nodes) <= limit:
+            return "DRAIN" in _pick(nodes, intent.node).state
+        if await _back_off(slurm, before, intent):
+            return True
+    return False
+
+
+async def _back_off(slurm: Transport, before: Node, intent: Intent) -> bool:
+    """Puts the node back as it was. Returns True, with no change, if another has made the drain theirs meanwhile."""
+    node = await read_one(slurm, intent.node)
+    if owner_of(node) is not Owner.US or mark_on(node) != intent.mark:
+        return "DRAIN" in node.state
+    try:
+        undo = update_for(node, Intent(node=node.name, action=Action.NONE)) or Update()
+    except NotNow:
+        return True
+    undo = replace(
+        undo,
+        weight=None if node.weight == before.weight else before.weight,
+        comment=None if node.comment == before.comment else before.comment,
+        extra=None if node.extra == before.extra else before.extra,
+    )
+    return bool(await slurm.write({node.name: undo})) and "DRAIN" in (await read_one(slurm, node.name)).state
+
+
+def _count(nodes: Mapping[str, Node]) -> int:
+    return sum(owner_of(node) is Owner.US for node in nodes.values())
+
+
+def _pick(nodes: Mapping[str, Node], name: str) -> Node:
+    if name not in nodes:
+        raise SlurmError(f"Slurm has no node called '{name}'")
+    return nodes[name]

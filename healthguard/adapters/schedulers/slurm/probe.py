@@ -1,0 +1,201 @@
+"""Judges a Slurm's settings and our rights in it, from `scontrol show config`.
+
+Slurm has no way to ask whether an update would be allowed, and a trial update would be a change. So the rights are
+worked out as slurmctld does it: root, SlurmUser, or the user's AdminLevel.
+"""
+
+import os
+import pwd
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jwt
+
+from healthguard.adapters.schedulers.slurm.commands import is_plain_name
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError
+from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
+from healthguard.model.checkup import DoctorProblem, Level, Needs
+from healthguard.model.durations import format_duration
+from healthguard.model.errors import UserError
+from healthguard.model.text import decode
+
+HOOK_SECONDS = 40
+"""A hook gives up by itself after 30."""
+BOOT_SECONDS = 300
+_SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
+
+
+class Conf:
+    """A key that Slurm lists several times, as `Prolog[0]`, has its values joined."""
+
+    def __init__(self, text: str) -> None:
+        self._values: dict[str, list[str]] = {}
+        for key, value in _SETTING.findall(text):
+            if value.strip() not in ("", "(null)"):
+                self._values.setdefault(key.lower(), []).append(value.strip())
+
+    def __getitem__(self, key: str) -> str:
+        return ",".join(self._values.get(key.lower(), ()))
+
+    def has(self, key: str, word: str) -> bool:
+        return word in self[key].lower().split(",")
+
+    def number(self, key: str) -> int | None:
+        found = re.match(r"\d+", self[key])
+        return int(found[0]) if found else None
+
+
+class User(NamedTuple):
+    name: str
+    uid: int | None = None
+
+
+def _hooks(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+    ours = "healthguard" in conf["Prolog"]
+    if conf["Prolog"] and not conf.has("SchedulerParameters", "nohold_on_prolog_fail"):
+        yield (
+            Level.ERROR if ours and needs.writes else Level.WARNING,
+            "a job that the Prolog refuses is held until someone releases it",
+            "add nohold_on_prolog_fail to SchedulerParameters",
+        )
+    if (ours or needs.evicts) and conf["JobRequeue"].lower() in ("0", "no"):
+        fate = "fails when the prolog refuses it" if ours else "cannot be requeued by an eviction"
+        yield Level.WARNING, f"with JobRequeue=0, a job without --requeue {fate}", "set JobRequeue=1"
+    for key in ("PrologEpilogTimeout", "PrologTimeout", "EpilogTimeout"):
+        if (ours or "healthguard" in conf["Epilog"]) and 0 < (conf.number(key) or 0) < HOOK_SECONDS:
+            summary = f"{key}={conf.number(key)} can end a hook before it gives up by itself, which drains the node"
+            yield Level.WARNING, summary, f"set {key} to {HOOK_SECONDS} or more"
+    if needs.writes and not ours:
+        summary = "no Prolog has healthguard in its path, so a job can start between a fault and the drain"
+        yield Level.NOTE, summary, "with agents, install the hooks: docs/slurm-gate.md"
+
+
+def _rivals(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+    program, interval = conf["HealthCheckProgram"], conf.number("HealthCheckInterval")
+    if program and interval and needs.writes:
+        if "healthguard" in program:
+            summary = "HealthCheckProgram is healthguard's own, which drains and returns nodes beside the controller"
+            yield Level.WARNING, summary, "remove HealthCheckProgram: it is for sites with no controller"
+        else:
+            summary = f"HealthCheckProgram {program} may drain nodes too, or resume those that healthguard drained"
+            yield Level.NOTE, summary, "make sure that it resumes only its own drains; see `healthguard adopt`"
+    if program and interval == 1:
+        summary = "with HealthCheckInterval=1, a returned node can stay `idle*` and take no jobs"
+        yield Level.WARNING, summary, "set HealthCheckInterval to 2 or more"
+    forgets = conf["SuspendProgram"] and conf.has("SlurmctldParameters", "idle_on_node_suspend")
+    if needs.writes and forgets and not conf.has("SuspendExcStates", "drain"):
+        summary = "idle_on_node_suspend lifts the drain of a node that is powered down"
+        yield Level.WARNING, summary, "add DRAIN to SuspendExcStates, or remove idle_on_node_suspend"
+
+
+def _reboots(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+    returns, patience = conf.number("ReturnToService"), conf.number("ResumeTimeout")
+    if needs.reboots and not conf["RebootProgram"]:
+        yield Level.ERROR, "the policy reboots nodes, and there is no RebootProgram", "set RebootProgram=/sbin/reboot"
+    if needs.reboots and patience is not None and patience < BOOT_SECONDS:
+        summary = f"with ResumeTimeout={patience}, Slurm gives up on a reboot before most GPU servers are back"
+        if conf["SLURM_VERSION"].startswith("22.") and returns == 2:
+            summary += "; this version then drops the drain, and ReturnToService=2 lets jobs on unverified"
+        yield Level.WARNING, summary, "set ResumeTimeout above the time that a boot takes"
+    if needs.writes and returns in (0, 1):
+        summary = f"with ReturnToService={returns}, a node that is rebooted by hand stays DOWN after its repair"
+        yield Level.NOTE, summary, "reboot with `scontrol reboot`, resume such nodes yourself, or set ReturnToService=2"
+
+
+def judge_settings(conf: Conf, needs: Needs) -> list[DoctorProblem]:
+    found = (one for judge in (_hooks, _rivals, _reboots) for one in judge(conf, needs))
+    return [DoctorProblem(level, "slurm.setting", summary, fix) for level, summary, fix in found]
+
+
+def judge_rights(conf: Conf, needs: Needs, user: User, admin_level: str | None) -> list[DoctorProblem]:
+    """`admin_level` is None where it could not be read."""
+    if _owns(conf, user) or (admin_level or "").lower().startswith("admin"):
+        return []
+    owner = conf["SlurmUser"].partition("(")[0] or "SlurmUser"
+    fix = f"run the controller as root or {owner}, or with slurmdbd: "
+    fix += f"sacctmgr modify user {user.name} set AdminLevel=Administrator"
+    level, verb = (Level.WARNING, "may be unable to") if admin_level is None else (Level.ERROR, "cannot")
+    troubles = []
+    if needs.writes:
+        known = "an unknown AdminLevel" if admin_level is None else f"AdminLevel={admin_level or 'None'}"
+        summary = f"the user {user.name} has {known}, and {verb} drain nodes"
+        troubles.append(DoctorProblem(level, "slurm.permission", summary, fix))
+    hidden = [kind for kind in ("nodes", "jobs") if conf.has("PrivateData", kind)]
+    if hidden and (admin_level or "").lower() != "operator":
+        summary = f"with PrivateData, the user {user.name} {verb} see all {' and '.join(hidden)}"
+        troubles.append(DoctorProblem(level if "nodes" in hidden else Level.WARNING, "slurm.permission", summary, fix))
+    return troubles
+
+
+def _owns(conf: Conf, user: User) -> bool:
+    name, _, uid = conf["SlurmUser"].rstrip(")").partition("(")
+    return user.name in ("root", name) if user.uid is None else str(user.uid) in ("0", uid)
+
+
+def _me() -> User:
+    uid = os.geteuid()
+    try:
+        return User(pwd.getpwuid(uid).pw_name, uid)
+    except KeyError:
+        return User(str(uid), uid)
+
+
+def _claims(settings: SlurmSettings) -> Mapping[str, Any]:
+    """What the token says of itself. Reading the nodes shows whether Slurm accepts it."""
+    try:
+        text = decode(settings.token_file.read_bytes()) if settings.token_file else os.environ.get("SLURM_JWT", "")
+        return jwt.decode(text.strip().removeprefix("SLURM_JWT="), options={"verify_signature": False})
+    except (OSError, jwt.InvalidTokenError):
+        return {}
+
+
+def _own_settings(settings: SlurmSettings, needs: Needs, has_scontrol: bool) -> Iterator[DoctorProblem]:
+    grace = settings.eviction().grace
+    if needs.evicts and grace >= needs.evict_timeout:
+        summary = f"an eviction times out before a job's grace of {format_duration(grace)} is over"
+        yield DoctorProblem(Level.WARNING, "slurm.setting", summary, "keep `grace` below `timeouts.evict`")
+    if not has_scontrol and (needs.evicts or needs.reboots):
+        summary = "the policy requeues jobs or reboots nodes, which slurmrestd cannot do"
+        yield DoctorProblem(Level.ERROR, "slurm.setting", summary, "install Slurm's client commands, or set `scontrol`")
+    expires = _claims(settings).get("exp") if settings.url else None
+    if isinstance(expires, int) and 0 < (left := expires - time.time()) < 86400:
+        summary = f"the token for slurmrestd expires in {format_duration(max(60, left // 60 * 60))}"
+        yield DoctorProblem(
+            Level.NOTE, "slurm.token", summary, "renew `token_file` on a timer; it is read for each request"
+        )
+
+
+async def probe(name: str, settings: SlurmSettings, needs: Needs) -> list[DoctorProblem]:
+    """Raises UserError if scontrol is the way in, and fails."""
+    program = shutil.which(settings.scontrol)
+    troubles = list(_own_settings(settings, needs, program is not None))
+    try:
+        if program is None:
+            raise SlurmError(f"cannot find the program '{settings.scontrol}'")
+        scontrol = Scontrol(program, settings.conf, settings.timeout)
+        conf = Conf(await scontrol.config())
+    except SlurmError as error:
+        if settings.url is None:
+            raise UserError(str(error)) from None
+        summary = f"its settings and our rights were not checked: {error}"
+        troubles.append(DoctorProblem(Level.NOTE, "slurm.unchecked", summary, "run doctor where scontrol reaches it"))
+    else:
+        user = User(settings.user or str(_claims(settings).get("sun", "?"))) if settings.url else _me()
+        level = await _admin_level(scontrol, conf, user)
+        troubles += judge_rights(conf, needs, user, level) + judge_settings(conf, needs)
+    return [DoctorProblem(one.severity, one.check, f"{name}: {one.summary}", one.fix) for one in troubles]
+
+
+async def _admin_level(scontrol: Scontrol, conf: Conf, user: User) -> str | None:
+    if not is_plain_name(user.name):
+        return None
+    if _owns(conf, user) or "slurmdbd" not in conf["AccountingStorageType"]:
+        return ""
+    try:
+        return await scontrol.admin_level(user.name)
+    except SlurmError:
+        return None

@@ -1,0 +1,211 @@
+"""The transport that runs scontrol, and for jobs the squeue and scancel that are beside it or on PATH.
+
+No shell is involved, and no process outlives its time-out or its caller.
+"""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from healthguard.adapters import fencing
+from healthguard.adapters.schedulers.slurm.commands import Run, is_plain_name, runs_for
+from healthguard.adapters.schedulers.slurm.job_list import JobList
+from healthguard.adapters.schedulers.slurm.job_listing import QUEUE_FORMAT, Details, parse_queue
+from healthguard.adapters.schedulers.slurm.listing import Listing
+from healthguard.adapters.schedulers.slurm.nodes import Job, Listed, NoAnswer, Node, SlurmError, Update
+from healthguard.model.durations import format_duration
+from healthguard.model.text import one_line
+
+PARALLEL_RUNS = 4
+MAX_NAMED = 256
+"""To read more nodes than this, read them all."""
+_PARSED_INLINE = 256 * 1024
+_CHANGES_OUTPUT = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "SLURM_JSON", "SLURM_YAML")
+_REFUSALS = (
+    "RebootProgram isn't defined",
+    "Invalid user id",
+    "permission denied",
+    "Invalid node name",
+    "(connect failure)",
+)
+"""Any other failure may have come after slurmctld took the order."""
+
+
+class Scontrol:
+    def __init__(self, program: str, conf: Path | None, timeout: float) -> None:
+        self._program = program
+        self._timeout = timeout
+        self._env = {key: value for key, value in os.environ.items() if not key.startswith(_CHANGES_OUTPUT)}
+        # Commands on standard input pass through readline, which would apply the user's key bindings to them.
+        self._env |= {"INPUTRC": os.devnull, "TERM": "dumb", "TZ": "UTC0", "LC_ALL": "C"}
+        if conf is not None:
+            self._env["SLURM_CONF"] = str(conf)
+
+    async def read(self, names: Sequence[str] | None = None) -> dict[str, Node]:
+        if names is None:
+            return await self._show(None) or {}
+        nodes = None
+        if 0 < len(names) <= MAX_NAMED and all(map(is_plain_name, names)):
+            nodes = await self._show(names)
+        if nodes is None:
+            nodes = await self.read()
+        return {name: nodes[name] for name in names if name in nodes}
+
+    async def write(self, updates: Mapping[str, Update]) -> dict[str, str]:
+        complaints = {name: "scontrol cannot name it safely" for name in updates if not is_plain_name(name)}
+        runs = iter(runs_for({name: update for name, update in updates.items() if name not in complaints}))
+
+        async def work() -> None:
+            for run in runs:
+                if complaint := await self._send(run):
+                    complaints.update(dict.fromkeys(run.nodes, complaint))
+
+        # Each call has workers of its own, so that one node never queues behind a batch.
+        await asyncio.gather(*(work() for _ in range(PARALLEL_RUNS)))
+        return complaints
+
+    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[Job]:
+        jobs = await self._queue(nodes)
+        if not gpus or not jobs:
+            return jobs
+        held: dict[tuple[str, int], dict[str, frozenset[int]]] = {}
+        left = iter(jobs)
+
+        async def work() -> None:
+            for job in left:
+                details = Details()
+                args = ["--all", "--details", "show", "job", job.name]
+                with contextlib.suppress(SlurmError):
+                    output = await self._ask("scontrol", args, {"SLURM_TIME_FORMAT": details.time_format})
+                    held[job.id, job.restarts] = details.parse(output)
+
+        await asyncio.gather(*(work() for _ in range(PARALLEL_RUNS)))
+        # That can take long, and orders must rest on a new listing.
+        return [replace(job, gpus=held.get((job.id, job.restarts), {})) for job in await self._queue(nodes)]
+
+    async def census(self) -> list[Listed]:
+        census = JobList()
+        env = {"SLURM_TIME_FORMAT": census.time_format, "SLURM_BITSTR_LEN": "0"}
+        return await asyncio.to_thread(
+            census.parse, await self._ask("scontrol", ["--all", "--details", "show", "job"], env)
+        )
+
+    async def signal(self, job: Job, signal: str) -> None:
+        await self._ask("scancel", ["--full", f"--signal={signal}", job.name])
+
+    async def requeue(self, job: Job) -> None:
+        await self._ask("scontrol", ["requeue", job.name])
+        if job.state == "SUSPENDED":
+            await self._ask("scontrol", ["release", job.name])
+
+    async def cancel(self, job: Job) -> None:
+        await self._ask("scancel", [job.name])
+
+    async def reboot(self, node: str) -> None:
+        # scontrol would take these names for options, and then reboot every node.
+        if not is_plain_name(node) or node.upper() in ("ASAP", "FORCE"):
+            raise SlurmError(f"scontrol cannot name {node!r} safely")
+        code, _, errors = await self._run(["reboot", node])
+        if code:
+            refused = any(words.encode() in errors for words in _REFUSALS)
+            raise (SlurmError if refused else NoAnswer)(_complaint(code, errors))
+
+    async def topology(self) -> bytes:
+        return await self._ask("scontrol", ["show", "topology"])
+
+    async def config(self) -> str:
+        return (await self._ask("scontrol", ["show", "config"])).decode(errors="replace")
+
+    async def admin_level(self, user: str) -> str:
+        """Empty for a user whom slurmdbd does not know."""
+        args = ["--noheader", "--parsable2", "--readonly", "show", "user", f"names={user}", "format=adminlevel"]
+        return (await self._ask("sacctmgr", args)).decode(errors="replace").strip()
+
+    async def close(self) -> None:
+        """Nothing is held between calls."""
+
+    async def _queue(self, nodes: Sequence[str]) -> list[Job]:
+        named = 0 < len(nodes) <= MAX_NAMED and all(map(is_plain_name, nodes))
+        args = ["--all", "--noheader", f"--Format={QUEUE_FORMAT}", *([f"--nodelist={','.join(nodes)}"] * named)]
+        jobs = await asyncio.to_thread(parse_queue, await self._ask("squeue", args))
+        wanted = set(nodes)
+        return [job for job in jobs if job.nodes & wanted]
+
+    async def _ask(self, command: str, args: Sequence[str], env: Mapping[str, str] | None = None) -> bytes:
+        code, output, errors = await self._run(args, env=env, command=command)
+        if code:
+            raise SlurmError(_complaint(code, errors, command))
+        return output
+
+    async def _show(self, names: Sequence[str] | None) -> dict[str, Node] | None:
+        """None when one of the names is unknown, as scontrol then mixes its complaint into the list."""
+        listing = Listing()
+        args = ["--all", "--future", "show", "node", *([",".join(names)] if names else [])]
+        code, output, errors = await self._run(args, env={"SLURM_TIME_FORMAT": listing.time_format})
+        if code and names and b" not found\n" in output:
+            return None
+        if code:
+            raise SlurmError(_complaint(code, errors))
+        if len(output) <= _PARSED_INLINE:
+            return listing.parse(output, names)
+        return await asyncio.to_thread(listing.parse, output, names)
+
+    async def _send(self, run: Run) -> str | None:
+        try:
+            code, _, errors = await self._run(run.args, run.input)
+        except SlurmError as error:
+            return str(error)
+        return _complaint(code, errors) if code else None
+
+    async def _run(
+        self,
+        args: Sequence[str | bytes],
+        script: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        command: str = "scontrol",
+    ) -> tuple[int, bytes, bytes]:
+        program = self._program
+        if command != "scontrol":
+            program = shutil.which(command, path=os.path.dirname(program)) or command
+        reads = command == "squeue" or next((word for word in args if word[:2] != "--"), None) == "show"
+        try:
+            if not reads:
+                fencing.check()
+            process = await asyncio.create_subprocess_exec(
+                program,
+                *args,
+                stdin=asyncio.subprocess.PIPE if script else asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                env={**self._env, **(env or {})},
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise SlurmError(f"cannot run {program}: {error.strerror}") from None
+        try:
+            async with asyncio.timeout(self._timeout):
+                # It does nothing until it has its script, and starting it took a turn of the loop.
+                if script and not fencing.is_open():
+                    raise SlurmError(fencing.CAUSE)
+                output, errors = await process.communicate(script or None)
+        except BaseException as error:
+            # The whole group, as a site's scontrol may be a wrapper script.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.communicate(), 1)
+            if isinstance(error, TimeoutError):
+                raise NoAnswer(f"{command} gave no answer within {format_duration(self._timeout)}") from None
+            raise
+        return await process.wait(), output, errors
+
+
+def _complaint(code: int, errors: bytes, command: str = "scontrol") -> str:
+    lines = dict.fromkeys(errors.decode(errors="replace").splitlines())
+    return one_line(f"{command} failed: {'; '.join(lines) or f'exit status {code}'}", 300)

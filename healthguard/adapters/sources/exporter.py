@@ -1,0 +1,164 @@
+"""Scrapes dcgm-exporter, AMD's exporter or node_exporter on every node.
+
+Each target has its own task and its own moment in the interval. Targets that answer promptly and targets that do not
+wait in separate lanes, so hung exporters cannot use up the requests that healthy ones need. A failed scrape is not
+retried before its next turn.
+"""
+
+import asyncio
+import math
+import re
+import resource
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import aiohttp
+from pydantic import AfterValidator, Field
+
+from healthguard.adapters.formats.exporters import ScrapeReader, Table
+from healthguard.adapters.sources.base import Sink, Source
+from healthguard.adapters.sources.http import (
+    Address,
+    Client,
+    FetchError,
+    Health,
+    HttpSettings,
+    Reply,
+    TimedOut,
+    refusal,
+)
+from healthguard.model import hosts
+from healthguard.model.errors import InputError
+
+MAX_BYTES = 16 << 20
+PATIENCE = 2.0
+"""Seconds that a scrape may hold a place in the prompt lane."""
+
+_HEADERS = {"Accept": "text/plain;version=0.0.4,*/*;q=0.1", "Accept-Encoding": "identity"}
+_TARGET = re.compile(
+    r"(?P<start>https?://(?:[^/?#]*@)?)"
+    r"(?:(?P<ipv6>\[[0-9a-f]*:[0-9a-f:.]*\])|(?P<hosts>[^/?#:]+))"
+    r"(?::(?P<ports>\d+|\[[\d,\- ]+\]))?"
+    r"(?P<end>[/?].*)?",
+    re.IGNORECASE,
+)
+
+
+def expand_target(target: str) -> list[Address]:
+    """`http://gpu[01-08]:[9400-9401]/metrics` to its addresses. Raises ValueError with the cause."""
+    found = _TARGET.fullmatch(target.strip())
+    if not found:
+        raise ValueError("a target must be a URL such as http://gpu[001-128]:9400/metrics")
+    names = [found["ipv6"]] if found["ipv6"] else hosts.expand(found["hosts"])
+    ports = [":" + port[1:] for port in hosts.expand("p" + found["ports"])] if found["ports"] else [""]
+    if len(names) * len(ports) > hosts.MAX_HOSTS:
+        raise ValueError(f"a target may stand for at most {hosts.MAX_HOSTS} URLs")
+    end = found["end"] or "/metrics"
+    return [Address.parse(found["start"] + name + port + end) for name in names for port in ports]
+
+
+@lru_cache(1024)
+def _checked(target: str) -> str:
+    expand_target(target)
+    return target
+
+
+class ExporterSettings(HttpSettings):
+    """Exporters that the controller scrapes itself."""
+
+    type: Literal["exporter"]
+    targets: list[Annotated[str, AfterValidator(_checked)]] = Field(min_length=1, repr=False)
+    """URLs. The host may be a hostlist, and the port a range: `http://gpu[001-128]:9400/metrics`."""
+    node_from: Literal["label", "target"] = "label"
+    """What names the node: the scrape's host name label where it has one, or always the URL's host."""
+    concurrency: int = Field(default=128, ge=1)
+    """Scrapes in flight to prompt targets. As many again may wait on slow ones."""
+
+    def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
+        return ExporterSource(self, self.interval or interval, Table(extra))
+
+
+class _Target:
+    def __init__(self, address: Address, name: str, reader: ScrapeReader) -> None:
+        self.address = address
+        self.name = name
+        self.reader = reader
+        self.slow = False
+
+
+class ExporterSource:
+    def __init__(self, settings: ExporterSettings, interval: float, table: Table) -> None:
+        self._interval = interval
+        self._timeout = settings.timeout
+        self._client = Client(settings, MAX_BYTES, _HEADERS)
+        self._prompt_lane = asyncio.Semaphore(settings.concurrency)
+        self._slow_lane = asyncio.Semaphore(settings.concurrency)
+        self._targets = []
+        names: Counter[str] = Counter()
+        targets = dict.fromkeys(settings.targets)
+        for address in dict.fromkeys(address for one in targets for address in expand_target(one)):
+            names[address.name] += 1
+            name = address.name if names[address.name] == 1 else f"{address.name} ({names[address.name]})"
+            reader = ScrapeReader(table, address.url.host or "", ignore_host_label=settings.node_from == "target")
+            self._targets.append(_Target(address, name, reader))
+
+    async def run(self, sink: Sink) -> None:
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        room_to_keep = open_files == resource.RLIM_INFINITY or len(self._targets) <= open_files // 4
+        start = asyncio.get_running_loop().time()
+        async with (
+            self._client.session(keep_for=2 * self._interval if room_to_keep else None) as session,
+            asyncio.TaskGroup() as tasks,
+        ):
+            for position, target in enumerate(self._targets, 1):
+                turn = start + self._interval * position / len(self._targets)
+                tasks.create_task(self._follow(session, target, turn, sink))
+
+    async def _follow(self, session: aiohttp.ClientSession, target: _Target, turn: float, sink: Sink) -> None:
+        """Scrapes now, then at `turn` and every interval after it. A turn that was missed is skipped."""
+        loop = asyncio.get_running_loop()
+        health = Health(sink, target.name)
+        while True:
+            try:
+                for report in target.reader.read(_text(await self._fetch(session, target)), target.name):
+                    sink.report(report)
+            except FetchError as error:
+                health.set(str(error))
+            except InputError as error:
+                problem = error.problems[0]
+                cause = self._client.redact(problem.cause, target.address)
+                health.set(f"line {problem.line}: {cause}" if problem.line else cause)
+            except Exception as error:
+                health.crashed(error)
+            else:
+                health.set(None)
+            turn += self._interval * max(0, math.ceil((loop.time() - turn) / self._interval))
+            await asyncio.sleep(turn - loop.time())
+            turn += self._interval
+
+    async def _fetch(self, session: aiohttp.ClientSession, target: _Target) -> Reply:
+        patience = min(PATIENCE, self._timeout)
+        if not target.slow:
+            try:
+                async with self._prompt_lane:
+                    return await self._client.fetch(session, target.address, patience)
+            except TimedOut:
+                target.slow = True
+                if patience == self._timeout:
+                    raise
+        loop = asyncio.get_running_loop()
+        async with self._slow_lane:
+            asked = loop.time()
+            reply = await self._client.fetch(session, target.address, self._timeout)
+        target.slow = loop.time() - asked > patience / 2
+        return reply
+
+
+def _text(reply: Reply) -> str:
+    if reply.status != 200:
+        raise FetchError(refusal(reply.status))
+    if reply.body and not reply.framed and not reply.body.endswith(b"\n"):
+        raise FetchError("the reply stops in the middle of a line")
+    return reply.body.decode("utf-8-sig", errors="replace")

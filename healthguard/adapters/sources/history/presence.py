@@ -1,0 +1,69 @@
+"""Who is there: when a node needs a new report, and how frames line up with the latest reports."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from healthguard.adapters.sources.history.arrays import Bools, Floats, Indexes
+from healthguard.adapters.sources.history.gpu_columns import Key
+from healthguard.model.frames import Frame, FrameIndex
+from healthguard.model.signals import Scope
+
+
+def turning_points(shown: Bools, gap: int, counts: Floats | None = None) -> Iterator[tuple[int, bool]]:
+    """The steps at which one node's series or counts differ from its step before, and whether a gap came between.
+
+    A step at which it shows nothing is no change: the node is silent, not empty. Its first step is always given.
+    """
+    steps = np.flatnonzero(shown.any(axis=0))
+    if len(steps):
+        yield int(steps[0]), False
+        seen = shown[:, steps] if counts is None else np.vstack([shown[:, steps], np.nan_to_num(counts[:, steps])])
+        after_gap = np.diff(steps) >= gap
+        for at in np.flatnonzero((seen[:, 1:] != seen[:, :-1]).any(axis=0) | after_gap).tolist():
+            yield int(steps[at + 1]), bool(after_gap[at])
+
+
+class Roster:
+    """One scope's subjects, as the latest reports list them."""
+
+    def __init__(self, scope: Scope, source: str) -> None:
+        self._scope, self._source = scope, source
+        self.listed: dict[str, Sequence[Key]] = {}
+        self._lineup: FrameIndex | None = None
+        self._places: Mapping[Key, int] = {}
+        self._take: Indexes | None = None
+        self._names: Sequence[str] = ()
+        self._values = np.zeros((0, 0, 0))
+
+    def enter(self, node: str, keys: Sequence[Key]) -> None:
+        if keys != self.listed.get(node):
+            self.listed[node] = keys
+            self._lineup = self._take = None
+
+    def load(self, signals: Mapping[str, Floats], places: Mapping[Key, int]) -> None:
+        """A chunk's values: for each signal, a line for each place."""
+        names = sorted(signals)
+        self._names = self._names if names == self._names else names
+        self._places, self._take = places, None
+        lines, steps = next(iter(signals.values())).shape if signals else (0, 0)
+        # The last column is for subjects that this chunk lacks.
+        self._values = np.empty((steps, len(names), lines + 1))
+        self._values[:, :, lines] = np.nan
+        for at, name in enumerate(names):
+            self._values[:, at, :lines] = signals[name].T
+
+    def frames(self, step: int, time: float) -> Iterator[Frame]:
+        """One, unless there are no values."""
+        if not self._names or not self.listed:
+            return
+        if self._lineup is None:
+            subjects = [(node, at) for node, keys in self.listed.items() for at in range(len(keys))]
+            self._lineup = FrameIndex(self._scope, self._source, subjects)
+        if self._take is None:
+            self._take = np.array(
+                [self._places.get(key, -1) for keys in self.listed.values() for key in keys], np.int64
+            )
+        values = self._values[step].take(self._take, axis=1)
+        if not np.isnan(values).all():
+            yield Frame(time, self._lineup, self._names, values)

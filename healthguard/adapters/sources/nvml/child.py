@@ -1,0 +1,129 @@
+"""The process that calls NVML, so that a call which hangs or crashes takes nothing else with it.
+
+It takes orders and answers in JSON lines, a part at a time: what was read before a hang still arrives.
+It is kept small, so it imports only pynvml and a little of the standard library.
+"""
+
+import ctypes
+import json
+import os
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any
+
+import pynvml
+
+from healthguard.adapters.sources.nvml.activity import WINDOW, Activity
+from healthguard.adapters.sources.nvml.calls import Calls
+from healthguard.adapters.sources.nvml.device import read_device
+from healthguard.adapters.sources.nvml.peers import Peers
+
+_XID_EVENTS, _TIMED_OUT, _WAIT_MS = 0x8, 10, 500
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+"""glibc would keep what the library frees when it is shut down."""
+
+
+class Server:
+    def __init__(self, answers: int) -> None:
+        self._answers = os.fdopen(answers, "w")
+        self._speaking = threading.Lock()
+        self._orders: SimpleQueue[list[int]] = SimpleQueue()
+        self._peers = Peers()
+        self._top_clocks: dict[str, float] = {}
+        self._watch = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def serve(self) -> None:
+        """This thread never calls NVML, so it always sees the end of its input: the parent's death."""
+        threading.Thread(target=self._read_on_order, daemon=True).start()
+        with open(0, "rb") as orders:
+            for line in orders:
+                order = json.loads(line)
+                if "read_last" in order:
+                    self._orders.put(order["read_last"])
+                elif not order["watch"]:
+                    self._watch.clear()
+                else:
+                    self._watch.set()
+                    if not (self._watcher and self._watcher.is_alive()):
+                        self._watcher = threading.Thread(target=self._watch_xids, daemon=True)
+                        self._watcher.start()
+
+    def _say(self, **message: Any) -> None:
+        with self._speaking:
+            self._answers.write(json.dumps(message) + "\n")
+            self._answers.flush()
+
+    def _read_on_order(self) -> None:
+        while True:
+            last = self._orders.get()
+            try:
+                pynvml.nvmlInit()
+                try:
+                    self._read(last)
+                finally:
+                    Calls()("Shutdown")
+            except pynvml.NVMLError as error:
+                self._say(done=True, error=error.value, trouble=str(error))
+            except Exception as error:
+                self._say(done=True, error=-1, trouble=repr(error))
+            else:
+                self._say(done=True)
+            _trim_heap(0)
+
+    def _read(self, last: list[int]) -> None:
+        call = Calls()
+        count = pynvml.nvmlDeviceGetCount()
+        cuda = call("SystemGetCudaDriverVersion")
+        versions = {"driver": call("SystemGetDriverVersion"), "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}"}
+        self._say(count=count, versions={name: version for name, version in versions.items() if version})
+        reached = {}
+        for index in sorted(range(count), key=lambda index: last.index(index) if index in last else -1):
+            self._say(at=index)
+            handle, gpu = read_device(index, self._top_clocks)
+            gpu["nvlink_peers"] = self._peers.of(handle, gpu.get("uuid"), gpu["signals"].get("nvlinks_up"))
+            self._say(gpu=gpu)
+            if handle is not None:
+                reached[index] = handle, [part["instance"] for part in gpu["mig"]] if "mig" in gpu else None
+        activities = {index: Activity(*about) for index, about in reached.items()}
+        if any(activity.started for activity in activities.values()):
+            time.sleep(WINDOW)
+        self._say(activity={index: activity.finish() for index, activity in activities.items()})
+
+    def _watch_xids(self) -> None:
+        """Holds the driver open until told to stop or until it fails. The next order to watch starts it again."""
+        call = Calls()
+        call("Init")
+        if call.last_error:
+            return
+        if (events := call("EventSetCreate")) is not None:
+            watched = {}
+            for index in range(call("DeviceGetCount") or 0):
+                ask = Calls()
+                if (handle := ask("DeviceGetHandleByIndex", index)) is not None:
+                    uuid = ask("DeviceGetUUID", handle)
+                    ask("DeviceRegisterEvents", handle, _XID_EVENTS, events)
+                    if not ask.last_error:
+                        watched[_address(handle)] = {"uuid": uuid, "index": index}
+            while watched and self._watch.is_set():
+                event = call("EventSetWait_v2", events, _WAIT_MS)
+                if event is None and call.last_error != _TIMED_OUT:
+                    break
+                if event is not None and event.eventType & _XID_EVENTS:
+                    self._say(xid={"code": event.eventData, **watched.get(_address(event.device), {})})
+            Calls()("EventSetFree", events)
+        Calls()("Shutdown")
+
+
+def _address(handle: object) -> int:
+    return int(pynvml.cast(handle, pynvml.c_void_p).value or 0)
+
+
+def main() -> None:
+    answers = os.dup(1)
+    os.dup2(2, 1)  # Whatever the library prints stays out of the answers.
+    try:
+        Server(answers).serve()
+    finally:
+        os._exit(0)

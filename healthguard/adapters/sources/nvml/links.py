@@ -1,0 +1,62 @@
+"""A GPU's NVLinks, and its place in the NVLink fabric."""
+
+from collections.abc import Mapping
+
+from healthguard.adapters.sources.nvml.calls import NO_SUCH_THING, NOT_SUPPORTED, Calls, Field, scaled, total
+
+LINK_COUNT = 91
+MAX_LINKS = 36
+_STATE, _ACTIVE, _ASLEEP = 165, 1, 2
+_SENT_KIB, _RECEIVED_KIB = (138, 2**32 - 1), (139, 2**32 - 1)
+_ERROR_TOTALS = (38, 45, 52, 59)  # CRC of flits and of data, replays, recoveries
+_ERRORS_BY_LINK = (
+    (161, 162, 163),  # replays, recoveries, CRC
+    (215, 219),  # from NVLink 5: recoveries, errors left after forward correction
+)
+_REGISTERED, _UNHEALTHY = 3, 2
+
+
+def nvlink_signals(call: Calls, handle: object, fields: Mapping[Field, float | None]) -> dict[str, float | None]:
+    count = fields.get(LINK_COUNT, MAX_LINKS)
+    links = range(min(int(count or 0), MAX_LINKS))
+    up = _links_up(call, handle, links)
+    if up is None:
+        return {}
+    found = call.fields(handle, [_SENT_KIB, _RECEIVED_KIB, *_ERROR_TOTALS])
+    errors = [found[field] for field in _ERROR_TOTALS if field in found]
+    for family in _ERRORS_BY_LINK:
+        errors = errors or list(call.fields(handle, [(field, link) for field in family for link in links]).values())
+    return {
+        "nvlinks_up": up,
+        "nvlink_errors": total(*errors),
+        "nvlink_sent": scaled(found.get(_SENT_KIB), 1024),
+        "nvlink_received": scaled(found.get(_RECEIVED_KIB), 1024),
+    }
+
+
+def _links_up(call: Calls, handle: object, links: range) -> float | None:
+    """A link that sleeps to save power is up."""
+    states = list(call.fields(handle, [(_STATE, link) for link in links]).values())
+    if not states:
+        for link in links:
+            state = call("DeviceGetNvLinkState", handle, link)
+            if call.last_error not in NO_SUCH_THING:
+                states.append(state)
+    return total(*(None if state is None else state in (_ACTIVE, _ASLEEP) for state in states))
+
+
+def fabric_unhealthy(call: Calls, handle: object) -> bool | None:
+    """Unknown until registration has ended, which takes a while after each boot."""
+    info = (
+        call.filled("DeviceGetGpuFabricInfoV", handle, "c_nvmlGpuFabricInfo_v3_t")
+        or call.filled("DeviceGetGpuFabricInfoV", handle, "c_nvmlGpuFabricInfo_v2_t")
+        or call.filled("DeviceGetGpuFabricInfo", handle, "c_nvmlGpuFabricInfo_t")
+    )
+    if info is None or info.state != _REGISTERED or info.status == NOT_SUPPORTED:
+        return None
+    if info.status:
+        return True
+    if summary := getattr(info, "healthSummary", 0):
+        return bool(summary == _UNHEALTHY)
+    route_unhealthy = getattr(info, "healthMask", 0) >> 4 & 3
+    return route_unhealthy == 1

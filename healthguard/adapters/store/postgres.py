@@ -1,0 +1,79 @@
+"""The state in PostgreSQL, for one term of one leader. Every transaction is fenced by that term.
+
+Everything here blocks, and belongs to the thread that opened it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection, Insert, Table
+from sqlalchemy.dialects.postgresql import insert
+
+from healthguard.adapters import fencing
+from healthguard.adapters.store.errors import StoreError
+from healthguard.adapters.store.lease import FENCE, LAST_STAMP, STAMP, Term, store_session
+from healthguard.adapters.store.migrations import upgrade
+from healthguard.adapters.store.session import Session
+
+TRANSACTION_SECONDS = 15.0
+MIGRATION_SECONDS = 600.0
+
+
+class Database:
+    def __init__(self, term: Term) -> None:
+        self._term = term
+        self._session = Session(term.address, store_session(term.holder))
+        self._stamp = 0
+        self._landed: Callable[[], None] | None = None
+        """Set from a commit until its outcome is known."""
+
+    def migrate(self) -> None:
+        with self.transaction(MIGRATION_SECONDS) as connection:
+            upgrade(connection, str(self._term.address))
+
+    @contextmanager
+    def transaction(self, seconds: float | None = None) -> Iterator[Connection]:
+        """Stored when the block ends. After a StoreError it may have been stored or not: see `if_unheard`."""
+        self._check()
+        with self._session.transaction(seconds or TRANSACTION_SECONDS) as connection:
+            # The lock keeps a new term from beginning until this transaction is over, or is ended by the successor.
+            if not connection.execute(FENCE, self._term.key).first():
+                raise self._expired()
+            if self._landed:
+                stamp = connection.execute(LAST_STAMP, self._term.key).scalar_one()
+                landed, self._landed = self._landed, None
+                if stamp == self._stamp:
+                    landed()
+            yield connection
+            self._check()
+        self._landed = None
+
+    def if_unheard(self, connection: Connection, landed: Callable[[], None]) -> None:
+        """Call it last in a transaction. If that commits and seems to fail, the next begins by calling `landed`."""
+        self._stamp += 1
+        connection.execute(STAMP, self._term.key | {"stamp": self._stamp})
+        self._landed = landed
+
+    def upsert(self, table: Table) -> Insert:
+        """An insert that overwrites the row with the same primary key."""
+        statement = insert(table)
+        others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+
+    def damaged(self, detail: str) -> StoreError:
+        advice = "restore a backup, or name an empty database to start afresh"
+        return StoreError(f"{self._term.address} is damaged ({detail}); {advice}")
+
+    def abort(self) -> None:
+        """Any thread may call it."""
+        self._session.abort()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _check(self) -> None:
+        if not self._term.holds():
+            raise self._expired()
+
+    def _expired(self) -> StoreError:
+        return StoreError(f"cannot use {self._term.address}: {fencing.CAUSE}")

@@ -1,0 +1,220 @@
+"""What wants this node out: the controller's last word, and what has happened here that it has yet to judge.
+
+No I/O, no clock and no lock; `Gate` adds those.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from healthguard.agent import event_aggregation
+from healthguard.agent.gate import leftovers
+from healthguard.agent.gate.wire import Key, Leftover
+from healthguard.model import catalogue
+from healthguard.model.directive import DIRECTIVE_VERSION, LEFT_BEHIND, Cause, Directive, Trigger
+from healthguard.model.findings import GpuIdentity
+from healthguard.model.report import Event, Gpu, normal_pci
+from healthguard.model.scheduling import MarkedFinding
+from healthguard.model.signals import Scope
+
+MAX_SEEN = 128
+MAX_IDS = 256
+MAX_KEYS = 256
+
+
+class Seen(Struct):
+    """Like events that the controller has not acknowledged."""
+
+    event: Event
+    opened: float
+    waiting: int = 0
+    ids: list[str | int] = []
+    """The first ones and the latest, to know them when the spool is read again."""
+    released: bool = False
+    quiet_replies: int | None = None
+    """Replies that acknowledged nothing, since some of these events were acknowledged."""
+
+
+class Memory(Struct):
+    """What outlasts a restart of the agent. Only the directive's policy outlasts a reboot."""
+
+    boot_id: str
+    version: int = DIRECTIVE_VERSION
+    directive: Directive = Directive()
+    seen: dict[str, Seen] = {}
+    left: dict[str, tuple[Leftover, float]] = {}
+    drained: list[Key] = []
+    released: list[Key] = []
+
+
+def _likeness(event: Event) -> str:
+    """As the spool folds events, so that an acknowledgement finds all that it stands for."""
+    return repr(event_aggregation.likeness(replace(event, boot_id=None)))
+
+
+class GateDecision:
+    def __init__(self, node: str, boot_id: str, stored: Memory | None) -> None:
+        self._node = node
+        self.memory = Memory(boot_id)
+        if stored and stored.boot_id == boot_id:
+            self.memory = stored
+        elif stored:
+            self.memory.directive = replace(
+                stored.directive, out=False, reason="", causes=(), over_limit=False, released=()
+            )
+        for seen in self.memory.seen.values():
+            seen.waiting = 0  # The spool is about to tell of them again.
+        self._gpus: list[GpuIdentity] = []
+        self._follow(self.memory.directive)
+
+    def _follow(self, directive: Directive) -> None:
+        self.memory.directive = directive
+        classes = {one.value: one for one in catalogue.XidClass}
+        self._moved = {(kind, code): classes[name] for kind, code, name in directive.xid_classes if name in classes}
+
+    def see(self, event: Event, now: float) -> bool:
+        """Returns whether the event is a new reason to take the node out."""
+        if event.kind not in catalogue.FAULT_KINDS or event.boot_id not in (None, self.memory.boot_id):
+            return False
+        table, likeness = self.memory.seen, _likeness(event)
+        seen = table.get(likeness)
+        known = seen is not None and event.id in seen.ids
+        news = seen is None or not seen.waiting or (seen.released and not known)
+        if seen is None:
+            if len(table) >= MAX_SEEN and not self._make_room(event):
+                return False
+            seen = table[likeness] = Seen(replace(event, text=event.text and event.text[:1000]), now)
+        elif seen.released and not known:
+            seen.opened, seen.released = now, False
+        seen.waiting += event.count
+        if event.id is not None and not known:
+            seen.ids[MAX_IDS - 1 :] = [event.id]
+        return news and any(self._tripped(event))
+
+    def _make_room(self, event: Event) -> bool:
+        if not any(self._tripped(event)):
+            return False
+        table = self.memory.seen
+        spare = next((key for key, seen in table.items() if seen.released or not any(self._tripped(seen.event))), None)
+        return spare is not None and table.pop(spare) is not None
+
+    def direct(self, directive: Directive, acknowledged: Sequence[Event]) -> None:
+        self._follow(directive)
+        table = self.memory.seen
+        for event in acknowledged:
+            if event.boot_id in (None, self.memory.boot_id) and (seen := table.get(_likeness(event))):
+                latest = event.id is not None and seen.ids[-1:] == [event.id]
+                seen.waiting, seen.quiet_replies = 0 if latest else seen.waiting - event.count, 0
+        for likeness, seen in list(table.items()):
+            if seen.quiet_replies is not None and not acknowledged:
+                seen.quiet_replies += 1
+            # After two reports without events, the rest of a flood is not coming: a full spool has dropped it.
+            if seen.waiting <= 0 or (seen.quiet_replies or 0) >= 2:
+                del table[likeness]
+
+    def look(self, gpus: Sequence[Gpu]) -> None:
+        """Learns the GPUs' names, and which of them are free again."""
+        self._gpus = [GpuIdentity(gpu.uuid, gpu.index, gpu.pci and normal_pci(gpu.pci)) for gpu in gpus] or self._gpus
+        for gpu in gpus:
+            name = leftovers.name_of(gpu)
+            if name in self.memory.left and leftovers.is_gone(self.memory.left[name][0], gpu):
+                del self.memory.left[name]
+
+    def leave(self, left: Leftover, now: float) -> None:
+        self.memory.left[left.gpu] = left, self.memory.left.get(left.gpu, (left, now))[1]
+
+    def note(self, drained: Sequence[Key], released: Sequence[Key]) -> None:
+        """What a hook has done, and what it has found a person to have undone."""
+        memory = self.memory
+        found = list(self._events())
+        causes = [*memory.directive.causes, *(cause for _, cause in found)]
+        faults = {_fault(cause) for cause in causes if cause.key in released}
+        for seen, cause in found:
+            seen.released |= _fault(cause) in faults
+        memory.drained = list(dict.fromkeys([*memory.drained, *drained]))[-MAX_KEYS:]
+        memory.released = list(dict.fromkeys([*memory.released, *released]))[-MAX_KEYS:]
+
+    def disarmed(self) -> str | None:
+        """Why no fault can close the gate."""
+        directive = self.memory.directive
+        if directive.slurm_name is None:
+            return f"the controller has not named a Slurm node for '{self._node}'"
+        if directive.mode != "enforce":
+            return f"the mode for this node is {directive.mode}"
+        return "the limit on nodes out is reached" if directive.over_limit else None
+
+    def causes(self) -> tuple[list[Cause], list[Cause]]:
+        """Those that the controller has ordered, and those that it has yet to judge."""
+        directive = self.memory.directive
+        if self.disarmed():
+            return [], []
+        ordered = directive.causes if directive.out else ()
+        settled = {*directive.released, *map(_fault, ordered)}
+        local = {_fault(cause): cause for cause in self._flags() if _fault(cause) not in settled}
+        for _, cause in sorted(self._events(), key=lambda found: found[0].opened):
+            local.setdefault(_fault(cause), cause)
+        # More of a fault that the node is out for is the same fault.
+        for cause in self._standing(ordered):
+            local.pop(_fault(cause), None)
+        by_weight = sorted(local.values(), key=lambda one: (-one.finding.action.rank, -one.finding.severity.rank))
+        return self._standing(ordered), self._standing(by_weight)
+
+    def _standing(self, causes: Sequence[Cause]) -> list[Cause]:
+        return [
+            replace(cause, shown=cause.shown or cause.key in self.memory.drained)
+            for cause in causes
+            if cause.key not in self.memory.released
+        ]
+
+    def _events(self) -> Iterator[tuple[Seen, Cause]]:
+        for seen in self.memory.seen.values():
+            if seen.waiting > 0 and not seen.released:
+                for trigger, gpu in self._tripped(seen.event):
+                    yield seen, self._cause(trigger, gpu, seen.opened, catalogue.describe(seen.event))
+
+    def _flags(self) -> Iterator[Cause]:
+        for name, (left, opened) in self.memory.left.items():
+            gpu = next((gpu for gpu in self._gpus if gpu.subject == name), None)
+            for trigger in self.memory.directive.triggers:
+                if gpu and trigger.flag == LEFT_BEHIND and _covers(trigger, gpu):
+                    what = f"job {left.job} left {'processes' if left.pids else 'memory'} behind"
+                    yield self._cause(trigger, gpu, opened, what)
+
+    def _tripped(self, event: Event) -> Iterator[tuple[Trigger, GpuIdentity | None]]:
+        event_class = catalogue.classify(event, self._moved)
+        code = None if catalogue.is_recovery(event) else catalogue.code_of(event)
+        for trigger in self.memory.directive.triggers:
+            if event_class in trigger.classes or code in trigger.codes:
+                gpu = self._gpu_of(event) if trigger.scope is Scope.GPU else None
+                if _covers(trigger, gpu):
+                    yield trigger, gpu
+
+    def _gpu_of(self, event: Event) -> GpuIdentity | None:
+        told = GpuIdentity(event.uuid, event.index, event.pci and normal_pci(event.pci))
+        if event.kind == "sxid" or told == GpuIdentity():
+            return None
+        return next((gpu for gpu in self._gpus if told.subject in (gpu.uuid, gpu.pci, str(gpu.index))), told)
+
+    def _cause(self, trigger: Trigger, gpu: GpuIdentity | None, opened: float, what: str) -> Cause:
+        finding = MarkedFinding(
+            trigger.rule,
+            Scope.GPU if gpu else Scope.NODE,
+            gpu.subject if gpu else self._node,
+            trigger.severity,
+            trigger.action,
+            opened,
+            boot_id=self.memory.boot_id or None,
+            pci=gpu.pci if gpu else None,
+        )
+        return Cause(finding, f"{trigger.rule}: {gpu.label}: {what}" if gpu else f"{trigger.rule}: {what}")
+
+
+def _fault(cause: Cause) -> tuple[str, str]:
+    return cause.finding.rule, cause.finding.subject
+
+
+def _covers(trigger: Trigger, gpu: GpuIdentity | None) -> bool:
+    if gpu is None:
+        return trigger.whole_node
+    return trigger.gpus is None or gpu.uuid in trigger.gpus or gpu.pci in trigger.gpus

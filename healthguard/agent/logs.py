@@ -1,0 +1,78 @@
+"""The agent's log, and threads that outlive their bugs. It does without structlog, which would add 9 MB."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from healthguard.model.text import one_line
+
+log = logging.getLogger("healthguard.agent")
+_AFTER_A_BUG = 1.0
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        level, text = record.levelname.lower(), one_line(record.getMessage(), 2000)
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+        trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
+        if self._as_json:
+            return json.dumps({"timestamp": stamp, "level": level, "event": text, **trace})
+        return "\n".join([f"{stamp} [{level}] {text}", *trace.values()])
+
+
+def configure_logging(as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines(as_json))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+class Trouble:
+    """Logs a lasting trouble once, and its end."""
+
+    def __init__(self, topic: str) -> None:
+        self._topic = topic
+        self._cause: str | None = None
+
+    def note(self, cause: str | None) -> None:
+        if cause and cause != self._cause:
+            log.warning("%s: %s", self._topic, cause)
+        elif self._cause and not cause:
+            log.info("%s: working again", self._topic)
+        self._cause = cause
+
+
+class ThreadSupervisor:
+    """Logs an exception instead of passing it on, but not the same one twice running."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing, self._last = doing, ""
+
+    def call(self, action: Callable[[], object]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            if repr(error) != self._last:
+                log.exception("internal error while %s", self._doing)
+            self._last = repr(error)
+            return False
+        return True
+
+
+def keep_doing(doing: str, step: Callable[[], object], stopping: threading.Event) -> threading.Thread:
+    """Repeats the step in a thread that cannot hold up the agent's exit."""
+
+    def run() -> None:
+        shield = ThreadSupervisor(doing)
+        while not stopping.is_set():
+            if not shield.call(step):
+                stopping.wait(_AFTER_A_BUG)
+
+    thread = threading.Thread(target=run, name=doing, daemon=True)
+    thread.start()
+    return thread

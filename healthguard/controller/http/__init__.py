@@ -1,0 +1,1 @@
+"""The controller's HTTP server: authentication, reports, metrics and the web UI."""

@@ -1,0 +1,176 @@
+"""Decides who a request is from, and whether they may make it, before its body is read.
+
+Every `/v1` route is closed by its method alone: reading needs a viewer, and anything but a report an operator.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+import msgspec
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from healthguard.controller.controller import Controller
+from healthguard.controller.http.access.accounts import CannotTell, Unproven, is_from_kubernetes
+from healthguard.controller.http.access.audit import VISIT, Audit, Visit, keep
+from healthguard.controller.http.access.keys import FILES, Keys
+from healthguard.controller.http.access.tokens import Principal, Role
+from healthguard.controller.http.replies import refusal
+from healthguard.model.text import one_line, utc
+
+log = structlog.get_logger()
+
+REPORTS = "/v1/reports"
+NAME_AGAIN_AFTER = 3600.0
+_NODES, _READERS, _OPERATORS = (Role.NODE,), (Role.OPERATOR, Role.VIEWER), (Role.OPERATOR,)
+_HERE = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+"""Not all of loopback: a service mesh passes on the network's requests from 127.0.0.6."""
+_PROXIED = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+_NEEDED = "a valid bearer token is needed; `healthguard token` makes one"
+_REVOKED = "revoked"
+
+
+def _unauthorized(cause: str) -> web.HTTPError:
+    return refusal(web.HTTPUnauthorized, cause, WWW_Authenticate="Bearer")
+
+
+class Authenticator(Collector):
+    def __init__(self, controller: Controller, keys: Keys) -> None:
+        self._controller, self._keys = controller, keys
+        self.audit = Audit(controller)
+        self._refusals = Counter({401: 0, 403: 0})
+        self._old_uses = 0
+        self._named: dict[str, float] = {}
+        stored = controller.core.access_records.get(_REVOKED)
+        keys.remember(msgspec.json.decode(stored, type=str) if stored else None, partial(keep, controller, _REVOKED))
+
+    def guard(self, application: web.Application) -> None:
+        application.middlewares.append(self._serve)
+        application.on_cleanup.append(self._store)
+
+    async def _store(self, application: web.Application) -> None:
+        self.audit.store()
+
+    @web.middleware
+    async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else ""
+        if not route.startswith("/v1/"):
+            if self._keys.tokens is None and self._keys.accounts is None and route not in ("/healthz", "/readyz"):
+                self._check_host(request)
+            return await handler(request)
+        roles = _NODES if route == REPORTS else _READERS if request.method in ("GET", "HEAD") else _OPERATORS
+        VISIT.set(visit := Visit(request.remote or ""))
+        try:
+            await self._identify(request, visit, roles is _NODES)
+            self.admit(request, *roles)
+            return await handler(request)
+        except web.HTTPClientError as error:
+            if error.status in self._refusals:
+                self._refusals[error.status] += 1
+            if error.status in self._refusals or roles is _OPERATORS:
+                self.audit.refused(visit, f"{request.method} {route}", error.status, _cause(error))
+            raise
+
+    def admit(self, request: web.Request, *roles: Role) -> Principal | None:
+        """The token's holder, or None when no token is needed."""
+        visit = VISIT.get()
+        if visit.holder and visit.holder.role not in roles:
+            raise refusal(web.HTTPForbidden, f"this needs a token for: {' or '.join(roles)}")
+        return visit.holder
+
+    async def _identify(self, request: web.Request, visit: Visit, reporting: bool) -> None:
+        keys = self._keys
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        if keys.tokens is None and not (keys.accounts and (token or reporting)):
+            self._check_local(request, visit)
+            return
+        holder = visit.holder = await self._holder(token, visit.address)
+        if holder.expires <= time.time():
+            raise _unauthorized(f"this token expired at {utc(holder.expires)} UTC")
+        if keys.revoked.covers(holder):
+            raise _unauthorized("this token has been revoked")
+        if holder.old_secret:
+            self._note_old_secret(holder, visit.address)
+
+    async def _holder(self, token: str, address: str) -> Principal:
+        keys, accounts = self._keys, self._keys.accounts
+        if not (accounts and accounts.knows(token)):
+            if keys.tokens and (holder := keys.tokens.holder(token)):
+                return holder
+            if not (accounts and is_from_kubernetes(token)):
+                if keys.tokens is None:
+                    raise _unauthorized("the ServiceAccount token of an agent's pod is needed")
+                # It may be signed with a secret that was written a moment ago.
+                if token.startswith("eyJ"):
+                    await keys.look()
+                if holder := keys.tokens.holder(token):
+                    return holder
+                raise _unauthorized(_NEEDED)
+        try:
+            return await accounts.holder(token, address)
+        except Unproven as error:
+            raise _unauthorized(str(error)) from None
+        except CannotTell as error:
+            cause = f"the token cannot be checked just now: {error}"
+            raise refusal(web.HTTPServiceUnavailable, cause, Retry_After="2") from None
+
+    def _check_local(self, request: web.Request, visit: Visit) -> None:
+        if self._keys.accounts and (visit.address not in _HERE or any(name in request.headers for name in _PROXIED)):
+            cause = "without a `secret_file`, only the controller's own machine or pod may ask; forward a port to it"
+            raise refusal(web.HTTPForbidden, cause)
+        # Loopback is no barrier to a page from elsewhere that is open in a browser on this machine.
+        self._check_host(request)
+        origin = request.headers.get("Origin")
+        if origin and origin.partition("://")[2] != request.host and origin != self._keys.own_origin:
+            raise refusal(web.HTTPForbidden, "requests from another site's page are refused")
+
+    def _check_host(self, request: web.Request) -> None:
+        host = request.headers.get("Host")
+        if host and not self._keys.is_own(host):
+            cause = "without a `secret_file`, ask for localhost, an IP address or the host of `external_url`"
+            raise refusal(web.HTTPForbidden, cause)
+
+    def _note_old_secret(self, holder: Principal, address: str) -> None:
+        self._old_uses += 1
+        now = self._controller.clock()
+        if now >= self._named.get(holder.token, now):
+            self._named[holder.token] = now + NAME_AGAIN_AFTER
+            who = one_line(holder.name, 200)
+            log.info("the old secret is in use", role=str(holder.role), who=who, token=holder.token, address=address)
+
+    def collect(self) -> Iterator[Metric]:
+        keys, cluster = self._keys, self._controller.core.options.terms.cluster
+        refused = CounterMetricFamily(
+            "healthguard_requests_denied", "Requests that lacked the right token.", labels=["cluster", "status"]
+        )
+        for status, count in self._refusals.items():
+            refused.add_metric([cluster, str(status)], count)
+        old = CounterMetricFamily(
+            "healthguard_old_secret_requests", "Requests with a token of the old secret.", labels=["cluster"]
+        )
+        old.add_metric([cluster], self._old_uses)
+        failing = GaugeMetricFamily(
+            "healthguard_access_failing", "1 while a key's file or service cannot be used.", labels=["cluster", "key"]
+        )
+        for name in FILES:
+            failing.add_metric([cluster, name], name in keys.errors)
+        failing.add_metric([cluster, "service_accounts"], bool(keys.accounts and keys.accounts.error))
+        expiry = GaugeMetricFamily(
+            "healthguard_certificate_expiry_timestamp_seconds", "When the TLS certificate ends.", labels=["cluster"]
+        )
+        if keys.tls and keys.tls.certificate.expires:
+            expiry.add_metric([cluster], keys.tls.certificate.expires)
+        yield from (refused, old, failing, expiry)
+
+
+def _cause(error: web.HTTPClientError) -> str:
+    if error.content_type != "application/json":
+        return error.reason
+    return str(msgspec.json.decode(error.text or "{}").get("error"))

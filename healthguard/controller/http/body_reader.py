@@ -1,0 +1,129 @@
+"""Reads requests' bodies in bounded space and time.
+
+Whose report a body is shows only once it is read. So large ones are rationed by sender (an address and a token), and
+small ones never are: a whole fleet may share a token and a proxy.
+"""
+
+import asyncio
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from aiohttp import web
+
+from healthguard.controller.http.rate_limiter import RateLimiter
+from healthguard.controller.http.replies import refusal
+
+MAX_BODY = 4 * 2**20
+LARGE = 512 * 2**10
+LARGE_AT_ONCE = 64
+LARGE_AT_ONCE_EACH = 4
+WASTE_PER_SECOND = 2 * 2**20
+"""Bytes of large bodies that are read and then refused."""
+BODY_TIMEOUT = 30.0
+IDLE_TIMEOUT = 300.0
+"""For a connection that is between requests, or has yet to finish a request's headers."""
+
+_BOM = b"\xef\xbb\xbf"
+_Sender = tuple[str | None, str | None]
+
+
+def handler_args() -> dict[str, object]:
+    """For the application. aiohttp would go on unpacking a body after it is refused."""
+    return {"auto_decompress": False, "keepalive_timeout": IDLE_TIMEOUT}
+
+
+def too_large(cause: str) -> web.HTTPError:
+    return refusal(partial(web.HTTPRequestEntityTooLarge, MAX_BODY), cause)
+
+
+def too_often(cause: str, wait: float) -> web.HTTPError:
+    return refusal(web.HTTPTooManyRequests, cause, Retry_After=str(math.ceil(wait)))
+
+
+class BodyReader:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._waste = RateLimiter(WASTE_PER_SECOND)
+        self._reading: Counter[_Sender] = Counter()
+
+    async def read(self, request: web.Request) -> bytes:
+        """Unpacked, and without a BOM. Raises the refusal."""
+        if (request.content_length or 0) > MAX_BODY:
+            raise _over_the_limit()
+        content = request.content
+        whole = content.is_eof() and not content.exception() and content.total_bytes <= LARGE
+        if whole and "Content-Encoding" not in request.headers:
+            return content.read_nowait().removeprefix(_BOM)
+        body = _Body(request)
+        try:
+            async with asyncio.timeout(None if content.is_eof() else BODY_TIMEOUT):
+                if not await body.fill(LARGE):
+                    with self._place(request):
+                        if not await body.fill(MAX_BODY):
+                            raise _over_the_limit()
+        except TimeoutError:
+            reply = refusal(web.HTTPRequestTimeout, f"the body did not arrive within {BODY_TIMEOUT:g} s")
+            reply.force_close()
+            raise reply from None
+        except (web.RequestPayloadError, ConnectionError, zlib.error):
+            raise refusal(web.HTTPBadRequest, "the body is cut short, or does not match its encoding") from None
+        return b"".join(body.parts).removeprefix(_BOM)
+
+    def wasted(self, request: web.Request, size: int) -> None:
+        """Call when a body that was read is refused."""
+        if size > LARGE:
+            self._waste.charge(_sender(request), self._clock(), size)
+
+    @contextmanager
+    def _place(self, request: web.Request) -> Iterator[None]:
+        sender = _sender(request)
+        if wait := self._waste.wait(sender, self._clock()):
+            raise too_often("too many large bodies from this sender were refused", wait)
+        if self._reading[sender] >= LARGE_AT_ONCE_EACH or self._reading.total() >= LARGE_AT_ONCE:
+            raise too_often("too many large bodies are arriving at once", 1)
+        self._reading[sender] += 1
+        try:
+            yield
+        except Exception:
+            self.wasted(request, MAX_BODY)
+            raise
+        finally:
+            self._reading -= Counter([sender])
+
+
+class _Body:
+    def __init__(self, request: web.Request) -> None:
+        self.parts: list[bytes] = []
+        self._content, self._size, self._received = request.content, 0, 0
+        encoding = request.headers.get("Content-Encoding", "").strip().lower()
+        if encoding not in ("", "identity", "gzip", "deflate"):
+            raise refusal(web.HTTPUnsupportedMediaType, "a body must be plain, or packed with gzip or deflate")
+        self._unpacker = zlib.decompressobj(32 + zlib.MAX_WBITS) if encoding in ("gzip", "deflate") else None
+
+    async def fill(self, limit: int) -> bool:
+        """Returns whether the body ends within the limit, both as it is sent and unpacked."""
+        unpacker = self._unpacker
+        while max(self._size, self._received) <= limit:
+            part = unpacker.unconsumed_tail if unpacker and not unpacker.eof else b""
+            if not part:
+                part = await self._content.readany()
+                self._received += len(part)
+            if not part:
+                if unpacker and (not unpacker.eof or unpacker.unused_data):
+                    raise zlib.error
+                return True
+            self.parts.append(unpacker.decompress(part, limit + 1 - self._size) if unpacker else part)
+            self._size += len(self.parts[-1])
+        return False
+
+
+def _over_the_limit() -> web.HTTPError:
+    return too_large(f"a body may be at most {MAX_BODY} bytes, packed or unpacked")
+
+
+def _sender(request: web.Request) -> _Sender:
+    return request.remote, request.headers.get("Authorization")

@@ -1,0 +1,72 @@
+"""The latest values that each node posted, as it sent them. The engine keeps only what all sources add up to."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median_high
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from healthguard.controller.http.access.tokens import Role
+from healthguard.controller.http.replies import json_reply
+from healthguard.model.report import Report
+
+ROOM = 16 * 2**20
+"""Bytes of reports. Senders beyond it are known by their name and pace alone."""
+MAX_SENDERS = 65_536
+FORGET_AFTER = 3600.0
+_GAPS = 3
+_AT_ONCE = 1000
+
+
+@dataclass(slots=True)
+class _Latest:
+    time: float
+    gaps: tuple[float, ...] = ()
+    body: bytes = b""
+
+
+class LastReports:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._latest: dict[tuple[str, str], _Latest] = {}
+        self._bytes = 0
+        self._swept = clock()
+
+    def note(self, report: Report) -> None:
+        if not (report.gpus or report.ports or report.signals):
+            return
+        now, key = self._clock(), (report.node, report.source or "")
+        if now - self._swept > FORGET_AFTER:
+            self._swept = now
+            self._latest = {key: one for key, one in self._latest.items() if now - one.time <= FORGET_AFTER}
+            self._bytes = sum(len(one.body) for one in self._latest.values())
+        if latest := self._latest.get(key):
+            latest.time, latest.gaps = now, (now - latest.time, *latest.gaps)[:_GAPS]
+        elif len(self._latest) < MAX_SENDERS:
+            latest = self._latest[key] = _Latest(now)
+        else:
+            return
+        self._bytes -= len(latest.body)
+        latest.body = msgspec.json.encode(replace(report, events=[], outcome=None)) if self._bytes < ROOM else b""
+        self._bytes += len(latest.body)
+
+    async def listing(self) -> list[dict[str, object]]:
+        """Each has the keys of a `Sender`."""
+        found: list[dict[str, object]] = []
+        for (node, source), one in list(self._latest.items()):
+            age, gap = self._clock() - one.time, median_high(one.gaps) if one.gaps else None
+            report = msgspec.Raw(one.body or b"null")
+            found.append({"node": node, "source": source, "age": age, "gap": gap, "report": report})
+            if len(found) % _AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return found
+
+    def route(self, admit: Callable[..., object]) -> web.RouteDef:
+        async def answer(request: web.Request) -> web.Response:
+            admit(request, Role.OPERATOR, Role.VIEWER)
+            return json_reply({"senders": await self.listing()})
+
+        return web.get("/v1/senders", answer)

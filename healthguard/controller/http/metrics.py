@@ -1,0 +1,144 @@
+"""What `/metrics` gives.
+
+No label holds a node, a GPU or an incident, so the number of series follows from the configuration and not from the
+fleet. A scrape runs on the event loop, so it makes one light pass over the nodes and looks closer only at the sick.
+"""
+
+import platform
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from healthguard.controller.controller import Controller
+from healthguard.controller.overview import overview
+from healthguard.core.core import Core
+from healthguard.core.fleet.subjects import GpuSlot
+from healthguard.core.planner.node_plan import Mode
+from healthguard.model.findings import Finding, Severity, State, state_of
+from healthguard.model.remediation import Step
+from healthguard.model.status import ControllerStatus
+
+_TOLD = (Severity.TICKET, Severity.PAGE)
+
+Values = float | Mapping[str, float]
+
+
+class Metrics(Collector):
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._cluster = controller.core.options.terms.cluster
+
+    def collect(self) -> Iterator[Metric]:
+        status = overview(self._controller)
+        yield from self._fleet(status)
+        yield from self._notifications()
+        yield from self._itself(status)
+
+    def _fleet(self, status: ControllerStatus) -> Iterator[Metric]:
+        core, gauge = self._controller.core, self._gauge
+        nodes, gpus = _states(core, status.time)
+        yield gauge("nodes", "Nodes by state.", {state.value: nodes[state] for state in State}, "state")
+        yield gauge("gpus", "GPUs by state.", {state.value: gpus[state] for state in State}, "state")
+        yield gauge("nodes_out", "Nodes that healthguard has out.", status.out)
+        yield gauge("nodes_max_out", "How many it may have out.", status.max_out)
+        yield gauge("nodes_over_limit", "Nodes that the limit keeps in service.", status.over_limit)
+        records = core.lifecycle.records
+        steps = Counter(
+            one.step for one in records.journeys.values() if one.step and not records.past_probation(one, status.time)
+        )
+        yield gauge("lifecycle_nodes", "Nodes by life-cycle step.", {step.value: steps[step] for step in Step}, "step")
+        findings = Counter(dict.fromkeys(core.engine.rules, 0))
+        findings.update(case.rule.name for case in core.engine.book)
+        yield gauge("findings", "Open findings.", findings, "rule")
+        incidents = Counter(incident.severity for incident in core.desk.incidents.values())
+        yield gauge("incidents", "Open incidents.", {one.value: incidents[one] for one in _TOLD}, "severity")
+        raised = {one.value: core.desk.raised[one] for one in _TOLD}
+        yield self._counter(
+            "incidents_raised", "Incidents that opened at a severity, or rose to it.", raised, "severity"
+        )
+
+    def _notifications(self) -> Iterator[Metric]:
+        channels, vitals, gauge = self._controller.courier.status(), self._controller.vitals, self._gauge
+        # Gauges, since they count the outbox's rows, which are pruned.
+        for outcome, text in [
+            ("pending", "Messages in the outbox."),
+            ("delivered", "Messages delivered within keep_history."),
+            ("refused", "Messages refused for good within keep_history."),
+        ]:
+            counts = {one.channel: getattr(one, outcome) for one in channels}
+            yield gauge(f"notifications_{outcome}", text, counts, "notifier")
+        failing = {
+            one.channel: bool((one.pending and one.last_error) or vitals.refresh_errors.get(one.channel))
+            for one in channels
+        }
+        yield gauge("notifications_failing", "1 while a notifier, or a replica of it, is held up.", failing, "notifier")
+        if pulse := vitals.pulse:
+            yield gauge("heartbeat_ok", "0 while the heartbeat fails or is withheld.", pulse.error is None)
+            yield gauge("last_heartbeat_timestamp_seconds", "When a heartbeat was last taken.", pulse.last)
+
+    def _itself(self, status: ControllerStatus) -> Iterator[Metric]:
+        controller, gauge = self._controller, self._gauge
+        build = GaugeMetricFamily("healthguard_build_info", "Always 1.", labels=["cluster", "version", "python"])
+        build.add_metric([self._cluster, status.version, platform.python_version()], 1)
+        yield build
+        yield gauge("mode", "1 for the mode in force.", {mode.value: mode is controller.mode for mode in Mode}, "mode")
+        yield gauge("leader", "1 on the controller that acts, 0 on a standby.", 1)
+        yield gauge("paused", "1 while an operator has paused it.", status.paused)
+        yield gauge("policy_ok", "0 while the policy files have a mistake.", status.policy_error is None)
+        yield gauge("store_ok", "0 while decisions cannot be stored.", status.store_error is None)
+        yield gauge("failing_targets", "Exporters and Prometheus servers that give nothing.", status.failing_targets)
+        working = {one.name: not one.error and not one.write_error for one in status.schedulers}
+        yield gauge("scheduler_ok", "0 while a scheduler cannot be read or written.", working, "scheduler")
+        jobs_read = {one.name: not one.jobs_error for one in status.schedulers}
+        yield gauge("scheduler_jobs_ok", "0 while a scheduler's jobs cannot be read.", jobs_read, "scheduler")
+        yield gauge("last_decision_timestamp_seconds", "When a decision last worked.", controller.vitals.decided)
+        yield self._counter("reports", "Reports taken in.", controller.reports)
+        recorder = controller.tap.recorder
+        written, dropped, size = (recorder.written, recorder.dropped, recorder.reel.size) if recorder else (0, 0, 0)
+        yield self._counter("recording_written", "Lines written to the recording.", written)
+        yield self._counter("recording_dropped", "Lines that a full or slow disk kept out of it.", dropped)
+        yield gauge("recording_bytes", "The size of its files.", size)
+        yield self._counter("internal_errors", "Bugs that were run into.", controller.guard.caught)
+        for family in (family for histogram in controller.vitals.histograms for family in histogram.collect()):
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+
+    def _gauge(self, name: str, text: str, values: Values, label: str = "") -> Metric:
+        return self._family(GaugeMetricFamily, name, text, values, label)
+
+    def _counter(self, name: str, text: str, values: Values, label: str = "") -> Metric:
+        return self._family(CounterMetricFamily, name, text, values, label)
+
+    def _family(
+        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, text: str, values: Values, label: str
+    ) -> Metric:
+        family = kind(f"healthguard_{name}", text, labels=["cluster", label] if label else ["cluster"])
+        for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+            family.add_metric([self._cluster, key], value)
+        return family
+
+
+def _states(core: Core, now: float) -> tuple[Counter[State], Counter[State]]:
+    """Of nodes, and of GPUs. A GPU goes by its own findings, and is fresh if its node is."""
+    present = [node for node in core.engine.fleet.nodes.values() if node.present]
+    fresh = core.engine.silence.fresh(np.array([node.row for node in present], np.intp), now)
+    heard, sizes = np.array(fresh, np.bool_), np.array([len(node.gpus) for node in present], np.intp)
+    nodes = Counter({State.HEALTHY: int(heard.sum()), State.UNKNOWN: int((~heard).sum())})
+    gpus = Counter({State.HEALTHY: int(sizes[heard].sum()), State.UNKNOWN: int(sizes[~heard].sum())})
+    for node, is_fresh in zip(present, fresh, strict=True):
+        if not node.cases:
+            continue
+        unless_sick = State.HEALTHY if is_fresh else State.UNKNOWN
+        nodes[unless_sick] -= 1
+        nodes[state_of((case.finding for case in node.cases.values()), is_fresh)] += 1
+        by_gpu: dict[int, list[Finding]] = {}
+        for case in node.cases.values():
+            if isinstance(case.subject, GpuSlot):
+                by_gpu.setdefault(case.subject.row, []).append(case.finding)
+        for findings in by_gpu.values():
+            gpus[unless_sick] -= 1
+            gpus[state_of(findings, is_fresh)] += 1
+    return nodes, gpus

@@ -1,0 +1,1 @@
+"""Writes the core's inputs to files, for a later replay."""

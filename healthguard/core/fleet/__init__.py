@@ -1,0 +1,1 @@
+"""The nodes, GPUs, ports and jobs that the core knows."""

@@ -1,0 +1,203 @@
+"""The open findings: opening, changing and clearing them, and noting what changed."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, JobSlot, Node, Subject, jobs_of, nodes_of
+from healthguard.core.fleet.versions import versions_of
+from healthguard.model.durations import format_duration
+from healthguard.model.findings import Evidence, Finding
+from healthguard.model.text import one_line
+from healthguard.policy.expressions import inputs
+from healthguard.policy.rules import DEFAULT_CLEAR, Rule
+from healthguard.policy.summaries import show_number
+
+MAX_JOBS = 16
+READINGS = (
+    "temperature",
+    "memory_temperature",
+    "sm_clock",
+    "sm_clock_max",
+    "power",
+    "power_limit",
+    "memory_used",
+    "memory_total",
+    "util",
+)
+
+
+class FindingSet:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.cases: dict[str, ActiveFinding] = {}
+        self._by_subject: dict[Subject, dict[str, ActiveFinding]] = {}
+        self.unsaved: dict[str, Finding] = {}
+        self.changed: dict[str, ActiveFinding] = {}
+        """Findings that opened, cleared, or changed in a way that matters to a scheduler or a person."""
+        self.timed: dict[str, ActiveFinding] = {}
+        """Findings that wait for a time: a quiet spell, a soak or the end of a rest."""
+
+    def get(self, rule: str, subject: Subject) -> ActiveFinding | None:
+        return self._by_subject.get(subject, {}).get(rule)
+
+    def of(self, subject: Subject) -> list[ActiveFinding]:
+        return list(self._by_subject.get(subject, {}).values())
+
+    def __iter__(self) -> Iterator[ActiveFinding]:
+        return iter(list(self.cases.values()))
+
+    def draft(self, rule: Rule, subject: Subject, now: float, what: str, evidence: Evidence) -> Finding:
+        """A finding that is not in the book yet."""
+        nodes = nodes_of(subject)
+        is_job = isinstance(subject, JobSlot)
+        evidence.gpu = subject.record.identity if isinstance(subject, GpuSlot) else None
+        evidence.jobs = jobs_of(subject)[:MAX_JOBS]
+        evidence.versions = versions_of(subject)
+        if isinstance(subject, GpuSlot):
+            evidence.readings = self._readings(subject, now)
+        if evidence.gpu:
+            what = f"{evidence.gpu.label}: {what}"
+        elif not isinstance(subject, Node):
+            what = f"{subject.scope} {subject.name}: {what}"
+        elif rule.when and subject.notes:
+            names = dict.fromkeys(part.signal.name for part in inputs(rule.when))
+            evidence.notes = {name: note for name in names if (note := one_line(subject.notes.get(name, "")))}
+            what += f": {'; '.join(evidence.notes.values())}" if evidence.notes else ""
+        seed = f"{'' if is_job else nodes[0].key} {rule.name} {subject.name} {now!r}"
+        while (finding_id := hashlib.sha256(seed.encode()).hexdigest()[:16]) in self.cases or (
+            finding_id in self.unsaved
+        ):
+            seed += "+"
+        return Finding(
+            id=finding_id,
+            rule=rule.name,
+            scope=subject.scope,
+            subject=subject.name,
+            node=None if is_job else nodes[0].name,
+            nodes=[node.name for node in nodes] if is_job else [],
+            severity=rule.severity,
+            action=rule.action,
+            opened=now,
+            summary=one_line(what),
+            evidence=evidence,
+            last_seen=now,
+            runbook=rule.runbook,
+            clears=_clears(rule),
+            dry_run=rule.dry_run,
+            boot_id=None if is_job else self._fleet.boot_of(nodes[0]),
+        )
+
+    def _readings(self, gpu: GpuSlot, now: float) -> dict[str, float]:
+        table = self._fleet.tables[gpu.scope]
+        table.flush()
+        columns = ((name, table.series[name]) for name in READINGS if name in table.series)
+        fresh = now - table.stale_after
+        values = {name: float(one.value.data[gpu.row]) for name, one in columns if one.stamp.at(gpu.row) > fresh}
+        return {name: value for name, value in values.items() if math.isfinite(value)}
+
+    def enter(self, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node] | None = None) -> ActiveFinding:
+        case = self.cases[finding.id] = ActiveFinding(
+            finding, subject, rule, nodes_of(subject) if nodes is None else nodes
+        )
+        self._by_subject.setdefault(subject, {})[rule.name] = case
+        for node in case.nodes:
+            node.cases[finding.id] = case
+        self.follow(case, rule)
+        self._arm(case, opening=True)
+        return case
+
+    def follow(self, case: ActiveFinding, rule: Rule) -> None:
+        """Gives a finding the present terms of its rule."""
+        finding, case.rule = case.finding, rule
+        finding.severity, finding.action, finding.dry_run = rule.severity, rule.action, rule.dry_run
+        finding.runbook, finding.clears = rule.runbook, _clears(rule)
+        if rule.clear != "repair":
+            finding.repaired = case.healthy_since = None
+        self.update(case)
+
+    def update(self, case: ActiveFinding) -> None:
+        """Call after any change to an open finding."""
+        finding = case.finding
+        if not isinstance(case.subject, JobSlot):
+            finding.node = case.subject.node.name
+        if not isinstance(case.subject, GpuSlot):
+            finding.subject = case.subject.name
+        elif finding.repaired is None:
+            # After a repair another GPU may fill the slot, and the fault was not that one's.
+            finding.subject, finding.evidence.gpu = case.subject.name, case.subject.record.identity
+        self.unsaved[finding.id], self.changed[finding.id] = finding, case
+        quiet = case.rule.events and not isinstance(case.rule.clear, str)
+        if quiet or finding.repaired is not None or finding.rests_until is not None:
+            self.timed[finding.id] = case
+        else:
+            self.timed.pop(finding.id, None)
+        self._arm(case)
+
+    def _arm(self, case: ActiveFinding, opening: bool = False) -> None:
+        timers = self._fleet.conditions[case.subject.scope].timers.get(case.rule.name)
+        if not timers:
+            return
+        if case.finding.cleared is not None:
+            clear_after = math.nan
+        elif not isinstance(case.rule.clear, str):
+            clear_after = case.rule.clear
+        else:
+            # Once a person has put the node back to work, a condition that stays false is proof enough.
+            clear_after = math.inf if case.finding.rests_until is None else DEFAULT_CLEAR
+        timers.clear_after.data[case.subject.row] = clear_after
+        if opening or case.finding.cleared is not None:
+            timers.false_since.data[case.subject.row] = math.nan
+
+    def spread(self, case: ActiveFinding, node: Node) -> None:
+        """A job's finding comes to cover another of its nodes."""
+        if case.finding.id not in node.cases:
+            node.cases[case.finding.id] = case
+            case.nodes.append(node)
+            case.finding.nodes.append(node.name)
+            self.update(case)
+
+    def move(self, case: ActiveFinding, subject: Subject) -> None:
+        """Hands a finding over to another subject of the same node."""
+        timers = self._fleet.conditions[case.subject.scope].timers.get(case.rule.name)
+        if timers:
+            timers.clear_after.data[case.subject.row] = math.nan
+        self._unlist(case)
+        case.subject = subject
+        self._by_subject.setdefault(subject, {})[case.rule.name] = case
+        self.update(case)
+
+    def close(self, case: ActiveFinding, now: float, because: str) -> None:
+        finding = case.finding
+        finding.cleared, finding.cleared_because = now, because
+        self._arm(case)
+        self._unlist(case)
+        del self.cases[finding.id]
+        self.timed.pop(finding.id, None)
+        for node in case.nodes:
+            node.cases.pop(finding.id, None)
+        self.unsaved[finding.id], self.changed[finding.id] = finding, case
+
+    def _unlist(self, case: ActiveFinding) -> None:
+        of_subject = self._by_subject[case.subject]
+        del of_subject[case.rule.name]
+        if not of_subject:
+            del self._by_subject[case.subject]
+
+
+def _clears(rule: Rule) -> str:
+    if rule.clear == "repair":
+        return "after a reboot, GPU reset or replacement, or when a person returns the node"
+    if rule.clear == "manual":
+        return "when a person returns the node"
+    wait = format_duration(rule.clear)
+    return (
+        f"after {wait} without another such event" if rule.events else f"once the condition has been false for {wait}"
+    )
+
+
+def explain(rule: Rule, values: dict[str, float | None]) -> str:
+    """A `when` finding in one line, with the values that it was judged on."""
+    shown = ", ".join(f"{name} = {show_number(value)}" for name, value in values.items() if value is not None)
+    return f"{rule.summary or rule.when_text} ({shown})"

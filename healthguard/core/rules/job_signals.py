@@ -1,0 +1,223 @@
+"""A job's signals: its own metrics, from however many pods, and `gpus`, `nodes` and `age`.
+
+A job is known only through the GPUs that it holds; metrics make none. A step costs a turn for each job, and a turn for
+each GPU only of the jobs whose GPUs have changed.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.subjects import JobSlot
+from healthguard.core.rules.table import Floats, Indexes
+from healthguard.model.jobs import JobReport, least_is_slowest, usual_combine
+from healthguard.model.samples import Combine, is_measured
+from healthguard.model.signals import Registry, Scope, Signal
+
+MAX_SENDERS = 16_384
+MAX_RANKS = 4096
+"""For each signal of a job. The slowest are kept."""
+_COUNTED = ("gpus", "nodes", "age")
+
+
+@dataclass(slots=True)
+class _Sender:
+    """What one pod, node or series last said of one signal."""
+
+    value: float
+    time: float
+    ranks: dict[str, float]
+    progress: float
+    """A counter's growth, on a scale that all senders share."""
+    counted: float
+    """Its progress when the job's counter was last worked out."""
+
+
+@dataclass(eq=False, slots=True)
+class _Feed:
+    signal: Signal
+    combine: Combine
+    senders: dict[tuple[str, str], _Sender] = field(default_factory=dict)
+    """By the id that the report had, and its source."""
+    level: float = 0.0
+    """The progress at which a new sender joins."""
+    oldest: float = math.inf
+
+
+@dataclass(slots=True)
+class _State:
+    gpu_rows: Indexes
+    pods: set[str] = field(default_factory=set)
+    feeds: dict[str, _Feed] = field(default_factory=dict)
+
+
+class JobSignals:
+    def __init__(self, fleet: Fleet, registry: Registry) -> None:
+        self._fleet, self._registry = fleet, registry
+        self._table, self._gpus = fleet.tables[Scope.JOB], fleet.tables[Scope.GPU]
+        for name in _COUNTED:
+            self._table.track_name(name)
+        self._counts = {name: self._table.column(lasting=True) for name in ("gpus", "nodes")}
+        self._started, self._first_seen = self._table.column(lasting=True), self._table.column(lasting=True)
+        self._states: dict[JobSlot, _State] = {}
+        self._pods: dict[str, JobSlot] = {}
+        self._news: dict[JobSlot, set[str]] = {}
+        """The jobs to write, each with the signals that have new values."""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news or self._fleet.regrouped)
+
+    def find(self, name: str, now: float) -> JobSlot | None:
+        """By its id, or by `namespace/name` of one of its pods."""
+        if name not in self._fleet.jobs and self._fleet.regrouped:
+            self._regroup(now)
+        job = self._fleet.jobs.get(name) or self._pods.get(name)
+        return job if job and self._lives(job) else None
+
+    def _lives(self, job: JobSlot) -> bool:
+        return self._fleet.jobs.get(job.name) is job
+
+    def take(self, report: JobReport, now: float) -> bool:
+        """Returns whether the job is known."""
+        job = self.find(report.id, now)
+        if job is None:
+            return False
+        feeds = (self._states.get(job) or self._count(job, now)).feeds
+        for name in report.signals.keys() | report.ranks.keys():
+            signal = self._registry.find(Scope.JOB, name)
+            if signal is None or not is_measured(signal):
+                continue
+            ranks = {rank: value for rank, value in report.ranks.get(name, {}).items() if signal.accepts(value)}
+            combine = report.combine or usual_combine(signal, bool(ranks))
+            value = report.signals.get(name)
+            if value is None and ranks:
+                value = combine.of(ranks.values())
+            if value is None or not signal.accepts(value):
+                continue
+            feed = feeds.get(name) or feeds.setdefault(name, _Feed(signal, combine))
+            feed.combine = combine
+            _hear(feed, (report.id, report.source), float(value), _slowest(signal, ranks), now, self._table.stale_after)
+            self._news.setdefault(job, set()).add(name)
+        return True
+
+    def write(self, now: float, whole: bool) -> Indexes:
+        """Brings the table up to date, for all jobs or for those with news. Returns their rows."""
+        if whole:
+            self._sweep(now)
+        self._regroup(now)
+        news, self._news = self._news, {}
+        jobs = [job for job in news if self._lives(job)]
+        for job in jobs:
+            for name in news[job]:
+                self._combine(job, name, now)
+        return self._stand(list(self._states) if whole else jobs, now)
+
+    def _sweep(self, now: float) -> None:
+        """Finds the jobs that have ended or shrunk, and the senders that have gone quiet."""
+        stale = now - self._table.stale_after
+        altered, self._fleet.altered = self._fleet.altered, set()
+        for job in filter(self._states.__contains__, altered):
+            if not self._lives(job):
+                self._forget_pods(job, self._states.pop(job).pods)
+            elif len(job.gpus) != len(self._states[job].gpu_rows):
+                self._fleet.regrouped.add(job)
+        for job, state in self._states.items():
+            for name, feed in state.feeds.items() if state.feeds else ():
+                if feed.oldest <= stale:
+                    self._news.setdefault(job, set()).add(name)
+
+    def _regroup(self, now: float) -> None:
+        while self._fleet.regrouped:
+            if self._lives(job := self._fleet.regrouped.pop()):
+                self._count(job, now)
+
+    def _count(self, job: JobSlot, now: float) -> _State:
+        gpu_rows = np.array([gpu.row for gpu in job.gpus], np.intp)
+        if job not in self._states:
+            self._states[job] = _State(gpu_rows)
+            self._first_seen.data[job.row] = now
+        state, news = self._states[job], self._news.setdefault(job, set())
+        holders = [held for gpu in job.gpus for held in gpu.jobs or () if held.id == job.name]
+        pods = {held.pod for held in holders if held.pod}
+        if gone := state.pods - pods - {job.name}:
+            self._forget_pods(job, gone)
+            for name, feed in state.feeds.items():
+                feed.senders = {key: sender for key, sender in feed.senders.items() if key[0] not in gone}
+                news.add(name)
+        self._pods.update(dict.fromkeys(pods, job))
+        state.gpu_rows, state.pods = gpu_rows, pods
+        self._counts["gpus"].data[job.row] = len(gpu_rows) or np.nan
+        self._counts["nodes"].data[job.row] = len({gpu.node for gpu in job.gpus}) or np.nan
+        self._started.data[job.row] = min((held.started for held in holders if held.started), default=np.nan)
+        return state
+
+    def _forget_pods(self, job: JobSlot, pods: set[str]) -> None:
+        for pod in pods:
+            if self._pods.get(pod) is job:
+                del self._pods[pod]
+
+    def _combine(self, job: JobSlot, name: str, now: float) -> None:
+        feeds, stale = self._states[job].feeds, now - self._table.stale_after
+        feed = feeds[name]
+        feed.senders = {key: sender for key, sender in feed.senders.items() if sender.time > stale}
+        senders = list(feed.senders.values())
+        job.ranks.pop(name, None)
+        if not senders:
+            del feeds[name]
+            return
+        by_time = sorted(senders, key=lambda sender: sender.time)
+        if ranks := {rank: value for sender in by_time for rank, value in sender.ranks.items()}:
+            job.ranks[name] = _slowest(feed.signal, ranks)
+        feed.oldest, newest = by_time[0].time, by_time[-1].time
+        series, of = self._table.track(feed.signal), feed.combine.of
+        if series.total:
+            # Growth is compared over the same senders, so one that joins, leaves or restarts adds and hides none.
+            feed.level = of(sender.progress for sender in senders)
+            series.total.data[job.row] += max(0.0, feed.level - of(sender.counted for sender in senders))
+            feed.level /= len(senders) if feed.combine is Combine.SUM else 1
+            for sender in senders:
+                sender.counted = sender.progress
+        series.set(np.array([job.row]), np.array([of(sender.value for sender in senders)]), np.array([newest]))
+        self._table.heard.data[job.row] = max(self._table.heard.data[job.row], newest)
+
+    def _stand(self, jobs: list[JobSlot], now: float) -> Indexes:
+        """`gpus`, `nodes` and `age` stand while a scheduler names the job, or anything is heard of it or its GPUs."""
+        rows = np.array([job.row for job in jobs], np.intp)
+        if not jobs:
+            return rows
+        held = [self._states[job].gpu_rows for job in jobs]
+        gpu_rows, stamps = np.concatenate(held), self._table.heard.data[rows]
+        heard: Floats = self._gpus.heard.data[gpu_rows]
+        if allocated := self._gpus.series.get("allocated"):
+            heard = np.maximum(heard, allocated.stamp.data[gpu_rows])
+        np.maximum.at(stamps, np.repeat(np.arange(len(jobs)), list(map(len, held))), heard)
+        for place in (stamps != now).nonzero()[0].tolist():
+            if (gpus := jobs[place].gpus) and next(iter(gpus)).vouched:
+                stamps[place] = now
+        started = self._started.data[rows] - self._fleet.skew
+        values = {name: column.data[rows] for name, column in self._counts.items()}
+        values["age"] = np.maximum(now - np.where(np.isnan(started), self._first_seen.data[rows], started), 0.0)
+        standing = (stamps > now - self._table.stale_after) & ~np.isnan(values["gpus"])
+        kept, stamps = rows[standing], stamps[standing]
+        for name, line in values.items():
+            self._table.series[name].set(kept, line[standing], stamps)
+        return rows
+
+
+def _hear(feed: _Feed, key: tuple[str, str], value: float, ranks: dict[str, float], now: float, stands: float) -> None:
+    if sender := feed.senders.get(key):
+        if sender.time > now - stands:
+            sender.progress += max(0.0, value - sender.value)
+        sender.value, sender.time, sender.ranks = value, now, ranks
+    elif len(feed.senders) < MAX_SENDERS:
+        feed.senders[key] = _Sender(value, now, ranks, feed.level, feed.level)
+
+
+def _slowest(signal: Signal, ranks: dict[str, float]) -> dict[str, float]:
+    """The slowest first."""
+    pick = heapq.nsmallest if least_is_slowest(signal) else heapq.nlargest
+    return dict(pick(MAX_RANKS, ranks.items(), key=lambda item: item[1])) if ranks else ranks

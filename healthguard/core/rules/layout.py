@@ -1,0 +1,67 @@
+"""GPUs sorted into groups, for a sum or a median of each group."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from healthguard.core.rules.table import Bools, Floats, Indexes, Rows, all_of
+
+_BLANK = np.array([np.nan])
+
+
+class Layout:
+    def __init__(self, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> None:
+        """`keys` has each GPU's group, negative for none. With `whole`, values are given for all GPUs of the table."""
+        self.keys = keys
+        ordered = np.sort(asked)
+        self.wanted = np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
+        self.places = self.wanted.searchsorted(asked)
+        """The groups that were asked about, and where each entry of `asked` is among them."""
+        count = len(self.wanted)
+        groups = self.wanted.searchsorted(keys)
+        groups[(keys < 0) | (np.append(self.wanted, -1)[groups] != keys)] = count
+        self.members: Rows = slice(0, len(keys)) if whole else np.flatnonzero(groups < count)
+        """The rows to give values for."""
+        self._groups = groups[self.members]
+        self.sizes = np.bincount(self._groups, minlength=count)[:count]
+
+    def total(self, values: Floats | Bools) -> Floats:
+        count = len(self.wanted)
+        if values.dtype == np.bool_:
+            return np.bincount(self._groups[values.nonzero()], minlength=count)[:count].astype(np.float64)
+        return np.bincount(self._groups, values, count)[:count].astype(np.float64)
+
+    def medians(self, parts: tuple[Floats, ...], least: int) -> list[Floats]:
+        """Of each group's values that are not NaN. NaN where it has fewer than `least`."""
+        first, *others = parts
+        median = self._median(first, least)
+        # Sorting is the dear part, and the parts are mostly the same.
+        return [median, *(median if _same(part, first) else self._median(part, least) for part in others)]
+
+    @cached_property
+    def _blocks(self) -> list[tuple[Indexes, Indexes]]:
+        """Groups of about one size, and a line of members for each, padded with -1. Short lines sort quickly."""
+        order, starts = np.argsort(self._groups, kind="stable"), np.cumsum(self.sizes) - self.sizes
+        classes, blocks = np.frexp(self.sizes)[1], []
+        for one in set(classes[self.sizes > 0].tolist()):
+            groups = np.flatnonzero(classes == one)
+            seats = np.arange(self.sizes[groups].max())
+            members = order.take(starts[groups, None] + seats, mode="clip")
+            blocks.append((groups, np.where(seats < self.sizes[groups, None], members, -1)))
+        return blocks
+
+    def _median(self, values: Floats, least: int) -> Floats:
+        padded, medians = np.concatenate((values, _BLANK)), np.full(len(self.wanted), np.nan)
+        for groups, members in self._blocks:
+            ordered, lines = padded[members], np.arange(len(groups))
+            ordered.sort(axis=1)
+            known = (ordered == ordered).sum(axis=1)
+            middle = (ordered[lines, (known - 1) // 2] + ordered[lines, known // 2]) / 2
+            medians[groups] = np.where(known >= least, middle, np.nan)
+        return medians
+
+
+def _same(one: Floats, other: Floats) -> bool:
+    """Bit for bit, so that NaN equals NaN."""
+    return one is other or all_of(one.view(np.int64) == other.view(np.int64))

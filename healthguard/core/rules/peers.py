@@ -1,0 +1,121 @@
+"""Values that span rows: a GPU's peers, a GPU's job, and a job's GPUs.
+
+Groups are columns of numbers, kept up as GPUs are assigned. Only the groups of the rows that are asked about are read.
+A GPU that several jobs share belongs to no job's group, because its readings are not any one job's.
+"""
+
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from healthguard.core.rules.layout import Layout
+from healthguard.core.rules.logic import Reader, estimate, judge, span
+from healthguard.core.rules.table import Column, Floats, Rows, Table, all_of, any_of, numbers_of
+from healthguard.core.rules.windows import Reading
+from healthguard.model.signals import Scope
+from healthguard.policy.expressions import Aggregate, OfJob, Peers, Quantifier
+
+MIN_PEERS = 3
+_MODEL = 2**32 - 1
+_NO_MODEL = zlib.crc32(ascii(None).encode())
+_DIGITS = 9
+
+Open = Callable[[Scope, Rows], Reader]
+"""Gives a reader of some rows of any scope."""
+
+
+class Groups:
+    def __init__(self, gpus: Table, jobs: Table, family: Column) -> None:
+        """`family` has each GPU's node row in its high half, and a checksum of its model in the low one."""
+        self._gpus, self._jobs, self._family = gpus, jobs, family
+        self.job_row = gpus.column(-1, np.int64, lasting=True)
+        """The row of the one job that holds each GPU, or -1."""
+        self.job_size = jobs.column(0, np.int64, lasting=True)
+        """How many GPUs each job holds, shared ones included."""
+        self._layouts: dict[str, Layout] = {}
+
+    def read(self, term: Peers | OfJob | Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
+        """GPUs whose grace ends after `now` are not believed."""
+        with np.errstate(all="ignore"):
+            if isinstance(term, OfJob):
+                return self._of_job(term, rows, opener)
+            if isinstance(term, Peers):
+                return self._peers(term, rows, opener, now)
+            return self._over_gpus(term, rows, opener, now)
+
+    def _of_job(self, term: OfJob, rows: Rows, opener: Open) -> Reading:
+        jobs = self.job_row.data[rows]
+        reading = opener(Scope.JOB, np.maximum(jobs, 0))(term.value)
+        return reading.only(jobs >= 0)
+
+    def _keys(self, by: str) -> NDArray[np.int64]:
+        """Negative for a row that is in no group."""
+        family: NDArray[np.int64] = self._family.data[self._gpus.everything]
+        if by == "node":
+            return family >> 32
+        if by == "job":
+            jobs: NDArray[np.int64] = self.job_row.data[self._gpus.everything]
+            return jobs << 32 | family & _MODEL
+        return np.where((family < 0) | (family & _MODEL == _NO_MODEL), -1, family & _MODEL)
+
+    def _layout(self, name: str, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> Layout:
+        """That of a whole table serves for as long as no GPU changes its group."""
+        if not whole:
+            return Layout(keys, asked, whole)
+        layout = self._layouts.get(name)
+        if not layout or len(layout.places) != len(asked) or not _equal(layout.keys, keys):
+            layout = self._layouts[name] = Layout(keys.copy(), asked, whole)
+        return layout
+
+    def _peers(self, term: Peers, rows: Rows, opener: Open, now: float) -> Reading:
+        keys = self._keys(term.by)
+        layout = self._layout(term.by, keys, keys[rows], isinstance(rows, slice))
+        read = opener(Scope.GPU, layout.members)
+        (low, high), seen = span(term.value, read), estimate(term.value, read)
+        settled = self._gpus.grace.data[layout.members] <= now
+        known = (low <= high) & (np.isfinite(low) | np.isfinite(high)) & settled
+        low, high, _ = Reading(low, high, low).only(known)
+        parts = low, high, seen if all_of(settled) else np.where(settled, seen, np.nan)
+        return Reading(*layout.medians(parts, MIN_PEERS)).map(lambda part: part[layout.places])
+
+    def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
+        keys = self.job_row.data[self._gpus.everything]
+        layout = self._layout("holder", keys, numbers_of(rows), isinstance(rows, slice))
+        read, size = opener(Scope.GPU, layout.members), self.job_size.data[layout.wanted]
+        if isinstance(term, Quantifier):
+            true, false = (layout.total(where) for where in judge(term.condition, read))
+            low, high = (true == size, false == 0) if term.function == "all" else (true > 0, false < size)
+            reading = Reading(low.astype(np.float64), high.astype(np.float64), true)
+        else:
+            reading = _aggregate(term, read, layout, size)
+        usable = size > 0
+        if any_of(in_grace := self._gpus.grace.data[layout.members] > now):
+            usable &= layout.total(in_grace) == 0
+        return reading.only(usable).map(lambda part: part[layout.places])
+
+
+def _equal(one: NDArray[np.int64], other: NDArray[np.int64]) -> bool:
+    return len(one) == len(other) and all_of(one == other)
+
+
+def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.int64]) -> Reading:
+    """A GPU whose value is unknown may have any: that leaves a sum unknown, and a median within a range."""
+    (low, high), seen = span(term.value, read), estimate(term.value, read)
+    whole = layout.sizes == size
+    if term.function == "median":
+        known = low <= high
+        low, high, seen = layout.medians((np.where(known, low, -np.inf), np.where(known, high, np.inf), seen), 1)
+        whole &= np.isfinite(low) | np.isfinite(high)
+    else:
+        unknown, share = np.isnan(seen), size if term.function == "mean" else 1
+        count: Floats = layout.sizes.astype(np.float64)
+        if any_of(unknown):
+            seen, count = np.where(unknown, 0.0, seen), count - layout.total(unknown)
+        totals = Reading(low, high, seen).map(layout.total)
+        seen = totals.seen / count if term.function == "mean" else np.where(count == size, totals.seen, np.nan)
+        # Rounded, so that the mean of many 0.8s is not above 0.8.
+        low, high, _ = Reading(totals.low, totals.high, totals.low).map(lambda part: (part / share).round(_DIGITS))
+    low, high, _ = Reading(low, high, low).only(whole)
+    return Reading(low, high, seen)

@@ -1,0 +1,61 @@
+"""Writes a query's values for the nodes, GPUs and ports that are known already.
+
+They bypass the table's queue: they are no sign that a GPU is there or is heard from. Rules see them at the next step.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.subjects import GpuSlot, Subject
+from healthguard.model.samples import Sample, Samples, is_measured
+from healthguard.model.signals import Scope
+
+
+class SampleWriter:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._sources: dict[str, int] = {}
+        """Numbered downwards from -2, apart from the sources of reports."""
+
+    def write(self, samples: Samples, now: float) -> int:
+        """Returns for how many subjects there was a value."""
+        signal, table = samples.signal, self._fleet.tables[samples.signal.scope]
+        if not is_measured(signal):
+            return 0
+        anywhere: dict[str, GpuSlot] = {}
+        if any(sample.uuid for sample in samples.values):
+            for node in self._fleet.nodes.values():
+                anywhere |= node.by_uuid
+        found: dict[int, list[float]] = {}
+        for sample in samples.values:
+            if signal.accepts(sample.value) and (subject := self._subject(signal.scope, sample, anywhere)):
+                found.setdefault(subject.row, []).append(sample.value)
+        combined = {row: value for row, values in found.items() if signal.accepts(value := samples.combine.of(values))}
+        if combined:
+            source, count = self._sources.setdefault(samples.source, -2 - len(self._sources)), len(combined)
+            rows, line = np.array(list(combined)), np.array(list(combined.values()), np.float64)
+            table.flush()
+            table.track(signal).write(rows, line, np.full(count, now, np.float64), np.full(count, source, np.int16))
+        return len(combined)
+
+    def _subject(self, scope: Scope, sample: Sample, anywhere: Mapping[str, GpuSlot]) -> Subject | None:
+        node = self._fleet.find(sample.node) if sample.node else None
+        if scope is Scope.GPU and sample.uuid:
+            # A GPU that was moved is in two nodes' records. An unknown UUID is another GPU, whatever its index.
+            known = node.by_uuid if node and sample.uuid in node.by_uuid else anywhere
+            if gpu := known.get(sample.uuid) or known.get(f"GPU-{sample.uuid}"):
+                return gpu
+        if node is None or scope is Scope.NODE:
+            return node
+        if scope is Scope.PORT:
+            return node.ports.get(sample.port or "")
+        indexed = [
+            gpu
+            for gpu in node.gpus
+            if sample.index is not None
+            and gpu.record.identity.index == sample.index
+            and not (sample.uuid and gpu.record.identity.uuid)
+        ]
+        return max(indexed, key=lambda gpu: gpu.index_told, default=None)

@@ -1,0 +1,66 @@
+"""The `silent` signal. It is unknown until the controller itself has listened for `stale_after`."""
+
+import math
+
+import numpy as np
+
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.subjects import Node
+from healthguard.core.rules.table import Floats, Indexes, Rows
+from healthguard.model.signals import Signal
+
+SIGNAL = "silent"
+
+
+class StalenessTracker:
+    def __init__(self, fleet: Fleet, signal: Signal) -> None:
+        self._table = fleet.tables[signal.scope]
+        self._heard = fleet.heard
+        self._series = self._table.track(signal)
+        self._expected_since = self._table.column(lasting=True)
+        """NaN where no telemetry is expected."""
+        self._changed = False
+
+    def expect(self, node: Node, now: float) -> None:
+        if math.isnan(self._expected_since.data.item(node.row)):
+            self._expected_since.data[node.row] = now
+            self._changed = True
+
+    def expect_all(self, rows: Indexes, now: float) -> None:
+        new = rows[np.isnan(self._expected_since.data[rows])]
+        self._expected_since.data[new] = now
+        self._changed |= bool(len(new))
+
+    def excuse(self, node: Node) -> None:
+        self._expected_since.data[node.row] = np.nan
+        self._changed = True
+
+    def restart(self, now: float, node: Node | None = None) -> None:
+        """The controller was not listening until now: to this node, or to any."""
+        rows = slice(node.row, node.row + 1) if node else slice(None)
+        self._expected_since.data[rows] = np.maximum(self._expected_since.data[rows], now)
+        self._changed = True
+
+    def _due(self, rows: Rows) -> Floats:
+        due: Floats = np.maximum(self._heard.data[rows], self._expected_since.data[rows])
+        return due + self._table.stale_after
+
+    def update(self, rows: Rows, now: float) -> None:
+        # A reboot wipes `heard`, and must not make the time before it count as silence.
+        self._expected_since.data[rows] = np.maximum(self._expected_since.data[rows], self._heard.data[rows])
+        self._changed &= not isinstance(rows, slice)
+        due = self._due(rows)
+        heard = np.isnan(due) | (self._heard.data[rows] > now - self._table.stale_after)
+        silent = ~heard & (now >= due)
+        self._series.value.data[rows] = silent
+        self._series.stamp.data[rows] = np.where(heard | silent, now, -np.inf)
+
+    def next_deadline(self, after: float) -> float:
+        if self._changed:
+            return after
+        due = self._due(self._table.everything)
+        return float(due[due > after].min(initial=np.inf))
+
+    def fresh(self, rows: Indexes, now: float) -> list[bool]:
+        fresh: list[bool] = (self._heard.data[rows] > now - self._table.stale_after).tolist()
+        return fresh

@@ -1,0 +1,95 @@
+"""What an operator asks of the controller, what it answers, and what is kept of it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Command(StrEnum):
+    HOLD = "hold"
+    RELEASE = "release"
+    SILENCE = "silence"
+    MAINTENANCE = "maintenance"
+    PAUSE = "pause"
+    UNPAUSE = "unpause"
+    ADOPT = "adopt"
+    DRILL = "drill"
+
+
+class CommandRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Unknown keys are refused: a misspelt one would change what is done."""
+
+    nodes: str | None = None
+    """A hostlist."""
+    reason: str = ""
+    seconds: float | None = None
+    """How long a silence or maintenance lasts from now. 0 ends it."""
+    reason_prefix: str | None = None
+    user: str = ""
+    """Who asks, where no token says."""
+
+
+class Override(Struct, frozen=True):
+    """A hold, silence, maintenance or pause that is in force."""
+
+    who: str
+    why: str
+    since: float
+    until: float | None = None
+
+    @property
+    def by(self) -> str:
+        return f"by {self.who}: {self.why}" if self.why else f"by {self.who}"
+
+
+class AuditEntry(Struct, frozen=True, kw_only=True):
+    """One line of the audit log."""
+
+    id: int
+    time: float
+    command: Command
+    who: str
+    why: str
+    nodes: str = ""
+    """A hostlist."""
+    until: float | None = None
+    reason_prefix: str | None = None
+    token: str | None = None
+    """The id of the token that proved `who`. Without one, `who` is the sender's own word."""
+    address: str | None = None
+
+
+class RefusedRequest(Struct):
+    """Like requests that were refused."""
+
+    first: float
+    time: float
+    """Of the latest."""
+    count: int
+    request: str
+    status: int
+    cause: str
+    address: str
+    who: str | None = None
+    """None unless the token is genuine."""
+    role: str | None = None
+    token: str | None = None
+
+
+class CommandEffect(Struct, frozen=True):
+    node: str
+    out: bool
+    """Whether healthguard has it out, or has ordered that."""
+    outcome: str
+
+
+class CommandResult(Struct, frozen=True):
+    entry: AuditEntry
+    nodes: list[CommandEffect]
+
+
+class AuditLog(Struct, frozen=True):
+    """The latest first."""
+
+    entries: list[AuditEntry]
+    refused: list[RefusedRequest] = []

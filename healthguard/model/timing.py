@@ -1,0 +1,19 @@
+"""The engine's time settings."""
+
+from dataclasses import dataclass
+
+EPSILON = 1e-4
+"""Slack for comparing differences of epoch seconds."""
+
+
+@dataclass(frozen=True)
+class TimingOptions:
+    interval: float = 10.0
+    boot_grace: float = 300.0
+    stale_after: float = 300.0
+    soak: float | None = 600.0
+    """None takes every repair as proven at once, as a replay does."""
+    release_rest: float = 3600.0
+
+    def step(self, now: float) -> int:
+        return int((now + EPSILON) // self.interval)

@@ -1,0 +1,1 @@
+"""`demo`: the real controller over a simulated fleet."""

@@ -1,0 +1,58 @@
+"""The counters file for dcgm-exporter, and which of its fields give a signal.
+
+It uses DCGM's older names, which later releases keep as aliases. A row that only some releases know is a comment until
+a release is named, since one unknown name stops the exporter.
+"""
+
+import re
+from functools import cache
+from importlib.resources import files
+
+from healthguard.adapters.formats.exporter_metrics import NVIDIA
+from healthguard.model.errors import UserError
+
+_LATER = re.compile(r"^# From ([\d.]+): (.*)$", re.MULTILINE)
+_RELEASE = re.compile(r"v?(?:\d+\.\d+\.\d+-)?(\d{1,4}(?:\.\d{1,4}){0,2})(?:-[a-z][\w.\-]*)?", re.ASCII)
+"""An image's tag starts with DCGM's version, and ends with the distribution."""
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+@cache
+def _shipped() -> str:
+    return files(__package__).joinpath("dcgm-counters.csv").read_text()
+
+
+def counters_file(exporter: str | None = None) -> str:
+    """Without a release, the rows that every 4.x exporter knows. Raises UserError."""
+    if exporter is None:
+        return _shipped()
+    found = _RELEASE.fullmatch(exporter.strip().lower().partition("@")[0].rpartition(":")[2])
+    if not found:
+        raise UserError(f"'{exporter}' is not a release of dcgm-exporter; write its version or its tag, as 4.5.3-4.8.2")
+    release = _numbers(found[1])
+    if release < (3, 4):
+        raise UserError(f"there is no counters file for dcgm-exporter {found[1]}; the oldest is for 3.4")
+    text = _LATER.sub(lambda row: row[2] if release >= _numbers(row[1]) else row[0], _shipped())
+    return text.replace("_CLOCKS_EVENT_REASONS", "_CLOCK_THROTTLE_REASONS") if release < (4,) else text
+
+
+def rows(text: str) -> list[list[str]]:
+    return [[cell.strip() for cell in line.split(",")] for line in text.splitlines() if line and line[0] != "#"]
+
+
+@cache
+def fields_for(signal: str) -> tuple[str, ...]:
+    """Those of the file; for a signal that it leaves out, the first of the mapping's. Empty if DCGM has none."""
+    listed = {row[0] for row in rows(_LATER.sub(r"\2", _shipped()))}
+    names = [name for row in NVIDIA if row.signal == signal for name in row.names]
+    return tuple([name for name in names if name in listed] or names[:1])
+
+
+@cache
+def with_release(field: str) -> str:
+    """For advice: a field that would stop an older exporter is never named without its first release."""
+    first = {row.partition(",")[0]: release for release, row in _LATER.findall(_shipped())}
+    return f"{field} (only from release {first[field]})" if field in first else field

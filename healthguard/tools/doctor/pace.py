@@ -1,0 +1,89 @@
+"""Windows and `stale_after`, against how often values really arrive."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from healthguard.adapters.sources.prometheus import PrometheusSettings
+from healthguard.config.settings import SourceSettings
+from healthguard.model.checkup import DoctorProblem, Level
+from healthguard.model.durations import format_duration
+from healthguard.model.signals import Scope
+from healthguard.policy.expressions import Window, inputs
+from healthguard.tools.doctor.snapshot import FleetSnapshot
+
+_SAMPLES = 2
+"""A window, and `stale_after`, must hold this many."""
+_JITTER = 0.98
+
+
+class _Pace(NamedTuple):
+    seconds: float
+    what: str
+    setting: str
+    signals: set[tuple[Scope, str]] | None
+    """None is every signal."""
+    lag: float = 0.0
+    nodes: tuple[str, ...] = ()
+
+
+def _signals(picture: FleetSnapshot, source: str) -> set[tuple[Scope, str]]:
+    found: set[tuple[Scope, str]] = set()
+    for report in (one.report for one in picture.survey.heard if one.source == source):
+        groups = {
+            Scope.NODE: [report.signals],
+            Scope.GPU: [gpu.signals for gpu in report.gpus or ()],
+            Scope.PORT: [port.signals for port in report.ports or ()],
+            Scope.JOB: list(report.job_signals.values()),
+        }
+        found.update((scope, name) for scope, group in groups.items() for name in set().union(*group))
+    return found
+
+
+def _paces(picture: FleetSnapshot, sources: Mapping[str, SourceSettings]) -> Iterator[_Pace]:
+    survey, step = picture.survey, picture.config.file.interval
+    yield _Pace(step, "the controller samples windows", "`interval`", None)
+    for name, settings in sources.items():
+        signals, poll = _signals(picture, name), settings.interval or step
+        lag = settings.delay if isinstance(settings, PrometheusSettings) else 0.0
+        for job, seconds in survey.scrapes.get(name, {}).items():
+            if seconds > poll:
+                yield _Pace(seconds, f"{name} scrapes the job '{job}'", "its scrape_interval", signals or None, lag)
+        if poll > step:
+            if isinstance(settings, PrometheusSettings):
+                signals = signals | {(one.signal.scope, one.signal.name) for one in survey.samples}
+                signals |= {(Scope.JOB, signal) for one in survey.job_reports for signal in one.signals}
+            yield _Pace(poll, f"{name} is polled", "its `interval`", signals, lag)
+    for source in sorted({sender.source for sender in survey.senders}):
+        gaps = {one.node: one.gap for one in survey.senders if one.source == source and one.gap and one.gap > step}
+        if gaps:
+            slowest, name = max(gaps.values()), source or "posted reports"
+            nodes = tuple(sorted(node for node, gap in gaps.items() if gap > 0.75 * slowest))
+            seconds = round(slowest, 0 if slowest > 10 else 2)
+            yield _Pace(seconds, f"{name} reports", "its `--interval`", _signals(picture, name) or None, nodes=nodes)
+
+
+def check_pace(picture: FleetSnapshot, sources: Mapping[str, SourceSettings]) -> list[DoctorProblem]:
+    troubles, stale_after = [], picture.config.file.stale_after
+    for pace in _paces(picture, sources):
+        every, least = f"{pace.what} every {format_duration(pace.seconds)}", _SAMPLES * pace.seconds
+        if stale_after - pace.lag < _JITTER * least:
+            lapses = stale_after - pace.lag <= pace.seconds
+            fate = "values expire between two samples, and `for` starts again" if lapses else "one miss expires them"
+            summary = f"`stale_after` is {format_duration(stale_after)}, and {every}: {fate}"
+            fix = f"set `stale_after` to {format_duration(3 * pace.seconds + pace.lag)}, or shorten {pace.setting}"
+            level = Level.ERROR if lapses else Level.WARNING
+            troubles.append(DoctorProblem(level, "pace.stale_after", summary, fix, pace.nodes))
+        short = {
+            (rule.name, str(window)): None
+            for rule in picture.policy.rules
+            for window in (inputs(rule.when) if rule.when else ())
+            if isinstance(window, Window)
+            and window.seconds < _JITTER * least
+            and (pace.signals is None or (window.signal.scope, window.signal.name) in pace.signals)
+        }
+        if short:
+            summary = f"{every}, so these windows hold fewer than {_SAMPLES} samples"
+            fix = f"make them {format_duration(least)} or longer, or shorten {pace.setting}"
+            rules, windows = (tuple(dict.fromkeys(column)) for column in zip(*short, strict=True))
+            troubles.append(DoctorProblem(Level.WARNING, "pace.window", summary, fix, pace.nodes, rules, windows))
+    return troubles

@@ -1,0 +1,91 @@
+"""Why a subject lacks a signal, and what would give it."""
+
+import re
+from typing import NamedTuple
+
+from healthguard.adapters.formats.exporter_metrics import AMD, LAST_XID, XID_COUNTS
+from healthguard.core.fleet.subjects import GpuSlot, Node, Subject
+from healthguard.model.checkup import Level
+from healthguard.model.signals import Registry, Scope, Signal
+from healthguard.tools.doctor.counters import fields_for, with_release
+from healthguard.tools.doctor.snapshot import FleetSnapshot
+
+XIDS = "Xid events"
+"""Stands for a signal in the rules on events."""
+
+_AMD_MODEL = re.compile(r"\bAMD\b|instinct|radeon|\bMI\d{2,3}", re.IGNORECASE)
+_PROFILING = ("sm_active", "sm_occupancy", "tensor_active", "dram_active")
+_NOT_STOCK = ("throttle_thermal", "pcie_width", "pcie_width_max", "sm_clock_max")
+"""An exporter that gives all of these has our counters file, or a fuller one."""
+_LATER_RELEASES = ("sram_threshold_exceeded", "reset_required", "reboot_required")
+_BUILTIN = Registry()
+
+
+class Remedy(NamedTuple):
+    severity: Level
+    fix: str
+    """With `{}` where the items go."""
+    items: tuple[str, ...] = ()
+
+
+NO_TELEMETRY = Remedy(Level.WARNING, "get telemetry from these nodes, under the scheduler's names for them")
+_AGENT = Remedy(Level.WARNING, "run the agent on these nodes: no exporter has this")
+_COUNTERS = "`healthguard counters --exporter VERSION` prints a whole file"
+_ADD_FIELDS = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}), or run the agent"
+_ADD_PROFILING = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}); GPUs that cannot profile never have them"
+
+
+def is_amd(picture: FleetSnapshot, gpu: GpuSlot) -> bool:
+    return "vendor_unhealthy" in picture.signals(gpu) or bool(_AMD_MODEL.search(gpu.record.identity.model or ""))
+
+
+def for_xids(picture: FleetSnapshot, gpu: GpuSlot, has_gauge: bool) -> Remedy:
+    if is_amd(picture, gpu):
+        return _AGENT
+    if has_gauge:
+        fix = "run the agent, which reads every Xid from the kernel log, or add {} to dcgm-exporter's counters: "
+        return Remedy(Level.NOTE, fix + "the Xid gauge alone hides repeats", XID_COUNTS[1:])
+    fix = "run the agent, or add {} to dcgm-exporter's counters; a listed gauge can be absent until the first Xid"
+    return Remedy(Level.WARNING, fix, (*fields_for(LAST_XID), *XID_COUNTS[1:]))
+
+
+def for_signal(picture: FleetSnapshot, signal: Signal, subject: Subject) -> Remedy:
+    name = signal.name
+    if signal.scope is Scope.NODE and name.startswith("check."):
+        fix = "run the agent with a site check called {} in its configuration"
+        return Remedy(Level.WARNING, fix, (name.removeprefix("check."),))
+    if _BUILTIN.find(signal.scope, name) is None:
+        if metrics := tuple(metric for metric, mapped in picture.config.metrics.items() if mapped == name):
+            return Remedy(Level.WARNING, "have the exporter serve {}, which `signals` names", metrics)
+        return Remedy(Level.WARNING, "give {} an entry under a Prometheus source's `queries`, or post it", (name,))
+    if signal.scope is Scope.JOB:
+        fix = "jobs must export {}, for a Prometheus source's `queries` to read: docs/job-metrics.md"
+        return Remedy(Level.NOTE, fix, (name,))
+    if isinstance(subject, GpuSlot):
+        return _for_gpu(picture, name, subject)
+    if isinstance(subject, Node):
+        return _AGENT
+    return Remedy(Level.NOTE, "none: these ports are not active, or their adapter has no such counter")
+
+
+def _for_gpu(picture: FleetSnapshot, name: str, gpu: GpuSlot) -> Remedy:
+    if name in ("allocated", "standby"):
+        fix = "add a scheduler whose jobs can be read, or turn on the exporter's pod or job labels"
+        return Remedy(Level.WARNING, fix)
+    if name == "left_behind":
+        return Remedy(Level.WARNING, "run the agent on these nodes, with Slurm's epilog: docs/slurm-gate.md")
+    agent, fields = gpu.node in picture.with_agent, tuple(map(with_release, fields_for(name)))
+    model = (gpu.record.identity.model or "this model") + (" under MIG" if gpu.record.slices is not None else "")
+    unsupported = Remedy(Level.NOTE, "none: not supported on {}, with its present driver and settings", (model,))
+    if is_amd(picture, gpu):
+        if metrics := next((row.names for row in AMD if row.signal == name), ()):
+            return Remedy(Level.WARNING, "have AMD's exporter serve {}, if the model has them", metrics)
+        return Remedy(Level.NOTE, "none: AMD's exporter has no such metric") if not agent else unsupported
+    full = all(other in picture.signals(gpu) for other in _NOT_STOCK)
+    if name in _PROFILING and (agent or not full):
+        return Remedy(Level.WARNING, _ADD_PROFILING, fields)
+    if agent:
+        return unsupported
+    if not fields:
+        return _AGENT
+    return unsupported if full and name not in _LATER_RELEASES else Remedy(Level.WARNING, _ADD_FIELDS, fields)

@@ -1,0 +1,280 @@
+"""Runs the checks side by side. Each has its own time limit, and one that fails is a result like any other."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from healthguard.adapters.notifiers import probe as notifiers
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.sources.http import FetchError
+from healthguard.adapters.sources.prometheus import PrometheusSettings
+from healthguard.adapters.sources.scrape_interval import scrape_intervals
+from healthguard.config.settings import Config, SchedulerSettings, SourceSettings
+from healthguard.core.planner.node_plan import Mode
+from healthguard.model.checkup import Coverage, DoctorProblem, DoctorReport, Level, Needs
+from healthguard.model.controllers import controller_urls
+from healthguard.model.durations import format_duration
+from healthguard.model.errors import UserError
+from healthguard.model.findings import Action
+from healthguard.model.repairs import REBOOT
+from healthguard.model.signals import Scope
+from healthguard.model.text import plural
+from healthguard.policy.rules import Policy
+from healthguard.tools.doctor import local
+from healthguard.tools.doctor.agreement import check_agreement
+from healthguard.tools.doctor.collect import Absent, Collected, ask_controller, own_address, poll_source, read_scheduler
+from healthguard.tools.doctor.coverage import cover_rules
+from healthguard.tools.doctor.database import check_database
+from healthguard.tools.doctor.names import check_names
+from healthguard.tools.doctor.pace import check_pace
+from healthguard.tools.doctor.snapshot import FleetSnapshot
+
+Check = Callable[[], Awaitable[Iterable[DoctorProblem]]]
+
+_REACH = "check its address and credentials in the configuration, and the way there from this machine"
+
+
+def needs_of(config: Config, policy: Policy) -> Needs:
+    if config.file.mode is not Mode.ENFORCE:
+        return Needs()
+    rules = [rule for rule in policy.rules if not rule.dry_run]
+    return Needs(
+        writes=True,
+        evicts=any(rule.action is Action.EVICT for rule in rules),
+        ends_jobs=any(rule.end_job is not None for rule in rules),
+        reboots=any(REBOOT in rule.repair for rule in rules),
+        device_taints=any(rule.gpu_only for rule in rules),
+        evict_timeout=config.file.timeouts.evict,
+    )
+
+
+def _numbered(types: Iterable[str]) -> Iterator[str]:
+    seen = Counter[str]()
+    for kind in types:
+        seen[kind] += 1
+        yield kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
+
+
+class DoctorRun:
+    def __init__(self, config: Config, timeout: float, ca_file: Path | None = None) -> None:
+        self._config, self._timeout, self._ca_file = config, timeout, ca_file
+        self._survey = Collected()
+        self._troubles: list[DoctorProblem] = []
+        self._unreachable: dict[tuple[str, str], DoctorProblem] = {}
+        self._passed: list[str] = []
+        self._coverage: list[Coverage] = []
+        sources = config.file.sources
+        self._sources = dict(zip(_numbered(source.type for source in sources), sources, strict=True))
+        try:
+            self._policy = config.policy()
+        except UserError as error:
+            self._policy, mistakes = Policy((), registry=config.registry), tuple(str(error).splitlines())
+            summary, fix = "the policy cannot be loaded, so no rule was checked", "mend it; `policy lint` checks it"
+            self._troubles.append(DoctorProblem(Level.ERROR, "policy", summary, fix, details=mistakes))
+
+    async def run(self, controller: str | None, token_file: Path | None) -> DoctorReport:
+        await asyncio.gather(*(self._attempt(*check) for check in self._checks(controller, token_file)))
+        self._troubles += self._unreachable.values()
+        picture = None
+        try:
+            picture = FleetSnapshot(self._config, self._policy, self._survey)
+        except Exception as error:
+            self._crashed("putting the fleet together", error)
+        else:
+            self._analyse(picture)
+        troubles = sorted(dict.fromkeys(self._troubles), key=lambda one: (list(Level).index(one.severity), one.check))
+        return DoctorReport(
+            not any(one.severity is Level.ERROR for one in troubles),
+            self._config.file.cluster,
+            len(picture.nodes) if picture else 0,
+            len(picture.fleet.subjects[Scope.GPU]) if picture else 0,
+            troubles,
+            self._coverage,
+            sorted(self._passed),
+        )
+
+    def _checks(self, controller: str | None, token_file: Path | None) -> Iterator[tuple[str, str, Check]]:
+        """Each with its kind and its name."""
+        config, file = self._config, self._config.file
+        if isinstance(file.state, Path):
+            yield "state", "state folder", partial(asyncio.to_thread, list, local.check_state(file.state))
+        else:
+            yield "state", "database", partial(asyncio.to_thread, list, check_database(file.state, file.cluster))
+        if file.record:
+            yield "record", "recording folder", partial(asyncio.to_thread, list, local.check_record(file.record))
+        yield "secrets", "secret files", partial(asyncio.to_thread, list, local.check_secrets(config))
+        if file.tls:
+            yield "tls", "certificate", partial(asyncio.to_thread, list, local.check_certificate(file.tls))
+        if file.service_accounts:
+            yield "service_accounts", "token reviews", self._reviews
+        self._troubles += local.check_routes(config, self._policy)
+        yield "controller", "controller", partial(self._controller, controller, token_file)
+        for name, source in self._sources.items():
+            yield "source", name, partial(self._source, name, source)
+        for name, scheduler in config.schedulers.items():
+            yield "scheduler", name, partial(self._scheduler, name, scheduler)
+            yield "scheduler", f"{name} permissions", partial(self._rights, name, scheduler)
+        names = _numbered(one.name or one.type for one in file.notify)
+        probed: dict[str, notifiers.Probed] = dict(zip(names, file.notify, strict=True))
+        for name, settings in (probed | ({"the heartbeat": file.heartbeat} if file.heartbeat else {})).items():
+            limit = "" if notifiers.tries_credential(settings) else " (connection only)"
+            yield "notifier", name + limit, partial(notifiers.probe, name, settings)
+
+    async def _attempt(self, kind: str, name: str, check: Check) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                self._record(name, await check())
+        except TimeoutError:
+            summary = f"{name}: not finished within {format_duration(self._timeout)}"
+            self._troubles.append(
+                DoctorProblem(Level.ERROR, f"{kind}.timeout", summary, f"raise --timeout, or {_REACH}")
+            )
+        except UserError as error:
+            subject = name.removesuffix(" permissions")
+            summary = f"{subject}: {str(error).removeprefix(f'{subject}: ')}"
+            # A scheduler is asked twice, and if both fail, the cause for its nodes is the one to show.
+            if subject == name or (kind, subject) not in self._unreachable:
+                self._unreachable[kind, subject] = DoctorProblem(Level.ERROR, f"{kind}.unreachable", summary, _REACH)
+        except Exception as error:
+            self._crashed(name, error)
+
+    def _record(self, name: str, found: Iterable[DoctorProblem]) -> None:
+        found = list(found)
+        self._troubles += found
+        if all(one.severity is Level.NOTE and not one.check.endswith(".unchecked") for one in found):
+            self._passed.append(name)
+
+    def _crashed(self, name: str, error: Exception) -> None:
+        if os.environ.get("HEALTHGUARD_DEBUG"):
+            raise error
+        summary = f"{name}: the check itself failed ({type(error).__name__})"
+        self._troubles.append(DoctorProblem(Level.ERROR, "doctor", summary, "HEALTHGUARD_DEBUG=1 shows where"))
+
+    async def _controller(self, named: str | None, token_file: Path | None) -> list[DoctorProblem]:
+        fix = "start it, or pass --controller and --token-file"
+        unseen = DoctorProblem(
+            Level.NOTE, "controller.unchecked", "no controller answers, so agents were not seen", fix
+        )
+        url = named or own_address(self._config)
+        if url is None:
+            return [unseen]
+        *others, last = urls = controller_urls(url) or [url]
+        timeout = 0.9 * self._timeout / len(urls)
+        try:
+            for other in others:
+                with suppress(UserError):
+                    await ask_controller(self._survey, self._config, other, token_file, timeout, self._ca_file)
+                    break
+            else:
+                await ask_controller(self._survey, self._config, last, token_file, timeout, self._ca_file)
+        except UserError as error:
+            if isinstance(error, Absent) and not named:
+                return [unseen]
+            summary = f"the controller cannot be used, so agents were not seen: {error}"
+            level = Level.ERROR if named else Level.WARNING
+            return [
+                DoctorProblem(
+                    level, "controller.unreachable", summary, "check --controller, --token-file and --ca-file"
+                )
+            ]
+        return list(self._its_own_troubles())
+
+    def _its_own_troubles(self) -> Iterator[DoctorProblem]:
+        status = self._survey.controller
+        assert status
+        causes = {"its store": status.store_error, "its policy": status.policy_error}
+        causes |= {one.name: one.error or one.write_error for one in status.schedulers}
+        causes |= {one.name: one.error for one in status.notifiers}
+        for name, cause in causes.items():
+            if cause:
+                summary = f"the running controller fails with {name}: {cause}"
+                yield DoctorProblem(Level.ERROR, "controller.failing", summary, "see `healthguard status` and its log")
+
+    async def _source(self, name: str, settings: SourceSettings) -> list[DoctorProblem]:
+        troubles: list[DoctorProblem] = []
+        await poll_source(self._survey, name, settings, self._config)
+        if isinstance(settings, PrometheusSettings) and settings.exporters:
+            try:
+                self._survey.scrapes[name] = await scrape_intervals(settings)
+            except FetchError as error:
+                if name not in self._survey.failing:
+                    summary, fix = f"{name}: its scrape interval was not measured: {error}", "compare it by hand"
+                    troubles.append(DoctorProblem(Level.NOTE, "pace.unchecked", summary, fix))
+        return troubles + self._failing(name, settings)
+
+    def _failing(self, name: str, settings: SourceSettings) -> list[DoctorProblem]:
+        failing, total = self._survey.failing.pop(name, {}), self._survey.targets.get(name, 0)
+        by_cause: dict[str, list[str]] = {}
+        for target, cause in sorted(failing.items()):
+            by_cause.setdefault(cause, []).append(target)
+        # A large fleet always has some nodes down.
+        level = Level.ERROR if 2 * len(failing) > total else Level.WARNING
+        troubles = []
+        for cause, targets in by_cause.items():
+            summary = f"{name}: {len(targets)} of {plural(total, 'target')} failed: {cause}"
+            trouble = DoctorProblem(level, "source.failing", summary, _REACH, details=tuple(targets))
+            hosts = {urlsplit(target).hostname or target for target in targets}
+            by_host = settings.type == "exporter" and len(hosts) == len(targets) > 1
+            troubles.append(replace(trouble, nodes=tuple(sorted(hosts)), details=()) if by_host else trouble)
+        return troubles
+
+    async def _scheduler(self, name: str, settings: SchedulerSettings) -> list[DoctorProblem]:
+        await read_scheduler(self._survey, name, settings, self._config.file.interval)
+        cause = self._survey.jobs_failed.get(name)
+        fix = "let healthguard read jobs or pods; until then only telemetry says who holds a GPU"
+        return [DoctorProblem(Level.WARNING, "scheduler.jobs", f"{name}: {cause}", fix)] if cause else []
+
+    async def _rights(self, name: str, settings: SchedulerSettings) -> list[DoctorProblem]:
+        needs = needs_of(self._config, self._policy)
+        if isinstance(settings, KubernetesSettings):
+            from healthguard.adapters.schedulers.kubernetes import probe as kubernetes
+
+            return await kubernetes.probe(name, settings, needs)
+        from healthguard.adapters.schedulers.slurm import probe as slurm
+
+        return await slurm.probe(name, settings, needs)
+
+    async def _reviews(self) -> list[DoctorProblem]:
+        from healthguard.adapters.schedulers.kubernetes.probe import probe_reviews
+
+        return await probe_reviews(self._config.reviewing_cluster)
+
+    def _rules(self, picture: FleetSnapshot) -> list[DoctorProblem]:
+        self._coverage, troubles = cover_rules(picture)
+        return troubles
+
+    def _analyse(self, picture: FleetSnapshot) -> None:
+        survey = self._survey
+        for name, settings in self._sources.items():
+            # Of a source that ran out of time, what did fail is still known.
+            self._troubles += self._failing(name, settings)
+        measured = len(picture.silent) < len(picture.nodes)
+        if not measured:
+            sure = bool(survey.controller or self._sources)
+            fix = "add a source that reaches the exporters, or run agents and the controller"
+            summary = "no GPU telemetry was found, so no rule can fire" if sure else "there is no telemetry to check"
+            self._troubles.append(DoctorProblem(Level.ERROR if sure else Level.WARNING, "telemetry", summary, fix))
+        analyses: dict[str, Callable[[FleetSnapshot], list[DoctorProblem]]] = {
+            "rules' signals": self._rules,
+            "names": check_names,
+            "sampling intervals": partial(check_pace, sources=self._sources),
+        }
+        if len({one.source for one in survey.heard if one.report.gpus}) > 1:
+            analyses["sources' agreement"] = check_agreement
+        for name, analysis in analyses.items():
+            try:
+                found = analysis(picture)
+            except Exception as error:
+                self._crashed(name, error)
+            else:
+                if measured and self._policy.rules:
+                    self._record(name, found)
+                else:
+                    self._troubles += found

@@ -1,0 +1,1 @@
+"""`policy extract`: turns a part of a recording into a policy test."""

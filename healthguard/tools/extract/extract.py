@@ -1,0 +1,170 @@
+"""Turns a stretch of a recording into a policy test.
+
+The expectations come from playing the very test that is written, so it passes as it stands. It is written as coarsely
+as still gives the findings of the recording itself.
+"""
+
+import io
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct, field
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from healthguard.core.core import CoreOptions
+from healthguard.model.errors import UserError
+from healthguard.model.findings import OWN_RULES, Action, Finding
+from healthguard.model.hosts import fold
+from healthguard.model.signals import Registry, Scope
+from healthguard.model.text import one_line
+from healthguard.tools.extract.recording_slice import RecordingSlice
+from healthguard.tools.extract.writer import Grain, PolicyTestWriter, Section, given
+from healthguard.tools.policy_test.fixture import Fixture
+from healthguard.tools.policy_test.reasons import clock
+from healthguard.tools.policy_test.runner import PolicyTestRunner, options_for
+from healthguard.tools.policy_test.sections import SuiteSection
+from healthguard.yamlconf.loader import load_document
+
+WIDTH = 116
+
+
+class Extract(Struct):
+    yaml: str
+    start: float = field(name="from")
+    to: float
+    lead_in_seconds: float
+    step_seconds: float
+    findings: int
+    warnings: list[str]
+
+
+def extract(stretch: RecordingSlice, name: str, policies: Sequence[str] = ()) -> Extract:
+    """`stretch` has taken its recording. `policies` is the file's key of that name. Raises UserError."""
+    recorded = _opened(stretch.findings.values(), stretch)
+    for grain in dict.fromkeys([Grain(stretch.every, 3), Grain(1, 4), Grain(1, 17)]):
+        suite, case = _draft(stretch, grain, name, policies)
+        stage = _stage(suite, stretch)
+        stage.run_to(stage.scene.end)
+        if (played := _opened(stage.findings.values(), stretch)) == recorded:
+            break
+    warnings = [f"a test cannot hold {what}, which this stretch has" for what in sorted(stretch.left_out)]
+    warnings += [f"the recording has {one}, and the test does not" for one in sorted(recorded - played)]
+    warnings += [f"the test has {one}, and the recording does not" for one in sorted(played - recorded)]
+    if not played:
+        warnings.append("nothing is found in this stretch, so the test only shows that the policy stays quiet")
+    case["expect"] = [{"at": clock(time), "findings": []} for time in _moments(stage, stretch)]
+    # A near miss is worth stating where the test is about that rule, or about nothing having fired.
+    fired = {finding.rule for finding in stage.findings.values()}
+    quiet = [rule.name for rule in stretch.rules if rule.name not in fired] if "rules" in case or not fired else []
+    case["expect"] = _expectations(_stage(suite, stretch, quiet), stretch, quiet)
+    lead_in, step = stretch.start - stretch.origin, stage.scene.case.step
+    head = "# Made by `healthguard policy extract`.\n"
+    head += f"# The first {clock(round(lead_in))} only fill windows and timers.\n" if lead_in >= 1 else ""
+    return Extract(head + _dump(suite), stretch.start, stretch.end, lead_in, step, len(played), warnings)
+
+
+def _draft(stretch: RecordingSlice, grain: Grain, name: str, policies: Sequence[str]) -> tuple[Section, Section]:
+    timing, transcript, builtin = stretch.timing, PolicyTestWriter(stretch, grain), Registry()
+    settings = {key: clock(getattr(timing, key) or 0) for key in ("interval", "boot_grace", "stale_after", "soak")}
+    own = [
+        {"name": signal.name, "scope": str(scope), "unit": str(signal.unit)}
+        for scope in Scope
+        for signal in stretch.policy.registry.of(scope)
+        if not builtin.find(scope, signal.name)
+    ]
+    some = len(stretch.rules) < len(stretch.policy.rules)
+    end = math.ceil((stretch.end - stretch.origin) / transcript.step) * transcript.step
+    case = given(
+        name=one_line(name, 500),
+        start=round(stretch.origin) if stretch.origin.is_integer() else stretch.origin,
+        step=clock(transcript.step),
+        rules=[rule.name for rule in stretch.rules] if some else None,
+        **transcript.sections(),
+        expect=[{"at": clock(end), "findings": []}],
+    )
+    # The limit is a share of a fleet that the test does not have.
+    suite = given(version=1, policies=list(policies), signals=own, settings=settings | {"max_out": "100%"})
+    return suite | {"tests": [case]}, case
+
+
+def _stage(suite: Section, stretch: RecordingSlice, watched: Sequence[str] = ()) -> PolicyTestRunner:
+    section = load_document(_dump(suite), "the extracted test", SuiteSection)
+    scene = Fixture(section.tests[0], stretch.policy.registry)
+    if scene.mistakes:
+        raise UserError(f"this stretch makes no test: {scene.mistakes[0][1]}")
+    return PolicyTestRunner(scene, stretch.policy, options_for(CoreOptions(), section.settings), watched)
+
+
+def _opened(findings: Iterable[Finding], stretch: RecordingSlice) -> set[str]:
+    """What was open at some time in the stretch, in words."""
+    names, words = {rule.name for rule in stretch.rules}, set()
+    for finding in findings:
+        if finding.rule in names and (finding.cleared is None or finding.cleared >= stretch.start):
+            words.add(
+                " ".join(f"{value}" if key == "rule" else f"{key} {value}" for key, value in _named(finding).items())
+            )
+    return words
+
+
+def _named(finding: Finding) -> Section:
+    keys: Section = {"rule": finding.rule, "node": finding.node or fold(finding.nodes)}
+    if gpu := finding.evidence.gpu:
+        keys["gpu"] = gpu.subject if gpu.index is None else gpu.index
+    elif finding.scope in (Scope.PORT, Scope.JOB):
+        keys[str(finding.scope)] = finding.subject
+    return given(**keys)
+
+
+def _moments(stage: PolicyTestRunner, stretch: RecordingSlice) -> list[float]:
+    """Each change and the step before it, so that a rule which fires sooner or later fails the test."""
+    names, findings = {rule.name for rule in stretch.rules}, stage.findings.values()
+    interval, end, first = stretch.timing.interval, stage.scene.end, stretch.start - stretch.origin
+    changes = [time for one in findings if one.rule in names for time in (one.opened, one.cleared) if time is not None]
+    steps = {math.ceil(round((time - stage.start) / interval, 4)) - back for time in changes for back in (0, 1)}
+    return sorted({round(end, 3), *(round(n * interval, 3) for n in steps if first <= n * interval < end)})
+
+
+def _expectations(stage: PolicyTestRunner, stretch: RecordingSlice, quiet: list[str]) -> list[Section]:
+    whole = len(stretch.rules) == len(stretch.policy.rules)
+    names = {rule.name for rule in stretch.rules} | (OWN_RULES if whole else frozenset())
+    expected = []
+    for time in (one.at for one in stage.scene.case.expect):
+        stage.run_to(time)
+        expected.append(_expectation(stage, names, time, whole))
+    expected[-1] |= given(quiet=[name for name in quiet if name not in stage.unjudged])
+    return expected
+
+
+def _expectation(stage: PolicyTestRunner, names: Iterable[str], time: float, with_actions: bool) -> Section:
+    findings = [
+        _named(one) | {"severity": str(one.severity), "action": str(one.action)} | given(dry_run=one.dry_run or None)
+        for one in stage.open
+        if one.rule in names
+    ]
+    actions = {name: str(action) for name in stage.scene.nodes if (action := stage.action_on(name)) is not Action.NONE}
+    return {"at": clock(time), "findings": findings} | ({"actions": actions} if with_actions else {})
+
+
+def _styled(value: Any) -> Any:
+    """What has no parts of its own stays on one line, but for series."""
+    styled: CommentedMap | CommentedSeq
+    if isinstance(value, dict):
+        styled, parts = CommentedMap({name: _styled(one) for name, one in value.items()}), list(value.values())
+    elif isinstance(value, list):
+        styled, parts = CommentedSeq(map(_styled, value)), value
+    else:
+        return value
+    flat = not any(isinstance(one, dict) for one in parts) and "findings" not in value
+    if flat and (len(str(value)) < 100 or isinstance(value, list) or "rule" in value):
+        styled.fa.set_flow_style()
+    return styled
+
+
+def _dump(suite: Section) -> str:
+    writer, text = YAML(), io.StringIO()
+    writer.width = WIDTH
+    writer.indent(mapping=2, sequence=4, offset=2)
+    writer.dump(_styled(suite), text)
+    return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())

@@ -1,0 +1,210 @@
+"""Writes a stretch as the `nodes`, `jobs` and `events` of a policy test."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node, PortSlot, Subject
+from healthguard.model.catalogue import depends_on_text
+from healthguard.model.hosts import fold
+from healthguard.model.signals import Unit
+from healthguard.model.text import one_line
+from healthguard.tools.extract.recording_slice import PRESENT, RecordedEvent, RecordingSlice
+from healthguard.tools.policy_test.reasons import clock
+
+Section = dict[str, Any]
+
+
+class Grain(NamedTuple):
+    every: int
+    """A sample is kept for one in this many of the engine's steps."""
+    digits: int
+    """Significant digits. Counters keep all of theirs."""
+
+
+def given(**keys: object) -> Section:
+    return {key: value for key, value in keys.items() if value not in (None, "", {}, [], ())}
+
+
+def series_text(values: list[float | None], step: float) -> str:
+    """Runs and even rises are folded, and the last value lasts."""
+    while len(values) > 1 and values[-1] == values[-2]:
+        values.pop()
+    words, at = [], 0
+    while at < len(values):
+        first, count, change = values[at], 1, 0.0
+        if first is not None and first.is_integer() and (second := values[min(at + 1, len(values) - 1)]) is not None:
+            change = second - first if second.is_integer() else 0.0
+        while at + count < len(values) and values[at + count] == (first if first is None else first + change * count):
+            count += 1
+        count = count if count > (4 if change else 2) else 1
+        word = "_" if first is None else _number(first)
+        if count > 1:
+            word += f"{'+' * (change > 0)}{_number(change)}" if change else ""
+            word += f"x{clock(count * step)}"
+        words.append(word)
+        at += count
+    return " ".join(words)
+
+
+def _number(value: float) -> str:
+    return repr(value).removesuffix(".0")
+
+
+def gpu_name(gpu: GpuSlot) -> str | int:
+    identity = gpu.record.identity
+    alone = sum(other.record.identity.index == identity.index for other in gpu.node.gpus) == 1
+    return identity.index if identity.index is not None and alone else identity.subject
+
+
+class PolicyTestWriter:
+    def __init__(self, stretch: RecordingSlice, grain: Grain) -> None:
+        self._stretch, self._grain = stretch, grain
+        self.step = grain.every * stretch.timing.interval
+        self._selectors = [one for rule in stretch.rules for one in (rule.match, rule.exclude) if one]
+        self._nodes = sorted((one for one in stretch.series if isinstance(one, Node)), key=lambda node: node.name)
+        self._gpus = [one for one in stretch.series if isinstance(one, GpuSlot)]
+
+    def sections(self) -> Section:
+        alike: dict[str, tuple[Section, list[str]]] = {}
+        for node in self._nodes:
+            section = self._node(node)
+            alike.setdefault(json.dumps(section), (section, []))[1].append(node.name)
+        nodes = [{"name": fold(names), **section} for section, names in alike.values()]
+        return given(nodes=nodes, jobs=self._jobs(), events=self._events())
+
+    def _values(self, samples: Mapping[int, float], bridge: int) -> list[float | None]:
+        """A hole is filled with the value before it if that stood throughout."""
+        values: list[float | None] = [None] * self._stretch.steps
+        steps = sorted(samples)
+        for step, following in zip(steps, [*steps[1:], len(values)], strict=False):
+            count = following - step if following - step <= bridge else self._grain.every
+            count = min(count, following - step)
+            values[step : step + count] = [samples[step]] * count
+        return values[:: self._grain.every]
+
+    @property
+    def _stands(self) -> int:
+        return math.floor(self._stretch.timing.stale_after / self._stretch.timing.interval)
+
+    def _signals(self, subject: Subject) -> Section:
+        signals = {}
+        for name, samples in sorted(self._stretch.series[subject].items()):
+            if signal := self._stretch.policy.registry.find(subject.scope, name):
+                digits = 17 if signal.unit is Unit.COUNTER else self._grain.digits
+                values = [one and float(f"{one:.{digits}g}") for one in self._values(samples, self._stands)]
+                if any(one is not None for one in values):
+                    signals[name] = _plain(series_text(values, self.step))
+        return signals
+
+    def _presence(self, subject: Subject) -> str | float | None:
+        samples = self._stretch.series[subject].get(PRESENT, {})
+        values = [float(bool(one)) for one in self._values(samples, self._stands if isinstance(subject, Node) else 1)]
+        if not isinstance(subject, Node) and min(samples, default=math.inf) <= self._first_report(subject):
+            late = values.index(1) if 1 in values else 0
+            values[:late] = [1.0] * late
+        elif isinstance(subject, Node) and values[1:2] == [1]:
+            values[0] = 1.0
+        return None if all(values) else _plain(series_text(list(values), self.step))
+
+    def _first_report(self, part: Subject) -> int:
+        assert isinstance(part, GpuSlot | PortSlot)
+        return min(self._stretch.series[part.node].get(PRESENT, {}), default=0)
+
+    def _node(self, node: Node) -> Section:
+        facts, selectors = node.facts, self._selectors
+        keys = {key for one in selectors for key in one.labels}
+        parts = [one for one in self._stretch.series if isinstance(one, PortSlot) and one.node is node]
+        gpus = [gpu for gpu in self._gpus if gpu.node is node]
+        changes = self._stretch.jobs
+        known = any(jobs is not None for gpu in gpus for _, jobs in changes[gpu])
+        return given(
+            labels=facts and {key: value for key, value in facts.labels.items() if key in keys},
+            partition=list(facts.partitions) if facts and any(one.partition for one in selectors) else None,
+            feature=list(facts.features) if facts and any(one.feature for one in selectors) else None,
+            versions=given(driver=self._stretch.first_versions.get(node, {}).get("driver")),
+            reporting=self._presence(node),
+            jobs_known=known if known != any(jobs for each in changes.values() for _, jobs in each) else None,
+            signals=self._signals(node),
+            gpus=self._grouped(gpus),
+            ports=[self._port(port) for port in parts],
+        )
+
+    def _grouped(self, gpus: Iterable[GpuSlot]) -> list[Section]:
+        """What several GPUs share is written once, with a range."""
+        odd, shared = [], dict[tuple[str, str, Any], list[int]]()
+        for gpu in gpus:
+            identity, name = gpu.record.identity, gpu_name(gpu)
+            keys, signals = given(model=identity.model, listed=self._presence(gpu)), self._signals(gpu)
+            if isinstance(name, str):
+                odd.append(given(index=identity.index, uuid=identity.uuid, pci=identity.pci, **keys, signals=signals))
+                continue
+            for group, pairs in (("", keys if keys or signals else {"": None}), ("signals", signals)):
+                for key, value in pairs.items():
+                    shared.setdefault((group, key, value), []).append(name)
+        entries: dict[str, Section] = {}
+        for (group, key, value), indexes in sorted(shared.items(), key=lambda item: (-len(item[1]), sorted(item[1]))):
+            entry = entries.setdefault(text := _ranges(indexes), {"index": _plain(text)})
+            if key:
+                (entry.setdefault(group, {}) if group else entry)[key] = value
+        return [*entries.values(), *odd]
+
+    def _port(self, port: PortSlot) -> Section:
+        layer = port.record.link_layer if port.record.link_layer in ("infiniband", "ethernet") else None
+        keys = given(model=port.record.model, link_layer=layer, listed=self._presence(port))
+        return given(name=port.name, **keys, signals=self._signals(port))
+
+    def _jobs(self) -> list[Section]:
+        """Users and jobs' names are left out: no rule reads them, and a test is shared more widely than a recording."""
+        stretch, spans = self._stretch, dict[tuple[str, str | None, bool, int, int | None, str], list[GpuSlot]]()
+        for gpu in self._gpus:
+            since: dict[tuple[str, str | None, bool], int] = {}
+            for step, jobs in [*stretch.jobs[gpu], (None, None)]:
+                held = {(job.id, job.team, job.standby) for job in jobs or ()}
+                for job in sorted(since.keys() - held, key=str):
+                    spans.setdefault((*job, since.pop(job), step, gpu.node.name), []).append(gpu)
+                since |= dict.fromkeys(held - since.keys(), step or 0)
+        signals = {one.name: self._signals(one) for one in stretch.series if isinstance(one, JobSlot)}
+        return [
+            given(id=job, team=team, standby=standby or None, nodes=node, gpus=[gpu_name(gpu) for gpu in gpus])
+            | ({"from": clock(first * stretch.timing.interval)} if first else {})
+            | given(until=last and clock(last * stretch.timing.interval), signals=signals.pop(job, None))
+            for (job, team, standby, first, last, node), gpus in sorted(spans.items(), key=lambda item: item[0][3])
+        ]
+
+    def _events(self) -> list[Section]:
+        events = []
+        known = [one for one in self._stretch.events if one.node in self._nodes]
+        for section, run in groupby(known, self._event):
+            times = [clock(one.time - self._stretch.origin) for one in run]
+            events.append({"at": times if times[1:] else times[0], **section})
+        return events
+
+    def _event(self, happening: RecordedEvent) -> Section:
+        event, gpu = happening.event, happening.gpu
+        kind: Section | None = {"xid": event.code} if event.kind == "xid" and event.code is not None else None
+        needs_text = event.kind == "amd" or (event.code is not None and depends_on_text(event.kind, event.code))
+        return given(
+            node=happening.node.name,
+            gpu=gpu and gpu_name(gpu),
+            **(kind or {"kind": event.kind, "code": event.code}),
+            text=one_line(event.text, 1000) if needs_text and event.text else None,
+            count=event.count if event.count > 1 else None,
+            versions=given(driver=happening.versions.get("driver")),
+        )
+
+
+def _plain(text: str) -> str | float:
+    """A lone number needs no quotes."""
+    try:
+        number: float = json.loads(text)
+    except ValueError:
+        return text
+    return number
+
+
+def _ranges(indexes: list[int]) -> str:
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indexes)), lambda one: one[1] - one[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -1,0 +1,197 @@
+"""The fleet's own distribution of each value that a rule compares with a threshold.
+
+The values are read from the engine's windows, at least twice an hour, and counted to three digits, so memory does not
+grow with the history.
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+
+from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.logic import Reader, estimate, span
+from healthguard.core.rules.table import Floats
+from healthguard.core.rules.windows import Reading
+from healthguard.model.signals import Scope, Signal, Unit
+from healthguard.policy.expressions import (
+    Aggregate,
+    Arithmetic,
+    Comparison,
+    Condition,
+    Not,
+    OfJob,
+    Peers,
+    Quantifier,
+    Read,
+    Term,
+    Value,
+    Window,
+    inputs,
+    terms,
+)
+from healthguard.policy.rules import Rule
+from healthguard.tools.replay.result import Bin, Threshold
+
+LONGEST_GAP = 29 * 60.0
+"""Not a part of an hour, so that the samples do not keep time with hourly work."""
+DENSE_SAMPLES = 50
+"""A short history is sampled at every step; the gap then grows with its length."""
+BINS = 60
+PERCENTILES = {"p1": 0.01, "p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}
+_LEAST, _MOST, _PER_DECADE = -9, 19, 900
+_ZERO = (_MOST - _LEAST + 1) * _PER_DECADE + 1
+_HOLDS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
+_HOLDS["!="] = operator.ne
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+class Histogram:
+    """A cell for each number of three significant digits."""
+
+    def __init__(self) -> None:
+        self._weights = np.zeros(2 * _ZERO + 1)
+        self.least, self.most = math.inf, -math.inf
+
+    def add(self, values: Floats, weight: float) -> None:
+        self.least, self.most = min(self.least, float(values.min())), max(self.most, float(values.max()))
+        size = np.abs(values).clip(10.0**_LEAST, 10.0**_MOST)
+        decade = np.floor(np.log10(size))
+        cell = (decade - _LEAST) * _PER_DECADE + np.rint(size / 10 ** (decade - 2)) - 99
+        np.add.at(self._weights, (_ZERO + np.sign(values) * cell).astype(np.intp), weight)
+
+    def shares(self) -> tuple[Floats, Floats]:
+        """The values in order, and the share of each."""
+        used = np.flatnonzero(self._weights)
+        decade, digits = np.divmod(np.abs(used - _ZERO) - 1, _PER_DECADE)
+        rough = np.sign(used - _ZERO) * (digits + 100) * 10.0 ** (decade + _LEAST - 2)
+        values = np.array([float(f"{value:.3g}") for value in rough]).clip(self.least, self.most)
+        return values, self._weights[used] / self._weights.sum()
+
+
+def _nothing(term: Term) -> Reading:
+    raise AssertionError("a constant reads nothing")
+
+
+def _comparisons(condition: Condition, scope: Scope) -> Iterator[tuple[Comparison, Scope]]:
+    if isinstance(condition, Comparison):
+        yield condition, scope
+    elif isinstance(condition, Quantifier):
+        yield from _comparisons(condition.condition, Scope.GPU)
+    elif isinstance(condition, Not):
+        yield from _comparisons(condition.operand, scope)
+    else:
+        yield from _comparisons(condition.left, scope)
+        yield from _comparisons(condition.right, scope)
+
+
+def _unit(value: Value) -> Unit:
+    if isinstance(value, OfJob | Peers | Aggregate):
+        unit = _unit(value.value)
+        return Unit.NUMBER if unit is Unit.FLAG and not isinstance(value, OfJob) else unit
+    if isinstance(value, Read) or (isinstance(value, Window) and value.function in ("min", "max")):
+        return value.signal.unit
+    if isinstance(value, Window) and value.function == "avg":
+        return Unit.RATIO if value.signal.unit is Unit.FLAG else value.signal.unit
+    return Unit.NUMBER
+
+
+class _Watch:
+    """One comparison, as a value against a constant. Of two values that both vary, it is their difference."""
+
+    def __init__(self, rule: Rule, comparison: Comparison, scope: Scope) -> None:
+        self.rule, self.scope = rule, scope
+        self.signals = {part.signal for part in inputs(comparison)}
+        self.value, other, self.operator = comparison.left, comparison.right, str(comparison.operator)
+        if not any(terms(self.value)):
+            self.value, other, self.operator = other, self.value, _MIRRORED.get(self.operator, self.operator)
+        self.threshold = 0.0
+        if any(terms(other)):
+            self.value = Arithmetic("-", self.value, other)
+        else:
+            self.threshold = float(span(other, _nothing)[0][0])
+        self._histogram = Histogram()
+        self._samples, self._weight, self._beyond = 0, 0.0, 0.0
+
+    def add(self, values: Floats, weight: float) -> None:
+        values = values[np.isfinite(values)]
+        if len(values):
+            self._histogram.add(values, weight)
+            self._samples += len(values)
+            self._weight += weight * len(values)
+            self._beyond += weight * int(np.count_nonzero(_HOLDS[self.operator](values, self.threshold)))
+
+    def result(self) -> Threshold | None:
+        if not self._samples:
+            return None
+        histogram = self._histogram
+        values, shares = histogram.shares()
+        places = np.searchsorted(shares.cumsum(), np.array(list(PERCENTILES.values())) - 1e-12)
+        found = dict(zip(PERCENTILES, values[places.clip(max=len(values) - 1)].tolist(), strict=True))
+        scale, edges = _edges(values, shares, self.threshold)
+        beyond = shares * _HOLDS[self.operator](values, self.threshold)
+        totals, held = (np.histogram(values, edges, weights=weights)[0].tolist() for weights in (shares, beyond))
+        return Threshold(
+            self.rule.name,
+            str(self.value),
+            self.operator,
+            self.threshold,
+            _unit(self.value),
+            self._samples,
+            self._beyond / self._weight,
+            {"min": histogram.least, **found, "max": histogram.most},
+            scale,
+            [Bin(*one) for one in zip(edges[:-1].tolist(), edges[1:].tolist(), totals, held, strict=True)],
+        )
+
+
+def _edges(values: Floats, shares: Floats, threshold: float) -> tuple[float | None, Floats]:
+    """They take in the threshold. Where most values would crowd into a bin or two, the axis is logarithmic."""
+    low, high = min(float(values[0]), threshold), max(float(values[-1]), threshold)
+    if low == high:
+        return None, np.linspace(low - 1, high + 1, BINS + 1)
+    sizes, weights = np.abs(values[values != 0]), shares[values != 0]
+    order = np.argsort(sizes)
+    usual = float(sizes[order][np.searchsorted(weights[order].cumsum(), weights.sum() / 2)]) if len(sizes) else high
+    usual = min(usual, abs(threshold) or usual)
+    if usual > 0 and max(-low, high) > max(30 * usual, 1):
+        scale = 10.0 ** math.floor(math.log10(usual) - 1)
+        edges = np.sinh(np.linspace(math.asinh(low / scale), math.asinh(high / scale), BINS + 1)) * scale
+        edges[0], edges[-1] = low, high
+        return scale, edges
+    if high - low <= 2 * BINS and np.array_equal(values, values.round()):
+        return None, np.arange(math.floor(low) - 0.5, math.ceil(high) + 1)
+    return None, np.linspace(low, high, BINS + 1)
+
+
+class Distributions:
+    def __init__(self, engine: RuleEngine, start: float) -> None:
+        self._engine, self._start = engine, start
+        self.due = start
+        watches = (
+            _Watch(rule, comparison, scope)
+            for rule in engine.policy.rules
+            if rule.when
+            for comparison, scope in dict.fromkeys(_comparisons(rule.when, rule.scope))
+        )
+        self._watches = [watch for watch in watches if watch.signals and math.isfinite(watch.threshold)]
+
+    def sample(self, unseen: set[Signal], now: float) -> None:
+        interval, fleet = self._engine.timing.interval, self._engine.fleet
+        gap = interval * max(1, min(LONGEST_GAP, (now - self._start) / DENSE_SAMPLES) // interval)
+        self.due = now + gap - interval / 2
+        readers: dict[Scope, Reader] = {}
+        for watch in self._watches:
+            conditions = fleet.conditions[watch.scope]
+            rows = conditions.table.everything
+            if not conditions.table.size or not unseen.isdisjoint(watch.signals):
+                continue
+            if watch.scope not in readers:
+                readers[watch.scope] = conditions.reader(rows, now)
+            values = estimate(watch.value, readers[watch.scope])
+            timers = conditions.timers.get(watch.rule.name)
+            watch.add(values[timers.covered.data[rows]] if timers else values, gap)
+
+    def finish(self) -> list[Threshold]:
+        return [found for watch in self._watches if (found := watch.result())]

@@ -1,0 +1,20 @@
+from types import SimpleNamespace
+
+import pytest
+from structlog.testing import capture_logs
+
+from healthguard.controller.logs import DecisionLogger
+from healthguard.core.core import Decision
+
+
+def test_a_crash_in_one_decision_holds_up_no_later_line():
+    def breaking():
+        yield "gpu1", "rebooting"
+        raise RuntimeError
+
+    journal = DecisionLogger(SimpleNamespace(engine=SimpleNamespace(book=SimpleNamespace(cases={}))))
+    with capture_logs() as lines:
+        with pytest.raises(RuntimeError):
+            journal.note(Decision([], [], [], [], breaking(), []))
+        journal.note(Decision([], [], [], [], [("gpu2", "rebooting")], []))
+    assert [line["node"] for line in lines] == ["gpu1", "gpu2"]

@@ -1,0 +1,162 @@
+"""A world whose nodes have jobs and agents, with the foreman's part played in step."""
+
+from dataclasses import dataclass, field
+
+from healthguard.core.remediation.options import RemediationOptions
+from healthguard.model.repairs import REBOOT, Offers, Outcome, Purpose
+from healthguard.model.report import Event, Gpu, Job, Report
+from tests.core.cluster import Cluster
+from tests.core.world import HEALTHY, MINUTE, World, names
+
+RULES = """
+version: 1
+rules:
+  - {name: fatal, xid: [48, 79, 154], severity: page, action: evict, repair: [reset, reboot, power-cycle]}
+  - {name: patient, xid: [95], severity: ticket, action: cordon, repair: true}
+  - {name: manual, xid: [92], severity: ticket, action: cordon}
+  - {name: clearing, xid: [119], severity: page, action: evict}
+  - {name: narrow, xid: [120], severity: page, action: evict, target: gpu}
+  - {name: trial, xid: [140], severity: page, action: evict, repair: true, dry_run: true}
+  - {name: stuck, when: reset_required, severity: page, action: cordon, repair: true}
+"""
+RESETTABLE, OFF_BUS, PATIENT, MANUAL, CLEARING, NARROW, TRIAL = 48, 79, 95, 92, 119, 120, 140
+SOAK = 2 * MINUTE
+BUDGET = "the disruption budget ml/train allows no eviction"
+
+
+@dataclass
+class Agent:
+    uuid: str
+    repairs: tuple = ("reset", "reboot", "power-cycle")
+    checks: tuple = ()
+    signals: dict = field(default_factory=lambda: HEALTHY | {"reset_required": 0})
+    jobs: list | None = None
+    boot: int = 1
+    failing: set = field(default_factory=set)
+    hanging: set = field(default_factory=set)
+    down: bool = False
+    outcomes: dict = field(default_factory=dict)
+    outcome: Outcome | None = None
+
+
+def slurm(count=4):
+    return Cluster("slurm", names(count), drains=True)
+
+
+class Site(World):
+    def __init__(self, *clusters, nodes=4, checks=(), life=None, max_out="3", **terms):
+        clusters = clusters or (Cluster("k8s", names(nodes)),)
+        self.agents = {name: Agent(f"GPU-{name}", checks=checks) for name in clusters[0].nodes}
+        self.steps = []
+        """The node and the name of each step that was really run."""
+        self.ids, self.asked = [], 0
+        self.foreman_stopped = False
+        super().__init__(*clusters, policy=RULES, max_out=max_out, life=RemediationOptions(**life or {}), **terms)
+        self.wait(30)
+
+    def tell(self, name, *events):
+        agent = self.agents[name]
+        jobs = None if agent.jobs is None else [Job(job) for job in agent.jobs]
+        gpu = Gpu(uuid=agent.uuid, index=0, pci="0000:3b:00", signals=agent.signals, jobs=jobs)
+        offers = Offers(agent.repairs, agent.checks)
+        report = Report(name, f"boot-{agent.boot}", gpus=[gpu], events=list(events), offers=offers)
+        report.outcome = agent.outcome
+        self.core.ingest(report, self.now)
+
+    def xid(self, code, *nodes, text=None):
+        for name in nodes:
+            self.tell(name, Event(code=code, index=0, text=text))
+        self.settle(judge=False)
+
+    def reboot(self, node):
+        self.agents[node].boot += 1
+        super().reboot(node)
+
+    def wait(self, seconds, step=30):
+        end = self.now + seconds
+        while self.now < end:
+            self.now = min(end, self.now + step)
+            for name, agent in self.agents.items():
+                if not agent.down:
+                    self.tell(name)
+            self.settle()
+
+    def settle(self, judge=True):
+        super().settle(judge)
+        for _ in range(3):
+            if self.store.down or not self.core.lifecycle.workloads.questions:
+                return
+            self._ask()
+            super().settle(judge)
+            if not self.foreman_stopped:
+                self._start()
+                self._obey()
+
+    def _ask(self):
+        life, clusters = self.core.lifecycle, {cluster.name: cluster for cluster in self.clusters}
+        for question in [one for of_node in life.workloads.questions.values() for one in of_node.values()]:
+            cluster = clusters[question.scheduler]
+            if life.may_put(question) and not cluster.mute:
+                self.asked += 1
+                life.workloads.answer(question, cluster.empty(question.request), self.now)
+                life.touched.add(question.key)
+
+    def _start(self):
+        for key, attempt in self.core.lifecycle.startable().items():
+            if self.core.lifecycle.start(key, attempt) and attempt.scheduler:
+                next(one for one in self.clusters if one.name == attempt.scheduler).reboots.append(key)
+                self._run(key, attempt)
+
+    def _obey(self):
+        for name, agent in self.agents.items():
+            node = self.core.engine.fleet.find(name)
+            if agent.down or not node or not (task := self.core.lifecycle.task_for(node)):
+                continue
+            if task.id not in agent.outcomes and task.boot_id == f"boot-{agent.boot}":
+                agent.outcomes[task.id] = self._run(name, task)
+            agent.outcome = agent.outcomes.get(task.id)
+
+    def _run(self, name, step):
+        """Every test holds the life cycle to these."""
+        assert step.id not in self.ids, "an attempt was started twice"
+        assert step.id.encode() in self.store.records["journey"][name], "it was started before it was stored"
+        assert not self.core.planner.paused
+        assert step.purpose is Purpose.CHECK or not self.core.planner.exceeded(name)
+        for cluster in self.clusters:
+            assert not cluster.work.get(name), "a step ran on a node that is not empty"
+            assert cluster[name].action.out or cluster[name].stopped_by == "others", "the node was not closed"
+        self.ids.append(step.id)
+        self.steps.append((name, step.name))
+        agent = self.agents[name]
+        if step.name in agent.hanging:
+            return None
+        if step.name == REBOOT and REBOOT not in agent.failing:
+            self.reboot(name)
+        return Outcome(step.id, step.name not in agent.failing, "it broke" if step.name in agent.failing else "")
+
+    def until_back(self, name="gpu1"):
+        """Returns how long it took."""
+        began = self.now
+        while name in self.out:
+            assert self.now - began < 60 * MINUTE, self.progress(name)
+            self.wait(30)
+        return self.now - began
+
+    def pause(self, paused=True):
+        self.core.planner.set_paused(paused)
+
+    def ran(self, name="gpu1"):
+        return [step for node, step in self.steps if node == name]
+
+    def progress(self, name="gpu1"):
+        return self.core.lifecycle.progress(self.core.engine.fleet.find(name), self.now)
+
+    def step(self, name="gpu1"):
+        return (progress := self.progress(name)) and progress.step
+
+    def tickets(self, rule="stalled"):
+        return [message for message in self.firing("tickets") if message.findings[0].rule == rule]
+
+    def ticket(self, rule="stalled"):
+        (message,) = self.tickets(rule)
+        return message.summary

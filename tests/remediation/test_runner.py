@@ -1,0 +1,91 @@
+"""The foreman, between a real core and a scheduler in memory."""
+
+import asyncio
+
+import pytest
+
+from healthguard.adapters.store.store import StoreError
+from healthguard.controller import remediation
+from tests.core.world import World
+from tests.remediation.rig import OFF_BUS, Site, slurm
+
+
+class Bench:
+    """Plays the controller and the scheduler. Each turn of the loop is a second on the virtual clock."""
+
+    def __init__(self):
+        self.site = site = Site(slurm())
+        site.settle = lambda judge=True: World.settle(site, judge)
+        site.cluster.work = {"gpu1": ["17"]}
+        self.refusal, self.answers, self.on_store = None, True, lambda: None
+        self.foreman = remediation.RemediationRunner(
+            site.core, {"slurm": self}, lambda: site.now, self.stored, site.settle
+        )
+
+    async def stored(self):
+        self.on_store()
+        if self.site.store.down:
+            raise StoreError("the disk is full")
+        self.site.decide()
+
+    async def empty(self, requests):
+        return {request.node: self.site.cluster.empty(request) for request in requests if self.answers}
+
+    async def reboot(self, node):
+        self.site.cluster.reboots.append(node)
+        return self.refusal
+
+    async def run(self, turns=60):
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self.foreman.ask("slurm")), group.create_task(self.foreman.start_attempts())]
+            for _ in range(turns):
+                self.site.wait(1)
+                await asyncio.sleep(0)
+            for task in tasks:
+                task.cancel()
+        return self.site.cluster.evicted, self.site.cluster.reboots
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.setattr(remediation, "LOOK_EVERY", 0)
+    bench = Bench()
+    bench.site.xid(OFF_BUS, "gpu1")
+    return bench
+
+
+async def test_it_evicts_and_then_reboots_once(bench):
+    assert await bench.run() == (["17"], ["gpu1"])
+    assert await bench.run() == (["17"], ["gpu1"])
+    assert bench.site.step() == "repairing"
+
+
+async def test_a_refused_reboot_goes_up_the_ladder(bench):
+    bench.refusal = "no RebootProgram"
+    await bench.run()
+    attempts = bench.site.core.lifecycle.records.journeys["gpu1"].attempts
+    assert [(one.name, one.ok, one.note) for one in attempts] == [
+        ("reboot", False, "no RebootProgram"),
+        ("power-cycle", None, ""),
+    ]
+
+
+async def test_nothing_is_done_before_it_is_stored(bench):
+    bench.site.store.down = True
+    assert await bench.run() == ([], [])
+    bench.site.store.down = False
+    bench.on_store = lambda: setattr(bench.site.store, "down", bench.site.step() == "repairing")
+    assert await bench.run() == (["17"], [])
+    bench.site.store.down, bench.on_store = False, lambda: None
+    assert await bench.run() == (["17"], ["gpu1"])
+
+
+async def test_a_pause_that_comes_during_the_commit_is_honoured(bench):
+    bench.on_store = bench.site.pause
+    assert await bench.run() == ([], [])
+
+
+async def test_a_node_that_the_answer_leaves_out_is_not_empty(bench):
+    bench.site.cluster.work, bench.answers = {}, False
+    assert await bench.run() == ([], [])
+    assert bench.site.progress().waits_for == "slurm to say what runs there"
