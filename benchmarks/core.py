@@ -77,7 +77,7 @@ def history(steps: int) -> Iterator[float]:
         core.decide(now)
         core.discard_changes()
         yield time.process_time() - began
-    assert not core.engine.book.cases
+    assert not core.engine.findings.findings
 
 
 def fleet(steps: int) -> Iterator[float]:
@@ -108,7 +108,7 @@ def fleet(steps: int) -> Iterator[float]:
         core.decide(now)
         yield time.process_time() - began
         send(range(step % 18, 16_384, 18), now + 0.123456)
-    assert not core.engine.book.cases
+    assert not core.engine.findings.findings
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ async def measure(name, body, folder):
         times, cpu = [], []
         for node in (f"quiet{number}" for number in range(SAMPLES)):
             view = rig.scheduler.views[node] = NodeView(name=node, gpus=8)
-            rig.controller.core.membership.changed("fake", view, rig.clock())
+            rig.controller.core.node_sync.changed("fake", view, rig.clock())
             start, used = time.monotonic(), time.process_time()
             assert await rig.post(xid(node)) == 200
             await until(lambda node=node: node in rig.scheduler.out())

@@ -33,12 +33,12 @@ def main() -> None:
     dice, loop, thread = random.Random(1), 0.0, 0.0
     with tempfile.TemporaryDirectory() as folder:
         recorder = Recorder(RotatingWriter(Path(folder), 2**34, 86_400), "bench")
-        tap = InputRecorder(Core(Policy(()), CoreOptions(), 0), recorder)
+        input_recorder = InputRecorder(Core(Policy(()), CoreOptions(), 0), recorder)
         for second in range(SECONDS):
             reports = [report(second * RATE + node, dice) for node in range(RATE)]
             began = time.process_time()
             for one in reports:
-                tap.report(one, 1_800_000_000 + second)
+                input_recorder.report(one, 1_800_000_000 + second)
             queued = time.process_time()
             recorder.flush()
             loop, thread = loop + queued - began, thread + time.process_time() - queued

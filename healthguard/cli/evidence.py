@@ -80,7 +80,7 @@ def _lines(found: "NodeEvidence") -> Iterator[str]:
         "Returns to service after a fault": [
             f"{_at(one.time)}  {', '.join(one.rules)} on {', '.join(one.gpus) or 'the node'}, "
             f"after {one.cured_by or 'a repair from outside'}"
-            for one in found.offences
+            for one in found.past_faults
         ],
         "Life cycle": [f"{_at(entry.time)}  {entry.text}" for entry in found.log],
     }

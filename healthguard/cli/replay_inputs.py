@@ -206,7 +206,7 @@ def options_for(config: "Config | None", history: History | None, max_out: str |
         stale_after = max(options.timing.stale_after, STEPS_TO_STALE * history.step)
         options = replace(options, timing=replace(options.timing, interval=history.step, stale_after=stale_after))
     try:
-        quota = options.terms.max_out if max_out is None else Quota.parse(max_out)
+        quota = options.planner.max_out if max_out is None else Quota.parse(max_out)
     except ValueError as error:
         raise UserError(f"--max-out: {error}") from None
-    return replace(options, terms=replace(options.terms, max_out=quota))
+    return replace(options, planner=replace(options.planner, max_out=quota))

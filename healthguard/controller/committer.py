@@ -38,7 +38,7 @@ class Committer:
     ) -> None:
         """`alarm` tells on-call the cause, or with None that it is gone."""
         self.error: str | None = None
-        self._store, self._act, self._alarm, self._guard = store, act, alarm, guard
+        self._store, self._act, self._alarm, self._supervisor = store, act, alarm, guard
         self._changes = Changes()
         self._orders: dict[tuple[str, str], NodeWrite] = {}
         self._waiters: list[asyncio.Future[None]] = []
@@ -84,7 +84,7 @@ class Committer:
             if not changes and (idle or not self._proven):
                 await self._store.probe(write=not self._proven)
         except Exception as error:
-            cause = str(error) if isinstance(error, StoreError) else self._guard.note("storing", error)
+            cause = str(error) if isinstance(error, StoreError) else self._supervisor.note("storing", error)
             changes.absorb(self._changes)
             self._changes, self._orders = changes, orders | self._orders
             self._refuse(waiters, cause)

@@ -75,27 +75,27 @@ class Controller:
         self, core: Core, store: Store, adapters: Adapters, clock: Callable[[], float], keep_history: float
     ) -> None:
         self.core, self.clock = core, clock
-        self.guard = Supervisor()
-        self.tap = InputRecorder(core, adapters.recorder)
-        self.links = {
-            name: NodeReconciler(name, one, core, clock, self.wake, self.guard, self.tap)
+        self.supervisor = Supervisor()
+        self.input_recorder = InputRecorder(core, adapters.recorder)
+        self.reconcilers = {
+            name: NodeReconciler(name, one, core, clock, self.wake, self.supervisor, self.input_recorder)
             for name, one in adapters.schedulers.items()
         }
-        self.job_links = {
-            name: JobReconciler(name, one, core, clock, self.wake, self.tap)
+        self.job_reconcilers = {
+            name: JobReconciler(name, one, core, clock, self.wake, self.input_recorder)
             for name, one in adapters.schedulers.items()
             if isinstance(one, JobSource)
         }
-        self.courier = Dispatcher(store, adapters.notifiers)
-        self.drills = Drills(core, store, self.courier, adapters.notifiers, clock)
-        self._store_alarm = SelfAlert(*STORE, self.courier, core.options, clock, adapters.open_pages)
-        self._core_alarm = SelfAlert(*DECISIONS, self.courier, core.options, clock, adapters.open_pages)
+        self.dispatcher = Dispatcher(store, adapters.notifiers)
+        self.drills = Drills(core, store, self.dispatcher, adapters.notifiers, clock)
+        self._store_alarm = SelfAlert(*STORE, self.dispatcher, core.options, clock, adapters.open_pages)
+        self._core_alarm = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
         alarm = self._store_alarm.set if adapters.pages_for_store else lambda cause: None
-        self.scribe = Committer(store, self._act, alarm, self.guard)
-        self._foreman = RemediationRunner(core, adapters.schedulers, clock, self.stored, self.wake)
+        self.committer = Committer(store, self._act, alarm, self.supervisor)
+        self._remediation_runner = RemediationRunner(core, adapters.schedulers, clock, self.stored, self.wake)
         self.listeners: list[Callable[[Decision], None]] = [DecisionLogger(core).note]
-        self.vitals = ControllerStats(core, clock)
-        self.listeners.append(self.vitals.note)
+        self.stats = ControllerStats(core, clock)
+        self.listeners.append(self.stats.note)
         self.traces = RecentSeries(core.engine)
         self.failing_targets: dict[str, str] = {}
         self.policy_error: str | None = None
@@ -114,38 +114,42 @@ class Controller:
 
     @property
     def mode(self) -> Mode:
-        return self.core.options.terms.mode
+        return self.core.options.planner.mode
 
     async def run(self) -> None:
         """Runs until it is cancelled. By then it has stopped using the store."""
-        if behind := self.core.resumption.set_back:
+        if behind := self.core.recovery.set_back:
             log.warning(
                 "the clock is behind the last controller's, so stored times were moved back", seconds=round(behind)
             )
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.scribe.run())
-            for link in self.links.values():
+            group.create_task(self.committer.run())
+            for link in self.reconcilers.values():
                 group.create_task(link.run())
-            for jobs in self.job_links.values():
-                group.create_task(jobs.watch(self.guard))
+            for jobs in self.job_reconcilers.values():
+                group.create_task(jobs.watch(self.supervisor))
                 if self.mode is Mode.ENFORCE:
-                    ending = partial(jobs.end_jobs, self.courier, self.stored)
-                    group.create_task(self.guard.keep_running("ending jobs", ending))
+                    ending = partial(jobs.end_jobs, self.dispatcher, self.stored)
+                    group.create_task(self.supervisor.keep_running("ending jobs", ending))
             if self.mode is not Mode.OBSERVE:
-                group.create_task(self.guard.keep_running("delivering messages", self.courier.run))
-                group.create_task(self.guard.keep_running("running drills", self.drills.run))
+                group.create_task(self.supervisor.keep_running("delivering messages", self.dispatcher.run))
+                group.create_task(self.supervisor.keep_running("running drills", self.drills.run))
                 group.create_task(self._store_alarm.run())
                 group.create_task(self._core_alarm.run())
             if self.mode is Mode.ENFORCE:
-                group.create_task(self.guard.keep_running("starting repairs", self._foreman.start_attempts))
-                for name in self.links:
-                    group.create_task(self.guard.keep_running("emptying nodes", partial(self._foreman.ask, name)))
+                group.create_task(
+                    self.supervisor.keep_running("starting repairs", self._remediation_runner.start_attempts)
+                )
+                for name in self.reconcilers:
+                    group.create_task(
+                        self.supervisor.keep_running("emptying nodes", partial(self._remediation_runner.ask, name))
+                    )
             with suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_READING):
-                    for link in self.links.values():
+                    for link in self.reconcilers.values():
                         await link.answered.wait()
             for source in self._sources:
-                group.create_task(self.guard.keep_running("polling a source", partial(source.run, self)))
+                group.create_task(self.supervisor.keep_running("polling a source", partial(source.run, self)))
             group.create_task(self._prune())
             group.create_task(self._tick())
             self.ready.set()
@@ -175,9 +179,9 @@ class Controller:
         """Returns the cause if the report could not be taken in whole."""
         self.reports += 1
         engine, now = self.core.engine, self.clock()
-        self.tap.report(report, now)
-        cause = self.guard.call("taking in a report", self.core.ingest, report, now, node=report.node)
-        if engine.book.changed or report.outcome:
+        self.input_recorder.report(report, now)
+        cause = self.supervisor.call("taking in a report", self.core.ingest, report, now, node=report.node)
+        if engine.findings.changed or report.outcome:
             self.wake()
         if self._judge_soon is None:
             self._judge_soon = asyncio.get_running_loop().call_later(GATHER, self.decide)
@@ -185,13 +189,13 @@ class Controller:
 
     def job_report(self, report: JobReport) -> None:
         now = self.clock()
-        self.tap.job_report(report, now)
-        self.guard.call("taking in a job's metrics", self.core.ingest_job, report, now)
+        self.input_recorder.job_report(report, now)
+        self.supervisor.call("taking in a job's metrics", self.core.ingest_job, report, now)
 
     def samples(self, samples: Samples) -> None:
         now = self.clock()
-        self.tap.samples(samples, now)
-        self.guard.call("taking in a query's values", self.core.engine.ingest_samples, samples, now)
+        self.input_recorder.samples(samples, now)
+        self.supervisor.call("taking in a query's values", self.core.engine.ingest_samples, samples, now)
 
     def health(self, target: str, cause: str | None) -> None:
         if cause:
@@ -220,8 +224,8 @@ class Controller:
         self.decide()
         await self.stored()
         self.core.stopping = False
-        while any(link.pending and not link.write_error for link in self.links.values()) or (
-            self.mode is not Mode.OBSERVE and self.courier.busy
+        while any(link.pending and not link.write_error for link in self.reconcilers.values()) or (
+            self.mode is not Mode.OBSERVE and self.dispatcher.busy
         ):
             await asyncio.sleep(0.02)
 
@@ -233,22 +237,22 @@ class Controller:
     def decide(self, judge: bool = True) -> None:
         now = self.clock()
         if now - self._decided > self.core.options.timing.stale_after:
-            self.core.engine.silence.restart(now)
+            self.core.engine.staleness.restart(now)
         self._decided = now
         self._follow_clock()
-        self.tap.tick(now)
+        self.input_recorder.tick(now)
         self._woken.clear()
         if judge and self._judge_soon:
             self._judge_soon.cancel()
             self._judge_soon = None
         # Signals are judged apart from the rest, so that events are still acted on when judging them fails.
-        cause = self.guard.call("judging signals", self.core.engine.advance, now) if judge else None
+        cause = self.supervisor.call("judging signals", self.core.engine.advance, now) if judge else None
         cause = self._conclude(now) or cause
-        self.vitals.decisions.observe(self.clock() - now)
+        self.stats.decisions.observe(self.clock() - now)
         if judge and not cause:
-            self.vitals.decided = now
+            self.stats.decided = now
         if judge:
-            self.guard.call("keeping traces", self.traces.sample, now)
+            self.supervisor.call("keeping traces", self.traces.sample, now)
         if cause or judge:
             self._failed_decisions = self._failed_decisions + 1 if cause else 0
             self.broken = cause if self._failed_decisions >= BROKEN_AFTER else None
@@ -263,7 +267,7 @@ class Controller:
 
     def _conclude(self, now: float) -> str | None:
         """Returns the cause of a failure, after which the next decision takes up the same changes."""
-        book, planner = self.core.engine.book, self.core.planner
+        book, planner = self.core.engine.findings, self.core.planner
         changed, touched = book.changed, planner.touched
         waiters, self._waiters = self._waiters, []
         try:
@@ -272,12 +276,12 @@ class Controller:
         except Exception as error:
             book.changed = changed | book.changed
             planner.touched |= touched
-            cause = self.guard.note("deciding", error)
+            cause = self.supervisor.note("deciding", error)
             answer(waiters, StoreError(cause))
             return cause
-        self.scribe.add(changes, decision.orders, waiters)
-        for listener in [*(link.note_unseen for link in self.links.values()), *self.listeners]:
-            self.guard.call("telling of a decision", listener, decision)
+        self.committer.add(changes, decision.writes, waiters)
+        for listener in [*(link.note_unseen for link in self.reconcilers.values()), *self.listeners]:
+            self.supervisor.call("telling of a decision", listener, decision)
         return None
 
     async def _tick(self) -> None:
@@ -288,15 +292,15 @@ class Controller:
             await asyncio.sleep(min(1.0, interval - self.clock() % interval + 0.001))
 
     def _act(self, orders: list[NodeWrite], changes: Changes) -> None:
-        for name, link in self.links.items():
+        for name, link in self.reconcilers.items():
             link.submit(order for order in orders if order.scheduler == name)
         if changes.deliveries:
-            asyncio.get_running_loop().call_later(BEFORE_MESSAGES if orders else 0, self.courier.wake)
+            asyncio.get_running_loop().call_later(BEFORE_MESSAGES if orders else 0, self.dispatcher.wake)
 
     async def _prune(self) -> None:
         started = self.clock()
         while True:
-            unproven = self.core.resumption.outage if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
+            unproven = self.core.recovery.outage if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
             try:
                 await prune(self._store, self.clock() - unproven - self.keep_history, self._channels)
             except StoreError as error:

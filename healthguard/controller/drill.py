@@ -38,11 +38,11 @@ class Drills:
         self,
         core: Core,
         store: Store,
-        courier: Dispatcher,
+        dispatcher: Dispatcher,
         notifiers: Mapping[str, Notifier],
         clock: Callable[[], float],
     ) -> None:
-        self._core, self._store, self._courier, self._clock = core, store, courier, clock
+        self._core, self._store, self._courier, self._clock = core, store, dispatcher, clock
         self.sleep: Sleep = asyncio.sleep
         self.records: dict[str, Drill] = {}
         self._lines = {
@@ -66,7 +66,7 @@ class Drills:
         drill, messages = plan(self._core, request, node, secrets.token_hex(4), who, now)
         scope = (", ".join(request.rules) or "every rule") + (f" on {node.name}" if node else "")
         why = f"{request.reason} ({scope})" if request.reason else scope
-        entry, _ = self._core.operations.perform(Command.DRILL, CommandRequest(reason=why), who, now)
+        entry, _ = self._core.commands.perform(Command.DRILL, CommandRequest(reason=why), who, now)
         self.records = dict([*self.records.items(), (drill.id, drill)][-KEPT:])
         self._asked.put_nowait((drill, messages, request))
         return drill, entry

@@ -26,7 +26,7 @@ def drill_routes(controller: Controller, admit: Callable[..., Principal | None])
             asked = msgspec.json.decode(await bodies.read(request) or b"{}", type=DrillRequest)
         except (ValueError, RecursionError) as error:
             raise refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
-        if cause := controller.scribe.error:
+        if cause := controller.committer.error:
             raise refusal(web.HTTPServiceUnavailable, f"no drill runs while the store fails: {cause}")
         try:
             node = None if asked.node is None else find_node(controller, asked.node)

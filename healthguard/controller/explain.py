@@ -41,9 +41,9 @@ async def explain_node(controller: Controller, name: str) -> Explanation:
     except (StoreError, TimeoutError) as error:
         history_error = one_line(str(error)) or "the store does not answer"
     troubles = Troubles(
-        schedulers={scheduler: link.error for scheduler, link in controller.links.items() if link.error},
-        channels={one.channel: _trouble(one) for one in controller.courier.status() if one.last_error},
-        store=controller.scribe.error,
+        schedulers={scheduler: link.error for scheduler, link in controller.reconcilers.items() if link.error},
+        channels={one.channel: _trouble(one) for one in controller.dispatcher.status() if one.last_error},
+        store=controller.committer.error,
         history=history_error,
     )
     return explain(controller.core, find_node(controller, name), cleared, troubles, controller.clock())

@@ -25,7 +25,7 @@ async def keep_beating(controller: Controller, call: Callable[[], Awaitable[None
     """A dry run makes no call: it would hide the death of the controller whose configuration it shares."""
     if controller.mode is Mode.OBSERVE:
         return
-    pulse = controller.vitals.pulse = controller.vitals.pulse or Pulse()
+    pulse = controller.stats.pulse = controller.stats.pulse or Pulse()
     await controller.ready.wait()
     while True:
         began, pause = controller.clock(), 0.0
@@ -52,6 +52,6 @@ async def _unfit(controller: Controller) -> str | None:
         await controller.stored()
     except StoreError as error:
         return str(error)
-    if controller.clock() - controller.vitals.decided > STUCK_AFTER:
+    if controller.clock() - controller.stats.decided > STUCK_AFTER:
         return controller.broken or "the controller has stopped making decisions"
     return controller.broken

@@ -30,14 +30,14 @@ class JobReconciler:
         core: Core,
         clock: Callable[[], float],
         wake: Callable[[], None],
-        tap: InputRecorder | None = None,
+        input_recorder: InputRecorder | None = None,
     ) -> None:
-        self._tap = tap or InputRecorder(core)
+        self._input_recorder = input_recorder or InputRecorder(core)
         self._name, self._keeper, self._core, self._clock, self._wake = name, keeper, core, clock, wake
         self.error: str | None = None
         """Why the jobs cannot be read, if they cannot."""
         core.engine.attribution.failed(name, clock())
-        self._tap.jobs_failed(name, clock())
+        self._input_recorder.jobs_failed(name, clock())
 
     async def watch(self, guard: Supervisor) -> None:
         await guard.keep_running("reading jobs", lambda: self._keeper.watch_jobs(self), self.jobs_failed)
@@ -47,8 +47,8 @@ class JobReconciler:
             log.info("the jobs can be read again", scheduler=self._name)
             self.error = None
         self._core.engine.attribution.holdings(self._name, by_node, complete, self._clock())
-        self._tap.holdings(self._name, by_node, complete, self._clock())
-        if self._core.engine.book.changed:
+        self._input_recorder.holdings(self._name, by_node, complete, self._clock())
+        if self._core.engine.findings.changed:
             self._wake()
 
     def demand(self, pending: Sequence[PendingJob]) -> None:
@@ -60,24 +60,24 @@ class JobReconciler:
         self.error = cause
         self._core.demand.pop(self._name, None)
         self._core.engine.attribution.failed(self._name, self._clock())
-        self._tap.jobs_failed(self._name, self._clock())
+        self._input_recorder.jobs_failed(self._name, self._clock())
 
-    async def end_jobs(self, courier: Dispatcher, stored: Callable[[], Awaitable[None]]) -> None:
+    async def end_jobs(self, dispatcher: Dispatcher, stored: Callable[[], Awaitable[None]]) -> None:
         """Runs until cancelled."""
-        endings = self._core.endings
+        job_terminator = self._core.job_terminator
         while True:
             await asyncio.sleep(LOOK_EVERY)
-            endings.behind = {one.channel for one in courier.status() if one.pending and one.last_error}
-            for job_id, ending in endings.to_carry_out(self._clock()).items():
+            job_terminator.behind = {one.channel for one in dispatcher.status() if one.pending and one.last_error}
+            for job_id, ending in job_terminator.to_carry_out(self._clock()).items():
                 if ending.scheduler != self._name:
                     continue
                 with suppress(StoreError):
                     await stored()
-                    if endings.to_carry_out(self._clock()).get(job_id) is not ending:
+                    if job_terminator.to_carry_out(self._clock()).get(job_id) is not ending:
                         continue
                     if cause := await self._keeper.end_job(ending.job):
                         log.warning("job not ended", job=job_id, rule=ending.rule, cause=cause)
                     else:
                         log.info("job ended", job=job_id, rule=ending.rule, user=ending.job.user)
-                    endings.carried_out(job_id, cause, self._clock())
+                    job_terminator.carried_out(job_id, cause, self._clock())
                     self._wake()

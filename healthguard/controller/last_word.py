@@ -23,7 +23,7 @@ async def page_if_unusable(serving: Awaitable[None], config: Config, dry_run: bo
     except InUse:
         raise
     except StoreError as error:
-        if config.options(dry_run).terms.mode is not Mode.OBSERVE:
+        if config.options(dry_run).planner.mode is not Mode.OBSERVE:
             await _page(config, f"it does not start, because {error}")
         raise
 

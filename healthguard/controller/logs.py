@@ -48,7 +48,7 @@ def note_operation(entry: AuditEntry) -> None:
 class DecisionLogger:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._open = set(core.engine.book.cases)
+        self._open = set(core.engine.findings.by_id)
         self._lines: list[tuple[int, str, dict[str, object]]] = []
 
     def note(self, decision: Decision) -> None:
@@ -59,7 +59,7 @@ class DecisionLogger:
         finally:
             # Lines left here by a crash would look as if they had a timer, and hold up all later ones.
             if self._lines and not waiting:
-                if decision.orders:
+                if decision.writes:
                     asyncio.get_running_loop().call_later(BEFORE_TELLING, self._write)
                 else:
                     self._write()
@@ -83,7 +83,7 @@ class DecisionLogger:
                 self._add(
                     logging.INFO, "finding opened", **about, severity=str(finding.severity), summary=finding.summary
                 )
-        for move in decision.moves:
+        for move in decision.action_changes:
             if node := self._core.engine.fleet.nodes.get(move.key):
                 level = logging.WARNING if move.over_limit else logging.INFO
                 self._add(

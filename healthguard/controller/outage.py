@@ -15,7 +15,7 @@ from healthguard.core.planner.node_plan import Mode
 class Outage:
     def __init__(self, config: Config, options: CoreOptions) -> None:
         """It has notifiers of its own, so nothing that a term has queued can leave with its page."""
-        self._quiet = options.terms.mode is Mode.OBSERVE
+        self._quiet = options.planner.mode is Mode.OBSERVE
         self._notifiers = {entry.channel: entry.build() for entry in config.file.notify}
         self._alarm = SelfAlert(*STORE, DirectSender(self._notifiers), options, time.time, OpenPages.of(config))
         self.set = self._alarm.set

@@ -34,7 +34,7 @@ class NodeReconciler:
         clock: Callable[[], float],
         wake: Callable[[], None],
         guard: Supervisor,
-        tap: InputRecorder | None = None,
+        input_recorder: InputRecorder | None = None,
     ) -> None:
         self.name = name
         self.error: str | None = "not read yet"
@@ -42,7 +42,7 @@ class NodeReconciler:
         self.answered = asyncio.Event()
         """Set once the first reading has worked or failed."""
         self._scheduler, self._core, self._clock, self._wake = scheduler, core, clock, wake
-        self._guard, self._tap = guard, tap or InputRecorder(core)
+        self._supervisor, self._input_recorder = guard, input_recorder or InputRecorder(core)
         self._orders: dict[str, NodeWrite] = {}
         self._unseen: dict[str, NodeWrite] = {}
         """Nodes that should go out, and get no order until the scheduler has been read."""
@@ -61,7 +61,7 @@ class NodeReconciler:
         try:
             async with asyncio.TaskGroup() as group:
                 watch = partial(self._scheduler.watch, self)
-                group.create_task(self._guard.keep_running(f"reading {self.name}", watch, self.failed))
+                group.create_task(self._supervisor.keep_running(f"reading {self.name}", watch, self.failed))
                 group.create_task(self._retry())
         finally:
             for task in self._tasks:
@@ -71,8 +71,8 @@ class NodeReconciler:
 
     def synced(self, views: Sequence[NodeView]) -> None:
         now = self._clock()
-        cause = self._guard.call("taking in the nodes", self._core.membership.synced, self.name, views, now)
-        self._guard.call("recording the nodes", self._tap.views, self.name, views, True, now)
+        cause = self._supervisor.call("taking in the nodes", self._core.node_sync.synced, self.name, views, now)
+        self._supervisor.call("recording the nodes", self._input_recorder.views, self.name, views, True, now)
         if cause:
             # One by one, so that the node that caused it hides no other.
             for view in views:
@@ -88,21 +88,25 @@ class NodeReconciler:
         self._wake()
 
     def changed(self, view: NodeView) -> None:
-        take, now = self._core.membership.changed, self._clock()
-        self._guard.call("taking in a node", take, self.name, view, now, node=view.name)
-        self._guard.call("recording a node", self._tap.views, self.name, [view], False, now, node=view.name)
+        take, now = self._core.node_sync.changed, self._clock()
+        self._supervisor.call("taking in a node", take, self.name, view, now, node=view.name)
+        self._supervisor.call(
+            "recording a node", self._input_recorder.views, self.name, [view], False, now, node=view.name
+        )
         # The echo of our own write is taken up with the rest of its batch, and not by a commit for each node.
         if view.name not in self._writing:
             self._wake()
 
     def removed(self, name: str) -> None:
-        self._guard.call("removing a node", self._core.membership.removed, self.name, name, self._clock(), node=name)
-        self._tap.removed(self.name, name, self._clock())
+        self._supervisor.call(
+            "removing a node", self._core.node_sync.removed, self.name, name, self._clock(), node=name
+        )
+        self._input_recorder.removed(self.name, name, self._clock())
         self._wake()
 
     def failed(self, cause: str) -> None:
         self.error = cause
-        self._core.membership.failed(self.name)
+        self._core.node_sync.failed(self.name)
         self.answered.set()
 
     def note_unseen(self, decision: Decision) -> None:
@@ -110,7 +114,7 @@ class NodeReconciler:
         if self.error is None:
             return
         planner = self._core.planner
-        for move in decision.moves:
+        for move in decision.action_changes:
             node = self._core.engine.fleet.nodes.get(move.key)
             if order := self._unseen.pop(move.key, None):
                 self._core.set_stuck(order, None)
@@ -145,7 +149,7 @@ class NodeReconciler:
             intents = {order.key: intent for order in orders if (intent := self._core.planner.prepare(order))}
             causes = await self._scheduler.apply(list(intents.values())) if intents else {}
         except Exception as error:
-            crash = self._guard.note(f"writing to {self.name}", error)
+            crash = self._supervisor.note(f"writing to {self.name}", error)
             causes = {order.intent.node: crash for order in orders}
         self._flying.difference_update(keys)
         self._writing.difference_update(names)
@@ -154,7 +158,9 @@ class NodeReconciler:
             node = order.intent.node
             cause = causes.get(node)
             if not cause and order.key in intents:
-                cause = self._guard.call("noting a write", self._core.planner.applied, order, self._clock(), node=node)
+                cause = self._supervisor.call(
+                    "noting a write", self._core.planner.applied, order, self._clock(), node=node
+                )
             if cause:
                 self._note_failure(order, cause)
                 continue

@@ -43,23 +43,23 @@ class Refresher:
     async def _repeat(self, notifier: Alertmanager) -> None:
         try:
             while True:
-                self._controller.guard.call("repeating alerts", notifier.refresh)
+                self._controller.supervisor.call("repeating alerts", notifier.refresh)
                 await asyncio.sleep(notifier.refresh_every)
         finally:
             await notifier.close()
 
     async def _watch(self, channel: str, notifier: Alertmanager) -> None:
         while True:
-            self._controller.vitals.refresh_errors[channel] = notifier.trouble
+            self._controller.stats.refresh_errors[channel] = notifier.trouble
             await asyncio.sleep(LOOK_EVERY)
 
 
 def _still_firing(core: Core, channel: str, now: float) -> Iterator[tuple[Message, float]]:
     """Each with the time at which its incident opened."""
     by_incident: dict[str | None, list[Finding]] = {}
-    for case in core.engine.book:
+    for case in core.engine.findings:
         by_incident.setdefault(case.finding.incident, []).append(case.finding)
-    for key, incident in core.desk.incidents.items():
+    for key, incident in core.incidents.incidents.items():
         if (told := incident.told.get(channel)) is None:
             continue
         findings, part = by_incident.get(key, []), told.part
@@ -68,7 +68,7 @@ def _still_firing(core: Core, channel: str, now: float) -> Iterator[tuple[Messag
             findings = [finding for finding in findings if fault_of(finding) in part.faults]
         message = Message(
             key=key,
-            cluster=core.options.terms.cluster,
+            cluster=core.options.planner.cluster,
             status="firing",
             severity=told.severity,
             summary=part.summary if part else incident.summary,

@@ -43,7 +43,7 @@ async def _reload(controller: Controller, config: Config, seen: bytes) -> bool:
     except UserError as error:
         controller.policy_error = str(error)
     except Exception as error:
-        controller.policy_error = controller.guard.note("loading the policy", error)
+        controller.policy_error = controller.supervisor.note("loading the policy", error)
     else:
         log.info("policy reloaded", rules=len(policy.rules))
     return True

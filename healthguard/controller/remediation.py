@@ -32,13 +32,13 @@ class RemediationRunner:
         stored: Callable[[], Awaitable[None]],
         wake: Callable[[], None],
     ) -> None:
-        self._core, self._life, self._schedulers = core, core.lifecycle, schedulers
+        self._core, self._life, self._schedulers = core, core.remediation, schedulers
         self._clock, self._stored, self._wake = clock, stored, wake
         self._ask_every = min(max(core.options.timing.interval, 1.0), FRESH / 3)
 
     async def ask(self, name: str) -> None:
         """Puts the open questions to one scheduler, all at once, until cancelled."""
-        workloads, last = self._life.workloads, 0.0
+        workloads, last = self._life.drains, 0.0
         asked: set[DrainQuery] = set()
         while True:
             await asyncio.sleep(LOOK_EVERY)

@@ -55,6 +55,6 @@ def _horizon(text: str) -> float:
 async def _review(controller: Controller, start: float, horizon: float) -> Review:
     await controller.stored()
     bodies, oldest = await controller.history_since(start)
-    log, policy = controller.core.operations.log, controller.core.engine.policy
+    log, policy = controller.core.commands.log, controller.core.engine.policy
     period = Period(start, controller.clock(), horizon, controller.keep_history, oldest)
     return await asyncio.to_thread(lambda: review([_FINDING.decode(body) for body in bodies], log, policy, period))

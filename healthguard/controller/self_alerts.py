@@ -19,14 +19,14 @@ class SelfAlert:
         self,
         name: str,
         ability: str,
-        courier: Dispatcher | DirectSender,
+        dispatcher: Dispatcher | DirectSender,
         options: CoreOptions,
         clock: Callable[[], float],
         pages: OpenPages | None = None,
     ) -> None:
         """`ability` follows "healthguard cannot"."""
-        self._ability, self._courier, self._clock, self._pages = ability, courier, clock, pages
-        self._cluster = options.terms.cluster
+        self._ability, self._courier, self._clock, self._pages = ability, dispatcher, clock, pages
+        self._cluster = options.planner.cluster
         self._key = f"{self._cluster}-{name}"
         self.last_word = f"{self._key} at the start"
         """Noted once a controller that could not start has had this page delivered."""

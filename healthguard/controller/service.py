@@ -112,9 +112,9 @@ class _Service:
             application = Api(controller, self.keys, file.limits.reports_per_second).application()
             if self._shared and isinstance(state, Term):
                 election, standby = self._shared
-                core.membership.succession.begin(clock())
+                core.node_sync.stale_writes.begin(clock())
                 application.middlewares.insert(0, standby.unless(state.holds))
-                election.began(lambda: controller.scribe.error)
+                election.began(lambda: controller.committer.error)
             answering = await stack.enter_async_context(AsyncExitStack())
             await answering.enter_async_context(self._front.serving(application))
             if not self._shared:
@@ -129,7 +129,7 @@ class _Service:
                 tasks = [group.create_task(one) for one in work]
                 if heartbeat and file.heartbeat:
                     beat = partial(keep_beating, controller, heartbeat, file.heartbeat.interval)
-                    tasks.append(group.create_task(controller.guard.keep_running("sending the heartbeat", beat)))
+                    tasks.append(group.create_task(controller.supervisor.keep_running("sending the heartbeat", beat)))
                 await controller.ready.wait()
                 log.info("started", cluster=file.cluster, mode=str(controller.mode), rules=len(self._policy.rules))
                 await stop.wait()

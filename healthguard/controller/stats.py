@@ -40,21 +40,21 @@ class ControllerStats:
     def _histogram(self, name: str, text: str) -> Histogram:
         histogram = Histogram(f"healthguard_{name}", text, ["cluster"], buckets=_BUCKETS, registry=None)
         self.histograms.append(histogram)
-        return histogram.labels(self._core.options.terms.cluster)
+        return histogram.labels(self._core.options.planner.cluster)
 
     def note(self, decision: Decision) -> None:
         """Times the nodes that a new finding takes out at once. A wait for the limit or a pause is no latency."""
         now, planner = self._clock(), self._core.planner
         for (scheduler, key), since in list(self._awaited.items()):
-            placement, shown = planner.placements.get(key), self._shown_out(scheduler, key)
+            plan, shown = planner.plans.get(key), self._shown_out(scheduler, key)
             if shown:
                 self._writes.observe(now - since)
-            if shown is not False or not placement or not placement.action.out:
+            if shown is not False or not plan or not plan.action.out:
                 del self._awaited[scheduler, key]
-        for order in decision.orders:
+        for order in decision.writes:
             node = self._core.engine.fleet.nodes.get(order.key)
             if node and order.intent.action.out and self._shown_out(order.scheduler, order.key) is False:
-                findings = (case.finding for case in node.cases.values())
+                findings = (case.finding for case in node.findings.values())
                 if new := [one.opened for one in findings if one.action.out and one.opened >= self._noted]:
                     self._awaited.setdefault((order.scheduler, order.key), min(new))
         self._noted = now

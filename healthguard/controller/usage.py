@@ -34,13 +34,13 @@ def usage_route(controller: Controller, admit: Callable[..., Principal | None]) 
 
 class TeamMetrics(Collector):
     def __init__(self, core: Core) -> None:
-        self._accountant, self._cluster = core.accountant, core.options.terms.cluster
+        self._accountant, self._cluster = core.accountant, core.options.planner.cluster
 
     def collect(self) -> Iterator[Metric]:
         accountant, gpus = self._accountant, self._accountant.gpus
         short = {one.team: 1 for one in accountant.capacity.open.values()}
         for name, text, values in [
-            ("gpus_owned", "GPUs that the configuration gives the team.", accountant.terms.owned),
+            ("gpus_owned", "GPUs that the configuration gives the team.", accountant.options.owned),
             ("gpus_allocated", "GPUs that its jobs hold.", gpus[Sum.ALLOCATED]),
             ("gpus_measured", "Those of them that have sm_active.", gpus[Sum.MEASURED]),
             ("gpus_effective", "The sum of their sm_active.", gpus[Sum.EFFECTIVE]),

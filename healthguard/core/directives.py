@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from healthguard.core.core import Core, is_slurm
 from healthguard.core.fleet.subjects import Node, facts_of
 from healthguard.core.planner.intents import MAX_MARKED, MAX_REASON
-from healthguard.core.planner.node_plan import Mode, NodePlan, noteworthy
+from healthguard.core.planner.node_plan import Mode, NodePlan, acting_findings
 from healthguard.core.rules.restore import to_mark
 from healthguard.model.directive import LEFT_BEHIND, Cause, Directive, Trigger
 from healthguard.model.findings import weight
@@ -20,7 +20,7 @@ from healthguard.policy.rules import Policy, Rule
 
 def _trigger(rule: Rule) -> Trigger | None:
     by_team = any(selector and selector.team for selector in (rule.match, rule.exclude))
-    if not rule.action.out or rule.dry_run or rule.hold or by_team:
+    if not rule.action.out or rule.dry_run or rule.for_duration or by_team:
         return None
     trigger = Trigger(rule=rule.name, scope=rule.scope, severity=rule.severity, action=rule.action)
     match rule.events, rule.when:
@@ -44,7 +44,7 @@ def _narrowed(rule: Rule, trigger: Trigger, node: Node) -> Trigger | None:
 
 class Directives:
     def __init__(self, core: Core) -> None:
-        self._engine, self._planner, self._lifecycle = core.engine, core.planner, core.lifecycle
+        self._engine, self._planner, self._remediation = core.engine, core.planner, core.remediation
         self._policy: Policy | None = None
         self._rules: list[tuple[Rule, Trigger]] = []
         self._moved: tuple[tuple[str, int, str], ...] = ()
@@ -59,30 +59,30 @@ class Directives:
     def of(self, node: Node | None) -> Directive:
         planner = self._planner
         if node is None:
-            return Directive(cluster=planner.terms.cluster)
+            return Directive(cluster=planner.options.cluster)
         if self._engine.policy is not self._policy:
             self._read(self._engine.policy)
         slurm = next((name for name in node.record.schedulers if is_slurm(name)), None)
-        mode = planner.terms.mode
+        mode = planner.options.mode
         if mode is Mode.ENFORCE and (not node.record.schedulers or planner.passive(node) or node.in_maintenance):
             mode = Mode.NOTIFY
-        placement = planner.placements.get(node.key)
+        plan = planner.plans.get(node.key)
         stays_in = node.in_maintenance or planner.kept_in_by_pause(node.key)
-        causes = self._causes(node, placement, slurm) if placement and placement.action.out and not stays_in else ()
-        resting = (case.finding for case in node.cases.values() if case.finding.rests_until)
+        causes = self._causes(node, plan, slurm) if plan and plan.action.out and not stays_in else ()
+        resting = (active.finding for active in node.findings.values() if active.finding.rests_until)
         return Directive(
-            cluster=planner.terms.cluster,
+            cluster=planner.options.cluster,
             mode=mode,
             slurm_name=node.record.schedulers[slurm] if slurm else None,
             out=bool(causes),
             reason=causes[0].reason if causes else "",
             causes=causes,
             max_out=self._max_out(node, slurm),
-            over_limit=bool(placement and placement.over_limit),
+            over_limit=bool(plan and plan.over_limit),
             released=tuple((finding.rule, finding.subject) for finding in resting),
             triggers=() if planner.paused or node.in_maintenance else self._table(node),
             xid_classes=self._moved,
-            task=self._lifecycle.task_for(node),
+            task=self._remediation.task_for(node),
         )
 
     def _read(self, policy: Policy) -> None:
@@ -104,12 +104,12 @@ class Directives:
             known = self._tables[node.key] = facts, tuple(filter(None, narrowed))
         return known[1]
 
-    def _causes(self, node: Node, placement: NodePlan, slurm: str | None) -> tuple[Cause, ...]:
+    def _causes(self, node: Node, plan: NodePlan, slurm: str | None) -> tuple[Cause, ...]:
         view = self._planner.views.get(node.key, {}).get(slurm or "")
-        standing = placement.standing.get(slurm or "")
+        standing = plan.standing.get(slurm or "")
         marked = view.mark.findings if view and view.mark and standing and standing.same_boot(view, node) else ()
         shown = {(finding.rule, finding.opened) for finding in marked}
-        findings = sorted((one for one in noteworthy(node) if one.action.out), key=weight, reverse=True)
+        findings = sorted((one for one in acting_findings(node) if one.action.out), key=weight, reverse=True)
         return tuple(
             Cause(to_mark(one), f"{one.rule}: {one.summary}"[:MAX_REASON], (one.rule, one.opened) in shown)
             for one in findings[:MAX_MARKED]
@@ -136,7 +136,7 @@ class Directives:
     def _out_elsewhere(self, slurm: str | None) -> int:
         """The nodes out that a hook cannot count, as they are not in its Slurm."""
         planner, nodes = self._planner, self._engine.fleet.nodes
-        if slurm is None or len(planner.terms.schedulers) == 1:
+        if slurm is None or len(planner.options.schedulers) == 1:
             return 0
         known = self._elsewhere.get(slurm)
         if known is None or known[0] != planner.round:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import Node, facts_of
 from healthguard.core.planner.node_plan import Mode
-from healthguard.core.rules.system_rules import own_rule
+from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.drill import Drill, DrillRequest, Reach, RuleRecord, Trial, Verdict
 from healthguard.model.errors import UserError, did_you_mean
 from healthguard.model.findings import Evidence, Finding, Severity
@@ -28,13 +28,13 @@ def plan(
     core: Core, request: DrillRequest, node: Node | None, drill_id: str, who: str, now: float
 ) -> tuple[Drill, dict[str, Message]]:
     """The record to fill in, and each test's message by its key. Raises UserError."""
-    if core.options.terms.mode is Mode.OBSERVE:
+    if core.options.planner.mode is Mode.OBSERVE:
         raise UserError(
             "in mode observe (or with --dry-run) nothing reaches a notifier; a drill needs mode notify or enforce"
         )
     if not 0 <= request.seconds <= MAX_OPEN or not 0 <= request.gap <= MAX_GAP:
         raise UserError("a drill's tests stay open for at most 1h, and its gap is at most 1m")
-    cluster, name = core.options.terms.cluster, node.name if node else None
+    cluster, name = core.options.planner.cluster, node.name if node else None
     drill = Drill(id=drill_id, cluster=cluster, who=one_line(who, 64) or "unknown", node=name, started=now, rules=[])
     messages, link = {}, core.options.incidents.link([name] if name else [])
     for rule in [_rule(core, one) for one in dict.fromkeys(request.rules)] or core.engine.rules.values():
@@ -64,7 +64,7 @@ def conclude(drill: Drill, now: float) -> None:
 
 
 def _rule(core: Core, name: str) -> Rule:
-    if rule := core.engine.rules.get(name) or own_rule(name):
+    if rule := core.engine.rules.get(name) or system_rule(name):
         return rule
     name = one_line(name, 100)
     raise UserError(f"no rule is called '{name}'{did_you_mean(name, core.engine.rules)}")
@@ -73,7 +73,7 @@ def _rule(core: Core, name: str) -> Rule:
 def _trials(core: Core, finding: Finding, facts: Facts | None, now: float) -> list[Trial]:
     routes = core.options.routes
     if facts:
-        channels = core.desk.routes_for(finding, facts)
+        channels = core.incidents.routes_for(finding, facts)
     else:
         channels = [
             channel

@@ -29,7 +29,7 @@ def other_homes(core: Core, node: Node) -> list[Node]:
 def gather(core: Core, node: Node, cleared: Iterable[Finding], now: float) -> NodeEvidence:
     """`cleared` may hold any findings. Only those about the node or its GPUs are used, and without their jobs."""
     uuids, others, record = _uuids(node), other_homes(core, node), node.record
-    known = [*(case.finding for one in (node, *others) for case in one.cases.values()), *record.retired, *cleared]
+    known = [*(case.finding for one in (node, *others) for case in one.findings.values()), *record.retired, *cleared]
     findings = [
         replace(finding, evidence=replace(finding.evidence, jobs=[]))
         for finding in {finding.id: finding for finding in known}.values()
@@ -65,24 +65,24 @@ def gather(core: Core, node: Node, cleared: Iterable[Finding], now: float) -> No
     ]
     gone = {swap.old.subject: swap for swap in record.replacements if swap.old.uuid not in node.by_uuid}
     gpus += [gpu(swap.old, None, "replaced", swap.time, {}) for swap in gone.values()]
-    journeys = core.lifecycle.records.journeys
-    journey = journeys.get(node.key, Remediation())
-    elsewhere = [one for key, one in journeys.items() if key != node.key]
+    remediations = core.remediation.records.remediations
+    remediation = remediations.get(node.key, Remediation())
+    elsewhere = [one for key, one in remediations.items() if key != node.key]
     attempts = [one for other in elsewhere for one in other.earlier + other.attempts if not uuids.isdisjoint(one.gpus)]
-    offences = [one for other in elsewhere for one in other.offences if not uuids.isdisjoint(one.gpus)]
+    past_faults = [one for other in elsewhere for one in other.past_faults if not uuids.isdisjoint(one.gpus)]
     return NodeEvidence(
         node=node.name,
-        cluster=core.options.terms.cluster,
+        cluster=core.options.planner.cluster,
         time=now,
         versions=record.versions,
-        lifecycle=core.lifecycle.progress(node, now),
+        lifecycle=core.remediation.progress(node, now),
         gpus=gpus,
         events=[_event(node, tally) for tally in sorted(record.recent, key=lambda tally: tally.first)],
         findings=sorted(findings, key=lambda finding: finding.opened),
         replacements=record.replacements,
-        attempts=sorted(attempts + journey.earlier + journey.attempts, key=lambda attempt: attempt.started),
-        offences=sorted(offences + journey.offences, key=lambda offence: offence.time),
-        log=journey.log,
+        attempts=sorted(attempts + remediation.earlier + remediation.attempts, key=lambda attempt: attempt.started),
+        past_faults=sorted(past_faults + remediation.past_faults, key=lambda past_fault: past_fault.time),
+        log=remediation.log,
     )
 
 

@@ -50,15 +50,15 @@ def closest(wanted: str, names: Iterable[str]) -> list[str]:
 
 def explain(core: Core, node: Node, cleared: Iterable[Finding], troubles: Troubles, now: float) -> Explanation:
     """`cleared` holds the node's findings from the store's history."""
-    cases = sorted(node.cases.values(), key=lambda case: weight(case.finding), reverse=True)
-    fresh = bool(core.engine.silence.fresh(np.array([node.row], np.intp), now)[0])
+    cases = sorted(node.findings.values(), key=lambda case: weight(case.finding), reverse=True)
+    fresh = bool(core.engine.staleness.fresh(np.array([node.row], np.intp), now)[0])
     state = state_of((case.finding for case in cases), fresh)
     schedulers = [_shown(core, node, name, troubles) for name in sorted(node.record.schedulers)]
     restraints = [Restraint(cause, one_line(text)) for cause, text in _restraints(core, node, troubles, fresh, now)]
     idle, (moments, cut) = idle_rules(core.engine, node, now), timeline(core, node, cleared)
     return Explanation(
         node=node.name,
-        cluster=core.options.terms.cluster,
+        cluster=core.options.planner.cluster,
         time=now,
         state=state,
         out=any(shown.closed for shown in schedulers),
@@ -68,7 +68,7 @@ def explain(core: Core, node: Node, cleared: Iterable[Finding], troubles: Troubl
         idle_rules=idle,
         schedulers=schedulers,
         told=list(_told(core, node, troubles, now)),
-        lifecycle=core.lifecycle.progress(node, now),
+        lifecycle=core.remediation.progress(node, now),
         way_back=[Remedy(one_line(one.text, 1000), one.command) for one in way_back(core, node, schedulers, now)],
         timeline=moments,
         timeline_cut=cut,
@@ -104,12 +104,12 @@ def _verdict(
     if closed:
         return f"is still OUT, though no finding asks for that. {obstacle}"
     serving = "is in service" if any(shown.closed is False for shown in schedulers) else "is not kept out"
-    if node.cases:
-        lead = max((case.finding for case in node.cases.values()), key=weight)
+    if node.findings:
+        lead = max((case.finding for case in node.findings.values()), key=weight)
         why = "That is not enough to take it out."
         if lead.dry_run or lead.rests_until:
             why = "Its rule is a dry run." if lead.dry_run else "A person released it."
-        return f"{serving}, with {plural(len(node.cases), 'finding')}: {lead.summary}. {why}"
+        return f"{serving}, with {plural(len(node.findings), 'finding')}: {lead.summary}. {why}"
     if waiting := [rule for rule in idle if rule.due is not None]:
         first = min(waiting, key=lambda rule: rule.due or 0)
         return f"{serving}, but {first.rule} opens in {span((first.due or 0) - now)} if nothing changes."
@@ -125,27 +125,27 @@ def _verdict(
 def _restraints(core: Core, node: Node, troubles: Troubles, fresh: bool, now: float) -> Iterator[tuple[Cause, str]]:
     """Those that no other could make up for come first."""
     planner, record = core.planner, node.record
-    if not planner.terms.schedulers:
+    if not planner.options.schedulers:
         yield Cause.UNMATCHED, "No scheduler is configured, so nothing is taken out."
     elif not planner.is_managed(node.key):
         near = nearest(node.name, (core.engine.fleet.nodes[key] for key in sorted(planner.managed)))
         hint = f" Nearest: {', '.join(near)}." if near else ""
         yield Cause.UNMATCHED, f"No scheduler has a managed node of this name.{hint}"
-    if (mode := planner.terms.mode) is not Mode.ENFORCE:
+    if (mode := planner.options.mode) is not Mode.ENFORCE:
         told = ", and nobody is told" if mode is Mode.OBSERVE else ""
         yield Cause.MODE, f"In mode {mode} nothing is written to a scheduler{told}."
     elif planner.passive(node):
         yield Cause.ENFORCE_ON, "It is outside enforce_on, so people are told and nothing is written."
-    if spell := record.maintenance or next(iter(record.upkeep.values()), None):
+    if spell := record.maintenance or next(iter(record.scheduler_maintenance.values()), None):
         left = f" for another {span(spell.until - now)}" if spell.until else ""
         yield Cause.MAINTENANCE, f"It is in maintenance{left} ({spell.by}): nothing opens, clears or changes."
-    if pause := core.operations.pause:
+    if pause := core.commands.pause:
         yield Cause.PAUSED, f"healthguard is paused ({pause.by}), and takes nothing out until `healthguard unpause`."
     if awaited := planner.awaited(node.key):
         yield Cause.LIMIT, f"Until {awaited} can be read, it is not known how many nodes are out, so no more go."
     if troubles.store:
         yield Cause.STORE, f"The store fails, so nothing is acted on: {troubles.store}"
-    if (placement := planner.placements.get(node.key)) and placement.over_limit:
+    if (plan := planner.plans.get(node.key)) and plan.over_limit:
         full = planner.groups.full(node.key)
         limit = f"The limit for {full} is reached"
         if not full:
@@ -154,7 +154,7 @@ def _restraints(core: Core, node: Node, troubles: Troubles, fresh: bool, now: fl
     for scheduler in record.schedulers:
         if cause := planner.stuck.get((scheduler, node.key)):
             yield Cause.STUCK, f"The write to {scheduler} keeps failing, and is being retried: {cause}"
-    findings = [case.finding for case in node.cases.values()]
+    findings = [case.finding for case in node.findings.values()]
     for rule, until in {one.rule: one.rests_until for one in findings if one.rests_until}.items():
         yield Cause.RESTING, f"A person released it, so {rule} rests for another {span(until - now)}."
     for rule in dict.fromkeys(one.rule for one in findings if one.dry_run):
@@ -204,7 +204,7 @@ def _shown(core: Core, node: Node, scheduler: str, troubles: Troubles) -> Shown:
 
 
 def _told(core: Core, node: Node, troubles: Troubles, now: float) -> Iterator[Told]:
-    for incident in sorted(core.desk.incidents.values(), key=lambda incident: incident.opened):
+    for incident in sorted(core.incidents.incidents.values(), key=lambda incident: incident.opened):
         nodes = {name for member in incident.members.values() for name in member.nodes}
         if node.name in nodes:
             # A narrow route hears only of its own part of an incident.
@@ -213,9 +213,9 @@ def _told(core: Core, node: Node, troubles: Troubles, now: float) -> Iterator[To
             )
             routed = {
                 channel
-                for case in node.cases.values()
+                for case in node.findings.values()
                 if case.finding.incident == incident.key
-                for channel in core.desk.routes_for(case.finding, facts_of(case.subject))
+                for channel in core.incidents.routes_for(case.finding, facts_of(case.subject))
             }
             yield Told(
                 incident=incident.key,
@@ -223,6 +223,8 @@ def _told(core: Core, node: Node, troubles: Troubles, now: float) -> Iterator[To
                 opened=incident.opened,
                 channels=channels,
                 troubles={name: one_line(troubles.channels[name]) for name in channels if name in troubles.channels},
-                outside_hours=sorted(name for name in routed - {*channels} if not core.desk.routes[name].is_open(now)),
+                outside_hours=sorted(
+                    name for name in routed - {*channels} if not core.incidents.routes[name].is_open(now)
+                ),
                 other_nodes=len(nodes) - 1,
             )

@@ -14,14 +14,14 @@ from healthguard.model.scheduling import Owner
 
 def asking_out(node: Node) -> list[ActiveFinding]:
     """The findings that want the node out; the one that matters most first."""
-    cases = sorted(node.cases.values(), key=lambda case: weight(case.finding), reverse=True)
+    cases = sorted(node.findings.values(), key=lambda case: weight(case.finding), reverse=True)
     return [one for one in cases if one.finding.action.out and not (one.finding.dry_run or one.finding.rests_until)]
 
 
 def way_back(core: Core, node: Node, schedulers: list[Shown], now: float) -> Iterator[Remedy]:
     """For a node that no finding wants out, what clears its lesser findings."""
-    cases = asking_out(node) or [case for case in node.cases.values() if not case.finding.dry_run]
-    name, progress = shlex.quote(node.name), core.lifecycle.progress(node, now)
+    cases = asking_out(node) or [case for case in node.findings.values() if not case.finding.dry_run]
+    name, progress = shlex.quote(node.name), core.remediation.progress(node, now)
     if cases and node.record.maintenance:
         yield Remedy("Nothing clears during maintenance. To end it:", f"healthguard maintenance {name} --end")
     elif cases and node.in_maintenance:

@@ -29,7 +29,7 @@ def idle_rules(engine: RuleEngine, node: Node, now: float) -> list[IdleRule]:
     for rule in engine.rules.values():
         # An event without an address is counted against the node.
         judged = [one for one in subjects if one.scope is rule.scope or (one is node and _counted(rule, node, now))]
-        entries = [_idle(engine, rule, one, now) for one in judged if not engine.book.get(rule.name, one)]
+        entries = [_idle(engine, rule, one, now) for one in judged if not engine.findings.get(rule.name, one)]
         if not judged and rule.when and rule.scope is Scope.GPU and not node.gpus:
             entries = [_lacking(rule, node, list(dict.fromkeys(part.signal.name for part in inputs(rule.when))))]
         for entry in filter(None, entries):
@@ -83,15 +83,15 @@ def _idle(engine: RuleEngine, rule: Rule, subject: Subject, now: float) -> IdleR
     if not probe.holds or rule.events:
         return None
     since = now if probe.true_since is None else probe.true_since
-    due: float | None = max(since + rule.hold, probe.grace, now)
+    due: float | None = max(since + rule.for_duration, probe.grace, now)
     standing, text = Standing.WAITING, f"true for {span(now - since)}"
     if not isinstance(subject, JobSlot) and subject.node.in_maintenance:
         due, text = None, f"{text}, but nothing opens during maintenance"
-    elif probe.grace > max(now, since + rule.hold):
+    elif probe.grace > max(now, since + rule.for_duration):
         standing = Standing.GRACE
         text += f", but the grace after a boot, reset or driver reload has {span(probe.grace - now)} left"
-    elif since + rule.hold > now:
-        text += f" of the {span(rule.hold)} that it needs; {span(since + rule.hold - now)} left"
+    elif since + rule.for_duration > now:
+        text += f" of the {span(rule.for_duration)} that it needs; {span(since + rule.for_duration - now)} left"
     else:
         text += "; it waits for another reading" if probe.unconfirmed else "; it opens at the next step"
     entry = _entry(rule, subject, standing, text)

@@ -22,13 +22,13 @@ _CAUSE_FIRST = ("operator", "reboot", "replaced", "event", "opened", "repaired",
 
 def timeline(core: Core, node: Node, cleared: Iterable[Finding]) -> tuple[list[Moment], bool]:
     """The latest moments, and whether there were more."""
-    findings = {one.id: one for one in (*(case.finding for case in node.cases.values()), *cleared)}
-    journey = core.lifecycle.records.journeys.get(node.key)
+    findings = {one.id: one for one in (*(case.finding for case in node.findings.values()), *cleared)}
+    remediation = core.remediation.records.remediations.get(node.key)
     moments = [
         *(moment for finding in findings.values() for moment in _of_finding(finding)),
         *_of_machine(node),
-        *(Moment(entry.time, "step", entry.text) for entry in (journey.log if journey else ())),
-        *(_of_operator(entry) for entry in reversed(core.operations.log) if _concerns(entry, node)),
+        *(Moment(entry.time, "step", entry.text) for entry in (remediation.log if remediation else ())),
+        *(_of_operator(entry) for entry in reversed(core.commands.log) if _concerns(entry, node)),
     ]
     moments.sort(key=lambda moment: (moment.time, _CAUSE_FIRST.index(moment.kind)))
     kept = [Moment(moment.time, moment.kind, one_line(moment.text)) for moment in moments[-MAX_MOMENTS:]]

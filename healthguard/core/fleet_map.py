@@ -119,7 +119,7 @@ class Picture(Struct):
     def fill(self, core: Core, layout: Layout, now: float) -> Iterator[None]:
         fleet, table = core.engine.fleet, core.engine.fleet.tables[Scope.GPU]
         table.flush()
-        fresh = core.engine.silence.fresh(layout.node_rows, now)
+        fresh = core.engine.staleness.fresh(layout.node_rows, now)
         nodes = bytearray(not one for one in fresh)
         gpus = (table.heard.data <= now - table.stale_after).astype(np.uint8)
         notes: dict[int, str] = {}
@@ -127,12 +127,12 @@ class Picture(Struct):
             if place % PART == 0:
                 yield
             nodes[place] |= _flags(core, node)
-            if not node.cases or fleet.nodes.get(node.key) is not node:
+            if not node.findings or fleet.nodes.get(node.key) is not node:
                 continue
-            findings = [case.finding for case in node.cases.values()]
+            findings = [case.finding for case in node.findings.values()]
             nodes[place] = nodes[place] & ~3 | STATES.index(state_of(findings, fresh[place]))
             notes[place] = max(findings, key=weight).summary
-            for case in node.cases.values():
+            for case in node.findings.values():
                 if case.subject.scope is Scope.GPU and (row := case.subject.row) < len(gpus):
                     gpus[row] = max(gpus[row], STATES.index(state_of([case.finding], True)))
         self.layout, self.nodes, self.gpus = layout.version, bytes(nodes), gpus[layout.gpu_rows].tobytes()
@@ -145,9 +145,9 @@ class Picture(Struct):
 
 def _flags(core: Core, node: Node) -> int:
     flags = 0
-    if placement := core.planner.placements.get(node.key):
-        flags |= Flag.OUT if placement.action.out else Flag.AVOIDED if placement.action is Action.AVOID else 0
-        flags |= Flag.OVER_LIMIT if placement.over_limit else 0
+    if plan := core.planner.plans.get(node.key):
+        flags |= Flag.OUT if plan.action.out else Flag.AVOIDED if plan.action is Action.AVOID else 0
+        flags |= Flag.OVER_LIMIT if plan.over_limit else 0
     return flags | (Flag.SILENCED if node.record.silence else 0) | (Flag.MAINTENANCE if node.in_maintenance else 0)
 
 
@@ -159,7 +159,7 @@ def values(core: Core, layout: Layout, signal: str, now: float) -> bytes | None:
 
 def open_incidents(core: Core) -> tuple[list[OpenIncident], int]:
     """The gravest and latest, and how many there are."""
-    incidents = [one for one in core.desk.incidents.values() if one.severity is not Severity.INFO]
+    incidents = [one for one in core.incidents.incidents.values() if one.severity is not Severity.INFO]
     incidents.sort(key=lambda one: (one.severity.rank, one.opened), reverse=True)
     shown = []
     for one in incidents[:MAX_INCIDENTS]:
@@ -172,5 +172,5 @@ def open_incidents(core: Core) -> tuple[list[OpenIncident], int]:
 def _untold(core: Core, key: str, names: list[str]) -> str:
     """An incident that no channel takes has no headline, so its lead finding speaks for it."""
     nodes = filter(None, map(core.engine.fleet.find, names))
-    findings = [case.finding for node in nodes for case in node.cases.values() if case.finding.incident == key]
+    findings = [case.finding for node in nodes for case in node.findings.values() if case.finding.incident == key]
     return max(findings, key=weight).summary if findings else ""

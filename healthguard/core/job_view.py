@@ -68,10 +68,10 @@ def job_view(core: Core, slot: JobSlot, now: float) -> JobView:
     values = standing_signals(engine, Scope.GPU, [gpu.row for gpu in gpus], now)
     port_values = standing_signals(engine, Scope.PORT, [port.row for port in ports], now)
     signals = standing_signals(engine, Scope.JOB, [slot.row], now)[slot.row]
-    fresh = engine.silence.fresh(np.array([node.row for node in nodes], np.intp), now)
+    fresh = engine.staleness.fresh(np.array([node.row for node in nodes], np.intp), now)
     shown: dict[Node, JobNode] = {}
     for node, heard in zip(nodes, fresh, strict=True):
-        state = state_of((case.finding for case in node.cases.values()), heard)
+        state = state_of((case.finding for case in node.findings.values()), heard)
         listed = listed_ports(node, port_values)
         shown[node] = JobNode(node=node.name, state=state, **place_of(core, node), gpus=[], ports=listed)
     for gpu in gpus:
@@ -81,7 +81,7 @@ def job_view(core: Core, slot: JobSlot, now: float) -> JobView:
     erring = [_erring(core, gpu, values[gpu.row]) for gpu in gpus]
     erring += [_erring(core, port, port_values[port.row]) for port in ports]
     subjects: list[Subject] = [slot, *nodes, *gpus, *ports]
-    findings = [case.finding for subject in subjects for case in engine.book.of(subject)]
+    findings = [case.finding for subject in subjects for case in engine.findings.of(subject)]
     columns = {name: [one[name] for one in readings.values() if name in one] for name in _MEDIANS}
     models, peaks = [gpu.record.identity.model for gpu in gpus], core.options.usage.peak_tflops
     ranks = {name: slot.ranks[name] for name in _RANK_TIMES if slot.ranks.get(name)}
@@ -168,7 +168,7 @@ def _is_error(finding: Finding) -> bool:
 
 
 def _erring(core: Core, part: Part, signals: Signals) -> Outlier | None:
-    found = sorted((case.finding for case in core.engine.book.of(part)), key=weight, reverse=True)
+    found = sorted((case.finding for case in core.engine.findings.of(part)), key=weight, reverse=True)
     causes = [finding.summary.partition(": ")[2] for finding in found if _is_error(finding)]
     causes = causes or [name.replace("_", " ") for name in _BROKEN[part.scope] if signals.get(name)]
     if not causes:

@@ -37,7 +37,7 @@ def play(core: Core, note: lines.Note, now: float) -> None:
                 engine.ingest_samples(Samples(signal, note.values, note.combine, note.source), now)
         case lines.Released(command=False):
             for node in filter(None, map(engine.fleet.find, note.nodes)):
-                engine.repairs.release(node, now)
+                engine.clearer.release(node, now)
         case lines.Released():
             _operate(core, Command.RELEASE, note.nodes, None, now)
         case lines.Maintained():
@@ -53,13 +53,13 @@ def _pass_gap(core: Core, gap: lines.Gap) -> None:
     """Time in which nobody listened is not silence, and a controller starts without values or windows."""
     fleet = core.engine.fleet
     core.engine.advance(gap.time)
-    core.engine.silence.restart(gap.until)
+    core.engine.staleness.restart(gap.until)
     if gap.restart:
         stored = ForStateStore(fleet, core.engine.timing).take_unsaved(gap.time, math.inf)
         for scope, table in fleet.tables.items():
             table.wipe(list(fleet.subjects[scope]))
         core.engine.resume({key: record for key, record in stored.items() if record}, gap.time, gap.until)
-        core.engine.repairs.outages.append((gap.time, gap.until))
+        core.engine.clearer.outages.append((gap.time, gap.until))
     for node in fleet.nodes.values():
         if node.in_maintenance:
             fleet.set_grace(node, float("inf"))
@@ -69,21 +69,21 @@ def _list(core: Core, note: lines.Listed, now: float) -> None:
     engine, fleet = core.engine, core.engine.fleet
     node = bound(core, note.scheduler, note.name) or _bind(core, note, now)
     if note.maintenance:
-        core.membership.set_upkeep(note.scheduler, node, note.maintenance, now)
+        core.node_sync.set_scheduler_maintenance(note.scheduler, node, note.maintenance, now)
     facts = Facts(node.name, note.labels, note.partitions, note.features, switches=note.switches)
     if facts != node.facts:
         node.facts = facts
         fleet.cover_node(node)
     if note.powered_down:
-        engine.silence.excuse(node)
+        engine.staleness.stop_expecting(node)
     else:
-        engine.silence.expect(node, now)
+        engine.staleness.expect(node, now)
     if note.boot_id:
-        engine.repairs.see_boot(node, note.scheduler, note.boot_id, now)
+        engine.clearer.see_boot(node, note.scheduler, note.boot_id, now)
     if note.booted_at:
-        engine.repairs.see_boot_time(node, note.booted_at, now)
+        engine.clearer.see_boot_time(node, note.booted_at, now)
     if not note.maintenance:
-        core.membership.set_upkeep(note.scheduler, node, None, now)
+        core.node_sync.set_scheduler_maintenance(note.scheduler, node, None, now)
 
 
 def _bind(core: Core, note: lines.Listed, now: float) -> Node:
@@ -102,14 +102,14 @@ def _bind(core: Core, note: lines.Listed, now: float) -> Node:
 def _unlist(core: Core, note: lines.Unlisted, now: float) -> None:
     if node := bound(core, note.scheduler, note.name):
         del node.record.schedulers[note.scheduler]
-        core.membership.set_upkeep(note.scheduler, node, None, now)
+        core.node_sync.set_scheduler_maintenance(note.scheduler, node, None, now)
         if not node.record.schedulers:
-            core.engine.silence.excuse(node)
+            core.engine.staleness.stop_expecting(node)
             restore.retire(core.engine, node, now)
 
 
-def _operate(core: Core, verb: Command, names: tuple[str, ...], seconds: float | None, now: float) -> None:
+def _operate(core: Core, command: Command, names: tuple[str, ...], seconds: float | None, now: float) -> None:
     for name in names:
         # The part of the recording that told of the node may have been pruned.
         with suppress(UserError):
-            core.operations.perform(verb, CommandRequest(nodes=name, seconds=seconds), "an operator", now)
+            core.commands.perform(command, CommandRequest(nodes=name, seconds=seconds), "an operator", now)

@@ -77,7 +77,7 @@ def limits(condition: Condition, quantity: Quantity) -> Iterator[tuple[str, floa
 
 def _telling(node: Node) -> Iterator[str]:
     """What the node's findings read, the lead finding first; then the usual readings."""
-    for case in sorted(node.cases.values(), key=lambda case: weight(case.finding), reverse=True):
+    for case in sorted(node.findings.values(), key=lambda case: weight(case.finding), reverse=True):
         read = list(inputs(case.rule.when)) if case.rule.when else []
         # In `allocated and util < 0.01`, the flag is only the guard.
         read.sort(key=lambda one: choice(one).unit is Unit.FLAG)
@@ -105,7 +105,7 @@ def plot(engine: RuleEngine, node: Node, trails: dict[Scope, RecentValues], want
     trail = trails[quantity.signal.scope]
     past = trail.values.get(str(quantity), np.full((len(trail.times), len(trail.rows)), np.nan))[: len(trail.times)]
     values = np.vstack([past, measure(engine, quantity, trail.rows, now)]).round(4)
-    flagged = {case.subject for case in node.cases.values()}
+    flagged = {case.subject for case in node.findings.values()}
     lines = [
         Line(_label(subject), subject in flagged, line)
         for subject, line in zip(trail.subjects, values.T.tolist(), strict=True)

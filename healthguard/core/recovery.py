@@ -15,6 +15,7 @@ from healthguard.core.incidents.incident import Incident
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import Finding
 from healthguard.model.records import Changes, RecordKind, Snapshot
+from healthguard.model.timing import Timestamp
 
 PULSE = "pulse"
 PULSE_EVERY = 60.0
@@ -36,8 +37,8 @@ _EARLIEST = 1e8
 
 
 class LastAlive(Struct, omit_defaults=True):
-    time: float
-    outages: list[tuple[float, float]] = []
+    time: Timestamp
+    outages: list[tuple[Timestamp, Timestamp]] = []
 
 
 class Recovery:
@@ -57,7 +58,7 @@ class Recovery:
         outages = pulse.outages + ([(pulse.time, now)] if self.outage else [])
         if len(outages) > MAX_OUTAGES:
             outages[:2] = [(outages[1][0] - (outages[0][1] - outages[0][0]), outages[1][1])]
-        engine.repairs.outages = outages
+        engine.clearer.outages = outages
 
     def _move(self, snapshot: Snapshot, by: float) -> Snapshot:
         """The hours of usage stay where they are, and so does history."""
@@ -77,25 +78,27 @@ class Recovery:
         engine, timers, self.snapshot = self._engine, self.snapshot.records.get(RecordKind.TIMER, {}), None
         # A shorter one may be no more than the time since the last pulse.
         for incident in incidents if self.outage > self._every + engine.timing.interval else ():
-            if incident.eased is not None:
-                incident.eased = min(incident.eased + self.outage, now)
-        for case in engine.book if self.outage > engine.timing.stale_after else ():
-            if case.finding.rests_until is not None:
-                case.finding.rests_until = min(case.finding.rests_until + self.outage, now + engine.timing.release_rest)
+            if incident.downgrade_since is not None:
+                incident.downgrade_since = min(incident.downgrade_since + self.outage, now)
+        for active in engine.findings if self.outage > engine.timing.stale_after else ():
+            if active.finding.rests_until is not None:
+                active.finding.rests_until = min(
+                    active.finding.rests_until + self.outage, now + engine.timing.release_rest
+                )
         engine.resume(timers, self._stopped, now)
 
     def add_to(self, changes: Changes, now: float, waiting: bool, last: bool) -> None:
         """`waiting` says that an incident counts time. With `last`, the controller is about to stop."""
         engine, records = self._engine, dict[str, bytes | None]()
-        stepped, behind = engine.judged > self._step, engine.waits.behind or engine.blame.unsaved
+        stepped, behind = engine.judged > self._step, engine.for_state.behind or engine.distinct.unsaved
         if last or stepped or (behind and engine.advanced >= self._batch + 1):
             self._step, self._batch = engine.judged, now
-            records = engine.waits.take_unsaved(now) | engine.blame.take_unsaved(now)
-            waiting = waiting or engine.waits.any_stored or bool(engine.book.timed)
+            records = engine.for_state.take_unsaved(now) | engine.distinct.take_unsaved(now)
+            waiting = waiting or engine.for_state.any_stored or bool(engine.findings.timed)
         else:
             waiting = False
         if last or (now - self._beat >= self._every and (changes or records or waiting or self._moved)):
-            self._beat, records[PULSE] = now, msgspec.json.encode(LastAlive(now, engine.repairs.outages))
+            self._beat, records[PULSE] = now, msgspec.json.encode(LastAlive(now, engine.clearer.outages))
         if self._moved:
             changes.records, self._moved = self._moved.records | changes.records, Changes()
         changes.records |= {(RecordKind.TIMER, key): record for key, record in records.items()}

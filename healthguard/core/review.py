@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from healthguard.model.catalogue import FAULT_KINDS, XidClass
 from healthguard.model.commands import AuditEntry, Command
-from healthguard.model.findings import OWN_RULES, Action, Finding, Severity
+from healthguard.model.findings import SYSTEM_RULES, Action, Finding, Severity
 from healthguard.model.hosts import expand, normal
 from healthguard.model.report import Event
 from healthguard.model.review import Review, RuleReview
@@ -55,7 +55,7 @@ def review(findings: Sequence[Finding], log: Iterable[AuditEntry], policy: Polic
     leads: dict[str, list[float]] = {}
     warned: set[tuple[str, float]] = set()
     for finding in sorted(findings, key=lambda finding: finding.opened):
-        if finding.rule in OWN_RULES or finding.opened < period.start:
+        if finding.rule in SYSTEM_RULES or finding.opened < period.start:
             continue
         name, homes = finding.rule, _homes(finding)
         if name not in rows:

@@ -194,7 +194,7 @@ class RecentSeries:
     def _troubled(self) -> Iterator[Node]:
         """The latest findings first, then running `for` timers."""
         fleet = self._engine.fleet
-        for case in islice(reversed(self._engine.book.cases.values()), TRAIL_ROWS):
+        for case in islice(reversed(self._engine.findings.by_id.values()), TRAIL_ROWS):
             yield from case.nodes[:NEW_TRAILS]
         for scope in SCOPES:
             for timers in fleet.conditions[scope].timers.values():

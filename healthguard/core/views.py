@@ -91,8 +91,8 @@ def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool)
     if detail:
         _add_pending_of_jobs(engine, nodes, pending, now)
     fields = []
-    for node, fresh in zip(nodes, engine.silence.fresh(np.array(rows[Scope.NODE], np.intp), now), strict=True):
-        findings = sorted((case.finding for case in node.cases.values()), key=weight, reverse=True)
+    for node, fresh in zip(nodes, engine.staleness.fresh(np.array(rows[Scope.NODE], np.intp), now), strict=True):
+        findings = sorted((case.finding for case in node.findings.values()), key=weight, reverse=True)
         fields.append(
             {
                 "node": node.name,
@@ -120,21 +120,21 @@ def visible(core: "Core") -> list[Node]:
 def placed(core: "Core", nodes: list[Node], now: float, detail: bool) -> list[PlacedNode]:
     planner, result = core.planner, []
     for node, fields in zip(nodes, node_fields(core.engine, nodes, now, detail), strict=True):
-        placement = planner.placements.get(node.key)
+        plan = planner.plans.get(node.key)
         views = planner.views.get(node.key, {})
         result.append(
             PlacedNode(
                 **fields,
                 **place_of(core, node),
                 managed=bool(node.record.schedulers),
-                action=placement.action if placement else Action.NONE,
-                since=placement.since if placement else None,
-                over_limit=bool(placement and placement.over_limit),
+                action=plan.action if plan else Action.NONE,
+                since=plan.since if plan else None,
+                over_limit=bool(plan and plan.over_limit),
                 outcome=planner.describe(node),
-                lifecycle=core.lifecycle.progress(node, now),
-                hold=node.record.hold if core.engine.book.get(HOLD, node) else None,
+                lifecycle=core.remediation.progress(node, now),
+                hold=node.record.hold if core.engine.findings.get(HOLD, node) else None,
                 silence=node.record.silence,
-                maintenance=node.record.maintenance or next(iter(node.record.upkeep.values()), None),
+                maintenance=node.record.maintenance or next(iter(node.record.scheduler_maintenance.values()), None),
                 schedulers={
                     scheduler: InScheduler(view.name, view.action, view.stopped_by, view.reason)
                     for scheduler, view in views.items()

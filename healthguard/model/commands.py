@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from healthguard.model.timing import Timestamp
+
 
 class Command(StrEnum):
     HOLD = "hold"
@@ -34,8 +36,8 @@ class Override(Struct, frozen=True):
 
     who: str
     why: str
-    since: float
-    until: float | None = None
+    since: Timestamp
+    until: Timestamp | None = None
 
     @property
     def by(self) -> str:
@@ -46,13 +48,13 @@ class AuditEntry(Struct, frozen=True, kw_only=True):
     """One line of the audit log."""
 
     id: int
-    time: float
+    time: Timestamp
     command: Command
     who: str
     why: str
     nodes: str = ""
     """A hostlist."""
-    until: float | None = None
+    until: Timestamp | None = None
     reason_prefix: str | None = None
     token: str | None = None
     """The id of the token that proved `who`. Without one, `who` is the sender's own word."""
@@ -62,8 +64,8 @@ class AuditEntry(Struct, frozen=True, kw_only=True):
 class RefusedRequest(Struct):
     """Like requests that were refused."""
 
-    first: float
-    time: float
+    first: Timestamp
+    time: Timestamp
     """Of the latest."""
     count: int
     request: str

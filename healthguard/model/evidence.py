@@ -1,10 +1,11 @@
 """What `evidence` and `GET /v1/nodes/NAME/evidence` say of a node: what a vendor asks for in an RMA."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Finding, Tally
 from healthguard.model.inventory import Replacement
 from healthguard.model.remediation import Attempt, LogEntry, PastFault, Progress
+from healthguard.model.timing import Timestamp
 
 MEMORY_SIGNALS = (
     "ecc_correctable",
@@ -17,7 +18,7 @@ MEMORY_SIGNALS = (
 
 
 class MemoryPoint(Struct, frozen=True, gc=False):
-    time: float
+    time: Timestamp
     values: dict[str, int]
     """The memory signals that were known."""
 
@@ -69,5 +70,5 @@ class NodeEvidence(Struct, kw_only=True):
     """The oldest first, with those of its GPUs in other nodes."""
     replacements: list[Replacement]
     attempts: list[Attempt]
-    offences: list[PastFault]
+    past_faults: list[PastFault] = field(name="offences")
     log: list[LogEntry]

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
+from healthguard.model.timing import Timestamp
 
 UNREADABLE_MARK = "unreadable-mark"
 HOLD = "hold"
@@ -14,7 +15,7 @@ REPEAT_OFFENDER = "repeat-offender"
 STALLED = "stalled"
 SCHEDULED_CHECK = "scheduled-check"
 FAILED_CHECK = "failed-check"
-OWN_RULES = frozenset({UNREADABLE_MARK, HOLD, REPEAT_OFFENDER, STALLED, SCHEDULED_CHECK, FAILED_CHECK})
+SYSTEM_RULES = frozenset({UNREADABLE_MARK, HOLD, REPEAT_OFFENDER, STALLED, SCHEDULED_CHECK, FAILED_CHECK})
 """The rules of the findings that healthguard opens by itself."""
 
 
@@ -82,8 +83,8 @@ class Tally(Struct, omit_defaults=True):
 
     kind: str
     count: int
-    first: float
-    last: float
+    first: Timestamp
+    last: Timestamp
     code: int | None = None
     pci: str | None = None
     text: str | None = None
@@ -115,29 +116,29 @@ class Finding(Struct, kw_only=True):
     """A job's nodes."""
     severity: Severity
     action: Action
-    opened: float
-    cleared: float | None = None
+    opened: Timestamp
+    cleared: Timestamp | None = None
     summary: str = ""
     """What happened, in one line. It stays as it was when the finding opened."""
     evidence: Evidence
     count: int = 0
     """Events so far; 0 for a `when` rule."""
-    last_seen: float = 0.0
+    last_seen: Timestamp = 0.0
     """When the fault last showed: the latest event, or when the condition opened the finding."""
     runbook: str = ""
     clears: str = ""
     """What will clear it, in words."""
     dry_run: bool = False
     boot_id: str | None = None
-    repaired: float | None = None
+    repaired: Timestamp | None = None
     """When a reboot, reset or replacement was noticed. The finding stays open through the soak."""
-    rests_until: float | None = None
+    rests_until: Timestamp | None = None
     """A person released the node: until this time, the finding does not act on it."""
-    released: float | None = None
+    released: Timestamp | None = None
     """When a person last put its node back to work while it was open."""
-    ends_job: float | None = None
+    ends_job: Timestamp | None = None
     """When its job will be ended, at the earliest, if the condition goes on holding."""
-    warned: dict[str, float] = {}
+    warned: dict[str, Timestamp] = {}
     """When each channel was sent the first warning of that."""
     cleared_because: str | None = None
     incident: str | None = None

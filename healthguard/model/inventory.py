@@ -3,10 +3,11 @@
 from msgspec import Struct
 
 from healthguard.model.findings import GpuIdentity
+from healthguard.model.timing import Timestamp
 
 
 class Replacement(Struct, frozen=True):
-    time: float
+    time: Timestamp
     old: GpuIdentity
     new: GpuIdentity
 

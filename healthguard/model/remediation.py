@@ -2,9 +2,10 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.repairs import Purpose
+from healthguard.model.timing import Timestamp
 
 
 class Step(StrEnum):
@@ -22,7 +23,7 @@ class Attempt(Struct, omit_defaults=True):
     id: str
     purpose: Purpose
     name: str
-    started: float
+    started: Timestamp
     gpus: tuple[str, ...] = ()
     boot_id: str | None = None
     scheduler: str | None = None
@@ -32,14 +33,14 @@ class Attempt(Struct, omit_defaults=True):
 
 
 class LogEntry(Struct, frozen=True):
-    time: float
+    time: Timestamp
     text: str
 
 
 class PastFault(Struct, omit_defaults=True):
     """A fault from which the node came back after a repair."""
 
-    time: float
+    time: Timestamp
     rules: list[str]
     gpus: list[str] = []
     """The UUIDs at fault. None of them, for a fault of the whole node."""
@@ -51,12 +52,12 @@ class Remediation(Struct, omit_defaults=True):
 
     step: Step | None = None
     """None for a node in service and past its probation."""
-    since: float = 0.0
+    since: Timestamp = 0.0
     waits_for: str = ""
-    timed_from: float = 0.0
+    timed_from: Timestamp = 0.0
     """When the step's time-out began to run. A pause or maintenance starts it again."""
     relapses: int = 0
-    evicting: float | None = None
+    evicting: Timestamp | None = None
     """Since when it has held a place under `max_disrupting` for an eviction."""
     evicted_for: list[str] = []
     """The findings that the last eviction was for, whether or not it emptied the node."""
@@ -73,7 +74,7 @@ class Remediation(Struct, omit_defaults=True):
     """Where in `attempts` the present verification begins."""
     routine: bool = False
     """Nothing but scheduled checks has had it out this time."""
-    returned: float | None = None
+    returned: Timestamp | None = None
     """When its latest probation began."""
     skip_through: str | None = None
     """The repair step that did not last, last time."""
@@ -82,8 +83,8 @@ class Remediation(Struct, omit_defaults=True):
     ordered: int = 0
     """How many attempts there have ever been, so that no two share an id."""
     earlier: list[Attempt] = []
-    offences: list[PastFault] = []
-    checked: float | None = None
+    past_faults: list[PastFault] = field(default_factory=list, name="offences")
+    checked: Timestamp | None = None
     """When active checks last ran, or were first due to be counted from."""
     log: list[LogEntry] = []
 

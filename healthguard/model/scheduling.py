@@ -10,6 +10,19 @@ from healthguard.model.signals import Scope
 MARK_VERSION = 1
 
 
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What a type of scheduler can do. The core asks this, and never looks at a scheduler's name."""
+
+    reboots_nodes: bool = False
+    """It reboots a node when asked, so the repair step `reboot` needs no agent."""
+    runs_inside_others: bool = False
+    """Its node daemon can be a pod of another scheduler, so its jobs are evicted first."""
+    has_drain_reasons: bool = False
+    """Each drain carries a reason, so `adopt` can take over another tool's drains."""
+    has_job_hooks: bool = False
+    """It runs our prolog and epilog, with which a node can drain itself."""
+
+
 class MarkedFinding(Struct, frozen=True, omit_defaults=True):
     rule: str
     scope: Scope

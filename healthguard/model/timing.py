@@ -1,6 +1,12 @@
-"""The engine's time settings."""
+"""Times: the type of a stored time, and the options that say how long things take."""
 
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+Timestamp = Annotated[float, Meta(extra={"timestamp": True})]
+"""Epoch seconds by the controller's clock. Stored fields of this type are moved when that clock was set back."""
 
 EPSILON = 1e-4
 """Slack for comparing differences of epoch seconds."""

@@ -146,7 +146,7 @@ def _compile_rule(draft: Draft, registry: Registry) -> tuple[Rule | None, list[P
         events=events,
         when=when,
         when_text=" ".join((draft.get("when") or "").split()),
-        hold=draft.get("for") or 0.0,
+        for_duration=draft.get("for") or 0.0,
         clear=clear if clear is not None else "repair" if events or draft.get("repair") else DEFAULT_CLEAR,
         gpu_only=draft.get("target") == "gpu",
         repair=draft.get("repair") or (),

@@ -50,8 +50,8 @@ def _changes(old: Rule, new: Rule, policy: Policy) -> Iterator[tuple[str, str]]:
         yield "when", "'when' is a guard, so events count only while it is known to be true"
     if new.when and old.when and not _implies(old.when, new.when):
         yield "when", f"the new condition can miss what '{old.when_text}' catches"
-    if new.hold > old.hold:
-        yield "for", f"it waits {format_duration(new.hold)} instead of {format_duration(old.hold)}"
+    if new.for_duration > old.for_duration:
+        yield "for", f"it waits {format_duration(new.for_duration)} instead of {format_duration(old.for_duration)}"
     if new.severity.rank < old.severity.rank:
         yield "severity", f"its severity falls from {old.severity} to {new.severity}"
     if new.action.rank < old.action.rank:

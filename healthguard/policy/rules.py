@@ -38,7 +38,7 @@ class Rule:
     events: EventMatch | None = None
     when: Condition | None = None
     when_text: str = ""
-    hold: float = 0.0
+    for_duration: float = 0.0
     """The policy's `for`."""
     clear: Clear = DEFAULT_CLEAR
     severity: Severity

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJso
 
 from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import did_you_mean
-from healthguard.model.findings import OWN_RULES, Action, Severity
+from healthguard.model.findings import SYSTEM_RULES, Action, Severity
 from healthguard.model.repairs import REBOOT, RESET
 from healthguard.model.signals import Scope
 from healthguard.yamlconf.errors import not_one_of
@@ -34,7 +34,7 @@ def _version(value: Any) -> int:
 
 
 def _name(name: str) -> str:
-    if name in OWN_RULES:
+    if name in SYSTEM_RULES:
         raise ValueError(f"the name '{name}' is reserved for healthguard's own findings")
     if not re.fullmatch(_NAME, name):
         clean = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:63].strip("-_")
@@ -106,7 +106,7 @@ def show_code(code: tuple[str, int]) -> str:
 Name = Annotated[
     str,
     AfterValidator(_name),
-    WithJsonSchema({"type": "string", "pattern": _NAME, "not": {"enum": sorted(OWN_RULES)}}),
+    WithJsonSchema({"type": "string", "pattern": _NAME, "not": {"enum": sorted(SYSTEM_RULES)}}),
 ]
 Code = Annotated[str, BeforeValidator(_code), WithJsonSchema({"anyOf": _CODE_SCHEMAS})]
 ClassOrCode = Annotated[

@@ -34,7 +34,7 @@ async def test_every_route_admits_its_roles_and_no_others(rig):
             async with rig.client.request(method, path.format(name="gpu1", id=1), json=body, headers=headers) as reply:
                 refused = reply.status if reply.status in (401, 403) else None
                 assert refused == (None if role in roles else 403 if role else 401), (method, path, role)
-    assert {entry.command for entry in rig.controller.core.operations.log} <= {"drill"}
+    assert {entry.command for entry in rig.controller.core.commands.log} <= {"drill"}
 
 
 async def test_no_spelling_of_a_name_reaches_another_node_or_makes_more_nodes(rig):
@@ -52,13 +52,13 @@ async def test_naming_another_nodes_gpu_neither_blames_nor_mends_it(rig):
     await rig.post(xid("gpu2", boot_id="a"), headers=two)
     await until(lambda: rig.scheduler.out() == ["gpu2"])
     victim = rig.controller.core.engine.fleet.find("gpu2")
-    before = [(case.finding.id, case.finding.count, case.finding.repaired) for case in victim.cases.values()]
+    before = [(case.finding.id, case.finding.count, case.finding.repaired) for case in victim.findings.values()]
     for boot, kind in (("a", "xid"), ("b", "gpu_reset")):
         events = [{"id": "1", "kind": kind, "code": 79, "uuid": "GPU-gpu2"}]
         claim = xid("gpu2") | {"node": "gpu1", "boot_id": boot, "events": events, "outcome": {"id": "1", "ok": True}}
         assert await rig.post(claim, headers=one) == 200
     await rig.controller.finish()
-    assert [(case.finding.id, case.finding.count, case.finding.repaired) for case in victim.cases.values()] == before
+    assert [(case.finding.id, case.finding.count, case.finding.repaired) for case in victim.findings.values()] == before
     assert list(victim.by_uuid) == ["GPU-gpu2"] and "gpu2" in rig.scheduler.out()
 
 

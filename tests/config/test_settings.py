@@ -49,13 +49,13 @@ def load(tmp_path):
 def test_a_full_configuration(load):
     config = load(FULL)
     options = config.options()
-    timing, terms = options.timing, options.terms
+    timing, terms = options.timing, options.planner
     assert (timing.interval, timing.boot_grace, timing.stale_after, timing.soak) == (15, 0, 90, 3600)
     assert (terms.cluster, terms.mode, terms.max_out.of(32), options.resolve_after) == ("lab", "notify", 8, 120)
     assert [terms.enforce_on.covers(Facts(node)) for node in ("n04", "n05")] == [True, False]
     assert list(terms.schedulers) == ["kubernetes", "slurm", "kubernetes-2"]
     assert [route.severities for route in options.channels.values()] == [{"page"}, {"ticket", "page"}]
-    assert config.options(dry_run=True).terms.mode == "observe"
+    assert config.options(dry_run=True).planner.mode == "observe"
 
 
 def test_relative_paths_start_at_the_file(load, tmp_path):
@@ -71,7 +71,7 @@ def test_relative_paths_start_at_the_file(load, tmp_path):
 
 @pytest.mark.parametrize(("text", "nodes"), [("4", 4), ("0", 0), ('"4"', 4), ("10%", 3), ("2.5 %", 1), ("100%", 21)])
 def test_max_out(load, text, nodes):
-    assert load(f"limits:\n  max_out: {text}").options().terms.max_out.of(21) == nodes
+    assert load(f"limits:\n  max_out: {text}").options().planner.max_out.of(21) == nodes
 
 
 @pytest.mark.parametrize(

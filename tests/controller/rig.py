@@ -97,7 +97,7 @@ async def running(folder, scheduler=None, sources=(), tokens=None, mode=Mode.ENF
     """`prepare` gets the controller before it starts."""
     scheduler, pagers, clock = scheduler or Scheduler(), {"first": Pager(), "second": Pager()}, Clock()
     terms = PlannerOptions("train", mode, Quota.parse("100%"), schedulers={"fake": None})
-    options = CoreOptions(terms=terms, channels=dict.fromkeys(pagers, frozenset({Severity.PAGE})))
+    options = CoreOptions(planner=terms, channels=dict.fromkeys(pagers, frozenset({Severity.PAGE})))
     store = await Store.open(folder)
     core = Core(load_policy([]), options, clock(), await store.load())
     controller = Controller(core, store, Adapters({"fake": scheduler}, sources, pagers), clock, keep_history=86400)

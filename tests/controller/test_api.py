@@ -106,7 +106,7 @@ async def test_a_body_that_is_not_what_it_claims_or_stops_short_is_no_internal_e
     await writer.wait_closed()
     async with rig.client.post("/v1/reports", data=b"plain text", headers={"Content-Encoding": "gzip"}) as reply:
         assert reply.status == 400
-    assert rig.controller.guard.caught == 0
+    assert rig.controller.supervisor.caught == 0
 
 
 async def test_a_node_that_reports_too_often_is_slowed_and_no_other(tmp_path):
@@ -143,7 +143,7 @@ async def test_odd_but_well_formed_reports_are_taken_and_shown(rig):
         assert await rig.post({"node": "gpu1", **report}) == 200, report
         rig.clock.now += 10
         assert len((await rig.get("/v1/nodes"))["nodes"]) == 3
-    assert rig.controller.guard.caught == 0
+    assert rig.controller.supervisor.caught == 0
 
 
 async def test_what_does_not_exist_is_refused_in_json(rig):

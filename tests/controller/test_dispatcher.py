@@ -48,20 +48,20 @@ class Rig:
         self.store = store
         self.sleeps = []
         self.endless_from = float("inf")
-        self.courier = self.task = None
+        self.dispatcher = self.task = None
 
     async def sleep(self, seconds):
         self.sleeps.append(seconds)
         await (asyncio.Future() if seconds > self.endless_from else asyncio.sleep(0))
 
     def start(self, **notifiers):
-        self.courier = Dispatcher(self.store, notifiers, sleep=self.sleep)
-        self.task = asyncio.create_task(self.courier.run())
+        self.dispatcher = Dispatcher(self.store, notifiers, sleep=self.sleep)
+        self.task = asyncio.create_task(self.dispatcher.run())
 
     async def post(self, *messages, channel="pager"):
         await self.store.commit(sending(*messages, channel=channel))
-        if self.courier:
-            self.courier.wake()
+        if self.dispatcher:
+            self.dispatcher.wake()
 
     async def until(self, check):
         async with asyncio.timeout(30):
@@ -70,11 +70,11 @@ class Rig:
                 await asyncio.sleep(0.001)
 
     async def drained(self):
-        await self.until(lambda: not any(status.pending or status.last_error for status in self.courier.status()))
+        await self.until(lambda: not any(status.pending or status.last_error for status in self.dispatcher.status()))
 
     async def stop(self):
-        if self.courier:
-            await self.courier.close()
+        if self.dispatcher:
+            await self.dispatcher.close()
             await self.task
         await self.store.close()
 
@@ -105,7 +105,9 @@ async def test_it_delivers_what_was_left_and_what_comes_in_order(rig):
     await rig.post(message("c"))
     await rig.drained()
     assert pager.got == [TRIGGER, RESOLVE, message("b"), message("c")]
-    assert rig.courier.status() == [ChannelStatus(channel="pager", pending=0, delivered=4, refused=0, last_error=None)]
+    assert rig.dispatcher.status() == [
+        ChannelStatus(channel="pager", pending=0, delivered=4, refused=0, last_error=None)
+    ]
     assert rig.sleeps == []
 
 
@@ -150,9 +152,9 @@ async def test_retry_after_holds_even_when_new_messages_come(rig, asked, waited)
     await rig.until(lambda: rig.sleeps)
     await rig.post(message("b"))
     await rig.post(message("b"), channel="desk")
-    await rig.until(lambda: rig.courier.status()[1].delivered)
+    await rig.until(lambda: rig.dispatcher.status()[1].delivered)
     assert (rig.sleeps, pager.tried) == ([waited], [TRIGGER])
-    assert rig.courier.status()[0].last_error == "HTTP 429"
+    assert rig.dispatcher.status()[0].last_error == "HTTP 429"
 
 
 async def test_an_outage_costs_two_requests_a_round_and_is_made_up_in_order(rig):
@@ -163,7 +165,7 @@ async def test_an_outage_costs_two_requests_a_round_and_is_made_up_in_order(rig)
     rig.start(pager=pager)
     await rig.until(lambda: any(seconds > 1 for seconds in rig.sleeps))
     assert len(pager.tried) <= 2 * pager.tried.count(TRIGGER) < 12
-    assert rig.courier.status() == [
+    assert rig.dispatcher.status() == [
         ChannelStatus(channel="pager", pending=33, delivered=0, refused=0, last_error="down")
     ]
 
@@ -213,7 +215,7 @@ async def test_a_hung_channel_delays_no_other_and_does_not_hold_up_close(rig):
     await rig.until(lambda: hung.tried)
     await rig.post(TRIGGER, RESOLVE, channel="desk")
     await rig.until(lambda: len(desk.got) == 2)
-    await rig.courier.close()
+    await rig.dispatcher.close()
     assert await queued(rig.store) == [TRIGGER]
 
 
@@ -234,7 +236,7 @@ async def test_a_refusal_is_final_and_stays_in_the_status(rig):
     await rig.post(TRIGGER, message("b"))
     rig.start(pager=pager)
     expected = ChannelStatus(channel="pager", pending=0, delivered=1, refused=1, last_error="HTTP 400")
-    await rig.until(lambda: rig.courier.status() == [expected])
+    await rig.until(lambda: rig.dispatcher.status() == [expected])
     assert pager.tried == [TRIGGER, message("b")]
 
 
@@ -245,7 +247,7 @@ async def test_an_unreadable_row_is_refused_and_blocks_nothing(rig, tmp_path):
     pager = Service()
     rig.start(pager=pager)
     await rig.until(lambda: pager.got)
-    assert "the stored message cannot be read" in rig.courier.status()[0].last_error
+    assert "the stored message cannot be read" in rig.dispatcher.status()[0].last_error
 
 
 async def test_a_notifiers_bug_loses_no_page_and_logs_no_secret(rig):
@@ -272,7 +274,7 @@ async def test_a_failing_store_makes_no_repeats_and_is_outlived(rig, monkeypatch
         rig.start(pager=pager)
         await rig.until(lambda: len(rig.sleeps) > 5)
         assert pager.got == meanwhile
-        assert rig.courier.status()[0].last_error == "the disk is full"
+        assert rig.dispatcher.status()[0].last_error == "the disk is full"
     await rig.drained()
     assert pager.got == [TRIGGER, RESOLVE]
 
@@ -316,7 +318,7 @@ async def test_messages_for_a_channel_that_is_gone_are_kept_and_shown(rig):
     rig.start(pager=pager)
     await rig.until(lambda: pager.got)
     await rig.store.prune(NOW + 1)
-    gone = rig.courier.status()[1]
+    gone = rig.dispatcher.status()[1]
     assert (gone.channel, gone.pending, gone.configured) == ("gone", 1, False)
     assert (pager.got, await queued(rig.store, "gone")) == ([TRIGGER], [message("b")])
 
@@ -333,8 +335,8 @@ async def test_messages_for_a_channel_that_is_gone_are_kept_and_shown(rig):
 async def test_send_now_tries_briefly_and_needs_no_store(rig, errors, sent, tries):
     await rig.store.close()
     pager = failing(*errors)
-    courier = Dispatcher(rig.store, {"pager": pager}, sleep=rig.sleep)
-    assert await courier.send_now("pager", TRIGGER) is sent
-    assert await courier.send_now("unknown", TRIGGER) is False
+    dispatcher = Dispatcher(rig.store, {"pager": pager}, sleep=rig.sleep)
+    assert await dispatcher.send_now("pager", TRIGGER) is sent
+    assert await dispatcher.send_now("unknown", TRIGGER) is False
     assert len(pager.tried) == tries
     assert sum(rig.sleeps) < 10

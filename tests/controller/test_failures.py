@@ -40,7 +40,7 @@ async def test_while_the_store_fails_nothing_is_acted_on_and_on_call_is_paged(ri
     assert await rig.post(xid("gpu1")) == 503
     assert (await rig.status_of("/readyz"), await rig.status_of("/healthz")) == (503, 200)
     assert [message.key for message in pager.messages] == ["train-store"] and rig.scheduler.calls == []
-    assert rig.controller.scribe.error in pager.messages[0].summary
+    assert rig.controller.committer.error in pager.messages[0].summary
 
     monkeypatch.undo()
     await until(lambda: len(pager.messages) == 3 and rig.scheduler.out())
@@ -100,7 +100,7 @@ async def test_a_report_that_makes_the_core_raise_costs_only_that_report(rig, mo
 
 async def test_a_view_that_makes_the_core_raise_hides_no_other_node(tmp_path, monkeypatch):
     def prepare(controller):
-        sabotage(monkeypatch, controller.core.membership, "changed", when=lambda _, view, *__: view.name == "gpu1")
+        sabotage(monkeypatch, controller.core.node_sync, "changed", when=lambda _, view, *__: view.name == "gpu1")
 
     async with running(tmp_path, prepare=prepare) as rig:
         await rig.post(xid("gpu3"))
@@ -134,8 +134,8 @@ async def test_a_write_that_crashes_is_tried_again(rig, monkeypatch, step):
     await rig.post(xid("gpu1"))
     await until(lambda: failed)
     monkeypatch.undo()
-    await until(lambda: not rig.controller.links["fake"].pending)
-    assert rig.scheduler.out() == ["gpu1"] and rig.controller.core.planner.placements["gpu1"].standing
+    await until(lambda: not rig.controller.reconcilers["fake"].pending)
+    assert rig.scheduler.out() == ["gpu1"] and rig.controller.core.planner.plans["gpu1"].standing
 
 
 async def test_a_source_or_a_watch_that_crashes_is_started_again(tmp_path, monkeypatch):
@@ -152,4 +152,4 @@ async def test_a_source_or_a_watch_that_crashes_is_started_again(tmp_path, monke
     watches = sabotage(monkeypatch, scheduler, "watch", when=lambda _: not watches)
     async with running(tmp_path, scheduler, [source]) as rig:
         assert await until(scheduler.out) == ["gpu1"]
-        assert rig.controller.guard.caught == 2
+        assert rig.controller.supervisor.caught == 2

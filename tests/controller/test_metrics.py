@@ -61,7 +61,7 @@ async def test_failing_and_refusing_notifiers_are_told_apart(rig):
 
     rig.pagers[0].down, rig.pagers[1].send = True, refuse
     await rig.post(xid("gpu1"))
-    await until(lambda: all(one.last_error for one in rig.controller.courier.status()))
+    await until(lambda: all(one.last_error for one in rig.controller.dispatcher.status()))
     samples = await scrape(rig)
     kinds = ("pending", "failing", "refused", "delivered")
     assert [samples[f"notifications_{kind}", "first"] for kind in kinds] == [1, 1, 0, 0]
@@ -69,8 +69,8 @@ async def test_failing_and_refusing_notifiers_are_told_apart(rig):
 
 
 async def test_a_failing_job_poll_shows_in_status_and_metrics(rig):
-    (name,) = rig.controller.links
-    link = rig.controller.job_links[name] = JobReconciler(
+    (name,) = rig.controller.reconcilers
+    link = rig.controller.job_reconcilers[name] = JobReconciler(
         name, None, rig.controller.core, rig.clock, rig.controller.wake
     )
     link.jobs_failed("no answer")

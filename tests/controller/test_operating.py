@@ -68,7 +68,7 @@ async def test_only_an_operator_may_and_is_recorded_by_the_tokens_name(tmp_path)
             headers = {"Authorization": f"Bearer {tokens.issue(role, 'ana')}"} if role else {}
             async with rig.client.post("/v1/pause", json={"user": "root"}, headers=headers) as reply:
                 assert (reply.status, rig.controller.core.planner.paused) == (status, status == 200)
-        assert [entry.who for entry in rig.controller.core.operations.log] == ["ana"]
+        assert [entry.who for entry in rig.controller.core.commands.log] == ["ana"]
 
 
 @pytest.mark.parametrize("body", ["{", "[]", json.dumps({"node": "gpu1"}), json.dumps({"nodes": 1})])

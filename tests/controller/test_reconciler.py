@@ -38,8 +38,8 @@ async def test_failed_writes_are_tried_again_together_after_growing_pauses(pause
     assert (await rig.get("/v1/nodes"))["controller"]["schedulers"][0]["write_error"] == "forbidden"
 
     rig.scheduler.refused.clear()
-    await until(lambda: not rig.controller.links["fake"].pending)
-    assert len(rig.scheduler.out()) == 3 and rig.controller.links["fake"].write_error is None
+    await until(lambda: not rig.controller.reconcilers["fake"].pending)
+    assert len(rig.scheduler.out()) == 3 and rig.controller.reconcilers["fake"].write_error is None
     assert "NOT" not in (await rig.get("/v1/nodes/gpu1"))["outcome"]
 
 
@@ -53,7 +53,7 @@ async def test_a_node_has_one_write_in_flight_and_the_latest_order_follows_it(ri
     sent = [(intent.node, intent.action) for call in rig.scheduler.calls for intent in call]
     assert sent == [("gpu1", Action.AVOID), ("gpu2", Action.CORDON)]
     rig.scheduler.gate.set()
-    await until(lambda: not rig.controller.links["fake"].pending)
+    await until(lambda: not rig.controller.reconcilers["fake"].pending)
     assert rig.scheduler.out() == ["gpu1", "gpu2"]
 
 
@@ -61,7 +61,7 @@ async def test_a_write_for_a_node_that_has_gone_is_given_up(pauses, rig):
     rig.scheduler.refused = {"gpu1"}
     await rig.post(xid("gpu1"))
     await until(lambda: pauses)
-    fake = rig.controller.links["fake"]
+    fake = rig.controller.reconcilers["fake"]
     fake.removed("gpu1")
     await until(lambda: not fake.pending)
     assert fake.write_error is None and not rig.controller.core.planner.out
@@ -76,7 +76,7 @@ async def test_a_node_that_matches_is_left_in_peace(rig):
             rig.clock.now += 10
             rig.controller.decide()
             await rig.controller.stored()
-            await until(lambda: not rig.controller.links["fake"].pending)
+            await until(lambda: not rig.controller.reconcilers["fake"].pending)
         return len(rig.scheduler.calls)
 
     assert await calls_after_some_steps() == await calls_after_some_steps()
@@ -96,7 +96,7 @@ async def test_finishing_waits_for_a_write_on_its_way_but_not_for_one_that_fails
     rig.scheduler.refused, rig.pagers[0].down = {"gpu2"}, True
     await rig.post(xid("gpu2"))
     await until(asyncio.create_task(rig.controller.finish()).done)
-    assert rig.controller.links["fake"].pending
+    assert rig.controller.reconcilers["fake"].pending
 
 
 async def test_on_call_hears_that_a_node_is_still_in_when_its_scheduler_was_never_read(tmp_path):
@@ -124,7 +124,7 @@ async def test_on_call_hears_that_a_node_is_still_in_when_its_scheduler_was_neve
 
 
 async def test_only_a_node_that_is_not_being_written_wakes_the_controller(rig):
-    fake, woken = rig.controller.links["fake"], []
+    fake, woken = rig.controller.reconcilers["fake"], []
     rig.scheduler.gate.clear()
     await rig.post(xid("gpu1"))
     await until(lambda: rig.scheduler.calls)

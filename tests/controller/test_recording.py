@@ -231,12 +231,12 @@ class Site:
         self.controller = Controller(
             self.core, self.store, Adapters({"k": None}, recorder=self.recorder), self.clock, 1
         )
-        self.controller.scribe.add = lambda changes, *_: (
+        self.controller.committer.add = lambda changes, *_: (
             self.memory.commit(changes),
             self.findings.update(changes.findings),
         )
-        self.link = self.controller.links["k"]
-        self.jobs = JobReconciler("k", None, self.core, self.clock, lambda: None, self.controller.tap)
+        self.link = self.controller.reconcilers["k"]
+        self.jobs = JobReconciler("k", None, self.core, self.clock, lambda: None, self.controller.input_recorder)
         self.link.synced([self.view(name) for name in self.boots])
 
     def step(self):
@@ -253,10 +253,10 @@ class Site:
             self.link.changed(self.view(name))
         elif luck < 0.34:
             verb, seconds = self.dice.choice([(Command.RELEASE, None), (Command.MAINTENANCE, 200)])
-            _, nodes = self.core.operations.perform(
+            _, nodes = self.core.commands.perform(
                 verb, CommandRequest(nodes=name, seconds=seconds), "ana", self.clock()
             )
-            self.controller.tap.operated(verb, nodes, seconds, self.clock())
+            self.controller.input_recorder.operated(verb, nodes, seconds, self.clock())
         busy = [name for name, state in self.states.items() if state in ("idle", "slow")]
         self.jobs.holdings({name: [Allocation(node=name, job=Job(f"j-{name}"), count=1)] for name in busy}, True)
         for name, state in self.states.items():
@@ -309,11 +309,13 @@ def test_removing_our_mark_is_recorded_as_a_release_and_our_marks_are_not(tmp_pa
     recorder = recorder_in(tmp_path / "recording", schedulers=["fake"])
 
     async def live():
-        async with running(tmp_path, prepare=lambda controller: setattr(controller.tap, "recorder", recorder)) as rig:
+        async with running(
+            tmp_path, prepare=lambda controller: setattr(controller.input_recorder, "recorder", recorder)
+        ) as rig:
             await rig.post({"node": "gpu1", "events": [{"code": 79, "index": 0}]})
-            await until(lambda: rig.scheduler.out() and not rig.controller.links["fake"].pending)
+            await until(lambda: rig.scheduler.out() and not rig.controller.reconcilers["fake"].pending)
             rig.clock.now += 30
-            rig.controller.links["fake"].changed(replace(rig.scheduler.views["gpu1"], stopped_by=Owner.NOBODY))
+            rig.controller.reconcilers["fake"].changed(replace(rig.scheduler.views["gpu1"], stopped_by=Owner.NOBODY))
             return await rig.get("/v1/review")
 
     assert asyncio.run(live())["rules"][0]["overridden"] == 1

@@ -8,7 +8,7 @@ from tests.core.cluster import Cluster
 
 def operate(world, verb, nodes=None, **fields):
     """Returns the outcome for each node."""
-    operations = world.core.operations
+    operations = world.core.commands
     _, found = operations.perform(Command(verb), CommandRequest(nodes=nodes, **fields), "ana", world.now)
     world.settle()
     return {node.name: operations.effect(Command(verb), node).outcome for node in found}

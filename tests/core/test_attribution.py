@@ -52,10 +52,10 @@ class Site(World):
             for node in names(4):
                 self.tell(node)
             self.settle()
-            for job_id in self.core.endings.to_carry_out(self.now):
+            for job_id in self.core.job_terminator.to_carry_out(self.now):
                 assert job_id in self.store.records["ending"]
                 self.ended.append(job_id)
-                self.core.endings.carried_out(job_id, None, self.now)
+                self.core.job_terminator.carried_out(job_id, None, self.now)
 
 
 def on(*indexes, node="gpu1", job=ANN):
@@ -166,7 +166,7 @@ def test_what_spares_a_job(case):
     site.run(30 * MINUTE)
     assert site.rules("gpu1") == {"idle"}
     site.util["gpu1", 2] = int(case in ("busy", "resumed"))
-    site.core.endings.behind = {"tickets"} if case == "behind" else ()
+    site.core.job_terminator.behind = {"tickets"} if case == "behind" else ()
     if case == "successor":
         site.hold(on(0, 1, job=Job("7", started=2.0)))
     if case == "unread":
@@ -181,7 +181,7 @@ def test_a_person_can_spare_a_job(verb):
     site.hold(on(0), on(0, node="gpu2"))
     site.run(20 * MINUTE)
     scope = {} if verb is Command.PAUSE else {"nodes": "gpu2", "seconds": HOUR}
-    site.core.operations.perform(verb, CommandRequest(reason="wait", **scope), "ann", site.now)
+    site.core.commands.perform(verb, CommandRequest(reason="wait", **scope), "ann", site.now)
     site.run(20 * MINUTE)
     assert not site.ended
 
@@ -193,7 +193,7 @@ def test_a_bad_rule_ends_few_jobs_at_a_time_even_over_a_restart():
     site.run(33 * MINUTE)
     assert len(site.ended) == 2
     site.restart()
-    assert sorted(site.core.endings.kept) == sorted(site.ended)
+    assert sorted(site.core.job_terminator.kept) == sorted(site.ended)
     site.hold(*(one for one in holdings if one.job.id not in site.ended))
     site.run(HOLDS_PLACE / 2)
     assert len(site.ended) == 2

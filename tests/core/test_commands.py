@@ -291,5 +291,5 @@ def test_the_audit_log_is_stored_and_bounded(monkeypatch):
     for number in range(5):
         operate(world, "hold", "gpu1", reason=f"try\n{number}")
         world.restart()
-    assert [(entry.who, entry.why) for entry in world.core.operations.log] == [("ana", f"try {n}") for n in (4, 3, 2)]
+    assert [(entry.who, entry.why) for entry in world.core.commands.log] == [("ana", f"try {n}") for n in (4, 3, 2)]
     assert len(world.store.records[RecordKind.OPERATION]) == 3

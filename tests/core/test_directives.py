@@ -39,7 +39,7 @@ def directive(world, name):
 def agent_reports(world, name, *codes, boot_id="boot-1"):
     events = [Event(code=code, index=0) for code in codes]
     report = Report(name, boot_id, source="agent", gpus=[Gpu(f"GPU-{name}", 0)], events=events)
-    world.core.membership.handover.reported(world.core.engine.ingest(report, world.now), report, world.now)
+    world.core.node_sync.self_drains.reported(world.core.engine.ingest(report, world.now), report, world.now)
     world.settle()
 
 

@@ -198,7 +198,7 @@ class History(RuleBasedStateMachine):
     def check_at_rest(self):
         world = self.world
         decision = world.core.decide(world.now)
-        assert not decision.orders and not world.core.take_changes(decision)
+        assert not decision.writes and not world.core.take_changes(decision)
         before = len(world.writes), len(world.sent)
         world.restart()
         assert (len(world.writes), len(world.sent)) == before

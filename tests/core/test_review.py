@@ -12,12 +12,12 @@ POLICY = RULES + "  - {name: trial, xid: [94], severity: page, action: cordon, d
 def reviewed(world, since=30 * DAY, horizon=DAY):
     findings = [msgspec.json.decode(body, type=Finding) for body in world.store.findings.values()]
     period = Period(world.now - since, world.now, horizon, 90 * DAY)
-    answer = review(findings, world.core.operations.log, world.policy, period)
+    answer = review(findings, world.core.commands.log, world.policy, period)
     return answer, {row.rule: row for row in answer.rules}
 
 
 def operate(world, verb, nodes, **more):
-    world.core.operations.perform(verb, CommandRequest(nodes=nodes, **more), "ana", world.now)
+    world.core.commands.perform(verb, CommandRequest(nodes=nodes, **more), "ana", world.now)
     world.settle()
 
 

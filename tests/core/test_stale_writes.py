@@ -16,7 +16,7 @@ def take_over(world, node):
     _, intent, uid = world.links["k8s"].flying[node]
     world.cluster.slow = False
     world.restart(listed=False)
-    world.core.membership.succession.begin(world.now)
+    world.core.node_sync.stale_writes.begin(world.now)
     world.list_nodes()
     world.settle()
 

@@ -56,7 +56,7 @@ class Store:
         findings = [msgspec.json.decode(finding, type=Finding) for finding in self.findings.values()]
         return Snapshot(self.records, [finding for finding in findings if finding.cleared is None])
 
-    def placement(self, key):
+    def plan(self, key):
         return msgspec.json.decode(self.records[RecordKind.PLACEMENT][key], type=NodePlan)
 
     @property
@@ -72,20 +72,20 @@ class Link:
         self.orders, self.flying, self.failures = {}, {}, Counter()
 
     def synced(self, views):
-        self.core.membership.synced(self.cluster.name, views, self.world.now)
+        self.core.node_sync.synced(self.cluster.name, views, self.world.now)
 
     def changed(self, view):
-        self.core.membership.changed(self.cluster.name, view, self.world.now)
+        self.core.node_sync.changed(self.cluster.name, view, self.world.now)
 
     def removed(self, name):
-        self.core.membership.removed(self.cluster.name, name, self.world.now)
+        self.core.node_sync.removed(self.cluster.name, name, self.world.now)
 
     def launch(self):
         for key, order in list(self.orders.items()):
             if key in self.flying:
                 continue
             if intent := self.core.planner.prepare(order):
-                stored = self.world.store.placement(key).written[order.scheduler]
+                stored = self.world.store.plan(key).written[order.scheduler]
                 assert stored.rank >= intent.action.rank, "a write was begun before it was stored"
                 self.flying[key] = order, intent, self.cluster[intent.node].uid
             else:
@@ -120,7 +120,7 @@ class World:
         timing = TimingOptions(boot_grace=0, soak=2 * MINUTE)
         self.options = CoreOptions(timing, PlannerOptions(max_out=Quota.parse(max_out), **terms), channels=channels)
         self.options = replace(
-            self.options, life=life or RemediationOptions(), incidents=incidents or IncidentOptions()
+            self.options, remediation=life or RemediationOptions(), incidents=incidents or IncidentOptions()
         )
         self.now = 1_800_000_000.0
         self.store, self.sent = Store(), []
@@ -134,7 +134,7 @@ class World:
             cluster.observer = None
 
     def start(self, listed=True, **terms):
-        self.options = replace(self.options, terms=replace(self.options.terms, **terms))
+        self.options = replace(self.options, planner=replace(self.options.planner, **terms))
         self.core = Core(self.policy, self.options, self.now, self.store.snapshot())
         self.links = {cluster.name: Link(self, cluster) for cluster in self.clusters}
         self._unstored, self._orders = Changes(), []
@@ -163,13 +163,13 @@ class World:
         """Decides, stores, and then begins the writes and sends the messages."""
         decision = self.core.decide(self.now, judge)
         self._unstored.absorb(self.core.take_changes(decision))
-        self._orders += decision.orders
+        self._orders += decision.writes
         if not self.store.down:
             self.store.commit(self._unstored)
             for order in self._orders:
                 self.links[order.scheduler].orders[order.key] = order
             self._unstored, self._orders = Changes(), []
-        if self.options.terms.mode is not Mode.OBSERVE:
+        if self.options.planner.mode is not Mode.OBSERVE:
             self.sent += self.store.outbox
             self.store.outbox = []
         for link in self.links.values():
@@ -237,7 +237,7 @@ class World:
         return [intent for cluster in self.clusters for intent in cluster.writes]
 
     def findings(self, node=None):
-        return [case.finding for case in self.core.engine.book if node in (None, case.finding.node)]
+        return [case.finding for case in self.core.engine.findings if node in (None, case.finding.node)]
 
     def rules(self, node):
         return {finding.rule for finding in self.findings(node)}

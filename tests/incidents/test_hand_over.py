@@ -21,7 +21,7 @@ class Asking(World):
         super().__init__(incidents=IncidentOptions(hand_over=hand_over), **terms)
 
     def ask(self):
-        workloads = self.core.lifecycle.workloads
+        workloads = self.core.remediation.drains
         questions = [one for of_node in workloads.questions.values() for one in of_node.values()]
         self.wait(4, step=2)
         for question in questions:
@@ -38,7 +38,7 @@ def test_a_page_becomes_a_ticket_once_its_node_is_out_and_empty():
     world.cluster.work = {}
     world.ask()
     assert not world.firing() and "now a ticket" in world.firing("tickets")[0].summary
-    assert world.out == {"gpu1"} and not world.core.lifecycle.workloads.questions
+    assert world.out == {"gpu1"} and not world.core.remediation.drains.questions
     world.restart()
     world.xid(FATAL, "gpu1")
     assert world.opened() == 1 and not world.firing()
@@ -104,7 +104,7 @@ def test_watching_leaves_an_eviction_alone():
     world = Asking(policy=EVICTING)
     world.cluster.work = {"gpu1": ["ml/a"]}
     world.xid(FATAL, "gpu1")
-    workloads = world.core.lifecycle.workloads
+    workloads = world.core.remediation.drains
     (question,) = [one for of_node in workloads.questions.values() for one in of_node.values()]
     world.wait(10, step=2)
     assert question.request.evict and workloads.is_open(question) and world.firing()
@@ -126,8 +126,8 @@ def test_in_a_replay_the_page_is_handed_over_when_the_recorded_job_ends():
         events = [Event(code=FATAL, index=0)] if now == 1 else []
         core.ingest(Report("gpu1", gpus=[Gpu(uuid="GPU-1", index=0, jobs=jobs)], events=events), now)
         core.decide(now)
-        seen += [incident.severity for incident in core.desk.incidents.values()]
-    assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core.lifecycle.workloads.questions
+        seen += [incident.severity for incident in core.incidents.incidents.values()]
+    assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core.remediation.drains.questions
 
 
 def test_a_shared_page_waits_for_its_last_node_and_a_new_fault_pages_meanwhile():

@@ -31,7 +31,7 @@ COUNTED = {
 async def rig(tmp_path):
     async with running(tmp_path) as rig:
         yield rig
-        assert rig.controller.guard.caught == 0
+        assert rig.controller.supervisor.caught == 0
 
 
 async def begin(rig, text):
@@ -128,5 +128,5 @@ async def test_a_full_fleet_takes_no_new_node_but_from_a_scheduler(rig):
     assert await post(rig, xid("gpu1")) == await post(rig, {"node": "last"}) == (200, "")
     assert await until(rig.scheduler.out) == ["gpu1"]
     joined = type(view := rig.scheduler.views["gpu2"])(name="extra", gpus=view.gpus)
-    controller.core.membership.changed("fake", joined, rig.clock())
+    controller.core.node_sync.changed("fake", joined, rig.clock())
     assert await post(rig, {"node": "extra"}) == (200, "")

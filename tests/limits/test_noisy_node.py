@@ -29,7 +29,7 @@ WORK = report_limits.WORK_PER_SECOND * BURST_SECONDS
 async def rig(tmp_path):
     async with running(tmp_path, per_second=5) as rig:
         yield rig
-        assert rig.controller.guard.caught == 0
+        assert rig.controller.supervisor.caught == 0
 
 
 @pytest.mark.parametrize(

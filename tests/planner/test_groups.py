@@ -91,7 +91,7 @@ def test_one_event_does_not_look_at_the_nodes_that_other_racks_keep_waiting(monk
 
 def load(tmp_path, entries):
     (tmp_path / "c.yaml").write_text(f"limits:\n  per_group: [{entries}]")
-    return load_config(tmp_path / "c.yaml").options().terms.per_group
+    return load_config(tmp_path / "c.yaml").options().planner.per_group
 
 
 @pytest.mark.parametrize(

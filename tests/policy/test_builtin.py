@@ -44,4 +44,4 @@ def test_all_that_any_number_of_an_xid_from_one_job_can_cause(codes, outcome):
 def test_a_burst_leaves_the_storm_window_before_the_wait_ends():
     [storm] = [rule for rule in POLICY.rules if rule.name == "correctable-ecc-storm"]
     [window] = inputs(storm.when)
-    assert window.seconds + 90 <= storm.hold < 300
+    assert window.seconds + 90 <= storm.for_duration < 300

@@ -41,7 +41,12 @@ def errors(*texts):
 
 def test_defaults():
     condition, event = rule("when: lost, severity: info"), rule("xid: 79, severity: page")
-    assert (condition.scope, condition.hold, condition.clear, condition.action) == (Scope.GPU, 0, 600, Action.NONE)
+    assert (condition.scope, condition.for_duration, condition.clear, condition.action) == (
+        Scope.GPU,
+        0,
+        600,
+        Action.NONE,
+    )
     assert (event.clear, event.when, event.events) == ("repair", None, EventMatch(codes=frozenset({("xid", 79)})))
 
 
@@ -137,7 +142,7 @@ def test_mistakes_of_every_stage_come_in_one_run():
 def test_a_later_rule_changes_only_its_keys_and_null_unsets():
     [merged] = layered(BASE, "rules: [{name: hot, severity: page, match: null, for: ~}]").policy.rules
     assert (merged.when_text, merged.action, merged.severity) == ("temperature > 90", Action.AVOID, Severity.PAGE)
-    assert (merged.match, merged.hold) == (None, 0)
+    assert (merged.match, merged.for_duration) == (None, 0)
 
 
 def test_removing_restoring_and_redefining():
@@ -232,4 +237,4 @@ def test_any_change_gives_a_sound_rule_or_an_error(change, classes):
     assert compiled.errors or compiled.policy.rules or compiled.drafts["hot"].removed
     for found in compiled.policy.rules:
         assert found.events or found.when
-        assert not found.events or (found.hold == 0 and (found.events.count == 1 or found.events.within))
+        assert not found.events or (found.for_duration == 0 and (found.events.count == 1 or found.events.within))

@@ -62,7 +62,7 @@ class Fleet:
             self.core.discard_changes()
             self.found |= {finding.id: finding for finding in decision.findings}
             self.sent += decision.deliveries
-            self.moves += decision.moves
+            self.moves += decision.action_changes
             self.minute += 1
         return self
 

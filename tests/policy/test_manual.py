@@ -24,7 +24,7 @@ def table(first_heading):
 
 def trigger(rule):
     if rule.events is None:
-        return rule.when_text + (f" for {format_duration(rule.hold)}" if rule.hold else "")
+        return rule.when_text + (f" for {format_duration(rule.for_duration)}" if rule.for_duration else "")
     entries = sorted(rule.events.classes) + [str(code) for _, code in sorted(rule.events.codes)]
     count = f"{rule.events.count} {rule.events.distinct}" if rule.events.distinct else rule.events.count
     repeats = f", {count} in {format_duration(rule.events.within)}" if rule.events.within else ""

@@ -84,7 +84,7 @@ class Site(World):
     def settle(self, judge=True):
         super().settle(judge)
         for _ in range(3):
-            if self.store.down or not self.core.lifecycle.workloads.questions:
+            if self.store.down or not self.core.remediation.drains.questions:
                 return
             self._ask()
             super().settle(judge)
@@ -93,24 +93,24 @@ class Site(World):
                 self._obey()
 
     def _ask(self):
-        life, clusters = self.core.lifecycle, {cluster.name: cluster for cluster in self.clusters}
-        for question in [one for of_node in life.workloads.questions.values() for one in of_node.values()]:
+        life, clusters = self.core.remediation, {cluster.name: cluster for cluster in self.clusters}
+        for question in [one for of_node in life.drains.questions.values() for one in of_node.values()]:
             cluster = clusters[question.scheduler]
             if life.may_put(question) and not cluster.mute:
                 self.asked += 1
-                life.workloads.answer(question, cluster.empty(question.request), self.now)
+                life.drains.answer(question, cluster.empty(question.request), self.now)
                 life.touched.add(question.key)
 
     def _start(self):
-        for key, attempt in self.core.lifecycle.startable().items():
-            if self.core.lifecycle.start(key, attempt) and attempt.scheduler:
+        for key, attempt in self.core.remediation.startable().items():
+            if self.core.remediation.start(key, attempt) and attempt.scheduler:
                 next(one for one in self.clusters if one.name == attempt.scheduler).reboots.append(key)
                 self._run(key, attempt)
 
     def _obey(self):
         for name, agent in self.agents.items():
             node = self.core.engine.fleet.find(name)
-            if agent.down or not node or not (task := self.core.lifecycle.task_for(node)):
+            if agent.down or not node or not (task := self.core.remediation.task_for(node)):
                 continue
             if task.id not in agent.outcomes and task.boot_id == f"boot-{agent.boot}":
                 agent.outcomes[task.id] = self._run(name, task)
@@ -149,7 +149,7 @@ class Site(World):
         return [step for node, step in self.steps if node == name]
 
     def progress(self, name="gpu1"):
-        return self.core.lifecycle.progress(self.core.engine.fleet.find(name), self.now)
+        return self.core.remediation.progress(self.core.engine.fleet.find(name), self.now)
 
     def step(self, name="gpu1"):
         return (progress := self.progress(name)) and progress.step

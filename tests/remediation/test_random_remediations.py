@@ -81,14 +81,14 @@ class Journeys(RuleBasedStateMachine):
     @invariant()
     def limits_hold(self):
         site = self.site
-        journeys = site.core.lifecycle.records.journeys
-        assert sum(one.step == "repairing" or one.evicting is not None for one in journeys.values()) <= 1
-        for node, journey in journeys.items():
-            if journey.step == "back" and node in self.faulted and journey.since > self.faulted[node][0]:
+        remediations = site.core.remediation.records.remediations
+        assert sum(one.step == "repairing" or one.evicting is not None for one in remediations.values()) <= 1
+        for node, remediation in remediations.items():
+            if remediation.step == "back" and node in self.faulted and remediation.since > self.faulted[node][0]:
                 time, before = self.faulted.pop(node)
-                assert journey.since - time >= SOAK
+                assert remediation.since - time >= SOAK
                 assert site.ran(node)[before:][-1:] == ["diag"]
-                assert (journey.attempts[-1].name, journey.attempts[-1].ok) == ("diag", True)
+                assert (remediation.attempts[-1].name, remediation.attempts[-1].ok) == ("diag", True)
 
 
 TestJourneys = Journeys.TestCase

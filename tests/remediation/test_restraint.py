@@ -165,7 +165,7 @@ def test_an_earlier_answer_starts_nothing(doubt):
     site.cluster.mute = doubt == "stale"
     site.cluster.work = {"gpu1": ["ml/a"] if doubt == "work" else []}
     if doubt == "unread":
-        site.core.membership.failed("k8s")
+        site.core.node_sync.failed("k8s")
     site.foreman_stopped = False
     site.wait(5 * MINUTE)
     assert site.steps == []
@@ -289,7 +289,7 @@ def test_a_release_withdraws_a_reboot_that_has_not_begun():
     site.wait(MINUTE)
     assert site.step() == "repairing"
     site.cluster.uncordon("gpu1")
-    assert site.core.lifecycle.task_for(site.core.engine.fleet.find("gpu1")) is None
+    assert site.core.remediation.task_for(site.core.engine.fleet.find("gpu1")) is None
     site.agents["gpu1"].down = False
     site.wait(5 * MINUTE)
     assert (site.steps, site.out) == ([], set())
@@ -319,6 +319,6 @@ def test_with_no_scheduler_nothing_is_run_and_a_repair_is_still_noticed():
 
 def test_a_healthy_fleet_costs_nothing(monkeypatch):
     site = Site(nodes=20, checks=("diag",))
-    monkeypatch.setattr(site.core.lifecycle, "_follow", lambda *_: pytest.fail("a healthy node was looked at"))
+    monkeypatch.setattr(site.core.remediation, "_follow", lambda *_: pytest.fail("a healthy node was looked at"))
     site.wait(10 * MINUTE)
-    assert (site.asked, site.core.lifecycle.records.journeys) == (0, {})
+    assert (site.asked, site.core.remediation.records.remediations) == (0, {})

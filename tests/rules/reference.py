@@ -174,7 +174,7 @@ class ReferenceFinding:
         if verdict is not self.streak[0]:
             self.streak = verdict, now
         lasted = now - self.streak[1]
-        if verdict is True and lasted >= self.rule.hold:
+        if verdict is True and lasted >= self.rule.for_duration:
             self.open = True
         elif verdict is False and lasted >= self.rule.clear:
             self.open = False

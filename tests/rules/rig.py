@@ -72,7 +72,7 @@ class Rig:
         old, self.engine = self.engine, RuleEngine(self.engine.policy, self.engine.timing)
         for key, node in old.fleet.nodes.items():
             self.engine.fleet.restore_node(key, stored(node.record, NodeRecord))
-        for case in old.book:
+        for case in old.findings:
             restore.restore(self.engine, stored(case.finding, Finding), self.now)
 
     @property
@@ -81,7 +81,7 @@ class Rig:
 
     @property
     def findings(self):
-        return [case.finding for case in self.engine.book]
+        return [case.finding for case in self.engine.findings]
 
     @property
     def finding(self):

@@ -58,7 +58,9 @@ def conditions(leaves):
 def rules(draw):
     when = draw(conditions(windows | st.builds(Read, st.sampled_from([UTIL, TEMPERATURE]))))
     hold, clear = draw(st.sampled_from([0, 10, 25])), draw(st.sampled_from([0, 10, 35]))
-    return Rule(name="random", when=when, hold=hold, clear=clear, severity=Severity.TICKET, action=Action.CORDON)
+    return Rule(
+        name="random", when=when, for_duration=hold, clear=clear, severity=Severity.TICKET, action=Action.CORDON
+    )
 
 
 def history(seed, seconds=400):
@@ -102,7 +104,7 @@ def test_findings_open_and_clear_when_the_reference_says(rule, gpu_seeds):
             if now % 10 == 0 or now in histories[number]:
                 finding.judge(model.verdict(rule.when, now), now)
         expected = {uuid for uuid, _, finding in models.values() if finding.open}
-        assert {case.finding.subject for case in engine.book} == expected, now - START
+        assert {case.finding.subject for case in engine.findings} == expected, now - START
 
 
 plain = windows | st.builds(Read, st.sampled_from([UTIL, TEMPERATURE]))
@@ -145,7 +147,7 @@ def test_peers_and_jobs_are_judged_as_the_reference_says(of_gpu, of_job, seed):
         for name, (one, rule) in subjects.items():
             findings.setdefault(name, ReferenceFinding(rule)).judge(one.verdict(rule.when, now), now)
         expected = {name for name, finding in findings.items() if finding.open}
-        assert {case.finding.subject for case in engine.book if case.rule.name in whens} == expected, now - START
+        assert {case.finding.subject for case in engine.findings if case.rule.name in whens} == expected, now - START
 
 
 def readings(window, reports, seconds):
@@ -227,7 +229,7 @@ def outcomes(rule, reports, skip):
         if time in reports:
             engine.ingest(reports[time], time)
         engine.advance(now := time)
-    return sorted((f.rule, f.node, f.opened, f.cleared or 0, f.repaired or 0) for f in engine.book.unsaved.values())
+    return sorted((f.rule, f.node, f.opened, f.cleared or 0, f.repaired or 0) for f in engine.findings.unsaved.values())
 
 
 @settings(max_examples=20)
@@ -257,6 +259,6 @@ def test_a_verdict_does_not_depend_on_the_neighbours(rule, seed, other_seed):
             if now in own:
                 tell(engine, 0, own[now], now)
             engine.advance(now)
-            yield any(case.finding.node == "n0" for case in engine.book)
+            yield any(case.finding.node == "n0" for case in engine.findings)
 
     assert list(verdicts(neighbours=True)) == list(verdicts(neighbours=False))

@@ -78,10 +78,10 @@ def test_odd_reports_leave_the_engine_consistent_and_storable(steps, soak):
         rig.engine.ingest(report, rig.now)
         rig.engine.advance(rig.now)
     fleet = rig.engine.fleet
-    for case in rig.engine.book:
+    for case in rig.engine.findings:
         assert fleet.subjects[case.subject.scope][case.subject.row] is case.subject
         assert "\n" not in case.finding.summary
-    for finding in rig.engine.book.unsaved.values():
+    for finding in rig.engine.findings.unsaved.values():
         stored(finding, Finding)
     for node in fleet.nodes.values():
         stored(node.record, NodeRecord)

@@ -99,7 +99,7 @@ def test_a_release_accepts_a_change_for_good_and_a_further_fall_is_news():
     rig.send(*each("pcie_width", 16, 16, 16), ports=speeds(400, 400, 400, 400))
     rig.run(620, *each("pcie_width", 16, 16, 8), ports=ports)
     assert len(rig.findings) == 3
-    rig.engine.repairs.release(rig.node, rig.now)
+    rig.engine.clearer.release(rig.node, rig.now)
     for _ in range(2):
         rig.run(700, *each("pcie_width", 16, 16, 8), ports=ports)
         assert not rig.findings

@@ -14,7 +14,7 @@ def rig():
 
 
 def scheduler_shows(rig, boot_id):
-    rig.engine.repairs.see_boot(rig.node, "kubernetes", boot_id, rig.now)
+    rig.engine.clearer.see_boot(rig.node, "kubernetes", boot_id, rig.now)
 
 
 def test_a_reboot_clears_the_finding_after_the_soak(rig):
@@ -86,9 +86,9 @@ def test_a_fault_that_repeats_while_the_scheduler_is_unreadable_is_not_repaired_
     rig.send(gpu())
     scheduler_shows(rig, "a")
     rig.log(xid(79))
-    rig.engine.fleet.doubted.add("kubernetes")
+    rig.engine.fleet.stale_schedulers.add("kubernetes")
     rig.log(xid(79))
-    rig.engine.fleet.doubted.clear()
+    rig.engine.fleet.stale_schedulers.clear()
     scheduler_shows(rig, "b")
     assert (rig.finding.repaired, rig.finding.boot_id) == (None, "b")
 
@@ -96,7 +96,7 @@ def test_a_fault_that_repeats_while_the_scheduler_is_unreadable_is_not_repaired_
 @pytest.mark.parametrize(("started", "repaired"), [(-998, False), (-100, False), (5, True)])
 def test_only_a_boot_time_after_the_fault_repairs_it(rig, started, repaired):
     for offset in (-1000, started):
-        rig.engine.repairs.see_boot_time(rig.node, rig.finding.opened + offset, rig.now)
+        rig.engine.clearer.see_boot_time(rig.node, rig.finding.opened + offset, rig.now)
     assert (rig.finding.repaired is not None) is repaired
 
 
@@ -117,14 +117,14 @@ def test_manual_outlives_a_reboot_and_ends_with_a_release():
     rig.log(xid(79), boot_id="a")
     rig.run(700, gpu(), boot_id="b")
     assert rig.findings
-    rig.engine.repairs.release(rig.node, rig.now)
+    rig.engine.clearer.release(rig.node, rig.now)
     assert not rig.findings
 
 
 def test_a_release_rests_a_condition_for_an_hour():
     rig = Rig(interval=60)
     rig.send(gpu(lost=1))
-    rig.engine.repairs.release(rig.node, rig.now)
+    rig.engine.clearer.release(rig.node, rig.now)
     rig.run(3540, gpu(lost=1))
     assert rig.finding.rests_until
     rig.run(60, gpu(lost=1))

@@ -63,7 +63,7 @@ def state(engine, now):
     fleet = engine.fleet
     return msgspec.to_builtins(
         {
-            "findings": {case.finding.id: case.finding for case in engine.book},
+            "findings": {case.finding.id: case.finding for case in engine.findings},
             "nodes": [(n.record, n.reported, n.source, [g.jobs for g in n.gpus]) for n in fleet.nodes.values()],
             "values": [table.standing(range(table.size), now) for table in fleet.tables.values()],
             "heard": fleet.heard.data.tolist(),
@@ -115,7 +115,7 @@ def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
         for engine in engines:
             engine.advance(now)
         assert state(framed, now) == state(reported, now), step
-        opened |= framed.book.cases.keys()
+        opened |= framed.findings.by_id.keys()
     assert opened
 
 

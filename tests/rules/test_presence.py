@@ -90,7 +90,7 @@ def test_a_release_forgets_what_is_missing_for_good():
     rig.send(*BOTH, ports=[port(0), port(1), port(2, up=0)])
     rig.run(320, gpu(0), ports=[port(0)])
     assert rig.rules == ["gpu-missing", "port-missing"]
-    rig.engine.repairs.release(rig.node, rig.now)
+    rig.engine.clearer.release(rig.node, rig.now)
     rig.restart()
     rig.run(700, gpu(0), ports=[port(0)])
     assert (rig.findings, list(rig.node.ports)) == ([], ["mlx5_0/1"])
@@ -131,7 +131,7 @@ def test_after_any_history_a_whole_node_misses_nothing(steps):
         if event == "restart":
             rig.restart()
         elif event == "release":
-            rig.engine.repairs.release(rig.node, rig.now)
+            rig.engine.clearer.release(rig.node, rig.now)
     show(500, range(4), range(4), "a")
     assert (rig.findings, len(rig.node.gpus), len(rig.node.record.ports)) == ([], 4, 4)
 

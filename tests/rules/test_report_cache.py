@@ -75,7 +75,13 @@ def states(seed):
         slots = [(one.jobs, one.words, one.processes, one.mig, one.detailed_by, one.index_told) for one in node.gpus]
         values = engine.fleet.tables[Scope.GPU].standing([one.row for one in node.gpus], now)
         yield repr(
-            (node.record, node.listings, slots, values, [(case.rule.name, case.subject.name) for case in engine.book])
+            (
+                node.record,
+                node.listings,
+                slots,
+                values,
+                [(case.rule.name, case.subject.name) for case in engine.findings],
+            )
         )
 
 

@@ -115,7 +115,7 @@ def test_a_jobs_finding_covers_all_its_nodes_and_ends_with_it(job_rig, restart):
 def rebuilt(old):
     rig = Rig(old.engine.policy)
     for node in old.engine.fleet.nodes.values():
-        mark = Mark(MARK_VERSION, "c", tuple(restore.to_mark(case.finding) for case in node.cases.values()))
+        mark = Mark(MARK_VERSION, "c", tuple(restore.to_mark(case.finding) for case in node.findings.values()))
         restore.rebuild(rig.engine, rig.engine.fleet.add_node(node.name), mark, rig.now)
     return rig
 

@@ -32,14 +32,14 @@ def test_reports_without_a_usable_gpu_value_are_silence(rig, fields):
 
 def test_our_own_downtime_is_not_silence(rig):
     rig.now += 3600
-    rig.engine.silence.restart(rig.now)
+    rig.engine.staleness.restart(rig.now)
     rig.run(290)
     assert not rig.findings
 
 
 def test_a_powered_down_node_is_not_silent(rig):
     rig.run(400)
-    rig.engine.silence.excuse(rig.node)
+    rig.engine.staleness.stop_expecting(rig.node)
     assert rig.engine.next_deadline() == rig.now + 10
     rig.run(30)
     assert not rig.findings

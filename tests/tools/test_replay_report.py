@@ -219,7 +219,7 @@ def test_a_comparison_pairs_findings_that_overlap():
     after, before = play(
         sorted(moments, key=lambda one: one.time),
         [new, old],
-        CoreOptions(terms=PlannerOptions(max_out=Quota.parse("2"))),
+        CoreOptions(planner=PlannerOptions(max_out=Quota.parse("2"))),
     )
     against = compare(before, after, old, new)
     assert [(f.rule, f.node) for f in against.added] == []

@@ -92,7 +92,7 @@ async def test_an_operator_holds_releases_and_silences_from_a_phone(browser, tmp
         await command(page, "Release", "done")
         await until(lambda: not rig.scheduler.out())
         await command(page, "Silence", "known")
-        log = [(one.command, one.who, one.why) for one in rig.controller.core.operations.log]
+        log = [(one.command, one.who, one.why) for one in rig.controller.core.commands.log]
         assert log == [("silence", "ana", "known"), ("release", "ana", "done"), ("hold", "ana", "new cables")]
         assert rig.controller.core.engine.fleet.find("gpu2").record.silence.until == rig.clock() + 7200
 

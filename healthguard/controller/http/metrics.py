@@ -29,7 +29,7 @@ Values = float | Mapping[str, float]
 class Metrics(Collector):
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._cluster = controller.core.options.terms.cluster
+        self._cluster = controller.core.options.planner.cluster
 
     def collect(self) -> Iterator[Metric]:
         status = overview(self._controller)
@@ -45,23 +45,25 @@ class Metrics(Collector):
         yield gauge("nodes_out", "Nodes that healthguard has out.", status.out)
         yield gauge("nodes_max_out", "How many it may have out.", status.max_out)
         yield gauge("nodes_over_limit", "Nodes that the limit keeps in service.", status.over_limit)
-        records = core.lifecycle.records
+        records = core.remediation.records
         steps = Counter(
-            one.step for one in records.journeys.values() if one.step and not records.past_probation(one, status.time)
+            one.step
+            for one in records.remediations.values()
+            if one.step and not records.past_probation(one, status.time)
         )
         yield gauge("lifecycle_nodes", "Nodes by life-cycle step.", {step.value: steps[step] for step in Step}, "step")
         findings = Counter(dict.fromkeys(core.engine.rules, 0))
-        findings.update(case.rule.name for case in core.engine.book)
+        findings.update(case.rule.name for case in core.engine.findings)
         yield gauge("findings", "Open findings.", findings, "rule")
-        incidents = Counter(incident.severity for incident in core.desk.incidents.values())
+        incidents = Counter(incident.severity for incident in core.incidents.incidents.values())
         yield gauge("incidents", "Open incidents.", {one.value: incidents[one] for one in _TOLD}, "severity")
-        raised = {one.value: core.desk.raised[one] for one in _TOLD}
+        raised = {one.value: core.incidents.raised[one] for one in _TOLD}
         yield self._counter(
             "incidents_raised", "Incidents that opened at a severity, or rose to it.", raised, "severity"
         )
 
     def _notifications(self) -> Iterator[Metric]:
-        channels, vitals, gauge = self._controller.courier.status(), self._controller.vitals, self._gauge
+        channels, stats, gauge = self._controller.dispatcher.status(), self._controller.stats, self._gauge
         # Gauges, since they count the outbox's rows, which are pruned.
         for outcome, text in [
             ("pending", "Messages in the outbox."),
@@ -71,11 +73,11 @@ class Metrics(Collector):
             counts = {one.channel: getattr(one, outcome) for one in channels}
             yield gauge(f"notifications_{outcome}", text, counts, "notifier")
         failing = {
-            one.channel: bool((one.pending and one.last_error) or vitals.refresh_errors.get(one.channel))
+            one.channel: bool((one.pending and one.last_error) or stats.refresh_errors.get(one.channel))
             for one in channels
         }
         yield gauge("notifications_failing", "1 while a notifier, or a replica of it, is held up.", failing, "notifier")
-        if pulse := vitals.pulse:
+        if pulse := stats.pulse:
             yield gauge("heartbeat_ok", "0 while the heartbeat fails or is withheld.", pulse.error is None)
             yield gauge("last_heartbeat_timestamp_seconds", "When a heartbeat was last taken.", pulse.last)
 
@@ -94,15 +96,15 @@ class Metrics(Collector):
         yield gauge("scheduler_ok", "0 while a scheduler cannot be read or written.", working, "scheduler")
         jobs_read = {one.name: not one.jobs_error for one in status.schedulers}
         yield gauge("scheduler_jobs_ok", "0 while a scheduler's jobs cannot be read.", jobs_read, "scheduler")
-        yield gauge("last_decision_timestamp_seconds", "When a decision last worked.", controller.vitals.decided)
+        yield gauge("last_decision_timestamp_seconds", "When a decision last worked.", controller.stats.decided)
         yield self._counter("reports", "Reports taken in.", controller.reports)
-        recorder = controller.tap.recorder
+        recorder = controller.input_recorder.recorder
         written, dropped, size = (recorder.written, recorder.dropped, recorder.reel.size) if recorder else (0, 0, 0)
         yield self._counter("recording_written", "Lines written to the recording.", written)
         yield self._counter("recording_dropped", "Lines that a full or slow disk kept out of it.", dropped)
         yield gauge("recording_bytes", "The size of its files.", size)
-        yield self._counter("internal_errors", "Bugs that were run into.", controller.guard.caught)
-        for family in (family for histogram in controller.vitals.histograms for family in histogram.collect()):
+        yield self._counter("internal_errors", "Bugs that were run into.", controller.supervisor.caught)
+        for family in (family for histogram in controller.stats.histograms for family in histogram.collect()):
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family
 
@@ -124,18 +126,18 @@ class Metrics(Collector):
 def _states(core: Core, now: float) -> tuple[Counter[State], Counter[State]]:
     """Of nodes, and of GPUs. A GPU goes by its own findings, and is fresh if its node is."""
     present = [node for node in core.engine.fleet.nodes.values() if node.present]
-    fresh = core.engine.silence.fresh(np.array([node.row for node in present], np.intp), now)
+    fresh = core.engine.staleness.fresh(np.array([node.row for node in present], np.intp), now)
     heard, sizes = np.array(fresh, np.bool_), np.array([len(node.gpus) for node in present], np.intp)
     nodes = Counter({State.HEALTHY: int(heard.sum()), State.UNKNOWN: int((~heard).sum())})
     gpus = Counter({State.HEALTHY: int(sizes[heard].sum()), State.UNKNOWN: int(sizes[~heard].sum())})
     for node, is_fresh in zip(present, fresh, strict=True):
-        if not node.cases:
+        if not node.findings:
             continue
         unless_sick = State.HEALTHY if is_fresh else State.UNKNOWN
         nodes[unless_sick] -= 1
-        nodes[state_of((case.finding for case in node.cases.values()), is_fresh)] += 1
+        nodes[state_of((case.finding for case in node.findings.values()), is_fresh)] += 1
         by_gpu: dict[int, list[Finding]] = {}
-        for case in node.cases.values():
+        for case in node.findings.values():
             if isinstance(case.subject, GpuSlot):
                 by_gpu.setdefault(case.subject.row, []).append(case.finding)
         for findings in by_gpu.values():

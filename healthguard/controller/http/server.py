@@ -103,7 +103,7 @@ class Api:
         except web.HTTPException:
             raise
         except Exception as crash:
-            return _json({"error": self._controller.guard.note("answering a request", crash)}, 500)
+            return _json({"error": self._controller.supervisor.note("answering a request", crash)}, 500)
 
     def _authorize(self, holder: Principal | None, name: str) -> None:
         if holder and not may_report(holder, self._fleet, name, self._fleet.find(name)):
@@ -119,8 +119,8 @@ class Api:
         if cause := self._intake.take(report, node):
             raise _refusal(web.HTTPInternalServerError, cause)
         if node := node or self._fleet.find(report.node):
-            self._controller.core.membership.handover.reported(node, report, self._controller.clock())
-        if report.events or self._controller.core.engine.book.unsaved:
+            self._controller.core.node_sync.self_drains.reported(node, report, self._controller.clock())
+        if report.events or self._controller.core.engine.findings.unsaved:
             try:
                 await self._controller.stored()
             except StoreError as error:
@@ -194,7 +194,7 @@ class Api:
 
     async def _operate(self, verb: Command, request: web.Request) -> web.Response:
         holder = self._admit(request, Role.OPERATOR)
-        controller, operations = self._controller, self._controller.core.operations
+        controller, operations = self._controller, self._controller.core.commands
         try:
             asked = msgspec.json.decode(await self._intake.bodies.read(request) or b"{}", type=CommandRequest)
         except (ValueError, RecursionError) as error:
@@ -205,7 +205,7 @@ class Api:
         except UserError as error:
             raise _refusal(web.HTTPBadRequest, str(error)) from None
         entry = record(controller, entry)
-        controller.tap.operated(verb, nodes, asked.seconds, entry.time)
+        controller.input_recorder.operated(verb, nodes, asked.seconds, entry.time)
         try:
             await controller.stored()
         except StoreError as error:
@@ -223,7 +223,7 @@ class Api:
     async def _ready(self, request: web.Request) -> web.Response:
         if not self._controller.ready.is_set():
             return web.Response(text="starting\n", status=503)
-        if self._controller.scribe.error:
+        if self._controller.committer.error:
             return web.Response(text="the store fails\n", status=503)
         return await self._alive(request)
 

@@ -64,7 +64,7 @@ class WebUi:
             web.get("/web/site.json", partial(self._file, msgspec.json.encode(self._site), "application/json")),
             web.get("/v1/session", self._session),
             web.get("/v1/fleet", self._fleet),
-            web.get("/v1/fleet/layout", self._places),
+            web.get("/v1/fleet/layout", self._budget),
             web.get("/v1/nodes/{name}/trace", self._trace),
         ]
 
@@ -94,7 +94,7 @@ class WebUi:
             if layout is not self._layout:
                 self._layout, self._laid_out, self._census = layout, self._pictured, census
 
-    async def _places(self, request: web.Request) -> web.Response:
+    async def _budget(self, request: web.Request) -> web.Response:
         self._admit(request)
         await self._refresh()
         return web.Response(body=self._layout.encoded, content_type="application/json")

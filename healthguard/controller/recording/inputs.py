@@ -75,7 +75,7 @@ class InputRecorder:
             if before is None or replace(before, time=now) != listed:
                 self.recorder.add(listed)
             seen.add(node)
-        cases = (case for case in self._core.engine.book.changed.values() if case.finding.released == now)
+        cases = (case for case in self._core.engine.findings.changed.values() if case.finding.released == now)
         if names := {node.name for case in cases for node in case.nodes if node in seen}:
             self.recorder.add(lines.Released(now, tuple(sorted(names))))
 

@@ -36,15 +36,15 @@ _SAMPLED = "sampled"
 
 class Accountant:
     def __init__(
-        self, engine: RuleEngine, planner: Planner, terms: UsageOptions, capacity: Capacity, now: float
+        self, engine: RuleEngine, planner: Planner, options: UsageOptions, capacity: Capacity, now: float
     ) -> None:
-        self.terms, self.capacity, self.buckets = terms, capacity, Buckets()
+        self.options, self.capacity, self.buckets = options, capacity, Buckets()
         self.gpus: dict[Sum, Mapping[str, float]] = {what: {} for what in Sum}
         """The latest sample, by team."""
         self.pending: Counter[str] = Counter()
         self.jobs: list[JobUsage] = []
         self.labelled = {
-            team: zeros() for team in [OTHER, *sorted(terms.owned, key=terms.owned.__getitem__)[-MAX_LABELS:]]
+            team: zeros() for team in [OTHER, *sorted(options.owned, key=options.owned.__getitem__)[-MAX_LABELS:]]
         }
         """GPU-seconds since the start, for the teams that metrics name."""
         self._engine, self._planner, self._shares = engine, planner, Shares(engine.fleet)
@@ -130,7 +130,7 @@ class Accountant:
             if not isinstance(slot, JobSlot) or slot.job.instance is not None:
                 continue
             models = [gpu.record.identity.model for gpu in slot.gpus]
-            if (ratio := mfu(float(size[row]), float(speed[row]), models, self.terms.peak_tflops)) is not None:
+            if (ratio := mfu(float(size[row]), float(speed[row]), models, self.options.peak_tflops)) is not None:
                 self.jobs.append(JobUsage(slot.job.id, slot.job.team or None, len(models), round(ratio, 4)))
                 # A wrong size must not swamp the team's history.
                 if ratio <= 1:
@@ -140,12 +140,12 @@ class Accountant:
 
     def _count_waste(self, last: float, now: float) -> None:
         """A GPU's time counts once: as a hung job's, else as that of a node that is out, else as stranded."""
-        fleet, cases, until = self._engine.fleet, list(self._engine.book), self._wasted_until.data
+        fleet, cases, until = self._engine.fleet, list(self._engine.findings), self._wasted_until.data
         util, active = (self._signal(Scope.GPU, name, now) for name in ("util", "sm_active"))
         silent = self._table.heard.data[self._table.everything] <= now - self._table.stale_after
         self._count_idle(Sum.LOST, idle_since(cases, HUNG, self._sampled, last), silent | (active >= RESUMED), now)
-        placements = self._planner.placements
-        out = [fleet.nodes[key] for key in self._planner.out if key in fleet.nodes and placements[key].bears_out]
+        plans = self._planner.plans
+        out = [fleet.nodes[key] for key in self._planner.out if key in fleet.nodes and plans[key].out_written]
         if hit := out_for_faults(out):
             held = self._shares.held(self._table.everything)
             idle = (util < WORKING) | (np.isnan(util) & ((held == 0) | silent))

@@ -28,8 +28,8 @@ class Shortage(Struct):
 
 
 class Capacity:
-    def __init__(self, terms: UsageOptions, cluster: str, link: str | None) -> None:
-        self._terms, self._cluster, self._link = terms, cluster, link
+    def __init__(self, options: UsageOptions, cluster: str, link: str | None) -> None:
+        self._options, self._cluster, self._link = options, cluster, link
         self.open: dict[str, Shortage] = {}
         """By the key of its record."""
         self.unsaved: set[str] = set()
@@ -39,14 +39,14 @@ class Capacity:
         """Not stored: saying it again after a restart keeps an Alertmanager's alert alive."""
 
     def review(self, allocated: Mapping[str, float], pending: Mapping[str, int], now: float) -> list[Delivery]:
-        owned, deliveries = self._terms.owned, []
+        owned, deliveries = self._options.owned, []
         for team in sorted({*owned, *(one.team for one in self.open.values())}):
             digest = hashlib.sha256(team.encode()).hexdigest()[:12]
             name, held, asked = f"quota-{digest}", allocated.get(team, 0.0), pending.get(team, 0)
             short = team in owned and asked > 0 and held >= owned[team] - SLACK
             if short == (name in self.open):
                 self._changed.pop(team, None)
-            elif now - self._changed.setdefault(team, now) >= (self._terms.quota_for if short else RESOLVE_AFTER):
+            elif now - self._changed.setdefault(team, now) >= (self._options.quota_for if short else RESOLVE_AFTER):
                 del self._changed[team]
                 self.unsaved.add(name)
                 if short:
@@ -64,7 +64,7 @@ class Capacity:
     def _fire(self, name: str, words: str, now: float) -> list[Delivery]:
         shortage, deliveries = self.open[name], []
         facts = Facts("", teams=(shortage.team,))
-        for channel, route in self._terms.channels.items():
+        for channel, route in self._options.channels.items():
             if (name, channel) in self._fired and channel in shortage.told:
                 continue
             if route.is_open(now) and replace(route, rules=()).covers("", facts):
@@ -76,7 +76,7 @@ class Capacity:
 
     def _resolve(self, shortage: Shortage, now: float) -> list[Delivery]:
         message = self._message(shortage, "resolved", "is no longer held back by its quota", now)
-        return [Delivery(channel, message) for channel in shortage.told if channel in self._terms.channels]
+        return [Delivery(channel, message) for channel in shortage.told if channel in self._options.channels]
 
     def _message(self, shortage: Shortage, status: Literal["firing", "resolved"], words: str, now: float) -> Message:
         return Message(

@@ -13,7 +13,7 @@ def statement(accountant: Accountant, start: float, end: float, now: float, team
     if start >= min(end, now):
         raise UserError("'from' must be in the past, and before 'to'")
     start, end, covered, sums = accountant.buckets.total(start, end)
-    names = {*sums, *accountant.terms.owned, *accountant.pending, *accountant.gpus[Sum.ALLOCATED]}
+    names = {*sums, *accountant.options.owned, *accountant.pending, *accountant.gpus[Sum.ALLOCATED]}
     chosen = sorted(names if team is None else names & {team}, key=lambda name: (not name, name))
     jobs = sorted((job for job in accountant.jobs if team in (None, job.team)), key=lambda job: (-job.gpus, job.id))
     teams = [_row(accountant, name, sums.get(name, zeros()), covered) for name in chosen]
@@ -28,7 +28,7 @@ def _row(accountant: Accountant, team: str, sums: list[float], covered: float) -
     hours = [round(seconds / HOUR, 4) for seconds in sums]
     return TeamUsage(
         team=team or None,
-        owned=accountant.terms.owned.get(team),
+        owned=accountant.options.owned.get(team),
         allocated=_ratio(sums[Sum.ALLOCATED], covered) or 0.0,
         effective=_ratio(sums[Sum.EFFECTIVE], covered) if sums[Sum.MEASURED] else None,
         measured=_ratio(sums[Sum.MEASURED], sums[Sum.ALLOCATED]),

@@ -15,11 +15,11 @@ _NO_FAULT = frozenset({HOLD, SCHEDULED_CHECK, UNREADABLE_MARK})
 def idle_since(cases: Iterable[ActiveFinding], prefix: str, sampled: float, last: float) -> dict[int, float]:
     """By GPU row. A finding that is new since `sampled` goes back to when its condition began, another to `last`."""
     since: dict[int, float] = {}
-    for case in cases:
-        finding = case.finding
+    for active in cases:
+        finding = active.finding
         if finding.rule.startswith(prefix) and not finding.dry_run:
-            start = finding.opened - case.rule.hold if finding.opened > sampled else last
-            for gpu in gpus_of(case.subject):
+            start = finding.opened - active.rule.for_duration if finding.opened > sampled else last
+            for gpu in gpus_of(active.subject):
                 since[gpu.row] = min(start, since.get(gpu.row, start))
     return since
 
@@ -29,14 +29,14 @@ def out_for_faults(nodes: Iterable[Node]) -> dict[tuple[str, ...], list[int]]:
     rows: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for node in nodes:
         faults = [
-            case
-            for case in node.cases.values()
-            if case.finding.action.out and not case.finding.dry_run and case.finding.rule not in _NO_FAULT
+            active
+            for active in node.findings.values()
+            if active.finding.action.out and not active.finding.dry_run and active.finding.rule not in _NO_FAULT
         ]
         if not faults or node.in_maintenance:
             continue
-        narrow = all(case.rule.gpu_only and isinstance(case.subject, GpuSlot) for case in faults)
-        gpus = {gpu for case in faults for gpu in gpus_of(case.subject)} if narrow else node.gpus
-        teams = sorted({job.team or NO_TEAM for case in faults for job in case.finding.evidence.jobs})
+        narrow = all(active.rule.gpu_only and isinstance(active.subject, GpuSlot) for active in faults)
+        gpus = {gpu for active in faults for gpu in gpus_of(active.subject)} if narrow else node.gpus
+        teams = sorted({job.team or NO_TEAM for active in faults for job in active.finding.evidence.jobs})
         rows[tuple(teams or [NO_TEAM])] += [gpu.row for gpu in gpus]
     return rows

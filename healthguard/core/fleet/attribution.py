@@ -204,7 +204,7 @@ class Attribution:
             if jobs != gpu.jobs:
                 self._identities.assign(gpu, jobs, now)
                 changed.append(gpu)
-        if node.cases and self._unread.keys().isdisjoint(bound):
+        if node.findings and self._unread.keys().isdisjoint(bound):
             self._identities.end_missing_jobs(node, now)
         if changed:
             self._fleet.cover(node)

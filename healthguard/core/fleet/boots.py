@@ -6,6 +6,8 @@ that showed it moves on to another.
 
 from msgspec import Struct
 
+from healthguard.model.timing import Timestamp
+
 REPORTS = "reports"
 """The source that stands for every report's `boot_id`. The others are schedulers."""
 
@@ -18,13 +20,13 @@ class Boots(Struct, omit_defaults=True):
     past: list[str] = []
     started: float | None = None
     """When the latest boot began, from a scheduler that gives times."""
-    began: float | None = None
+    began: Timestamp | None = None
     """The same, by the controller's clock."""
 
-    def current(self, doubted: set[str] | frozenset[str] = frozenset()) -> str | None:
+    def current(self, stale_schedulers: set[str] | frozenset[str] = frozenset()) -> str | None:
         """The node's own word goes before a scheduler's."""
         for source in sorted(self.shown, key=lambda source: source != REPORTS):
-            if source not in doubted and self.shown[source] not in self.past:
+            if source not in stale_schedulers and self.shown[source] not in self.past:
                 return self.shown[source]
         return None
 

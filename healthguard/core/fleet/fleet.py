@@ -97,11 +97,11 @@ class Fleet:
         self._revisions = itertools.count(1)
         self.unsaved: set[str] = set()
         """Keys of the nodes whose record changed."""
-        self.doubted: set[str] = set()
+        self.stale_schedulers: set[str] = set()
         """Schedulers that cannot be read, whose boot ids may be out of date."""
         self.skew = 0.0
         """How far the machine's clock, which schedulers' times go by, has been set ahead of the controller's."""
-        self.census = VersionCounts()
+        self.version_counts = VersionCounts()
         self._by_short: dict[str, list[Node]] = {}
 
     def alike(self, name: str) -> list[Node]:
@@ -132,7 +132,7 @@ class Fleet:
     def restore_node(self, key: str, record: NodeRecord) -> Node:
         node = self.nodes[key] = self._enter(Node(key, self.tables[Scope.NODE].add_row(), record, self.latest))
         self._by_short.setdefault(short(normal(record.name)), []).append(node)
-        self.census.changed.add(node)
+        self.version_counts.changed.add(node)
         for gpu in record.gpus:
             self._seat(node, gpu)
         for port in record.ports:
@@ -174,7 +174,7 @@ class Fleet:
         self.unsaved.add(part.node.key)
         self.touch(part.node)
         part.node.jobs_outdated = True
-        self.census.changed.add(part.node)
+        self.version_counts.changed.add(part.node)
 
     def job(self, job: Job) -> JobSlot:
         if job.id not in self.jobs:
@@ -214,7 +214,7 @@ class Fleet:
         node = subject.node
         self.touch(node)
         self.unsaved.add(node.key)
-        self.census.changed.add(node)
+        self.version_counts.changed.add(node)
         for listing in (one for key, one in node.listings.items() if key[0] is subject.scope):
             listing.rows, listing.settled = [row for row in listing.rows if row != subject.row], False
         if isinstance(subject, GpuSlot):
@@ -227,7 +227,7 @@ class Fleet:
             node.record.ports = [port.record for port in node.ports.values()]
         else:
             del self.nodes[node.key]
-            self.census.forget(node)
+            self.version_counts.forget(node)
             name = short(normal(node.name))
             self._by_short[name].remove(node)
             if not self._by_short[name]:
@@ -267,7 +267,7 @@ class Fleet:
             self.tables[subject.scope].grace.data[subject.row] = until
 
     def boot_of(self, node: Node) -> str | None:
-        return node.record.boots.current(self.doubted)
+        return node.record.boots.current(self.stale_schedulers)
 
 
 def parts_of(node: Node) -> Iterator[Subject]:

@@ -34,7 +34,7 @@ def identity_of(
 
 class Identities:
     def __init__(self, fleet: Fleet, book: FindingSet, repairs: FindingClearer) -> None:
-        self._fleet, self._book, self._repairs = fleet, book, repairs
+        self._fleet, self._findings, self._clearer = fleet, book, repairs
 
     def listed(self, node: Node, gpus: list[Gpu], now: float) -> list[tuple[GpuSlot, Gpu]]:
         """The slot of each GPU in a report. Known UUIDs are placed first, so that a GPU that moved is no stranger."""
@@ -104,13 +104,13 @@ class Identities:
         swap = Replacement(now, old.record.identity, new.record.identity)
         record.replacements = [*record.replacements, swap][-MAX_REPLACEMENTS:]
         past_of(old)
-        for case in self._book.of(old):
-            self._repairs.repair(case, now, "the GPU was replaced")
-        for case in self._book.of(old):
-            if case.finding.repaired is None or self._book.get(case.rule.name, new):
-                self._book.close(case, now, "the GPU was replaced")
+        for active in self._findings.of(old):
+            self._clearer.repair(active, now, "the GPU was replaced")
+        for active in self._findings.of(old):
+            if active.finding.repaired is None or self._findings.get(active.rule.name, new):
+                self._findings.close(active, now, "the GPU was replaced")
             else:
-                self._book.move(case, new)
+                self._findings.move(active, new)
         self.remove(old, now)
         self._fleet.cover(new.node)
         return new
@@ -134,8 +134,8 @@ class Identities:
             node.by_uuid[identity.uuid] = slot
         for twin in [other for other in node.gpus if other is not slot and _is_twin(other.record.identity, identity)]:
             self._merge(twin, slot, now)
-        for case in self._book.of(slot):
-            self._book.update(case)
+        for active in self._findings.of(slot):
+            self._findings.update(active)
         self._fleet.changed(slot)
         self._fleet.cover(slot)
         self._fleet.cover(node)
@@ -162,11 +162,11 @@ class Identities:
 
     def _merge(self, twin: GpuSlot, slot: GpuSlot, now: float) -> None:
         """Two slots turn out to be one GPU. What either has handled stays handled."""
-        for case in self._book.of(twin):
-            if self._book.get(case.rule.name, slot):
-                self._book.close(case, now, "another finding tells of the same fault")
+        for active in self._findings.of(twin):
+            if self._findings.get(active.rule.name, slot):
+                self._findings.close(active, now, "another finding tells of the same fault")
             else:
-                self._book.move(case, slot)
+                self._findings.move(active, slot)
         kept, other = slot.record, twin.record
         kept.measured |= other.measured
         kept.sources = list(dict.fromkeys([*kept.sources, *other.sources]))
@@ -190,8 +190,8 @@ class Identities:
             if len(held.gpus) == 1 or _tells_more(job, held.job):
                 held.job = job
                 self._fleet.cover(held)
-            for case in self._book.of(held):
-                self._book.spread(case, slot.node)
+            for active in self._findings.of(held):
+                self._findings.spread(active, slot.node)
         for job_id in {job.id for job in before} - {job.id for job in jobs or ()}:
             held = self._fleet.jobs[job_id]
             del held.gpus[slot]
@@ -202,16 +202,16 @@ class Identities:
 
     def end_missing_jobs(self, node: Node, now: float) -> None:
         """A job known only from a restored finding has ended once all its nodes have named their jobs without it."""
-        for case in list(node.cases.values()):
-            job = case.subject
-            if not isinstance(job, JobSlot) or job.gpus or case.finding.cleared is not None:
+        for active in list(node.findings.values()):
+            job = active.subject
+            if not isinstance(job, JobSlot) or job.gpus or active.finding.cleared is not None:
                 continue
-            if all(any(gpu.jobs is not None for gpu in other.gpus) for other in case.nodes):
+            if all(any(gpu.jobs is not None for gpu in other.gpus) for other in active.nodes):
                 self._end(job, now)
 
     def _end(self, job: JobSlot, now: float, because: str = "the job ended") -> None:
-        for case in self._book.of(job):
-            self._book.close(case, now, because)
+        for active in self._findings.of(job):
+            self._findings.close(active, now, because)
         self._fleet.leave(job)
 
 

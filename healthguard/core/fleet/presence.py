@@ -17,7 +17,7 @@ MAX_SOURCES = 8
 
 class Presence:
     def __init__(self, fleet: Fleet, book: FindingSet, identities: Identities) -> None:
-        self._fleet, self._book, self._identities = fleet, book, identities
+        self._fleet, self._findings, self._identities = fleet, book, identities
 
     def see(self, node: Node, scope: Scope, source: str, rows: list[int], now: float) -> None:
         """Takes the rows that a report lists, before their signals are queued."""
@@ -86,8 +86,8 @@ class Presence:
         return left
 
     def _drop(self, part: Part, now: float, because: str) -> None:
-        for case in self._book.of(part):
-            self._book.close(case, now, because)
+        for active in self._findings.of(part):
+            self._findings.close(active, now, because)
         if isinstance(part, GpuSlot):
             self._identities.remove(part, now)
         else:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
@@ -21,9 +22,10 @@ from healthguard.model.repairs import Offers
 from healthguard.model.report import Job, MigSlice, Process
 from healthguard.model.selector import Facts
 from healthguard.model.signals import Scope
+from healthguard.model.timing import Timestamp
 from healthguard.policy.rules import Rule
 
-Counting = Mapping[str, list[tuple[float, int]]]
+Counting = Mapping[str, list[tuple[Timestamp, int]]]
 """For each rule, the times and counts of events that may yet add up to its `count`."""
 
 
@@ -36,7 +38,7 @@ class Baseline(Struct, omit_defaults=True, frozen=True, gc=False):
 class PartRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
     sources: Sequence[str] = []
     """The sources that are expected to list it."""
-    missing: float | None = None
+    missing: Timestamp | None = None
     """Since when."""
     baselines: Mapping[str, Baseline] = {}
     """By the name of the derived signal."""
@@ -63,7 +65,7 @@ class GpuRecord(PartRecord, omit_defaults=True, gc=False):
     log_lead: Mapping[int, int] = {}
     """For each Xid, how many more the kernel log has told of than an exporter has. Negative when it lags."""
     counting: Counting = {}
-    sightings: Mapping[str, list[tuple[float, str, str]]] = {}
+    sightings: Mapping[str, list[tuple[Timestamp, str, str]]] = {}
     """For each `distinct: jobs` rule: when each job first had each kind of event here."""
     minor: int | None = None
     vbios: str | None = None
@@ -78,14 +80,14 @@ class NodeRecord(Struct, omit_defaults=True):
     boots: Boots
     gpus: list[GpuRecord] = []
     versions: dict[str, str] = {}
-    ledgers: dict[str, SeenEventIds] = {}
+    seen_events: dict[str, SeenEventIds] = msgspec.field(default_factory=dict, name="ledgers")
     """By boot id, for the last few boots."""
     recent: list[Tally] = []
     counting: Counting = {}
     names_jobs: bool = False
     schedulers: dict[str, str] = {}
     """Its name in each scheduler that manages it."""
-    removed: float | None = None
+    removed: Timestamp | None = None
     retired: list[Finding] = []
     """Its findings when it was removed, in case it is created again."""
     ports: list[PortRecord] = []
@@ -97,13 +99,13 @@ class NodeRecord(Struct, omit_defaults=True):
     """Who held it last. It is in force only while the finding `hold` is open."""
     silence: Override | None = None
     maintenance: Override | None = None
-    upkeep: dict[str, Override] = {}
+    scheduler_maintenance: dict[str, Override] = msgspec.field(default_factory=dict, name="upkeep")
     """The maintenance that each scheduler tells of by itself."""
-    released: list[tuple[str, float]] = []
+    released: list[tuple[str, Timestamp]] = []
     """The rule and opening time of the findings that the latest `release` was for."""
     groups: list[tuple[str, str]] = []
     """Those that have a limit of their own."""
-    quiet: float | None = None
+    quiet: Timestamp | None = None
     """Since when a node that no scheduler has is known to have sent nothing."""
 
 
@@ -187,7 +189,7 @@ class Node:
     gpus: list[GpuSlot] = field(default_factory=list)
     by_uuid: dict[str, GpuSlot] = field(default_factory=dict)
     ports: dict[str, PortSlot] = field(default_factory=dict)
-    cases: dict[str, ActiveFinding] = field(default_factory=dict)
+    findings: dict[str, ActiveFinding] = field(default_factory=dict)
     """The open findings of the node and of all that is in it, by id."""
     facts: Facts | None = None
     """From its schedulers."""
@@ -220,7 +222,7 @@ class Node:
 
     @property
     def in_maintenance(self) -> bool:
-        return self.record.maintenance is not None or bool(self.record.upkeep)
+        return self.record.maintenance is not None or bool(self.record.scheduler_maintenance)
 
     @property
     def name(self) -> str:

@@ -16,9 +16,9 @@ ALLOCATED = "allocated"
 
 class PageDowngrader:
     def __init__(
-        self, desk: IncidentManager, planner: Planner, workloads: DrainTracker, gpus: Table, timing: TimingOptions
+        self, incidents: IncidentManager, planner: Planner, drains: DrainTracker, gpus: Table, timing: TimingOptions
     ) -> None:
-        self._desk, self._planner, self._workloads, self._timing = desk, planner, workloads, timing
+        self._incidents, self._planner, self._drains, self._timing = incidents, planner, drains, timing
         self._gpus = gpus
         self._simulated = timing.soak is None
         """In a replay, a node is out as soon as that is decided, and there is no scheduler to ask."""
@@ -31,19 +31,19 @@ class PageDowngrader:
         watched = {
             node.key: node
             for node in out
-            if self._desk.to_hand_over(node) and (self._simulated or self._workloads.closed(node))
+            if self._incidents.to_hand_over(node) and (self._simulated or self._drains.closed(node))
         }
         for key in self._doubt.keys() - watched.keys():
-            self._workloads.unwatch(key)
+            self._drains.unwatch(key)
         self._doubt = {key: self._doubt.get(key, now) for key in watched}
         for node in watched.values():
             if self._is_empty(node, now):
-                self._desk.hand_over(node, now)
+                self._incidents.hand_over(node, now)
 
     def _is_empty(self, node: Node, now: float) -> bool:
         if self._simulated:
             return self._gpus_are_free(node, now)
-        occupancy = self._workloads.watch(node, now)
+        occupancy = self._drains.watch(node, now)
         if occupancy.work:
             self._doubt[node.key] = now
         return occupancy.empty or (now - self._doubt[node.key] >= ANSWER_WITHIN and self._gpus_are_free(node, now))

@@ -8,8 +8,8 @@ from healthguard.core.fleet.subjects import ActiveFinding, JobSlot
 from healthguard.model.findings import Finding, Severity
 
 
-def member_of(case: ActiveFinding) -> str:
-    return f"job {case.subject.name}" if isinstance(case.subject, JobSlot) else case.subject.node.key
+def member_of(active: ActiveFinding) -> str:
+    return f"job {active.subject.name}" if isinstance(active.subject, JobSlot) else active.subject.node.key
 
 
 def fault_of(finding: Finding) -> str:
@@ -17,15 +17,15 @@ def fault_of(finding: Finding) -> str:
     return f"{finding.rule} {finding.node or ''} {finding.subject}"
 
 
-def urgency(case: ActiveFinding) -> tuple[int, int, float, str]:
+def urgency(active: ActiveFinding) -> tuple[int, int, float, str]:
     """Sorts the finding that matters most first."""
-    finding = case.finding
+    finding = active.finding
     return -finding.severity.rank, -finding.action.rank, finding.opened, finding.node or finding.subject
 
 
 @dataclass(slots=True)
 class IncidentFinding:
-    case: ActiveFinding
+    active: ActiveFinding
     level: Severity
     """What it counts as: a new policy changes a finding's severity in place, and a page may be handed over."""
     audience: dict[str, list[str]] | None = None
@@ -64,11 +64,11 @@ class IncidentFindings:
     def pages_for(self, member: str) -> bool:
         return self._paging[member] > 0
 
-    def add(self, case: ActiveFinding, level: Severity, over_limit: bool) -> None:
-        finding = case.finding
+    def add(self, active: ActiveFinding, level: Severity, over_limit: bool) -> None:
+        finding = active.finding
         self.remove(finding)
-        self._open[finding.id] = IncidentFinding(case, level)
-        self._count(case, level, 1)
+        self._open[finding.id] = IncidentFinding(active, level)
+        self._count(active, level, 1)
         self.cleared.pop(finding.id, None)
         if over_limit:
             self._over_limit.add(finding.id)
@@ -77,15 +77,15 @@ class IncidentFindings:
         """Returns what it counted as, if it was here."""
         if not (entry := self._open.pop(finding.id, None)):
             return None
-        self._count(entry.case, entry.level, -1)
-        self._departed.add(member_of(entry.case))
+        self._count(entry.active, entry.level, -1)
+        self._departed.add(member_of(entry.active))
         self._over_limit.discard(finding.id)
         return entry.level
 
-    def _count(self, case: ActiveFinding, level: Severity, step: int) -> None:
+    def _count(self, active: ActiveFinding, level: Severity, step: int) -> None:
         self._severities[level] += step
-        self._members[member_of(case)] += step
-        self._paging[member_of(case)] += step * (level is Severity.PAGE)
+        self._members[member_of(active)] += step
+        self._paging[member_of(active)] += step * (level is Severity.PAGE)
 
     def take_departed(self) -> list[str]:
         """The members that have lost their last finding since the last call."""

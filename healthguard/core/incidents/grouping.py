@@ -10,7 +10,7 @@ from healthguard.core.incidents.correlation import switches_of
 from healthguard.core.incidents.findings import IncidentFindings, fault_of, highest, member_of
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
 from healthguard.core.incidents.options import IncidentOptions
-from healthguard.model.findings import OWN_RULES, Finding, Severity
+from healthguard.model.findings import SYSTEM_RULES, Finding, Severity
 from healthguard.model.selector import Facts
 
 JOIN_WITHIN = 600.0
@@ -19,9 +19,9 @@ MAX_PAGES = 3
 
 
 class Grouping:
-    def __init__(self, cluster: str, terms: IncidentOptions, resolve_after: float) -> None:
-        self._cluster, self._racks, self._resolve_after = cluster, terms.racks, resolve_after
-        self._switches = terms.switches
+    def __init__(self, cluster: str, options: IncidentOptions, resolve_after: float) -> None:
+        self._cluster, self._racks, self._resolve_after = cluster, options.racks, resolve_after
+        self._switches = options.switches
         self.incidents: dict[str, Incident] = {}
         self.rosters: dict[str, IncidentFindings] = {}
         self.by_member: dict[str, list[Incident]] = {}
@@ -55,40 +55,40 @@ class Grouping:
             return []
         return [one for one in sorted(pages, key=lambda one: one.opened)[::-1] if one.rule != LIMIT]
 
-    def place(self, case: ActiveFinding, counted: Severity | None, now: float) -> tuple[Incident, Severity]:
+    def place(self, active: ActiveFinding, counted: Severity | None, now: float) -> tuple[Incident, Severity]:
         """Makes an open finding a member of an incident. Returns that, and what the finding counts as there.
 
         `counted` is what it has counted as so far.
         """
-        finding, name = case.finding, member_of(case)
+        finding, name = active.finding, member_of(active)
         if finding.incident and finding.incident not in self.incidents:
             # It was rebuilt from a mark. Someone was told of it under this key, and only this key can resolve that.
             incident = self.add(Incident(finding.incident, finding.rule, finding.opened))
         else:
-            incident = self._choose(case, counted, now)
+            incident = self._choose(active, counted, now)
         if name not in incident.members:
             incident.members[name] = Member([])
             self.by_member.setdefault(name, []).append(incident)
         member = incident.members[name]
         level = Severity.TICKET if self._is_handed(member, finding, now) else finding.severity
         if level.rank > self._gravity(incident).rank:
-            self._worsen(incident, case, level, now)
+            self._worsen(incident, active, level, now)
         if level.rank >= self._gravity(incident).rank:
-            self._share_causes(incident, case, level, now)
+            self._share_causes(incident, active, level, now)
         if level is Severity.PAGE:
             member.calm, member.boot_id = None, member.boot_id or finding.boot_id
             member.handed.pop(fault_of(finding), None)
         elif finding.severity is Severity.PAGE:
             member.handed[fault_of(finding)] = None
-        finding.incident, member.nodes, member.left = incident.key, [node.name for node in case.nodes], None
+        finding.incident, member.nodes, member.left = incident.key, [node.name for node in active.nodes], None
         if finding.rule not in member.rules:
             member.rules.append(finding.rule)
             incident.revision += 1
         return incident, level
 
-    def note(self, case: ActiveFinding, counted: Severity, now: float) -> None:
+    def note(self, active: ActiveFinding, counted: Severity, now: float) -> None:
         """Remembers what will tell a relapse from flapping. The finding has just been taken off its roster."""
-        finding, name = case.finding, member_of(case)
+        finding, name = active.finding, member_of(active)
         assert finding.incident
         member = self.incidents[finding.incident].members[name]
         if finding.severity is Severity.PAGE and finding.repaired is not None:
@@ -99,8 +99,8 @@ class Grouping:
         if counted is Severity.PAGE and ends and not self.rosters[finding.incident].pages_for(name):
             member.calm = now
 
-    def _choose(self, case: ActiveFinding, counted: Severity | None, now: float) -> Incident:
-        finding, name = case.finding, member_of(case)
+    def _choose(self, active: ActiveFinding, counted: Severity | None, now: float) -> Incident:
+        finding, name = active.finding, member_of(active)
         own = [one for one in self.by_member.get(name, ()) if self._is_recent(one.members[name].left, now)]
         for one in own:
             if finding.incident in (None, one.key) and self._is_handed(one.members[name], finding, now):
@@ -108,35 +108,35 @@ class Grouping:
         if finding.incident:
             present = self.incidents[finding.incident]
             unchanged = counted is finding.severity or self._gravity(present).rank >= finding.severity.rank
-            if unchanged and not self._is_spent(present, case, now):
+            if unchanged and not self._is_spent(present, active, now):
                 return present
-        own = [one for one in own if not self._is_spent(one, case, now)]
+        own = [one for one in own if not self._is_spent(one, active, now)]
         gravest = max(own, key=lambda one: self._gravity(one).rank, default=None)
         if gravest and self._gravity(gravest).rank >= finding.severity.rank:
             return gravest
-        if finding.severity is Severity.TICKET and (shared := self._ticket_of_switch(case)):
+        if finding.severity is Severity.TICKET and (shared := self._ticket_of_switch(active)):
             return shared
-        kin = [found for cause in self._causes(case) if (found := self._by_cause.get((finding.severity, cause)))]
+        kin = [found for cause in self._causes(active) if (found := self._by_cause.get((finding.severity, cause)))]
         for one in [*kin, *(self.storm(now) if finding.severity is Severity.PAGE else ())]:
             fits = now - one.opened <= JOIN_WITHIN and self._gravity(one) is finding.severity
-            if fits and not self._is_spent(one, case, now):
+            if fits and not self._is_spent(one, active, now):
                 return one
         # A node's own ticket worsens, but a page must not hide among the tickets of other nodes.
         worsening = next((one for one in own if len(one.members) == 1 or one.key == finding.incident), None)
         return worsening or self.add(Incident(self._new_key(finding, now), finding.rule, now))
 
-    def _ticket_of_switch(self, case: ActiveFinding) -> Incident | None:
+    def _ticket_of_switch(self, active: ActiveFinding) -> Incident | None:
         """A switch may fail port by port over hours, so its ticket takes more nodes for as long as one is failing."""
-        for cause in self._switch_causes(case):
+        for cause in self._switch_causes(active):
             found = self._by_cause.get((Severity.TICKET, cause))
             if found and self._gravity(found) is Severity.TICKET:
                 entries = self.rosters[found.key].entries
-                if any(cause in self._switch_causes(entry.case) for entry in entries):
+                if any(cause in self._switch_causes(entry.active) for entry in entries):
                     return found
         return None
 
-    def _switch_causes(self, case: ActiveFinding) -> list[str]:
-        return [f"switch {switch}" for switch in switches_of(case, self._switches)]
+    def _switch_causes(self, active: ActiveFinding) -> list[str]:
+        return [f"switch {switch}" for switch in switches_of(active, self._switches)]
 
     def _new_key(self, finding: Finding, now: float) -> str:
         key = f"{self._cluster}-{finding.id}" + (f"-{now:.0f}" if finding.incident else "")
@@ -156,34 +156,34 @@ class Grouping:
         handed = fault in member.handed and self._is_recent(member.handed[fault], now)
         return handed and finding.severity is Severity.PAGE and not _relapsed(member, finding)
 
-    def _is_spent(self, incident: Incident, case: ActiveFinding, now: float) -> bool:
+    def _is_spent(self, incident: Incident, active: ActiveFinding, now: float) -> bool:
         """Whether the incident is a page that was over for this node, which now needs another."""
-        finding, member = case.finding, incident.members.get(member_of(case))
+        finding, member = active.finding, incident.members.get(member_of(active))
         if not member or finding.severity is not Severity.PAGE or incident.severity is not Severity.PAGE:
             return False
         handed_over = bool(member.handed) and member.calm is not None
         over = finding.incident != incident.key and (handed_over or not self._is_recent(member.calm, now))
         return over or _relapsed(member, finding)
 
-    def _worsen(self, incident: Incident, case: ActiveFinding, level: Severity, now: float) -> None:
-        member = incident.members[member_of(case)]
+    def _worsen(self, incident: Incident, active: ActiveFinding, level: Severity, now: float) -> None:
+        member = incident.members[member_of(active)]
         if member.rules:
-            incident.rule, incident.opened, incident.causes = case.finding.rule, now, set()
+            incident.rule, incident.opened, incident.causes = active.finding.rule, now, set()
         if level is Severity.PAGE:
             member.boot_id, member.repaired = None, {}
             self._pages[incident.key] = incident
 
-    def _causes(self, case: ActiveFinding) -> list[str]:
-        finding = case.finding
-        if finding.rule in OWN_RULES:
+    def _causes(self, active: ActiveFinding) -> list[str]:
+        finding = active.finding
+        if finding.rule in SYSTEM_RULES:
             return [f"rule {finding.rule}"]
-        jobs = [f"job {job.id}" for job in finding.evidence.jobs or jobs_of(case.subject)]
-        racks = [f"rack {rack}" for node in case.nodes for rack in self._racks.of(node.facts or Facts(node.name))]
-        return [*self._switch_causes(case), f"rule {finding.rule}", *jobs, *racks]
+        jobs = [f"job {job.id}" for job in finding.evidence.jobs or jobs_of(active.subject)]
+        racks = [f"rack {rack}" for node in active.nodes for rack in self._racks.of(node.facts or Facts(node.name))]
+        return [*self._switch_causes(active), f"rule {finding.rule}", *jobs, *racks]
 
-    def _share_causes(self, incident: Incident, case: ActiveFinding, level: Severity, now: float) -> None:
-        if level is case.finding.severity:
-            causes = self._causes(case) if now - incident.opened <= JOIN_WITHIN else self._switch_causes(case)
+    def _share_causes(self, incident: Incident, active: ActiveFinding, level: Severity, now: float) -> None:
+        if level is active.finding.severity:
+            causes = self._causes(active) if now - incident.opened <= JOIN_WITHIN else self._switch_causes(active)
             incident.causes.update(causes)
             self._index(incident, level, causes)
 

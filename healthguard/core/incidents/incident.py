@@ -1,8 +1,9 @@
 """An incident: findings that share a cause and a time, and who has been told of them."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Severity
+from healthguard.model.timing import Timestamp
 
 LIMIT = "limits.max_out"
 """Stands for the rule, and the one member, of the limit's own incident."""
@@ -13,15 +14,15 @@ class Member(Struct, omit_defaults=True):
 
     nodes: list[str]
     rules: list[str] = []
-    left: float | None = None
+    left: Timestamp | None = None
     """When its last finding cleared."""
-    calm: float | None = None
+    calm: Timestamp | None = None
     """When its last paging finding cleared, or was handed over."""
     boot_id: str | None = None
     """The boot in which it paged."""
-    repaired: dict[str, float] = {}
+    repaired: dict[str, Timestamp] = {}
     """When each of its paging findings was repaired, by id."""
-    handed: dict[str, float | None] = {}
+    handed: dict[str, Timestamp | None] = {}
     """Its paging faults that count as tickets now, each with when it cleared."""
 
 
@@ -33,7 +34,7 @@ class RouteState(Struct, omit_defaults=True):
     summary: str = ""
     digest: str = ""
     """Of its latest message, so that news of other nodes sends it nothing."""
-    eased: float | None = None
+    downgrade_since: Timestamp | None = field(default=None, name="eased")
 
 
 class LastSent(Struct, omit_defaults=True):
@@ -46,7 +47,7 @@ class Incident(Struct, omit_defaults=True):
     key: str
     rule: str
     """The rule that opened it, or last made it worse."""
-    opened: float
+    opened: Timestamp
     """When it opened, or last became a page."""
     severity: Severity = Severity.INFO
     members: dict[str, Member] = {}
@@ -57,11 +58,11 @@ class Incident(Struct, omit_defaults=True):
     """One of its nodes is over the limit."""
     carries_limit: bool = False
     """It tells of the limit for other nodes, because there were pages enough."""
-    eased: float | None = None
+    downgrade_since: Timestamp | None = field(default=None, name="eased")
     """Since when its open findings have been of less than its severity."""
     revision: int = 0
     """Counts the changes that are worth a message."""
-    sent: float | None = None
+    sent: Timestamp | None = None
     updates: int = 0
     told: dict[str, LastSent] = {}
     """By channel."""

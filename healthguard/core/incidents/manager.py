@@ -31,13 +31,13 @@ class IncidentManager:
         routes: Mapping[str, Route],
         resolve_after: float,
         outcome: Callable[[Node], str],
-        terms: IncidentOptions,
+        options: IncidentOptions,
         now: float,
-        census: VersionCounts,
+        version_counts: VersionCounts,
     ) -> None:
         """`outcome` says in words what became of a node."""
         self.routes, self._resolve_after = routes, resolve_after
-        self._grouping, self._routing = Grouping(cluster, terms, resolve_after), Routing(routes, now)
+        self._grouping, self._routing = Grouping(cluster, options, resolve_after), Routing(routes, now)
         self.incidents, self._rosters = self._grouping.incidents, self._grouping.rosters
         self.unsaved: set[str] = set()
         self.raised = {Severity.TICKET: 0, Severity.PAGE: 0}
@@ -51,19 +51,19 @@ class IncidentManager:
         self._over_limit: dict[str, Node] = {}
         self._limit_pages: set[str] = set()
         """The pages that tell of the limit."""
-        self._teller = NotificationPlanner(
-            cluster, self._routing, terms, resolve_after, outcome, self._over_limit, census
+        self._notifications = NotificationPlanner(
+            cluster, self._routing, options, resolve_after, outcome, self._over_limit, version_counts
         )
         self._touched: set[str] = set()
         self._due: dict[str, float] = {}
 
     @property
     def paused(self) -> bool:
-        return self._teller.paused
+        return self._notifications.paused
 
     @paused.setter
     def paused(self, paused: bool) -> None:
-        self._teller.paused = paused
+        self._notifications.paused = paused
 
     def routes_for(self, finding: Finding, facts: Facts, now: float | None = None) -> list[str]:
         """The channels that would be told of this finding by itself: at that time, or without one, in their hours."""
@@ -87,24 +87,26 @@ class IncidentManager:
 
     def assign(self, cases: Iterable[ActiveFinding], now: float) -> None:
         """Gives changed findings their incident, the most severe first."""
-        for case in sorted(cases, key=urgency):
-            finding, counted = case.finding, None
+        for active in sorted(cases, key=urgency):
+            finding, counted = active.finding, None
             if finding.incident in self.incidents and (counted := self._rosters[finding.incident].remove(finding)):
                 self._touched.add(finding.incident)
-                self._grouping.note(case, counted, now)
+                self._grouping.note(active, counted, now)
                 cleared = self._rosters[finding.incident].cleared
                 if finding.cleared is not None and len(cleared) < MAX_FINDINGS:
                     cleared[finding.id] = finding
-            joined = finding.incident in self.incidents and member_of(case) in self.incidents[finding.incident].members
-            if case.silenced and not joined:
+            joined = (
+                finding.incident in self.incidents and member_of(active) in self.incidents[finding.incident].members
+            )
+            if active.silenced and not joined:
                 continue
             if finding.cleared is None and not finding.dry_run and finding.severity is not Severity.INFO:
-                incident, level = self._grouping.place(case, counted, now)
-                self._enrol(case, incident.key, level)
+                incident, level = self._grouping.place(active, counted, now)
+                self._enrol(active, incident.key, level)
 
-    def _enrol(self, case: ActiveFinding, key: str, level: Severity) -> None:
-        over_limit = case.finding.action.out and any(node.key in self._over_limit for node in case.nodes)
-        self._rosters[key].add(case, level, over_limit)
+    def _enrol(self, active: ActiveFinding, key: str, level: Severity) -> None:
+        over_limit = active.finding.action.out and any(node.key in self._over_limit for node in active.nodes)
+        self._rosters[key].add(active, level, over_limit)
         self._touched.add(key)
 
     def _level_of(self, finding: Finding) -> Severity | None:
@@ -113,28 +115,28 @@ class IncidentManager:
     def to_hand_over(self, node: Node) -> list[ActiveFinding]:
         """A node's findings that have paged, and that a ticket could take on."""
         return [
-            case
-            for case in node.cases.values()
-            if case.finding.node
-            and self._level_of(case.finding) is Severity.PAGE
-            and self.incidents[case.finding.incident or ""].severity is Severity.PAGE
-            and not case.silenced
-            and (not self.routes or self._routing.takes_ticket(case))
+            active
+            for active in node.findings.values()
+            if active.finding.node
+            and self._level_of(active.finding) is Severity.PAGE
+            and self.incidents[active.finding.incident or ""].severity is Severity.PAGE
+            and not active.silenced
+            and (not self.routes or self._routing.takes_ticket(active))
         ]
 
     def hand_over(self, node: Node, now: float) -> None:
         """The node is out and holds no work, so its pages count as tickets from now on."""
-        for case in self.to_hand_over(node):
-            incident = self.incidents[case.finding.incident or ""]
+        for active in self.to_hand_over(node):
+            incident = self.incidents[active.finding.incident or ""]
             roster, member = self._rosters[incident.key], incident.members[node.key]
-            member.handed[fault_of(case.finding)] = None
-            self._enrol(case, incident.key, Severity.TICKET)
+            member.handed[fault_of(active.finding)] = None
+            self._enrol(active, incident.key, Severity.TICKET)
             if not roster.pages_for(node.key):
                 member.calm = now
             if roster.level is Severity.TICKET:
                 # Only a node that has just recovered, and may yet flap, keeps the page open any longer.
                 calm = [one.calm for one in incident.members.values() if one.calm is not None and not one.handed]
-                incident.eased = max(calm, default=now - self._resolve_after)
+                incident.downgrade_since = max(calm, default=now - self._resolve_after)
 
     def moved(self, key: str, node: Node | None, over_limit: bool) -> None:
         """What became of a node has changed. `node` is None if it has been forgotten."""
@@ -149,9 +151,9 @@ class IncidentManager:
         self._touched.add(self._limit_key)
         if not self._over_limit:
             self._touched |= self._limit_pages
-        for case in node.cases.values() if node else ():
-            if case.finding.incident and (level := self._level_of(case.finding)):
-                self._enrol(case, case.finding.incident, level)
+        for active in node.findings.values() if node else ():
+            if active.finding.incident and (level := self._level_of(active.finding)):
+                self._enrol(active, active.finding.incident, level)
 
     def revise(self, key: str) -> None:
         """What was said of this node is no longer true, so it is worth another message."""
@@ -204,14 +206,16 @@ class IncidentManager:
     def _can_carry(self, incident: Incident) -> bool:
         """Whether news would reach its pagers: it is not silenced, nor just waiting to be resolved."""
         entries = self._rosters[incident.key].entries
-        return self._is_heard(incident) and any(one.level is Severity.PAGE and not one.case.silenced for one in entries)
+        return self._is_heard(incident) and any(
+            one.level is Severity.PAGE and not one.active.silenced for one in entries
+        )
 
     def _kept_in(self) -> list[IncidentFinding]:
-        cases = dict.fromkeys(case for node in self._over_limit.values() for case in node.cases.values())
+        cases = dict.fromkeys(active for node in self._over_limit.values() for active in node.findings.values())
         return [
-            IncidentFinding(case, Severity.PAGE)
-            for case in cases
-            if case.finding.action.out and not case.finding.dry_run
+            IncidentFinding(active, Severity.PAGE)
+            for active in cases
+            if active.finding.action.out and not active.finding.dry_run
         ]
 
     def _review(
@@ -220,9 +224,9 @@ class IncidentManager:
         key = incident.key
         review = Evaluation(incident, self._rosters[key], entries, level, now)
         self._settle(review)
-        deliveries = self._teller.tell(review)
+        deliveries = self._notifications.tell(review)
         known = {finding.id for finding in self.unrouted.pop(key, ())}
-        if unheard := [entry.case.finding for entry in self._teller.unheard(review)]:
+        if unheard := [entry.active.finding for entry in self._notifications.unheard(review)]:
             self.unrouted[key] = unheard
             self.newly_unrouted += [finding for finding in unheard if finding.id not in known]
         self.unsaved.add(key)
@@ -237,11 +241,11 @@ class IncidentManager:
         """Moves the incident's severity towards its level."""
         incident, level, now = review.incident, review.level, review.now
         if level.rank < incident.severity.rank:
-            incident.eased = now if incident.eased is None else incident.eased
-            if now < incident.eased + self._resolve_after - EPSILON:
-                review.again_at(incident.eased + self._resolve_after)
+            incident.downgrade_since = now if incident.downgrade_since is None else incident.downgrade_since
+            if now < incident.downgrade_since + self._resolve_after - EPSILON:
+                review.again_at(incident.downgrade_since + self._resolve_after)
                 return
-        incident.eased = None
+        incident.downgrade_since = None
         if level is not incident.severity:
             if level.rank > incident.severity.rank:
                 self.raised[level] += 1

@@ -51,14 +51,14 @@ class NotificationPlanner:
         self,
         cluster: str,
         routing: Routing,
-        terms: IncidentOptions,
+        options: IncidentOptions,
         resolve_after: float,
         outcome: Callable[[Node], str],
         over_limit: Container[str],
-        census: VersionCounts,
+        version_counts: VersionCounts,
     ) -> None:
-        self._cluster, self._routing, self._terms, self._resolve_after = cluster, routing, terms, resolve_after
-        self._outcome, self._over_limit, self._census = outcome, over_limit, census
+        self._cluster, self._routing, self._options, self._resolve_after = cluster, routing, options, resolve_after
+        self._outcome, self._over_limit, self._version_counts = outcome, over_limit, version_counts
         self.paused = False
 
     def tell(self, review: Evaluation) -> list[Delivery]:
@@ -94,9 +94,9 @@ class NotificationPlanner:
             entry
             for entry in review.entries()
             if entry.level is Severity.PAGE
-            and not entry.case.silenced
+            and not entry.active.silenced
             and on_duty.isdisjoint(routing.audience(entry))
-            and not any(one.part and fault_of(entry.case.finding) in one.part.faults for one in told)
+            and not any(one.part and fault_of(entry.active.finding) in one.part.faults for one in told)
         ]
 
     def _views(self, review: Evaluation) -> dict[str, View]:
@@ -124,22 +124,22 @@ class NotificationPlanner:
         """That of a channel's part."""
         level = highest(entry.level for entry, _ in view)
         if not told:
-            inhibited = all(review.roster.pages_for(member_of(entry.case)) for entry, _ in view)
+            inhibited = all(review.roster.pages_for(member_of(entry.active)) for entry, _ in view)
             return Severity.INFO if level is Severity.TICKET and inhibited else level
         part = told.part = told.part or RouteState(summary=review.incident.summary)
         if told.severity is review.incident.severity is Severity.PAGE:
             # No ticket takes over until the whole page is handed over, so until then this part stays a page.
-            level = highest(entry.case.finding.severity for entry, _ in view)
+            level = highest(entry.active.finding.severity for entry, _ in view)
         if level.rank >= told.severity.rank:
-            part.eased = None
+            part.downgrade_since = None
             return level
-        part.eased = review.now if part.eased is None else part.eased
+        part.downgrade_since = review.now if part.downgrade_since is None else part.downgrade_since
         if (
             review.incident.severity.rank < told.severity.rank
-            or review.now >= part.eased + self._resolve_after - EPSILON
+            or review.now >= part.downgrade_since + self._resolve_after - EPSILON
         ):
             return level
-        review.again_at(part.eased + self._resolve_after)
+        review.again_at(part.downgrade_since + self._resolve_after)
         return told.severity
 
     def _may_send(self, review: Evaluation, behind: dict[str, Severity]) -> bool:
@@ -153,7 +153,7 @@ class NotificationPlanner:
 
     def _update(self, review: Evaluation, behind: dict[str, Severity], views: dict[str, View]) -> list[Delivery]:
         incident, deliveries = review.incident, []
-        everything = [(entry, [node.name for node in entry.case.nodes]) for entry in review.entries()]
+        everything = [(entry, [node.name for node in entry.active.nodes]) for entry in review.entries()]
         whole = self._firing(review, everything, incident.severity)
         incident.sent, incident.updates, incident.summary = review.now, incident.updates + 1, whole.summary
         if incident.rule == LIMIT:
@@ -166,7 +166,7 @@ class NotificationPlanner:
                 continue
             message = self._firing(review, views[channel], severity)
             part = told.part = (before and before.part) or RouteState()
-            faults = sorted(fault_of(entry.case.finding) for entry, _ in views[channel])
+            faults = sorted(fault_of(entry.active.finding) for entry, _ in views[channel])
             digest = hashlib.sha256(repr((severity.value, faults, message.nodes, message.actions)).encode()).hexdigest()
             if digest != part.digest:
                 part.faults.update(faults)
@@ -177,11 +177,11 @@ class NotificationPlanner:
 
     def _firing(self, review: Evaluation, view: View, severity: Severity) -> Message:
         incident = review.incident
-        view = sorted(view, key=lambda pair: (-pair[0].level.rank, urgency(pair[0].case)))
+        view = sorted(view, key=lambda pair: (-pair[0].level.rank, urgency(pair[0].active)))
         names = {name for _, covered in view for name in covered}
-        shown = [node for entry, _ in view for node in entry.case.nodes if node.name in names]
-        findings = [_cut(entry.case.finding, names) for entry, _ in view]
-        leading = (node for entry, _ in view[:MAX_FINDINGS] for node in entry.case.nodes)
+        shown = [node for entry, _ in view for node in entry.active.nodes if node.name in names]
+        findings = [_cut(entry.active.finding, names) for entry, _ in view]
+        leading = (node for entry, _ in view[:MAX_FINDINGS] for node in entry.active.nodes)
         actions = {node.name: self._outcome(node) for node in leading if node.name in names}
         if incident.rule == LIMIT:
             nodes = sorted({node.name for node in shown if node.key in self._over_limit} or names)
@@ -190,7 +190,7 @@ class NotificationPlanner:
             nodes, done = sorted(names), next(iter(actions.values()), "")
             over = len(nodes) > 1 and incident.limited and any(node.key in self._over_limit for node in shown)
             handed = view[0][0].level is not findings[0].severity
-            common = in_common([entry.case for entry, _ in view], self._terms.switches, self._census)
+            common = in_common([entry.active for entry, _ in view], self._options.switches, self._version_counts)
             summary = headline(
                 self._cluster, findings, nodes, done, over or incident.carries_limit, self.paused, handed, common
             )
@@ -223,7 +223,7 @@ class NotificationPlanner:
             nodes=nodes,
             findings=findings[:MAX_FINDINGS],
             actions=actions,
-            link=self._terms.link([] if review.incident.rule == LIMIT else nodes),
+            link=self._options.link([] if review.incident.rule == LIMIT else nodes),
             time=review.now,
         )
 
@@ -231,7 +231,7 @@ class NotificationPlanner:
 def _is_silenced(review: Evaluation, view: View | None) -> bool:
     if review.incident.rule == LIMIT:
         return False
-    return all(entry.case.silenced for entry in (review.entries() if view is None else (one for one, _ in view)))
+    return all(entry.active.silenced for entry in (review.entries() if view is None else (one for one, _ in view)))
 
 
 def _cut(finding: Finding, names: set[str]) -> Finding:

@@ -18,10 +18,10 @@ def _needs_scheduler(route: Route) -> bool:
     return any(selector and selector.needs_scheduler for selector in (route.match, route.exclude))
 
 
-def _facts(case: ActiveFinding, nodes: list[Node]) -> list[Facts]:
+def _facts(active: ActiveFinding, nodes: list[Node]) -> list[Facts]:
     """The team is the one that was hit, though its job may have died since."""
-    now = facts_of(case.subject)
-    teams = tuple(job.team for job in case.finding.evidence.jobs if job.team) or now.teams
+    now = facts_of(active.subject)
+    teams = tuple(job.team for job in active.finding.evidence.jobs if job.team) or now.teams
     return [replace(node.facts or Facts(""), node=node.name, models=now.models, teams=teams) for node in nodes]
 
 
@@ -38,15 +38,15 @@ class Routing:
         """
         if entry.audience is not None:
             return entry.audience
-        case, audience, sure = entry.case, {}, True
-        unread = any(node.record.schedulers and node.facts is None for node in case.nodes)
-        facts = _facts(case, case.nodes) if self.narrow else []
+        active, audience, sure = entry.active, {}, True
+        unread = any(node.record.schedulers and node.facts is None for node in active.nodes)
+        facts = _facts(active, active.nodes) if self.narrow else []
         for channel, route in self.narrow.items():
             if unread and _needs_scheduler(route):
                 sure = False
-                if case.finding.opened < self._started:
+                if active.finding.opened < self._started:
                     continue
-            if nodes := [one.node for one in facts if route.covers(case.finding.rule, one)]:
+            if nodes := [one.node for one in facts if route.covers(active.finding.rule, one)]:
                 audience[channel] = nodes
         entry.audience = audience if sure else None
         return audience
@@ -56,14 +56,14 @@ class Routing:
         view = []
         for entry in entries:
             nodes = self.audience(entry).get(channel)
-            if not nodes and heard and fault_of(entry.case.finding) in heard.faults:
-                nodes = [node.name for node in entry.case.nodes if node.name in heard.nodes]
+            if not nodes and heard and fault_of(entry.active.finding) in heard.faults:
+                nodes = [node.name for node in entry.active.nodes if node.name in heard.nodes]
             if nodes:
                 view.append((entry, nodes))
         return view
 
-    def takes_ticket(self, case: ActiveFinding) -> bool:
-        audience = self.audience(IncidentFinding(case, Severity.TICKET))
+    def takes_ticket(self, active: ActiveFinding) -> bool:
+        audience = self.audience(IncidentFinding(active, Severity.TICKET))
         return any(
             Severity.TICKET in route.severities and (not route.narrow or channel in audience)
             for channel, route in self.routes.items()

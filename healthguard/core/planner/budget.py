@@ -5,7 +5,7 @@ from functools import cache
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.planner.groups import Groups, title_of
 from healthguard.core.planner.limits import Group, Headroom
-from healthguard.core.planner.node_plan import NodePlan, noteworthy
+from healthguard.core.planner.node_plan import NodePlan, acting_findings
 from healthguard.core.rules.system_rules import HOLDS
 from healthguard.model.findings import HOLD, SCHEDULED_CHECK, Severity
 
@@ -26,19 +26,19 @@ class DisruptionBudget:
     def room(self, limit: int) -> Headroom:
         return Headroom(limit, len(self.out), len(self.out) + len(self.leaving))
 
-    def count(self, key: str, node: Node | None, placement: NodePlan) -> None:
-        out, yielded = placement.action.out, key in self.yielding
+    def count(self, key: str, node: Node | None, plan: NodePlan) -> None:
+        out, yielded = plan.action.out, key in self.yielding
         for members, belongs in (
             (self.out, out),
-            (self.leaving, placement.bears_out and not out),
-            (self.refused, placement.over_limit),
-            (self._refused_sick, placement.over_limit and node and is_sick(node)),
+            (self.leaving, plan.out_written and not out),
+            (self.refused, plan.over_limit),
+            (self._refused_sick, plan.over_limit and node and is_sick(node)),
             (self.yielding, out and node and _may_yield(node)),
         ):
             (members.add if belongs else members.discard)(key)
         self._groups.count(key, out, key in self.leaving)
         if not yielded and key in self.yielding:
-            self._groups.stir(key)
+            self._groups.mark_changed(key)
         self.forget_refusals()
 
     def forget_refusals(self) -> None:
@@ -66,12 +66,12 @@ class DisruptionBudget:
 
 def is_sick(node: Node) -> bool:
     """Whether more than a person's hold or a scheduled check wants a node out."""
-    return any(one.action.out and one.rule not in (HOLD, SCHEDULED_CHECK) for one in noteworthy(node))
+    return any(one.action.out and one.rule not in (HOLD, SCHEDULED_CHECK) for one in acting_findings(node))
 
 
 def _may_yield(node: Node) -> bool:
     """Whether a node is out for a ticket alone, and neither held nor in repair."""
     return not any(
         finding.severity is Severity.PAGE or finding.rule in HOLDS or finding.repaired is not None
-        for finding in noteworthy(node)
+        for finding in acting_findings(node)
     )

@@ -49,7 +49,7 @@ class Groups:
         self._out: dict[Group, set[str]] = {}
         self._leaving: dict[Group, set[str]] = {}
         self._parked: dict[Group, set[str]] = {}
-        self._stirred: set[Group] = set()
+        self._changed: set[Group] = set()
 
     def of(self, key: str) -> tuple[Group, ...]:
         return self._of.get(key, ())
@@ -62,14 +62,14 @@ class Groups:
         new = tuple(sorted({group for group in groups if group[0] in self._quotas}))
         if new == self.of(key):
             return False
-        self.stir(key)
+        self.mark_changed(key)
         self.count(key, False, False)
         self.unpark(key)
         self._sizes.subtract(self._of.pop(key, ()))
         if new:
             self._of[key] = new
             self._sizes.update(new)
-            self.stir(key)
+            self.mark_changed(key)
         return True
 
     def count(self, key: str, out: bool, leaving: bool) -> None:
@@ -77,7 +77,7 @@ class Groups:
             for members, belongs in ((self._out, out), (self._leaving, leaving)):
                 if belongs != (key in members.get(group, ())):
                     members.setdefault(group, set()).symmetric_difference_update({key})
-                    self._stirred.add(group)
+                    self._changed.add(group)
 
     def out(self, group: Group) -> set[str]:
         return self._out.get(group, set())
@@ -106,12 +106,12 @@ class Groups:
         for group in self.of(key):
             self._parked.get(group, set()).discard(key)
 
-    def stir(self, key: str) -> None:
-        self._stirred.update(self.of(key))
+    def mark_changed(self, key: str) -> None:
+        self._changed.update(self.of(key))
 
-    def take_stirred(self) -> Iterator[str]:
+    def take_unparked(self) -> Iterator[str]:
         """The parked nodes that may have a chance now."""
-        while self._stirred:
-            for key in self._parked.pop(self._stirred.pop(), ()):
+        while self._changed:
+            for key in self._parked.pop(self._changed.pop(), ()):
                 self.unpark(key)
                 yield key

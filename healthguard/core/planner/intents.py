@@ -1,7 +1,7 @@
 """A node's placement and findings, put the way a scheduler or a person needs them."""
 
 from healthguard.core.fleet.subjects import GpuSlot, Node
-from healthguard.core.planner.node_plan import NodePlan, noteworthy
+from healthguard.core.planner.node_plan import NodePlan, acting_findings
 from healthguard.core.rules.restore import to_mark
 from healthguard.model.findings import Action, GpuIdentity, state_of, weight
 from healthguard.model.scheduling import MARK_VERSION, Intent, Mark
@@ -19,48 +19,52 @@ _DONE = {
 }
 
 
-def intent_for(node: Node, name: str, placement: NodePlan, cluster: str, adopt: str | None = None) -> Intent:
-    findings = sorted(noteworthy(node), key=weight, reverse=True)
+def intent_for(node: Node, name: str, plan: NodePlan, cluster: str, adopt: str | None = None) -> Intent:
+    findings = sorted(acting_findings(node), key=weight, reverse=True)
     if not findings:
         return Intent(node=name, action=Action.NONE)
     lead = findings[0]
     more = f" (and {len(findings) - 1} more)" if len(findings) > 1 else ""
     mark = None
-    if placement.action is not Action.NONE:
+    if plan.action is not Action.NONE:
         marked = [to_mark(finding) for finding in findings if finding.action is not Action.NONE]
         mark = Mark(MARK_VERSION, cluster, tuple(marked[:MAX_MARKED]), dict(node.record.boots.shown))
     return Intent(
         node=name,
-        action=placement.action,
+        action=plan.action,
         reason=one_line(f"{lead.rule}: {lead.summary}", MAX_REASON - len(more)) + more,
         rule=lead.rule,
         mark=mark,
-        devices=_devices(node) if placement.action is Action.TAINT else (),
+        devices=_devices(node) if plan.action is Action.TAINT else (),
         state=state_of(findings, fresh=True),
-        adopt=adopt if placement.action.out else None,
+        adopt=adopt if plan.action.out else None,
     )
 
 
 def _devices(node: Node) -> tuple[GpuIdentity, ...]:
     """The sick GPUs, if every finding that wants the node out would settle for its own."""
-    cases = [node.cases[finding.id] for finding in noteworthy(node) if finding.action.out]
-    gpus = [case.subject.record.identity for case in cases if case.rule.gpu_only and isinstance(case.subject, GpuSlot)]
+    cases = [node.findings[finding.id] for finding in acting_findings(node) if finding.action.out]
+    gpus = [
+        active.subject.record.identity
+        for active in cases
+        if active.rule.gpu_only and isinstance(active.subject, GpuSlot)
+    ]
     return tuple(dict.fromkeys(gpus)) if len(gpus) == len(cases) else ()
 
 
-def in_words(placement: NodePlan | None, managed: bool, passive: str | None, full: str | None = None) -> str:
+def in_words(plan: NodePlan | None, managed: bool, passive: str | None, full: str | None = None) -> str:
     """What healthguard does about a node. `passive` is why it may not write, if it may not.
 
     `full` names a group of the node that has no place left.
     """
     if not managed:
         return "not touched: no scheduler has a managed node of this name"
-    if placement and passive and placement.bears_out and not placement.action.out:
+    if plan and passive and plan.out_written and not plan.action.out:
         return f"not touched ({passive}); it still bears our marks, which would be lifted"
-    if placement is None or placement.wanted is Action.NONE:
+    if plan is None or plan.wanted is Action.NONE:
         return _DONE[Action.NONE]
-    if placement.over_limit:
+    if plan.over_limit:
         return "still in service: the limit on nodes out is reached" + (f" for {full}" if full else "")
     if passive:
-        return f"not touched ({passive}); would get {placement.wanted}"
-    return _DONE[placement.wanted]
+        return f"not touched ({passive}); would get {plan.wanted}"
+    return _DONE[plan.wanted]

@@ -2,12 +2,13 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.clearing import BOOT_TIME_JITTER
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.scheduling import NodeView
+from healthguard.model.timing import Timestamp
 
 
 class Mode(StrEnum):
@@ -19,7 +20,7 @@ class Mode(StrEnum):
 class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
     """The node and boot in which our cordon or drain was read back."""
 
-    since: float
+    since: Timestamp
     uid: str | None = None
     boot_id: str | None = None
     booted_at: float | None = None
@@ -35,7 +36,7 @@ class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
 
 
 class NodePlan(Struct, omit_defaults=True):
-    since: float
+    since: Timestamp
     """When `action` last changed."""
     wanted: Action = Action.NONE
     """What the node's findings ask for."""
@@ -49,17 +50,17 @@ class NodePlan(Struct, omit_defaults=True):
     """For each scheduler, the reason prefix of a drain that is yet to be read back as ours."""
     withheld: bool = False
     """It had a place when the pause began, but no scheduler showed it out yet."""
-    hushed: bool = False
+    limit_page_suppressed: bool = field(default=False, name="hushed")
     """It is over the limit, and nobody is to be paged for that."""
 
     @property
-    def bears_out(self) -> bool:
+    def out_written(self) -> bool:
         return any(action.out for action in self.written.values())
 
 
-def noteworthy(node: Node) -> list[Finding]:
+def acting_findings(node: Node) -> list[Finding]:
     """The open findings that a scheduler is told about."""
-    findings = (case.finding for case in node.cases.values())
+    findings = (active.finding for active in node.findings.values())
     return [
         finding
         for finding in findings

@@ -28,7 +28,7 @@ class Backlog:
     boot_id: str | None
     awaited: set[str] = field(default_factory=set)
     """Finding ids."""
-    pardoned: list[tuple[str, Subject]] = field(default_factory=list)
+    suppressed: list[tuple[str, Subject]] = field(default_factory=list)
     untidy: str | None = None
     """The scheduler in which the node still bears its own mark."""
     until: float = math.inf
@@ -50,37 +50,37 @@ class SelfDrainAdopter:
             return True
         self._taken[node.key] = mark, lifted
         boot_id = mark.boots[BY_NODE] or None
-        known = set(node.cases)
+        known = set(node.findings)
         cases = restore.adopt(self._engine, node, mark, view.reason, now)
         backlog = self._backlog(node, boot_id)
-        backlog.awaited |= {case.finding.id for case in cases if not case.finding.evidence.events}
-        faults = [(case.rule.name, case.subject) for case in cases]
-        backlog.pardoned = [fault for fault in backlog.pardoned if fault not in faults]
+        backlog.awaited |= {active.finding.id for active in cases if not active.finding.evidence.events}
+        faults = [(active.rule.name, active.subject) for active in cases]
+        backlog.suppressed = [fault for fault in backlog.suppressed if fault not in faults]
         rebooted = boot_id in node.record.boots.past or any(
             (view.booted_at or 0) > finding.opened for finding in mark.findings
         )
-        for case in cases:
+        for active in cases:
             # A hook that could not ask the controller has drained for what a person has since released.
-            stale = (case.rule.name, case.finding.opened) in node.record.released and not case.finding.rests_until
-            if stale and case.finding.id not in known:
-                self._engine.book.close(case, now, "a person released the node")
+            stale = (active.rule.name, active.finding.opened) in node.record.released and not active.finding.rests_until
+            if stale and active.finding.id not in known:
+                self._engine.findings.close(active, now, "a person released the node")
         if lifted and not rebooted and not node.in_maintenance:
             backlog.untidy = scheduler
-            self._planner.overtake(node.key)
-            self.release(node, now, [case for case in node.cases.values() if case not in cases])
+            self._planner.invalidate_writes(node.key)
+            self.release(node, now, [active for active in node.findings.values() if active not in cases])
         else:
             self._planner.found(node.key, scheduler, view.action, now, within_limit=True)
         return True
 
     def release(self, node: Node, now: float, unseen: list[ActiveFinding]) -> None:
         """A person put the node back to work."""
-        for case in node.cases.values():
-            if case.rule.events and case not in unseen:
+        for active in node.findings.values():
+            if active.rule.events and active not in unseen:
                 backlog = self._backlogs.get(node.key)
-                if node.reported is None or (backlog and case.finding.id in backlog.awaited):
-                    backlog = backlog or self._backlog(node, case.finding.boot_id)
-                    backlog.pardoned.append((case.rule.name, case.subject))
-        self._engine.repairs.release(node, now, unseen)
+                if node.reported is None or (backlog and active.finding.id in backlog.awaited):
+                    backlog = backlog or self._backlog(node, active.finding.boot_id)
+                    backlog.suppressed.append((active.rule.name, active.subject))
+        self._engine.clearer.release(node, now, unseen)
 
     def reported(self, node: Node, report: Report, now: float) -> None:
         """Call once the engine has taken a node's own report, and before the next decision."""
@@ -91,14 +91,16 @@ class SelfDrainAdopter:
             return
         backlog.until = min(backlog.until, now + CATCH_UP)
         if report.events and report.boot_id == backlog.boot_id and now <= backlog.until:
-            for rule, subject in backlog.pardoned:
-                if (case := self._engine.book.get(rule, subject)) and case.finding.id in self._engine.book.changed:
-                    self._engine.book.close(case, now, "a person released the node")
+            for rule, subject in backlog.suppressed:
+                if (
+                    active := self._engine.findings.get(rule, subject)
+                ) and active.finding.id in self._engine.findings.changed:
+                    self._engine.findings.close(active, now, "a person released the node")
             return
         del self._backlogs[node.key]
         if backlog.untidy and (view := self._planner.views.get(node.key, {}).get(backlog.untidy)):
-            placement = self._planner.placement(node.key, now)
-            placement.written.setdefault(backlog.untidy, view.action)
+            plan = self._planner.plan_for(node.key, now)
+            plan.written.setdefault(backlog.untidy, view.action)
             self._planner.touched.add(node.key)
 
     def forget(self, node: Node) -> None:

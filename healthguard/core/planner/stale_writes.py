@@ -21,13 +21,13 @@ class StaleWriteDetector:
 
     def begin(self, now: float) -> None:
         """Call it on taking over, before any scheduler is read."""
-        placements = self._planner.placements
-        self._placed, self._until = set(placements), now + LATE_RELEASE_WITHIN
+        plans = self._planner.plans
+        self._placed, self._until = set(plans), now + LATE_RELEASE_WITHIN
         self._unconfirmed = {
-            (scheduler, key) for key, one in placements.items() for scheduler in one.written.keys() - one.standing
+            (scheduler, key) for key, one in plans.items() for scheduler in one.written.keys() - one.standing
         }
         self._planner.unfenced = {
-            (scheduler, key) for scheduler, key in self._unconfirmed if placements[key].written[scheduler].out
+            (scheduler, key) for scheduler, key in self._unconfirmed if plans[key].written[scheduler].out
         }
 
     def marked_late(self, key: str, view: NodeView) -> bool:

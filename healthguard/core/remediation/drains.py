@@ -38,12 +38,12 @@ Questions = dict[str, dict[str, DrainQuery]]
 
 
 class DrainTracker:
-    def __init__(self, planner: Planner, inner: Collection[str], doubted: Collection[str]) -> None:
+    def __init__(self, planner: Planner, inner: Collection[str], stale_schedulers: Collection[str]) -> None:
         """`inner` are the schedulers that can run inside another's pods, whose jobs therefore end first.
 
         `doubted` are those that cannot be read just now.
         """
-        self._planner, self._inner, self._doubted = planner, inner, doubted
+        self._planner, self._inner, self._stale_schedulers = planner, inner, stale_schedulers
         self.now = 0.0
         """The time of the latest decision."""
         self._serials = count()
@@ -55,13 +55,13 @@ class DrainTracker:
 
     def closed(self, node: Node) -> bool:
         """Whether every scheduler shows that no new work can land. Until then, empty means nothing."""
-        views, placement = self._planner.views.get(node.key, {}), self._planner.placements.get(node.key)
-        if not views or not placement or not placement.action.out:
+        views, plan = self._planner.views.get(node.key, {}), self._planner.plans.get(node.key)
+        if not views or not plan or not plan.action.out:
             return False
-        needed = min(placement.action.rank, Action.CORDON.rank)
+        needed = min(plan.action.rank, Action.CORDON.rank)
         return all(
             name in views
-            and name not in self._doubted
+            and name not in self._stale_schedulers
             and (views[name].action.rank >= needed or views[name].stopped_by is Owner.OTHERS)
             for name in node.record.schedulers
         )

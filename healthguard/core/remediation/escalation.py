@@ -17,17 +17,21 @@ class RepairStep(NamedTuple):
 
 
 def next_rung(
-    node: Node, opted: list[ActiveFinding], journey: Remediation, available: Collection[str], driver_asks_reboot: bool
+    node: Node,
+    opted: list[ActiveFinding],
+    remediation: Remediation,
+    available: Collection[str],
+    driver_asks_reboot: bool,
 ) -> RepairStep | None:
     """The first step of the weightiest finding's ladder that can help, can be run, and has not been tried."""
-    ladder = max(opted, key=lambda case: weight(case.finding)).rule.repair
-    gpus = tuple(sorted({case.subject.name for case in opted if isinstance(case.subject, GpuSlot)}))
-    tried = {attempt.name for attempt in journey.attempts if attempt.purpose is Purpose.REPAIR}
-    if journey.skip_through in ladder[:-1]:
-        tried.add(journey.skip_through)
+    ladder = max(opted, key=lambda active: weight(active.finding)).rule.repair
+    gpus = tuple(sorted({active.subject.name for active in opted if isinstance(active.subject, GpuSlot)}))
+    tried = {attempt.name for attempt in remediation.attempts if attempt.purpose is Purpose.REPAIR}
+    if remediation.skip_through in ladder[:-1]:
+        tried.add(remediation.skip_through)
     start = max((ladder.index(name) + 1 for name in tried if name in ladder), default=0)
-    whole_node = any(not isinstance(case.subject, GpuSlot) for case in opted)
-    reset_helps = not (whole_node or driver_asks_reboot or any(map(_needs_reboot, node.cases.values())))
+    whole_node = any(not isinstance(active.subject, GpuSlot) for active in opted)
+    reset_helps = not (whole_node or driver_asks_reboot or any(map(_needs_reboot, node.findings.values())))
     for name in ladder[start:]:
         # With nothing above it, a reset is worth a try even where it should not help.
         if name in available and (name != RESET or reset_helps or (gpus and name == ladder[-1])):
@@ -35,21 +39,21 @@ def next_rung(
     return None
 
 
-def _needs_reboot(case: ActiveFinding) -> bool:
-    finding = case.finding
+def _needs_reboot(active: ActiveFinding) -> bool:
+    finding = active.finding
     events = (Event(tally.kind, code=tally.code, text=tally.text) for tally in finding.evidence.events)
     return finding.repaired is None and not finding.dry_run and any(remedy(one) is Remedy.REBOOT for one in events)
 
 
-def nothing_left(journey: Remediation, scheduled: bool) -> str:
+def nothing_left(remediation: Remediation, scheduled: bool) -> str:
     """Why a person is needed."""
-    if journey.attempts:
-        last = journey.attempts[-1]
+    if remediation.attempts:
+        last = remediation.attempts[-1]
         outcome = f"failed ({last.note})" if last.ok is False else "did not cure it"
         cause = f"the {last.purpose} '{last.name}' {outcome}, and no repair is left to try"
-    elif journey.step is Step.VERIFYING:
+    elif remediation.step is Step.VERIFYING:
         cause = "its repair did not hold"
-    elif journey.forgotten:
+    elif remediation.forgotten:
         cause = "the record of what was tried is lost, so no repair is repeated"
     elif not scheduled:
         cause = "no scheduler can show that it is empty"

@@ -14,62 +14,68 @@ MAX_ROUNDS = 3
 
 
 def evicting_cases(node: Node) -> list[ActiveFinding]:
-    return [case for case in reasons_of(node) if case.finding.action is Action.EVICT and case.finding.repaired is None]
+    return [
+        active
+        for active in reasons_of(node)
+        if active.finding.action is Action.EVICT and active.finding.repaired is None
+    ]
 
 
 class Eviction:
-    def __init__(self, records: RemediationStore, workloads: DrainTracker, terms: RemediationOptions) -> None:
-        self._records, self._workloads, self._terms = records, workloads, terms
+    def __init__(self, records: RemediationStore, drains: DrainTracker, options: RemediationOptions) -> None:
+        self._records, self._drains, self._options = records, drains, options
 
     def is_due(self, node: Node, now: float) -> bool:
         """Whether one is under way, or a finding or some work has come since the last."""
-        journey, cases = self._records.of(node), evicting_cases(node)
+        remediation, cases = self._records.of(node), evicting_cases(node)
         if not cases or not node.record.schedulers:
             return False
-        if any(case.finding.id not in journey.evicted_for for case in cases):
-            journey.evictions = 0
+        if any(active.finding.id not in remediation.evicted_for for active in cases):
+            remediation.evictions = 0
             return True
-        if journey.evicting is not None:
+        if remediation.evicting is not None:
             return True
-        occupancy = self._workloads.ask(node, now)
-        new = tuple(name for name in occupancy.work if name not in journey.spared)
-        if new and journey.evictions >= MAX_ROUNDS:
+        occupancy = self._drains.ask(node, now)
+        new = tuple(name for name in occupancy.work if name not in remediation.spared)
+        if new and remediation.evictions >= MAX_ROUNDS:
             self._records.ticket(node, "returning work", f"work keeps landing on it: {in_words(occupancy, new)}", now)
             return False
         return bool(new)
 
     def go_on(self, node: Node, now: float) -> str | None:
         """Returns what it waits for, or None once it is over."""
-        journey, cases = self._records.of(node), evicting_cases(node)
-        if journey.evicting is None:
-            journey.evicting = now
+        remediation, cases = self._records.of(node), evicting_cases(node)
+        if remediation.evicting is None:
+            remediation.evicting = now
             self._records.note(node, "eviction ordered", now)
-        occupancy = self._workloads.ask(node, now, evict=True, only=_only(cases))
+        occupancy = self._drains.ask(node, now, evict=True, only=_only(cases))
         waits_for = in_words(occupancy, occupancy.to_end)
         if not occupancy.to_end and not occupancy.error:
             self._records.note(node, "eviction done", now)
-        elif self._records.overdue(journey.evicting, self._terms.evict_deadline, now):
-            text = f"the eviction gave up after {format_duration(self._terms.evict_deadline)}, waiting for {waits_for}"
+        elif self._records.overdue(remediation.evicting, self._options.evict_deadline, now):
+            text = (
+                f"the eviction gave up after {format_duration(self._options.evict_deadline)}, waiting for {waits_for}"
+            )
             self._records.withdraw_ticket(node, now)
             self._records.ticket(node, "blocked eviction" if occupancy.blocked else "slow eviction", text, now)
         else:
             return waits_for
-        journey.evicted_for, journey.spared = [case.finding.id for case in cases], list(occupancy.work)
-        journey.evictions += 1
+        remediation.evicted_for, remediation.spared = [active.finding.id for active in cases], list(occupancy.work)
+        remediation.evictions += 1
         self.stop(node)
         return None
 
     def stop(self, node: Node) -> None:
-        journey = self._records.of(node)
-        if journey.evicting is not None:
-            journey.evicting = None
+        remediation = self._records.of(node)
+        if remediation.evicting is not None:
+            remediation.evicting = None
             self._records.unsaved.add(node.key)
-            self._workloads.drop(node.key)
+            self._drains.drop(node.key)
 
 
 def _only(cases: list[ActiveFinding]) -> tuple[SickGpu, ...]:
     """The GPUs to which an eviction is limited, if every finding that asks for it limits it."""
-    gpus = [case.subject for case in cases if case.rule.gpu_only and isinstance(case.subject, GpuSlot)]
+    gpus = [active.subject for active in cases if active.rule.gpu_only and isinstance(active.subject, GpuSlot)]
     if len(gpus) < len(cases):
         return ()
     return tuple(SickGpu(gpu.record.identity, gpu.record.minor, _named(gpu)) for gpu in dict.fromkeys(gpus))

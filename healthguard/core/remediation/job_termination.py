@@ -18,7 +18,7 @@ from healthguard.core.planner.planner import Planner
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.messages import Delivery
 from healthguard.model.report import Job
-from healthguard.model.timing import EPSILON
+from healthguard.model.timing import EPSILON, Timestamp
 
 HOLDS_PLACE = 600.0
 RETRY_AFTER = 60.0
@@ -29,17 +29,22 @@ class JobTermination(Struct, kw_only=True):
     """As its scheduler gave it."""
     scheduler: str
     rule: str
-    decided: float
+    decided: Timestamp
     done: bool = False
-    retry_at: float = 0.0
+    retry_at: Timestamp = 0.0
 
 
 class JobTerminator:
     def __init__(
-        self, engine: RuleEngine, planner: Planner, desk: IncidentManager, most: int, note: Callable[[str, str], None]
+        self,
+        engine: RuleEngine,
+        planner: Planner,
+        incidents: IncidentManager,
+        most: int,
+        note: Callable[[str, str], None],
     ) -> None:
         """`note` takes a node's name and a line for the log."""
-        self._engine, self._planner, self._desk, self._most, self._note = engine, planner, desk, most, note
+        self._engine, self._planner, self._incidents, self._most, self._note = engine, planner, incidents, most, note
         self.kept: dict[str, JobTermination] = {}
         """By job id."""
         self.unsaved: set[str] = set()
@@ -54,32 +59,32 @@ class JobTerminator:
 
     def prepare(self, changed: Iterable[ActiveFinding], now: float) -> None:
         """Before messages are written, puts the time into the findings that have yet to warn."""
-        for case in changed:
-            finding = case.finding
-            if finding.cleared is None and case.rule.end_job is not None and not finding.dry_run:
-                self._cases[finding.id] = case
+        for active in changed:
+            finding = active.finding
+            if finding.cleared is None and active.rule.end_job is not None and not finding.dry_run:
+                self._cases[finding.id] = active
                 if not finding.warned:
-                    self._unwarned[finding.id] = case
+                    self._unwarned[finding.id] = active
             else:
                 self._cases.pop(finding.id, None)
                 self._unwarned.pop(finding.id, None)
                 if finding.cleared is None:
                     finding.ends_job, finding.warned = None, {}
-        for case in self._unwarned.values():
-            finding, before = case.finding, case.finding.ends_job
+        for active in self._unwarned.values():
+            finding, before = active.finding, active.finding.ends_job
             applies = any(not job.standby for job in finding.evidence.jobs)
-            applies = applies and not any(map(self._planner.passive, case.nodes))
-            finding.ends_job = now + (case.rule.end_job or 0) if applies else None
+            applies = applies and not any(map(self._planner.passive, active.nodes))
+            finding.ends_job = now + (active.rule.end_job or 0) if applies else None
             if applies and before is None and finding.opened < now:
-                self._desk.revise(member_of(case))
+                self._incidents.revise(member_of(active))
 
     def note_warnings(self, deliveries: Iterable[Delivery], now: float) -> None:
         warned = set()
         for delivery in deliveries if self._unwarned else ():
             for told in delivery.message.findings if delivery.message.status == "firing" else ():
-                if told.ends_job is not None and (case := self._unwarned.get(told.id)):
-                    case.finding.warned = case.finding.warned | {delivery.channel: now}
-                    self._engine.book.unsaved[told.id] = case.finding
+                if told.ends_job is not None and (active := self._unwarned.get(told.id)):
+                    active.finding.warned = active.finding.warned | {delivery.channel: now}
+                    self._engine.findings.unsaved[told.id] = active.finding
                     warned.add(told.id)
         for finding_id in warned:
             del self._unwarned[finding_id]
@@ -95,19 +100,19 @@ class JobTerminator:
                 self.unsaved.add(job_id)
         if len(self.kept) >= self._most:
             return
-        due = [case for case in self._cases.values() if self._is_due(case, now)]
+        due = [active for active in self._cases.values() if self._is_due(active, now)]
         holders = self._engine.attribution.holders() if due else {}
-        for case in sorted(due, key=lambda case: case.finding.ends_job or 0):
-            for job in jobs_of(case.subject):
+        for active in sorted(due, key=lambda active: active.finding.ends_job or 0):
+            for job in jobs_of(active.subject):
                 if len(self.kept) >= self._most:
                     return
-                if job.id not in self.kept and self._may_end(job.id, case.rule.name, holders, now):
+                if job.id not in self.kept and self._may_end(job.id, active.rule.name, holders, now):
                     holder = holders[job.id]
                     self.kept[job.id] = JobTermination(
-                        job=holder.job, scheduler=holder.scheduler, rule=case.rule.name, decided=now
+                        job=holder.job, scheduler=holder.scheduler, rule=active.rule.name, decided=now
                     )
                     self.unsaved.add(job.id)
-                    self._note(case.nodes[0].name, f"job {job.id} is to be ended, as rule {case.rule.name} warned")
+                    self._note(active.nodes[0].name, f"job {job.id} is to be ended, as rule {active.rule.name} warned")
 
     def to_carry_out(self, now: float) -> dict[str, JobTermination]:
         """The decisions that are still right. The caller stores them first, and then asks again."""
@@ -125,12 +130,12 @@ class JobTerminator:
             ending.decided = now if ending.done else ending.decided
             self.unsaved.add(job_id)
 
-    def _is_due(self, case: ActiveFinding, now: float) -> bool:
-        finding = case.finding
+    def _is_due(self, active: ActiveFinding, now: float) -> bool:
+        finding = active.finding
         heard = [time for channel, time in finding.warned.items() if channel not in self.behind]
-        if not heard or finding.ends_job is None or case.rule.end_job is None:
+        if not heard or finding.ends_job is None or active.rule.end_job is None:
             return False
-        return now >= max(finding.ends_job, min(heard) + case.rule.end_job) - EPSILON
+        return now >= max(finding.ends_job, min(heard) + active.rule.end_job) - EPSILON
 
     def _may_end(self, job_id: str, rule: str, holders: Mapping[str, GpuOwner], now: float) -> bool:
         job, holder = self._engine.fleet.jobs.get(job_id), holders.get(job_id)
@@ -140,21 +145,21 @@ class JobTerminator:
             return False
         if any(node.record.silence or node.in_maintenance or self._planner.passive(node) for node in nodes_of(job)):
             return False
-        book = self._engine.book
+        book = self._engine.findings
         cases = [book.get(rule, job)] if book.get(rule, job) else [book.get(rule, gpu) for gpu in job.gpus]
-        if not all(case and self._holds(case, now) for case in cases):
+        if not all(active and self._holds(active, now) for active in cases):
             return False
-        return any(case and self._is_due(case, now) and _names(case, job) for case in cases)
+        return any(active and self._is_due(active, now) and _names(active, job) for active in cases)
 
-    def _holds(self, case: ActiveFinding, now: float) -> bool:
+    def _holds(self, active: ActiveFinding, now: float) -> bool:
         """A finding stays open for a while after its job has gone back to work, so the condition is asked."""
-        timers = self._engine.fleet.conditions[case.subject.scope].timers.get(case.rule.name)
-        if not timers or case.finding.id not in self._cases or case.finding.rests_until is not None:
+        timers = self._engine.fleet.conditions[active.subject.scope].timers.get(active.rule.name)
+        if not timers or active.finding.id not in self._cases or active.finding.rests_until is not None:
             return False
-        return bool(timers.true_since.data[case.subject.row] <= now - (case.rule.end_job or 0) + EPSILON)
+        return bool(timers.true_since.data[active.subject.row] <= now - (active.rule.end_job or 0) + EPSILON)
 
 
-def _names(case: ActiveFinding, job: JobSlot) -> bool:
+def _names(active: ActiveFinding, job: JobSlot) -> bool:
     """Whether the warning was about this run of this job, rather than an earlier holder of the GPU."""
     runs = {None, *(one.started for gpu in job.gpus for one in gpu.jobs or () if one.id == job.name)}
-    return any(told.id == job.name and told.started in runs for told in case.finding.evidence.jobs)
+    return any(told.id == job.name and told.started in runs for told in active.finding.evidence.jobs)

@@ -37,34 +37,36 @@ LOOK_EVERY = 1.0
 
 class RemediationManager:
     def __init__(
-        self, engine: RuleEngine, planner: Planner, terms: RemediationOptions, slurms: Collection[str], now: float
+        self, engine: RuleEngine, planner: Planner, options: RemediationOptions, slurms: Collection[str], now: float
     ) -> None:
         """`slurms` are the schedulers that reboot their own nodes, and whose jobs end before any pod."""
-        self._engine, self._planner, self._terms, self._slurms = engine, planner, terms, slurms
-        self.records = RemediationStore(engine, terms, planner.terms.cluster, now)
-        self.workloads = DrainTracker(planner, slurms, engine.fleet.doubted)
-        self.rounds = ScheduledChecks(engine, planner, self.records, self.workloads, terms)
-        self._verification = Verification(engine, planner, self.records, self.workloads, terms)
-        self._eviction = Eviction(self.records, self.workloads, terms)
+        self._engine, self._planner, self._options, self._slurms = engine, planner, options, slurms
+        self.records = RemediationStore(engine, options, planner.options.cluster, now)
+        self.drains = DrainTracker(planner, slurms, engine.fleet.stale_schedulers)
+        self.rounds = ScheduledChecks(engine, planner, self.records, self.drains, options)
+        self._verification = Verification(engine, planner, self.records, self.drains, options)
+        self._eviction = Eviction(self.records, self.drains, options)
         self.touched: set[str] = set()
         self._disrupting: set[str] = set()
         self._looked = -math.inf
-        engine.repairs.awaits_verdict = lambda case: case.nodes[0].key in self.records.under_way and keeps_out(case)
+        engine.clearer.awaits_verdict = lambda active: (
+            active.nodes[0].key in self.records.under_way and keeps_out(active)
+        )
 
-    def restore(self, key: str, journey: Remediation) -> None:
-        self.records.restore(key, journey)
-        self._count(key, journey)
+    def restore(self, key: str, remediation: Remediation) -> None:
+        self.records.restore(key, remediation)
+        self._count(key, remediation)
 
     def progress(self, node: Node, now: float) -> Progress | None:
-        journey = self.records.journeys.get(node.key)
-        if not journey or not journey.step or self.records.past_probation(journey, now):
+        remediation = self.records.remediations.get(node.key)
+        if not remediation or not remediation.step or self.records.past_probation(remediation, now):
             return None
-        return Progress(journey.step, journey.since, journey.waits_for, journey.relapses)
+        return Progress(remediation.step, remediation.since, remediation.waits_for, remediation.relapses)
 
     def outstanding(self, node: Node) -> Attempt | None:
         """A repair that was ordered and given up on, and may yet happen."""
-        journey = self.records.journeys.get(node.key)
-        attempt = journey.attempts[-1] if journey and journey.given_up and journey.attempts else None
+        remediation = self.records.remediations.get(node.key)
+        attempt = remediation.attempts[-1] if remediation and remediation.given_up and remediation.attempts else None
         return attempt if attempt and attempt.purpose is Purpose.REPAIR and not rebooted_under(node, attempt) else None
 
     def task_for(self, node: Node) -> Task | None:
@@ -90,7 +92,7 @@ class RemediationManager:
 
     def may_put(self, question: DrainQuery) -> bool:
         node = self._engine.fleet.nodes.get(question.key)
-        return bool(node and self.workloads.is_open(question) and (not question.request.evict or self._may_act(node)))
+        return bool(node and self.drains.is_open(question) and (not question.request.evict or self._may_act(node)))
 
     def _may_start(self, key: str, attempt: Attempt) -> bool:
         node = self._engine.fleet.nodes.get(key)
@@ -98,15 +100,15 @@ class RemediationManager:
         return bool(node and self._may_run(node) and not stopped)
 
     def _may_run(self, node: Node) -> bool:
-        return self._may_act(node) and self.workloads.shown_empty(node)
+        return self._may_act(node) and self.drains.shown_empty(node)
 
     def _may_act(self, node: Node) -> bool:
         planner = self._planner
         stopped = planner.paused or planner.halted(node) or planner.passive(node) or _hold(node)
-        return node.key in planner.out and bool(reasons_of(node)) and not stopped and self.workloads.closed(node)
+        return node.key in planner.out and bool(reasons_of(node)) and not stopped and self.drains.closed(node)
 
     def _running(self, node: Node) -> Attempt | None:
-        return running(self.records.journeys[node.key]) if node.key in self.records.under_way else None
+        return running(self.records.remediations[node.key]) if node.key in self.records.under_way else None
 
     def take_outcome(self, node: Node, outcome: Outcome, now: float) -> None:
         attempt = self._running(node)
@@ -121,34 +123,34 @@ class RemediationManager:
         because = f"the repair '{attempt.name}' was done"
         for gpu in node.gpus if repaired else ():
             if gpu.name in attempt.gpus:
-                self._engine.repairs.reset_gpu(gpu, now, because)
-        for case in faults_of(node) if repaired and attempt.name != RESET else ():
-            if case.rule.repair:
-                self._engine.repairs.repair(case, now, because)
+                self._engine.clearer.reset_gpu(gpu, now, because)
+        for active in faults_of(node) if repaired and attempt.name != RESET else ():
+            if active.rule.repair:
+                self._engine.clearer.repair(active, now, because)
 
     def advance(self, keys: Iterable[str], now: float) -> None:
         """Looks at these nodes and, about once a second, at all that are under way."""
         due, self.touched = self.touched.union(keys), set()
-        self.workloads.now = now
+        self.drains.now = now
         if everything := now - self._looked >= min(LOOK_EVERY, self._engine.timing.interval / 2):
             self._looked = now
             due |= self.records.under_way | self._planner.out
-        journeys = self.records.journeys
+        remediations = self.records.remediations
         following = [key for key in due if key in self.records.under_way or key in self._planner.out]
-        for key in sorted(following, key=lambda key: (journeys[key].since if key in journeys else now, key)):
+        for key in sorted(following, key=lambda key: (remediations[key].since if key in remediations else now, key)):
             if node := self._engine.fleet.nodes.get(key):
                 self._follow(node, now)
-            if key in journeys:
-                self._count(key, journeys[key])
+            if key in remediations:
+                self._count(key, remediations[key])
         if everything or due:
             self.rounds.start_due(len(self._disrupting), now)
 
-    def _count(self, key: str, journey: Remediation) -> None:
+    def _count(self, key: str, remediation: Remediation) -> None:
         under_way = key in self.records.under_way
-        disrupting = under_way and (journey.evicting is not None or journey.step is Step.REPAIRING)
+        disrupting = under_way and (remediation.evicting is not None or remediation.step is Step.REPAIRING)
         (self._disrupting.add if disrupting else self._disrupting.discard)(key)
         # A repair that gave no outcome may yet happen, so that node must not be put back for another's sake.
-        self._planner.pin(key, disrupting or (under_way and journey.given_up))
+        self._planner.pin(key, disrupting or (under_way and remediation.given_up))
 
     def _follow(self, node: Node, now: float) -> None:
         if node.key not in self._planner.out or self._planner.passive(node) or not reasons_of(node):
@@ -157,48 +159,48 @@ class RemediationManager:
             return
         if node.key not in self.records.under_way:
             self.records.begin(node, self._was_out(node), now)
-        journey, maintenance = self.records.of(node), self._planner.halted(node)
+        remediation, maintenance = self.records.of(node), self._planner.halted(node)
         if maintenance or self._planner.paused:
             self._eviction.stop(node)
-            self.workloads.drop(node.key)
+            self.drains.drop(node.key)
             self.records.suspend(node, now)
         if maintenance:
-            journey.waits_for = f"the end of {maintenance}"
+            remediation.waits_for = f"the end of {maintenance}"
             return
-        self.records.reckon(node, now)
+        self.records.check_relapse(node, now)
         self._notice_swaps(node, now)
-        if self._repairing(node, journey, now):
+        if self._repairing(node, remediation, now):
             return
         faults, hold = faults_of(node), _hold(node)
-        broken = [case for case in faults if case.finding.repaired is None]
-        if not hold and self._eviction.is_due(node, now) and self._evicting(node, journey, now):
+        broken = [active for active in faults if active.finding.repaired is None]
+        if not hold and self._eviction.is_due(node, now) and self._evicting(node, remediation, now):
             return
         self._eviction.stop(node)
         if faults and not broken and not hold:
             self._verification.after_repair(node, faults, now)
-        elif all(case.rule.name == system_rules.SCHEDULED_CHECK for case in reasons_of(node)):
+        elif all(active.rule.name == system_rules.SCHEDULED_CHECK for active in reasons_of(node)):
             self.rounds.checking.add(node.key)
-            if case := self._engine.book.get(system_rules.SCHEDULED_CHECK, node):
-                self._verification.on_schedule(node, case, now)
+            if active := self._engine.findings.get(system_rules.SCHEDULED_CHECK, node):
+                self._verification.on_schedule(node, active, now)
         elif hold:
             self._verification.abandon(node, now)
             self._rest(node, Step.HELD, f"a person to release it: {hold.finding.summary}", now)
         else:
             self._verification.abandon(node, now)
-            self._mend(node, journey, broken, now)
+            self._mend(node, remediation, broken, now)
 
     def _was_out(self, node: Node) -> bool:
         """Whether a controller's marks had the node out already, at a time of which the journey knows nothing."""
-        known, rules = self.records.of(node).since, {case.rule.name for case in faults_of(node)}
+        known, rules = self.records.of(node).since, {active.rule.name for active in faults_of(node)}
         marks = [view.mark for view in self._planner.views.get(node.key, {}).values() if view.mark and view.action.out]
         marked = (one for mark in marks if BY_NODE not in mark.boots for one in mark.findings)
         return any(one.rule in rules and one.opened > known for one in marked)
 
     def _notice_swaps(self, node: Node, now: float) -> None:
         """A new GPU may answer the findings about the whole node that an old one caused."""
-        book = self._engine.book
+        book = self._engine.findings
         if (failed := book.get(system_rules.FAILED_CHECK, node)) and swapped_since(node, failed.finding.last_seen):
-            self._engine.repairs.repair(failed, now, "a GPU was replaced")
+            self._engine.clearer.repair(failed, now, "a GPU was replaced")
         hold = book.get(system_rules.REPEAT_OFFENDER, node)
         if hold and swapped_since(node, hold.finding.opened) and not self.records.is_offender(node, now):
             book.close(hold, now, "the GPU was replaced")
@@ -210,90 +212,90 @@ class RemediationManager:
             self.records.of(node).given_up = attempt.purpose is Purpose.REPAIR and not rebooted
         self._verification.abandon(node, now)
         self._eviction.stop(node)
-        self.workloads.drop(node.key)
+        self.drains.drop(node.key)
         self.records.end(node, now)
 
     def _rest(self, node: Node, step: Step, waits_for: str, now: float) -> None:
         """A step in which only a person, or time, can do anything."""
         if step is Step.HELD or not evicting_cases(node):
-            self.workloads.drop(node.key)
-        self.records.wait(node, step, waits_for, self._terms.out_timeout, now)
+            self.drains.drop(node.key)
+        self.records.wait(node, step, waits_for, self._options.out_timeout, now)
 
-    def _evicting(self, node: Node, journey: Remediation, now: float) -> bool:
+    def _evicting(self, node: Node, remediation: Remediation, now: float) -> bool:
         self._verification.abandon(node, now)
-        if not self.workloads.closed(node):
+        if not self.drains.closed(node):
             self._eviction.stop(node)
-        waits_for = self._obstacle(node) if journey.evicting is None else None
+        waits_for = self._obstacle(node) if remediation.evicting is None else None
         if waits_for := waits_for or self._eviction.go_on(node, now):
-            self.records.wait(node, Step.EMPTYING, waits_for, self._terms.emptying_timeout, now)
+            self.records.wait(node, Step.EMPTYING, waits_for, self._options.emptying_timeout, now)
         return bool(waits_for)
 
-    def _mend(self, node: Node, journey: Remediation, broken: list[ActiveFinding], now: float) -> None:
-        relapsed = journey.step is Step.VERIFYING and bool(broken)
+    def _mend(self, node: Node, remediation: Remediation, broken: list[ActiveFinding], now: float) -> None:
+        relapsed = remediation.step is Step.VERIFYING and bool(broken)
         if relapsed:
             self.records.note(node, "the repair did not hold", now)
             self.records.withdraw_ticket(node, now)
-        if not (rung := self._rung(node, journey, broken, now)):
-            if relapsed or any(case.rule.repair for case in broken):
-                self.records.ticket(node, "no repair", nothing_left(journey, bool(node.record.schedulers)), now)
+        if not (rung := self._rung(node, remediation, broken, now)):
+            if relapsed or any(active.rule.repair for active in broken):
+                self.records.ticket(node, "no repair", nothing_left(remediation, bool(node.record.schedulers)), now)
             self._rest(node, Step.OUT, "a person to repair it" if broken else "its findings to clear", now)
             return
-        occupancy = self.workloads.ask(node, now)
+        occupancy = self.drains.ask(node, now)
         busy = None if occupancy.empty else in_words(occupancy, occupancy.work)
         if waits_for := self._obstacle(node, busy):
-            self.records.wait(node, Step.EMPTYING, waits_for, self._terms.emptying_timeout, now)
+            self.records.wait(node, Step.EMPTYING, waits_for, self._options.emptying_timeout, now)
             return
         scheduler = self._rebooter(node) if rung.name == REBOOT else None
         self.records.attempt(node, Purpose.REPAIR, rung.name, rung.gpus, now, scheduler)
         self.records.withdraw_ticket(node, now)
         self.records.move(node, Step.REPAIRING, f"the repair '{rung.name}'", now)
-        journey.timed_from = now
+        remediation.timed_from = now
 
-    def _repairing(self, node: Node, journey: Remediation, now: float) -> bool:
+    def _repairing(self, node: Node, remediation: Remediation, now: float) -> bool:
         """Whether a repair is still running. Nothing but its outcome, a new boot or its time-out ends it."""
-        attempt = running(journey)
+        attempt = running(remediation)
         if not attempt or attempt.purpose is not Purpose.REPAIR:
             return False
         if rebooted_under(node, attempt):
             self.records.finish(node, attempt, True, "the node rebooted", now)
-        elif self.records.overdue(journey.timed_from, self._terms.repairing_timeout, now):
+        elif self.records.overdue(remediation.timed_from, self._options.repairing_timeout, now):
             # It may still be running, so nothing is piled on top of it.
-            note = f"no outcome within {format_duration(self._terms.repairing_timeout)}"
+            note = f"no outcome within {format_duration(self._options.repairing_timeout)}"
             self.records.finish(node, attempt, False, note, now)
             self.records.ticket(node, "silent repair", f"the repair '{attempt.name}' gave {note}", now)
-            journey.given_up = True
+            remediation.given_up = True
         else:
-            self.workloads.ask(node, now)
-            journey.waits_for = PAUSE if self._planner.paused else f"the repair '{attempt.name}'"
+            self.drains.ask(node, now)
+            remediation.waits_for = PAUSE if self._planner.paused else f"the repair '{attempt.name}'"
             return True
-        self.workloads.drop(node.key)
+        self.drains.drop(node.key)
         return False
 
     def _obstacle(self, node: Node, busy: str | None = None) -> str | None:
         """Why no eviction or repair may start."""
         if self._planner.paused:
             return PAUSE
-        if not self.workloads.closed(node):
+        if not self.drains.closed(node):
             return CLOSING
         if busy:
             return busy
         if limit := self._planner.exceeded(node.key):
             return f"fewer nodes to want out than {limit} allows"
-        if len(self._disrupting - {node.key}) >= self._terms.max_disrupting:
+        if len(self._disrupting - {node.key}) >= self._options.max_disrupting:
             return "a place under max_disrupting"
         return None
 
     def _rebooter(self, node: Node) -> str | None:
         return next((scheduler for scheduler in node.record.schedulers if scheduler in self._slurms), None)
 
-    def _rung(self, node: Node, journey: Remediation, broken: list[ActiveFinding], now: float) -> RepairStep | None:
-        opted = [case for case in broken if case.rule.repair]
-        if not opted or journey.given_up or journey.forgotten or not node.record.schedulers:
+    def _rung(self, node: Node, remediation: Remediation, broken: list[ActiveFinding], now: float) -> RepairStep | None:
+        opted = [active for active in broken if active.rule.repair]
+        if not opted or remediation.given_up or remediation.forgotten or not node.record.schedulers:
             return None
         available = {*node.record.offers.repairs, *([REBOOT] if self._rebooter(node) else [])}
         values = self._engine.fleet.tables[Scope.GPU].standing([gpu.row for gpu in node.gpus], now)
-        return next_rung(node, opted, journey, available, any(signals.get("reboot_required") for signals in values))
+        return next_rung(node, opted, remediation, available, any(signals.get("reboot_required") for signals in values))
 
 
 def _hold(node: Node) -> ActiveFinding | None:
-    return next((case for case in reasons_of(node) if case.rule.name in system_rules.HOLDS), None)
+    return next((active for active in reasons_of(node) if active.rule.name in system_rules.HOLDS), None)

@@ -21,11 +21,11 @@ class ScheduledChecks:
         engine: RuleEngine,
         planner: Planner,
         records: RemediationStore,
-        workloads: DrainTracker,
-        terms: RemediationOptions,
+        drains: DrainTracker,
+        options: RemediationOptions,
     ) -> None:
-        self._engine, self._planner, self._records, self._workloads = engine, planner, records, workloads
-        self._terms = terms
+        self._engine, self._planner, self._records, self._drains = engine, planner, records, drains
+        self._options = options
         self.checking: set[str] = set()
         self._candidates: dict[str, float] = {}
         """Nodes that are due and may be idle, with when they were chosen."""
@@ -36,20 +36,20 @@ class ScheduledChecks:
         """Call before each plan. Calls checks off, so that the limit never refuses a node for their sake."""
         if not self.checking:
             return
-        book, planner, nodes = self._engine.book, self._planner, self._engine.fleet.nodes
-        asking = (case for case in book.changed.values() if case.finding.cleared is None and keeps_out(case))
-        wanting = planner.out | {node.key for case in asking for node in case.nodes if planner.is_managed(node.key)}
+        book, planner, nodes = self._engine.findings, self._planner, self._engine.fleet.nodes
+        asking = (active for active in book.changed.values() if active.finding.cleared is None and keeps_out(active))
+        wanting = planner.out | {node.key for active in asking for node in active.nodes if planner.is_managed(node.key)}
         for key in list(self.checking):
             crowded = len(wanting) > planner.limit or planner.exceeded(key, sick_only=False)
-            case = book.get(system_rules.SCHEDULED_CHECK, nodes[key]) if key in nodes else None
-            if case and not crowded and not planner.paused and key in wanting:
+            active = book.get(system_rules.SCHEDULED_CHECK, nodes[key]) if key in nodes else None
+            if active and not crowded and not planner.paused and key in wanting:
                 continue
-            if case:
-                book.close(case, now, "it was called off")
+            if active:
+                book.close(active, now, "it was called off")
             self.checking.discard(key)
 
     def start_due(self, disrupting: int, now: float) -> None:
-        every, planner = self._terms.check_every, self._planner
+        every, planner = self._options.check_every, self._planner
         if every is None:
             return
         if self._sought is None or now - self._sought >= min(SEEK_EVERY, every):
@@ -57,21 +57,21 @@ class ScheduledChecks:
             self._seek(every, now)
         for key, chosen in list(self._candidates.items()):
             node = self._engine.fleet.nodes.get(key)
-            occupancy = self._workloads.ask(node, now) if node and self._fit(node, now) else None
+            occupancy = self._drains.ask(node, now) if node and self._fit(node, now) else None
             if occupancy and occupancy.error and now - chosen < SEEK_EVERY + FRESH:
                 continue
             if node and occupancy and occupancy.empty:
                 crowded = planner.exceeded(key, sick_only=False) or planner.groups.spare(key) == 0
                 full = crowded or len(planner.out | self.checking) >= planner.limit
-                if full or len(self.checking) + disrupting >= self._terms.max_disrupting:
+                if full or len(self.checking) + disrupting >= self._options.max_disrupting:
                     self._candidates[key] = now
                     continue
-                system_rules.raise_own(self._engine.book, system_rules.SCHEDULED_CHECK, node, now)
+                system_rules.open_system_finding(self._engine.findings, system_rules.SCHEDULED_CHECK, node, now)
                 self.checking.add(key)
             self._tried[key] = now
             del self._candidates[key]
             if key not in self._records.under_way:
-                self._workloads.drop(key)
+                self._drains.drop(key)
 
     def _seek(self, every: float, now: float) -> None:
         """Those that were found busy go to the back, so that they keep no idle node waiting."""
@@ -80,12 +80,12 @@ class ScheduledChecks:
             node = self._engine.fleet.nodes[key]
             if not node.record.offers.checks:
                 continue
-            journey = self._records.of(node)
-            if journey.checked is None:
-                journey.checked = now
+            remediation = self._records.of(node)
+            if remediation.checked is None:
+                remediation.checked = now
                 self._records.unsaved.add(key)
-            if now - journey.checked >= every and self._fit(node, now):
-                due.append((self._tried.get(key, 0.0), journey.checked, key))
+            if now - remediation.checked >= every and self._fit(node, now):
+                due.append((self._tried.get(key, 0.0), remediation.checked, key))
         self._tried = {key: time for time, _, key in due if time}
         self._candidates |= {key: now for _, _, key in sorted(due)[: max(0, CANDIDATES - len(self._candidates))]}
 
@@ -94,7 +94,7 @@ class ScheduledChecks:
         planner = self._planner
         views = planner.views.get(node.key, {}).values()
         return (
-            node.key not in planner.placements
+            node.key not in planner.plans
             and not (planner.paused or planner.passive(node) or planner.halted(node))
             and now - (node.reported or 0) < self._engine.timing.stale_after
             and all(view.stopped_by is Owner.NOBODY and not view.powered_down for view in views)

@@ -19,8 +19,8 @@ RESET_GRACE = 60.0
 
 class FindingClearer:
     def __init__(self, fleet: Fleet, book: FindingSet, timing: TimingOptions) -> None:
-        self._fleet, self._book, self._timing = fleet, book, timing
-        self.awaits_verdict: Callable[[ActiveFinding], bool] = lambda case: False
+        self._fleet, self._findings, self._timing = fleet, book, timing
+        self.awaits_verdict: Callable[[ActiveFinding], bool] = lambda active: False
         """Whether someone else closes a repaired finding, after more than the soak."""
         self.outages: list[tuple[float, float]] = []
         """From when to when no controller ran."""
@@ -45,20 +45,20 @@ class FindingClearer:
         elif now - node.disputed[1] >= self._timing.stale_after:
             boots.reinstate(boot_id)
             self._fleet.unsaved.add(node.key)
-            for case in node.cases.values():
-                if case.finding.boot_id == boot_id:
-                    case.finding.repaired = case.healthy_since = None
-                    self._book.update(case)
+            for active in node.findings.values():
+                if active.finding.boot_id == boot_id:
+                    active.finding.repaired = active.healthy_since = None
+                    self._findings.update(active)
 
     def date_findings(self, node: Node, now: float) -> None:
         """Repairs the findings of boots that are over. One from an unknown boot belongs to the first that is seen."""
-        for case in list(node.cases.values()):
-            finding = case.finding
+        for active in list(node.findings.values()):
+            finding = active.finding
             if finding.boot_id in node.record.boots.past:
-                self.repair(case, now, "the node rebooted")
+                self.repair(active, now, "the node rebooted")
             elif finding.boot_id is None and finding.node and (boot_id := self._fleet.boot_of(node)):
                 finding.boot_id = boot_id
-                self._book.update(case)
+                self._findings.update(active)
 
     def see_boot_time(self, node: Node, started: float, now: float) -> None:
         """`started` is by the machines' clock, which may have been set since the controller took its own from it."""
@@ -82,16 +82,16 @@ class FindingClearer:
             self._fleet.give_grace(node, min(started, now) + self._timing.boot_grace)
         elif node.rebooted is None or node.rebooted < started - BOOT_TIME_JITTER:
             self._rebooted(node, min(started, now), now)
-        for case in list(node.cases.values()):
-            if started >= math.floor(case.finding.last_seen):
-                self.repair(case, now, "the node rebooted")
+        for active in list(node.findings.values()):
+            if started >= math.floor(active.finding.last_seen):
+                self.repair(active, now, "the node rebooted")
 
     def _rebooted(self, node: Node, started: float, now: float) -> None:
         node.rebooted = now
         self._fleet.wipe(node)
         self._fleet.give_grace(node, started + self._timing.boot_grace)
         self.count_afresh(node)
-        node.record.ledgers.pop("", None)
+        node.record.seen_events.pop("", None)
         for gpu in node.gpus:
             gpu.record.log_lead = {}
 
@@ -113,59 +113,59 @@ class FindingClearer:
         table.grace.data[rows] = table.grace.data[rows].clip(min=until)
         table.wipe([gpu.row])
         self.count_afresh(gpu)
-        for case in self._book.of(gpu):
-            self.repair(case, now, because)
+        for active in self._findings.of(gpu):
+            self.repair(active, now, because)
 
-    def repair(self, case: ActiveFinding, now: float, because: str) -> None:
-        if case.rule.clear != "repair" or case.finding.repaired is not None or isinstance(case.subject, JobSlot):
+    def repair(self, active: ActiveFinding, now: float, because: str) -> None:
+        if active.rule.clear != "repair" or active.finding.repaired is not None or isinstance(active.subject, JobSlot):
             return
-        case.finding.repaired, case.healthy_since = now, None
+        active.finding.repaired, active.healthy_since = now, None
         if self._timing.soak is None:
-            self._book.close(case, now, because)
+            self._findings.close(active, now, because)
         else:
-            self._book.update(case)
+            self._findings.update(active)
 
-    def relapse(self, case: ActiveFinding, now: float) -> None:
+    def relapse(self, active: ActiveFinding, now: float) -> None:
         """The fault showed again, so it needs a repair that comes after now."""
-        finding = case.finding
+        finding = active.finding
         finding.last_seen = now
-        self._book.unsaved[finding.id] = finding
-        boot_id = self._fleet.boot_of(case.nodes[0]) if finding.node else None
+        self._findings.unsaved[finding.id] = finding
+        boot_id = self._fleet.boot_of(active.nodes[0]) if finding.node else None
         if finding.repaired is not None or boot_id != finding.boot_id:
-            finding.repaired, case.healthy_since, finding.boot_id = None, None, boot_id
-            self._book.update(case)
+            finding.repaired, active.healthy_since, finding.boot_id = None, None, boot_id
+            self._findings.update(active)
 
     def release(self, node: Node, now: float, unseen: Container[ActiveFinding] = ()) -> None:
         """A person put the node back to work. That says nothing of the findings that they cannot have seen."""
         self.count_afresh(node)
-        for case in [case for case in node.cases.values() if case not in unseen]:
-            case.finding.released = now
-            if case.rule.events or not case.rule.when or self._accept(case):
-                self._book.close(case, now, "a person released the node")
+        for active in [active for active in node.findings.values() if active not in unseen]:
+            active.finding.released = now
+            if active.rule.events or not active.rule.when or self._accept(active):
+                self._findings.close(active, now, "a person released the node")
             else:
-                case.finding.rests_until = now + self._timing.release_rest
-                self._book.update(case)
+                active.finding.rests_until = now + self._timing.release_rest
+                self._findings.update(active)
         parts: list[Part] = [*node.gpus, *node.ports.values()]
         for part in parts:
-            if part.record.missing is not None and not any(case in unseen for case in self._book.of(part)):
+            if part.record.missing is not None and not any(active in unseen for active in self._findings.of(part)):
                 self._forget(part, now)
 
-    def _accept(self, case: ActiveFinding) -> bool:
+    def _accept(self, active: ActiveFinding) -> bool:
         """Makes the next readings the baselines behind a finding. Returns whether it rests on nothing else."""
-        part = case.subject
-        if not isinstance(part, GpuSlot | PortSlot) or not case.rule.when:
+        part = active.subject
+        if not isinstance(part, GpuSlot | PortSlot) or not active.rule.when:
             return False
-        read = {one.signal.name for one in inputs(case.rule.when)}
+        read = {one.signal.name for one in inputs(active.rule.when)}
         for name in (read & DERIVED[part.scope]) - {"missing"}:
             part.record.baselines = {**part.record.baselines, name: Baseline(accepted=True)}
             self._fleet.tables[part.scope].series[name].stamp.data[part.row] = -math.inf
             self._fleet.changed(part)
-        plain = all(isinstance(one, Read) for one in inputs(case.rule.when))
+        plain = all(isinstance(one, Read) for one in inputs(active.rule.when))
         return plain and read <= DERIVED[part.scope]
 
     def _forget(self, part: Part, now: float) -> None:
-        for case in self._book.of(part):
-            self._book.close(case, now, "a person released the node")
+        for active in self._findings.of(part):
+            self._findings.close(active, now, "a person released the node")
         if isinstance(part, PortSlot):
             self._fleet.leave(part)
             return
@@ -176,52 +176,52 @@ class FindingClearer:
         self._fleet.changed(part)
 
     def advance(self, now: float) -> None:
-        for case in list(self._book.timed.values()):
-            if any(node.in_maintenance for node in case.nodes):
+        for active in list(self._findings.timed.values()):
+            if any(node.in_maintenance for node in active.nodes):
                 continue
-            finding, clear = case.finding, case.rule.clear
-            if case.rule.events and not isinstance(clear, str) and now >= self._quiet_at(case, clear) - EPSILON:
-                self._book.close(case, now, "no further event came")
-            elif finding.repaired is not None and self._soaked(case, now) and not self.awaits_verdict(case):
-                self._book.close(case, now, "it was repaired, and stayed healthy")
+            finding, clear = active.finding, active.rule.clear
+            if active.rule.events and not isinstance(clear, str) and now >= self._quiet_at(active, clear) - EPSILON:
+                self._findings.close(active, now, "no further event came")
+            elif finding.repaired is not None and self._soaked(active, now) and not self.awaits_verdict(active):
+                self._findings.close(active, now, "it was repaired, and stayed healthy")
             elif finding.rests_until is not None and now >= finding.rests_until - EPSILON:
                 finding.rests_until = None
-                self._book.update(case)
+                self._findings.update(active)
 
-    def _quiet_at(self, case: ActiveFinding, clear: float) -> float:
+    def _quiet_at(self, active: ActiveFinding, clear: float) -> float:
         """Time in which nobody listened is no quiet spell: the agent may still hold the events of it."""
-        last = case.finding.last_seen
+        last = active.finding.last_seen
         return last + clear + sum(end - max(start, last) for start, end in self.outages if end > last)
 
-    def _soaked(self, case: ActiveFinding, now: float) -> bool:
-        assert case.finding.repaired is not None
-        subject, tables = case.subject, self._fleet.tables
-        watched = case.nodes[0].gpus if case.finding.action.out else gpus_of(subject)
+    def _soaked(self, active: ActiveFinding, now: float) -> bool:
+        assert active.finding.repaired is not None
+        subject, tables = active.subject, self._fleet.tables
+        watched = active.nodes[0].gpus if active.finding.action.out else gpus_of(subject)
         gpus = [gpu.row for gpu in watched if gpu.record.measured]
-        heard = tables[Scope.GPU].heard.data[gpus].min(initial=self._fleet.heard.data[case.nodes[0].row])
-        healthy = heard >= case.finding.repaired and heard > now - self._timing.stale_after
-        healthy &= all(gpu.record.missing is None for gpu in case.nodes[0].gpus)
+        heard = tables[Scope.GPU].heard.data[gpus].min(initial=self._fleet.heard.data[active.nodes[0].row])
+        healthy = heard >= active.finding.repaired and heard > now - self._timing.stale_after
+        healthy &= all(gpu.record.missing is None for gpu in active.nodes[0].gpus)
         conditions = self._fleet.conditions[subject.scope]
-        timers = conditions.timers.get(case.rule.name)
+        timers = conditions.timers.get(active.rule.name)
         healthy &= not (timers and conditions.in_doubt(timers, subject.row, now))
         if timers and not math.isnan(since := timers.true_since.data[subject.row]):
             healthy = False
-            if now >= max(since + case.rule.hold, tables[subject.scope].grace.data[subject.row]):
-                self.relapse(case, now)
+            if now >= max(since + active.rule.for_duration, tables[subject.scope].grace.data[subject.row]):
+                self.relapse(active, now)
         if not healthy:
-            case.healthy_since = None
+            active.healthy_since = None
             return False
-        if case.healthy_since is None:
-            case.healthy_since = now
-        return now >= case.healthy_since + (self._timing.soak or 0) - EPSILON
+        if active.healthy_since is None:
+            active.healthy_since = now
+        return now >= active.healthy_since + (self._timing.soak or 0) - EPSILON
 
     def next_deadline(self) -> float:
         times = [math.inf]
-        for case in self._book.timed.values():
-            if case.rule.events and not isinstance(case.rule.clear, str):
-                times.append(self._quiet_at(case, case.rule.clear))
-            if case.finding.rests_until is not None:
-                times.append(case.finding.rests_until)
-            if case.healthy_since is not None:
-                times.append(case.healthy_since)
+        for active in self._findings.timed.values():
+            if active.rule.events and not isinstance(active.rule.clear, str):
+                times.append(self._quiet_at(active, active.rule.clear))
+            if active.finding.rests_until is not None:
+                times.append(active.finding.rests_until)
+            if active.healthy_since is not None:
+                times.append(active.healthy_since)
         return min(times)

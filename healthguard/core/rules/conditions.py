@@ -283,7 +283,7 @@ class Conditions:
         A driver that is being unloaded shows too few GPUs or links, and then nothing. Such a last reading stands for
         longer than a `for`, and must not take out every node that is upgraded.
         """
-        opens: Floats = np.maximum(timers.true_since.data[rows] + timers.rule.hold, self.table.grace.data[rows])
+        opens: Floats = np.maximum(timers.true_since.data[rows] + timers.rule.for_duration, self.table.grace.data[rows])
         if timers.own.isdisjoint(DERIVED[self.table.scope]):
             return opens
         seen = np.maximum.reduce([self.table.series[name].stamp.data[rows] for name in timers.own])
@@ -338,7 +338,7 @@ class Conditions:
             if not (true := timers.search(read)).any():
                 continue
             free = timers.covered.data[rows] & np.isnan(timers.clear_after.data[rows])
-            held = np.fmax(now - timers.true_since.data[rows], timers.rule.hold)
+            held = np.fmax(now - timers.true_since.data[rows], timers.rule.for_duration)
             summary = _summaries(timers.rule, read, held)
             for place in np.flatnonzero(true & free):
                 yield Change(timers.rule, int(rows[place]), _values(timers.rule.when, read, place), summary(place))

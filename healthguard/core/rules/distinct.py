@@ -13,6 +13,7 @@ from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.report import Event, Job
+from healthguard.model.timing import Timestamp
 from healthguard.policy.rules import Rule
 
 MOMENTS = 120.0
@@ -35,9 +36,9 @@ class _Spread:
 
 class _StoredSpread(Struct):
     key: tuple[str, str, str]
-    seen: list[tuple[str, str, float]]
+    seen: list[tuple[str, str, Timestamp]]
     """A node's key, a GPU's name and a time."""
-    latest: float
+    latest: Timestamp
     blamed: bool
     within: float
 
@@ -54,7 +55,7 @@ def _what(event: Event) -> str:
 
 class DistinctCounter:
     def __init__(self, fleet: Fleet, book: FindingSet) -> None:
-        self._fleet, self._book = fleet, book
+        self._fleet, self._findings = fleet, book
         self._spreads: dict[tuple[str, str, str], _Spread] = {}
         """By rule, job and kind of event; the one with the latest event last."""
         self._revived: list[JobSlot] = []
@@ -93,7 +94,7 @@ class DistinctCounter:
         spread.within = rule.events.within
         spread.blamed &= now - spread.latest <= rule.events.within
         spread.gpus[gpu] = spread.latest = now
-        if spread.blamed and (slot := self._fleet.jobs.get(job.id)) and self._book.get(rule.name, slot):
+        if spread.blamed and (slot := self._fleet.jobs.get(job.id)) and self._findings.get(rule.name, slot):
             # A storm over a large job must not go through all its GPUs at each event.
             return [gpu.node]
         spread.gpus = {one: time for one, time in spread.gpus.items() if now - time <= rule.events.within}
@@ -112,11 +113,11 @@ class DistinctCounter:
                 continue
             sightings.remove(mine[0])
             self._fleet.unsaved.add(gpu.node.key)
-            case = self._book.get(name, gpu)
-            if case and case.rule.events and case.finding.opened >= mine[0][0]:
+            active = self._findings.get(name, gpu)
+            if active and active.rule.events and active.finding.opened >= mine[0][0]:
                 left = sum(what == _what(event) for _, _, what in sightings)
-                if left < case.rule.events.count:
-                    self._book.close(case, now, "the job turned out to be at fault")
+                if left < active.rule.events.count:
+                    self._findings.close(active, now, "the job turned out to be at fault")
 
     def jobs(self, rule: Rule, rules: tuple[Rule, ...], job: Job, gpu: GpuSlot, event: Event, now: float) -> int:
         """How many jobs have had this event on the GPU within the rule's span. 0 if this job is itself to blame."""
@@ -135,7 +136,7 @@ class DistinctCounter:
         """A job that has just crashed is a subject again, for as long as it has a finding."""
         jobs, revived, self._revived = self._fleet.jobs, self._revived, []
         for old in (old for old in revived if jobs.get(old.name) is old and not old.gpus):
-            if self._book.of(old):
+            if self._findings.of(old):
                 self._revived.append(old)
             else:
                 self._fleet.leave(old)

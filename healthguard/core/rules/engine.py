@@ -29,7 +29,7 @@ from healthguard.core.rules.job_signals import JobSignals
 from healthguard.core.rules.samples import SampleWriter
 from healthguard.core.rules.staleness import SIGNAL, StalenessTracker
 from healthguard.core.rules.table import Rows
-from healthguard.model.findings import OWN_RULES, Evidence, Finding
+from healthguard.model.findings import SYSTEM_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
@@ -47,22 +47,22 @@ class RuleEngine:
     def __init__(self, policy: Policy, timing: TimingOptions) -> None:
         self.timing = timing
         self.fleet = Fleet(policy.registry, timing)
-        self.book = FindingSet(self.fleet)
-        self.repairs = FindingClearer(self.fleet, self.book, timing)
-        self.identities = Identities(self.fleet, self.book, self.repairs)
+        self.findings = FindingSet(self.fleet)
+        self.clearer = FindingClearer(self.fleet, self.findings, timing)
+        self.identities = Identities(self.fleet, self.findings, self.clearer)
         self.attribution = Attribution(self.fleet, self.identities, timing.stale_after)
         self._baselines = Baselines(self.fleet)
         self._wear = EccHistory(self.fleet)
         self.job_signals = JobSignals(self.fleet, policy.registry)
         self._samples = SampleWriter(self.fleet)
-        self._events = Events(self.fleet, self.book, self.repairs, self.identities, self.attribution, timing)
-        presence = Presence(self.fleet, self.book, self.identities)
+        self._events = Events(self.fleet, self.findings, self.clearer, self.identities, self.attribution, timing)
+        presence = Presence(self.fleet, self.findings, self.identities)
         self._parts = DeviceIngest(self.fleet, self.identities, self.attribution, presence, self._events)
-        self.blame = self._events.blame
-        self.waits = ForStateStore(self.fleet, timing)
+        self.distinct = self._events.distinct
+        self.for_state = ForStateStore(self.fleet, timing)
         silent = policy.registry.find(Scope.NODE, SIGNAL)
         assert silent
-        self.silence = StalenessTracker(self.fleet, silent)
+        self.staleness = StalenessTracker(self.fleet, silent)
         self.expects_all = True
         """Whether every node that has sent signals owes telemetry. With schedulers, only their nodes do."""
         self.rules: dict[str, Rule] = {}
@@ -82,8 +82,8 @@ class RuleEngine:
 
     def resume(self, timers: Mapping[str, bytes], stopped: float, now: float) -> None:
         """Goes on where a controller stopped, once its nodes and findings are restored."""
-        self.waits.restore(timers, stopped, now)
-        self.blame.restore(timers)
+        self.for_state.restore(timers, stopped, now)
+        self.distinct.restore(timers)
         for conditions in self.fleet.conditions.values():
             conditions.resume()
 
@@ -105,19 +105,19 @@ class RuleEngine:
             conditions.set_rules(policy.rules)
             for subject in self.fleet.subjects[scope].values():
                 self.fleet.cover(subject)
-        for case in self.book:
-            self.review(case, now)
+        for active in self.findings:
+            self.review(active, now)
 
-    def review(self, case: ActiveFinding, now: float) -> None:
-        if case.rule.name in OWN_RULES:
+    def review(self, active: ActiveFinding, now: float) -> None:
+        if active.rule.name in SYSTEM_RULES:
             return
-        rule = self.rules.get(case.rule.name)
-        if rule is None or bool(rule.events) != bool(case.rule.events) or rule.scope is not case.rule.scope:
-            self.book.close(case, now, "its rule was removed")
-        elif (rule.match, rule.exclude) != (case.rule.match, case.rule.exclude) and _left_out(rule, case):
-            self.book.close(case, now, "its rule no longer covers it")
+        rule = self.rules.get(active.rule.name)
+        if rule is None or bool(rule.events) != bool(active.rule.events) or rule.scope is not active.rule.scope:
+            self.findings.close(active, now, "its rule was removed")
+        elif (rule.match, rule.exclude) != (active.rule.match, active.rule.exclude) and _left_out(rule, active):
+            self.findings.close(active, now, "its rule no longer covers it")
         else:
-            self.book.follow(case, rule)
+            self.findings.follow(active, rule)
 
     def ingest(self, report: Report, now: float) -> Node:
         node = self._take(report, now)
@@ -139,7 +139,7 @@ class RuleEngine:
         if len(rows):
             self._framed, self._busy_until = True, max(self._busy_until, now + self.timing.stale_after)
             if self.expects_all:
-                self.silence.expect_all(owing, now)
+                self.staleness.expect_all(owing, now)
 
     def _take(self, report: Report, now: float) -> Node:
         node = self.fleet.find(report.node) or self.fleet.add_node(report.node)
@@ -148,7 +148,7 @@ class RuleEngine:
         self._pass_idle_steps(now)
         self._turn(now)
         if report.boot_id:
-            self.repairs.see_boot(node, REPORTS, report.boot_id, now)
+            self.clearer.see_boot(node, REPORTS, report.boot_id, now)
         if report.boot_id not in node.record.boots.past:
             self._take_state(node, report, now)
         if report.events:
@@ -191,7 +191,7 @@ class RuleEngine:
             node.record.offers = report.offers
             self.fleet.unsaved.add(node.key)
         if report.uptime is not None:
-            self.repairs.see_uptime(node, report.uptime, now)
+            self.clearer.see_uptime(node, report.uptime, now)
         self._take_versions(node, report.versions, source, now)
         if report.notes or node.notes:
             self._take_notes(node, report)
@@ -214,7 +214,7 @@ class RuleEngine:
         stands = self.timing.stale_after if report.signals or report.gpus or report.ports or report.job_signals else 0
         self._busy_until = max(self._busy_until, now + stands)
         if self.expects_all and (measured or report.signals or report.ports):
-            self.silence.expect(node, now)
+            self.staleness.expect(node, now)
 
     def _take_notes(self, node: Node, report: Report) -> None:
         """A note lasts until its signal comes with another, or with none."""
@@ -240,7 +240,7 @@ class RuleEngine:
             shared(name): shared(one) for name, one in list((known | versions).items())[:MAX_VERSIONS]
         }
         if node.record.versions != known:
-            self.fleet.census.changed.add(node)
+            self.fleet.version_counts.changed.add(node)
             self.fleet.unsaved.add(node.key)
 
     def _flush(self) -> None:
@@ -273,7 +273,7 @@ class RuleEngine:
         whole = self._sampled is None or step > self._sampled
         if not whole and not self.has_news:
             return
-        self.waits.advance(now)
+        self.for_state.advance(now)
         tables = self.fleet.tables
         written = {scope: table.take_written() for scope, table in tables.items()}
         self._queued.clear()
@@ -289,7 +289,7 @@ class RuleEngine:
             if not tables[scope].size or not (whole or len(written[scope])):
                 continue
             if scope is Scope.NODE:
-                self.silence.update(rows, now)
+                self.staleness.update(rows, now)
             if whole:
                 conditions.sample(step, now)
             for change in list(conditions.run(rows, now)):
@@ -297,22 +297,22 @@ class RuleEngine:
         if whole:
             self._sampled, self._judged = step, now
             self._wear.sample(now)
-            self.repairs.advance(now)
+            self.clearer.advance(now)
 
     def _enact(self, change: Change, now: float) -> None:
         subject = self.fleet.subjects[change.rule.scope][change.row]
         if any(node.in_maintenance for node in nodes_of(subject)):
             return
         if change.values is not None:
-            self.book.enter(self.draft(change, now), change.rule, subject)
-        elif case := self.book.get(change.rule.name, subject):
-            self.book.close(case, now, CONDITION_ENDED)
+            self.findings.enter(self.draft(change, now), change.rule, subject)
+        elif active := self.findings.get(change.rule.name, subject):
+            self.findings.close(active, now, CONDITION_ENDED)
 
     def draft(self, change: Change, now: float) -> Finding:
         rule, values = change.rule, change.values or {}
         subject = self.fleet.subjects[rule.scope][change.row]
         what = change.summary or explain(rule, values)
-        return self.book.draft(rule, subject, now, what, Evidence(rule.when_text, values))
+        return self.findings.draft(rule, subject, now, what, Evidence(rule.when_text, values))
 
     def next_deadline(self) -> float:
         """The earliest time at which `advance` could change anything, if no report comes."""
@@ -323,16 +323,16 @@ class RuleEngine:
         if self._busy or any(w.signal.name == SIGNAL for w in conditions[Scope.NODE].windows):
             return next_step
         due = min(
-            self.repairs.next_deadline(),
-            self.silence.next_deadline(self._judged),
+            self.clearer.next_deadline(),
+            self.staleness.next_deadline(self._judged),
             *(one.next_deadline() for one in conditions.values() if one.table.size),
         )
         return max(next_step, math.ceil((due - EPSILON) / interval) * interval) if due < math.inf else due
 
 
-def _left_out(rule: Rule, case: ActiveFinding) -> bool:
+def _left_out(rule: Rule, active: ActiveFinding) -> bool:
     """Whether a rule is known not to cover a finding's subject."""
     selectors = [selector for selector in (rule.match, rule.exclude) if selector]
-    facts, placed = facts_of(case.subject), all(node.facts for node in case.nodes)
+    facts, placed = facts_of(active.subject), all(node.facts for node in active.nodes)
     unknown = any(s.team or (s.model and not facts.models) or (s.needs_scheduler and not placed) for s in selectors)
     return bool(facts.node) and not unknown and not rule.covers(facts)

@@ -39,9 +39,9 @@ class Events:
         attribution: Attribution,
         timing: TimingOptions,
     ) -> None:
-        self._fleet, self._book, self._repairs, self._identities = fleet, book, repairs, identities
+        self._fleet, self._findings, self._clearer, self._identities = fleet, book, repairs, identities
         self._attribution, self._timing = attribution, timing
-        self.blame = DistinctCounter(fleet, book)
+        self.distinct = DistinctCounter(fleet, book)
         self.policy = Policy(())
         self.watcher: FaultWatcher | None = None
 
@@ -72,7 +72,7 @@ class Events:
         if event.kind == "driver_reload":
             self._fleet.give_grace(node, now + self._timing.boot_grace)
         elif event.kind == "gpu_reset" and gpu:
-            self._repairs.reset_gpu(gpu, now, "the GPU was reset")
+            self._clearer.reset_gpu(gpu, now, "the GPU was reset")
         elif event.kind in FAULT_KINDS:
             if self.watcher:
                 self.watcher(node, gpu, event, new, now)
@@ -94,9 +94,9 @@ class Events:
 
     def _recovered(self, gpu: GpuSlot, now: float) -> None:
         """The driver withdraws its call for a recovery. That answers the findings which hold the call."""
-        for case in self._book.of(gpu):
-            if any((tally.kind, tally.code) == ("xid", RECOVERY_XID) for tally in case.finding.evidence.events):
-                self._repairs.repair(case, now, "the driver recovered the GPU")
+        for active in self._findings.of(gpu):
+            if any((tally.kind, tally.code) == ("xid", RECOVERY_XID) for tally in active.finding.evidence.events):
+                self._clearer.repair(active, now, "the driver recovered the GPU")
 
     def _apply(self, rule: Rule, subject: Node | GpuSlot, event: Event, count: int, now: float) -> None:
         assert rule.events
@@ -107,8 +107,8 @@ class Events:
             verdict, values = self._fleet.conditions[rule.scope].look(rule.when, subject.row, now)
             if not verdict.true[0]:
                 return
-        case = self._open_case(rule, subject, event)
-        if case is None:
+        active = self._open_case(rule, subject, event)
+        if active is None:
             if subject.node.in_maintenance or ((rule.match or rule.exclude) and not rule.covers(facts_of(subject))):
                 return
             what = describe(event)
@@ -117,8 +117,8 @@ class Events:
                 if count < rule.events.count:
                     return
                 what += f" ({count} times within {format_duration(rule.events.within or 0)})"
-            case = self._book.enter(self._draft(rule, subject, what, values, now), rule, subject)
-        self._note(case, event, count, now)
+            active = self._findings.enter(self._draft(rule, subject, what, values, now), rule, subject)
+        self._note(active, event, count, now)
 
     def _apply_distinct(self, rule: Rule, gpu: GpuSlot, event: Event, count: int, now: float) -> None:
         assert rule.events
@@ -126,32 +126,32 @@ class Events:
         if job is None:
             return
         subject: Subject | None = self._fleet.jobs.get(job.id) if rule.scope is Scope.JOB else gpu
-        case, values = subject and self._book.get(rule.name, subject), dict[str, float | None]()
+        active, values = subject and self._findings.get(rule.name, subject), dict[str, float | None]()
         if rule.when:
             if subject is None:
                 return
             verdict, values = self._fleet.conditions[rule.scope].look(rule.when, subject.row, now)
             if not verdict.true[0]:
                 return
-        if not case and (rule.match or rule.exclude):
+        if not active and (rule.match or rule.exclude):
             facts = replace(facts_of(gpu), teams=(job.team,) if job.team else ())
             if not rule.covers(facts):
                 return
         if rule.scope is Scope.JOB:
-            nodes = self.blame.nodes(rule, job, gpu, event, now)
+            nodes = self.distinct.nodes(rule, job, gpu, event, now)
             found, where = len(nodes), "on {} nodes"
         else:
             nodes = [gpu.node]
-            found, where = self.blame.jobs(rule, self.policy.rules, job, gpu, event, now), "from {} jobs"
-        if not case and found >= rule.events.count:
-            subject = subject or self.blame.slot(job)
+            found, where = self.distinct.jobs(rule, self.policy.rules, job, gpu, event, now), "from {} jobs"
+        if not active and found >= rule.events.count:
+            subject = subject or self.distinct.slot(job)
             what = f"{describe(event)} ({where.format(found)} within {format_duration(rule.events.within or 0)})"
             finding = self._draft(rule, subject, what, values, now)
             nodes = list(dict.fromkeys([*nodes_of(subject), *nodes]))
             finding.nodes = [node.name for node in nodes] if rule.scope is Scope.JOB else []
-            case, count = self._book.enter(finding, rule, subject, nodes), found
-        if case and found:
-            self._note(case, event, count, now)
+            active, count = self._findings.enter(finding, rule, subject, nodes), found
+        if active and found:
+            self._note(active, event, count, now)
 
     def _draft(self, rule: Rule, subject: Subject, what: str, values: dict[str, float | None], now: float) -> Finding:
         """The event says what happened. The summary goes before it if it adds values, or says who is to blame."""
@@ -160,31 +160,31 @@ class Events:
         if rule.template and subject.scope is rule.scope:
             lead = self._fleet.conditions[rule.scope].summary(rule, subject.row, now)
         evidence = Evidence(condition=rule.when_text or None, values=values)
-        return self._book.draft(rule, subject, now, f"{lead}: {what}" if lead else what, evidence)
+        return self._findings.draft(rule, subject, now, f"{lead}: {what}" if lead else what, evidence)
 
-    def _note(self, case: ActiveFinding, event: Event, count: int, now: float) -> None:
-        case.finding.count = max(1, case.finding.count + count)
-        _tally(case.finding.evidence.events, event, None, now)
-        self._repairs.relapse(case, now)
+    def _note(self, active: ActiveFinding, event: Event, count: int, now: float) -> None:
+        active.finding.count = max(1, active.finding.count + count)
+        _tally(active.finding.evidence.events, event, None, now)
+        self._clearer.relapse(active, now)
 
     def _open_case(self, rule: Rule, subject: Node | GpuSlot, event: Event) -> ActiveFinding | None:
-        if case := self._book.get(rule.name, subject):
-            return case
+        if active := self._findings.get(rule.name, subject):
+            return active
         if isinstance(subject, Node):
             # A line without an address usually follows one that had it.
-            for case in subject.cases.values():
-                if case.rule.name == rule.name and any(t.kind == event.kind for t in case.finding.evidence.events):
-                    return case
+            for active in subject.findings.values():
+                if active.rule.name == rule.name and any(t.kind == event.kind for t in active.finding.evidence.events):
+                    return active
         return None
 
 
 def _ledger(node: Node, boot_id: str, reporting: str) -> SeenEventIds:
     """The ledger of the boot that is reporting is never the one to make room."""
-    ledgers = node.record.ledgers
-    ledger = ledgers[boot_id] = ledgers.pop(boot_id, SeenEventIds())
-    if len(ledgers) > MAX_LEDGERS:
+    seen_events = node.record.seen_events
+    ledger = seen_events[boot_id] = seen_events.pop(boot_id, SeenEventIds())
+    if len(seen_events) > MAX_LEDGERS:
         live = reporting, node.record.boots.current()
-        del ledgers[next(other for other in ledgers if other not in live)]
+        del seen_events[next(other for other in seen_events if other not in live)]
     return ledger
 
 

@@ -31,7 +31,7 @@ READINGS = (
 class FindingSet:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self.cases: dict[str, ActiveFinding] = {}
+        self.by_id: dict[str, ActiveFinding] = {}
         self._by_subject: dict[Subject, dict[str, ActiveFinding]] = {}
         self.unsaved: dict[str, Finding] = {}
         self.changed: dict[str, ActiveFinding] = {}
@@ -46,7 +46,7 @@ class FindingSet:
         return list(self._by_subject.get(subject, {}).values())
 
     def __iter__(self) -> Iterator[ActiveFinding]:
-        return iter(list(self.cases.values()))
+        return iter(list(self.by_id.values()))
 
     def draft(self, rule: Rule, subject: Subject, now: float, what: str, evidence: Evidence) -> Finding:
         """A finding that is not in the book yet."""
@@ -66,7 +66,7 @@ class FindingSet:
             evidence.notes = {name: note for name in names if (note := one_line(subject.notes.get(name, "")))}
             what += f": {'; '.join(evidence.notes.values())}" if evidence.notes else ""
         seed = f"{'' if is_job else nodes[0].key} {rule.name} {subject.name} {now!r}"
-        while (finding_id := hashlib.sha256(seed.encode()).hexdigest()[:16]) in self.cases or (
+        while (finding_id := hashlib.sha256(seed.encode()).hexdigest()[:16]) in self.by_id or (
             finding_id in self.unsaved
         ):
             seed += "+"
@@ -98,92 +98,92 @@ class FindingSet:
         return {name: value for name, value in values.items() if math.isfinite(value)}
 
     def enter(self, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node] | None = None) -> ActiveFinding:
-        case = self.cases[finding.id] = ActiveFinding(
+        active = self.by_id[finding.id] = ActiveFinding(
             finding, subject, rule, nodes_of(subject) if nodes is None else nodes
         )
-        self._by_subject.setdefault(subject, {})[rule.name] = case
-        for node in case.nodes:
-            node.cases[finding.id] = case
-        self.follow(case, rule)
-        self._arm(case, opening=True)
-        return case
+        self._by_subject.setdefault(subject, {})[rule.name] = active
+        for node in active.nodes:
+            node.findings[finding.id] = active
+        self.follow(active, rule)
+        self._arm(active, opening=True)
+        return active
 
-    def follow(self, case: ActiveFinding, rule: Rule) -> None:
+    def follow(self, active: ActiveFinding, rule: Rule) -> None:
         """Gives a finding the present terms of its rule."""
-        finding, case.rule = case.finding, rule
+        finding, active.rule = active.finding, rule
         finding.severity, finding.action, finding.dry_run = rule.severity, rule.action, rule.dry_run
         finding.runbook, finding.clears = rule.runbook, _clears(rule)
         if rule.clear != "repair":
-            finding.repaired = case.healthy_since = None
-        self.update(case)
+            finding.repaired = active.healthy_since = None
+        self.update(active)
 
-    def update(self, case: ActiveFinding) -> None:
+    def update(self, active: ActiveFinding) -> None:
         """Call after any change to an open finding."""
-        finding = case.finding
-        if not isinstance(case.subject, JobSlot):
-            finding.node = case.subject.node.name
-        if not isinstance(case.subject, GpuSlot):
-            finding.subject = case.subject.name
+        finding = active.finding
+        if not isinstance(active.subject, JobSlot):
+            finding.node = active.subject.node.name
+        if not isinstance(active.subject, GpuSlot):
+            finding.subject = active.subject.name
         elif finding.repaired is None:
             # After a repair another GPU may fill the slot, and the fault was not that one's.
-            finding.subject, finding.evidence.gpu = case.subject.name, case.subject.record.identity
-        self.unsaved[finding.id], self.changed[finding.id] = finding, case
-        quiet = case.rule.events and not isinstance(case.rule.clear, str)
+            finding.subject, finding.evidence.gpu = active.subject.name, active.subject.record.identity
+        self.unsaved[finding.id], self.changed[finding.id] = finding, active
+        quiet = active.rule.events and not isinstance(active.rule.clear, str)
         if quiet or finding.repaired is not None or finding.rests_until is not None:
-            self.timed[finding.id] = case
+            self.timed[finding.id] = active
         else:
             self.timed.pop(finding.id, None)
-        self._arm(case)
+        self._arm(active)
 
-    def _arm(self, case: ActiveFinding, opening: bool = False) -> None:
-        timers = self._fleet.conditions[case.subject.scope].timers.get(case.rule.name)
+    def _arm(self, active: ActiveFinding, opening: bool = False) -> None:
+        timers = self._fleet.conditions[active.subject.scope].timers.get(active.rule.name)
         if not timers:
             return
-        if case.finding.cleared is not None:
+        if active.finding.cleared is not None:
             clear_after = math.nan
-        elif not isinstance(case.rule.clear, str):
-            clear_after = case.rule.clear
+        elif not isinstance(active.rule.clear, str):
+            clear_after = active.rule.clear
         else:
             # Once a person has put the node back to work, a condition that stays false is proof enough.
-            clear_after = math.inf if case.finding.rests_until is None else DEFAULT_CLEAR
-        timers.clear_after.data[case.subject.row] = clear_after
-        if opening or case.finding.cleared is not None:
-            timers.false_since.data[case.subject.row] = math.nan
+            clear_after = math.inf if active.finding.rests_until is None else DEFAULT_CLEAR
+        timers.clear_after.data[active.subject.row] = clear_after
+        if opening or active.finding.cleared is not None:
+            timers.false_since.data[active.subject.row] = math.nan
 
-    def spread(self, case: ActiveFinding, node: Node) -> None:
+    def spread(self, active: ActiveFinding, node: Node) -> None:
         """A job's finding comes to cover another of its nodes."""
-        if case.finding.id not in node.cases:
-            node.cases[case.finding.id] = case
-            case.nodes.append(node)
-            case.finding.nodes.append(node.name)
-            self.update(case)
+        if active.finding.id not in node.findings:
+            node.findings[active.finding.id] = active
+            active.nodes.append(node)
+            active.finding.nodes.append(node.name)
+            self.update(active)
 
-    def move(self, case: ActiveFinding, subject: Subject) -> None:
+    def move(self, active: ActiveFinding, subject: Subject) -> None:
         """Hands a finding over to another subject of the same node."""
-        timers = self._fleet.conditions[case.subject.scope].timers.get(case.rule.name)
+        timers = self._fleet.conditions[active.subject.scope].timers.get(active.rule.name)
         if timers:
-            timers.clear_after.data[case.subject.row] = math.nan
-        self._unlist(case)
-        case.subject = subject
-        self._by_subject.setdefault(subject, {})[case.rule.name] = case
-        self.update(case)
+            timers.clear_after.data[active.subject.row] = math.nan
+        self._unlist(active)
+        active.subject = subject
+        self._by_subject.setdefault(subject, {})[active.rule.name] = active
+        self.update(active)
 
-    def close(self, case: ActiveFinding, now: float, because: str) -> None:
-        finding = case.finding
+    def close(self, active: ActiveFinding, now: float, because: str) -> None:
+        finding = active.finding
         finding.cleared, finding.cleared_because = now, because
-        self._arm(case)
-        self._unlist(case)
-        del self.cases[finding.id]
+        self._arm(active)
+        self._unlist(active)
+        del self.by_id[finding.id]
         self.timed.pop(finding.id, None)
-        for node in case.nodes:
-            node.cases.pop(finding.id, None)
-        self.unsaved[finding.id], self.changed[finding.id] = finding, case
+        for node in active.nodes:
+            node.findings.pop(finding.id, None)
+        self.unsaved[finding.id], self.changed[finding.id] = finding, active
 
-    def _unlist(self, case: ActiveFinding) -> None:
-        of_subject = self._by_subject[case.subject]
-        del of_subject[case.rule.name]
+    def _unlist(self, active: ActiveFinding) -> None:
+        of_subject = self._by_subject[active.subject]
+        del of_subject[active.rule.name]
         if not of_subject:
-            del self._by_subject[case.subject]
+            del self._by_subject[active.subject]
 
 
 def _clears(rule: Rule) -> str:

@@ -22,7 +22,7 @@ from healthguard.core.rules.staleness import SIGNAL
 from healthguard.core.rules.table import Floats, Indexes
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
-from healthguard.model.timing import TimingOptions
+from healthguard.model.timing import Timestamp, TimingOptions
 from healthguard.policy.expressions import Window
 
 PREFIX = "for "
@@ -42,7 +42,7 @@ class Wait(Struct, omit_defaults=True, frozen=True):
     node: str
     """Its key; empty for a job."""
     subject: str
-    since: float
+    since: Timestamp
     boot_id: str | None = None
     jobs: list[Job] = []
 
@@ -50,7 +50,7 @@ class Wait(Struct, omit_defaults=True, frozen=True):
 class UnconfirmedTimers(Struct, omit_defaults=True):
     behind: list[str] = []
     """The rules that have stored timers which have stopped."""
-    carried: dict[str, float] = {}
+    carried: dict[str, Timestamp] = {}
     """For each rule with restored timers that are still set aside: when they were last known to run."""
 
 
@@ -99,7 +99,7 @@ class ForStateStore:
         usable: dict[tuple[str, int], Timers] = {}
         for timers in self._running():
             rule = timers.rule
-            bearable = max(stale_after, rule.hold / 4)
+            bearable = max(stale_after, rule.for_duration / 4)
             refill = max((part.seconds for part in rule.reads if isinstance(part, Window)), default=0.0)
             patience = stale_after + refill + 2 * self._timing.interval
             known = self._doubts.carried.get(rule.name, stopped)
@@ -198,11 +198,11 @@ class ForStateStore:
         """Notes the stored timers that have stopped. Returns the rows to store, and their starts."""
         rule, table = timers.rule, self._fleet.tables[timers.rule.scope]
         stored, rows = self._stored.setdefault(timers, _Stored()), table.everything
-        if not stored.keys and not (rule.hold and timers.true_since.used):
+        if not stored.keys and not (rule.for_duration and timers.true_since.used):
             return np.empty(0, np.intp), np.empty(0)
         stored.fit(table.size)
         since = timers.true_since.data[rows]
-        worth = (since <= now - min(YOUNGEST, rule.hold / 10)) & np.isnan(timers.clear_after.data[rows])
+        worth = (since <= now - min(YOUNGEST, rule.for_duration / 10)) & np.isnan(timers.clear_after.data[rows])
         wanted = np.where(worth & (table.grace.data[rows] <= now), since, 0.0)
         differs = wanted != stored.since
         if timers.carried_until > -math.inf:

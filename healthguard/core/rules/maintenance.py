@@ -20,7 +20,7 @@ def end(engine: RuleEngine, node: Node, now: float) -> None:
     """Nothing that was measured or counted meanwhile speaks for or against the node."""
     engine.fleet.wipe(node)
     engine.fleet.set_grace(node, max(now, node.grace_owed))
-    engine.repairs.count_afresh(node)
-    engine.silence.restart(now, node)
-    for case in node.cases.values():
-        case.healthy_since = None
+    engine.clearer.count_afresh(node)
+    engine.staleness.restart(now, node)
+    for active in node.findings.values():
+        active.healthy_since = None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.subjects import ActiveFinding, JobSlot, Node, Subject, nodes_of
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.system_rules import own_rule
+from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.catalogue import describe
 from healthguard.model.directive import BY_NODE
 from healthguard.model.findings import Action, Evidence, Finding, GpuIdentity
@@ -24,7 +24,7 @@ def is_rebuilt(finding: Finding) -> bool:
 
 
 def _rule_for(engine: RuleEngine, name: str, scope: Scope, action: Action) -> Rule | None:
-    rule = own_rule(name, action) or engine.rules.get(name)
+    rule = system_rule(name, action) or engine.rules.get(name)
     return rule if rule and (rule.scope is scope or (rule.events and scope is Scope.NODE)) else None
 
 
@@ -40,9 +40,9 @@ def _enter(
     engine: RuleEngine, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node], now: float
 ) -> ActiveFinding:
     # Entered as if the rule had covered everything, so that the review notices when it does not cover this.
-    case = engine.book.enter(finding, with_changes(rule, match=None, exclude=None), subject, nodes)
-    engine.review(case, now)
-    return case
+    active = engine.findings.enter(finding, with_changes(rule, match=None, exclude=None), subject, nodes)
+    engine.review(active, now)
+    return active
 
 
 def restore(engine: RuleEngine, finding: Finding, now: float) -> None:
@@ -51,11 +51,11 @@ def restore(engine: RuleEngine, finding: Finding, now: float) -> None:
     nodes = [engine.fleet.find(name) or engine.fleet.add_node(name) for name in names]
     rule = _rule_for(engine, finding.rule, finding.scope, finding.action)
     subject = rule and nodes and _subject(engine, nodes[0], finding.scope, finding.subject, finding.evidence, now)
-    if rule and subject and not engine.book.get(rule.name, subject):
+    if rule and subject and not engine.findings.get(rule.name, subject):
         _enter(engine, finding, rule, subject, nodes, now)
     else:
         finding.cleared, finding.cleared_because = now, "its rule was removed"
-        engine.book.unsaved[finding.id] = finding
+        engine.findings.unsaved[finding.id] = finding
 
 
 def to_mark(finding: Finding) -> MarkedFinding:
@@ -84,13 +84,13 @@ def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[Acti
         subject = rule and _subject(engine, node, marked.scope, marked.subject, Evidence(gpu=_identity(marked)), now)
         if not rule or not subject:
             continue
-        if case := engine.book.get(rule.name, subject):
+        if active := engine.findings.get(rule.name, subject):
             if isinstance(subject, JobSlot):
-                engine.book.spread(case, node)
-            cases.append(case)
+                engine.findings.spread(active, node)
+            cases.append(active)
             continue
         what = f"{rule.summary or rule.name}{_FROM_MARK}"
-        finding = engine.book.draft(rule, subject, marked.opened, what, Evidence(rule.when_text or None))
+        finding = engine.findings.draft(rule, subject, marked.opened, what, Evidence(rule.when_text or None))
         finding.boot_id, finding.incident = marked.boot_id, marked.incident
         if isinstance(subject, JobSlot) and node.name not in finding.nodes:
             finding.nodes.append(node.name)
@@ -98,7 +98,7 @@ def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[Acti
         if marked.opened > now or (rule.events and not isinstance(rule.clear, str)):
             finding.last_seen = now
         cases.append(_enter(engine, finding, rule, subject, list(dict.fromkeys([*nodes_of(subject), node])), now))
-    engine.repairs.date_findings(node, now)
+    engine.clearer.date_findings(node, now)
     return cases
 
 
@@ -116,13 +116,13 @@ def adopt(engine: RuleEngine, node: Node, mark: Mark, reason: str | None, now: f
 
 def confirm(engine: RuleEngine, node: Node) -> None:
     """A finding that was known from a mark alone takes its summary from its first event."""
-    for case in node.cases.values():
-        finding = case.finding
+    for active in node.findings.values():
+        finding = active.finding
         if finding.evidence.events and is_rebuilt(finding):
             first, gpu = finding.evidence.events[0], finding.evidence.gpu
             what = describe(Event(first.kind, code=first.code, text=first.text))
             finding.summary = f"{gpu.label}: {what}" if gpu else what
-            engine.book.update(case)
+            engine.findings.update(active)
 
 
 def _identity(marked: MarkedFinding) -> GpuIdentity:
@@ -134,11 +134,11 @@ def _identity(marked: MarkedFinding) -> GpuIdentity:
 
 def retire(engine: RuleEngine, node: Node, now: float) -> None:
     """The node has left its schedulers. Its findings close, and are put by in case it comes back unrepaired."""
-    own = [case for case in node.cases.values() if case.finding.node]
+    own = [active for active in node.findings.values() if active.finding.node]
     node.record.removed = now
-    node.record.retired = [replace(case.finding) for case in own if case.finding.action is not Action.NONE]
-    for case in own:
-        engine.book.close(case, now, "its node was removed")
+    node.record.retired = [replace(active.finding) for active in own if active.finding.action is not Action.NONE]
+    for active in own:
+        engine.findings.close(active, now, "its node was removed")
     engine.fleet.wipe(node)
     engine.fleet.unsaved.add(node.key)
 
@@ -155,8 +155,8 @@ def revive(engine: RuleEngine, node: Node, boot_id: str | None, now: float) -> N
 
 
 def forget(engine: RuleEngine, node: Node, now: float) -> None:
-    for case in list(node.cases.values()):
-        engine.book.close(case, now, "its node was removed")
+    for active in list(node.findings.values()):
+        engine.findings.close(active, now, "its node was removed")
     for gpu in list(node.gpus):
         engine.identities.remove(gpu, now)
     for port in list(node.ports.values()):

@@ -31,7 +31,7 @@ class StalenessTracker:
         self._expected_since.data[new] = now
         self._changed |= bool(len(new))
 
-    def excuse(self, node: Node) -> None:
+    def stop_expecting(self, node: Node) -> None:
         self._expected_since.data[node.row] = np.nan
         self._changed = True
 

@@ -71,20 +71,20 @@ _RULES = {
 }
 
 
-def own_rule(name: str, action: Action | None = None) -> Rule | None:
+def system_rule(name: str, action: Action | None = None) -> Rule | None:
     """An unreadable mark is held at whatever it was found to be, which is its `action`."""
     rule = _RULES.get(name)
     return replace(rule, action=action) if rule and action is not None and name == UNREADABLE_MARK else rule
 
 
-def raise_own(
+def open_system_finding(
     book: FindingSet, name: str, node: Node, now: float, what: str = "", cluster: str = "", action: Action | None = None
 ) -> ActiveFinding:
     """Opens the finding unless it is open. Given the cluster's name, it makes an incident of its own."""
-    rule = own_rule(name, action)
+    rule = system_rule(name, action)
     assert rule
-    if case := book.get(name, node):
-        return case
+    if active := book.get(name, node):
+        return active
     finding = book.draft(rule, node, now, what or rule.summary, Evidence())
     finding.incident = f"{cluster}-{finding.id}" if cluster else None
     return book.enter(finding, rule, node)

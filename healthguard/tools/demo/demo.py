@@ -82,7 +82,7 @@ class _Narrator:
                 self._open.add(finding.id)
                 quiet = " (recorded only)" if finding.severity is Severity.INFO else ""
                 self.say("finding", where, f"{finding.rule}: {finding.summary}{quiet}")
-        for move in decision.moves:
+        for move in decision.action_changes:
             if move.action.out:
                 self.say("out", move.node, f"{move.action}: no new work lands here")
             else:
@@ -134,8 +134,8 @@ class Demo:
             controller.report(report)
         controller.decide()
         await controller.stored()
-        while any(link.pending for link in controller.links.values()) or any(
-            channel.pending for channel in controller.courier.status()
+        while any(link.pending for link in controller.reconcilers.values()) or any(
+            channel.pending for channel in controller.dispatcher.status()
         ):
             await asyncio.sleep(0.002)
 

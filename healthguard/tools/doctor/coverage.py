@@ -118,8 +118,8 @@ class _Coverer:
             if not self._applies(rule, names, subject):
                 continue
             lacks = self._lacks(rule, signals, subject)
-            deaf = XIDS in lacks and lacks[XIDS].severity is not Level.NOTE
-            fires = not lacks or (not deaf and (rule.when is None or _can_be(True, rule.when, lacks)))
+            downtime = XIDS in lacks and lacks[XIDS].severity is not Level.NOTE
+            fires = not lacks or (not downtime and (rule.when is None or _can_be(True, rule.when, lacks)))
             counts["blind" if not fires else "partly" if lacks else "covered"] += 1
             for lack in lacks.items():
                 found.setdefault(lack, set()).update(node.name for node in nodes_of(subject))

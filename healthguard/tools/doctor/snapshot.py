@@ -21,7 +21,7 @@ class FleetSnapshot:
         core = Core(Policy((), registry=policy.registry), config.options(dry_run=True), _NOW)
         engine, self.fleet, self.views = core.engine, core.engine.fleet, core.planner.views
         for name, views in survey.views.items():
-            core.membership.synced(name, views, _NOW)
+            core.node_sync.synced(name, views, _NOW)
         self.heard: dict[Node, list[Heard]] = defaultdict(list)
         # Names are settled first, so that the engine can take the reports in batches: one for each node at a time.
         for one in survey.heard:

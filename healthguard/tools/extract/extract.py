@@ -15,7 +15,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from healthguard.core.core import CoreOptions
 from healthguard.model.errors import UserError
-from healthguard.model.findings import OWN_RULES, Action, Finding
+from healthguard.model.findings import SYSTEM_RULES, Action, Finding
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.text import one_line
@@ -128,7 +128,7 @@ def _moments(stage: PolicyTestRunner, stretch: RecordingSlice) -> list[float]:
 
 def _expectations(stage: PolicyTestRunner, stretch: RecordingSlice, quiet: list[str]) -> list[Section]:
     whole = len(stretch.rules) == len(stretch.policy.rules)
-    names = {rule.name for rule in stretch.rules} | (OWN_RULES if whole else frozenset())
+    names = {rule.name for rule in stretch.rules} | (SYSTEM_RULES if whole else frozenset())
     expected = []
     for time in (one.at for one in stage.scene.case.expect):
         stage.run_to(time)

@@ -44,7 +44,7 @@ def leads(rules: Iterable[Rule], timing: TimingOptions) -> tuple[dict[tuple[Scop
         events = max(events, within + MARGIN)
         for read in rule.reads:
             signal = read.signal
-            lead = rule.hold + within + (read.seconds if isinstance(read, Window) else 0) + MARGIN
+            lead = rule.for_duration + within + (read.seconds if isinstance(read, Window) else 0) + MARGIN
             events = max(events, lead + (timing.stale_after if signal.name == "silent" else 0))
             for name in (signal.name,) if is_measured(signal) else DERIVED_FROM.get((signal.scope, signal.name), ()):
                 signals[signal.scope, name] = max(lead, signals.get((signal.scope, name), 0))

@@ -97,11 +97,11 @@ def _by_action(actions: dict[str, Action]) -> list[str]:
 
 def _why_action(name: str, expected: Action | None, stage: PolicyTestRunner) -> list[str]:
     node, planner = stage.core.engine.fleet.find(name), stage.core.planner
-    if node is None or not node.cases:
+    if node is None or not node.findings:
         rules = [rule for rule in stage.core.engine.policy.rules if rule.action is expected]
         return [f"{name} has no open finding", *_nearest(rules, name, stage)]
     lines = [f"{name}: {planner.describe(node)}"]
-    for case in node.cases.values():
+    for case in node.findings.values():
         first, *rest = reasons.why_open(case.finding, stage)
         lines += [first, f"  its action is {case.finding.action}{', as a dry run' * case.finding.dry_run}", *rest]
     return lines

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from healthguard.model import hosts
 from healthguard.model.errors import did_you_mean
-from healthguard.model.findings import OWN_RULES, Finding
+from healthguard.model.findings import SYSTEM_RULES, Finding
 from healthguard.model.messages import Message
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Policy
@@ -21,7 +21,7 @@ def check_names(scene: Fixture, policy: Policy, builtin_rules: Callable[[], Coll
     """Adds to the scene's mistakes."""
     case, rules = scene.case, {rule.name: rule for rule in policy.rules}
 
-    def check_rule(name: str, route: Route, own: Collection[str] = OWN_RULES) -> None:
+    def check_rule(name: str, route: Route, own: Collection[str] = SYSTEM_RULES) -> None:
         if name not in rules and name not in own:
             hint = did_you_mean(name, rules)
             if name in builtin_rules():

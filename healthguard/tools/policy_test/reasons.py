@@ -85,7 +85,9 @@ def standing(rule: Rule, wanted: FindingSection, stage: PolicyTestRunner) -> lis
     subjects = [one for one in engine.fleet.subjects[rule.scope].values() if _is_meant(one, wanted, nodes)]
     lines = _events(rule, nodes, stage) if rule.events else []
     if rule.when:
-        lines.append(f"{rule.name} needs: {rule.when_text}" + (f", for {clock(rule.hold)}" if rule.hold else ""))
+        lines.append(
+            f"{rule.name} needs: {rule.when_text}" + (f", for {clock(rule.for_duration)}" if rule.for_duration else "")
+        )
     if not subjects and (rule.when or rule.scope is Scope.JOB):
         lines.append(f"  there is no such {rule.scope} in the reports at this time")
     parts = {subject: list(_parts(rule, subject, stage)) for subject in subjects}

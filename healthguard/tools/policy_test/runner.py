@@ -32,14 +32,14 @@ def options_for(base: CoreOptions, *layers: Settings) -> CoreOptions:
     """A test always enforces, and has one channel for each severity."""
     given: dict[str, Any] = {key: value for layer in layers for key, value in layer if value is not None}
     timing = replace(base.timing, **{key: given[key] for key in _TIMING if key in given})
-    terms = PlannerOptions(base.terms.cluster, max_out=given.get("max_out", base.terms.max_out))
+    terms = PlannerOptions(base.planner.cluster, max_out=given.get("max_out", base.planner.max_out))
     if given.get("as_replay"):
         timing = replace(timing, soak=None)
     else:
-        terms = replace(terms, schedulers={SCHEDULER: None}, per_group=base.terms.per_group)
+        terms = replace(terms, schedulers={SCHEDULER: None}, per_group=base.planner.per_group)
     channels = {str(severity): frozenset({severity}) for severity in (Severity.PAGE, Severity.TICKET)}
     resolve_after = given.get("resolve_after", base.resolve_after)
-    return CoreOptions(timing, terms, resolve_after, channels, base.life, base.incidents)
+    return CoreOptions(timing, terms, resolve_after, channels, base.remediation, base.incidents)
 
 
 def leaves(condition: Condition) -> Iterator[Comparison | Quantifier]:
@@ -78,8 +78,8 @@ class PolicyTestRunner:
         self._steps = {round(step * scene.case.step, 6): step for step in range(scene.steps)}
         self._ahead = sorted({*self._steps, *scene.events, *(round(one.at, 6) for one in scene.case.expect)})[::-1]
         self._views = {name: node.view for name, node in scene.nodes.items()}
-        if options.terms.schedulers:
-            self.core.membership.synced(SCHEDULER, list(self._views.values()), self.now)
+        if options.planner.schedulers:
+            self.core.node_sync.synced(SCHEDULER, list(self._views.values()), self.now)
 
     def run_to(self, end: float) -> None:
         while self._ahead and self._ahead[-1] <= round(end, 6):
@@ -119,10 +119,10 @@ class PolicyTestRunner:
                     told = msgspec.json.decode(msgspec.json.encode(message), type=Message)
                     told.severity = Severity(delivery.channel)
                     self.notices.append(told)
-            written = [self._carry_out(order) for order in decision.orders]
+            written = [self._carry_out(order) for order in decision.writes]
             self._tell_of_work()
-            for node, attempt in core.lifecycle.startable().items():
-                core.lifecycle.start(node, attempt)
+            for node, attempt in core.remediation.startable().items():
+                core.remediation.start(node, attempt)
             if not any(written):
                 return
 
@@ -135,17 +135,17 @@ class PolicyTestRunner:
         view = msgspec.structs.replace(before, action=action, stopped_by=stopped_by, mark=intent.mark)
         if view != before:
             self._views[intent.node] = view
-            self.core.membership.changed(SCHEDULER, view, self.now)
+            self.core.node_sync.changed(SCHEDULER, view, self.now)
         self.core.planner.applied(order, self.now)
         return view != before
 
     def _tell_of_work(self) -> None:
         """A node runs the jobs that its reports show."""
-        life, nodes = self.core.lifecycle, self.core.engine.fleet.nodes
-        for key, questions in life.workloads.questions.items():
+        life, nodes = self.core.remediation, self.core.engine.fleet.nodes
+        for key, questions in life.drains.questions.items():
             work = tuple(dict.fromkeys(job.id for gpu in nodes[key].gpus for job in gpu.jobs or ()))
             for question in questions.values():
-                life.workloads.answer(question, DrainStatus(work=work), self.now)
+                life.drains.answer(question, DrainStatus(work=work), self.now)
             life.touched.add(key)
 
     def _note_judged(self) -> None:
@@ -162,9 +162,9 @@ class PolicyTestRunner:
 
     @property
     def open(self) -> list[Finding]:
-        return [case.finding for case in self.core.engine.book]
+        return [case.finding for case in self.core.engine.findings]
 
     def action_on(self, name: str) -> Action:
         node = self.core.engine.fleet.find(name)
-        placement = self.core.planner.placements.get(node.key) if node else None
-        return placement.action if placement else Action.NONE
+        plan = self.core.planner.plans.get(node.key) if node else None
+        return plan.action if plan else Action.NONE

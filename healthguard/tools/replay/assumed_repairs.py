@@ -28,7 +28,7 @@ class AssumedRepairs:
 
     def take(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            case = self._engine.book.cases.get(finding.id)
+            case = self._engine.findings.by_id.get(finding.id)
             if case is None:
                 self._known.discard(finding.id)
             elif self._after is not None and isinstance(case.rule.clear, str) and finding.id not in self._known:
@@ -39,7 +39,7 @@ class AssumedRepairs:
         return self._due[0][0] if self._due else math.inf
 
     def advance(self, now: float) -> None:
-        cases = self._engine.book.cases
+        cases = self._engine.findings.by_id
         if self._standing and now - self._looked >= LOOK_AGAIN:
             self._looked = now
             for case in [cases[key] for key in self._standing if key in cases]:
@@ -71,4 +71,4 @@ class AssumedRepairs:
         if case.rule.events and isinstance(case.subject, Node | GpuSlot):
             case.subject.record.counting = without(case.subject.record.counting, case.rule.name)
         case.finding.repaired = now
-        self._engine.book.close(case, now, f"a repair is assumed after {format_duration(self._after or 0)}")
+        self._engine.findings.close(case, now, f"a repair is assumed after {format_duration(self._after or 0)}")

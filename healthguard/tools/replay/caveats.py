@@ -55,9 +55,9 @@ def _unplaced(rules: tuple[Rule, ...]) -> Iterator[str]:
 
 
 def _unknown(rules: tuple[Rule, ...], options: CoreOptions, step: float | None, saw_xids: bool) -> Iterator[str]:
-    if options.terms.per_group:
+    if options.planner.per_group:
         yield "Limits for groups (limits.per_group) are not applied, so more nodes may be out here than would be."
-    if options.terms.enforce_on:
+    if options.planner.enforce_on:
         yield "enforce_on is not applied: every node is acted on."
     if names := _named(rule for rule in rules if rule.repair or rule.end_job or rule.action is Action.EVICT):
         yield f"No work is ended and no repair step is run, so nodes may stay out longer here for: {names}."

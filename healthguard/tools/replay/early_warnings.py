@@ -91,7 +91,7 @@ class EarlyWarnings:
 
     def _warnings(self, node: Node, gpu: GpuSlot | None, by: float, repaired: float, now: float) -> Iterator[Finding]:
         recent = [f for f in self._past.get(node, ()) if (f.cleared or 0) > max(repaired, now - REMEMBER)]
-        for finding in [case.finding for case in node.cases.values()] + recent:
+        for finding in [case.finding for case in node.findings.values()] + recent:
             about_it = (finding.scope is Scope.NODE and finding.rule not in self._of_silence) or (
                 finding.scope is Scope.GPU and (gpu is None or finding.subject in (gpu.name, node.name))
             )

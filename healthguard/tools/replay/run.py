@@ -32,7 +32,7 @@ class Replay:
         self, policy: Policy, options: CoreOptions, start: float, terms: ReplayOptions = DEFAULT_TERMS
     ) -> None:
         self._options, self._terms = options, terms
-        limits = PlannerOptions(options.terms.cluster, max_out=options.terms.max_out)
+        limits = PlannerOptions(options.planner.cluster, max_out=options.planner.max_out)
         timing = replace(options.timing, soak=None)
         self._core = Core(
             policy, CoreOptions(timing, limits, options.resolve_after, incidents=options.incidents), start

@@ -7,7 +7,7 @@ from healthguard.core.core import Core, Decision
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT, Incident
-from healthguard.core.planner.node_plan import noteworthy
+from healthguard.core.planner.node_plan import acting_findings
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.routes import Hours
 from healthguard.tools.replay.result import Level, Limit, RuleScore, Spell, Totals
@@ -49,7 +49,7 @@ class Scores:
         self._level = Level(start, 0, 0, core.planner.limit)
         self._levels = [self._level]
         self._counted, self._over_limit, self._peak = start, 0.0, 0
-        core.desk.on_raise = self._raised
+        core.incidents.on_raise = self._raised
 
     def _raised(self, incident: Incident, severity: Severity, now: float) -> None:
         score = self.rules.get(incident.rule, self._of_limit)
@@ -61,7 +61,7 @@ class Scores:
 
     def take(self, decision: Decision, now: float) -> None:
         limit = self._core.planner.limit
-        if not decision.findings and not decision.moves and limit == self._level.limit:
+        if not decision.findings and not decision.action_changes and limit == self._level.limit:
             return
         self._count_time(now)
         fleet = self._core.engine.fleet
@@ -70,7 +70,7 @@ class Scores:
             self._note(finding)
             if finding.action.out:
                 changed |= dict.fromkeys(map(fleet.find, [finding.node] if finding.node else finding.nodes))
-        for move in decision.moves:
+        for move in decision.action_changes:
             node = fleet.nodes.get(move.key) or next((one for one in self._wanted_by if one.key == move.key), None)
             if node:
                 changed[node] = None
@@ -114,7 +114,7 @@ class Scores:
         self._wanting.subtract(self._wanted_by.pop(node, ()))
         if node not in self.out and node not in self._kept_in:
             return
-        rules = self._wanted_by[node] = {finding.rule for finding in noteworthy(node) if finding.action.out}
+        rules = self._wanted_by[node] = {finding.rule for finding in acting_findings(node) if finding.action.out}
         self._wanting.update(rules)
         if node in self.out:
             self._held[node] = now, rules
@@ -153,7 +153,7 @@ class Scores:
         for name, score in self.rules.items():
             score.nodes_out, score.gpu_hours_out = len(self._seconds[name]), self._gpu_hours(name)
             score.nodes_kept_in, score.hours_at_limit = len(self._refused[name]), round(score.hours_at_limit, 6)
-        raised, own = self._core.desk.raised, self._of_limit
+        raised, own = self._core.incidents.raised, self._of_limit
         hours = round(own.hours_at_limit, 6), round(self._over_limit, 6)
         return (
             Totals(raised[Severity.PAGE], raised[Severity.TICKET], self._gpu_hours(None), self._peak),

@@ -25,7 +25,7 @@ def lead(kubernetes, tmp_path):
         scheduler = KubernetesSettings(type="kubernetes", kubeconfig=kubernetes.kubeconfig).build(interval=1)
         async with running(tmp_path, scheduler, prepare=begin) as rig:
             yield rig
-            assert rig.controller.guard.caught == 0
+            assert rig.controller.supervisor.caught == 0
 
     kubernetes.add_node("gpu1")
     return lead

@@ -46,13 +46,13 @@ VISIT = ContextVar[Visit]("visit")
 def record(controller: Controller, entry: AuditEntry) -> AuditEntry:
     """Call as soon as the command is carried out, before it is stored."""
     visit = VISIT.get()
-    entry = controller.core.operations.trace(entry, visit.holder.token if visit.holder else None, visit.address)
+    entry = controller.core.commands.trace(entry, visit.holder.token if visit.holder else None, visit.address)
     note_operation(entry)
     return entry
 
 
 def keep(controller: Controller, key: str, value: object) -> None:
-    controller.scribe.add(Changes({(RecordKind.ACCESS, key): msgspec.json.encode(value)}), [], [])
+    controller.committer.add(Changes({(RecordKind.ACCESS, key): msgspec.json.encode(value)}), [], [])
 
 
 class Audit:
@@ -99,7 +99,7 @@ class Audit:
             limit = request.query.get("limit", str(SHOWN))
             if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
                 raise refusal(web.HTTPBadRequest, "'limit' must be a whole number")
-            body: dict[str, object] = {"entries": self._controller.core.operations.log[: int(limit)]}
+            body: dict[str, object] = {"entries": self._controller.core.commands.log[: int(limit)]}
             if request.query.get("refused") == "true":
                 rows = [row for rows in self._pools.values() for row in rows]
                 body["refused"] = sorted(rows, key=lambda row: row.time)[::-1]

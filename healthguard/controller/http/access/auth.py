@@ -146,7 +146,7 @@ class Authenticator(Collector):
             log.info("the old secret is in use", role=str(holder.role), who=who, token=holder.token, address=address)
 
     def collect(self) -> Iterator[Metric]:
-        keys, cluster = self._keys, self._controller.core.options.terms.cluster
+        keys, cluster = self._keys, self._controller.core.options.planner.cluster
         refused = CounterMetricFamily(
             "healthguard_requests_denied", "Requests that lacked the right token.", labels=["cluster", "status"]
         )
