@@ -116,7 +116,7 @@ def _spells(status: FleetStatus) -> Iterable[str]:
 
 def _print_life_cycles(status: FleetStatus) -> None:
     """Nodes that are out come before those on probation, and the longest wait first."""
-    under_way = [(node.node, node.lifecycle) for node in status.nodes if node.remediation]
+    under_way = [(node.node, node.lifecycle) for node in status.nodes if node.lifecycle]
     rows = []
     for name, progress in sorted(under_way, key=lambda one: (one[1].step is Step.BACK, one[1].since)):
         age = max(0, round(status.controller.time - progress.since))
