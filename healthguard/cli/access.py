@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ConfigPath, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
+from healthguard.terminal.options import (
+    DEFAULT_CONTROLLER,
+    CaFile,
+    ConfigPath,
+    ControllerUrl,
+    Json,
+    TokenFile,
+    print_json,
+)
 
 if TYPE_CHECKING:
     from healthguard.controller.http.access.tokens import Role
@@ -133,8 +141,8 @@ def audit(
     """Show who did what, and what was refused."""
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.commands import AuditLog
+    from healthguard.terminal.client import ask
 
     start = time.time() - _seconds("--since", since) if since is not None else 0.0
     body = ask(controller, token_file, f"/v1/audit?refused=true&limit={_EVERYTHING}", ca_file=ca_file)
@@ -156,7 +164,7 @@ def audit(
 
 
 def _print_audit(entries: list["AuditEntry"], refused: list["RefusedRequest"]) -> None:
-    from healthguard.cli.printing import print_table
+    from healthguard.terminal.printing import print_table
 
     def origin(row: "AuditEntry | RefusedRequest") -> list[str]:
         return [utc(row.time), *(one_line(text or "-") for text in (row.who, row.token, row.address))]

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import CaFile, TokenFile
 from healthguard.model.errors import UserError
+from healthguard.terminal.options import CaFile, TokenFile
 
 
 def agent(

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import Json, OptionalConfig, Policies, print_json
 from healthguard.model.errors import UserError
+from healthguard.terminal.options import Json, OptionalConfig, Policies, print_json
 
 if TYPE_CHECKING:
     from healthguard.model.status import NodeStatus
@@ -32,7 +32,7 @@ def check(
     from healthguard.adapters.formats.saved import parse_saved
     from healthguard.agent.settings import default_node, node_name_mistake
     from healthguard.cli import inputs
-    from healthguard.cli.printing import print_verdicts
+    from healthguard.terminal.printing import print_verdicts
     from healthguard.tools import check as snapshot
 
     if node is not None and (mistake := node_name_mistake(node)):

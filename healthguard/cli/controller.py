@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import ConfigPath
+from healthguard.terminal.options import ConfigPath
 
 
 def run(

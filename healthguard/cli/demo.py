@@ -2,11 +2,14 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import Json, print_json
+from healthguard.terminal.options import Json, print_json
+
+if TYPE_CHECKING:
+    from healthguard.tools.demo.demo import Line
 
 Serve = Annotated[
     bool | None,
@@ -42,17 +45,17 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
     import threading
     import webbrowser
 
-    from healthguard.cli.printing import print_demo_line, print_status
     from healthguard.controller.overview import overview
     from healthguard.core.views import placed, visible
     from healthguard.model.status import FleetStatus
+    from healthguard.terminal.printing import print_status
     from healthguard.tools.demo import demo as story
     from healthguard.tools.demo.simulation import GPUS
 
     speed = speed or story.SPEED
     lines: list[story.Line] = []
     notices = sys.stderr if as_json else sys.stdout
-    async with story.running_demo(lines.append if as_json else print_demo_line) as running:
+    async with story.running_demo(lines.append if as_json else _print_line) as running:
         if not as_json:
             print(f"This fleet is simulated: {story.NODES} nodes of {GPUS} GPUs, on a clock {speed:.0f} times as fast.")
             print("The controller, its store and the built-in policy are the real ones.")
@@ -78,3 +81,12 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
             await asyncio.wait([living])
             if not living.cancelled():
                 living.result()
+
+
+def _print_line(line: "Line") -> None:
+    from healthguard.model.text import one_line
+    from healthguard.terminal.printing import coloured
+
+    hours, minutes = divmod(int(line.minute), 60)
+    gap = "\n" if line.kind == "simulated" and line.minute > 1 else ""
+    typer.echo(f"{gap}{hours}:{minutes:02d}  {coloured(line.kind, 9)}  {line.node}  {one_line(line.text)}")

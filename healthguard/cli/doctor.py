@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import CaFile, ConfigPath, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
+from healthguard.terminal.options import CaFile, ConfigPath, Json, TokenFile, print_json
 
 if TYPE_CHECKING:
     from healthguard.model.checkup import Coverage, DoctorProblem, DoctorReport
@@ -129,7 +129,7 @@ def _print_trouble(trouble: "DoctorProblem", everything: bool) -> None:
 
 def _print_rules(rules: Sequence["Coverage"], everything: bool) -> None:
     """Rules that fare alike share a row."""
-    from healthguard.cli.printing import print_table
+    from healthguard.terminal.printing import print_table
 
     rows: dict[tuple[str, str, str], list[str]] = {}
     for one in sorted(rules, key=lambda one: 2 if one.share is None else one.share):

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.cli.explain import wrap
 from healthguard.cli.operate import Reason, local_user
 from healthguard.model.errors import UserError
 from healthguard.model.text import plural
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 
 if TYPE_CHECKING:
     from healthguard.model.drill import Drill, Trial
@@ -79,8 +79,8 @@ def _ask(
 ) -> "Drill":
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.drill import Drill
+    from healthguard.terminal.client import ask
 
     try:
         return msgspec.json.decode(ask(controller, token_file, path, posted, ca_file), type=Drill)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 
 if TYPE_CHECKING:
     from healthguard.model.explanation import Explanation, Fault, IdleRule
@@ -32,8 +32,8 @@ def explain(
 
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.explanation import Explanation
+    from healthguard.terminal.client import ask
 
     if not node.strip(". "):
         raise UserError("name a node")

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import Json, OptionalConfig, Policies, print_json
 from healthguard.model.errors import UserError, did_you_mean
+from healthguard.terminal.options import Json, OptionalConfig, Policies, print_json
 
 
 def extract(

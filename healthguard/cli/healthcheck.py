@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import Policies
 from healthguard.model.errors import UserError
+from healthguard.terminal.options import Policies
 
 
 def healthcheck(

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import ConfigPath, Json, print_json
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
+from healthguard.terminal.options import ConfigPath, Json, print_json
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
 

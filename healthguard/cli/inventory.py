@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
 from healthguard.model.text import csv_cell
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 
 if TYPE_CHECKING:
     from healthguard.model.inventory import Inventory, NodeEntry
@@ -30,8 +30,8 @@ def inventory(
     """List the fleet's GPUs, ports and versions, and what is missing or was replaced."""
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.inventory import Inventory
+    from healthguard.terminal.client import ask
 
     if as_csv and as_json:
         raise UserError("give --csv or --json, not both")
@@ -93,7 +93,7 @@ def print_csv(inventory: "Inventory") -> None:
 
 
 def print_inventory(inventory: "Inventory") -> None:
-    from healthguard.cli.printing import print_table
+    from healthguard.terminal.printing import print_table
 
     if not inventory.nodes:
         print("No node is known yet.")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 
 if TYPE_CHECKING:
     from healthguard.model.job_view import JobNode, JobView
@@ -47,8 +47,8 @@ def job(
 
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.job_view import JobView
+    from healthguard.terminal.client import ask
 
     if not job_id.strip(". "):
         raise UserError("name a job")
@@ -145,7 +145,7 @@ def _throttles(signals: "Signals") -> str:
 
 
 def _print_parts(nodes: "list[JobNode]", only: set[tuple[str | None, str]] | None = None) -> None:
-    from healthguard.cli.printing import print_table
+    from healthguard.terminal.printing import print_table
 
     places: list[list[object]] = [[node.node, node.state, node.rack or "", node.switch or ""] for node in nodes]
     gpus: list[list[object]] = [

@@ -29,9 +29,9 @@ from healthguard.cli import (
     streams,
     usage,
 )
-from healthguard.cli.common import new_group
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
+from healthguard.terminal.options import new_group
 
 app = new_group("Keeps Kubernetes and Slurm work off sick GPUs.")
 for command in (demo.demo, check.check, controller.run, agent.agent, access.token, status.status):

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 
 Nodes = Annotated[list[str], typer.Argument(metavar="NODES", help="A hostlist, such as 'gpu[01-08]'.")]
 Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for the record.")]
@@ -138,10 +138,10 @@ def _send(
 ) -> None:
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.commands import CommandRequest, CommandResult
     from healthguard.model.hosts import fold
     from healthguard.model.text import one_line, utc
+    from healthguard.terminal.client import ask
 
     try:
         request = msgspec.json.encode(CommandRequest(user=local_user(), **fields))

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import Json, new_group, print_json
 from healthguard.cli.extract import extract
 from healthguard.cli.policy_test import run_policy_tests
 from healthguard.cli.replay import replay
 from healthguard.cli.review import review
+from healthguard.terminal.options import Json, new_group, print_json
 
 app = new_group("Work on policies: lint, test, replay, schema.")
 

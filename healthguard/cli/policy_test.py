@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import Json, OptionalConfig, print_json
 from healthguard.model.errors import InputError, Problem
+from healthguard.terminal.options import Json, OptionalConfig, print_json
 
 
 def run_policy_tests(

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import Json, OptionalConfig, Policies
 from healthguard.model.errors import UserError
+from healthguard.terminal.options import Json, OptionalConfig, Policies
 
 
 def replay(
@@ -53,8 +53,8 @@ def replay(
     import msgspec
 
     from healthguard.cli import inputs, replay_inputs, replay_output
-    from healthguard.cli.common import print_json
     from healthguard.config.policies import load_policy
+    from healthguard.terminal.options import print_json
     from healthguard.tools.replay import ReplayOptions, play
     from healthguard.tools.replay.comparison import compare
     from healthguard.tools.replay.coverage import grade_without_xids

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from healthguard.cli.printing import print_table
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
+from healthguard.terminal.printing import print_table
 from healthguard.tools.replay import Result, tables
 from healthguard.tools.replay.changes import FINDING_HEADINGS, finding_row
 from healthguard.tools.replay.comparison import Against

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, plural
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 
 if TYPE_CHECKING:
     from healthguard.model.review import Review, RuleReview
@@ -28,8 +28,8 @@ def review(
 
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.review import Review
+    from healthguard.terminal.client import ask
 
     query = urlencode({"since": since, "horizon": horizon}, errors="replace")
     body = ask(controller, token_file, f"/v1/review?{query}", ca_file=ca_file)
@@ -51,8 +51,8 @@ def _row(one: "RuleReview") -> list[object]:
 
 
 def print_review(answer: "Review") -> None:
-    from healthguard.cli.printing import print_table
     from healthguard.model.text import utc
+    from healthguard.terminal.printing import print_table
 
     kept = format_duration(answer.keep_history_seconds)
     reach = "holds no finding" if answer.history_from is None else f"reaches back to {utc(answer.history_from)}"

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.errors import UserError
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 
 
 def status(
@@ -18,9 +18,9 @@ def status(
     """Show the sick nodes and the controller's own health."""
     import msgspec
 
-    from healthguard.cli.client import ask
-    from healthguard.cli.printing import print_status
     from healthguard.model.status import FleetStatus
+    from healthguard.terminal.client import ask
+    from healthguard.terminal.printing import print_status
 
     body = ask(controller, token_file, "/v1/nodes?signals=false", ca_file=ca_file)
     try:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from healthguard.cli.common import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import csv_cell
+from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
 
 if TYPE_CHECKING:
     from healthguard.model.usage import Usage
@@ -31,8 +31,8 @@ def usage(
 
     import msgspec
 
-    from healthguard.cli.client import ask
     from healthguard.model.usage import Usage
+    from healthguard.terminal.client import ask
 
     if as_csv and as_json:
         raise UserError("give --csv or --json, not both")
@@ -73,8 +73,8 @@ def _percent(ratio: float | None) -> str:
 
 
 def print_usage(answer: "Usage") -> None:
-    from healthguard.cli.printing import print_table
     from healthguard.model.text import utc
+    from healthguard.terminal.printing import print_table
 
     covered = answer.covered_seconds
     share = _percent(min(1.0, covered / (answer.end - answer.start)))

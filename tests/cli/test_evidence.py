@@ -4,7 +4,6 @@ import sys
 import msgspec
 import pytest
 
-from healthguard.cli.printing import print_status
 from healthguard.controller.http.access.tokens import Role
 from healthguard.core.evidence import gather
 from healthguard.model.findings import Finding
@@ -12,6 +11,7 @@ from healthguard.model.remediation import Progress, Step
 from healthguard.model.repairs import Purpose
 from healthguard.model.report import Event
 from healthguard.model.status import FleetStatus
+from healthguard.terminal.printing import print_status
 from tests.cli.test_status import controller, token  # noqa: F401
 from tests.rules.test_ecc_history import Bench
 
@@ -37,7 +37,7 @@ def moved(monkeypatch):
         node = bench.core.engine.fleet.find(path.split("/")[3])
         return msgspec.json.encode(gather(bench.core, node, [one for one in stored if one.cleared], bench.now))
 
-    monkeypatch.setattr("healthguard.cli.client.ask", ask)
+    monkeypatch.setattr("healthguard.terminal.client.ask", ask)
 
 
 def test_a_replaced_gpu_keeps_its_evidence(cli, moved):

@@ -4,12 +4,12 @@ from urllib.parse import unquote
 import msgspec
 import pytest
 
-from healthguard.cli.client import ask
 from healthguard.controller.http.access.tokens import Role
 from healthguard.core.incidents.options import RACK_LABEL, SWITCH_LABELS
 from healthguard.core.job_view import find_job, job_view
 from healthguard.model.report import Event, Gpu, Job, Port, Report
 from healthguard.model.signals import Scope
+from healthguard.terminal.client import ask
 from tests.cli.test_status import controller, token  # noqa: F401
 from tests.core.cluster import Cluster
 from tests.core.world import FATAL, HOUR, RULES, World, names
@@ -27,7 +27,7 @@ def world(monkeypatch):
         job = find_job(world.core, unquote(path.removeprefix("/v1/jobs/")))
         return msgspec.json.encode(job_view(world.core, job, world.now))
 
-    monkeypatch.setattr("healthguard.cli.client.ask", answer)
+    monkeypatch.setattr("healthguard.terminal.client.ask", answer)
     return world
 
 

@@ -16,7 +16,7 @@ def counted(monkeypatch):
     world = World()
     run(world, 30, ([Job("1", "=cmd()\x1b[2J")], BUSY), ([Job("2")], {"util": 1}))
     answer = statement(world.core.accountant, world.now - HOUR, world.now, world.now)
-    monkeypatch.setattr("healthguard.cli.client.ask", lambda *_, **__: msgspec.json.encode(answer))
+    monkeypatch.setattr("healthguard.terminal.client.ask", lambda *_, **__: msgspec.json.encode(answer))
 
 
 def test_the_table_says_what_is_covered(cli, counted):

@@ -2,10 +2,10 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from healthguard.adapters.notifiers.base import Refused
-from healthguard.cli.printing import _troubles
 from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.overview import overview
 from healthguard.model.report import Report
+from healthguard.terminal.printing import _troubles
 from tests.controller.rig import until
 from tests.end_to_end.running import xid
 

@@ -4,7 +4,6 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import typer
 
@@ -15,9 +14,6 @@ from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus, FleetStatus, NodeStatus, NotifierStatus
 from healthguard.model.text import one_line, plural, utc
 
-if TYPE_CHECKING:
-    from healthguard.tools.demo.demo import Line
-
 _COLOURS = {
     **dict.fromkeys(("unhealthy", "page", "out"), "red"),
     **dict.fromkeys(("degraded", "ticket"), "yellow"),
@@ -26,7 +22,7 @@ _COLOURS = {
 }
 
 
-def _word(word: str, width: int = 0) -> str:
+def coloured(word: str, width: int = 0) -> str:
     return typer.style(word.upper().ljust(width), fg=_COLOURS.get(word), bold=word in _COLOURS)
 
 
@@ -61,7 +57,7 @@ def print_verdicts(nodes: Sequence[NodeStatus]) -> None:
         earlier = sum(event.boot_id not in (None, node.boot_id) for event in node.events)
         read += [f"{earlier} of them from before the last boot"] if earlier else []
         read += ["no readings"] if node.state is State.UNKNOWN else []
-        typer.echo(f"{one_line(node.node)}: {_word(node.state)} ({', '.join(read)})")
+        typer.echo(f"{one_line(node.node)}: {coloured(node.state)} ({', '.join(read)})")
         for finding in node.findings:
             print(f"  {_finding(finding)}")
         for finding in node.pending:
@@ -162,9 +158,3 @@ def print_status(status: FleetStatus, everything: bool) -> None:
     lines = [f"{title}: {one_line(fold(names), 1000)}" for title, names in groups.items() if names]
     if lines:
         print("", *lines, sep="\n")
-
-
-def print_demo_line(line: "Line") -> None:
-    hours, minutes = divmod(int(line.minute), 60)
-    gap = "\n" if line.kind == "simulated" and line.minute > 1 else ""
-    typer.echo(f"{gap}{hours}:{minutes:02d}  {_word(line.kind, 9)}  {line.node}  {one_line(line.text)}")
