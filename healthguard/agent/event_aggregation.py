@@ -9,17 +9,18 @@ from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
-from healthguard.model.catalogue import XidClass, classify, describe, remedy
+from healthguard.catalogue import classify, describe, first_repair
+from healthguard.model.events import EventClass
 from healthguard.model.report import Event
 
 MAX_EVENTS = 1000
 _MAX_COUNT = 2**40
-_WORTH = [XidClass.BENIGN, XidClass.APPLICATION, XidClass.UNKNOWN, XidClass.DEGRADING, XidClass.FATAL]
+_WORTH = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN, EventClass.DEGRADING, EventClass.FATAL]
 
 
 def likeness(event: Event) -> Hashable:
     device = event.pci or (event.uuid, event.index)
-    return event.boot_id, event.kind, event.code, device, classify(event), remedy(event), describe(event)
+    return event.boot_id, event.kind, event.code, device, classify(event), first_repair(event), describe(event)
 
 
 class Folded:

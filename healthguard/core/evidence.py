@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict, replace
 
+from healthguard.catalogue import describe
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.views import listed_gpus
-from healthguard.model.catalogue import describe
 from healthguard.model.evidence import MEMORY_SIGNALS, GpuEvidence, GpuPast, LoggedEvent, MemoryEntry, NodeEvidence
 from healthguard.model.findings import SCHEDULED_CHECK, Finding, GpuIdentity, Tally
 from healthguard.model.remediation import Remediation

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from healthguard.catalogue import describe
 from healthguard.core.commands import MAX_ENTRIES
 from healthguard.core.core import Core
 from healthguard.core.explain_rules import span
 from healthguard.core.fleet.subjects import Node
-from healthguard.model.catalogue import describe
 from healthguard.model.commands import AuditEntry, Command, Override
 from healthguard.model.explanation import Moment
 from healthguard.model.findings import HOLD, Finding, GpuIdentity

@@ -10,8 +10,9 @@ from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
-from healthguard.model.catalogue import FAULT_KINDS, XidClass
+from healthguard.catalogue import kind_of
 from healthguard.model.commands import AuditEntry, Command
+from healthguard.model.events import EventClass
 from healthguard.model.findings import SYSTEM_RULES, Action, Finding, Severity
 from healthguard.model.hosts import expand, normal
 from healthguard.model.report import Event
@@ -119,8 +120,8 @@ def _fatal_times(finding: Finding, policy: Policy) -> list[float]:
     return [
         tally.first
         for tally in finding.evidence.events
-        if tally.kind in FAULT_KINDS
-        and policy.classify(Event(tally.kind, code=tally.code, text=tally.text)) is XidClass.FATAL
+        if kind_of(tally.kind).is_fault
+        and policy.classify(Event(tally.kind, code=tally.code, text=tally.text)) is EventClass.FATAL
     ]
 
 

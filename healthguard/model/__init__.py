@@ -1,1 +1,1 @@
-"""The values that every layer shares: reports, signals, findings, intents and the Xid catalogue."""
+"""The values that every layer shares: reports, signals, events, findings and intents."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from healthguard.model.catalogue import XidClass, classify, depends_on_text, lookup
+from healthguard.catalogue import classify, depends_on_text, lookup
 from healthguard.model.errors import Problem
+from healthguard.model.events import EventClass
 from healthguard.model.findings import Severity
 from healthguard.model.report import Event
 from healthguard.model.signals import Unit
@@ -13,7 +14,7 @@ from healthguard.policy.expressions import Comparison, Condition, Not, Quantifie
 from healthguard.policy.rules import EventMatch, Policy, Rule
 from healthguard.policy.sections import show_code
 
-_HARMLESS = (XidClass.APPLICATION, XidClass.BENIGN)
+_HARMLESS = (EventClass.APPLICATION, EventClass.BENIGN)
 _FOLLOWS_LOAD = frozenset(
     {"util", "sm_active", "sm_occupancy", "tensor_active", "dram_active", "memory_used", "allocated"}
     | {"temperature", "memory_temperature", "power", "sm_clock"}

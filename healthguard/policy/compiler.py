@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import InputError, Problem, did_you_mean
+from healthguard.model.events import EventClass
 from healthguard.model.findings import Action
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.text import one_line
@@ -253,7 +253,7 @@ def _events(draft: Draft) -> EventMatch | None:
     if entries is None:
         return None
     return EventMatch(
-        classes=frozenset(XidClass(entry) for entry in entries if ":" not in entry),
+        classes=frozenset(EventClass(entry) for entry in entries if ":" not in entry),
         codes=frozenset(split_code(entry) for entry in entries if ":" in entry),
         count=draft.get("count") or 1,
         within=draft.get("within"),

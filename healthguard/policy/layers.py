@@ -6,8 +6,8 @@ A mistake in one key does not stop the others from being read, so that one run o
 from dataclasses import dataclass, field
 from typing import Any
 
-from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import InputError, Problem
+from healthguard.model.events import EventClass
 from healthguard.model.text import one_line
 from healthguard.policy.sections import PolicySection, RuleSection, show_code, split_code
 from healthguard.yamlconf.coercion import fields_of
@@ -82,7 +82,7 @@ def read_layer(text: str, file: str) -> Layer:
 
 def _read_classes(head: PolicySection, table: Table, layer: Layer) -> None:
     for key, entry in table.entries.items():
-        target = XidClass(key.lower())
+        target = EventClass(key.lower())
         nodes = entry.node.items if isinstance(entry.node, Items) else [entry.node]
         for node, text in zip(nodes, head.xid_classes[target], strict=True):
             code, setting = split_code(text), Setting(target, layer.file, node.line)

@@ -5,9 +5,10 @@ Conditions are compared by their form, so a rewritten one is reported even if it
 
 from collections.abc import Iterator
 
-from healthguard.model.catalogue import XidClass, classify
+from healthguard.catalogue import classify
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import Problem
+from healthguard.model.events import EventClass
 from healthguard.model.report import Event
 from healthguard.policy.compiler import Compiled
 from healthguard.policy.conditions import constant
@@ -15,7 +16,7 @@ from healthguard.policy.expressions import Comparison, Condition, Logic, Quantif
 from healthguard.policy.rules import EventMatch, Policy, Rule
 from healthguard.policy.sections import show_code
 
-_GRAVITY = [XidClass.BENIGN, XidClass.APPLICATION, XidClass.UNKNOWN, XidClass.DEGRADING, XidClass.FATAL]
+_GRAVITY = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN, EventClass.DEGRADING, EventClass.FATAL]
 
 
 def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
@@ -30,7 +31,7 @@ def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
                 yield draft.problem(f"this narrows the built-in rule: {change}", key)
     for code, setting in compiled.moved.items():
         was = builtin.classify(Event(kind=code[0], code=code[1]))
-        if was in (XidClass.FATAL, XidClass.DEGRADING) and _GRAVITY.index(setting.value) < _GRAVITY.index(was):
+        if was in (EventClass.FATAL, EventClass.DEGRADING) and _GRAVITY.index(setting.value) < _GRAVITY.index(was):
             yield setting.problem(f"this narrows the built-in class {was}: {show_code(code)} becomes {setting.value}")
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from healthguard.model.catalogue import XidClass, classify
+from healthguard.catalogue import classify
+from healthguard.model.events import EventClass
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Event
 from healthguard.model.selector import Facts, Selector
@@ -19,7 +20,7 @@ Clear = float | Literal["repair", "manual"]
 
 @dataclass(frozen=True)
 class EventMatch:
-    classes: frozenset[XidClass] = frozenset()
+    classes: frozenset[EventClass] = frozenset()
     codes: frozenset[tuple[str, int]] = frozenset()
     """Pairs of an event's kind (`xid` or `sxid`) and its code."""
     count: int = 1
@@ -74,9 +75,9 @@ class Rule:
 @dataclass(frozen=True)
 class Policy:
     rules: tuple[Rule, ...]
-    moved: Mapping[tuple[str, int], XidClass] = field(default_factory=dict)
+    moved: Mapping[tuple[str, int], EventClass] = field(default_factory=dict)
     """The policy's `xid_classes`, by event kind and code."""
     registry: Registry = field(default_factory=Registry, compare=False)
 
-    def classify(self, event: Event) -> XidClass:
+    def classify(self, event: Event) -> EventClass:
         return classify(event, self.moved)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
-from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import did_you_mean
+from healthguard.model.events import EventClass
 from healthguard.model.findings import SYSTEM_RULES, Action, Severity
 from healthguard.model.repairs import REBOOT, RESET
 from healthguard.model.signals import Scope
@@ -21,7 +21,7 @@ from healthguard.yamlconf.selectors import SelectorSection
 VERSION = 1
 _NAME = r"^[a-z0-9]([a-z0-9_-]{0,61}[a-z0-9])?$"
 _CLEAR_WORDS = ("repair", "manual")
-_CLASSES = [member.value for member in XidClass]
+_CLASSES = [member.value for member in EventClass]
 _CODE_SCHEMAS = [{"type": "integer", "minimum": 0}, {"type": "string", "pattern": r"^(s?xid:)?\d+$"}]
 
 
@@ -180,7 +180,7 @@ class PolicySection(Section):
 
     version: Annotated[int, BeforeValidator(_version), WithJsonSchema({"const": VERSION})] = VERSION
     """The version of the policy language."""
-    xid_classes: dict[XidClass, OneOrMany[Code]] = {}
+    xid_classes: dict[EventClass, OneOrMany[Code]] = {}
     """Moves codes to another class."""
     rules: list[RuleSection] = []
     """New rules, and changes to the rules of earlier files."""

@@ -71,8 +71,6 @@ def test_text_is_short_and_safe_to_show():
 
 
 def test_the_parser_loads_nothing_heavy():
-    script = (
-        "import sys, healthguard.adapters.formats.kernel_messages, healthguard.model.catalogue; print(*sys.modules)"
-    )
+    script = "import sys, healthguard.adapters.formats.kernel_messages, healthguard.catalogue; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pydantic", "sqlalchemy", "kubernetes"} & set(loaded)

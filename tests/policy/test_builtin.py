@@ -1,7 +1,7 @@
 import pytest
 
+from healthguard.catalogue import code_of
 from healthguard.config.policies import lint, load_policy
-from healthguard.model.catalogue import code_of
 from healthguard.model.findings import Action
 from healthguard.model.report import Event
 from healthguard.policy.expressions import inputs

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.model.catalogue import XidClass
 from healthguard.model.errors import InputError
+from healthguard.model.events import EventClass
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Event
 from healthguard.model.selector import Facts
@@ -57,7 +57,7 @@ def test_every_key_reaches_the_rule():
         "summary: s, runbook: b, rationale: w"
     )
     codes = frozenset({("xid", 13), ("xid", 31), ("sxid", 20034)})
-    assert found.events == EventMatch(frozenset({XidClass.FATAL}), codes, 20, 3600)
+    assert found.events == EventMatch(frozenset({EventClass.FATAL}), codes, 20, 3600)
     assert (found.when_text, found.clear, found.dry_run) == ("util > 0.5", "manual", True)
     assert found.severity is Severity.PAGE and found.action is Action.CORDON
     assert [found.covers(Facts(f"g{n}")) for n in (1, 2, 3)] == [True, False, False]
@@ -178,9 +178,9 @@ def test_an_unreadable_file_does_not_condemn_its_overrides():
 
 def test_later_classes_win():
     policy = layered("xid_classes: {fatal: [13, 109]}", "xid_classes: {Benign: [109, sxid:20034]}").policy
-    assert policy.classify(Event(code=13)) is XidClass.FATAL
-    assert policy.classify(Event(code=109)) is XidClass.BENIGN
-    assert policy.classify(Event(kind="sxid", code=20034)) is XidClass.BENIGN
+    assert policy.classify(Event(code=13)) is EventClass.FATAL
+    assert policy.classify(Event(code=109)) is EventClass.BENIGN
+    assert policy.classify(Event(kind="sxid", code=20034)) is EventClass.BENIGN
 
 
 @pytest.mark.parametrize(

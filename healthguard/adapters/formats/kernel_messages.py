@@ -8,9 +8,9 @@ the caller to know. A message from any other driver costs one prefix test.
 import re
 from typing import NamedTuple
 
-from healthguard.model import fault_tables
 from healthguard.model.report import Event, normal_pci
 from healthguard.model.text import one_line
+from healthguard.vendors.amd.faults import known_errors
 
 MAX_TEXT = 1000
 _MAX_DEVICES = 1024
@@ -142,6 +142,6 @@ class MessageParser:
 
 def _amd(text: str) -> Event | None:
     lead = _AMD_LEAD.match(text)
-    if lead and "amdgpu" in lead[0] and any(pattern.match(text, lead.end()) for pattern, _ in fault_tables.amd()):
+    if lead and "amdgpu" in lead[0] and any(pattern.match(text, lead.end()) for pattern, _ in known_errors()):
         return Event("amd", pci=_pci(lead), text=text)
     return None

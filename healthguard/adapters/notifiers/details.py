@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from healthguard.catalogue import kind_of
 from healthguard.model.findings import Finding, GpuIdentity, Tally, describe_versions
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
@@ -16,7 +17,6 @@ from healthguard.model.text import one_line, plural
 
 _LINE = 1000
 _LISTED = 8
-_KINDS = {"xid": "Xid", "sxid": "SXid", "amd": "AMD error"}
 _GIB = 2.0**30
 _READINGS = (
     ("temperature", "temperature", "", 1.0, " °C"),
@@ -107,7 +107,8 @@ def _readings(readings: dict[str, float]) -> str:
 
 
 def _events(tally: Tally) -> str:
-    name = _KINDS.get(tally.kind, tally.kind.replace("_", " ")) + ("" if tally.code is None else f" {tally.code}")
+    title = kind_of(tally.kind).title or tally.kind.replace("_", " ")
+    name = title + ("" if tally.code is None else f" {tally.code}")
     times = "" if tally.count == 1 else f", {plural(tally.count, 'time')}"
     return name + times + (f" ({one_line(tally.text, 200)})" if tally.text else "")
 

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from healthguard import catalogue
 from healthguard.agent import event_aggregation
 from healthguard.agent.gate import leftovers
 from healthguard.agent.gate.wire import Key, Leftover
-from healthguard.model import catalogue
 from healthguard.model.directive import DIRECTIVE_VERSION, LEFT_BEHIND, Cause, Directive, Trigger
+from healthguard.model.events import Device, EventClass
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Event, Gpu, normal_pci
 from healthguard.model.scheduling import MarkedFinding
@@ -70,12 +71,12 @@ class GateDecision:
 
     def _follow(self, directive: Directive) -> None:
         self.memory.directive = directive
-        classes = {one.value: one for one in catalogue.XidClass}
+        classes = {one.value: one for one in EventClass}
         self._moved = {(kind, code): classes[name] for kind, code, name in directive.xid_classes if name in classes}
 
     def see(self, event: Event, now: float) -> bool:
         """Returns whether the event is a new reason to take the node out."""
-        if event.kind not in catalogue.FAULT_KINDS or event.boot_id not in (None, self.memory.boot_id):
+        if not catalogue.kind_of(event.kind).is_fault or event.boot_id not in (None, self.memory.boot_id):
             return False
         table, likeness = self.memory.seen, _likeness(event)
         seen = table.get(likeness)
@@ -192,7 +193,7 @@ class GateDecision:
 
     def _gpu_of(self, event: Event) -> GpuIdentity | None:
         told = GpuIdentity(event.uuid, event.index, event.pci and normal_pci(event.pci))
-        if event.kind == "sxid" or told == GpuIdentity():
+        if catalogue.kind_of(event.kind).device is not Device.GPU or told == GpuIdentity():
             return None
         return next((gpu for gpu in self._gpus if told.subject in (gpu.uuid, gpu.pci, str(gpu.index))), told)
 

@@ -19,7 +19,7 @@ import msgspec
 from healthguard.agent.gate import leftovers, wire
 from healthguard.agent.gate.decision import GateDecision, Memory
 from healthguard.agent.logs import log
-from healthguard.model.catalogue import FAULT_KINDS
+from healthguard.catalogue import kind_of
 from healthguard.model.directive import DIRECTIVE_VERSION, LEFT_BEHIND, Directive
 from healthguard.model.report import Event, Gpu
 
@@ -74,7 +74,7 @@ class Gate:
         with self._lock:
             if self._judge.see(event, time.time()) and not self._closed:
                 self._swing()
-            if event.kind not in FAULT_KINDS:
+            if not kind_of(event.kind).is_fault:
                 return
             told, why = self._disarmed, self._judge.disarmed()
             self._disarmed = why

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from healthguard.adapters.schedulers.slurm import own_drain
 from healthguard.adapters.schedulers.slurm.nodes import Transport
 from healthguard.adapters.schedulers.slurm.views import count_gpus, owner_of, view_of
+from healthguard.catalogue import kind_of
 from healthguard.model.directive import BY_NODE, Cause
+from healthguard.model.events import Effect
 from healthguard.model.findings import Action, State, weight
 from healthguard.model.scheduling import Intent, MarkedFinding, Owner
 from healthguard.model.signals import Scope
@@ -72,4 +74,4 @@ def _is_over(finding: MarkedFinding, verdict: NodeStatus, policy: Policy, same_b
     rule = next((rule for rule in policy.rules if rule.name == finding.rule), None)
     if rule is None or not rule.events or not isinstance(rule.clear, str):
         return True
-    return rule.clear == "repair" and any(event.kind == "gpu_reset" for event in verdict.events)
+    return rule.clear == "repair" and any(kind_of(event.kind).effect is Effect.GPU_RESET for event in verdict.events)

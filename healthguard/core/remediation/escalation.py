@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from healthguard.catalogue import first_repair
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, Node
-from healthguard.model.catalogue import Remedy, remedy
+from healthguard.model.events import FirstRepair
 from healthguard.model.findings import weight
 from healthguard.model.remediation import Remediation, Step
 from healthguard.model.repairs import RESET, Purpose
@@ -42,7 +43,11 @@ def next_rung(
 def _needs_reboot(active: ActiveFinding) -> bool:
     finding = active.finding
     events = (Event(tally.kind, code=tally.code, text=tally.text) for tally in finding.evidence.events)
-    return finding.repaired is None and not finding.dry_run and any(remedy(one) is Remedy.REBOOT for one in events)
+    return (
+        finding.repaired is None
+        and not finding.dry_run
+        and any(first_repair(one) is FirstRepair.REBOOT for one in events)
+    )
 
 
 def nothing_left(remediation: Remediation, scheduled: bool) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from healthguard.catalogue import code_of, describe, first_repair, is_recovery, is_recovery_code, kind_of
 from healthguard.core.fleet.attribution import Attribution
 from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.fleet.fleet import Fleet
@@ -12,8 +13,8 @@ from healthguard.core.rules import xid_gauge
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.distinct import DistinctCounter, job_behind
 from healthguard.core.rules.findings import FindingSet
-from healthguard.model.catalogue import FAULT_KINDS, code_of, describe, is_recovery, remedy
 from healthguard.model.durations import format_duration
+from healthguard.model.events import Device, Effect
 from healthguard.model.findings import Evidence, Finding, Tally
 from healthguard.model.report import Event, Report, normal_pci
 from healthguard.model.signals import Scope
@@ -23,7 +24,6 @@ from healthguard.policy.rules import Policy, Rule
 
 MAX_TALLIES = 32
 MAX_LEDGERS = 3
-RECOVERY_XID = 154
 
 FaultWatcher = Callable[[Node, GpuSlot | None, Event, int, float], None]
 """Takes what `Events.judge` does."""
@@ -57,23 +57,23 @@ class Events:
             if boot_id in record.boots.past or (boot_id and boot_id != current):
                 _tally(record.recent, event, boot_id, now)
                 continue
-            # An SXid's address is a switch's, and one fault is told by several of them.
-            address = identity_of(event.uuid, event.index, event.pci)
-            gpu = None if event.kind == "sxid" else self._identities.named(node, address, now)
+            kind, address = kind_of(event.kind), identity_of(event.uuid, event.index, event.pci)
+            gpu = self._identities.named(node, address, now) if kind.device is Device.GPU else None
             self._attribution.settle(node, now)
             new = event.count
-            if gpu and event.kind == "xid" and event.code:
+            if gpu and kind.has_gauge and event.code:
                 new = xid_gauge.note_logged(gpu.record, event.code, event.count)
             self.judge(node, gpu, event, new, now)
 
     def judge(self, node: Node, gpu: GpuSlot | None, event: Event, new: int, now: float) -> None:
         """`new` is the part of the event's count that no other source has told of."""
         _tally(node.record.recent, event, self._fleet.boot_of(node), now)
-        if event.kind == "driver_reload":
+        effect = kind_of(event.kind).effect
+        if effect is Effect.DRIVER_RELOAD:
             self._fleet.give_grace(node, now + self._timing.boot_grace)
-        elif event.kind == "gpu_reset" and gpu:
+        elif effect is Effect.GPU_RESET and gpu:
             self._clearer.reset_gpu(gpu, now, "the GPU was reset")
-        elif event.kind in FAULT_KINDS:
+        elif effect is Effect.FAULT:
             if self.watcher:
                 self.watcher(node, gpu, event, new, now)
             if gpu and is_recovery(event):
@@ -95,7 +95,7 @@ class Events:
     def _recovered(self, gpu: GpuSlot, now: float) -> None:
         """The driver withdraws its call for a recovery. That answers the findings which hold the call."""
         for active in self._findings.of(gpu):
-            if any((tally.kind, tally.code) == ("xid", RECOVERY_XID) for tally in active.finding.evidence.events):
+            if any(is_recovery_code(tally.kind, tally.code) for tally in active.finding.evidence.events):
                 self._clearer.repair(active, now, "the driver recovered the GPU")
 
     def _apply(self, rule: Rule, subject: Node | GpuSlot, event: Event, count: int, now: float) -> None:
@@ -203,9 +203,10 @@ def _tally(tallies: list[Tally], event: Event, boot_id: str | None, now: float) 
 
 def _asks_the_same(tally: Tally, text: str | None) -> bool:
     """Only its text says which repair an Xid 154 calls for, so each repair gets an entry."""
-    if (tally.kind, tally.code) != ("xid", RECOVERY_XID) or text is None:
+    if not is_recovery_code(tally.kind, tally.code) or text is None:
         return True
-    return remedy(Event(code=RECOVERY_XID, text=text)) is remedy(Event(code=RECOVERY_XID, text=tally.text))
+    new, known = (first_repair(Event(tally.kind, code=tally.code, text=one)) for one in (text, tally.text))
+    return new is known
 
 
 def _add_up(rule: Rule, subject: Node | GpuSlot, count: int, now: float) -> int:

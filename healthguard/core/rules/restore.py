@@ -4,11 +4,11 @@ from dataclasses import replace as with_changes
 
 from msgspec.structs import replace
 
+from healthguard.catalogue import describe
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.subjects import ActiveFinding, JobSlot, Node, Subject, nodes_of
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import system_rule
-from healthguard.model.catalogue import describe
 from healthguard.model.directive import BY_NODE
 from healthguard.model.findings import Action, Evidence, Finding, GpuIdentity
 from healthguard.model.report import Event, Job, normal_pci

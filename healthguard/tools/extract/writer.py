@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from healthguard.catalogue import depends_on_text
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node, PortSlot, Subject
-from healthguard.model.catalogue import depends_on_text
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Unit
 from healthguard.model.text import one_line
@@ -185,7 +185,7 @@ class PolicyTestWriter:
     def _event(self, happening: RecordedEvent) -> Section:
         event, gpu = happening.event, happening.gpu
         kind: Section | None = {"xid": event.code} if event.kind == "xid" and event.code is not None else None
-        needs_text = event.kind == "amd" or (event.code is not None and depends_on_text(event.kind, event.code))
+        needs_text = depends_on_text(event.kind, event.code)
         return given(
             node=happening.node.name,
             gpu=gpu and gpu_name(gpu),

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from healthguard.catalogue import describe
 from healthguard.core.explain_rules import idle_rules, label
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, PortSlot, Subject, nodes_of
 from healthguard.core.rules.logic import estimate
 from healthguard.model import hosts
-from healthguard.model.catalogue import describe
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Message
 from healthguard.model.signals import Scope

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
+from healthguard.catalogue import KINDS, kind_of
 from healthguard.config.limits import MaxOut
 from healthguard.config.settings import Period, SignalSection
 from healthguard.model.findings import Action, Severity
@@ -146,12 +147,7 @@ class EventSection(Section):
     """An index, UUID or PCI address. Without it, the event has no address."""
     xid: Code | None = None
     """Short for `kind: xid` and this `code`."""
-    kind: (
-        Literal[
-            "xid", "sxid", "fallen_off_bus", "init_failed", "amd", "gpu_reset", "driver_reload", "reboot", "versions"
-        ]
-        | None
-    ) = None
+    kind: Literal[*KINDS, "reboot", "versions"] | None = None  # type: ignore[valid-type]
     code: Code | None = None
     text: str | None = None
     """The log line."""
@@ -165,7 +161,7 @@ class EventSection(Section):
     def _whole(self) -> Self:
         if (self.xid is None) == (self.kind is None) or (self.xid is not None and self.code is not None):
             raise ValueError("an event takes either 'xid', or 'kind' and perhaps 'code'")
-        if self.kind in ("xid", "sxid") and self.code is None:
+        if self.kind and kind_of(self.kind).codes and self.code is None:
             raise ValueError(f"an event of the kind {self.kind} needs a 'code'")
         if self.kind == "gpu_reset" and self.gpu is None:
             raise ValueError("a gpu_reset needs a 'gpu'")

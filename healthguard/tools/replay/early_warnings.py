@@ -9,10 +9,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from healthguard.catalogue import code_of, describe
 from healthguard.core.fleet.subjects import GpuSlot, Node
 from healthguard.core.review import silence_rules
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.model.catalogue import XidClass, code_of, describe
+from healthguard.model.events import EventClass
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.report import Event
 from healthguard.model.signals import Scope
@@ -55,7 +56,7 @@ class EarlyWarnings:
 
     def _see(self, node: Node, gpu: GpuSlot | None, event: Event, new: int, now: float) -> None:
         self.saw_events = True
-        if new <= 0 or self._engine.policy.classify(event) is not XidClass.FATAL:
+        if new <= 0 or self._engine.policy.classify(event) is not EventClass.FATAL:
             return
         repaired = max(node.rebooted or 0.0, self._repaired.get(node, 0.0))
         fault = self._faults.get(node)
@@ -102,7 +103,7 @@ class EarlyWarnings:
     def _is_fatal(self, finding: Finding) -> bool:
         """Whether it is itself the news of a fatal Xid."""
         events = (Event(tally.kind, code=tally.code, text=tally.text) for tally in finding.evidence.events[:1])
-        return any(self._engine.policy.classify(event) is XidClass.FATAL for event in events)
+        return any(self._engine.policy.classify(event) is EventClass.FATAL for event in events)
 
 
 def _warns(finding: Finding) -> bool:

@@ -1,6 +1,7 @@
 """When to listen for NVML's Xid events. Listening holds the GPUs open, so it stops whenever a reset may be due."""
 
-from healthguard.model.catalogue import XidClass, classify
+from healthguard.catalogue import classify
+from healthguard.model.events import EventClass
 from healthguard.model.report import Event, Gpu
 
 _WANTS_REPAIR = ("lost", "reset_required", "remap_pending")
@@ -12,7 +13,7 @@ class Watch:
         """The GPUs that have had a fatal Xid, and whether each has been without processes since."""
 
     def may_go_on(self, xid: Event) -> bool:
-        if classify(xid) is XidClass.FATAL:
+        if classify(xid) is EventClass.FATAL:
             self._emptied[xid.uuid] = False
         return not self._emptied
 

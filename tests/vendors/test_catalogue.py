@@ -2,20 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.model.catalogue import (
-    FAULT_KINDS,
-    Remedy,
-    XidClass,
-    classify,
-    code_of,
-    depends_on_text,
-    describe,
-    entries,
-    is_recovery,
-    lookup,
-    remedy,
-)
+from healthguard.catalogue import KINDS, classify, code_of, depends_on_text, describe, first_repair, is_recovery, lookup
+from healthguard.model.events import EventClass, FirstRepair
 from healthguard.model.report import Event
+from healthguard.vendors.amd.faults import known_errors
 
 
 def xid(code, body=None):
@@ -53,20 +43,21 @@ def test_codes_without_text(expected, codes):
 
 
 def test_the_tables_are_whole():
-    assert (len(entries("xid")), len(entries("sxid"))) == (115, 93)
-    assert len(entries()) == sum(len(entries(kind)) for kind in ("xid", "sxid", "amd"))
-    for entry in entries():
-        assert entry.xid_class is not XidClass.UNKNOWN
-        assert 10 < len(entry.meaning) <= 80
-        assert entry.remedy is Remedy.NONE or entry.xid_class in ("fatal", "degrading")
-        if entry.code is not None:
-            assert lookup(entry.kind, entry.code) == entry
-            assert classify(Event(entry.kind, code=entry.code)) is entry.xid_class
+    tables = {name: kind.codes() for name, kind in KINDS.items() if kind.codes}
+    assert {name: len(table) for name, table in tables.items()} == {"xid": 115, "sxid": 93}
+    numbered = [(kind, code, meaning) for kind, table in tables.items() for code, meaning in table.items()]
+    for kind, code, meaning in [*numbered, *(("amd", None, meaning) for _, meaning in known_errors())]:
+        assert meaning.event_class is not EventClass.UNKNOWN
+        assert 10 < len(meaning.description) <= 80
+        assert meaning.first_repair is FirstRepair.NONE or meaning.event_class in ("fatal", "degrading")
+        if code is not None:
+            assert lookup(kind, code) == meaning
+            assert classify(Event(kind, code=code)) is meaning.event_class
 
 
 def test_remedies():
-    assert [remedy(xid(code)) for code in (13, 48, 63, 79, 999)] == ["none", "reset", "reset", "reboot", "none"]
-    assert [remedy(Event("sxid", code=code)) for code in (20034, 23001, 19084)] == ["reset", "reboot", "reboot"]
+    assert [first_repair(xid(code)) for code in (13, 48, 63, 79, 999)] == ["none", "reset", "reset", "reboot", "none"]
+    assert [first_repair(Event("sxid", code=code)) for code in (20034, 23001, 19084)] == ["reset", "reboot", "reboot"]
 
 
 def test_descriptions():
@@ -82,7 +73,7 @@ def test_only_nvidias_faults_have_codes():
 
 
 def test_what_is_no_fault_is_benign():
-    assert classify(Event("gpu_reset", code=79)) is XidClass.BENIGN
+    assert classify(Event("gpu_reset", code=79)) is EventClass.BENIGN
 
 
 @pytest.mark.parametrize(
@@ -141,7 +132,7 @@ def test_two_causes_of_a_lost_link_need_no_reset(register, expected):
 @pytest.mark.parametrize("old", [0, 2])
 def test_xid_154_follows_its_second_value(old, value, expected, step):
     event = xid(154, change(old, value))
-    assert (classify(event), remedy(event), is_recovery(event)) == (expected, step, value == 0)
+    assert (classify(event), first_repair(event), is_recovery(event)) == (expected, step, value == 0)
 
 
 def test_only_a_worded_154_is_a_recovery():
@@ -188,7 +179,7 @@ def test_sxid_details_agree_with_their_headline(code, headline, severity, expect
 
 
 def test_an_unlisted_sxid_without_a_verdict_is_unknown():
-    assert classify(sxid(29999, "something new")) is XidClass.UNKNOWN
+    assert classify(sxid(29999, "something new")) is EventClass.UNKNOWN
 
 
 def test_a_failed_start_is_fatal_unless_memory_ran_out():
@@ -220,16 +211,20 @@ def test_amd_errors(body, expected):
 
 
 def test_a_policy_moves_codes():
-    moved = {("xid", code): XidClass.FATAL for code in (109, 145, 154, 999)} | {("xid", 79): XidClass.DEGRADING}
+    moved = {("xid", code): EventClass.FATAL for code in (109, 145, 154, 999)} | {("xid", 79): EventClass.DEGRADING}
     for event in (xid(109), xid(999), xid(145), xid(145, link("Nonfatal")), xid(154, change(0, 5))):
-        assert classify(event, moved) is XidClass.FATAL
-    assert classify(xid(154, change(1, 0)), moved) is XidClass.BENIGN
-    assert classify(Event("fallen_off_bus"), moved) is XidClass.DEGRADING
-    assert classify(Event("sxid", code=109), moved) is XidClass.UNKNOWN
+        assert classify(event, moved) is EventClass.FATAL
+    assert classify(xid(154, change(1, 0)), moved) is EventClass.BENIGN
+    assert classify(Event("fallen_off_bus"), moved) is EventClass.DEGRADING
+    assert classify(Event("sxid", code=109), moved) is EventClass.UNKNOWN
 
 
-@given(st.sampled_from(sorted(FAULT_KINDS)), st.none() | st.integers(0, 200), st.none() | st.text())
+@given(
+    st.sampled_from([name for name, kind in KINDS.items() if kind.is_fault]),
+    st.none() | st.integers(0, 200),
+    st.none() | st.text(),
+)
 def test_any_event_is_judged_in_one_line(kind, code, text):
     event = Event(kind, code=code, text=text)
-    assert classify(event) in XidClass
+    assert classify(event) in EventClass
     assert describe(event).isprintable()
