@@ -42,7 +42,7 @@ class JobReconciler:
     async def watch(self, guard: Supervisor) -> None:
         await guard.keep_running("reading jobs", lambda: self._keeper.watch_jobs(self), self.jobs_failed)
 
-    def holdings(self, by_node: Mapping[str, Sequence[Allocation]], complete: bool) -> None:
+    def allocations(self, by_node: Mapping[str, Sequence[Allocation]], complete: bool) -> None:
         if complete and self.error:
             log.info("the jobs can be read again", scheduler=self._name)
             self.error = None
@@ -51,7 +51,7 @@ class JobReconciler:
         if self._core.engine.findings.changed:
             self._wake()
 
-    def demand(self, pending: Sequence[PendingJob]) -> None:
+    def pending_jobs(self, pending: Sequence[PendingJob]) -> None:
         self._core.demand[self._name] = list(pending)
 
     def jobs_failed(self, cause: str) -> None:

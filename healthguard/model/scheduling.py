@@ -1,5 +1,6 @@
 """What passes between the planner and a scheduler: views come in, intents go out, marks stay on the node."""
 
+import shlex
 from enum import StrEnum
 
 from msgspec import Struct
@@ -21,6 +22,25 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """Each drain carries a reason, so `adopt` can take over another tool's drains."""
     has_job_hooks: bool = False
     """It runs our prolog and epilog, with which a node can drain itself."""
+    has_service_accounts: bool = False
+    """It issues the ServiceAccount tokens of agents' pods. Such a token has the scheduler's exact node name."""
+
+
+class Wording(Struct, frozen=True, kw_only=True):
+    """A scheduler's own words, which `explain` and `doctor` show to people. The defaults fit any scheduler."""
+
+    stopped: str = "taken out"
+    """What a node that takes no new work is called, as in "cordoned by healthguard"."""
+    tainted: str = "taken out"
+    """The same, for a node that is out although its view says that nobody has stopped it."""
+    resume_command: tuple[str, ...] = ()
+    """How a person returns a stopped node to service. `{node}` stands for the node's name. It is never run."""
+    gpu_sharing: str = ""
+    """The name of the feature, if there is one, by which the scheduler offers each GPU several times."""
+
+    def resume(self, node: str) -> str | None:
+        """The resume command for one node, quoted for a shell."""
+        return shlex.join(word.replace("{node}", node) for word in self.resume_command) or None
 
 
 class MarkedFinding(Struct, frozen=True, omit_defaults=True):

@@ -77,5 +77,5 @@ async def test_a_failing_job_poll_shows_in_status_and_metrics(rig):
     samples = await scrape(rig)
     assert (samples["scheduler_jobs_ok", name], samples["scheduler_ok", name]) == (0, 1)
     assert list(_troubles(overview(rig.controller))) == [f"the jobs of {name} cannot be read: no answer"]
-    link.holdings({}, complete=True)
+    link.allocations({}, complete=True)
     assert (await scrape(rig))["scheduler_jobs_ok", name] == 1

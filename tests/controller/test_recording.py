@@ -258,7 +258,7 @@ class Site:
             )
             self.controller.input_recorder.operated(verb, nodes, seconds, self.clock())
         busy = [name for name, state in self.states.items() if state in ("idle", "slow")]
-        self.jobs.holdings({name: [Allocation(node=name, job=Job(f"j-{name}"), count=1)] for name in busy}, True)
+        self.jobs.allocations({name: [Allocation(node=name, job=Job(f"j-{name}"), count=1)] for name in busy}, True)
         for name, state in self.states.items():
             signals = {"temperature": 95 if state == "hot" else 50, "util": 0 if state == "idle" else 1}
             if state != "silent":

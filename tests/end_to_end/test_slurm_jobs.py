@@ -35,11 +35,11 @@ class Enough(Exception):
 
 
 class Once:
-    def holdings(self, by_node, complete):
+    def allocations(self, by_node, complete):
         self.held = {node: [(one.job.id, one.indexes) for one in held] for node, held in by_node.items()}
         self.jobs = {one.job.id: one.job for held in by_node.values() for one in held}
 
-    def demand(self, pending):
+    def pending_jobs(self, pending):
         self.pending = pending
         raise Enough
 

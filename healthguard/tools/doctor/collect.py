@@ -99,12 +99,12 @@ class _Observer:
         self.cause = cause
         self.answered.set()
 
-    def holdings(self, by_node: Mapping[str, Sequence[Allocation]], complete: bool) -> None:
+    def allocations(self, by_node: Mapping[str, Sequence[Allocation]], complete: bool) -> None:
         if complete:
             self._survey.holdings[self._name] = dict(by_node)
             self.jobs_answered.set()
 
-    def demand(self, pending: Sequence[PendingJob]) -> None:
+    def pending_jobs(self, pending: Sequence[PendingJob]) -> None:
         """Waiting jobs have no signals."""
 
     def jobs_failed(self, cause: str) -> None:

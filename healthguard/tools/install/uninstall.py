@@ -9,13 +9,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.base import MarkCleaner, MarkedNode
 from healthguard.adapters.store.address import Address
 from healthguard.agent.client import checked_urls, split_url
 from healthguard.agent.gate.standalone import CLUSTER as HEALTHCHECK
-from healthguard.config.settings import Config, SchedulerSettings, split_address
+from healthguard.config.settings import Config, split_address
 from healthguard.model.errors import UserError
-from healthguard.model.sweep import MarkCleaner, Marked
 from healthguard.model.text import one_line
 
 SETTLE = 3.0
@@ -56,7 +55,7 @@ async def uninstall(
         sweepers: dict[str, MarkCleaner] = {}
         for name, settings in config.schedulers.items():
             with _noting(outcome, name):
-                sweeper = _sweeper(settings)
+                sweeper = settings.cleaner()
                 stack.push_async_callback(sweeper.close)
                 outcome.running += await sweeper.controllers()
                 sweepers[name] = sweeper
@@ -72,7 +71,7 @@ async def uninstall(
 
 
 async def _sweep(name: str, sweeper: MarkCleaner, ours: set[str | None] | None, outcome: Outcome) -> None:
-    def mine(found: list[Marked]) -> dict[str, Marked]:
+    def mine(found: list[MarkedNode]) -> dict[str, MarkedNode]:
         return {one.node: one for one in found if ours is None or one.cluster in ours}
 
     found = await sweeper.find()
@@ -83,7 +82,7 @@ async def _sweep(name: str, sweeper: MarkCleaner, ours: set[str | None] | None, 
         if one.node not in due
     ]
     causes: dict[str, str] = {}
-    left: dict[str, Marked] = {}
+    left: dict[str, MarkedNode] = {}
     if due and not outcome.dry_run:
         causes = await sweeper.lift(list(due))
         await asyncio.sleep(SETTLE)
@@ -91,18 +90,6 @@ async def _sweep(name: str, sweeper: MarkCleaner, ours: set[str | None] | None, 
     again = "it is marked again: a controller, an agent's hook or the health check is still at work"
     outcome.lifted += [Entry(name, node, one.marks) for node, one in sorted(due.items()) if node not in left]
     outcome.failed += [Entry(name, node, one.marks, causes.get(node, again)) for node, one in sorted(left.items())]
-
-
-def _sweeper(settings: SchedulerSettings) -> MarkCleaner:
-    if isinstance(settings, KubernetesSettings):
-        from healthguard.adapters.schedulers.kubernetes.api import Api
-        from healthguard.adapters.schedulers.kubernetes.cleaner import KubernetesMarkCleaner
-        from healthguard.adapters.schedulers.kubernetes.credentials import Credentials
-
-        return KubernetesMarkCleaner(Api(Credentials(settings.kubeconfig, settings.context)), settings.taint_key)
-    from healthguard.adapters.schedulers.slurm.cleaner import SlurmMarkCleaner
-
-    return SlurmMarkCleaner(settings.transport())
 
 
 @contextmanager

@@ -32,12 +32,12 @@ class Heard:
     def __init__(self):
         self.nodes, self.pending, self.failures, self.lists = {}, None, [], 0
 
-    def holdings(self, by_node, complete):
+    def allocations(self, by_node, complete):
         assert complete or self.lists
         self.lists += complete
         self.nodes = dict(by_node) if complete else self.nodes | by_node
 
-    def demand(self, pending):
+    def pending_jobs(self, pending):
         self.pending = list(pending)
 
     def jobs_failed(self, cause):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from http import HTTPStatus
 
+from healthguard.adapters.schedulers.base import MarkedNode
 from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode
 from healthguard.adapters.schedulers.kubernetes.device_rules import RULES
 from healthguard.adapters.schedulers.kubernetes.dra import Dra, NotServedError
@@ -15,7 +16,6 @@ from healthguard.adapters.schedulers.kubernetes.scheduler import CONFLICT_ATTEMP
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Intent, Owner
-from healthguard.model.sweep import Marked
 
 CONTROLLER_PODS = "app.kubernetes.io/name=healthguard,app.kubernetes.io/component=controller"
 """As the chart labels them."""
@@ -51,7 +51,7 @@ class KubernetesMarkCleaner:
             raise UserError(str(error)) from None
         return [f"the pod {pod.metadata.namespace}/{pod.metadata.name} exists" for pod in pods]
 
-    async def find(self) -> list[Marked]:
+    async def find(self) -> list[MarkedNode]:
         try:
             nodes = await self._nodes()
             self._rules = await self._list_rules(needed=any(node.devices for node in nodes.values()))
@@ -61,7 +61,7 @@ class KubernetesMarkCleaner:
         for name in sorted(nodes.keys() | self._rules.keys()):
             node = nodes.get(name)
             if marks := (*(_marks(node) if node else ()), *(["device taint"] if name in self._rules else ())):
-                found.append(Marked(name, marks, node.record.mark.cluster if node and node.record else None))
+                found.append(MarkedNode(name, marks, node.record.mark.cluster if node and node.record else None))
         return found
 
     async def lift(self, nodes: Sequence[str]) -> dict[str, str]:

@@ -79,8 +79,8 @@ class JobWatch:
         book.keep_only(seen)
         await self._read_claims(list(book.unread.values()))
         book.changed.clear()
-        self._observer.holdings({node: held for node in book.nodes() if (held := book.holdings(node))}, True)
-        self._observer.demand(book.demand())
+        self._observer.allocations({node: held for node in book.nodes() if (held := book.holdings(node))}, True)
+        self._observer.pending_jobs(book.demand())
 
     async def _watch(self) -> ApiError:
         try:
@@ -120,9 +120,9 @@ class JobWatch:
             await self._read_claims(list(book.unread.values()) if retry else book.untried())
             changed, book.changed = book.changed, set()
             if nodes := changed - {""}:
-                self._observer.holdings({node: book.holdings(node) for node in nodes}, False)
+                self._observer.allocations({node: book.holdings(node) for node in nodes}, False)
             if "" in changed:
-                self._observer.demand(book.demand())
+                self._observer.pending_jobs(book.demand())
             await asyncio.sleep(GATHER)
 
     async def _read_claims(self, pods: list[GpuPod]) -> None:

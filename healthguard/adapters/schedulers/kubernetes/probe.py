@@ -6,7 +6,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode
-from healthguard.adapters.schedulers.kubernetes.credentials import Credentials
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.patches import EVENT_NAMESPACE
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
@@ -85,7 +84,7 @@ def _lack(name: str, right: Right, verbs: list[str]) -> DoctorProblem:
 async def probe_reviews(settings: KubernetesSettings) -> list[DoctorProblem]:
     """Raises UserError if the server cannot be asked."""
     right = Right("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
-    api = Api(await asyncio.to_thread(Credentials, settings.kubeconfig, settings.context))
+    api = await asyncio.to_thread(settings.api)
     try:
         return [] if await _allowed(api, right, "create") else [_lack("service_accounts", right, ["create"])]
     except ApiError as error:
@@ -96,7 +95,7 @@ async def probe_reviews(settings: KubernetesSettings) -> list[DoctorProblem]:
 
 async def probe(name: str, settings: KubernetesSettings, needs: Needs) -> list[DoctorProblem]:
     """Raises UserError if the server cannot be asked."""
-    api = Api(await asyncio.to_thread(Credentials, settings.kubeconfig, settings.context))
+    api = await asyncio.to_thread(settings.api)
     try:
         troubles = []
         for right in await _rights(needs, Dra(api)):

@@ -1,10 +1,10 @@
 """The `kubernetes` entry under `schedulers`. Importing it loads no HTTP or Kubernetes client."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator
 
-from healthguard.adapters.schedulers.base import Scheduler
+from healthguard.adapters.schedulers.base import MarkCleaner, Scheduler
 from healthguard.adapters.schedulers.kubernetes.names import (
     DEFAULT_STANDBY_LABEL,
     DEFAULT_TAINT_KEY,
@@ -12,13 +12,28 @@ from healthguard.adapters.schedulers.kubernetes.names import (
     checked_namespace,
     checked_taint_key,
 )
-from healthguard.yamlconf.fields import RelativePath, Section
-from healthguard.yamlconf.selectors import SelectorSection
+from healthguard.adapters.schedulers.settings import SchedulerSettings
+from healthguard.model.checkup import DoctorProblem, Needs
+from healthguard.model.scheduling import Capabilities, Wording
+from healthguard.yamlconf.fields import RelativePath
+
+if TYPE_CHECKING:
+    from healthguard.adapters.schedulers.kubernetes.api import Api
 
 LabelKey = Annotated[str, AfterValidator(checked_label_key)]
 
 
-class KubernetesSettings(Section):
+class KubernetesSettings(SchedulerSettings):
+    """A Kubernetes cluster."""
+
+    capabilities = Capabilities(has_service_accounts=True)
+    wording = Wording(
+        stopped="cordoned",
+        tainted="tainted",
+        resume_command=("kubectl", "uncordon", "{node}"),
+        gpu_sharing="time-slicing",
+    )
+
     type: Literal["kubernetes"]
     kubeconfig: RelativePath | None = None
     """By default the pod's service account, then KUBECONFIG."""
@@ -32,19 +47,27 @@ class KubernetesSettings(Section):
     """The pod label that names a job's team. Without it, the team is the namespace."""
     standby_label: LabelKey = DEFAULT_STANDBY_LABEL
     """A pod on which this label is `true` is idle on purpose."""
-    match: SelectorSection | None = None
-    """The nodes to manage; by default those with GPUs."""
 
-    def build(self, interval: float) -> Scheduler:
-        """Loads the credentials, which blocks while an exec plugin runs, and connects to nothing. Raises UserError.
-
-        `interval` caps the pause between attempts to read the nodes.
-        """
+    def api(self) -> "Api":
+        """Loads the credentials, which blocks while an exec plugin runs. It connects to nothing. Raises UserError."""
         from healthguard.adapters.schedulers.kubernetes.api import Api
         from healthguard.adapters.schedulers.kubernetes.credentials import Credentials
+
+        return Api(Credentials(self.kubeconfig, self.context))
+
+    def build(self, interval: float) -> Scheduler:
         from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels
         from healthguard.adapters.schedulers.kubernetes.scheduler import KubernetesScheduler
 
-        api = Api(Credentials(self.kubeconfig, self.context))
         labels = JobLabels(self.team_label, self.standby_label)
-        return KubernetesScheduler(api, self.taint_key, interval, self.protected_namespaces, labels)
+        return KubernetesScheduler(self.api(), self.taint_key, interval, self.protected_namespaces, labels)
+
+    async def probe(self, name: str, needs: Needs) -> list[DoctorProblem]:
+        from healthguard.adapters.schedulers.kubernetes.probe import probe
+
+        return await probe(name, self, needs)
+
+    def cleaner(self) -> MarkCleaner:
+        from healthguard.adapters.schedulers.kubernetes.cleaner import KubernetesMarkCleaner
+
+        return KubernetesMarkCleaner(self.api(), self.taint_key)

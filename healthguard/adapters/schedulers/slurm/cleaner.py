@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from healthguard.adapters.schedulers.base import MarkCleaner, MarkedNode
 from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError, Transport
 from healthguard.adapters.schedulers.slurm.notes import read_note
 from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
@@ -9,17 +10,13 @@ from healthguard.adapters.schedulers.slurm.views import owner_of
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Intent, Owner
-from healthguard.model.sweep import Marked
 
 
-class SlurmMarkCleaner:
+class SlurmMarkCleaner(MarkCleaner):
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def controllers(self) -> list[str]:
-        return []
-
-    async def find(self) -> list[Marked]:
+    async def find(self) -> list[MarkedNode]:
         try:
             nodes = await self._transport.read()
         except SlurmError as error:
@@ -34,11 +31,11 @@ class SlurmMarkCleaner:
         await self._transport.close()
 
 
-def _marked(node: Node) -> Marked:
+def _marked(node: Node) -> MarkedNode:
     note = read_note(node)
     marks = ["drain"] if owner_of(node) is Owner.US else []
     if note and note.weight and note.weight.ours == node.weight:
         marks.append("weight")
     if note is not None:
         marks.append("note")
-    return Marked(node.name, tuple(marks), note.mark.cluster if note and note.mark else None)
+    return MarkedNode(node.name, tuple(marks), note.mark.cluster if note and note.mark else None)

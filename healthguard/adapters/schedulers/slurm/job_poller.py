@@ -51,8 +51,8 @@ class JobPoller:
             else:
                 held, news, demand = await asyncio.to_thread(self._digest, listed, before or {})
                 if news or before is None:
-                    observer.holdings(news, complete=before is None)
-                observer.demand(demand)
+                    observer.allocations(news, complete=before is None)
+                observer.pending_jobs(demand)
                 before, pause = held, self._interval
             await asyncio.sleep(pause)
 

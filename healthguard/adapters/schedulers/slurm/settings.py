@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from healthguard.adapters.schedulers.base import Scheduler
+from healthguard.adapters.schedulers.base import MarkCleaner, Scheduler
+from healthguard.adapters.schedulers.settings import SchedulerSettings
+from healthguard.model.checkup import DoctorProblem, Needs
 from healthguard.model.errors import UserError
-from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
-from healthguard.yamlconf.selectors import SelectorSection
+from healthguard.model.scheduling import Capabilities, Wording
+from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath
 
 if TYPE_CHECKING:
     from healthguard.adapters.schedulers.slurm.nodes import Transport
@@ -21,10 +23,15 @@ if TYPE_CHECKING:
 SIGNAL_GRACE = 120.0
 
 
-class SlurmSettings(Section):
+class SlurmSettings(SchedulerSettings):
     """A Slurm cluster."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
+
+    capabilities = Capabilities(reboots_nodes=True, runs_inside_others=True, has_drain_reasons=True, has_job_hooks=True)
+    wording = Wording(
+        stopped="drained", tainted="tainted", resume_command=("scontrol", "update", "nodename={node}", "state=resume")
+    )
 
     type: Literal["slurm"]
     via: Literal["auto", "pyslurm", "scontrol", "rest"] = "auto"
@@ -43,8 +50,6 @@ class SlurmSettings(Section):
     """slurm.conf. Without it, SLURM_CONF or Slurm's own default holds."""
     timeout: Duration = Field(default=30.0, gt=0)
     """How long one call may take."""
-    match: SelectorSection | None = None
-    """The nodes to manage. Without it, those that have GPUs."""
     checkpoint_signal: Literal["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "URG"] | None = None
     """Sent to a job's batch script and steps when its eviction starts."""
     grace: Duration | None = None
@@ -108,7 +113,6 @@ class SlurmSettings(Section):
         )
 
     def build(self, interval: float) -> Scheduler:
-        """Reaches no server. Raises UserError."""
         from healthguard.adapters.schedulers.slurm.job_poller import JobOptions
         from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
         from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
@@ -119,6 +123,16 @@ class SlurmSettings(Section):
         if program := shutil.which(self.scontrol):
             scheduler.topology = Topology(Scontrol(program, self.conf, self.timeout).topology)
         return scheduler
+
+    async def probe(self, name: str, needs: Needs) -> list[DoctorProblem]:
+        from healthguard.adapters.schedulers.slurm.probe import probe
+
+        return await probe(name, self, needs)
+
+    def cleaner(self) -> MarkCleaner:
+        from healthguard.adapters.schedulers.slurm.cleaner import SlurmMarkCleaner
+
+        return SlurmMarkCleaner(self.transport())
 
     def transport(self) -> "Transport":
         """Reaches no server. Raises UserError."""
