@@ -3,14 +3,14 @@
 import asyncio
 import sys
 
-import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from healthguard.adapters import fencing
+from healthguard.adapters.http import HttpClient
 from healthguard.adapters.notifiers.base import Retry
-from healthguard.adapters.notifiers.http import Client
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.schedulers.slurm.nodes import SlurmError, Update
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from tests.standins.webhook import Webhook
@@ -27,13 +27,12 @@ async def test_a_request_that_queued_for_a_connection_is_not_sent():
 
     application = web.Application()
     application.router.add_route("*", "/", handle)
-    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1), trace_configs=fencing.for_http())
+    client = HttpClient(keep_alive=30, max_connections=1)
 
     async def send(method, body=None):
-        async with session.request(method, server.make_url("/"), data=body) as response:
-            return response.status
+        return (await client.request(method, server.make_url("/"), data=body)).status
 
-    async with TestServer(application) as server, session:
+    async with TestServer(application) as server, client:
         with fencing.leader_scope(lambda: not go_on.is_set()):
             tasks = asyncio.gather(
                 send("PATCH", b"{}"), send("POST", b"{}"), send("DELETE"), send("GET"), return_exceptions=True
@@ -42,14 +41,14 @@ async def test_a_request_that_queued_for_a_connection_is_not_sent():
         go_on.set()
         results = await tasks
     assert arrived == ["PATCH", "GET"]
-    assert [isinstance(result, OSError) for result in results] == [False, True, True, False]
+    assert [getattr(result, "kind", result) for result in results] == [200, "not_leader", "not_leader", 200]
 
 
 async def test_a_notifier_that_has_connected_sends_nothing():
     answers = iter([True])
     with Webhook() as desk, fencing.leader_scope(lambda: next(answers, False)):
         with pytest.raises(Retry, match="term as the leader has expired"):
-            await Client(timeout=30).post(desk.url, b"{}")
+            await NotifierClient(timeout=30).post(desk.url, b"{}")
         assert desk.requests == []
 
 

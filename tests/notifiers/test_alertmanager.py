@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from healthguard.adapters.notifiers.alertmanager import Alertmanager, AlertmanagerSettings
 from healthguard.adapters.notifiers.base import Refused, Retry
-from healthguard.adapters.notifiers.http import Client
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.model.findings import Severity
 from tests.controller.rig import Clock, until
 from tests.standins.recorder import Recorder
@@ -18,7 +18,7 @@ class Pair:
     def __init__(self, one, two):
         self.one, self.two, self.clock = one, two, Clock()
         settings = AlertmanagerSettings(type="alertmanager", url=[one.url, f"{two.url}prefix/api/v2/alerts"])
-        self.notifier = Alertmanager(settings, Client(60), self.clock)
+        self.notifier = Alertmanager(settings, NotifierClient(60), self.clock)
 
     def states(self, alerts):
         return {

@@ -99,7 +99,7 @@ def test_different_destinations_are_different_channels():
         (PAGER | {"routing_key_file": None, "routing_key_env": "NO_SUCH_KEY"}, None, "NO_SUCH_KEY .* is not set"),
         (HOOK | {"token_file": "file"}, "hunter2\nhunter2", "the secret alone"),
         (HOOK | {"url": None, "url_file": "file"}, "hunter2", "url_file .*: not a URL"),
-        (HOOK | {"ca_file": "file"}, None, "cannot read ca_file"),
+        (HOOK | {"ca_file": "file"}, None, "cannot use the ca_file .*: No such file"),
         (HOOK | {"ca_file": "file"}, "hunter2", "no PEM certificate"),
     ],
     ids=lambda value: str(value)[-20:],

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from healthguard.adapters.notifiers.base import Refused, Retry
-from healthguard.adapters.notifiers.http import Client
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.slack import Slack, SlackSettings, escape
 from healthguard.model.errors import UserError
 from tests.standins import slack
@@ -38,7 +38,7 @@ def service(clock):
 @pytest.fixture
 def chat(service, clock, monkeypatch):
     monkeypatch.setenv("TEST_SLACK_URL", service.url)
-    return Slack(SlackSettings(type="slack", url_env="TEST_SLACK_URL"), Client(30), clock, clock.sleep)
+    return Slack(SlackSettings(type="slack", url_env="TEST_SLACK_URL"), NotifierClient(30), clock, clock.sleep)
 
 
 async def test_a_message_says_what_happened_and_links_to_more(service, chat):

@@ -12,8 +12,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from healthguard.adapters.http import proxy_for
 from healthguard.adapters.notifiers.base import Refused, Retry
-from healthguard.adapters.notifiers.http import proxy_for, retry_after
+from healthguard.adapters.notifiers.http import retry_after
 from healthguard.adapters.notifiers.webhook import WebhookSettings
 from healthguard.model.messages import Message
 from tests.standins.webhook import Webhook

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 import msgspec
@@ -21,6 +21,7 @@ from pydantic import Field, field_validator, model_validator
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Retry, Severities, Url
 from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.markup import runbook_link, unmention
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Severity
@@ -28,9 +29,6 @@ from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath
-
-if TYPE_CHECKING:
-    from healthguard.adapters.notifiers.http import Client
 
 ALERTNAME = "HealthguardIncident"
 LONGEST_GAP = 60.0
@@ -94,10 +92,8 @@ class AlertmanagerSettings(NotifierSettings):
         return {"Authorization": f"Bearer {secrets.from_file('token_file', self.token_file)}"}
 
     def build(self) -> Notifier:
-        from healthguard.adapters.notifiers.http import Client
-
         self.headers()
-        return Alertmanager(self, Client(self.timeout, self.ca_file))
+        return Alertmanager(self, NotifierClient(self.timeout, self.ca_file))
 
 
 @dataclass
@@ -109,7 +105,7 @@ class _Alert:
 
 class Alertmanager:
     def __init__(
-        self, settings: AlertmanagerSettings, client: "Client", clock: Callable[[], float] = time.time
+        self, settings: AlertmanagerSettings, client: NotifierClient, clock: Callable[[], float] = time.time
     ) -> None:
         """`clock` is the wall clock, since Alertmanager compares our times with its own."""
         self.refresh_every = min(settings.expire_after / 4, LONGEST_GAP)

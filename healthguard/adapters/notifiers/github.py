@@ -7,7 +7,7 @@ open issues: one request for each hundred.
 import re
 from collections.abc import AsyncIterator, Mapping
 from itertools import count
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
 import structlog
@@ -15,12 +15,10 @@ from msgspec import Struct
 from pydantic import Field, field_validator
 
 from healthguard.adapters.notifiers.base import Url
+from healthguard.adapters.notifiers.http import ServiceReply
 from healthguard.adapters.notifiers.ticket_api import MAX_PAGES, Api, TicketSettings, endless, parse
 from healthguard.adapters.notifiers.ticket_text import Note, cut, defuse, fit
 from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, Tracker
-
-if TYPE_CHECKING:
-    from healthguard.adapters.notifiers.http import Reply
 
 log = structlog.get_logger()
 
@@ -86,7 +84,7 @@ class GitHub(Api):
         ]
         return "; ".join([failure["message"], *details])
 
-    def pause(self, reply: "Reply") -> float | None:
+    def pause(self, reply: ServiceReply) -> float | None:
         if reply.retry_after is not None or reply.status not in (403, 429):
             return reply.retry_after
         reset = reply.headers.get("x-ratelimit-reset", "")
@@ -97,7 +95,7 @@ class GitHub(Api):
         self._throttles += 1
         return _FIRST_PAUSE * 2.0 ** min(self._throttles - 1, 4)
 
-    async def write(self, method: str, path: str, body: Any, query: Mapping[str, object] | None = None) -> "Reply":
+    async def write(self, method: str, path: str, body: Any, query: Mapping[str, object] | None = None) -> ServiceReply:
         if (wait := self._written + _WRITE_GAP - self._clock()) > 0:
             await self._sleep(min(wait, _WRITE_GAP))
         try:

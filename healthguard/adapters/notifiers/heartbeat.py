@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Url
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.yamlconf.fields import Duration, RelativePath, Section
 
 TIMEOUT = 10.0
@@ -43,10 +44,8 @@ class HeartbeatSettings(Section):
 
     def build(self) -> Callable[[], Awaitable[None]]:
         """Raises UserError if the URL is missing or unusable. The call raises Retry or Refused."""
-        from healthguard.adapters.notifiers.http import Client
-
         self.address()
-        client = Client(TIMEOUT, self.ca_file)
+        client = NotifierClient(TIMEOUT, self.ca_file)
 
         async def call() -> None:
             (await client.post(await secrets.reread(self.address, TIMEOUT), b"{}")).check()

@@ -7,23 +7,22 @@ queued the event. A resolve that is sent with another routing key than its trigg
 import hashlib
 import re
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 from pydantic import Field, model_validator
 
+from healthguard.adapters.http import redact
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Retry, Severities, Url
 from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.markup import runbook_link
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import RelativePath
-
-if TYPE_CHECKING:
-    from healthguard.adapters.notifiers.http import Client
 
 _SUMMARY = 1024
 _FIELD = 255
@@ -60,14 +59,12 @@ class PagerDutySettings(NotifierSettings):
         return secrets.from_environment("routing_key_env", self.routing_key_env or "")
 
     def build(self) -> Notifier:
-        from healthguard.adapters.notifiers.http import Client
-
         self.routing_key()
-        return PagerDuty(self, Client(self.timeout))
+        return PagerDuty(self, NotifierClient(self.timeout))
 
 
 class PagerDuty:
-    def __init__(self, settings: PagerDutySettings, client: "Client") -> None:
+    def __init__(self, settings: PagerDutySettings, client: NotifierClient) -> None:
         self._settings = settings
         self._client = client
 
@@ -78,7 +75,7 @@ class PagerDuty:
         if reply.status == 400 and _ABOUT_THE_KEY.search(_complaint(reply.excerpt) or reply.excerpt):
             length = "" if len(key) == 32 else f", which has {len(key)} characters instead of 32"
             raise Retry(f"HTTP 400: PagerDuty does not accept the routing key{length}")
-        reply.check(one_line(_complaint(reply.excerpt).replace(key, "***"), 300) if reply.status == 400 else "")
+        reply.check(redact(_complaint(reply.excerpt), [key]) if reply.status == 400 else "")
 
 
 def event(message: Message) -> dict[str, Any]:

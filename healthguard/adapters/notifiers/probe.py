@@ -13,10 +13,11 @@ from base64 import b64encode
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from healthguard.adapters.http import proxy_for
 from healthguard.adapters.notifiers import heartbeat
 from healthguard.adapters.notifiers.alertmanager import ALERTNAME, AlertmanagerSettings, endpoint
 from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry
-from healthguard.adapters.notifiers.http import Client, proxy_for
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.pagerduty import PagerDutySettings
 from healthguard.adapters.notifiers.slack import SlackSettings
 from healthguard.adapters.notifiers.ticket_api import TicketSettings
@@ -68,7 +69,7 @@ def _failure(level: Level, name: str, cause: str) -> DoctorProblem:
 
 
 async def _replicas(name: str, settings: AlertmanagerSettings) -> list[DoctorProblem]:
-    client = Client(settings.timeout, settings.ca_file)
+    client = NotifierClient(settings.timeout, settings.ca_file)
 
     async def cause_of(url: str) -> str | None:
         parts = urlsplit(endpoint(url))

@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 from urllib.parse import quote
 
 import msgspec
@@ -19,15 +19,13 @@ from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Severities
 from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.markup import runbook_link, unmention
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import RelativePath
-
-if TYPE_CHECKING:
-    from healthguard.adapters.notifiers.http import Client
 
 GAP = 1.0
 _SECTION = 3000
@@ -62,17 +60,15 @@ class SlackSettings(NotifierSettings):
         return secret_url(self.url_file, self.url_env)
 
     def build(self) -> Notifier:
-        from healthguard.adapters.notifiers.http import Client
-
         self.address()
-        return Slack(self, Client(self.timeout))
+        return Slack(self, NotifierClient(self.timeout))
 
 
 class Slack:
     def __init__(
         self,
         settings: SlackSettings,
-        client: "Client",
+        client: NotifierClient,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
     ) -> None:

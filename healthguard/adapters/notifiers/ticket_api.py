@@ -9,21 +9,19 @@ import time
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
 from pydantic import Field, field_validator, model_validator
 
+from healthguard.adapters.http import redact
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry, Severities, Url
+from healthguard.adapters.notifiers.http import NotifierClient, ServiceReply
 from healthguard.adapters.notifiers.tickets import Clock, NotTaken, Sleep, Tickets, Tracker, digest
 from healthguard.model.findings import Severity
-from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import Duration, RelativePath
-
-if TYPE_CHECKING:
-    from healthguard.adapters.notifiers.http import Reply
 
 T = TypeVar("T")
 
@@ -102,9 +100,7 @@ class Api(ABC):
 
     def __init__(self, settings: TicketSettings, base: str, user: str | None, clock: Clock) -> None:
         """With a user, authentication is basic; without, the secret is a bearer token."""
-        from healthguard.adapters.notifiers.http import Client
-
-        self._client = Client(settings.timeout, settings.ca_file)
+        self._client = NotifierClient(settings.timeout, settings.ca_file)
         self._secret, self._base, self._user, self._clock = settings.secret, base, user, clock
         self._paused = 0.0, ""
 
@@ -112,7 +108,7 @@ class Api(ABC):
     def complaint(self, failure: Any) -> str:
         """The service's own words, from a failure's JSON. It may raise if that has another shape."""
 
-    def pause(self, reply: "Reply") -> float | None:
+    def pause(self, reply: ServiceReply) -> float | None:
         return reply.retry_after
 
     async def read(self, path: str, shape: type[T], query: Mapping[str, object] | None = None, body: Any = None) -> T:
@@ -121,19 +117,19 @@ class Api(ABC):
 
     async def fetch(
         self, path: str, query: Mapping[str, object] | None = None, body: Any = None, allow: tuple[int, ...] = ()
-    ) -> "Reply":
+    ) -> ServiceReply:
         """`allow` lists the failing statuses that the caller deals with."""
         try:
             return await self._call("GET" if body is None else "POST", path, query, body, allow)
         except Refused as error:
             raise Retry(error.cause) from None
 
-    async def write(self, method: str, path: str, body: Any, query: Mapping[str, object] | None = None) -> "Reply":
+    async def write(self, method: str, path: str, body: Any, query: Mapping[str, object] | None = None) -> ServiceReply:
         return await self._call(method, path, query, body, ())
 
     async def _call(
         self, method: str, path: str, query: Mapping[str, object] | None, body: Any, allow: tuple[int, ...]
-    ) -> "Reply":
+    ) -> ServiceReply:
         # The courier waits only so long, and a limit can last an hour.
         until, cause = self._paused
         if 0 < (left := until - self._clock()) <= _LONGEST_PAUSE:
@@ -150,15 +146,13 @@ class Api(ABC):
             self._check(reply, (credential, secret))
         return reply
 
-    def _check(self, reply: "Reply", hidden: tuple[str, ...]) -> None:
+    def _check(self, reply: ServiceReply, hidden: tuple[str, ...]) -> None:
         try:
             words = self.complaint(msgspec.json.decode(reply.excerpt))
         except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
             words = ""
-        for secret in hidden:
-            words = words.replace(secret, "***")
         try:
-            reply.check(one_line(words, 300))
+            reply.check(redact(words, hidden))
         except Retry as error:
             pause = self.pause(reply)
             if pause:
@@ -167,7 +161,7 @@ class Api(ABC):
             raise (NotTaken if reply.status < 500 else Retry)(error.cause, pause or error.after) from None
 
 
-def parse(reply: "Reply", shape: type[T]) -> T:
+def parse(reply: ServiceReply, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(reply.body, type=shape)
     except msgspec.DecodeError:

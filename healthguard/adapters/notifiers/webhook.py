@@ -8,7 +8,7 @@ time and the body, not the URL or the other headers.
 import hmac
 import re
 import time
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 import msgspec
@@ -17,13 +17,11 @@ from pydantic import Field, field_validator, model_validator
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Severities, Url
+from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
 from healthguard.yamlconf.fields import RelativePath
-
-if TYPE_CHECKING:
-    from healthguard.adapters.notifiers.http import Client
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 TIMESTAMP = "X-Healthguard-Timestamp"
@@ -95,15 +93,13 @@ class WebhookSettings(NotifierSettings):
         return secrets.from_environment("secret_env", self.secret_env) if self.secret_env else None
 
     def build(self) -> Notifier:
-        from healthguard.adapters.notifiers.http import Client
-
         self.request()
         self.secret()
-        return Webhook(self, Client(self.timeout, self.ca_file))
+        return Webhook(self, NotifierClient(self.timeout, self.ca_file))
 
 
 class Webhook:
-    def __init__(self, settings: WebhookSettings, client: "Client") -> None:
+    def __init__(self, settings: WebhookSettings, client: NotifierClient) -> None:
         self._settings = settings
         self._client = client
 

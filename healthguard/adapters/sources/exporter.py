@@ -14,18 +14,17 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Literal
 
-import aiohttp
 from pydantic import AfterValidator, Field
 
 from healthguard.adapters.formats.exporters import ScrapeReader, Table
+from healthguard.adapters.http import HttpReply
 from healthguard.adapters.sources.base import Sink, Source
 from healthguard.adapters.sources.http import (
     Address,
-    Client,
     FetchError,
     Health,
     HttpSettings,
-    Reply,
+    SourceClient,
     TimedOut,
     refusal,
 )
@@ -92,7 +91,6 @@ class ExporterSource:
     def __init__(self, settings: ExporterSettings, interval: float, table: Table) -> None:
         self._interval = interval
         self._timeout = settings.timeout
-        self._client = Client(settings, MAX_BYTES, _HEADERS)
         self._prompt_lane = asyncio.Semaphore(settings.concurrency)
         self._slow_lane = asyncio.Semaphore(settings.concurrency)
         self._targets = []
@@ -103,26 +101,25 @@ class ExporterSource:
             name = address.name if names[address.name] == 1 else f"{address.name} ({names[address.name]})"
             reader = ScrapeReader(table, address.url.host or "", ignore_host_label=settings.node_from == "target")
             self._targets.append(_Target(address, name, reader))
+        # An open connection takes a file descriptor. With too many targets, each is closed after its scrape.
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        keep_open = open_files == resource.RLIM_INFINITY or len(self._targets) <= open_files // 4
+        self._client = SourceClient(settings, MAX_BYTES, 2 * interval if keep_open else 0, _HEADERS)
 
     async def run(self, sink: Sink) -> None:
-        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        room_to_keep = open_files == resource.RLIM_INFINITY or len(self._targets) <= open_files // 4
         start = asyncio.get_running_loop().time()
-        async with (
-            self._client.session(keep_for=2 * self._interval if room_to_keep else None) as session,
-            asyncio.TaskGroup() as tasks,
-        ):
+        async with self._client, asyncio.TaskGroup() as tasks:
             for position, target in enumerate(self._targets, 1):
                 turn = start + self._interval * position / len(self._targets)
-                tasks.create_task(self._follow(session, target, turn, sink))
+                tasks.create_task(self._follow(target, turn, sink))
 
-    async def _follow(self, session: aiohttp.ClientSession, target: _Target, turn: float, sink: Sink) -> None:
+    async def _follow(self, target: _Target, turn: float, sink: Sink) -> None:
         """Scrapes now, then at `turn` and every interval after it. A turn that was missed is skipped."""
         loop = asyncio.get_running_loop()
         health = Health(sink, target.name)
         while True:
             try:
-                for report in target.reader.read(_text(await self._fetch(session, target)), target.name):
+                for report in target.reader.read(_text(await self._fetch(target)), target.name):
                     sink.report(report)
             except FetchError as error:
                 health.set(str(error))
@@ -138,12 +135,12 @@ class ExporterSource:
             await asyncio.sleep(turn - loop.time())
             turn += self._interval
 
-    async def _fetch(self, session: aiohttp.ClientSession, target: _Target) -> Reply:
+    async def _fetch(self, target: _Target) -> HttpReply:
         patience = min(PATIENCE, self._timeout)
         if not target.slow:
             try:
                 async with self._prompt_lane:
-                    return await self._client.fetch(session, target.address, patience)
+                    return await self._client.fetch(target.address, patience)
             except TimedOut:
                 target.slow = True
                 if patience == self._timeout:
@@ -151,14 +148,16 @@ class ExporterSource:
         loop = asyncio.get_running_loop()
         async with self._slow_lane:
             asked = loop.time()
-            reply = await self._client.fetch(session, target.address, self._timeout)
+            reply = await self._client.fetch(target.address, self._timeout)
         target.slow = loop.time() - asked > patience / 2
         return reply
 
 
-def _text(reply: Reply) -> str:
+def _text(reply: HttpReply) -> str:
     if reply.status != 200:
         raise FetchError(refusal(reply.status))
-    if reply.body and not reply.framed and not reply.body.endswith(b"\n"):
+    # Without one of these headers, HTTP cannot tell a whole body from one that was cut short.
+    framed = "Content-Length" in reply.headers or "Transfer-Encoding" in reply.headers
+    if reply.body and not framed and not reply.body.endswith(b"\n"):
         raise FetchError("the reply stops in the middle of a line")
     return reply.body.decode("utf-8-sig", errors="replace")

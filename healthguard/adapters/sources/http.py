@@ -1,25 +1,19 @@
-"""What the exporter and Prometheus sources share: access settings, and a bounded fetch whose errors hold no secret.
-
-Redirects are not followed, so that headers reach only the host that they were written for.
-"""
+"""What the exporter and Prometheus sources share: their access settings, their client, and each target's health."""
 
 import base64
-import os
 import re
-import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Self
 
-import aiohttp
 import structlog
 from pydantic import AfterValidator, ConfigDict, SecretStr, field_validator
 from yarl import URL
 
+from healthguard.adapters.http import HttpClient, HttpError, HttpReply, load_ca, redact
 from healthguard.adapters.sources.base import Sink
 from healthguard.model.durations import format_duration
-from healthguard.model.errors import UserError
-from healthguard.model.text import decode, one_line
+from healthguard.model.text import decode
 from healthguard.yamlconf.fields import Duration, RelativePath, Section
 
 log = structlog.get_logger()
@@ -104,70 +98,43 @@ class TooLarge(FetchError):
     pass
 
 
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    body: bytearray
-    framed: bool
-    """The server said where the body ends, so a body that was cut short would have been noticed."""
+class SourceClient:
+    """One source's use of the HTTP client. It adds the source's credentials, and says what to check after a failure.
 
+    Use it with `async with`. An idle connection stays open for `keep_alive` seconds; 0 closes each after its request.
+    Making one raises UserError if `ca_file` cannot be used.
+    """
 
-class Client:
-    """One source's way to its servers. Raises UserError if `ca_file` cannot be used."""
-
-    def __init__(self, settings: HttpSettings, max_bytes: int, headers: Mapping[str, str]) -> None:
-        self._token_file = settings.token_file
-        self._max_bytes = max_bytes
+    def __init__(self, settings: HttpSettings, max_bytes: int, keep_alive: float, headers: Mapping[str, str]) -> None:
         own = {name.title(): value.get_secret_value() for name, value in settings.headers.items()}
-        self._headers = {"User-Agent": "healthguard", **headers, **own}
         self._secrets = [value.split()[-1] for value in own.values() if value.strip()]
+        self._token_file = settings.token_file
         self._token = ""
-        try:
-            self.tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else None
-        except OSError as error:
-            cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise UserError(f"cannot use the ca_file {settings.ca_file}: {cause}") from None
+        self.tls = load_ca(settings.ca_file)
+        self._http = HttpClient(max_bytes=max_bytes, headers={**headers, **own}, keep_alive=keep_alive)
 
-    def session(self, keep_for: float | None) -> aiohttp.ClientSession:
-        """`keep_for` is how long an idle connection stays open; None closes each after its request."""
-        tls = self.tls or True
-        if keep_for is None:
-            connector = aiohttp.TCPConnector(limit=0, ssl=tls, ttl_dns_cache=120, force_close=True)
-        else:
-            connector = aiohttp.TCPConnector(limit=0, ssl=tls, ttl_dns_cache=120, keepalive_timeout=keep_for)
-        return aiohttp.ClientSession(connector=connector, headers=self._headers, cookie_jar=aiohttp.DummyCookieJar())
+    async def __aenter__(self) -> Self:
+        return self
 
-    async def fetch(
-        self, session: aiohttp.ClientSession, address: Address, timeout: float, form: Mapping[str, str] | None = None
-    ) -> Reply:
-        """A GET, or a POST of `form`. Raises FetchError when no whole reply arrives."""
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def fetch(self, address: Address, timeout: float, form: Mapping[str, str] | None = None) -> HttpReply:
+        """A GET, or a POST of `form` that only reads. Raises FetchError when no whole reply arrives."""
+        method, headers = "GET" if form is None else "POST", self._authorization(address)
         try:
-            async with session.request(
-                "GET" if form is None else "POST",
-                address.url,
-                data=form,
-                headers=self._authorization(address),
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=timeout + 1),
-            ) as response:
-                body = bytearray()
-                while chunk := await response.content.readany():
-                    body += chunk
-                    if len(body) > self._max_bytes:
-                        raise TooLarge(f"the reply is larger than {self._max_bytes >> 20} MiB")
-                framed = "Content-Length" in response.headers or "Transfer-Encoding" in response.headers
-                return Reply(response.status, body, framed)
-        except TimeoutError:
-            raise TimedOut(f"no whole reply within {format_duration(timeout)}") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise _explained(error) from None
+            return await self._http.request(
+                method, address.url, data=form, headers=headers, timeout=timeout, ssl=self.tls, writes=False
+            )
+        except HttpError as error:
+            raise _fetch_error(error, timeout) from None
 
     def redact(self, text: str, address: Address) -> str:
-        """A server's own words, without anything secret that it may have been sent."""
-        secrets = [*self._secrets, self._token, address.basic, address.password, *address.url.query.values()]
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return one_line(text, 300)
+        """A server's own words, without any secret that it was sent."""
+        return redact(text, [*self._secrets, self._token, address.basic, address.password, *address.url.query.values()])
 
     def _authorization(self, address: Address) -> dict[str, str] | None:
         if self._token_file is None:
@@ -181,20 +148,21 @@ class Client:
         return {"Authorization": f"Bearer {self._token}"}
 
 
-def _explained(error: Exception) -> FetchError:
-    """aiohttp's own messages can repeat the URL and the headers, so none is passed on."""
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        reason = getattr(error.certificate_error, "verify_message", "it cannot be verified")
-        return FetchError(f"the server's certificate is not trusted ({reason}); see `ca_file`")
-    if isinstance(error, aiohttp.ClientSSLError):
-        return FetchError("the TLS handshake failed; does the server speak plain http?")
-    if isinstance(error, aiohttp.ClientConnectorError):
-        code = error.os_error.errno or 0
-        reason = os.strerror(code) if code > 0 else error.os_error.strerror or "no address answered"
-        return Transient(f"cannot connect: {reason}")
-    if isinstance(error, aiohttp.ClientResponseError):
-        return FetchError("the reply is not HTTP")
-    return Transient("the connection broke before the reply was whole")
+def _fetch_error(error: HttpError, timeout: float) -> FetchError:
+    match error.kind:
+        case "timeout":
+            return TimedOut(f"no whole reply within {format_duration(timeout)}")
+        case "too_large":
+            return TooLarge(str(error))
+        case "certificate":
+            return FetchError(f"the server's certificate is not trusted ({error.detail}); see `ca_file`")
+        case "handshake":
+            return FetchError(f"{error}; does the server speak plain http?")
+        case "not_http":
+            return FetchError("the reply is not HTTP")
+        case "lost":
+            return Transient("the connection broke before the reply was whole")
+    return Transient(str(error))
 
 
 def refusal(status: int) -> str:

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from functools import partial
 from typing import Annotated, Literal, Self, TypeVar
 
-import aiohttp
 import msgspec
 import structlog
 from pydantic import AfterValidator, Field, model_validator
@@ -22,7 +21,7 @@ from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS
 from healthguard.adapters.formats.exporters import Table, host_report
 from healthguard.adapters.sources.base import Sink, Source
-from healthguard.adapters.sources.http import Address, Client, FetchError, Health, HttpSettings, Period, Transient
+from healthguard.adapters.sources.http import Address, FetchError, Health, HttpSettings, Period, SourceClient, Transient
 from healthguard.adapters.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
 from healthguard.adapters.sources.prometheus_scrapes import PortScrapes, Scrapes
 from healthguard.adapters.sources.queries import LabelName, QuerySettings, Reading
@@ -113,7 +112,7 @@ class PrometheusSource:
         self._stale_after = stale_after
         self._settings = settings
         self._table = table
-        self._client = Client(settings, MAX_BYTES, {"Accept": "application/json"})
+        self._client = SourceClient(settings, MAX_BYTES, 2 * interval, {"Accept": "application/json"})
         self._address = endpoint(settings.url, "query")
         self._server = self._address.name
         matchers = matchers_of(settings.selector)
@@ -132,12 +131,12 @@ class PrometheusSource:
         self._warnings: list[str] = []
 
     async def run(self, sink: Sink) -> None:
-        async with self._client.session(keep_for=2 * self._interval) as session, asyncio.TaskGroup() as group:
+        async with self._client, asyncio.TaskGroup() as group:
             if self._settings.exporters:
-                group.create_task(self._repeat(Health(sink, self._name), partial(self._poll, session, sink)))
+                group.create_task(self._repeat(Health(sink, self._name), partial(self._poll, sink)))
             for query in self._settings.queries:
                 name = f"{self._server} {query.signal} = {one_line(query.query, 200)}"
-                group.create_task(self._repeat(Health(sink, name), partial(self._poll_query, session, sink, query)))
+                group.create_task(self._repeat(Health(sink, name), partial(self._poll_query, sink, query)))
 
     async def _repeat(self, health: Health, poll: Callable[[], Awaitable[None]]) -> None:
         loop = asyncio.get_running_loop()
@@ -153,7 +152,7 @@ class PrometheusSource:
                 health.set(None)
             await asyncio.sleep(next_turn - loop.time())
 
-    async def _poll_query(self, session: aiohttp.ClientSession, sink: Sink, query: QuerySettings) -> None:
+    async def _poll_query(self, sink: Sink, query: QuerySettings) -> None:
         source = f"query {zlib.crc32(ascii((self._server, query.query)).encode())} "
         reading = Reading(query, source, self._settings.node_label)
         # Servers that do not know `lookback_delta` ignore it, and look back as they are set to.
@@ -161,7 +160,7 @@ class PrometheusSource:
         if self._settings.delay:
             form["time"] = f"{time.time() - self._settings.delay:.3f}"
         try:
-            async for run in _in_turns(await self._ask(session, query.query, query.timeout, form), _SERIES_AT_ONCE):
+            async for run in _in_turns(await self._ask(query.query, query.timeout, form), _SERIES_AT_ONCE):
                 for series in map(_decode_series, run):
                     if series.values:
                         raise FetchError("the query gives a range of samples; wrap it, as in last_over_time(...)")
@@ -177,15 +176,15 @@ class PrometheusSource:
             for report in reports:
                 sink.job_report(report)
 
-    async def _poll(self, session: aiohttp.ClientSession, sink: Sink) -> None:
+    async def _poll(self, sink: Sink) -> None:
         scrapes = Scrapes(self._table, self._node_labels)
         ports = PortScrapes(self._node_labels)
         try:
-            async for run in _in_turns(await self._ask(session, self._query), _SERIES_AT_ONCE):
+            async for run in _in_turns(await self._ask(self._query), _SERIES_AT_ONCE):
                 for series in map(_decode_series, run):
                     into = ports if series.metric.get("__name__") in self._port_metrics else scrapes
                     into.add(series.metric, [series.value] if series.value else series.values)
-            own_pods = await self._own_pods(session, scrapes.jobs_with_pods)
+            own_pods = await self._own_pods(scrapes.jobs_with_pods)
         except ValueError:
             raise FetchError("the reply holds a series that is not in the query API's form") from None
         # A step forward of this machine's clock alone must not make every sample stale, and every node silent.
@@ -217,29 +216,25 @@ class PrometheusSource:
             if count % _NODES_AT_ONCE == 0:
                 await asyncio.sleep(0)
 
-    async def _own_pods(self, session: aiohttp.ClientSession, jobs: set[str]) -> set[str]:
+    async def _own_pods(self, jobs: set[str]) -> set[str]:
         if not jobs:
             return set()
-        found = await self._ask(session, own_pods_query(jobs, self._range))
+        found = await self._ask(own_pods_query(jobs, self._range))
         return {pod_of(_decode_series(raw).metric) for raw in found}
 
-    async def _ask(
-        self, session: aiohttp.ClientSession, query: str, timeout: float | None = None, more: Mapping[str, str] = {}
-    ) -> list[msgspec.Raw]:
+    async def _ask(self, query: str, timeout: float | None = None, more: Mapping[str, str] = {}) -> list[msgspec.Raw]:
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(Transient),
             stop=stop_after_attempt(_ATTEMPTS),
             wait=wait_random_exponential(multiplier=0.5, max=self._interval),
             reraise=True,
         )
-        return await retrying(self._ask_once, session, query, timeout or self._settings.timeout, more)
+        return await retrying(self._ask_once, query, timeout or self._settings.timeout, more)
 
-    async def _ask_once(
-        self, session: aiohttp.ClientSession, query: str, timeout: float, more: Mapping[str, str]
-    ) -> list[msgspec.Raw]:
+    async def _ask_once(self, query: str, timeout: float, more: Mapping[str, str]) -> list[msgspec.Raw]:
         """The series of the answer, not yet decoded."""
         form = {"query": query, "timeout": f"{timeout:.3f}", **more}
-        reply = await self._client.fetch(session, self._address, timeout, form)
+        reply = await self._client.fetch(self._address, timeout, form)
         answer = answer_of(reply, self._client, self._address)
         if query == self._query and (warnings := answer.warnings or []) != self._warnings:
             self._warnings = warnings

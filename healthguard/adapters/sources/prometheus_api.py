@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from healthguard.adapters.sources.http import Address, Client, FetchError, Reply, Transient, refusal
+from healthguard.adapters.http import HttpReply
+from healthguard.adapters.sources.http import Address, FetchError, SourceClient, Transient, refusal
 
 
 class _Data(msgspec.Struct):
@@ -58,7 +59,7 @@ def pod_of(labels: Mapping[str, str]) -> str:
     return "/".join(filter(None, (labels.get("namespace"), labels.get("pod"))))
 
 
-def answer_of(reply: Reply, client: Client, address: Address) -> Answer:
+def answer_of(reply: HttpReply, client: SourceClient, address: Address) -> Answer:
     """Raises FetchError unless the query succeeded."""
     try:
         answer = msgspec.json.decode(reply.body, type=Answer)

@@ -4,11 +4,10 @@ import json
 from itertools import pairwise
 from statistics import median
 
-import aiohttp
 import msgspec
 
 from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.sources.http import Address, Client, FetchError, refusal
+from healthguard.adapters.sources.http import Address, FetchError, SourceClient, refusal
 from healthguard.adapters.sources.prometheus import MAX_BYTES, PrometheusSettings
 
 MAX_JOBS = 20
@@ -36,15 +35,15 @@ def _selector(names: str, labels: list[tuple[str, str]]) -> str:
 
 async def scrape_intervals(settings: PrometheusSettings) -> dict[str, float]:
     """Seconds, by scrape job, without jobs whose targets a faster one scrapes too. Raises FetchError and UserError."""
-    client, server = Client(settings, MAX_BYTES, {"Accept": "application/json"}), Address.parse(settings.url)
+    client, server = SourceClient(settings, MAX_BYTES, 0, {"Accept": "application/json"}), Address.parse(settings.url)
     path = server.url.path.rstrip("/").removesuffix("/query").removesuffix("/api/v1") + "/api/v1/query"
     url = server.url.with_path(path).with_query(server.url.query)
     address = Address(url, server.name, server.password, server.basic)
     plain = [name for row in Table({}).rows if row.signal == "temperature" for name in row.names]
     names, chosen = f"({settings.amd_prefix})?({'|'.join(plain)})", list(settings.selector.items())
 
-    async def ask(session: aiohttp.ClientSession, query: str) -> list[_Series]:
-        reply = await client.fetch(session, address, settings.timeout, {"query": query})
+    async def ask(query: str) -> list[_Series]:
+        reply = await client.fetch(address, settings.timeout, {"query": query})
         try:
             return msgspec.json.decode(reply.body, type=_Answer).data.result
         except ValueError:
@@ -52,11 +51,11 @@ async def scrape_intervals(settings: PrometheusSettings) -> dict[str, float]:
 
     targets: dict[str, set[str]] = {}
     measured: dict[str, float] = {}
-    async with client.session(keep_for=None) as session:
-        for one in await ask(session, f"group by (job, instance) (last_over_time({_selector(names, chosen)}))"):
+    async with client:
+        for one in await ask(f"group by (job, instance) (last_over_time({_selector(names, chosen)}))"):
             targets.setdefault(one.metric.get("job", ""), set()).add(one.metric.get("instance", ""))
         for job in sorted(targets)[:MAX_JOBS]:
-            found = await ask(session, _selector(names, [*chosen, ("job", job), ("instance", min(targets[job]))]))
+            found = await ask(_selector(names, [*chosen, ("job", job), ("instance", min(targets[job]))]))
             times = sorted({time for series in found for time, _ in series.values})[-_GAPS - 1 :]
             if len(times) > 1:
                 measured[job] = round(median(later - earlier for earlier, later in pairwise(times)), 2)

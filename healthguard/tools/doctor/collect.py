@@ -12,7 +12,7 @@ from pydantic import SecretStr
 
 from healthguard.adapters.schedulers.base import JobSource
 from healthguard.adapters.sources.exporter import ExporterSettings, expand_target
-from healthguard.adapters.sources.http import Address, Client, FetchError, HttpSettings
+from healthguard.adapters.sources.http import Address, FetchError, HttpSettings, SourceClient
 from healthguard.config.settings import Config, SchedulerSettings, SourceSettings, split_address
 from healthguard.config.trust import is_loopback, trusting
 from healthguard.controller.http.access.tokens import Role, Tokens
@@ -183,7 +183,7 @@ async def ask_controller(
     if token_file is None and config.file.secret_file:
         token = Tokens.from_file(config.file.secret_file).issue(Role.VIEWER, "doctor", time.time() + timeout + 3600)
         headers = {"Authorization": SecretStr(f"Bearer {token}")}
-    client = Client(HttpSettings(token_file=token_file, headers=headers), _MAX_ANSWER, {})
+    client = SourceClient(HttpSettings(token_file=token_file, headers=headers), _MAX_ANSWER, 0, {})
     own = config.file.tls if url == own_address(config) and ca_file is None else None
     if trusted := own.cert_file if own else ca_file:
         # The configuration's own certificate says who that controller is, and need not list its loopback address.
@@ -191,11 +191,11 @@ async def ask_controller(
         client.tls.check_hostname = own is None
 
     async def get(path: str) -> bytes | None:
-        async with client.session(keep_for=None) as session:
-            reply = await client.fetch(session, Address.parse(base + path), timeout)
+        async with client:
+            reply = await client.fetch(Address.parse(base + path), timeout)
         if reply.status not in (200, 404):
             raise UserError(f"HTTP {reply.status}" + (": it refuses the token" if reply.status in (401, 403) else ""))
-        return bytes(reply.body) if reply.status == 200 else None
+        return reply.body if reply.status == 200 else None
 
     try:
         await _take_answers(survey, config, get)

@@ -12,14 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-import aiohttp
 import msgspec
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from healthguard.adapters.sources.history.chunks import Batch, Chunk, Grid, Series
 from healthguard.adapters.sources.history.decoding import decode, labels_of
 from healthguard.adapters.sources.history.required_metrics import Wants
-from healthguard.adapters.sources.http import Client, FetchError, TimedOut, TooLarge, Transient
+from healthguard.adapters.sources.http import FetchError, SourceClient, TimedOut, TooLarge, Transient
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
 from healthguard.adapters.sources.queries import QuerySettings
@@ -57,7 +56,7 @@ class _Part(NamedTuple):
 class Fetcher:
     def __init__(self, settings: PrometheusSettings, wants: Wants, stale_after: float) -> None:
         self._settings, self._queries, self._stale_after = settings, wants.queries, stale_after
-        self._client = Client(settings, MAX_BYTES, {"Accept": "application/json"})
+        self._client = SourceClient(settings, MAX_BYTES, 15, {"Accept": "application/json"})
         self._parts = [part for part in (_Part(wants.stepped, False), _Part(wants.sampled, True)) if part.names]
         self._steps, self._most = FEWEST_STEPS, MOST_STEPS
         self._series = 0
@@ -70,38 +69,34 @@ class Fetcher:
         loop.set_default_executor(ThreadPoolExecutor(1))
         thread = threading.Thread(target=loop.run_forever, name="history", daemon=True)
         thread.start()
-        session = asyncio.run_coroutine_threadsafe(self._open(), loop).result()
         try:
-            ahead = asyncio.run_coroutine_threadsafe(self._next(session, whole), loop)
+            ahead = asyncio.run_coroutine_threadsafe(self._next(whole), loop)
             while whole.size:
                 chunk = ahead.result()
                 whole = whole._replace(first=chunk.grid.right, size=whole.size - chunk.grid.size)
                 if whole.size:
-                    ahead = asyncio.run_coroutine_threadsafe(self._next(session, whole), loop)
+                    ahead = asyncio.run_coroutine_threadsafe(self._next(whole), loop)
                 yield chunk
         finally:
             # At the interpreter's exit the thread no longer runs, and would be waited for in vain.
             if threading.main_thread().is_alive():
-                asyncio.run_coroutine_threadsafe(self._close(session), loop).result()
+                asyncio.run_coroutine_threadsafe(self._close(), loop).result()
                 loop.call_soon_threadsafe(loop.stop)
                 thread.join()
                 loop.close()
 
-    async def _open(self) -> aiohttp.ClientSession:
-        return self._client.session(keep_for=15)
-
-    async def _close(self, session: aiohttp.ClientSession) -> None:
+    async def _close(self) -> None:
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
             with suppress(asyncio.CancelledError, FetchError):
                 await task
-        await session.close()
+        await self._client.close()
 
-    async def _next(self, session: aiohttp.ClientSession, rest: Grid) -> Chunk:
+    async def _next(self, rest: Grid) -> Chunk:
         while True:
             grid = rest._replace(size=min(rest.size, self._steps))
             try:
-                chunk = await self._chunk(session, grid)
+                chunk = await self._chunk(grid)
             except _Refused as refusal:
                 if grid.size <= FEWEST_STEPS:
                     raise FetchError(f"even a small query fails: {refusal}; see `timeout` and `selector`") from None
@@ -120,26 +115,26 @@ class Fetcher:
         fitting = VALUES // self._series if self._series else BLIND_STEPS
         self._steps = max(FEWEST_STEPS, min(fitting, 4 * self._steps, self._most))
 
-    async def _chunk(self, session: aiohttp.ClientSession, grid: Grid) -> Chunk:
-        chunk = Chunk(grid, await self._batch(session, grid))
+    async def _chunk(self, grid: Grid) -> Chunk:
+        chunk = Chunk(grid, await self._batch(grid))
         if jobs := {labels.get("job", "") for labels in chunk.batch.labels if "pod" in labels}:
-            found = await self._over(session, grid, lambda window: own_pods_query(jobs, window))
+            found = await self._over(grid, lambda window: own_pods_query(jobs, window))
             chunk.own_pods = {pod_of(labels_of(one)) for one in found}
-        chunk.answers = [await self._own_query(session, query, grid) for query in self._queries]
+        chunk.answers = [await self._own_query(query, grid) for query in self._queries]
         return chunk
 
-    async def _batch(self, session: aiohttp.ClientSession, grid: Grid) -> Batch:
+    async def _batch(self, grid: Grid) -> Batch:
         stepped: list[msgspec.Raw] = []
         sampled: list[msgspec.Raw] = []
         done = 0
         while done < len(self._parts):
             part = self._parts[done]
             try:
-                (sampled if part.sampled else stepped).extend(await self._part(session, part, grid))
+                (sampled if part.sampled else stepped).extend(await self._part(part, grid))
                 done += 1
             except _Refused:
                 splits = grid.size <= FEWEST_STEPS and len(self._parts) < MOST_PARTS
-                if not splits or not (halves := await self._halves(session, part, grid)):
+                if not splits or not (halves := await self._halves(part, grid)):
                     raise
                 self._parts[done : done + 1] = halves
         return decode(grid, stepped, sampled)
@@ -152,28 +147,28 @@ class Fetcher:
             matchers.append(f"instance!~{one_of(part.without)}")
         return "{" + ",".join(matchers) + "}"
 
-    async def _part(self, session: aiohttp.ClientSession, part: _Part, grid: Grid) -> list[msgspec.Raw]:
+    async def _part(self, part: _Part, grid: Grid) -> list[msgspec.Raw]:
         selector = self._selector(part)
         if part.sampled:
-            return await self._over(session, grid, lambda window: selector + window)
+            return await self._over(grid, lambda window: selector + window)
         # A bare selector would repeat each series' last sample for minutes after it ended.
         form = {"query": f"last_over_time({selector}[{grid.step}ms])", **_steps(grid)}
-        return await self._ask(session, "query_range", form)
+        return await self._ask("query_range", form)
 
-    async def _own_query(self, session: aiohttp.ClientSession, query: QuerySettings, grid: Grid) -> list[Series]:
+    async def _own_query(self, query: QuerySettings, grid: Grid) -> list[Series]:
         form = {"query": query.query, "lookback_delta": f"{round(self._stale_after * 1000)}ms", **_steps(grid)}
         try:
-            return decode(grid, await self._ask(session, "query_range", form, query.timeout)).series()
+            return decode(grid, await self._ask("query_range", form, query.timeout)).series()
         except FetchError as error:
             raise type(error)(f"the query for '{query.signal}': {error}") from None
 
-    async def _halves(self, session: aiohttp.ClientSession, part: _Part, grid: Grid) -> list[_Part]:
+    async def _halves(self, part: _Part, grid: Grid) -> list[_Part]:
         if half := len(part.names) // 2:
             return [part._replace(names=part.names[:half]), part._replace(names=part.names[half:])]
         targets = part.only
         if targets is None:
             form = {"query": f"group by (instance) ({self._selector(part)})", "time": _seconds(grid.first)}
-            targets = sorted(labels_of(one).get("instance", "") for one in await self._ask(session, "query", form))
+            targets = sorted(labels_of(one).get("instance", "") for one in await self._ask("query", form))
         if not (half := len(targets) // 2):
             return []
         rest = (
@@ -181,28 +176,24 @@ class Fetcher:
         )
         return [part._replace(only=targets[:half]), rest]
 
-    async def _over(self, session: aiohttp.ClientSession, grid: Grid, query: Callable[[str], str]) -> list[msgspec.Raw]:
+    async def _over(self, grid: Grid, query: Callable[[str], str]) -> list[msgspec.Raw]:
         """An instant query, given the window that covers the chunk."""
         form = {"query": query(f"[{grid.width * grid.step}ms]"), "time": _seconds(grid.right)}
-        return await self._ask(session, "query", form)
+        return await self._ask("query", form)
 
-    async def _ask(
-        self, session: aiohttp.ClientSession, path: str, form: Mapping[str, str], timeout: float | None = None
-    ) -> list[msgspec.Raw]:
+    async def _ask(self, path: str, form: Mapping[str, str], timeout: float | None = None) -> list[msgspec.Raw]:
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(Transient),
             stop=stop_after_attempt(ATTEMPTS if self._series else 2),
             wait=wait_random_exponential(multiplier=BACKOFF, min=BACKOFF),
             reraise=True,
         )
-        return await retrying(self._ask_once, session, path, form, timeout or self._settings.timeout)
+        return await retrying(self._ask_once, path, form, timeout or self._settings.timeout)
 
-    async def _ask_once(
-        self, session: aiohttp.ClientSession, path: str, form: Mapping[str, str], timeout: float
-    ) -> list[msgspec.Raw]:
+    async def _ask_once(self, path: str, form: Mapping[str, str], timeout: float) -> list[msgspec.Raw]:
         address = endpoint(self._settings.url, path)
         try:
-            reply = await self._client.fetch(session, address, timeout, {**form, "timeout": f"{timeout:.3f}"})
+            reply = await self._client.fetch(address, timeout, {**form, "timeout": f"{timeout:.3f}"})
         except (TimedOut, TooLarge) as error:
             raise _Refused(str(error)) from None
         try:
