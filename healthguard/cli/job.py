@@ -10,8 +10,9 @@ from healthguard.model.text import one_line, plural
 from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile
 
 if TYPE_CHECKING:
-    from healthguard.model.job_view import JobNode, JobView
+    from healthguard.model.job_view import JobView
     from healthguard.model.report import Signals
+    from healthguard.model.status import JobNode
 
 MAX_GPUS = 64
 MAX_LISTED = 10

@@ -7,9 +7,10 @@ from msgspec.structs import asdict, replace
 from healthguard.catalogue import describe
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import Node
-from healthguard.core.views import listed_gpus
-from healthguard.model.evidence import MEMORY_SIGNALS, GpuEvidence, GpuPast, LoggedEvent, MemoryEntry, NodeEvidence
+from healthguard.core.queries.status import listed_gpus
+from healthguard.model.evidence import GpuEvidence, LoggedEvent, MemoryEntry, NodeEvidence
 from healthguard.model.findings import SCHEDULED_CHECK, Finding, GpuIdentity, Tally
+from healthguard.model.hardware import MEMORY_SIGNALS, GpuPast
 from healthguard.model.remediation import Remediation
 from healthguard.model.report import Event, Signals
 from healthguard.model.signals import Scope

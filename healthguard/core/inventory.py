@@ -2,8 +2,9 @@
 
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import GpuRecord, Node, PortRecord
-from healthguard.core.views import listed_gpus
-from healthguard.model.inventory import GpuEntry, NodeEntry, Offer, PortEntry
+from healthguard.core.queries.status import listed_gpus
+from healthguard.model.hardware import GpuEntry, PortEntry
+from healthguard.model.inventory import NodeEntry, Offer
 from healthguard.model.scheduling import NodeView
 
 

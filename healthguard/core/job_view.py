@@ -13,12 +13,13 @@ from healthguard.core.accounting.mfu import mfu
 from healthguard.core.core import Core
 from healthguard.core.explain import closest
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node, Part, Subject, nodes_of
-from healthguard.core.views import gpu_status, listed_ports, place_of, standing_signals
+from healthguard.core.queries.status import gpu_status, listed_ports, rack_and_switch, standing_signals
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Finding, Severity, state_of, weight
-from healthguard.model.job_view import JobNode, JobView, Outlier
+from healthguard.model.job_view import JobView, Outlier
 from healthguard.model.report import Signals
 from healthguard.model.signals import Scope
+from healthguard.model.status import JobNode
 from healthguard.model.text import one_line
 
 SLOW_CLOCK, SLOW_ACTIVITY, SLOW_RANK = 0.9, 0.7, 1.25
@@ -73,7 +74,9 @@ def job_view(core: Core, slot: JobSlot, now: float) -> JobView:
     for node, heard in zip(nodes, fresh, strict=True):
         state = state_of((case.finding for case in node.findings.values()), heard)
         listed = listed_ports(node, port_values)
-        shown[node] = JobNode(node=node.name, state=state, **place_of(core, node), gpus=[], ports=listed)
+        shown[node] = JobNode(
+            node=node.name, state=state, **rack_and_switch(core.options.incidents, node), gpus=[], ports=listed
+        )
     for gpu in gpus:
         shown[gpu.node].gpus.append(gpu_status(gpu, values[gpu.row]))
     readings = {gpu: _numbers(values[gpu.row]) for gpu in gpus}

@@ -3,31 +3,8 @@
 from msgspec import Struct, field
 
 from healthguard.model.findings import Finding, Tally
-from healthguard.model.inventory import Replacement
+from healthguard.model.hardware import Replacement
 from healthguard.model.remediation import Attempt, LogEntry, PastFault, Progress
-from healthguard.model.timing import Timestamp
-
-MEMORY_SIGNALS = (
-    "ecc_correctable",
-    "ecc_uncorrectable",
-    "remapped_rows",
-    "retired_pages",
-    "remap_pending",
-    "remap_failed",
-)
-
-
-class MemoryPoint(Struct, frozen=True, gc=False):
-    time: Timestamp
-    values: dict[str, int]
-    """The memory signals that were known."""
-
-
-class GpuPast(Struct, omit_defaults=True):
-    """What a node's record keeps of a GPU, even once it is gone."""
-
-    points: list[MemoryPoint] = []
-    vbios: str | None = None
 
 
 class MemoryEntry(Struct):

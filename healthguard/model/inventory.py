@@ -2,35 +2,7 @@
 
 from msgspec import Struct
 
-from healthguard.model.findings import GpuIdentity
-from healthguard.model.timing import Timestamp
-
-
-class Replacement(Struct, frozen=True):
-    time: Timestamp
-    old: GpuIdentity
-    new: GpuIdentity
-
-
-class GpuEntry(Struct, kw_only=True):
-    index: int | None
-    uuid: str | None
-    pci: str | None
-    model: str | None
-    serial: str | None
-    minor: int | None
-    vbios: str | None
-    mig_slices: int | None
-    """None unless MIG is known to be on."""
-    missing_since: float | None
-
-
-class PortEntry(Struct, kw_only=True):
-    name: str
-    model: str | None
-    link_layer: str | None
-    best_speed: float | None
-    missing_since: float | None
+from healthguard.model.hardware import GpuEntry, PortEntry, Replacement
 
 
 class Offer(Struct):

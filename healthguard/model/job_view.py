@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from healthguard.model.findings import Finding, State
-from healthguard.model.report import Port, Signals
-from healthguard.model.status import GpuStatus
+from healthguard.model.findings import Finding
+from healthguard.model.report import Signals
+from healthguard.model.status import JobNode
 
 
 class Outlier(Struct, kw_only=True):
@@ -16,16 +16,6 @@ class Outlier(Struct, kw_only=True):
     subject: str
     """As in a finding; or the rank."""
     text: str
-
-
-class JobNode(Struct, kw_only=True):
-    node: str
-    state: State
-    rack: str | None
-    switch: str | None
-    gpus: list[GpuStatus]
-    """Only those that the job holds."""
-    ports: list[Port]
 
 
 class JobView(Struct, kw_only=True):

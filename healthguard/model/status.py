@@ -69,6 +69,16 @@ class PlacedNode(NodeStatus, kw_only=True):
     schedulers: dict[str, InScheduler]
 
 
+class JobNode(Struct, kw_only=True):
+    node: str
+    state: State
+    rack: str | None
+    switch: str | None
+    gpus: list[GpuStatus]
+    """Only those that the job holds."""
+    ports: list[Port]
+
+
 class SchedulerStatus(Struct):
     name: str
     error: str | None

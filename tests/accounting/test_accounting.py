@@ -11,9 +11,9 @@ from healthguard.config.settings import load_config
 from healthguard.controller.usage import TeamMetrics
 from healthguard.core.accounting.buckets import MAX_TEAMS, Buckets, Sum
 from healthguard.core.accounting.mfu import mfu, peak_flops
-from healthguard.core.accounting.shares import split_of
 from healthguard.core.accounting.statement import statement
 from healthguard.core.fleet.subjects import GpuRecord, GpuSlot
+from healthguard.core.queries.columns import split_of
 from healthguard.model.allocations import PendingJob
 from healthguard.model.errors import InputError, UserError
 from healthguard.model.findings import GpuIdentity

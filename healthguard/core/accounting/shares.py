@@ -5,36 +5,19 @@ one `bincount`. A split is worked out again only for a GPU whose jobs have chang
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
-from healthguard.core.accounting.options import NO_TEAM
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import GpuSlot
+from healthguard.core.queries.columns import split_of
 from healthguard.core.rules.table import Floats, Indexes, Rows
 from healthguard.model.signals import Scope
 
 Split = tuple[tuple[str, float], ...]
 SPARE_SPLITS = 4096
 _COMPUTE = re.compile(r"([1-9])g\.")
-
-
-def split_of(gpu: GpuSlot) -> Split:
-    """Adds up to at most 1. A MIG slice weighs by its profile; those who share a slice or a GPU get equal parts."""
-    jobs = gpu.jobs or []
-    holders = Counter(job.instance for job in jobs)
-    shares: dict[str, float] = defaultdict(float)
-    sizes = {one.instance: int(size[1]) for one in gpu.mig or () if (size := _COMPUTE.search(one.profile or ""))}
-    for job in jobs:
-        if job.instance is None or None in holders:
-            share = 1 / len(jobs)
-        elif holders.keys() <= sizes.keys() and len(sizes) == len(gpu.mig or ()):
-            share = sizes[job.instance] / sum(sizes.values()) / holders[job.instance]
-        else:
-            share = 1 / max(len(holders), len(gpu.mig or ()), gpu.record.slices or 0) / holders[job.instance]
-        shares[job.team or NO_TEAM] += share
-    return tuple(sorted(shares.items()))
 
 
 class Shares:

@@ -7,7 +7,7 @@ import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import GpuSlot
-from healthguard.model.evidence import MEMORY_SIGNALS, GpuPast, MemoryPoint
+from healthguard.model.hardware import MEMORY_SIGNALS, GpuPast, MemoryPoint
 from healthguard.model.signals import Scope
 
 MAX_POINTS = 48

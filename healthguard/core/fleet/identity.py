@@ -11,7 +11,7 @@ from healthguard.core.fleet.subjects import GpuRecord, GpuSlot, JobSlot, Node
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.findings import GpuIdentity
-from healthguard.model.inventory import Replacement
+from healthguard.model.hardware import Replacement
 from healthguard.model.report import Gpu, Job, normal_pci
 from healthguard.model.text import one_line
 

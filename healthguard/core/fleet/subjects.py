@@ -15,9 +15,8 @@ from healthguard.core.fleet.boots import Boots
 from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.rules.table import Indexes, Table
 from healthguard.model.commands import Override
-from healthguard.model.evidence import GpuPast
 from healthguard.model.findings import Finding, GpuIdentity, Tally
-from healthguard.model.inventory import Replacement
+from healthguard.model.hardware import GpuPast, Replacement
 from healthguard.model.repairs import Offers
 from healthguard.model.report import Job, MigSlice, Process
 from healthguard.model.selector import Facts
