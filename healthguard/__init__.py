@@ -1,6 +1,7 @@
 """healthguard keeps work off sick GPUs.
 
-The command line, the file formats and the HTTP API are the interface. Every Python name outside `__all__` is internal.
+The command line, the file formats and the HTTP API are the interface. Plug-ins import `healthguard.api`. Every other
+Python name is internal. This module imports nothing, so that the agent and `--help` start at once.
 """
 
 __version__ = "0.1.0"

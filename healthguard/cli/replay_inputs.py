@@ -108,7 +108,7 @@ class History:
 def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
     from healthguard.adapters.sources.prometheus import PrometheusSettings
 
-    known = [one for one in (config.file.sources if config else ()) if isinstance(one, PrometheusSettings)]
+    known = PrometheusSettings.among(config.file.sources if config else ())
     if asked.url is None:
         same = [one for one in known if one.exporters]
         if len(same) != 1:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     ValidationError,
     ValidationInfo,
@@ -14,19 +15,10 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails
 
-from healthguard.adapters.notifiers.alertmanager import AlertmanagerSettings
-from healthguard.adapters.notifiers.github import GitHubSettings
+from healthguard.adapters.notifiers.base import NotifierSettings
 from healthguard.adapters.notifiers.heartbeat import HeartbeatSettings
-from healthguard.adapters.notifiers.jira import JiraSettings
-from healthguard.adapters.notifiers.pagerduty import PagerDutySettings
-from healthguard.adapters.notifiers.servicenow import ServiceNowSettings
-from healthguard.adapters.notifiers.slack import SlackSettings
-from healthguard.adapters.notifiers.webhook import WebhookSettings
-from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
-from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
-from healthguard.adapters.sources.exporter import ExporterSettings
-from healthguard.adapters.sources.prometheus import PrometheusSettings
-from healthguard.adapters.sources.queries import QueryError
+from healthguard.adapters.schedulers.settings import SchedulerSettings
+from healthguard.adapters.sources.base import SourceSettings
 from healthguard.config.files import read_text
 from healthguard.config.incidents import ExternalUrl, IncidentsSection
 from healthguard.config.limits import GroupSection, MaxOut
@@ -49,19 +41,6 @@ from healthguard.policy.rules import Policy
 from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
 from healthguard.yamlconf.loader import load_document
 from healthguard.yamlconf.selectors import SelectorSection
-
-SourceSettings = Annotated[ExporterSettings | PrometheusSettings, Field(discriminator="type")]
-SchedulerSettings = Annotated[KubernetesSettings | SlurmSettings, Field(discriminator="type")]
-NotifierSettings = Annotated[
-    AlertmanagerSettings
-    | SlackSettings
-    | PagerDutySettings
-    | JiraSettings
-    | GitHubSettings
-    | ServiceNowSettings
-    | WebhookSettings,
-    Field(discriminator="type"),
-]
 
 POLLS_TO_STALE = 3
 """Unless `stale_after` is given, a value stands for at least this many polls."""
@@ -180,12 +159,12 @@ class ConfigFile(Section):
     keep_history: Period = 90 * 86400.0
     record: RecordSection | None = None
     signals: list[SignalSection] = []
-    sources: list[SourceSettings] = []
+    sources: list[Annotated[SourceSettings, BeforeValidator(SourceSettings.from_entry)]] = []
     stale_after: Period = TimingOptions.stale_after
     """It comes after the intervals, which it is checked against."""
-    schedulers: list[SchedulerSettings] = []
+    schedulers: list[Annotated[SchedulerSettings, BeforeValidator(SchedulerSettings.from_entry)]] = []
     limits: LimitsSection = LimitsSection()
-    notify: list[NotifierSettings] = []
+    notify: list[Annotated[NotifierSettings, BeforeValidator(NotifierSettings.from_entry)]] = []
     heartbeat: HeartbeatSettings | None = None
     teams: dict[TeamName, TeamSection] = {}
     usage: UsageSection = UsageSection()
@@ -217,14 +196,12 @@ class ConfigFile(Section):
     def _queried_signals(cls, sources: list[SourceSettings], info: ValidationInfo) -> list[SourceSettings]:
         if "signals" not in info.data:
             return sources
-        registry, errors = _registry(info.data["signals"]), list[InitErrorDetails]()
-        for at, source in enumerate(sources):
-            for number, query in enumerate(source.queries if isinstance(source, PrometheusSettings) else ()):
-                try:
-                    query.bind(registry)
-                except QueryError as error:
-                    place = (at, source.type, "queries", number, error.key)
-                    errors.append({"type": "value_error", "loc": place, "input": None, "ctx": {"error": error}})
+        registry = _registry(info.data["signals"])
+        errors: list[InitErrorDetails] = [
+            {"type": "value_error", "loc": (index, *keys), "input": None, "ctx": {"error": error}}
+            for index, source in enumerate(sources)
+            for keys, error in source.bind_signals(registry)
+        ]
         if errors:
             raise ValidationError.from_exception_data(cls.__name__, errors)
         return sources
@@ -278,12 +255,6 @@ class Config:
         for scheduler in file.schedulers:
             before = sum(other.type == scheduler.type for other in self.schedulers.values())
             self.schedulers[f"{scheduler.type}-{before + 1}" if before else scheduler.type] = scheduler
-
-    @property
-    def reviewing_cluster(self) -> KubernetesSettings:
-        """The one that `service_accounts` are of: the first among the schedulers, or else the one we run in."""
-        clusters = (one for one in self.file.schedulers if isinstance(one, KubernetesSettings))
-        return next(clusters, KubernetesSettings(type="kubernetes"))
 
     def policy(self) -> Policy:
         return load_policy(self.file.policies, self.folder, self.registry)

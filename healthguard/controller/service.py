@@ -32,6 +32,7 @@ from healthguard.controller.reload import follow_policy
 from healthguard.controller.supervisor import Supervisor
 from healthguard.core.core import Core
 from healthguard.model.errors import UserError
+from healthguard.plugins import ignored_plugins
 
 log = structlog.get_logger()
 
@@ -46,6 +47,8 @@ async def serve(config: Config, dry_run: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     loop.add_signal_handler(signal.SIGHUP, log.info, "SIGHUP is not needed: policy files are followed by themselves")
+    for error in ignored_plugins():
+        log.warning("a plug-in is ignored", cause=error)
     _allow_many_connections()
     service = _Service(config, dry_run)
     async with AsyncExitStack() as stack:

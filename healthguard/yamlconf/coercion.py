@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from healthguard.yamlconf.fields import Section
 from healthguard.yamlconf.tree import Entry, Items, Node, Scalar, Table
 
 Route = tuple[str | int, ...]
@@ -71,6 +72,9 @@ def _model_for(table: Table, options: list[Any]) -> tuple[type[BaseModel] | None
     """The model that a mapping is meant to be, and whether a key such as `type` chose it among several."""
     models = [option for option in options if _is(option, BaseModel)]
     if len(models) == 1:
+        tag = table.entries.get("type")
+        if tag and isinstance(tag.node, Scalar) and issubclass(models[0], Section):
+            return models[0].for_type(tag.node.text), False
         return models[0], False
     for key, entry in table.entries.items():
         tags = [_choices(_options(info.annotation)) if (info := fields_of(m).get(key)) else {} for m in models]

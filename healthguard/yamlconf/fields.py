@@ -32,6 +32,11 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @classmethod
+    def for_type(cls, name: str) -> "type[Section]":
+        """The class that will check a mapping whose `type` key has this value. A base class of plug-ins chooses one."""
+        return cls
+
+    @classmethod
     def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         """Describes each key by its docstring. pydantic's own option for that reads the source at every start."""
         described = handler(schema)

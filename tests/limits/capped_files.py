@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from healthguard.adapters.formats.recording import MAX_LINE
 from healthguard.adapters.formats.saved import parse_saved
 from healthguard.adapters.sources import exporter
-from healthguard.adapters.sources.http import Address, FetchError, HttpSettings, SourceClient
+from healthguard.adapters.sources.http import Address, FetchError, HttpAccess, SourceClient
 from healthguard.cli.inputs import MAX_SAVED, read_saved
 from healthguard.cli.recordings import _read_file
 from healthguard.config.files import MAX_BYTES, read_text
@@ -134,7 +134,7 @@ async def test_scrape_size():
 
     application = web.Application()
     application.router.add_get("/{size}", scrape)
-    client = SourceClient(HttpSettings(), exporter.MAX_BYTES, 0, {})
+    client = SourceClient(HttpAccess(), exporter.MAX_BYTES, 0, {})
     async with TestServer(application) as server, client:
         for packed in ("", "?packed=1"):
             fits, past = (Address.parse(str(server.make_url(f"/{exporter.MAX_BYTES + n}{packed}"))) for n in (0, 1))

@@ -23,6 +23,8 @@ from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refu
 from healthguard.adapters.notifiers.details import describe
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.markup import runbook_link, unmention
+from healthguard.adapters.notifiers.probe import unreachable
+from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
@@ -43,6 +45,7 @@ Failure = Retry | Refused | None
 
 class AlertmanagerSettings(NotifierSettings):
     DESTINATION: ClassVar[tuple[str, ...]] = ("url",)
+    PROBE_NOTE: ClassVar[str] = ""
 
     type: Literal["alertmanager"]
     severity: Severities = [Severity.TICKET, Severity.PAGE]
@@ -90,6 +93,28 @@ class AlertmanagerSettings(NotifierSettings):
         if self.token_file is None:
             return {}
         return {"Authorization": f"Bearer {secrets.from_file('token_file', self.token_file)}"}
+
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        """Lists the alerts of each replica. A replica that fails is an error only if all of them do."""
+        client = NotifierClient(self.timeout, self.ca_file)
+
+        async def error_of(url: str) -> str | None:
+            parts = urlsplit(endpoint(url))
+            query = "&".join(filter(None, [parts.query, f"filter=alertname%3D{ALERTNAME}"]))
+            try:
+                reply = await client.request("GET", parts._replace(query=query).geturl(), None, self.headers())
+                reply.check()
+            except (Retry, Refused) as error:
+                return str(error)
+            return None if reply.body.lstrip().startswith(b"[") else "the answer is not Alertmanager's"
+
+        errors = await asyncio.gather(*map(error_of, self.url))
+        level = Level.ERROR if all(errors) else Level.WARNING
+        return [
+            unreachable(level, f"{name}, replica {number}" if len(errors) > 1 else name, error)
+            for number, error in enumerate(errors, 1)
+            if error
+        ]
 
     def build(self) -> Notifier:
         self.headers()

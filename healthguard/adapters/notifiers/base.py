@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     ModelWrapValidatorHandler,
     PrivateAttr,
@@ -18,11 +17,13 @@ from pydantic import (
     model_validator,
 )
 
+from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import did_you_mean
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
 from healthguard.model.routes import Route
-from healthguard.yamlconf.fields import Duration, OneOrMany, Section
+from healthguard.plugins import PluginSettings
+from healthguard.yamlconf.fields import Duration, OneOrMany
 from healthguard.yamlconf.hours import HoursSection
 from healthguard.yamlconf.selectors import Pattern, SelectorSection
 
@@ -94,13 +95,15 @@ Severities = Annotated[
 ]
 
 
-class NotifierSettings(Section):
-    model_config = ConfigDict(hide_input_in_errors=True)
+class NotifierSettings(PluginSettings):
+    """The base of every entry under `notify`. A subclass adds its keys, and implements `build`."""
 
+    GROUP = "healthguard.notifiers"
+    PROBE_NOTE: ClassVar[str] = "settings only"
+    """What `doctor` says about the reach of `probe`, after the notifier's name. Empty if the credential is tried."""
     DESTINATION: ClassVar[tuple[str, ...]] = ()
     """The keys that say where messages go."""
 
-    type: str
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)
     """Names its queue, in `status` and the logs. With a name, waiting messages follow a change of destination."""
     severity: Severities
@@ -148,6 +151,13 @@ class NotifierSettings(Section):
     @abstractmethod
     def build(self) -> Notifier:
         """Raises UserError if a secret is missing or unusable. Contacts nobody."""
+
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        """Tells `doctor` whether the service can be reached, without sending it a message. `name` is for the texts.
+
+        It is called only if `build` has worked. It may raise Retry, Refused or HttpError. By default it checks nothing.
+        """
+        return []
 
 
 def _canonical(key: str, written: Any) -> str:

@@ -1,7 +1,7 @@
 """The call to a dead man's switch: a service that raises the alarm when the calls stop."""
 
 from collections.abc import Awaitable, Callable
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -9,6 +9,8 @@ from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Url
 from healthguard.adapters.notifiers.http import NotifierClient
+from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.model.checkup import DoctorProblem
 from healthguard.yamlconf.fields import Duration, RelativePath, Section
 
 TIMEOUT = 10.0
@@ -16,6 +18,7 @@ TIMEOUT = 10.0
 
 class HeartbeatSettings(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
+    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
 
     url: Url | None = Field(default=None, repr=False)
     url_file: RelativePath | None = None
@@ -41,6 +44,9 @@ class HeartbeatSettings(Section):
 
     def address(self) -> str:
         return self.url or secret_url(self.url_file, self.url_env)
+
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        return await probe_connection(name, self.address(), self.ca_file, TIMEOUT)
 
     def build(self) -> Callable[[], Awaitable[None]]:
         """Raises UserError if the URL is missing or unusable. The call raises Retry or Refused."""

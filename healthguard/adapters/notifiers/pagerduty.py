@@ -18,12 +18,15 @@ from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Retr
 from healthguard.adapters.notifiers.details import describe
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.markup import runbook_link
+from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import RelativePath
 
+_KEY_LENGTH = 32
 _SUMMARY = 1024
 _FIELD = 255
 # With the bounds on a finding's lines, this keeps an event under 512 KB even at four bytes a character.
@@ -34,6 +37,7 @@ _ABOUT_THE_KEY = re.compile(r"routing[ _]key", re.IGNORECASE)
 
 class PagerDutySettings(NotifierSettings):
     DESTINATION: ClassVar[tuple[str, ...]] = ("url", "routing_key_file", "routing_key_env")
+    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
 
     type: Literal["pagerduty"]
     severity: Severities = [Severity.PAGE]
@@ -58,6 +62,14 @@ class PagerDutySettings(NotifierSettings):
             return secrets.from_file("routing_key_file", self.routing_key_file)
         return secrets.from_environment("routing_key_env", self.routing_key_env or "")
 
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        problems = []
+        if len(self.routing_key()) != _KEY_LENGTH:
+            summary = f"{name}: the routing key does not have {_KEY_LENGTH} characters"
+            fix = "use the integration key of an Events API v2 integration, not a REST API key"
+            problems.append(DoctorProblem(Level.WARNING, "notifier.secret", summary, fix))
+        return problems + await probe_connection(name, self.url, None, self.timeout)
+
     def build(self) -> Notifier:
         self.routing_key()
         return PagerDuty(self, NotifierClient(self.timeout))
@@ -73,7 +85,7 @@ class PagerDuty:
         reply = await self._client.post(self._settings.url, msgspec.json.encode({"routing_key": key} | event(message)))
         # PagerDuty blames the event for a wrong key, but it is the key that someone has to mend.
         if reply.status == 400 and _ABOUT_THE_KEY.search(_complaint(reply.excerpt) or reply.excerpt):
-            length = "" if len(key) == 32 else f", which has {len(key)} characters instead of 32"
+            length = "" if len(key) == _KEY_LENGTH else f", which has {len(key)} characters instead of {_KEY_LENGTH}"
             raise Retry(f"HTTP 400: PagerDuty does not accept the routing key{length}")
         reply.check(redact(_complaint(reply.excerpt), [key]) if reply.status == 400 else "")
 

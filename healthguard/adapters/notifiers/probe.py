@@ -1,39 +1,35 @@
-"""Finds out whether a notifier would work, without telling anyone anything.
+"""What the notifiers' `probe` methods share. `doctor` calls them to learn whether a notifier would work.
 
 Alertmanager and the ticket systems are read with the real credential. The others have no call that only reads, and
-some hooks fire on any request at all, so they get a connection and its TLS handshake, and no request.
+some webhooks fire on any request at all. So they get a connection and its TLS handshake, and no request.
 """
 
 import asyncio
 import http.client
 import socket
 import ssl
-import time
 from base64 import b64encode
 from pathlib import Path
+from typing import ClassVar, Protocol
 from urllib.parse import unquote, urlsplit
 
-from healthguard.adapters.http import proxy_for
-from healthguard.adapters.notifiers import heartbeat
-from healthguard.adapters.notifiers.alertmanager import ALERTNAME, AlertmanagerSettings, endpoint
-from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry
-from healthguard.adapters.notifiers.http import NotifierClient
-from healthguard.adapters.notifiers.pagerduty import PagerDutySettings
-from healthguard.adapters.notifiers.slack import SlackSettings
-from healthguard.adapters.notifiers.ticket_api import TicketSettings
-from healthguard.adapters.notifiers.webhook import WebhookSettings
+from healthguard.adapters.http import HttpError, proxy_for
+from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 
-_NO_SUCH_TAG = "healthguard-doctor"
-_KEY_LENGTH = 32
-
-Probed = NotifierSettings | heartbeat.HeartbeatSettings
+CONNECTION_ONLY = "connection only"
 
 
-def tries_credential(settings: Probed) -> bool:
-    return isinstance(settings, AlertmanagerSettings | TicketSettings)
+class Probed(Protocol):
+    """The settings of a notifier, or of the heartbeat."""
+
+    PROBE_NOTE: ClassVar[str]
+
+    def build(self) -> object: ...
+
+    async def probe(self, name: str) -> list[DoctorProblem]: ...
 
 
 async def probe(name: str, settings: Probed) -> list[DoctorProblem]:
@@ -42,24 +38,13 @@ async def probe(name: str, settings: Probed) -> list[DoctorProblem]:
     except UserError as error:
         fix = "mend the secret or its file; the controller does not start without it"
         return [DoctorProblem(Level.ERROR, "notifier.secret", f"{name}: {error}", fix)]
-    if isinstance(settings, AlertmanagerSettings):
-        return await _replicas(name, settings)
-    troubles = []
-    if isinstance(settings, PagerDutySettings) and len(settings.routing_key()) != _KEY_LENGTH:
-        summary = f"{name}: the routing key does not have {_KEY_LENGTH} characters"
-        fix = "use the integration key of an Events API v2 integration, not a REST API key"
-        troubles.append(DoctorProblem(Level.WARNING, "notifier.secret", summary, fix))
     try:
-        if isinstance(settings, TicketSettings):
-            await settings.tracker(time.time, asyncio.sleep).find(_NO_SUCH_TAG)
-        else:
-            await asyncio.to_thread(_connect, *_destination(settings))
-    except (Retry, Refused) as error:
-        troubles.append(_failure(Level.ERROR, name, error.cause))
-    return troubles
+        return await settings.probe(name)
+    except (Retry, Refused, HttpError) as error:
+        return [unreachable(Level.ERROR, name, str(error))]
 
 
-def _failure(level: Level, name: str, cause: str) -> DoctorProblem:
+def unreachable(level: Level, name: str, cause: str) -> DoctorProblem:
     if cause.startswith(("HTTP 401", "HTTP 403")):
         return DoctorProblem(
             level, "notifier.unauthorised", f"{name}: {cause}", "renew its credential, or give it access"
@@ -68,39 +53,13 @@ def _failure(level: Level, name: str, cause: str) -> DoctorProblem:
     return DoctorProblem(level, "notifier.unreachable", f"{name}: {cause}", fix)
 
 
-async def _replicas(name: str, settings: AlertmanagerSettings) -> list[DoctorProblem]:
-    client = NotifierClient(settings.timeout, settings.ca_file)
-
-    async def cause_of(url: str) -> str | None:
-        parts = urlsplit(endpoint(url))
-        query = "&".join(filter(None, [parts.query, f"filter=alertname%3D{ALERTNAME}"]))
-        try:
-            reply = await client.request("GET", parts._replace(query=query).geturl(), None, settings.headers())
-            reply.check()
-        except (Retry, Refused) as error:
-            return error.cause
-        return None if reply.body.lstrip().startswith(b"[") else "the answer is not Alertmanager's"
-
-    causes = await asyncio.gather(*map(cause_of, settings.url))
-    level = Level.ERROR if all(causes) else Level.WARNING
-    return [
-        _failure(level, f"{name}, replica {number}" if len(causes) > 1 else name, cause)
-        for number, cause in enumerate(causes, 1)
-        if cause
-    ]
-
-
-def _destination(settings: Probed) -> tuple[str, Path | None, float]:
-    match settings:
-        case PagerDutySettings():
-            return settings.url, None, settings.timeout
-        case SlackSettings():
-            return settings.address(), None, settings.timeout
-        case WebhookSettings():
-            return settings.request()[0], settings.ca_file, settings.timeout
-        case heartbeat.HeartbeatSettings():
-            return settings.address(), settings.ca_file, heartbeat.TIMEOUT
-    raise UserError(f"there is no way to try a notifier of the type {settings.type}")
+async def probe_connection(name: str, url: str, ca_file: Path | None, timeout: float) -> list[DoctorProblem]:
+    """Connects as a message would, through any proxy, and sends no request."""
+    try:
+        await asyncio.to_thread(_connect, url, ca_file, timeout)
+    except Retry as error:
+        return [unreachable(Level.ERROR, name, str(error))]
+    return []
 
 
 def _connect(url: str, ca_file: Path | None, timeout: float) -> None:

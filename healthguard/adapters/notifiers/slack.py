@@ -21,6 +21,8 @@ from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refu
 from healthguard.adapters.notifiers.details import describe
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.markup import runbook_link, unmention
+from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.model.checkup import DoctorProblem
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
@@ -41,6 +43,7 @@ _ERROR_CODE = re.compile(r"[a-z]+(_[a-z]+){1,5}")
 
 class SlackSettings(NotifierSettings):
     DESTINATION: ClassVar[tuple[str, ...]] = ("url_file", "url_env")
+    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
 
     type: Literal["slack"]
     severity: Severities = [Severity.TICKET, Severity.PAGE]
@@ -58,6 +61,9 @@ class SlackSettings(NotifierSettings):
 
     def address(self) -> str:
         return secret_url(self.url_file, self.url_env)
+
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        return await probe_connection(name, self.address(), None, self.timeout)
 
     def build(self) -> Notifier:
         self.address()

@@ -20,6 +20,7 @@ from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry, Severities, Url
 from healthguard.adapters.notifiers.http import NotifierClient, ServiceReply
 from healthguard.adapters.notifiers.tickets import Clock, NotTaken, Sleep, Tickets, Tracker, digest
+from healthguard.model.checkup import DoctorProblem
 from healthguard.model.findings import Severity
 from healthguard.yamlconf.fields import Duration, RelativePath
 
@@ -33,6 +34,7 @@ _SEARCH_LAG = 30.0
 class TicketSettings(NotifierSettings):
     SECRET: ClassVar[tuple[str, ...]] = ("token",)
     """The stems of the `_file` and `_env` keys, of which exactly one is given."""
+    PROBE_NOTE: ClassVar[str] = ""
 
     severity: Severities = [Severity.TICKET, Severity.PAGE]
     """The incidents that it gets: `ticket`, `page` or both."""
@@ -79,6 +81,10 @@ class TicketSettings(NotifierSettings):
 
     @abstractmethod
     def tracker(self, clock: Clock, sleep: Sleep) -> Tracker: ...
+
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        await self.tracker(time.time, asyncio.sleep).find("healthguard-doctor")  # No ticket has this tag.
+        return []
 
     def build(self, clock: Clock = time.time, sleep: Sleep = asyncio.sleep) -> Tickets:
         self.secret()

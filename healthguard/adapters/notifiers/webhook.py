@@ -18,6 +18,8 @@ from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Severities, Url
 from healthguard.adapters.notifiers.http import NotifierClient
+from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
@@ -30,6 +32,7 @@ SIGNATURE = "X-Healthguard-Signature"
 
 class WebhookSettings(NotifierSettings):
     DESTINATION: ClassVar[tuple[str, ...]] = ("url", "url_file")
+    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
 
     type: Literal["webhook"]
     severity: Severities = [Severity.TICKET, Severity.PAGE]
@@ -91,6 +94,9 @@ class WebhookSettings(NotifierSettings):
         if self.secret_file:
             return secrets.from_file("secret_file", self.secret_file)
         return secrets.from_environment("secret_env", self.secret_env) if self.secret_env else None
+
+    async def probe(self, name: str) -> list[DoctorProblem]:
+        return await probe_connection(name, self.request()[0], self.ca_file, self.timeout)
 
     def build(self) -> Notifier:
         self.request()

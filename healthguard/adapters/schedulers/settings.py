@@ -6,11 +6,11 @@ from typing import ClassVar
 from healthguard.adapters.schedulers.base import MarkCleaner, Scheduler
 from healthguard.model.checkup import DoctorProblem, Needs
 from healthguard.model.scheduling import Capabilities, Wording
-from healthguard.yamlconf.fields import Section
+from healthguard.plugins import PluginSettings
 from healthguard.yamlconf.selectors import SelectorSection
 
 
-class SchedulerSettings(Section):
+class SchedulerSettings(PluginSettings):
     """Declares one type of scheduler: its keys, what it can do, its words, and how to reach it.
 
     Code outside a scheduler's folder knows the scheduler only through this class. A subclass must narrow `type` to a
@@ -18,10 +18,10 @@ class SchedulerSettings(Section):
     reads a configuration imports this class.
     """
 
+    GROUP = "healthguard.schedulers"
     capabilities: ClassVar[Capabilities] = Capabilities()
     wording: ClassVar[Wording] = Wording()
 
-    type: str
     match: SelectorSection | None = None
     """The nodes to manage. By default, those that have GPUs."""
 

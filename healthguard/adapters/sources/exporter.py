@@ -67,6 +67,8 @@ def _checked(target: str) -> str:
 class ExporterSettings(HttpSettings):
     """Exporters that the controller scrapes itself."""
 
+    TARGETS_ARE_NODES = True
+
     type: Literal["exporter"]
     targets: list[Annotated[str, AfterValidator(_checked)]] = Field(min_length=1, repr=False)
     """URLs. The host may be a hostlist, and the port a range: `http://gpu[001-128]:9400/metrics`."""
@@ -74,6 +76,10 @@ class ExporterSettings(HttpSettings):
     """What names the node: the scrape's host name label where it has one, or always the URL's host."""
     concurrency: int = Field(default=128, ge=1)
     """Scrapes in flight to prompt targets. As many again may wait on slow ones."""
+
+    @property
+    def target_count(self) -> int:
+        return len({address for target in self.targets for address in expand_target(target)})
 
     def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
         return ExporterSource(self, self.interval or interval, Table(extra))

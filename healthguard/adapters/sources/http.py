@@ -4,39 +4,26 @@ import base64
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Self
+from typing import Self
 
 import structlog
-from pydantic import AfterValidator, ConfigDict, SecretStr, field_validator
+from pydantic import SecretStr, field_validator
 from yarl import URL
 
 from healthguard.adapters.http import HttpClient, HttpError, HttpReply, load_ca, redact
-from healthguard.adapters.sources.base import Sink
+from healthguard.adapters.sources.base import Period, Sink, SourceSettings
 from healthguard.model.durations import format_duration
 from healthguard.model.text import decode
-from healthguard.yamlconf.fields import Duration, RelativePath, Section
+from healthguard.yamlconf.fields import RelativePath, Section
 
 log = structlog.get_logger()
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
-def _positive(seconds: float) -> float:
-    if seconds <= 0:
-        raise ValueError("it must be longer than 0s")
-    return seconds
+class HttpAccess(Section):
+    """The keys that say how to authenticate to a server, and how to trust it."""
 
-
-Period = Annotated[Duration, AfterValidator(_positive)]
-
-
-class HttpSettings(Section):
-    model_config = ConfigDict(hide_input_in_errors=True)
-
-    interval: Period | None = None
-    """How often to poll. Default: the controller's `interval`."""
-    timeout: Period = 10.0
-    """How long one request may take."""
     token_file: RelativePath | None = None
     """Holds a bearer token. It is read for each request, so it can be rotated."""
     headers: dict[str, SecretStr] = {}
@@ -53,6 +40,13 @@ class HttpSettings(Section):
             if not value.get_secret_value().isprintable():
                 raise ValueError(f"the value of the header '{name}' holds a line break or a control character")
         return headers
+
+
+class HttpSettings(HttpAccess, SourceSettings):
+    """The keys of a source that is read over HTTP."""
+
+    timeout: Period = 10.0
+    """How long one request may take."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +99,7 @@ class SourceClient:
     Making one raises UserError if `ca_file` cannot be used.
     """
 
-    def __init__(self, settings: HttpSettings, max_bytes: int, keep_alive: float, headers: Mapping[str, str]) -> None:
+    def __init__(self, settings: HttpAccess, max_bytes: int, keep_alive: float, headers: Mapping[str, str]) -> None:
         own = {name.title(): value.get_secret_value() for name, value in settings.headers.items()}
         self._secrets = [value.split()[-1] for value in own.values() if value.strip()]
         self._token_file = settings.token_file

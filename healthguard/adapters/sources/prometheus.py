@@ -20,13 +20,15 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS
 from healthguard.adapters.formats.exporters import Table, host_report
-from healthguard.adapters.sources.base import Sink, Source
-from healthguard.adapters.sources.http import Address, FetchError, Health, HttpSettings, Period, SourceClient, Transient
+from healthguard.adapters.sources.base import Period, Sink, Source, SourceSettings
+from healthguard.adapters.sources.http import Address, FetchError, Health, HttpSettings, SourceClient, Transient
 from healthguard.adapters.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
 from healthguard.adapters.sources.prometheus_scrapes import PortScrapes, Scrapes
-from healthguard.adapters.sources.queries import LabelName, QuerySettings, Reading
+from healthguard.adapters.sources.queries import LabelName, QueryError, QuerySettings, Reading
+from healthguard.adapters.sources.scrape_interval import measure_scrape_intervals
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
+from healthguard.model.signals import Registry
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import Duration
 
@@ -82,6 +84,33 @@ class PrometheusSettings(HttpSettings):
         if self.node_label:
             return (self.node_label,)
         return NODE_LABELS if self.node_from == "target" else None
+
+    @classmethod
+    def among(cls, sources: Iterable[SourceSettings]) -> list[Self]:
+        """The sources whose history can be read."""
+        return [source for source in sources if isinstance(source, cls)]
+
+    @property
+    def target_count(self) -> int:
+        return self.exporters + len(self.queries)
+
+    @property
+    def lag(self) -> float:
+        return self.delay
+
+    def bind_signals(self, registry: Registry) -> Iterable[tuple[tuple[str | int, ...], ValueError]]:
+        for number, query in enumerate(self.queries):
+            try:
+                query.bind(registry)
+            except QueryError as error:
+                yield ("queries", number, error.key), error
+
+    async def scrape_intervals(self) -> dict[str, float]:
+        if not self.exporters:
+            return {}
+        async with SourceClient(self, MAX_BYTES, 0, {"Accept": "application/json"}) as client:
+            ask = partial(client.fetch, endpoint(self.url, "query"), self.timeout)
+            return await measure_scrape_intervals(ask, self.selector, self.amd_prefix)
 
     def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
         if self.delay >= stale_after:

@@ -11,7 +11,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, PrivateAttr
 
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS, first_host, target_of
-from healthguard.adapters.sources.http import Period
+from healthguard.adapters.sources.base import Period
 from healthguard.model.errors import did_you_mean
 from healthguard.model.jobs import JobReport, usual_combine
 from healthguard.model.samples import Combine, Sample, Samples, is_measured

@@ -1,14 +1,15 @@
 """Measures how often a Prometheus scrapes the GPU exporters, from its samples: not every store shows its targets."""
 
-import json
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import pairwise
 from statistics import median
 
 import msgspec
 
 from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.sources.http import Address, FetchError, SourceClient, refusal
-from healthguard.adapters.sources.prometheus import MAX_BYTES, PrometheusSettings
+from healthguard.adapters.http import HttpReply
+from healthguard.adapters.sources.http import FetchError, refusal
+from healthguard.adapters.sources.prometheus_api import matchers_of
 
 MAX_JOBS = 20
 _LOOK_BACK = "[1h]"
@@ -28,22 +29,18 @@ class _Answer(msgspec.Struct):
     data: _Data
 
 
-def _selector(names: str, labels: list[tuple[str, str]]) -> str:
-    matchers = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels]
-    return "{" + ",".join([f'__name__=~"{names}"', *matchers]) + "}" + _LOOK_BACK
+async def measure_scrape_intervals(
+    post: Callable[[Mapping[str, str]], Awaitable[HttpReply]], selector: Mapping[str, str], amd_prefix: str
+) -> dict[str, float]:
+    """Seconds by scrape job. A job is left out if a faster job scrapes all of its targets too. Raises FetchError."""
+    names = "|".join(name for row in Table({}).rows if row.signal == "temperature" for name in row.names)
 
-
-async def scrape_intervals(settings: PrometheusSettings) -> dict[str, float]:
-    """Seconds, by scrape job, without jobs whose targets a faster one scrapes too. Raises FetchError and UserError."""
-    client, server = SourceClient(settings, MAX_BYTES, 0, {"Accept": "application/json"}), Address.parse(settings.url)
-    path = server.url.path.rstrip("/").removesuffix("/query").removesuffix("/api/v1") + "/api/v1/query"
-    url = server.url.with_path(path).with_query(server.url.query)
-    address = Address(url, server.name, server.password, server.basic)
-    plain = [name for row in Table({}).rows if row.signal == "temperature" for name in row.names]
-    names, chosen = f"({settings.amd_prefix})?({'|'.join(plain)})", list(settings.selector.items())
+    def temperatures(**labels: str) -> str:
+        matchers = [f'__name__=~"({amd_prefix})?({names})"', *matchers_of(selector), *matchers_of(labels)]
+        return "{" + ",".join(matchers) + "}" + _LOOK_BACK
 
     async def ask(query: str) -> list[_Series]:
-        reply = await client.fetch(address, settings.timeout, {"query": query})
+        reply = await post({"query": query})
         try:
             return msgspec.json.decode(reply.body, type=_Answer).data.result
         except ValueError:
@@ -51,14 +48,13 @@ async def scrape_intervals(settings: PrometheusSettings) -> dict[str, float]:
 
     targets: dict[str, set[str]] = {}
     measured: dict[str, float] = {}
-    async with client:
-        for one in await ask(f"group by (job, instance) (last_over_time({_selector(names, chosen)}))"):
-            targets.setdefault(one.metric.get("job", ""), set()).add(one.metric.get("instance", ""))
-        for job in sorted(targets)[:MAX_JOBS]:
-            found = await ask(_selector(names, [*chosen, ("job", job), ("instance", min(targets[job]))]))
-            times = sorted({time for series in found for time, _ in series.values})[-_GAPS - 1 :]
-            if len(times) > 1:
-                measured[job] = round(median(later - earlier for earlier, later in pairwise(times)), 2)
+    for one in await ask(f"group by (job, instance) (last_over_time({temperatures()}))"):
+        targets.setdefault(one.metric.get("job", ""), set()).add(one.metric.get("instance", ""))
+    for job in sorted(targets)[:MAX_JOBS]:
+        found = await ask(temperatures(job=job, instance=min(targets[job])))
+        times = sorted({time for series in found for time, _ in series.values})[-_GAPS - 1 :]
+        if len(times) > 1:
+            measured[job] = round(median(later - earlier for earlier, later in pairwise(times)), 2)
     intervals, scraped = {}, set[str]()
     for job in sorted(measured, key=measured.__getitem__):
         if not targets[job] <= scraped:

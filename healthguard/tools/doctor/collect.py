@@ -11,9 +11,10 @@ import msgspec
 from pydantic import SecretStr
 
 from healthguard.adapters.schedulers.base import JobSource
-from healthguard.adapters.sources.exporter import ExporterSettings, expand_target
-from healthguard.adapters.sources.http import Address, FetchError, HttpSettings, SourceClient
-from healthguard.config.settings import Config, SchedulerSettings, SourceSettings, split_address
+from healthguard.adapters.schedulers.settings import SchedulerSettings
+from healthguard.adapters.sources.base import SourceSettings
+from healthguard.adapters.sources.http import Address, FetchError, HttpAccess, SourceClient
+from healthguard.config.settings import Config, split_address
 from healthguard.config.trust import is_loopback, trusting
 from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.model.allocations import Allocation, PendingJob
@@ -23,6 +24,7 @@ from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
 from healthguard.model.samples import Samples
 from healthguard.model.scheduling import NodeView
+from healthguard.model.signals import Scope
 from healthguard.model.status import ControllerStatus
 
 _NEVER_AGAIN = 1e8
@@ -41,6 +43,8 @@ class Collected:
     heard: list[Heard] = field(default_factory=list)
     samples: list[Samples] = field(default_factory=list)
     job_reports: list[JobReport] = field(default_factory=list)
+    queried: dict[str, set[tuple[Scope, str]]] = field(default_factory=dict)
+    """By source, the signals of its samples and job reports."""
     failing: dict[str, dict[str, str]] = field(default_factory=dict)
     """By source, the cause for each target that gave nothing."""
     targets: dict[str, int] = field(default_factory=dict)
@@ -61,15 +65,18 @@ class _Sink:
         self._survey, self._name, self._left = survey, name, targets
         self.done = asyncio.Event()
         survey.targets[name] = targets
+        self._queried = survey.queried.setdefault(name, set())
 
     def report(self, report: Report) -> None:
         self._survey.heard.append(Heard(self._name, report))
 
     def job_report(self, report: JobReport) -> None:
         self._survey.job_reports.append(report)
+        self._queried.update((Scope.JOB, signal) for signal in report.signals)
 
     def samples(self, samples: Samples) -> None:
         self._survey.samples.append(samples)
+        self._queried.add((samples.signal.scope, samples.signal.name))
 
     def health(self, target: str, cause: str | None) -> None:
         if cause:
@@ -125,12 +132,9 @@ async def _until(event: asyncio.Event, endless: Coroutine[Any, Any, None]) -> No
 
 
 async def poll_source(survey: Collected, name: str, settings: SourceSettings, config: Config) -> None:
-    if isinstance(settings, ExporterSettings):
-        targets = len({address for target in settings.targets for address in expand_target(target)})
-    else:
-        targets = settings.exporters + len(settings.queries)
     once = settings.model_copy(update={"interval": _NEVER_AGAIN})
-    source, sink = once.build(_NEVER_AGAIN, config.file.stale_after, config.metrics), _Sink(survey, name, targets)
+    source = once.build(_NEVER_AGAIN, config.file.stale_after, config.metrics)
+    sink = _Sink(survey, name, settings.target_count)
     await _until(sink.done, source.run(sink))
 
 
@@ -183,7 +187,7 @@ async def ask_controller(
     if token_file is None and config.file.secret_file:
         token = Tokens.from_file(config.file.secret_file).issue(Role.VIEWER, "doctor", time.time() + timeout + 3600)
         headers = {"Authorization": SecretStr(f"Bearer {token}")}
-    client = SourceClient(HttpSettings(token_file=token_file, headers=headers), _MAX_ANSWER, 0, {})
+    client = SourceClient(HttpAccess(token_file=token_file, headers=headers), _MAX_ANSWER, 0, {})
     own = config.file.tls if url == own_address(config) and ca_file is None else None
     if trusted := own.cert_file if own else ca_file:
         # The configuration's own certificate says who that controller is, and need not list its loopback address.

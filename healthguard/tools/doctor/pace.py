@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from healthguard.adapters.sources.prometheus import PrometheusSettings
-from healthguard.config.settings import SourceSettings
+from healthguard.adapters.sources.base import SourceSettings
 from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.durations import format_duration
 from healthguard.model.signals import Scope
@@ -44,14 +43,12 @@ def _paces(picture: FleetSnapshot, sources: Mapping[str, SourceSettings]) -> Ite
     yield _Pace(step, "the controller samples windows", "`interval`", None)
     for name, settings in sources.items():
         signals, poll = _signals(picture, name), settings.interval or step
-        lag = settings.delay if isinstance(settings, PrometheusSettings) else 0.0
+        lag = settings.lag
         for job, seconds in survey.scrapes.get(name, {}).items():
             if seconds > poll:
                 yield _Pace(seconds, f"{name} scrapes the job '{job}'", "its scrape_interval", signals or None, lag)
         if poll > step:
-            if isinstance(settings, PrometheusSettings):
-                signals = signals | {(one.signal.scope, one.signal.name) for one in survey.samples}
-                signals |= {(Scope.JOB, signal) for one in survey.job_reports for signal in one.signals}
+            signals = signals | survey.queried.get(name, set())
             yield _Pace(poll, f"{name} is polled", "its `interval`", signals, lag)
     for source in sorted({sender.source for sender in survey.senders}):
         gaps = {one.node: one.gap for one in survey.senders if one.source == source and one.gap and one.gap > step}

@@ -12,11 +12,10 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from healthguard.adapters.notifiers import probe as notifiers
-from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.settings import SchedulerSettings
+from healthguard.adapters.sources.base import SourceSettings
 from healthguard.adapters.sources.http import FetchError
-from healthguard.adapters.sources.prometheus import PrometheusSettings
-from healthguard.adapters.sources.scrape_interval import scrape_intervals
-from healthguard.config.settings import Config, SchedulerSettings, SourceSettings
+from healthguard.config.settings import Config
 from healthguard.core.planner.node_plan import Mode
 from healthguard.model.checkup import Coverage, DoctorProblem, DoctorReport, Level, Needs
 from healthguard.model.controllers import controller_urls
@@ -26,6 +25,7 @@ from healthguard.model.findings import Action
 from healthguard.model.repairs import REBOOT
 from healthguard.model.signals import Scope
 from healthguard.model.text import plural
+from healthguard.plugins import ignored_plugins
 from healthguard.policy.rules import Policy
 from healthguard.tools.doctor import local
 from healthguard.tools.doctor.agreement import check_agreement
@@ -114,6 +114,8 @@ class DoctorRun:
             yield "tls", "certificate", partial(asyncio.to_thread, list, local.check_certificate(file.tls))
         if file.service_accounts:
             yield "service_accounts", "token reviews", self._reviews
+        fix = "register it under another name, or uninstall it"
+        self._troubles += [DoctorProblem(Level.WARNING, "plugins", summary, fix) for summary in ignored_plugins()]
         self._troubles += local.check_routes(config, self._policy)
         yield "controller", "controller", partial(self._controller, controller, token_file)
         for name, source in self._sources.items():
@@ -124,7 +126,7 @@ class DoctorRun:
         names = _numbered(one.name or one.type for one in file.notify)
         probed: dict[str, notifiers.Probed] = dict(zip(names, file.notify, strict=True))
         for name, settings in (probed | ({"the heartbeat": file.heartbeat} if file.heartbeat else {})).items():
-            limit = "" if notifiers.tries_credential(settings) else " (connection only)"
+            limit = f" ({settings.PROBE_NOTE})" if settings.PROBE_NOTE else ""
             yield "notifier", name + limit, partial(notifiers.probe, name, settings)
 
     async def _attempt(self, kind: str, name: str, check: Check) -> None:
@@ -200,13 +202,12 @@ class DoctorRun:
     async def _source(self, name: str, settings: SourceSettings) -> list[DoctorProblem]:
         troubles: list[DoctorProblem] = []
         await poll_source(self._survey, name, settings, self._config)
-        if isinstance(settings, PrometheusSettings) and settings.exporters:
-            try:
-                self._survey.scrapes[name] = await scrape_intervals(settings)
-            except FetchError as error:
-                if name not in self._survey.failing:
-                    summary, fix = f"{name}: its scrape interval was not measured: {error}", "compare it by hand"
-                    troubles.append(DoctorProblem(Level.NOTE, "pace.unchecked", summary, fix))
+        try:
+            self._survey.scrapes[name] = await settings.scrape_intervals()
+        except FetchError as error:
+            if name not in self._survey.failing:
+                summary, fix = f"{name}: its scrape interval was not measured: {error}", "compare it by hand"
+                troubles.append(DoctorProblem(Level.NOTE, "pace.unchecked", summary, fix))
         return troubles + self._failing(name, settings)
 
     def _failing(self, name: str, settings: SourceSettings) -> list[DoctorProblem]:
@@ -221,7 +222,7 @@ class DoctorRun:
             summary = f"{name}: {len(targets)} of {plural(total, 'target')} failed: {cause}"
             trouble = DoctorProblem(level, "source.failing", summary, _REACH, details=tuple(targets))
             hosts = {urlsplit(target).hostname or target for target in targets}
-            by_host = settings.type == "exporter" and len(hosts) == len(targets) > 1
+            by_host = settings.TARGETS_ARE_NODES and len(hosts) == len(targets) > 1
             troubles.append(replace(trouble, nodes=tuple(sorted(hosts)), details=()) if by_host else trouble)
         return troubles
 
@@ -232,19 +233,13 @@ class DoctorRun:
         return [DoctorProblem(Level.WARNING, "scheduler.jobs", f"{name}: {cause}", fix)] if cause else []
 
     async def _rights(self, name: str, settings: SchedulerSettings) -> list[DoctorProblem]:
-        needs = needs_of(self._config, self._policy)
-        if isinstance(settings, KubernetesSettings):
-            from healthguard.adapters.schedulers.kubernetes import probe as kubernetes
-
-            return await kubernetes.probe(name, settings, needs)
-        from healthguard.adapters.schedulers.slurm import probe as slurm
-
-        return await slurm.probe(name, settings, needs)
+        return await settings.probe(name, needs_of(self._config, self._policy))
 
     async def _reviews(self) -> list[DoctorProblem]:
         from healthguard.adapters.schedulers.kubernetes.probe import probe_reviews
+        from healthguard.adapters.schedulers.kubernetes.settings import reviewing_cluster
 
-        return await probe_reviews(self._config.reviewing_cluster)
+        return await probe_reviews(reviewing_cluster(self._config.file.schedulers))
 
     def _rules(self, picture: FleetSnapshot) -> list[DoctorProblem]:
         self._coverage, troubles = cover_rules(picture)

@@ -1,5 +1,6 @@
 """The `kubernetes` entry under `schedulers`. Importing it loads no HTTP or Kubernetes client."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator
@@ -71,3 +72,9 @@ class KubernetesSettings(SchedulerSettings):
         from healthguard.adapters.schedulers.kubernetes.cleaner import KubernetesMarkCleaner
 
         return KubernetesMarkCleaner(self.api(), self.taint_key)
+
+
+def reviewing_cluster(schedulers: Iterable[SchedulerSettings]) -> KubernetesSettings:
+    """The cluster that `service_accounts` belong to: the first among the schedulers, or else the one that we run in."""
+    clusters = (one for one in schedulers if isinstance(one, KubernetesSettings))
+    return next(clusters, KubernetesSettings(type="kubernetes"))

@@ -60,7 +60,9 @@ class Keys:
             keys._load(name)
         keys._use_secrets()
         if file.service_accounts:
-            keys.accounts = Accounts(file.service_accounts, TokenReviewer(config.reviewing_cluster))
+            from healthguard.adapters.schedulers.kubernetes.settings import reviewing_cluster
+
+            keys.accounts = Accounts(file.service_accounts, TokenReviewer(reviewing_cluster(file.schedulers)))
         return keys
 
     def address(self, listen: str) -> tuple[str, int]:
