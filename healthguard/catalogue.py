@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from healthguard.model.events import Effect, EventClass, EventKind, FirstRepair, Meaning
 from healthguard.model.report import Event
-from healthguard.vendors import VENDORS
+from healthguard.vendors.registry import VENDORS
 
 Code = tuple[str, int]
 """A kind's name and one of its codes, such as `("xid", 79)`."""

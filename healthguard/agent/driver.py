@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from healthguard.adapters.sources.probes import Probe, Reading, identity
 from healthguard.model.report import Gpu
+from healthguard.vendors.probes import Probe, Reading, identity
 
 _MAX_KNOWN = 256
 
@@ -25,7 +25,7 @@ class Driver:
     def read(self, timeout: float) -> Reading:
         with self._changed:
             if self._paused:
-                return Reading(trouble="paused for a reset")
+                return Reading(error="paused for a reset")
             self._readers += 1
             strain = self._strain
         try:

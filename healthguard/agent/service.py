@@ -13,9 +13,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from healthguard.adapters.sources import machine, pod_resources, sysfs
+from healthguard.adapters.sources import pod_resources, sysfs
+from healthguard.adapters.sources.gpus import open_probe
 from healthguard.adapters.sources.kmsg import open_log
-from healthguard.adapters.sources.probes import Reading
 from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.client import Client
 from healthguard.agent.controllers import Controllers
@@ -33,6 +33,7 @@ from healthguard.config.trust import exposure
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Report
+from healthguard.vendors.probes import Reading
 
 PROBE_TIMEOUT = 5.0
 ROUND_PATIENCE = 2.0
@@ -60,7 +61,7 @@ class Agent:
         self._log_trouble, self._gpu_trouble = Trouble(f"reading {path}"), Trouble("reading the GPUs")
         self._reads = 0, 0
         self._own_ids = map(f"agent-{os.urandom(4).hex()}:{{}}".format, itertools.count())
-        self._probe = Driver(machine.open_probe(on_xid=self._driver_xid if self._log.trouble else None))
+        self._probe = Driver(open_probe(on_event=self._driver_xid if self._log.error else None))
         fresh_for = max(settings.interval, 2 * ROUND_PATIENCE)
         self._gpus = Sampler(self._read_probe, fresh_for, self._sender.ask)
         self._ports = Sampler(sysfs.read_ports, fresh_for, self._sender.ask)
@@ -114,7 +115,7 @@ class Agent:
             self._spool.add(events, self._log.place())
             if events.events:
                 self._spooled()
-        self._log_trouble.note(self._log.trouble)
+        self._log_trouble.note(self._log.error)
         second = int(time.monotonic())
         self._reads = second, self._reads[1] + 1 if self._reads[0] == second else 1
         if self._reads[1] > CALM_READS:
@@ -131,7 +132,7 @@ class Agent:
 
     def _driver_xid(self, event: Event) -> None:
         """Once the log can be read, it tells of the same Xids, and in full."""
-        if self._log.trouble:
+        if self._log.error:
             self._driver_event(event)
 
     def _driver_event(self, event: Event) -> None:
@@ -143,7 +144,7 @@ class Agent:
     def _read_probe(self) -> Reading:
         reading = self._probe.read(PROBE_TIMEOUT)
         if not self._stopping.is_set():
-            self._gpu_trouble.note(reading.trouble)
+            self._gpu_trouble.note(reading.error)
         for event in reading.events:
             self._driver_event(event)
         return reading
@@ -154,8 +155,8 @@ class Agent:
     def _read_pods(self) -> pod_resources.Allocations | None:
         if not self._settings.pod_resources:
             return None
-        allocations, trouble = pod_resources.read(self._settings.pod_resources_socket, ROUND_PATIENCE)
-        self._pod_trouble.note(trouble)
+        allocations, error = pod_resources.read(self._settings.pod_resources_socket, ROUND_PATIENCE)
+        self._pod_trouble.note(error)
         return allocations
 
     def _task_ended(self) -> None:

@@ -7,15 +7,16 @@ from contextlib import closing
 from pathlib import Path
 
 from healthguard import __version__
-from healthguard.adapters.sources import machine, sysfs
+from healthguard.adapters.sources import sysfs
+from healthguard.adapters.sources.gpus import open_probe
 from healthguard.adapters.sources.kernel_follow import Place
 from healthguard.adapters.sources.kmsg import open_log
-from healthguard.adapters.sources.probes import Reading
 from healthguard.agent.event_aggregation import Folded
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.settings import default_kernel_log, read_boot_id
 from healthguard.model.report import Report
 from healthguard.model.text import one_line
+from healthguard.vendors.probes import Reading
 
 GPUS_NOTE, LOG_NOTE = "gpus", "kernel_log"
 """The keys in a snapshot's `notes` that say why it has no GPUs, or no log."""
@@ -42,17 +43,17 @@ def local_reports(node: str) -> list[Report]:
     ports = Sampler(sysfs.read_ports, float("inf"), lambda: None)
     ports.ask()
     threading.Thread(target=ports.run_once, daemon=True).start()
-    with closing(machine.open_probe()) as probe:
+    with closing(open_probe()) as probe:
         reading = probe.read(_PROBE_TIMEOUT)
     report = machine_report(node, None, reading)
     ports.wait(time.monotonic() + _PORTS_TIMEOUT)
     report.ports = ports.take()
     sysfs.add_nearest_nics(report)
     if not reading.gpus:
-        report.notes[GPUS_NOTE] = one_line(reading.trouble or "the driver lists none")
+        report.notes[GPUS_NOTE] = one_line(reading.error or "the driver lists none")
     path = Path(default_kernel_log())
     with closing(open_log(path, read_boot_id(), Place())) as log:
         events = list(Folded(log.read()).events.values())
-        if log.trouble:
-            report.notes[LOG_NOTE] = one_line(f"cannot read {path}: {log.trouble}")
+        if log.error:
+            report.notes[LOG_NOTE] = one_line(f"cannot read {path}: {log.error}")
     return [report, Report(node, source=KERNEL_LOG, events=events)] if events else [report]

@@ -8,12 +8,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from healthguard.adapters.formats.dcgmi import Verdict, judge_diagnostic
 from healthguard.agent.commands import KEPT, Ended
 from healthguard.agent.settings import Step
 from healthguard.model.repairs import RESET, Purpose, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
+from healthguard.vendors.nvidia.dcgmi import Verdict, judge_diagnostic
 
 PLACEHOLDER = re.compile(r"\{(gpu|pci|index)\}")
 _MAX_JSON = 2**20

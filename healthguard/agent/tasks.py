@@ -11,7 +11,6 @@ from functools import partial
 
 import msgspec
 
-from healthguard.adapters.formats.dcgmi import Verdict
 from healthguard.agent import steps
 from healthguard.agent.commands import Runner, kill_group
 from healthguard.agent.driver import Driver
@@ -22,6 +21,7 @@ from healthguard.model.directive import DIRECTIVE_VERSION
 from healthguard.model.repairs import REBOOT, RESET, Offers, Outcome, Purpose, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
+from healthguard.vendors.nvidia.dcgmi import Verdict
 
 GOING_DOWN = 3.0
 """A shutdown may end a command before it signals the agent. So long, a failure that looks like one is held back."""
@@ -123,8 +123,8 @@ class Tasks:
             with self._driver.strained(), self._driver.let_go() if _is(entry, RESET) else nullcontext():
                 if self._closed.is_set() or self._called_off.is_set() or self._named != task.id:
                     return
-                if trouble := self._book.write(entry):
-                    raise steps.Refusal(trouble)
+                if error := self._book.write(entry):
+                    raise steps.Refusal(error)
                 log.info("%s '%s' starts", entry.purpose, entry.name)
                 verdict = self._run(step, calls, entry)
         except steps.Refusal as refusal:

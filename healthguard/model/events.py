@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
-from healthguard.model.report import Event
+from healthguard.model.report import Event, normal_pci
 
 
 class EventClass(StrEnum):
@@ -66,6 +66,12 @@ def kernel_pattern(text: str) -> re.Pattern[str]:
     """Compiles a pattern in which a space is any run of white space, and <PCI> is an address in the group `pci`."""
     address = r"(?:PCI:)?(?P<pci>[0-9a-fA-F]{1,8}(?::[0-9a-fA-F]{1,2}){1,2}(?:\.[0-7])?)"
     return re.compile(text.replace("<PCI>", address).replace(" ", r"\s++"), re.ASCII)
+
+
+def pci_in(found: re.Match[str]) -> str | None:
+    """The address that a `kernel_pattern` has matched, if any."""
+    address = found.groupdict().get("pci")
+    return normal_pci(address) if address else None
 
 
 class EventKind(Struct, frozen=True, kw_only=True):

@@ -1,7 +1,5 @@
-"""The GPU vendors. Each has a folder here, and one `Vendor` object in this list."""
+"""The GPU vendors: one folder for each, and the helpers that they share.
 
-from healthguard.vendors.amd import Amd
-from healthguard.vendors.base import Vendor
-from healthguard.vendors.nvidia import Nvidia
-
-VENDORS: tuple[Vendor, ...] = (Nvidia(), Amd())
+To add a vendor, write a subclass of `base.Vendor` in a new folder and add it to `registry.VENDORS`.
+The `__init__` files here import nothing, because the NVML child process must load only the standard library and pynvml.
+"""

@@ -1,7 +1,80 @@
 """What healthguard needs to know about a GPU vendor."""
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from healthguard.model.errors import Problem
 from healthguard.model.events import EventKind
+from healthguard.model.report import Event, Report
+
+if TYPE_CHECKING:
+    from healthguard.vendors.metrics import Exporter
+    from healthguard.vendors.probes import Probe
+
+MAX_TEXT = 1000
+"""How many characters of a kernel message an event keeps."""
+
+
+class KernelParser:
+    """Finds a driver's faults in the kernel messages of one boot, where one pattern for each kind is not enough."""
+
+    unfinished = False
+    """True while it waits for the next line of a message, which may lack the driver's prefix."""
+
+    def __init__(self, uuids: dict[str, str]) -> None:
+        self.uuids = uuids
+        """The UUID of each GPU by its PCI address. A parser adds those that the driver logs."""
+
+    def parse(self, text: str) -> Event | None:
+        """The fault that this message reports or completes. The message is on one line."""
+        return None
 
 
 class Vendor:
+    """One GPU vendor. A subclass overrides the members that it has something for.
+
+    The core, the policy compiler and the agent all import this object. So its attributes are plain data, and each
+    method imports what it needs when it is called. Only a probe does I/O.
+    """
+
+    name: str
     event_kinds: tuple[EventKind, ...] = ()
+    """Its rows of `healthguard.catalogue`."""
+
+    log_prefixes: tuple[str, ...] = ()
+    """Only the kernel messages that start with one of these go to `kernel_parser`."""
+    log_keywords: tuple[str, ...] = ()
+    """Each log line that `kernel_parser` needs holds one of these. Other lines of a file are skipped quickly."""
+
+    saved_commands: tuple[str, ...] = ()
+    """The commands whose output `parse_saved` reads, as an error message lists them."""
+
+    gpu_resources: str = "(?!)"
+    """A regular expression for the Kubernetes extended resources that count as a node's GPUs."""
+    pod_gpu_resources: str = "(?!)"
+    """A regular expression for every resource through which a pod can hold a GPU or a part of one."""
+    dra_drivers: tuple[str, ...] = ()
+    node_labels: tuple[str, ...] = ()
+    """The Kubernetes labels which say that a node has such a GPU."""
+
+    def kernel_parser(self, uuids: dict[str, str]) -> KernelParser:
+        return KernelParser(uuids)
+
+    def open_probe(self, on_event: Callable[[Event], None] | None) -> "Probe | None":
+        """What reads this machine's GPUs, or None if the vendor's tools are not installed.
+
+        With `on_event`, the probe also passes on the faults that the driver's library reports.
+        """
+        return None
+
+    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
+        """The reports in the saved output of one of its tools, or None for any other text. Raises InputError."""
+        return None
+
+    def why_unreadable(self, text: str, file: str) -> Problem | None:
+        """What is wrong with a text that comes from one of its tools and gave no report."""
+        return None
+
+    def exporter(self) -> "Exporter | None":
+        """The metrics of its Prometheus exporter."""
+        return None

@@ -1,6 +1,6 @@
-from healthguard.adapters.sources.probes import Reading
 from healthguard.agent.driver import Driver
 from healthguard.model.report import Gpu
+from healthguard.vendors.probes import Reading
 
 
 class Probe:

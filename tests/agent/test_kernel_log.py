@@ -91,7 +91,7 @@ def test_reading_goes_on_after_an_overrun(kmsg, monkeypatch):
         return read(*arguments)
 
     monkeypatch.setattr(os, "read", overrun)
-    assert (codes(log), log.trouble) == ([48, 79], None)
+    assert (codes(log), log.error) == ([48, 79], None)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_writer_that_still_holds_the_renamed_file_is_heard(path, follow):
 def test_waiting_ends_for_a_new_folder_a_line_and_each_rotation(tmp_path, follow):
     path = tmp_path / "log/deep/kern.log"
     log, seen = follow(at=path), []
-    assert log.trouble == "No such file or directory"
+    assert log.error == "No such file or directory"
 
     def run():
         while seen.extend(codes(log)) or len(seen) < 5:
@@ -195,7 +195,7 @@ def test_waiting_ends_for_a_new_folder_a_line_and_each_rotation(tmp_path, follow
         append(path, line(code))
         wait_for(lambda code=code: code in seen, f"line {code}", every=0.01)
     thread.join()
-    assert (seen, log.trouble) == ([1, 2, 3, 4, 5], None)
+    assert (seen, log.error) == ([1, 2, 3, 4, 5], None)
 
 
 @pytest.mark.parametrize("sign", [BANNER, "-- Reboot --\n", "6,900,5000,-;last\n6,0,0,-;first\n"])

@@ -28,7 +28,10 @@ from healthguard.agent.__main__ import UNUSED, go_without
 go_without(*UNUSED, "ssl")
 import sys, healthguard.agent.service
 print("dataclasses" in sys.modules)
-from healthguard.adapters.sources import amd_smi, kernel_follow_file, pod_resources_grpc
+from healthguard.adapters.sources import kernel_follow_file, pod_resources_grpc
+from healthguard.vendors.amd import probe
+from healthguard.vendors.nvidia import kernel
+from healthguard.vendors.nvidia.nvml import probe
 """
     assert printed(script) == ["False"]
 

@@ -12,8 +12,8 @@ from healthguard.cli.main import invoke
 from tests.clusters.kubernetes import write_certificate
 from tests.docs.shell import parse
 from tests.formats.scrapes import dcgm
-from tests.formats.test_nvidia_smi import XML
 from tests.standins.exporter_history import START
+from tests.vendors.test_nvidia_smi import XML
 
 LOG = "[100.0] NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n"
 SCRAPE = dcgm("GPU_TEMP", 60, Hostname="gpu017")

@@ -3,8 +3,10 @@ import re
 
 import pytest
 
-from healthguard.adapters.formats.exporter_metrics import LAST_XID, NVIDIA, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.tools.doctor.counters import counters_file, rows
+from healthguard.vendors.metrics import LAST_XID
+from healthguard.vendors.nvidia.metrics import NVIDIA
 from tests.end_to_end.running import scraping
 from tests.standins.exporter import Exporter
 

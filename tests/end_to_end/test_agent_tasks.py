@@ -9,9 +9,9 @@ import pytest
 from tests.agent.test_checks import running
 from tests.clusters.processes import wait_for
 from tests.end_to_end.agent import Agent
-from tests.formats.test_dcgmi import version_4
 from tests.standins.nvml import FakeNvml
 from tests.standins.service import Answer, Service
+from tests.vendors.test_dcgmi import version_4
 
 
 class Orders(Service):

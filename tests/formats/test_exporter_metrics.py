@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from healthguard.adapters.formats.exporter_metrics import AMD, AMD_BLOCKS, LAST_XID, NVIDIA
 from healthguard.model.signals import Registry, Scope
+from healthguard.vendors.amd.metrics import AMD, AMD_BLOCKS
+from healthguard.vendors.metrics import LAST_XID
+from healthguard.vendors.nvidia.metrics import NVIDIA
 from tests.formats.scrapes import amd, dcgm, gpu, gpus
 
 MIB = 2**20

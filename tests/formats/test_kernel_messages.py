@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from healthguard.adapters.formats.kernel_messages import MAX_TEXT, MessageParser
+from healthguard.adapters.formats.kernel_messages import MessageParser
+from healthguard.vendors.base import MAX_TEXT
 
 NOTICE = [
     "NVRM: The NVIDIA GPU 0000:4C:00.0",

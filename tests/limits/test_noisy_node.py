@@ -8,7 +8,6 @@ from collections import Counter
 import msgspec
 import pytest
 
-from healthguard.adapters.formats.kernel_messages import MAX_TEXT
 from healthguard.adapters.formats.reports import TooLarge
 from healthguard.agent.client import Reply
 from healthguard.agent.event_aggregation import Folded
@@ -18,6 +17,7 @@ from healthguard.controller.http import report_limits
 from healthguard.controller.http.body_reader import MAX_BODY, WASTE_PER_SECOND
 from healthguard.controller.http.rate_limiter import BURST_SECONDS
 from healthguard.model.report import Event, Gpu, Report
+from healthguard.vendors.base import MAX_TEXT
 from tests.controller.rig import running, until
 from tests.end_to_end.running import xid
 from tests.limits.support import padded, post, rack, xids

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from healthguard.adapters.formats import nvidia_smi, recording, reports
+from healthguard.adapters.formats import recording, reports
 from healthguard.adapters.sources import exporter, prometheus
 from healthguard.agent.sender import BATCH
 from healthguard.cli.inputs import MAX_SAVED
@@ -13,6 +13,7 @@ from healthguard.model.hosts import MAX_HOSTS
 from healthguard.policy import compiler, conditions, grammar
 from healthguard.tools.policy_test import fixture as scene
 from healthguard.tools.policy_test import series
+from healthguard.vendors.nvidia import smi as nvidia_smi
 from healthguard.yamlconf import tree
 
 PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()

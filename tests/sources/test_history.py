@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from healthguard.adapters.formats import node_exporter
-from healthguard.adapters.formats.exporter_metrics import AMD, LAST_XID, NVIDIA, UTIL_RATIO, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.formats.exporters import host_report, place_of
 from healthguard.adapters.formats.exposition import Group
 from healthguard.adapters.sources.history import NO_XIDS, fetch, read_history
@@ -18,6 +18,9 @@ from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame
 from healthguard.model.report import Report
 from healthguard.model.signals import Registry, Scope
+from healthguard.vendors.amd.metrics import AMD
+from healthguard.vendors.metrics import LAST_XID
+from healthguard.vendors.nvidia.metrics import NVIDIA, UTIL_RATIO
 from tests.clusters.prometheus import Prometheus, backfill
 from tests.standins.exporter_history import BOOT, ECC, POWER, START, TEMPERATURE, UTIL, XID, History
 

@@ -2,9 +2,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from healthguard.adapters.formats.exporter_metrics import UNKNOWN
 from healthguard.adapters.sources.history import decoding
 from healthguard.adapters.sources.history.chunks import Grid
+from healthguard.vendors.metrics import UNKNOWN
 
 GRID = Grid(first=120_000, step=60_000, size=2, lead=1)
 NAN = np.nan

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from healthguard.adapters.sources.amd_smi import AmdProbe
-from healthguard.adapters.sources.machine import open_probe
+from healthguard.adapters.sources.gpus import open_probe
+from healthguard.vendors.amd.probe import AmdProbe
 from tests.clusters.processes import wait_for
 from tests.standins.amd_smi import FakeAmdSmi
 from tests.standins.nvml import FakeNvml
@@ -32,7 +32,7 @@ def test_amd_gpus_are_named_once_and_again_when_indices_shift(amd, nvml, probe):
     nvml.unload()
     probe.read(30)
     reading = probe.read(30)
-    assert (reading.trouble, reading.hung, reading.versions) == (None, False, {"driver": "6.10.5"})
+    assert (reading.error, reading.hung, reading.versions) == (None, False, {"driver": "6.10.5"})
     gpu = reading.gpus[1]
     assert (gpu.index, gpu.uuid, gpu.pci, gpu.model) == (1, "amd-1", "0000:c1:00", "MI300X")
     assert gpu.signals == {"temperature": 51}
@@ -48,7 +48,7 @@ def test_one_makers_failure_does_not_make_its_gpus_go_missing(amd, nvml, probe):
     reading = probe.read(30)
     assert [(gpu.uuid, gpu.index) for gpu in reading.gpus] == everyone
     assert [bool(gpu.signals) for gpu in reading.gpus] == [True, False, False]
-    assert "amdgpu not found" in reading.trouble
+    assert "amdgpu not found" in reading.error
     nvml.unload()
     assert probe.read(30).gpus is None
 
@@ -56,14 +56,14 @@ def test_one_makers_failure_does_not_make_its_gpus_go_missing(amd, nvml, probe):
 def test_amd_smi_without_amd_gpus_is_no_trouble_on_an_nvidia_machine(amd, probe):
     (amd.folder / "metric.json").unlink()
     reading = probe.read(30)
-    assert (len(reading.gpus), reading.trouble) == (1, None)
+    assert (len(reading.gpus), reading.error) == (1, None)
 
 
 def test_output_that_is_not_json_is_trouble(amd):
     (amd.folder / "metric.json").write_text("Segmentation fault")
     reading = AmdProbe(str(amd.program)).read(30)
     assert reading.gpus is None
-    assert "no JSON" in reading.trouble
+    assert "no JSON" in reading.error
 
 
 def test_a_hung_amd_smi_runs_once_and_is_ended_by_close(amd):
@@ -81,4 +81,4 @@ def test_a_hung_amd_smi_is_killed_when_patience_ends(amd):
     (amd.folder / "hang").touch()
     reading = AmdProbe(str(amd.program), patience=0.2).read(30)
     assert (reading.hung, reading.gpus) == (True, None)
-    assert "did not answer" in reading.trouble
+    assert "did not answer" in reading.error

@@ -38,9 +38,9 @@ def jobs(path, timeout=30):
         Gpu("GPU-a", 0, "0000:3b:00", minor=1, jobs=[Job("stale")]),
         Gpu("GPU-b", 1, "0000:5e:00", minor=0, mig=[MigSlice(3, "MIG-x"), MigSlice(4, "MIG-y")]),
     ]
-    allocations, trouble = pod_resources.read(path, timeout)
+    allocations, error = pod_resources.read(path, timeout)
     pod_resources.attribute(gpus, allocations)
-    return [gpu.jobs for gpu in gpus], trouble
+    return [gpu.jobs for gpu in gpus], error
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_no_socket_is_no_trouble_but_a_dead_or_foreign_one_is(path):
                 peer.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
         threading.Thread(target=answer, daemon=True).start()
-        found, trouble = jobs(path)
-        assert found == [None, None] and trouble.startswith(path)
+        found, error = jobs(path)
+        assert found == [None, None] and error.startswith(path)
 
 
 @settings(derandomize=True, deadline=None)

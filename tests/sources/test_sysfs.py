@@ -78,6 +78,6 @@ def test_virtual_functions_are_left_out_where_they_show_a_parent(tmp_path):
 
 
 def test_what_the_agent_imports_is_light():
-    code = "import sys, healthguard.adapters.sources.sysfs, healthguard.adapters.formats.amd_smi; print(*sys.modules)"
+    code = "import sys, healthguard.adapters.sources.sysfs, healthguard.vendors.amd.smi; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pydantic", "aiohttp"} & set(loaded)

@@ -4,8 +4,8 @@ import shutil
 
 from healthguard.adapters.sources.sysfs import add_nearest_nics, read_ports
 from healthguard.model.report import Gpu, Report
-from tests.sources.test_nvml import start  # noqa: F401
 from tests.sources.test_sysfs import adapter
+from tests.vendors.test_nvml import start  # noqa: F401
 
 
 def test_peers_are_read_again_only_when_the_links_change(start):  # noqa: F811

@@ -7,18 +7,12 @@ the highest, so that nothing is counted twice and the order of the input does no
 from collections.abc import Container, Sequence
 
 from healthguard.adapters.formats.exporter_labels import Place
-from healthguard.adapters.formats.exporter_metrics import (
-    LAST_XID,
-    UNKNOWN,
-    UTIL_PERCENT,
-    UTIL_RATIO,
-    XID_COUNTS,
-    Split,
-    Table,
-)
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.formats.exposition import Group
 from healthguard.model.report import Gpu, Job, Report, Signals
 from healthguard.model.signals import Scope, Signal, Unit
+from healthguard.vendors.metrics import LAST_XID, UNKNOWN, Split
+from healthguard.vendors.nvidia.metrics import UTIL_PERCENT, UTIL_RATIO, XID_COUNTS
 
 Series = Group[Place]
 
@@ -63,15 +57,15 @@ def by_gpu(series: Sequence[Series]) -> list[list[Series]]:
     strays = []
     for one in series:
         place = one.labels
-        if place.gpu.uuid and not (place.amd and place.part):
+        if place.gpu.uuid and not place.is_partition:
             gpus.setdefault(place.gpu.uuid, []).append(one)
         else:
             strays.append(one)
     for one in sorted(strays, key=lambda one: (bool(one.labels.part), one.labels.gpu.index or 0)):
         place = one.labels
-        known = {key: members[0].labels for key, members in gpus.items() if members[0].labels.amd == place.amd}
-        key = _parent(place, known) if place.amd and place.part else _same_slot(place, known)
-        gpus.setdefault(key or (place.amd, place.gpu), []).append(one)
+        known = {key: members[0].labels for key, members in gpus.items() if members[0].labels.vendor == place.vendor}
+        key = _parent(place, known) if place.is_partition else _same_slot(place, known)
+        gpus.setdefault(key or (place.vendor, place.gpu), []).append(one)
     return list(gpus.values())
 
 
@@ -127,7 +121,7 @@ def _readings(series: list[Series], table: Table) -> dict[int, float]:
     """The GPU's reading for each of the table's rows."""
     scrapes: dict[tuple[float, str], dict[int, float]] = {}
     for place, time, values in series:
-        table.read(values, place.amd, place.clock, scrapes.setdefault((time, place.part), {}))
+        table.read(values, place.vendor, place.clock, scrapes.setdefault((time, place.part), {}))
     parts: dict[str, dict[int, float]] = {}
     for (_, part), readings in sorted(scrapes.items()):
         parts[part] = parts[part] | readings if part in parts else readings

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from healthguard.adapters.formats.exporter_metrics import EXPORTERS
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Job, normal_pci
 from healthguard.model.text import one_line
+from healthguard.vendors.registry import VENDORS
 
 NODE_LABELS = ("node", "kubernetes_node", "node_name", "nodename")
 """How service discovery usually names a target's node."""
@@ -30,13 +32,15 @@ _POD_SUFFIX = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}$")
 
 class Place(Struct, frozen=True, gc=False):
     gpu: GpuIdentity
-    amd: bool
+    vendor: str
     host: str | None
     """From the host name label, else from a label that names the Kubernetes node."""
     target: str | None
     """The host that Prometheus scraped."""
     part: str
     """The MIG instance, or the AMD partition after the first. Empty for the GPU itself."""
+    is_partition: bool
+    """`part` is a partition, which the exporter lists as if it were another GPU."""
     driver: str | None
     jobs: tuple[Job, ...]
     plain_pod: Job | None
@@ -51,10 +55,11 @@ class Place(Struct, frozen=True, gc=False):
 
 def place_of(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> Place | None:
     """None for a series that is about no GPU. `node_labels` replaces the usual labels that name the node."""
-    amd = "gpu_id" in labels and "gpu" not in labels
+    vendor = next((name for name, exporter in EXPORTERS.items() if exporter.index_label in labels), VENDORS[0].name)
+    exporter, part = EXPORTERS[vendor], _part(labels)
     gpu = GpuIdentity(
         uuid=_first(labels, "UUID", "uuid", "gpu_uuid"),
-        index=_whole(labels.get("gpu_id" if amd else "gpu")),
+        index=_whole(labels.get(exporter.index_label)),
         pci=normal_pci(_first(labels, "pci_bus_id", "pcie_bus_id") or ""),
         model=_first(labels, "modelName", "model_name", "card_series", "card_model"),
         serial=_first(labels, "serial_number", "DCGM_FI_DEV_SERIAL"),
@@ -64,10 +69,11 @@ def place_of(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = No
     renamed = _pod(labels, "exported_pod", "exported_namespace", "namespace")
     return Place(
         gpu=gpu,
-        amd=amd,
+        vendor=vendor,
         host=_host(labels) if node_labels is None else first_host(labels, node_labels),
         target=target_of(labels),
-        part=_part(labels),
+        part=part,
+        is_partition=exporter.lists_partitions and bool(part),
         driver=_first(labels, "DCGM_FI_DRIVER_VERSION", "DCGM_FI_SYSTEM_DRIVER_VERSION", "driver_version"),
         jobs=tuple(filter(None, (renamed, _pod(labels, "pod_name", "pod_namespace"), _batch_job(labels)))),
         plain_pod=None if renamed or _in_own_pod(labels) else _pod(labels, "pod", "exported_namespace", "namespace"),

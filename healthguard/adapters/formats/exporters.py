@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_gpus import Series, host_report
 from healthguard.adapters.formats.exporter_labels import Place, place_of
-from healthguard.adapters.formats.exporter_metrics import XID_COUNTS, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.formats.exposition import Group, Parser
 from healthguard.adapters.formats.port_counters import METRIC_PREFIX
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Report
+from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 __all__ = [
     "Place",

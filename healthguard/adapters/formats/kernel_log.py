@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from healthguard.adapters.formats.kernel_messages import MessageParser
+from healthguard.adapters.formats.kernel_messages import MessageParser, fault_keywords, kind_prefixes
 from healthguard.adapters.formats.log_lines import Line, Origin, sounds_like_kernel
 from healthguard.adapters.formats.log_records import read_entries
 from healthguard.model import hosts
@@ -33,9 +33,11 @@ def looks_like_kernel_log(text: str) -> bool:
     head = text[:_SNIFFED]
     if len(_BINARY.findall(head)) > 8 + len(head) // 50:
         return False
+    prefixes = kind_prefixes()
     return any(
         line.origin is not Origin.UNMARKED
         or sounds_like_kernel(line.message)
+        or line.message.startswith(prefixes)
         or _JOURNAL_NOTE.match(line.message)
         or BOOT_MARKER.match(line.message)
         for line in read_entries(text if "NVRM: " in text else head)
@@ -44,7 +46,7 @@ def looks_like_kernel_log(text: str) -> bool:
 
 def may_hold_faults(text: str) -> bool:
     """False spares reading a large file line by line. Colours must be off. In JSON, a message can be encoded."""
-    return any(word in text for word in ("NVRM", "SXid", "amdgpu", '"MESSAGE"', '"msg"'))
+    return any(word in text for word in (*fault_keywords(), '"MESSAGE"', '"msg"'))
 
 
 def parse_kernel_log(text: str, node: str, file: str) -> list[Report]:

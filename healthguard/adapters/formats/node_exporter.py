@@ -9,8 +9,8 @@ from typing import NamedTuple
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS, first_host, target_of
 from healthguard.adapters.formats.exposition import Group
 from healthguard.adapters.formats.port_counters import METRIC_PREFIX, SIGNALS, STATE, Term, port_signals
-from healthguard.adapters.formats.readings import words
 from healthguard.model.report import Port, Report
+from healthguard.vendors.readings import words
 
 SOURCE = "node-exporter"
 METRICS = frozenset(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from healthguard.adapters.formats.readings import plausible
 from healthguard.model.report import Signals
 from healthguard.model.signals import Scope
+from healthguard.vendors.readings import plausible
 
 METRIC_PREFIX = "node_infiniband_"
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from healthguard.adapters.formats.reports import decode_report, is_prompt, line_cause
+from healthguard.adapters.formats.reports import decode_report, line_cause
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.recording import VERSION, Entry, Header, Note
+from healthguard.vendors.readings import is_prompt
 
 MAX_LINE = 16 * 2**20
 """Whoever reads the file hands on no more of a line at once."""

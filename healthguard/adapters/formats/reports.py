@@ -8,6 +8,7 @@ import msgspec
 
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Report
+from healthguard.vendors.readings import is_prompt
 
 MAX_VALUES = 131_072
 """Told by commas, before anything is built: three bytes of JSON can take a hundred in memory."""
@@ -48,16 +49,6 @@ def _not_json(data: bytes | str, error: Exception) -> str:
     if where and _NOT_FINITE.search(raw, max(0, int(where[1]) - 1), int(where[1]) + 9):
         return "not valid JSON: it has no NaN or Infinity; write null for a value that is unknown"
     return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}"
-
-
-def is_prompt(line: str) -> bool:
-    """Whether a line is a prompt, comment or fence, as is left around pasted output. A damaged report is none."""
-    text = line.strip()
-    if text.startswith(("#", "//", "```")):
-        return True
-    if text.startswith(("{", '"')) or text.endswith(("}", "]", ",")):
-        return False
-    return any(mark in f"{text[:200]} " for mark in ("$ ", "# ", "> ", "% "))
 
 
 def read_lines(lines: Iterable[str], file: str) -> Iterator[tuple[int, Report]]:

@@ -1,18 +1,18 @@
-"""A saved file of any format that `check` reads, told by its content."""
+"""Reads a saved file of any format that `check` knows. The content decides the format, not the name."""
 
 from collections.abc import Mapping
 
-from healthguard.adapters.formats.amd_smi import looks_like_amd_smi, parse_amd_smi
 from healthguard.adapters.formats.exporters import looks_like_scrape, parse_scrape, tidy
 from healthguard.adapters.formats.kernel_log import looks_like_kernel_log, may_hold_faults, parse_kernel_log
-from healthguard.adapters.formats.nvidia_smi import parse_nvidia_smi, why_unreadable
 from healthguard.adapters.formats.reports import looks_like_reports, parse_reports
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Report
+from healthguard.vendors.registry import VENDORS
 
+_COMMANDS = [command for vendor in VENDORS for command in vendor.saved_commands]
 KNOWN = (
-    "a kernel log, an exporter's scrape, the output of `nvidia-smi -q [-x]`, `nvidia-smi --query-gpu` (with its"
-    " header) or `amd-smi metric --json`, or healthguard reports as JSON"
+    f"a kernel log, an exporter's scrape, the output of {', '.join(_COMMANDS[:-1])} or {_COMMANDS[-1]},"
+    " or healthguard reports as JSON"
 )
 
 
@@ -23,19 +23,21 @@ def parse_saved(text: str, node: str, file: str, metrics: Mapping[str, str]) -> 
     if looks_like_reports(text):
         return parse_reports(text, file)
     output = tidy(text).replace("\xa0", " ")
-    if looks_like_scrape(text):
-        reports: list[Report] | None = parse_scrape(text, node, file, metrics)
-    elif looks_like_amd_smi(output):
-        reports = parse_amd_smi(output, node, file)
-    else:
-        reports = parse_nvidia_smi(output, node, file)
+    reports = parse_scrape(text, node, file, metrics) if looks_like_scrape(text) else _tool_output(output, node, file)
     if reports:
-        # Two commands' output in one file: a fault in the log must not be lost behind the other.
+        # The file may also hold a kernel log, and the faults in that log must not be lost.
         logs = parse_kernel_log(text, node, file) if may_hold_faults(output) else []
         return reports + [log for log in logs if log.events]
     logs = parse_kernel_log(text, node, file) if looks_like_kernel_log(text) else []
-    if not any(log.events for log in logs) and (problem := why_unreadable(output, file)):
-        raise InputError(problem)
+    if not any(log.events for log in logs):
+        for vendor in VENDORS:
+            if problem := vendor.why_unreadable(output, file):
+                raise InputError(problem)
     if not logs:
         raise InputError(Problem(file, None, f"its format is not one that healthguard reads; expected {KNOWN}"))
     return logs
+
+
+def _tool_output(text: str, node: str, file: str) -> list[Report] | None:
+    """The default vendor is tried last, because its readers accept the most kinds of text."""
+    return next(filter(None, (vendor.parse_saved(text, node, file) for vendor in reversed(VENDORS))), None)

@@ -34,7 +34,7 @@ class Place(Struct):
 
 
 class KernelLog(Protocol):
-    trouble: str | None
+    error: str | None
     """Why the log cannot be read at present."""
 
     def read(self) -> Iterator[Event]:

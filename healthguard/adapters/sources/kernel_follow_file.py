@@ -69,7 +69,7 @@ def _open(path: Path | str) -> _File:
 
 class LogFile:
     def __init__(self, path: Path, boot_id: str, place: Place, user_records: bool = False) -> None:
-        self.trouble: str | None = None
+        self.error: str | None = None
         self._path, self._boot_id = path, boot_id
         self._stems, self._shows_boots = list(place.stems), place.shows_boots
         self._earlier = place.boot_id if place.boot_id not in ("", boot_id) else None
@@ -141,9 +141,9 @@ class LogFile:
                     self._rotated.remove(back)
                     os.close(self._present.descriptor)
                     self._present = back
-            self.trouble = None
+            self.error = None
         except OSError as error:
-            self.trouble, self._aimed = error.strerror, False
+            self.error, self._aimed = error.strerror, False
         while self._present and self._stored:
             self._resume(self._present, self._stored.pop(0))
 

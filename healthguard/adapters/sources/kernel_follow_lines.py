@@ -8,12 +8,10 @@ import re
 from msgspec.structs import replace
 
 from healthguard.adapters.formats.kernel_log import BANNER, BOOT_MARKER, REPEATED_LAST, line_event
-from healthguard.adapters.formats.kernel_messages import MessageParser, Record, read_record
+from healthguard.adapters.formats.kernel_messages import MessageParser, Record, fault_keywords, read_record
 from healthguard.adapters.formats.log_lines import Line, Origin
 from healthguard.adapters.formats.log_records import read_entries
 from healthguard.model.report import Event
-
-_TELLING = re.compile(rb"NVRM|SXid|amdgpu|PCI ID:|installed in this|fallen off|last message repeated")
 
 
 def _entry(row: bytes, above: bytes = b"") -> Line | None:
@@ -44,6 +42,7 @@ class Faults:
     def __init__(self, boot_id: str, user_records: bool) -> None:
         self._boot_id, self._user_records = boot_id.replace("-", ""), user_records
         self._parser = MessageParser()
+        self._keywords = re.compile("|".join(map(re.escape, (*fault_keywords(), "last message repeated"))).encode())
         self._head = b""
         self._previous: Event | None = None
 
@@ -52,7 +51,7 @@ class Faults:
         indented = row[:1].isspace()
         if not indented:
             self._head = row
-        if not _TELLING.search(row):
+        if not self._keywords.search(row):
             return None
         if (record := read_record(row)) and not (record.from_kernel or self._user_records):
             return None

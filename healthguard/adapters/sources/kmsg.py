@@ -19,7 +19,7 @@ _LIVE_READS = 1000
 
 
 def open_log(path: Path, boot_id: str, place: Place, user_records: bool = False) -> KernelLog:
-    """It never raises: a log that cannot be read says so in `trouble`."""
+    """It never raises: a log that cannot be read says so in `error`."""
     try:
         mode = path.stat().st_mode
     except OSError:
@@ -33,15 +33,15 @@ def open_log(path: Path, boot_id: str, place: Place, user_records: bool = False)
         # A pipe that is also open for writing does not end when its writer leaves.
         descriptor = os.open(path, (os.O_RDWR if stat.S_ISFIFO(mode) else os.O_RDONLY) | os.O_NONBLOCK)
     except OSError as error:
-        return Kmsg(None, boot_id, place, trouble=error.strerror)
+        return Kmsg(None, boot_id, place, error=error.strerror)
     return Kmsg(descriptor, boot_id, place, user_records)
 
 
 class Kmsg:
     def __init__(
-        self, descriptor: int | None, boot_id: str, place: Place, user_records: bool = False, trouble: str | None = None
+        self, descriptor: int | None, boot_id: str, place: Place, user_records: bool = False, error: str | None = None
     ) -> None:
-        self.trouble = trouble
+        self.error = error
         self._descriptor, self._boot_id, self._user_records = descriptor, boot_id, user_records
         self._handled = self._sequence = place.sequence if place.boot_id == boot_id else -1
         self._parser = MessageParser()
@@ -70,13 +70,13 @@ class Kmsg:
         try:
             if data := os.read(self._descriptor, _BUFFER):
                 return data
-            self.trouble = "it has ended"
+            self.error = "it has ended"
         except BlockingIOError:
             return None
         except BrokenPipeError:
             return b""  # Records were overwritten, and the position has moved on to the oldest that is left.
         except OSError as error:
-            self.trouble = error.strerror
+            self.error = error.strerror
         self.close()
         return None
 

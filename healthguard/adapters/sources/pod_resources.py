@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from healthguard.model.report import Gpu, Job, normal_pci
 from healthguard.model.text import one_line
+from healthguard.vendors.registry import VENDORS
 
 _SERVICE = "/v1.PodResourcesLister"
 # Field numbers, by message, from k8s.io/kubelet/pkg/apis/podresources/v1/api.proto.
@@ -22,7 +23,7 @@ _CONTAINER_DEVICES, _CONTAINER_CLAIMS = 2, 5
 _DEVICES_RESOURCE, _DEVICES_IDS = 1, 2
 _CLAIM_RESOURCES, _RESOURCE_DRIVER = 4, 2
 
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(.*gpu|mig-).*|amd\.com/(gpu|[a-z]px_nps).*")
+_GPU_RESOURCE = re.compile("|".join(vendor.pod_gpu_resources for vendor in VENDORS))
 _BY_MINOR = re.compile(r"nvidia([0-9]{1,5})(?:/gi([0-9]{1,5}))?(?:/vgpu[0-9]+)?")
 _OLD_MIG = re.compile(r"mig-(gpu-[^/]+)/([0-9]{1,5})/[0-9]+")
 

@@ -11,8 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from healthguard.adapters.formats.port_counters import Term, port_signals
-from healthguard.adapters.formats.readings import words
 from healthguard.model.report import Port, Report
+from healthguard.vendors.readings import words
 
 _NUMBER = re.compile(r"[0-9]{1,20}(?:\.[0-9]+)?(?=$|[: ])")
 _PCI_ANCESTOR = re.compile(r"pci[0-9a-f]{4,}:[0-9a-f]{2}|[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")

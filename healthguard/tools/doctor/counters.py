@@ -8,8 +8,8 @@ import re
 from functools import cache
 from importlib.resources import files
 
-from healthguard.adapters.formats.exporter_metrics import NVIDIA
 from healthguard.model.errors import UserError
+from healthguard.vendors.nvidia.metrics import NVIDIA
 
 _LATER = re.compile(r"^# From ([\d.]+): (.*)$", re.MULTILINE)
 _RELEASE = re.compile(r"v?(?:\d+\.\d+\.\d+-)?(\d{1,4}(?:\.\d{1,4}){0,2})(?:-[a-z][\w.\-]*)?", re.ASCII)

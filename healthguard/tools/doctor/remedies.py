@@ -3,12 +3,14 @@
 import re
 from typing import NamedTuple
 
-from healthguard.adapters.formats.exporter_metrics import AMD, LAST_XID, XID_COUNTS
 from healthguard.core.fleet.subjects import GpuSlot, Node, Subject
 from healthguard.model.checkup import Level
 from healthguard.model.signals import Registry, Scope, Signal
 from healthguard.tools.doctor.counters import fields_for, with_release
 from healthguard.tools.doctor.snapshot import FleetSnapshot
+from healthguard.vendors.amd.metrics import AMD
+from healthguard.vendors.metrics import LAST_XID
+from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 XIDS = "Xid events"
 """Stands for a signal in the rules on events."""

@@ -1,8 +1,1 @@
-"""AMD's GPUs."""
-
-from healthguard.vendors.amd.faults import EVENT_KINDS
-from healthguard.vendors.base import Vendor
-
-
-class Amd(Vendor):
-    event_kinds = EVENT_KINDS
+"""AMD GPUs. `vendor.Amd` is the way in."""

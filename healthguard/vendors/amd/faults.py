@@ -5,8 +5,15 @@ import re
 from functools import cache
 from pathlib import Path
 
-from healthguard.model.events import UNLISTED, EventKind, Meaning
+from healthguard.model.events import UNLISTED, EventKind, Meaning, kernel_pattern, pci_in
 from healthguard.model.report import Event
+from healthguard.vendors.base import KernelParser
+
+_LEAD = kernel_pattern(
+    r"(?:amdgpu <PCI>: )?(?:amdgpu: |\[drm(?::[\w.]+(?: \[\w+\])?)?\] |\*ERROR\* |ERROR: |\{\d+\}\s*"
+    r"|socket: \d+,? die: \d+,? ){0,6}"
+)
+"""What the driver writes before the words of an error."""
 
 
 @cache
@@ -21,6 +28,14 @@ def _meaning(event: Event) -> Meaning:
     text = event.text or ""
     matches = [(found.start(), meaning) for pattern, meaning in known_errors() if (found := pattern.search(text))]
     return min(matches, key=lambda match: match[0])[1] if matches else UNLISTED
+
+
+class AmdKernelParser(KernelParser):
+    def parse(self, text: str) -> Event | None:
+        lead = _LEAD.match(text)
+        if lead and "amdgpu" in lead[0] and any(pattern.match(text, lead.end()) for pattern, _ in known_errors()):
+            return Event("amd", pci=pci_in(lead), text=text)
+        return None
 
 
 EVENT_KINDS = (

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.adapters.formats.exporter_metrics import ARITHMETIC, UNKNOWN, Convert
 from healthguard.model.signals import BLANKS
+from healthguard.vendors.metrics import ARITHMETIC, UNKNOWN, Convert
 
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]

@@ -11,9 +11,9 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from healthguard.adapters.formats.exporter_metrics import UNKNOWN
 from healthguard.adapters.sources.history.arrays import Floats, Indexes
 from healthguard.adapters.sources.history.chunks import Batch, Grid
+from healthguard.vendors.metrics import UNKNOWN
 
 AT_ONCE = 512
 """How many series have their samples read together."""

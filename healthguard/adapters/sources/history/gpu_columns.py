@@ -12,7 +12,7 @@ from msgspec.json import encode
 
 from healthguard.adapters.formats.exporter_gpus import by_gpu
 from healthguard.adapters.formats.exporter_labels import Place, place_of
-from healthguard.adapters.formats.exporter_metrics import UNKNOWN, UTIL_RATIO, Split, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.formats.exposition import Group
 from healthguard.adapters.sources.history.arrays import (
     Floats,
@@ -30,6 +30,8 @@ from healthguard.adapters.sources.history.chunks import Batch, Grid
 from healthguard.adapters.sources.prometheus_scrapes import node_of
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Gpu
+from healthguard.vendors.metrics import UNKNOWN, Split
+from healthguard.vendors.nvidia.metrics import UTIL_RATIO
 
 REMEMBERED = 4
 """A free GPU's labels come back after each job."""
@@ -198,7 +200,7 @@ class GpuColumns:
 
     def _readings(self, wanted: Set[str]) -> dict[int, Floats]:
         """For each of the table's rows that has series, a line for each GPU."""
-        sorts, _ = numbered((view.place.amd, view.place.clock) for view in self.views)
+        sorts, _ = numbered((view.place.vendor, view.place.clock) for view in self.views)
         kinds, kind_of = renumbered(self._name_of << 32 | sorts[self.view_of])
         found: dict[int, list[tuple[Indexes, Floats]]] = {}
         readings: dict[int, Floats] = {}
@@ -209,7 +211,7 @@ class GpuColumns:
         for kind in range(len(kinds)):
             which = np.flatnonzero(kind_of == kind)
             name, place = self.name(which[0]), self.views[self.view_of[which[0]]].place
-            readers = self._table.readers(name, place.amd)
+            readers = self._table.readers(name, place.vendor)
             if not (
                 rows := [one for one in readers if one[1].signal in wanted and one[1].clock in (None, place.clock)]
             ):

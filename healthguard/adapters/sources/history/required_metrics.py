@@ -4,10 +4,12 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from healthguard.adapters.formats import port_counters
-from healthguard.adapters.formats.exporter_metrics import LAST_XID, XID_COUNTS, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.queries import QuerySettings
 from healthguard.model.signals import DERIVED_FROM, Scope
+from healthguard.vendors.metrics import LAST_XID
+from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 BOOT_TIME = "node_boot_time_seconds"
 ROLL_CALL = "temperature"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_gpus import host_report
-from healthguard.adapters.formats.exporter_metrics import XID_COUNTS, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.formats.exposition import Group
 from healthguard.adapters.sources.history import hosts
 from healthguard.adapters.sources.history.answers import Answers
@@ -24,6 +24,7 @@ from healthguard.model.frames import Moment
 from healthguard.model.hosts import normal, short
 from healthguard.model.report import Report
 from healthguard.model.signals import Scope
+from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 SOURCE = "prometheus"
 

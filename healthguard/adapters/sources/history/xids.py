@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from healthguard.adapters.formats.exporter_metrics import LAST_XID, Table
+from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.sources.history.arrays import Floats, Indexes, converted
 from healthguard.adapters.sources.history.gpu_columns import GpuColumns, Key
+from healthguard.vendors.metrics import LAST_XID
 
 _ABSENT = -1
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from healthguard.adapters.formats.amd_smi import parse_amd_identities, parse_amd_smi
 from healthguard.model.errors import InputError
 from healthguard.model.report import Gpu
+from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
 
 METRIC = {
     "gpu": 0,

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from healthguard.adapters.formats import readings
-from healthguard.adapters.formats.readings import Units, plausible, quantity, words
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Gpu, MigSlice, Process, Signals, normal_pci
 from healthguard.model.signals import Registry, Scope, Unit
 from healthguard.model.text import one_line
+from healthguard.vendors import readings
+from healthguard.vendors.readings import Units, plausible, quantity, words
 
 Convert = Callable[[str], float | None]
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from healthguard.adapters.formats.reports import is_prompt
-from healthguard.adapters.formats.smi_fields import IDENTITY, SIGNAL_KEYS, Cell, Entry, Fields, Snapshot, key, whole
 from healthguard.model.errors import InputError, Problem
+from healthguard.vendors.nvidia.smi_fields import IDENTITY, SIGNAL_KEYS, Cell, Entry, Fields, Snapshot, key, whole
+from healthguard.vendors.readings import is_prompt
 
 _ROOT = re.compile(r"<nvidia_smi_log\s*>", re.IGNORECASE)
 _ROOT_END = re.compile(r"</nvidia_smi_log\s*>", re.IGNORECASE)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.adapters.formats.dcgmi import judge_diagnostic
+from healthguard.vendors.nvidia.dcgmi import judge_diagnostic
 
 
 def document(root, *tests):

@@ -14,10 +14,10 @@ from typing import Any
 
 import pynvml
 
-from healthguard.adapters.sources.nvml.activity import WINDOW, Activity
-from healthguard.adapters.sources.nvml.calls import Calls
-from healthguard.adapters.sources.nvml.device import read_device
-from healthguard.adapters.sources.nvml.peers import Peers
+from healthguard.vendors.nvidia.nvml.activity import WINDOW, Activity
+from healthguard.vendors.nvidia.nvml.calls import Calls
+from healthguard.vendors.nvidia.nvml.device import read_device
+from healthguard.vendors.nvidia.nvml.peers import Peers
 
 _XID_EVENTS, _TIMED_OUT, _WAIT_MS = 0x8, 10, 500
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
@@ -65,9 +65,9 @@ class Server:
                 finally:
                     Calls()("Shutdown")
             except pynvml.NVMLError as error:
-                self._say(done=True, error=error.value, trouble=str(error))
+                self._say(done=True, error_code=error.value, error=str(error))
             except Exception as error:
-                self._say(done=True, error=-1, trouble=repr(error))
+                self._say(done=True, error_code=-1, error=repr(error))
             else:
                 self._say(done=True)
             _trim_heap(0)

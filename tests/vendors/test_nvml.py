@@ -9,11 +9,11 @@ from queue import SimpleQueue
 
 import pytest
 
-from healthguard.adapters.formats import exporter_metrics
-from healthguard.adapters.sources.nvml.probe import NvmlProbe
-from healthguard.adapters.sources.nvml.process import Child
 from healthguard.model.report import MigSlice, Process
 from healthguard.model.signals import Registry, Scope
+from healthguard.vendors.nvidia.metrics import NVIDIA
+from healthguard.vendors.nvidia.nvml.probe import NvmlProbe
+from healthguard.vendors.nvidia.nvml.process import Child
 from tests.clusters.processes import wait_for
 from tests.standins.nvml import GIB, Error, FakeNvml
 
@@ -60,7 +60,7 @@ def test_every_signal_is_read_in_its_unit_and_no_handle_is_kept(start):
     nvml.set(1, software_thermal_ns=2e9, hardware_thermal_ns=1e9, power_brake_ns=4e9, power_cap_ns=5e9)
     nvml.set(1, links=[1, 0, 2, 1], replays_per_link=1, crc_errors_per_link=2, nvlink_sent_kib=2, nvlink_received_kib=3)
     reading = probe.read(30)
-    assert (reading.versions, reading.hung, reading.trouble) == ({"driver": "580.105.08", "cuda": "13.0"}, False, None)
+    assert (reading.versions, reading.hung, reading.error) == ({"driver": "580.105.08", "cuda": "13.0"}, False, None)
     gpu = reading.gpus[1]
     assert (gpu.uuid, gpu.index, gpu.pci, gpu.minor, gpu.serial) == (nvml.uuid(1), 1, "0000:19:00", 1, "165001")
     assert (gpu.model, gpu.vbios, gpu.mig) == ("NVIDIA H100 80GB HBM3", "96.00.99.00.01", None)
@@ -88,7 +88,7 @@ def test_recovery_actions_mean_what_they_do_from_an_exporter(start):
         nvml.set(action, recovery_action=action)
     read = signals(probe)
     for name in ("reset_required", "reboot_required"):
-        [row] = [row for row in exporter_metrics.NVIDIA if row.signal == name]
+        [row] = [row for row in NVIDIA if row.signal == name]
         assert [gpu.get(name) for gpu in read] == [*map(row.convert, range(8)), None]
 
 
@@ -202,7 +202,7 @@ def test_a_child_that_cannot_be_killed_gets_no_successor(start, monkeypatch):
     nvml.hang(forever=True)
     with monkeypatch.context() as patch:
         patch.setattr(Child, "kill", lambda child, wait: setattr(child, "ended", True))
-        assert until(probe, lambda reading: "cannot be ended" in reading.trouble, 0.1).hung
+        assert until(probe, lambda reading: "cannot be ended" in reading.error, 0.1).hung
         assert probe.read(0.1).hung
         assert len(set(nvml.inits)) == 1
     nvml.recover()
@@ -216,7 +216,7 @@ def test_a_gpu_that_hangs_or_crashes_the_library_does_not_hide_the_others(start,
     nvml.set(0, **fault)
     reading = until(probe, lambda reading: reading.gpus and reading.gpus[2].signals, 1)
     assert (reading.gpus[0].uuid, reading.gpus[0].signals, reading.gpus[1].signals["lost"]) == (nvml.uuid(0), {}, 0)
-    assert reading.trouble
+    assert reading.error
 
 
 def test_a_slow_driver_gives_late_readings_without_processes(start):
@@ -224,7 +224,7 @@ def test_a_slow_driver_gives_late_readings_without_processes(start):
     probe.read(30)
     nvml.system(init_ms=300)
     reading = until(
-        probe, lambda reading: reading.gpus and not reading.trouble and reading.gpus[0].processes is None, 0.02
+        probe, lambda reading: reading.gpus and not reading.error and reading.gpus[0].processes is None, 0.02
     )
     assert (reading.hung, reading.gpus[0].signals["temperature"]) == (False, 41)
     assert "memory_used" not in reading.gpus[0].signals
@@ -236,7 +236,7 @@ def test_only_an_unload_or_a_new_version_is_a_driver_reload(start):
 
     def events_after(fault, cause):
         fault()
-        reading = until(probe, lambda reading: cause in (reading.trouble or ""))
+        reading = until(probe, lambda reading: cause in (reading.error or ""))
         assert (reading.gpus, reading.events) == (None, [])
         nvml.recover()
         return [event.kind for event in until(probe, lambda reading: reading.gpus).events]
@@ -253,7 +253,7 @@ def test_without_the_library_nothing_is_said_about_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     reading = NvmlProbe().read(30)
     assert (reading.gpus, reading.hung) == (None, None)
-    assert "not installed" in reading.trouble
+    assert "not installed" in reading.error
 
 
 def test_threads_share_one_child(start):
@@ -293,9 +293,10 @@ def test_a_hung_child_dies_with_its_parent_which_loads_nothing_heavy(start):
     nvml, _ = start()
     nvml.hang(forever=True)
     script = (
-        "import sys, healthguard.adapters.sources.amd_smi, healthguard.adapters.sources.machine as machine;"
+        "import sys, healthguard.vendors.amd.probe, healthguard.adapters.sources.gpus as gpus;"
+        "probe = gpus.open_probe();"
         "print({'numpy', 'pydantic', 'aiohttp', 'asyncio', 'structlog', 'pynvml'} & set(sys.modules), flush=True);"
-        "machine.NvmlProbe().read(60)"
+        "probe.read(60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as parent:
         try:

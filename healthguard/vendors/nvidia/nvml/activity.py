@@ -4,7 +4,7 @@ from typing import Any
 
 import pynvml
 
-from healthguard.adapters.sources.nvml.calls import Calls
+from healthguard.vendors.nvidia.nvml.calls import Calls
 
 WINDOW = 0.2
 """Seconds between the samples. NVML wants more than 0.1."""

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from healthguard.adapters.sources.nvml.known_gpus import Roster
-from healthguard.adapters.sources.nvml.process import Answer, Child
-from healthguard.adapters.sources.nvml.watch import Watch
-from healthguard.adapters.sources.probes import PATIENCE, Reading, Retry, overdue
 from healthguard.model.report import Event
+from healthguard.vendors.nvidia.nvml.known_gpus import Roster
+from healthguard.vendors.nvidia.nvml.process import Answer, Child
+from healthguard.vendors.nvidia.nvml.watch import Watch
+from healthguard.vendors.probes import PATIENCE, Reading, Retry, overdue
 
 _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND = 9, 12
 _RECOVERY_ACTION_XID = 154
@@ -30,19 +30,19 @@ class NvmlProbe:
         self._roster, self._watch, self._retry = Roster(), Watch(), Retry()
         self._watching = False
         self._hung: bool | None = None
-        self._trouble = ""
+        self._error = ""
         self._suspects: list[int] = []
         """GPUs at which a child hung or crashed. They are read last."""
 
     def read(self, timeout: float) -> Reading:
         deadline = time.monotonic() + timeout
         if not self._turn.acquire(timeout=max(timeout, 0)):
-            return Reading(hung=self._hung, trouble="NVML is busy with another reading")
+            return Reading(hung=self._hung, error="NVML is busy with another reading")
         try:
             with self._changed:
                 return self._read(deadline, timeout)
         except (OSError, RuntimeError) as error:
-            return Reading(hung=self._hung, trouble=f"the NVML reader could not be started: {error}")
+            return Reading(hung=self._hung, error=f"the NVML reader could not be started: {error}")
         finally:
             self._turn.release()
 
@@ -59,9 +59,9 @@ class NvmlProbe:
         if (child := self._child) and (earlier := child.answer):
             self._wait(child, earlier, min(deadline, earlier.asked + self._patience))
             if child.answer is not earlier:
-                return Reading(hung=self._hung, trouble="NVML was closed during the reading")
+                return Reading(hung=self._hung, error="NVML was closed during the reading")
             age = time.monotonic() - earlier.asked
-            if earlier.done and not earlier.error:
+            if earlier.done and not earlier.error_code:
                 late = earlier if age < 2 * self._patience else None
             elif earlier.done or child.ended or age >= self._patience:
                 self._suspect(earlier)
@@ -70,21 +70,21 @@ class NvmlProbe:
                 return self._unanswered(earlier, timeout)
             child.answer = None
         if not self._retry.due():
-            return Reading(hung=self._hung, trouble=self._trouble)
+            return Reading(hung=self._hung, error=self._error)
         child = self._living_child()
         if child is None:
             self._hung = True
-            return Reading(hung=True, trouble="the NVML reader is stuck in the driver and cannot be ended")
+            return Reading(hung=True, error="the NVML reader is stuck in the driver and cannot be ended")
         answer = child.ask(self._suspects)
         self._wait(child, answer, deadline)
         if child.answer is not answer:
-            return Reading(hung=self._hung, trouble="NVML was closed during the reading")
+            return Reading(hung=self._hung, error="NVML was closed during the reading")
         if answer.done or child.ended:
             child.answer = None
-            return self._succeeded(answer) if answer.done and not answer.error else self._failed(child, answer)
+            return self._succeeded(answer) if answer.done and not answer.error_code else self._failed(child, answer)
         if late:
             return overdue(self._succeeded(late))
-        return self._reading(answer, self._unanswered(answer, timeout).trouble)
+        return self._reading(answer, self._unanswered(answer, timeout).error)
 
     def _wait(self, child: Child, answer: Answer, until: float) -> None:
         self._changed.wait_for(lambda: answer.done or child.ended, until - time.monotonic())
@@ -113,25 +113,25 @@ class NvmlProbe:
         if waited >= timeout / 2:
             self._hung = True
         where = "" if answer.at is None else f" about GPU {answer.at}"
-        return Reading(hung=self._hung, trouble=f"NVML has not answered{where} for {waited:.0f} s")
+        return Reading(hung=self._hung, error=f"NVML has not answered{where} for {waited:.0f} s")
 
     def _failed(self, child: Child, answer: Answer) -> Reading:
         """The child goes too: only a new process loads the library that a new driver brings."""
         self._end_child()
         self._suspect(answer)
         if not answer.done:
-            self._trouble = f"the NVML reader crashed with status {child.status}"
-        elif answer.error == _LIBRARY_NOT_FOUND:
-            self._trouble = "NVML is not installed: libnvidia-ml.so.1 was not found"
+            self._error = f"the NVML reader crashed with status {child.status}"
+        elif answer.error_code == _LIBRARY_NOT_FOUND:
+            self._error = "NVML is not installed: libnvidia-ml.so.1 was not found"
         else:
-            self._trouble = f"NVML cannot be used: {answer.trouble}"
-        if answer.done and (self._hung or answer.error != _LIBRARY_NOT_FOUND):
+            self._error = f"NVML cannot be used: {answer.error}"
+        if answer.done and (self._hung or answer.error_code != _LIBRARY_NOT_FOUND):
             self._hung = False
-        if answer.error == _DRIVER_NOT_LOADED:
+        if answer.error_code == _DRIVER_NOT_LOADED:
             self._roster.driver_unloaded()
         if not answer.gpus:
             self._retry.failed()
-        return self._reading(answer, self._trouble)
+        return self._reading(answer, self._error)
 
     def _succeeded(self, answer: Answer) -> Reading:
         self._hung, self._retry = False, Retry()
@@ -141,13 +141,13 @@ class NvmlProbe:
             self._child.watch(self._watching)
         return reading
 
-    def _reading(self, answer: Answer, trouble: str | None) -> Reading:
-        if answer.count is None or (trouble and not answer.gpus):
-            return Reading(hung=self._hung, trouble=trouble)
+    def _reading(self, answer: Answer, error: str | None) -> Reading:
+        if answer.count is None or (error and not answer.gpus):
+            return Reading(hung=self._hung, error=error)
         events = self._roster.driver_seen(answer.versions.get("driver"))
         if events:
             self._watch = Watch()
-        return Reading(self._roster.complete(answer.count, answer.gpus), answer.versions, self._hung, trouble, events)
+        return Reading(self._roster.complete(answer.count, answer.gpus), answer.versions, self._hung, error, events)
 
     def _take_xid(self, xid: Event) -> None:
         # Without its text, a call for a recovery looks the same as its withdrawal. `reset_required` tells them apart.

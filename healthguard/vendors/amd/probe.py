@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from healthguard.adapters.formats.amd_smi import parse_amd_identities, parse_amd_smi
-from healthguard.adapters.sources.probes import PATIENCE, Reading, Retry, overdue
 from healthguard.model.errors import InputError
 from healthguard.model.report import Gpu
+from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
+from healthguard.vendors.probes import PATIENCE, Reading, Retry, overdue
 
 _IDENTITY = ("uuid", "pci", "model", "serial", "vbios")
 _IDENTITIES_LAST = 600.0
@@ -60,7 +60,7 @@ class AmdProbe:
         if late and late.reading.gpus is not None and now - late.began < 2 * self._patience:
             return overdue(_copy(late.reading))
         self._hung = True
-        return Reading(hung=True, trouble=f"amd-smi has not answered for {now - run.began:.0f} s")
+        return Reading(hung=True, error=f"amd-smi has not answered for {now - run.began:.0f} s")
 
     def close(self) -> None:
         if run := self._run:
@@ -78,11 +78,11 @@ class AmdProbe:
             run.reading = Reading([self._named(gpu) for gpu in gpus], dict(self._versions), hung=False)
         except subprocess.TimeoutExpired:
             self._hung = True
-            run.reading = Reading(hung=True, trouble=f"amd-smi did not answer within {self._patience:.0f} s")
+            run.reading = Reading(hung=True, error=f"amd-smi did not answer within {self._patience:.0f} s")
         except Exception as error:
             self._hung = self._hung and run.cancelled
             self._retry.failed()
-            run.reading = Reading(hung=self._hung, trouble=f"amd-smi cannot be used: {error}"[:400])
+            run.reading = Reading(hung=self._hung, error=f"amd-smi cannot be used: {error}"[:400])
         finally:
             run.done.set()
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pynvml
 
-from healthguard.adapters.sources.nvml import links
-from healthguard.adapters.sources.nvml.calls import GPU_IS_LOST, RESET_REQUIRED, Calls, Field, scaled, total
+from healthguard.vendors.nvidia.nvml import links
+from healthguard.vendors.nvidia.nvml.calls import GPU_IS_LOST, RESET_REQUIRED, Calls, Field, scaled, total
 
 MAX_PROCESSES = 64
 

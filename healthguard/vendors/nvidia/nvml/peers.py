@@ -2,8 +2,8 @@
 
 import time
 
-from healthguard.adapters.sources.nvml.calls import Calls
-from healthguard.adapters.sources.nvml.links import MAX_LINKS
+from healthguard.vendors.nvidia.nvml.calls import Calls
+from healthguard.vendors.nvidia.nvml.links import MAX_LINKS
 
 NVSWITCH = "nvswitch"
 KEEP_FOR = 600.0

@@ -18,7 +18,7 @@ class Reading(Struct, omit_defaults=True):
     versions: dict[str, str] = {}
     hung: bool | None = None
     """Whether the driver's library has stopped answering. None where there is none."""
-    trouble: str | None = None
+    error: str | None = None
     """Why there is nothing to say about the GPUs, or about some of them."""
     events: list[Event] = []
     """What was noticed since the last reading, such as a driver reload. They have no ids."""

@@ -18,7 +18,7 @@ from healthguard.model.report import Event, Gpu
 _START = """
 import sys; sys.path += sys.argv[1:]
 from healthguard.lean import defer; defer("ctypes.util", "find_library")
-from healthguard.adapters.sources.nvml.child import main; main()
+from healthguard.vendors.nvidia.nvml.child import main; main()
 """
 
 
@@ -30,8 +30,8 @@ class _Message(Struct):
     activity: dict[int, dict[str, float]] = {}
     xid: Event | None = None
     done: bool = False
-    error: int = 0
-    trouble: str = ""
+    error_code: int = 0
+    error: str = ""
 
 
 class Answer(Struct):
@@ -44,8 +44,8 @@ class Answer(Struct):
     at: int | None = None
     """The GPU that is being read."""
     done: bool = False
-    error: int = 0
-    trouble: str = ""
+    error_code: int = 0
+    error: str = ""
 
     def take(self, message: _Message) -> None:
         if message.count is not None:
@@ -55,7 +55,7 @@ class Answer(Struct):
             self.gpus[message.gpu.index] = message.gpu
         for index in message.activity.keys() & self.gpus.keys():
             self.gpus[index].signals = {**message.activity[index], **self.gpus[index].signals}
-        self.done, self.error, self.trouble = message.done, message.error, message.trouble
+        self.done, self.error_code, self.error = message.done, message.error_code, message.error
 
 
 class Child:

@@ -56,3 +56,13 @@ def plausible(scope: Scope, values: Mapping[str, float | None]) -> Signals:
         for name, value in values.items()
         if value is not None and (signal := _BUILTIN.find(scope, name)) and signal.accepts(value)
     }
+
+
+def is_prompt(line: str) -> bool:
+    """Whether a line is a prompt, comment or fence, as is left around pasted output. A damaged report is none."""
+    text = line.strip()
+    if text.startswith(("#", "//", "```")):
+        return True
+    if text.startswith(("{", '"')) or text.endswith(("}", "]", ",")):
+        return False
+    return any(mark in f"{text[:200]} " for mark in ("$ ", "# ", "> ", "% "))

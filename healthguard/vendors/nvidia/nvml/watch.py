@@ -1,8 +1,8 @@
 """When to listen for NVML's Xid events. Listening holds the GPUs open, so it stops whenever a reset may be due."""
 
-from healthguard.catalogue import classify
 from healthguard.model.events import EventClass
 from healthguard.model.report import Event, Gpu
+from healthguard.vendors.nvidia.faults import xid_meaning
 
 _WANTS_REPAIR = ("lost", "reset_required", "remap_pending")
 
@@ -13,7 +13,7 @@ class Watch:
         """The GPUs that have had a fatal Xid, and whether each has been without processes since."""
 
     def may_go_on(self, xid: Event) -> bool:
-        if classify(xid) is EventClass.FATAL:
+        if xid_meaning(xid).event_class is EventClass.FATAL:
             self._emptied[xid.uuid] = False
         return not self._emptied
 

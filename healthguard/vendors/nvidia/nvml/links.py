@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from healthguard.adapters.sources.nvml.calls import NO_SUCH_THING, NOT_SUPPORTED, Calls, Field, scaled, total
+from healthguard.vendors.nvidia.nvml.calls import NO_SUCH_THING, NOT_SUPPORTED, Calls, Field, scaled, total
 
 LINK_COUNT = 91
 MAX_LINKS = 36

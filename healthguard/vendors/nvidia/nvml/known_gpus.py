@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from healthguard.adapters.sources.probes import identity
 from healthguard.model.report import Event, Gpu
 from healthguard.model.signals import Registry, Scope
+from healthguard.vendors.probes import identity
 
 _SIGNALS = {signal.name: signal for signal in Registry().of(Scope.GPU)}
 

@@ -1,0 +1,70 @@
+"""Reads this machine's GPUs, through the probe of each vendor whose tools are installed."""
+
+import threading
+from collections.abc import Callable
+
+from healthguard.model.report import Event, Gpu
+from healthguard.vendors.probes import Probe, Reading, identity
+from healthguard.vendors.registry import VENDORS
+
+
+def open_probe(on_event: Callable[[Event], None] | None = None) -> Probe:
+    """Starts nothing before the first `read`.
+
+    With `on_event`, the faults that a driver's library reports are passed to it from another thread, so it must not
+    block. Listening for them keeps the GPUs open.
+    """
+    probes = [probe for vendor in VENDORS if (probe := vendor.open_probe(on_event))]
+    return probes[0] if len(probes) == 1 else _CombinedProbe(probes)
+
+
+class _CombinedProbe:
+    """Reads all probes at once. While one fails, its GPUs stay in the list without signals, and so are not missing."""
+
+    def __init__(self, probes: list[Probe]) -> None:
+        self._probes = probes
+        self._known: dict[Probe, list[Gpu]] = {probe: [] for probe in probes}
+
+    def read(self, timeout: float) -> Reading:
+        readings = self._read_all(timeout)
+        lists = [self._listed(probe, reading) for probe, reading in zip(self._probes, readings, strict=True)]
+        gpus: list[Gpu] = []
+        for listed in lists:
+            for gpu in listed if gpus else ():
+                # Each vendor counts from 0, so its indices would clash with those of the earlier vendors.
+                gpu.index = None if gpu.uuid or gpu.pci else len(gpus) + (gpu.index or 0)
+            gpus += listed
+        answered = any(one.gpus for one in readings) or (not gpus and any(one.gpus == [] for one in readings))
+        with_gpus = [reading for reading, listed in zip(readings, lists, strict=True) if listed]
+        hangs = [one.hung for one in readings if one.hung is not None]
+        return Reading(
+            gpus=gpus if answered else None,
+            versions=(with_gpus[0] if with_gpus else readings[-1]).versions,
+            hung=any(hangs) if hangs else None,
+            error="; ".join(one.error for one in (with_gpus if answered else readings) if one.error) or None,
+            events=[event for one in readings for event in one.events],
+        )
+
+    def close(self) -> None:
+        for probe in self._probes:
+            probe.close()
+
+    def _read_all(self, timeout: float) -> list[Reading]:
+        readings = [Reading(error="a probe ended without a reading") for _ in self._probes]
+
+        def read(position: int) -> None:
+            readings[position] = self._probes[position].read(timeout)
+
+        threads = [threading.Thread(target=read, args=[at], daemon=True) for at in range(1, len(self._probes))]
+        for thread in threads:
+            thread.start()
+        read(0)
+        for thread in threads:
+            thread.join()
+        return readings
+
+    def _listed(self, probe: Probe, reading: Reading) -> list[Gpu]:
+        if reading.gpus is None:
+            return [identity(gpu) for gpu in self._known[probe]]
+        self._known[probe] = [identity(gpu) for gpu in reading.gpus]
+        return reading.gpus

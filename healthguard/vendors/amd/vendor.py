@@ -1,0 +1,46 @@
+"""All that is specific to AMD, behind one object."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from healthguard.model.report import Event, Report
+from healthguard.vendors.amd.faults import EVENT_KINDS, AmdKernelParser
+from healthguard.vendors.base import KernelParser, Vendor
+
+if TYPE_CHECKING:
+    from healthguard.vendors.metrics import Exporter
+    from healthguard.vendors.probes import Probe
+
+
+class Amd(Vendor):
+    name = "amd"
+    event_kinds = EVENT_KINDS
+    log_prefixes = ("amdgpu", "[drm")
+    log_keywords = ("amdgpu",)
+    saved_commands = ("`amd-smi metric --json`",)
+    gpu_resources = r"amd\.com/gpu"
+    pod_gpu_resources = r"amd\.com/(gpu|[a-z]px_nps).*"
+    dra_drivers = ("gpu.amd.com",)
+    node_labels = ("feature.node.kubernetes.io/amd-gpu",)
+
+    def kernel_parser(self, uuids: dict[str, str]) -> KernelParser:
+        return AmdKernelParser(uuids)
+
+    def open_probe(self, on_event: Callable[[Event], None] | None) -> "Probe | None":
+        import shutil
+
+        if not (program := shutil.which("amd-smi")):
+            return None
+        from healthguard.vendors.amd.probe import AmdProbe
+
+        return AmdProbe(program)
+
+    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
+        from healthguard.vendors.amd.smi import looks_like_amd_smi, parse_amd_smi
+
+        return parse_amd_smi(text, node, file) if looks_like_amd_smi(text) else None
+
+    def exporter(self) -> "Exporter":
+        from healthguard.vendors.amd.metrics import AMD_EXPORTER
+
+        return AMD_EXPORTER

@@ -1,0 +1,55 @@
+"""All that is specific to NVIDIA, behind one object."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from healthguard.model.errors import Problem
+from healthguard.model.report import Event, Report
+from healthguard.vendors.base import KernelParser, Vendor
+from healthguard.vendors.nvidia.faults import EVENT_KINDS
+
+if TYPE_CHECKING:
+    from healthguard.vendors.metrics import Exporter
+    from healthguard.vendors.probes import Probe
+
+
+class Nvidia(Vendor):
+    name = "nvidia"
+    event_kinds = EVENT_KINDS
+    log_prefixes = ("NVRM:", "nvidia-nvswitch", "SXid")
+    log_keywords = ("NVRM", "SXid", "PCI ID:", "installed in this", "fallen off")
+    saved_commands = ("`nvidia-smi -q [-x]`", "`nvidia-smi --query-gpu` (with its header)")
+    gpu_resources = r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)"
+    pod_gpu_resources = r"nvidia\.com/(.*gpu|mig-).*"
+    dra_drivers = ("gpu.nvidia.com",)
+    node_labels = (
+        "nvidia.com/gpu.present",
+        "feature.node.kubernetes.io/pci-10de.present",
+        "feature.node.kubernetes.io/pci-0302_10de.present",
+    )
+
+    def kernel_parser(self, uuids: dict[str, str]) -> KernelParser:
+        from healthguard.vendors.nvidia.kernel import NvidiaKernelParser
+
+        return NvidiaKernelParser(uuids)
+
+    def open_probe(self, on_event: Callable[[Event], None] | None) -> "Probe":
+        """There is always a probe, because the driver may be installed after the agent has started."""
+        from healthguard.vendors.nvidia.nvml.probe import NvmlProbe
+
+        return NvmlProbe(on_event)
+
+    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
+        from healthguard.vendors.nvidia.smi import parse_nvidia_smi
+
+        return parse_nvidia_smi(text, node, file)
+
+    def why_unreadable(self, text: str, file: str) -> Problem | None:
+        from healthguard.vendors.nvidia.smi import why_unreadable
+
+        return why_unreadable(text, file)
+
+    def exporter(self) -> "Exporter":
+        from healthguard.vendors.nvidia.metrics import DCGM_EXPORTER
+
+        return DCGM_EXPORTER
