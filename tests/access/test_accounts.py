@@ -6,7 +6,7 @@ import time
 import jwt
 import pytest
 
-from healthguard.adapters.schedulers.kubernetes.identity import Verdict
+from healthguard.adapters.schedulers.kubernetes.identity import TokenIdentity
 from healthguard.adapters.schedulers.kubernetes.probe import probe_reviews
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from healthguard.config.security import ServiceAccountsSection
@@ -101,7 +101,7 @@ class Server:
         await asyncio.sleep(0)
         if self.down:
             raise UserError("it is down")
-        return Verdict(USER, self.genuine[token]) if token in self.genuine else Verdict()
+        return TokenIdentity(USER, self.genuine[token]) if token in self.genuine else TokenIdentity()
 
 
 def claiming(node, serial):

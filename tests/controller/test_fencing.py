@@ -11,7 +11,7 @@ from healthguard.adapters import fencing
 from healthguard.adapters.http import HttpClient
 from healthguard.adapters.notifiers.base import Retry
 from healthguard.adapters.notifiers.http import NotifierClient
-from healthguard.adapters.schedulers.slurm.nodes import SlurmError, Update
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from tests.standins.webhook import Webhook
 
@@ -58,7 +58,7 @@ async def test_scontrol_is_run_only_to_read(tmp_path):
     program.chmod(0o755)
     scontrol = Scontrol(str(program), None, 30)
     with fencing.leader_scope(lambda: False):
-        complaints = await scontrol.write({"gpu1": Update(state="RESUME")})
+        complaints = await scontrol.write({"gpu1": NodeUpdate(state="RESUME")})
         with pytest.raises(SlurmError, match="expired"):
             await scontrol.reboot("gpu1")
         await scontrol.config()

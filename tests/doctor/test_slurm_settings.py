@@ -1,6 +1,6 @@
 import pytest
 
-from healthguard.adapters.schedulers.slurm.probe import Conf, User, judge_rights, judge_settings
+from healthguard.adapters.schedulers.slurm.probe import SlurmConf, SlurmUser, judge_rights, judge_settings
 from healthguard.model.checkup import Needs
 
 SOUND = {
@@ -20,7 +20,7 @@ EVERYTHING = Needs(writes=True, evicts=True, reboots=True)
 
 
 def conf(**changes):
-    return Conf("".join(f"{key:<23} = {value}\n" for key, value in (SOUND | changes).items()))
+    return SlurmConf("".join(f"{key:<23} = {value}\n" for key, value in (SOUND | changes).items()))
 
 
 @pytest.mark.parametrize(
@@ -50,16 +50,16 @@ def test_only_what_the_policy_uses_counts():
 @pytest.mark.parametrize(
     ("user", "level", "needs", "private", "expected"),
     [
-        (User("root", 0), "", EVERYTHING, "nodes", []),
-        (User("slurm", 64030), "", EVERYTHING, "none", []),
-        (User("slurm"), "", EVERYTHING, "none", []),
-        (User("slurm", 1000), "", EVERYTHING, "none", ["error"]),
-        (User("guard", 1000), "Administrator", EVERYTHING, "nodes", []),
-        (User("guard", 1000), "Operator", EVERYTHING, "nodes", ["error"]),
-        (User("guard", 1000), None, EVERYTHING, "none", ["warning"]),
-        (User("guard", 1000), "", Needs(), "none", []),
-        (User("guard", 1000), "None", Needs(), "jobs", ["warning"]),
-        (User("guard", 1000), "None", Needs(), "jobs,nodes", ["error"]),
+        (SlurmUser("root", 0), "", EVERYTHING, "nodes", []),
+        (SlurmUser("slurm", 64030), "", EVERYTHING, "none", []),
+        (SlurmUser("slurm"), "", EVERYTHING, "none", []),
+        (SlurmUser("slurm", 1000), "", EVERYTHING, "none", ["error"]),
+        (SlurmUser("guard", 1000), "Administrator", EVERYTHING, "nodes", []),
+        (SlurmUser("guard", 1000), "Operator", EVERYTHING, "nodes", ["error"]),
+        (SlurmUser("guard", 1000), None, EVERYTHING, "none", ["warning"]),
+        (SlurmUser("guard", 1000), "", Needs(), "none", []),
+        (SlurmUser("guard", 1000), "None", Needs(), "jobs", ["warning"]),
+        (SlurmUser("guard", 1000), "None", Needs(), "jobs,nodes", ["error"]),
     ],
 )
 def test_rights(user, level, needs, private, expected):

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from healthguard.adapters.schedulers.slurm import own_drain
-from healthguard.adapters.schedulers.slurm.nodes import Node, Transport
+from healthguard.adapters.schedulers.slurm.nodes import SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.notes import read_note
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.adapters.schedulers.slurm.views import owner_of
@@ -66,7 +66,7 @@ async def keep_out(slurm: Transport, name: str, verdict: Answer, ask: Ask) -> bo
     return True
 
 
-def _marked(node: Node, verdict: Answer) -> set[tuple[str, float]]:
+def _marked(node: SlurmNode, verdict: Answer) -> set[tuple[str, float]]:
     """The findings of a drain that has been lifted, as its mark is still on the node."""
     note = read_note(node)
     if note is None or note.mark is None or note.weight:

@@ -6,7 +6,7 @@ import pytest
 
 from healthguard.adapters.schedulers.kubernetes import dra, scheduler
 from healthguard.adapters.schedulers.kubernetes.api import decode
-from healthguard.adapters.schedulers.kubernetes.slices import SliceList, cards_of, devices_of
+from healthguard.adapters.schedulers.kubernetes.slices import ResourceSliceList, devices_of, gpus_by_device
 from healthguard.model.findings import Action, GpuIdentity
 from tests.clusters.kubelet import NVIDIA, Kubelet
 from tests.clusters.kubernetes import DEVICE_RULES, GATE, MERGE, RULES_API
@@ -59,7 +59,7 @@ def published(driver, devices, generation=1, count=1, nest=lambda attributes: at
     ],
 )
 def test_a_gpu_is_found_in_the_slices(slices, expected):
-    cards = cards_of(decode(json.dumps({"items": slices}).encode(), SliceList).items)
+    cards = gpus_by_device(decode(json.dumps({"items": slices}).encode(), ResourceSliceList).items)
     found = devices_of(GpuIdentity(uuid="GPU-a", index=0, pci="0000:3b:00"), cards)
     assert "".join(sorted(device.device for device in found)) == expected
 

@@ -179,8 +179,10 @@ async def test_a_forgotten_place_is_no_failure_but_a_lost_server_is(kubelet, fol
         kubelet.run(f"missed-{len(errors)}")
         yield api.WatchEvent("ERROR", json.dumps({"code": error, "message": f"error {error}"}).encode())
 
-    errors, watch = [500, 410], api.Api.watch_pods
-    monkeypatch.setattr(api.Api, "watch_pods", lambda self, at: broken(errors.pop()) if errors else watch(self, at))
+    errors, watch = [500, 410], api.KubernetesApi.watch_pods
+    monkeypatch.setattr(
+        api.KubernetesApi, "watch_pods", lambda self, at: broken(errors.pop()) if errors else watch(self, at)
+    )
     _, heard = await follow()
     await until(lambda: heard.lists == 3)
     assert sorted(heard.pods) == ["missed-0", "missed-1"]

@@ -6,7 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from healthguard.adapters.schedulers.kubernetes.names import taint_value
-from healthguard.adapters.schedulers.kubernetes.patches import condition_patch, health_of, marks_patch, released, shows
+from healthguard.adapters.schedulers.kubernetes.patches import (
+    condition_for,
+    condition_patch,
+    has_condition,
+    marks_patch,
+    released_by_person,
+)
 from healthguard.model.findings import Action, State
 from healthguard.model.scheduling import Owner
 from tests.schedulers.kubernetes.support import KEY, intent, merged, node_json, read
@@ -72,23 +78,23 @@ def test_any_rule_name_makes_a_valid_taint_value(rule):
 )
 def test_only_lifting_our_own_standing_cordon_is_a_release(cordoned_first, action, standing, expected):
     document = applied(node_json(spec={"unschedulable": cordoned_first}), intent("cordon"))
-    assert not released(read(document), intent(action, standing=standing))
+    assert not released_by_person(read(document), intent(action, standing=standing))
     lifted = read(merged(document, {"spec": {"unschedulable": None}}))
-    assert released(lifted, intent(action, standing=standing)) is expected
+    assert released_by_person(lifted, intent(action, standing=standing)) is expected
 
 
 def test_wiping_every_mark_is_a_release_too():
-    assert released(read(node_json()), intent("cordon", standing=True))
+    assert released_by_person(read(node_json()), intent("cordon", standing=True))
 
 
 def test_the_transition_time_moves_only_with_the_status():
     document, days = node_json(), []
     run = [intent("cordon"), intent("cordon", reason="Too hot"), intent("none", state=State.DEGRADED), intent("none")]
     for day, wanted in enumerate(run, start=1):
-        assert not shows(read(document), health_of(wanted))
-        patch = condition_patch(read(document), health_of(wanted), datetime(2026, 1, day, tzinfo=UTC))
+        assert not has_condition(read(document), condition_for(wanted))
+        patch = condition_patch(read(document), condition_for(wanted), datetime(2026, 1, day, tzinfo=UTC))
         document = merged(document, patch)
-        assert shows(read(document), health_of(wanted))
+        assert has_condition(read(document), condition_for(wanted))
         days.append(datetime.fromisoformat(read(document).health_since).day)
     assert days == [1, 1, 3, 3]
     assert read(document).view.drift == ""

@@ -35,8 +35,10 @@ async def test_every_node_is_listed_in_pages_and_followed(kubernetes, start, mon
 @pytest.mark.servers
 async def test_a_watch_that_the_server_ends_goes_on_without_a_new_list(kubernetes, start, monkeypatch):
     monkeypatch.setattr(api, "WATCH_SECONDS", 1)
-    watches, watch_nodes = [], api.Api.watch_nodes
-    monkeypatch.setattr(api.Api, "watch_nodes", lambda self, after: watches.append(after) or watch_nodes(self, after))
+    watches, watch_nodes = [], api.KubernetesApi.watch_nodes
+    monkeypatch.setattr(
+        api.KubernetesApi, "watch_nodes", lambda self, after: watches.append(after) or watch_nodes(self, after)
+    )
     seen = (await start(kubernetes.kubeconfig)).seen
     await until(lambda: len(watches) > 1)
     kubernetes.add_node("gpu1")
@@ -54,8 +56,10 @@ async def test_a_restart_of_the_api_server(kubernetes, start, monkeypatch):
     assert "cannot reach" in (await guard.scheduler.apply([intent("cordon")]))["gpu1"]
 
     # The first watch after the restart starts from a version that the new server cannot serve.
-    stale, watch_nodes = [forgotten], api.Api.watch_nodes
-    monkeypatch.setattr(api.Api, "watch_nodes", lambda self, after: watch_nodes(self, stale.pop() if stale else after))
+    stale, watch_nodes = [forgotten], api.KubernetesApi.watch_nodes
+    monkeypatch.setattr(
+        api.KubernetesApi, "watch_nodes", lambda self, after: watch_nodes(self, stale.pop() if stale else after)
+    )
     kubernetes.start_api_server()
     await until(lambda: any("(410)" in cause for cause in guard.seen.heard("failed")))
     await until(lambda: guard.seen.calls[-1][0] == "synced")

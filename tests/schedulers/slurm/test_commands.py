@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from healthguard.adapters.schedulers.slurm.commands import runs_for
-from healthguard.adapters.schedulers.slurm.nodes import Update
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate
 
 
 def split(line):
@@ -30,7 +30,7 @@ PIECES = ['"', "'", " ", "\n", "\t", "\\", "a", "é", " State=DOWN ", "\nshutdow
 text = st.none() | st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
 
-@given(st.lists(st.builds(Update, state=st.just("DRAIN"), reason=text, comment=text, extra=text), max_size=6))
+@given(st.lists(st.builds(NodeUpdate, state=st.just("DRAIN"), reason=text, comment=text, extra=text), max_size=6))
 def test_text_never_adds_a_key_or_a_command(updates):
     wanted = {f"n{number}": update for number, update in enumerate(updates)}
     sent = {}
@@ -42,16 +42,16 @@ def test_text_never_adds_a_key_or_a_command(updates):
             if "reason" in fields:
                 fields["reason"] = fields["reason"][1:-1]
             names = fields.pop("nodename").split(",")
-            sent |= dict.fromkeys(names, Update(**fields))
+            sent |= dict.fromkeys(names, NodeUpdate(**fields))
     assert sent == wanted
 
 
 def test_identical_updates_share_a_command():
-    (run,) = runs_for({name: Update(state="UNDRAIN", extra="") for name in ("n1", "n2", "n3")})
+    (run,) = runs_for({name: NodeUpdate(state="UNDRAIN", extra="") for name in ("n1", "n2", "n3")})
     assert run.args == [b"update", b"NodeName=n1,n2,n3", b"State=UNDRAIN", b"Extra="]
 
 
 @pytest.mark.parametrize("name", ["ALL", "n[1-4]", "n1,n2", "n1 State=DOWN", "", "-h"])
 def test_a_name_means_one_node(name):
     with pytest.raises(ValueError, match="one node"):
-        runs_for({name: Update(state="DRAIN", reason="x")})
+        runs_for({name: NodeUpdate(state="DRAIN", reason="x")})

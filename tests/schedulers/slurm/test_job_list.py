@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.job_list import JobList, count_gpus_in, count_tasks
+from healthguard.adapters.schedulers.slurm.job_list import GpuJobListing, count_gpus_in, count_tasks
 from healthguard.adapters.schedulers.slurm.job_poller import JobOptions, JobPoller
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.model.report import Job
 
 RECORD = """JobId=7 JobName={name}
@@ -25,8 +25,8 @@ RECORD = """JobId=7 JobName={name}
 
 
 def listed(name="my run"):
-    census = JobList()
-    return census.parse(RECORD.format(name=name, seal=census.time_format.removesuffix("%s")).encode())
+    gpu_jobs = GpuJobListing()
+    return gpu_jobs.parse(RECORD.format(name=name, seal=gpu_jobs.time_format.removesuffix("%s")).encode())
 
 
 @pytest.mark.parametrize(("files", "indexes"), [("[0-3]", (0,)), ("[2-3]", (2,)), ("[3,0-2]", ())])
@@ -46,7 +46,7 @@ async def test_a_job_whose_number_is_in_doubt_holds_its_gpu_and_is_never_ended()
 @pytest.mark.parametrize("output", [b"", b"JobId=7 JobName=cut"])
 def test_output_that_is_no_list_does_not_mean_that_all_is_free(output):
     with pytest.raises(SlurmError):
-        JobList().parse(output)
+        GpuJobListing().parse(output)
 
 
 def test_counts():
@@ -62,11 +62,11 @@ TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=8), max_size=6).map("
 
 @given(TEXT, TEXT, TEXT)
 def test_no_name_or_comment_breaks_the_list_or_forges_a_job(first, comment, second):
-    census = JobList()
-    seal = census.time_format.removesuffix("%s")
+    gpu_jobs = GpuJobListing()
+    seal = gpu_jobs.time_format.removesuffix("%s")
     output = RECORD.format(name=first, seal=seal)[:-1] + f"   Comment={comment}\n\n"
     output += RECORD.replace("=7", "=8").replace("IDX:0", "IDX:1").format(name=second, seal=seal)
-    jobs = census.parse(output.encode())
+    jobs = gpu_jobs.parse(output.encode())
     assert [job.gres for job in jobs] == [{"n1": {0}}, {"n1": {1}}]
     for job, number in zip(jobs, "78", strict=True):
         assert job.id == number or job.id.startswith("unnamed-")
@@ -74,9 +74,9 @@ def test_no_name_or_comment_breaks_the_list_or_forges_a_job(first, comment, seco
 
 
 async def test_a_suspended_job_is_a_standby_and_is_not_ended():
-    census, slurm = JobList(), AsyncMock()
-    output = RECORD.format(name="x", seal=census.time_format.removesuffix("%s")).replace("RUNNING", "SUSPENDED")
-    slurm.census.return_value = jobs = census.parse(output.encode())
+    gpu_jobs, slurm = GpuJobListing(), AsyncMock()
+    output = RECORD.format(name="x", seal=gpu_jobs.time_format.removesuffix("%s")).replace("RUNNING", "SUSPENDED")
+    slurm.gpu_jobs.return_value = jobs = gpu_jobs.parse(output.encode())
     keeper = JobPoller(slurm, 1, JobOptions())
     assert keeper._digest(jobs, {})[0]["n1"][0].job.standby
     assert "suspended" in await keeper.end(Job("7", started=160))
@@ -85,8 +85,8 @@ async def test_a_suspended_job_is_a_standby_and_is_not_ended():
 
 @pytest.mark.parametrize("case", ["hidden", "only ours show", "without GPUs", "just ended"])
 async def test_allocated_nodes_with_no_job_to_show_make_the_list_unreadable(case):
-    slurm, observer, node = AsyncMock(), Mock(), Node("n2", frozenset({"MIXED"}), gres="gpu:4")
-    slurm.census.side_effect = [listed() if case == "only ours show" else [], asyncio.CancelledError]
+    slurm, observer, node = AsyncMock(), Mock(), SlurmNode("n2", frozenset({"MIXED"}), gres="gpu:4")
+    slurm.gpu_jobs.side_effect = [listed() if case == "only ours show" else [], asyncio.CancelledError]
     slurm.jobs.return_value = [Mock()] if case == "without GPUs" else []
     slurm.read.return_value = {"n2": replace(node, state=frozenset({"IDLE"})) if case == "just ended" else node}
     keeper = JobPoller(slurm, 0, JobOptions())

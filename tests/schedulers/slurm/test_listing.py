@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.adapters.schedulers.slurm.listing import Listing
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.listing import NodeListing
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 
 
 def shown(listing, name, state="IDLE", reason="", comment="", extra="", booted=True, last=()):
@@ -35,11 +35,11 @@ def imitation(name, booted=True):
 
 
 def test_reads_every_field():
-    listing = Listing()
+    listing = NodeListing()
     last = ("InstanceId=i-1 InstanceType=p5", "ReservationName=weekend")
     block = shown(listing, "n1", "MIXED+DRAIN", "fan [a@b]\nState=IDLE", "rack \udcff 4\nrow 2", '{"a": 1}', last=last)
     assert parse(listing, block) == {
-        "n1": Node(
+        "n1": SlurmNode(
             name="n1",
             state=frozenset({"MIXED", "DRAIN"}),
             weight=7,
@@ -63,7 +63,7 @@ hostile = st.lists(
 
 @given(hostile, hostile, hostile, st.permutations(["n1", "n2", "n3"]))
 def test_text_on_one_node_changes_no_nodes_state(reason, comment, extra, order):
-    listing = Listing()
+    listing = NodeListing()
     blocks = {name: shown(listing, name) for name in order}
     plain = parse(listing, *blocks.values())
     blocks["n1"] = shown(listing, "n1", "IDLE", reason, comment, extra, last=["TLSCertLastRenewal={time}"])
@@ -75,40 +75,40 @@ def test_text_on_one_node_changes_no_nodes_state(reason, comment, extra, order):
 
 
 def test_a_comment_that_imitates_a_node_is_kept_whole():
-    listing = Listing()
+    listing = NodeListing()
     nodes = parse(listing, shown(listing, "n1", comment=imitation("n2"), extra="e"), shown(listing, "n2"))
     assert (nodes["n1"].comment, nodes["n1"].extra) == (imitation("n2"), "e")
 
 
 def test_a_node_that_never_booted_is_read_after_a_comment():
-    listing = Listing()
+    listing = NodeListing()
     nodes = parse(listing, shown(listing, "n1", comment="c"), shown(listing, "n2", "IDLE+POWERED_DOWN", booted=False))
     assert (nodes["n1"].comment, nodes["n2"].state, nodes["n2"].boot_time) == ("c", {"IDLE", "POWERED_DOWN"}, None)
 
 
 def test_a_node_that_cannot_be_told_from_its_imitation_is_unreadable():
-    listing = Listing()
+    listing = NodeListing()
     nodes = parse(listing, shown(listing, "n1", comment=imitation("n2")), shown(listing, "n2", booted=False))
     assert nodes["n1"].readable
     assert not nodes["n2"].readable
 
 
 def test_a_node_that_was_not_asked_for_is_text():
-    listing = Listing()
+    listing = NodeListing()
     assert list(parse(listing, shown(listing, "n1", comment=imitation("n9")), names=["n1"])) == ["n1"]
 
 
 @pytest.mark.parametrize("state", ["", "?", "SOMETHING_NEW+DRAIN"])
 def test_an_unknown_state_is_unreadable(state):
-    listing = Listing()
+    listing = NodeListing()
     assert not parse(listing, shown(listing, "n1", state))["n1"].readable
 
 
 @pytest.mark.parametrize("output", [b"", b"{}\n\n", b"NodeName=n1 \n   State=IDLE Weight=1 \n   Reas"])
 def test_output_that_is_no_whole_list_is_refused(output):
     with pytest.raises(SlurmError, match="not a whole list"):
-        Listing().parse(output)
+        NodeListing().parse(output)
 
 
 def test_a_cluster_may_be_empty():
-    assert Listing().parse(b"No nodes in the system\n") == {}
+    assert NodeListing().parse(b"No nodes in the system\n") == {}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import asdict, replace
 
 from healthguard.adapters.schedulers.slurm import own_drain
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.model.directive import Cause
 from healthguard.model.findings import Action, Severity
 from healthguard.model.scheduling import MarkedFinding
@@ -20,7 +20,7 @@ class Racing:
     """Each call takes effect after some turns of the event loop."""
 
     def __init__(self, count, delays=()):
-        self.nodes = {f"n{number}": Node(f"n{number}", IDLE, extra="theirs") for number in range(count)}
+        self.nodes = {f"n{number}": SlurmNode(f"n{number}", IDLE, extra="theirs") for number in range(count)}
         self.delays = iter(delays)
 
     async def read(self, names=None):
@@ -74,5 +74,5 @@ def test_a_drain_that_cannot_be_counted_is_taken_back():
 
 def test_a_node_that_is_down_is_not_refused_as_slurm_would_overwrite_its_reason():
     slurm = Racing(1)
-    slurm.nodes["n0"] = before = Node("n0", frozenset({"DOWN"}), reason="new cables")
+    slurm.nodes["n0"] = before = SlurmNode("n0", frozenset({"DOWN"}), reason="new cables")
     assert not asyncio.run(slurm.drain("n0", None)) and slurm.nodes["n0"] == before

@@ -9,8 +9,8 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
-from healthguard.adapters.schedulers.slurm.nodes import NoAnswer, Node, SlurmError, Update
-from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, Workers
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, NodeUpdate, SlurmError, SlurmNode
+from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, PyslurmWorkers
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.errors import UserError
@@ -49,10 +49,10 @@ class Nodes:
     load = staticmethod(lambda: {name: Node(name) for name in ("n1", "n2")})
 """
 SHOWN = {
-    name: Node(name, frozenset({"IDLE"}), gres=gres, comment="from scontrol")
+    name: SlurmNode(name, frozenset({"IDLE"}), gres=gres, comment="from scontrol")
     for name, gres in {"n1": "gpu:4(S:0)", "n2": "gpu:3090:4"}.items()
 }
-DRAIN = Update(state="DRAIN", reason="hot")
+DRAIN = NodeUpdate(state="DRAIN", reason="hot")
 
 
 class Beside:
@@ -91,7 +91,7 @@ async def connect(scontrol, beside):
     made = []
 
     def connect(optional=True, timeout=30):
-        made.append(Pyslurm(Workers(str(scontrol), None, timeout), beside, optional))
+        made.append(Pyslurm(PyslurmWorkers(str(scontrol), None, timeout), beside, optional))
         return made[-1]
 
     yield connect
@@ -150,7 +150,7 @@ async def test_the_choice_waits_while_slurmctld_is_down(connect, scontrol, tmp_p
 
 
 async def test_what_pyslurm_cannot_send_goes_through_scontrol(connect, beside, tmp_path):
-    others = {"a": Update(extra=""), "b": Update(weight=0), "c": Update(comment="\udcff"), "n[1-2]": DRAIN}
+    others = {"a": NodeUpdate(extra=""), "b": NodeUpdate(weight=0), "c": NodeUpdate(comment="\udcff"), "n[1-2]": DRAIN}
     complaints = await connect().write({"refused": DRAIN, "n1": DRAIN, **others})
     assert complaints == {"refused": "pyslurm failed: Invalid node name specified"}
     assert json.loads((tmp_path / "n1").read_text()) == {"state": "DRAIN", "reason": "hot"}
@@ -177,5 +177,5 @@ async def test_a_blocked_call_delays_no_other_and_leaves_no_process(connect, tmp
 
 
 async def test_a_blocked_call_times_out(scontrol):
-    with pytest.raises(NoAnswer, match="no answer within"):
-        await Workers(str(scontrol), None, 0.3).call("write", {"hangs": {}})
+    with pytest.raises(NoAnswerError, match="no answer within"):
+        await PyslurmWorkers(str(scontrol), None, 0.3).call("write", {"hangs": {}})

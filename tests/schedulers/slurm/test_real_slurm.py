@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from healthguard.adapters.schedulers.slurm.nodes import SlurmError, Update
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Owner
@@ -267,7 +267,7 @@ async def test_rest_follows_its_token_and_its_server(slurm, tmp_path):
         await rest.jobs(["n1"])
     token.write_text(slurm.token())
     assert await rest.jobs(["n1"]) == []
-    assert "Invalid node name" in (await rest.write({"n9": Update(weight=2)}))["n9"]
+    assert "Invalid node name" in (await rest.write({"n9": NodeUpdate(weight=2)}))["n9"]
     slurm.stop_slurmrestd()
     with pytest.raises(SlurmError, match="cannot connect"):
         await rest.jobs(["n1"])

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.gres import candidates
-from healthguard.adapters.schedulers.slurm.job_listing import Details, gpu_indexes, parse_queue
-from healthguard.adapters.schedulers.slurm.nodes import Job, NoAnswer, Node, SlurmError
-from healthguard.adapters.schedulers.slurm.notes import Note, place_note
+from healthguard.adapters.schedulers.slurm.job_listing import JobDetailsListing, gpu_indexes, parse_queue
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, SlurmError, SlurmJob, SlurmNode
+from healthguard.adapters.schedulers.slurm.notes import NodeNote, place_note
 from healthguard.adapters.schedulers.slurm.rebooting import reboot
 from healthguard.adapters.schedulers.slurm.requeue import FORGET_AFTER, EvictionOptions, Requeuer
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
@@ -22,12 +22,12 @@ PLAIN = "Name=gpu File=/dev/nvidia[0-3]"
 
 
 def node(state="MIXED+DRAIN", gres="gpu:4", reason="healthguard: x"):
-    return Node("n1", frozenset(state.split("+")), gres=gres, reason=reason)
+    return SlurmNode("n1", frozenset(state.split("+")), gres=gres, reason=reason)
 
 
 def job(id="7", gpus=None, state="RUNNING", **more):
     held = {} if gpus is None else {"n1": frozenset(gpus)}
-    return Job(id=id, state=state, nodes=frozenset({"n1"}), gpus=held, **more)
+    return SlurmJob(id=id, state=state, nodes=frozenset({"n1"}), gpus=held, **more)
 
 
 def sick(minor=None, index=None, jobs=None):
@@ -97,7 +97,7 @@ async def test_an_old_signal_does_not_count(later, restarts):
     assert slurm.orders == ["USR1 7", "USR1 7"]
 
 
-@pytest.mark.parametrize(("failure", "signals"), [(SlurmError("refused"), 2), (NoAnswer("slow"), 1)])
+@pytest.mark.parametrize(("failure", "signals"), [(SlurmError("refused"), 2), (NoAnswerError("slow"), 1)])
 async def test_only_a_refused_signal_is_sent_again_and_only_within_the_grace(failure, signals):
     slurm = Memory(job(), checkpoint_signal="USR1", grace=60)
     slurm.failure = failure
@@ -171,7 +171,7 @@ FORGED = st.sampled_from(
 @settings(derandomize=True, max_examples=50)
 @given(st.lists(FORGED | st.text()).map("".join))
 def test_no_name_or_comment_changes_a_jobs_gpus(text):
-    details = Details()
+    details = JobDetailsListing()
     output = (
         f"JobId=7 JobName={text}\n   SubmitTime={details.time_format}\n"
         f"     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:1)\n   MinCPUsNode=1\n   Comment={text}\n"
@@ -187,7 +187,7 @@ def test_a_queue_that_cannot_be_read_is_an_error():
 
 async def test_a_reboot_with_no_answer_may_have_been_ordered_and_is_not_sent_again():
     slurm = Memory(state="IDLE+DRAIN")
-    slurm.failure = NoAnswer("slow")
+    slurm.failure = NoAnswerError("slow")
     assert await reboot(slurm, "n1") is None and slurm.orders == ["reboot n1"]
 
 
@@ -206,7 +206,7 @@ async def test_scontrol_tells_a_refused_reboot_from_an_unanswered_one(tmp_path, 
     program.chmod(0o755)
     with pytest.raises(SlurmError) as raised:
         await Scontrol(str(program), None, 0.1 if "sleep" in script else 30).reboot(name)
-    assert isinstance(raised.value, NoAnswer) != certain
+    assert isinstance(raised.value, NoAnswerError) != certain
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ async def test_scontrol_tells_a_refused_reboot_from_an_unanswered_one(tmp_path, 
 )
 def test_only_the_down_that_our_reboot_left_is_lifted(state, additions, sent, reason):
     down = node(state, reason=f"healthguard: x : {additions}")
-    update = update_for(replace(down, extra=place_note(down, Note(mark(), rebooted=True))[1]), release())
+    update = update_for(replace(down, extra=place_note(down, NodeNote(mark(), rebooted=True))[1]), release())
     assert (update.state, update.reason) == (sent, reason)
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from healthguard.adapters.schedulers.slurm.nodes import Job, NoAnswer, Node, SlurmError, Update
-from healthguard.adapters.schedulers.slurm.rest import PARALLEL_WRITES, Rest
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, NodeUpdate, SlurmError, SlurmJob, SlurmNode
+from healthguard.adapters.schedulers.slurm.rest import PARALLEL_WRITES, Slurmrestd
 from healthguard.adapters.schedulers.slurm.rest_replies import errors_in, jobs_in, nodes_in, version_in
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.errors import UserError
@@ -19,7 +19,7 @@ from tests.clusters.kubernetes import write_certificate
 from tests.schedulers.slurm.support import until
 
 TOKEN = "eyJh.c2VjcmV0.c2ln"
-JOB = Job(id="7", state="RUNNING", nodes=frozenset({"n1"}))
+JOB = SlurmJob(id="7", state="RUNNING", nodes=frozenset({"n1"}))
 NODE = {"name": "n1", "state": ["IDLE"], "weight": 1, "reason": "", "comment": "", "extra": ""}
 
 
@@ -71,7 +71,7 @@ async def connect(server, monkeypatch):
     made = []
 
     def connect(url=server.url, token_file=None, user=None, ca_file=None, timeout=30, scontrol=None):
-        made.append(Rest(url, token_file, user, ca_file, timeout, scontrol))
+        made.append(Slurmrestd(url, token_file, user, ca_file, timeout, scontrol))
         return made[-1]
 
     yield connect
@@ -142,7 +142,9 @@ async def test_the_token_is_read_for_each_request(server, connect, tmp_path):
 
 async def test_writes_go_side_by_side(server, connect):
     server.open.clear()
-    writing = asyncio.create_task(connect().write({f"n{n}": Update(weight=2) for n in range(20)} | {"ALL": Update()}))
+    writing = asyncio.create_task(
+        connect().write({f"n{n}": NodeUpdate(weight=2) for n in range(20)} | {"ALL": NodeUpdate()})
+    )
     await until(lambda: len(server.requests) == PARALLEL_WRITES)
     server.open.set()
     assert list(await writing) == ["ALL"] and len(server.requests) == 20
@@ -151,9 +153,9 @@ async def test_writes_go_side_by_side(server, connect):
 async def test_a_silent_server_ends_a_batch_after_one_timeout(server, connect):
     server.open.clear()
     rest = connect(timeout=0.2)
-    complaints = await rest.write({f"n{n}": Update(weight=2) for n in range(100)})
+    complaints = await rest.write({f"n{n}": NodeUpdate(weight=2) for n in range(100)})
     assert len(complaints) == 100 and len(server.requests) <= PARALLEL_WRITES
-    with pytest.raises(NoAnswer, match="no answer within"):
+    with pytest.raises(NoAnswerError, match="no answer within"):
         await rest.cancel(JOB)
 
 
@@ -194,7 +196,7 @@ class Beside:
 
 
 async def test_reboot_and_requeue_need_an_scontrol_of_the_same_cluster(connect):
-    same, other = Beside(Node("n1")), Beside(Node("n1", boot_time=5.0))
+    same, other = Beside(SlurmNode("n1")), Beside(SlurmNode("n1", boot_time=5.0))
     await connect(scontrol=same).reboot("n1")
     for scontrol, cause in ((None, "client commands"), (other, "'conf'")):
         with pytest.raises(SlurmError, match=cause):
@@ -258,7 +260,7 @@ def test_rest_needs_a_token_but_no_scontrol(monkeypatch, tmp_path):
     with pytest.raises(UserError, match="needs a token"):
         entry.transport()
     monkeypatch.setenv("SLURM_JWT", TOKEN)
-    assert isinstance(entry.transport(), Rest)
+    assert isinstance(entry.transport(), Slurmrestd)
 
 
 def test_text_that_is_not_utf8_is_kept_exactly():

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 from pydantic import ValidationError
 
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
@@ -20,7 +20,7 @@ class Memory:
     """Takes drains only. A poll samples the nodes at once, and answers when `answering` is set."""
 
     def __init__(self, *names):
-        self.nodes = {name: Node(name, frozenset({"IDLE"})) for name in names}
+        self.nodes = {name: SlurmNode(name, frozenset({"IDLE"})) for name in names}
         self.refused = set()
         self.written = []
         self.polls = 0
@@ -38,7 +38,7 @@ class Memory:
         self.written.append(updates)
         for name in updates.keys() - self.refused:
             drained = frozenset({"IDLE", updates[name].state})
-            self.nodes[name] = Node(name, drained, reason=updates[name].reason, extra=updates[name].extra)
+            self.nodes[name] = SlurmNode(name, drained, reason=updates[name].reason, extra=updates[name].extra)
         return dict.fromkeys(updates, "Invalid user id") if self.refused else {}
 
     async def close(self):
@@ -97,7 +97,7 @@ async def test_an_unreadable_node_keeps_its_view_and_is_not_written():
     scheduler = SlurmScheduler(slurm, 0.001)
     async with watching(scheduler) as heard:
         await scheduler.apply([cordon()])
-        slurm.nodes["n1"] = Node("n1")
+        slurm.nodes["n1"] = SlurmNode("n1")
         await slurm.polled()
         assert await scheduler.apply([release()]) == {"n1": "its state cannot be read"}
     assert heard.views["n1"].action is Action.CORDON

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.nodes import Node
+from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
 from healthguard.adapters.schedulers.slurm.updates import (
     AVOID_WEIGHT,
     MAX_REASON,
     MAX_WEIGHT,
-    NotNow,
+    UnsafeUpdateError,
     reason_for,
     update_for,
 )
@@ -27,7 +27,7 @@ def flags(state):
 
 
 def node(state="IDLE", **fields):
-    return Node("n1", flags(state), **fields)
+    return SlurmNode("n1", flags(state), **fields)
 
 
 def after(before, *intents):
@@ -122,7 +122,7 @@ def test_a_node_that_went_down_under_our_drain_is_handed_back_to_slurm(state, ap
     ],
 )
 def test_some_states_must_pass_first(state, intent, cause):
-    with pytest.raises(NotNow, match=cause):
+    with pytest.raises(UnsafeUpdateError, match=cause):
         update_for(node(state, reason="healthguard: Xid 79"), intent)
 
 

@@ -14,9 +14,9 @@ import aiohttp
 import msgspec
 
 from healthguard.adapters import fencing
-from healthguard.adapters.schedulers.kubernetes.credentials import Access, Credentials
+from healthguard.adapters.schedulers.kubernetes.credentials import ApiAccess, Credentials
 from healthguard.adapters.schedulers.kubernetes.names import MANAGER
-from healthguard.adapters.schedulers.kubernetes.objects import NodeList, NodeObject, Status, WatchEvent
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, NodeList, NodeObject, WatchEvent
 from healthguard.adapters.schedulers.kubernetes.patches import EVENT_NAMESPACE, Body
 from healthguard.adapters.schedulers.kubernetes.pods import Pod, PodList
 from healthguard.model.text import one_line
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class ApiError(Exception):
-    def __init__(self, cause: str, status: Status | None = None) -> None:
+    def __init__(self, cause: str, status: ApiStatus | None = None) -> None:
         super().__init__(cause)
         self.code = status.code if status else None
         """None unless the API server itself refused: a proxy's 404 does not mean that a node is gone."""
@@ -56,7 +56,7 @@ def decode(data: bytes | msgspec.Raw, shape: type[T]) -> T:
         raise ApiError(f"cannot read the reply of the Kubernetes API server: {error}") from None
 
 
-def refusal(status: Status, verb: str, resource: str) -> ApiError:
+def status_error(status: ApiStatus, verb: str, resource: str) -> ApiError:
     message = one_line(status.message, 300)
     if status.code == HTTPStatus.UNAUTHORIZED:
         return ApiError("the Kubernetes API server does not accept our credentials (401)", status)
@@ -65,7 +65,7 @@ def refusal(status: Status, verb: str, resource: str) -> ApiError:
     return ApiError(f"Kubernetes refused to {verb} {resource} ({status.code}): {message}", status)
 
 
-class Api:
+class KubernetesApi:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._session: aiohttp.ClientSession | None = None
@@ -168,7 +168,7 @@ class Api:
         body: tuple[str, Body] | None,
         timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
-        async def send(access: Access) -> aiohttp.ClientResponse:
+        async def send(access: ApiAccess) -> aiohttp.ClientResponse:
             headers = {"Authorization": access.authorization} if access.authorization else {}
             if body:
                 headers["Content-Type"] = body[0]
@@ -235,9 +235,9 @@ def _path(name: str) -> str:
 
 def _failure(code: int, data: bytes, verb: str, resource: str) -> ApiError:
     try:
-        return refusal(decode(data, Status), verb, resource)
+        return status_error(decode(data, ApiStatus), verb, resource)
     except ApiError:
         text = one_line(data[:1000].decode(errors="replace"), 200)
         if code == HTTPStatus.UNAUTHORIZED:
-            return refusal(Status(code), verb, resource)
+            return status_error(ApiStatus(code), verb, resource)
         return ApiError(f"the request to {verb} {resource} got HTTP {code}: {text}")

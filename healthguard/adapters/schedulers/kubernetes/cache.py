@@ -6,7 +6,7 @@ restored etcd goes back.
 """
 
 from healthguard.adapters.schedulers.base import Observer
-from healthguard.adapters.schedulers.kubernetes.nodes import Node, Rules, read_node, with_rules
+from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode, NodeTaintRules, read_node, with_rules
 from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
 
 
@@ -17,25 +17,25 @@ class NodeCache:
         """Whether a watch keeps the cache up to date."""
         self.position = 0
         """Every change up to this version is in the cache."""
-        self.rules: dict[tuple[str, str], Rules] = {}
+        self.rules: dict[tuple[str, str], NodeTaintRules] = {}
         """By the node's name and UID."""
         self._taint_key = taint_key
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, CachedNode] = {}
         self._replied_while_listing: set[str] = set()
 
-    def get(self, name: str) -> Node | None:
+    def get(self, name: str) -> CachedNode | None:
         return self._nodes.get(name)
 
-    def read(self, source: NodeObject) -> Node:
+    def read(self, source: NodeObject) -> CachedNode:
         known = self._nodes.get(source.metadata.name)
         node = read_node(source, self._taint_key, known)
         return with_rules(node, self.rules_of(node), known)
 
-    def rules_of(self, node: Node) -> Rules:
-        return self.rules.get((node.view.name, node.uid), Rules())
+    def rules_of(self, node: CachedNode) -> NodeTaintRules:
+        return self.rules.get((node.view.name, node.uid), NodeTaintRules())
 
-    def set_rules(self, name: str, uid: str, rules: Rules) -> None:
-        if rules == Rules():
+    def set_rules(self, name: str, uid: str, rules: NodeTaintRules) -> None:
+        if rules == NodeTaintRules():
             self.rules.pop((name, uid), None)
         else:
             self.rules[name, uid] = rules
@@ -46,7 +46,7 @@ class NodeCache:
         self.live = False
         self._replied_while_listing.clear()
 
-    def end_list(self, nodes: dict[str, Node], version: int) -> None:
+    def end_list(self, nodes: dict[str, CachedNode], version: int) -> None:
         for name in self._replied_while_listing:
             if self._nodes[name].version > version:
                 nodes[name] = self._nodes[name]
@@ -86,7 +86,7 @@ class NodeCache:
             return
         self._put(self.read(source), known)
 
-    def _put(self, node: Node, known: Node | None) -> None:
+    def _put(self, node: CachedNode, known: CachedNode | None) -> None:
         self._nodes[node.view.name] = node
         if self.observer and (known is None or known.view is not node.view):
             self.observer.changed(node.view)

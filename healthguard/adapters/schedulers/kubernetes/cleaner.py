@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from healthguard.adapters.schedulers.base import MarkedNode
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode
 from healthguard.adapters.schedulers.kubernetes.device_rules import RULES
 from healthguard.adapters.schedulers.kubernetes.dra import Dra, NotServedError
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGED_BY, MANAGER
-from healthguard.adapters.schedulers.kubernetes.nodes import Node, read_node
-from healthguard.adapters.schedulers.kubernetes.objects import Annotations, Lean, OwnerReference
+from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode, read_node
+from healthguard.adapters.schedulers.kubernetes.objects import Annotations, ApiStruct, OwnerReference
 from healthguard.adapters.schedulers.kubernetes.patches import marks_patch
 from healthguard.adapters.schedulers.kubernetes.scheduler import CONFLICT_ATTEMPTS, WRITES_AT_ONCE
 from healthguard.model.errors import UserError
@@ -21,22 +21,22 @@ CONTROLLER_PODS = "app.kubernetes.io/name=healthguard,app.kubernetes.io/componen
 """As the chart labels them."""
 
 
-class _Metadata(Lean, frozen=True):
+class _Metadata(ApiStruct, frozen=True):
     name: str
     namespace: str = ""
     owner_references: tuple[OwnerReference, ...] = ()
 
 
-class _Object(Lean, frozen=True):
+class _Object(ApiStruct, frozen=True):
     metadata: _Metadata
 
 
-class _List(Lean, frozen=True):
+class _List(ApiStruct, frozen=True):
     items: list[_Object] | None = None
 
 
 class KubernetesMarkCleaner:
-    def __init__(self, api: Api, taint_key: str) -> None:
+    def __init__(self, api: KubernetesApi, taint_key: str) -> None:
         self._api, self._dra, self._taint_key = api, Dra(api), taint_key
         self._rules: dict[str, list[str]] = {}
         """By node, which may be gone."""
@@ -84,8 +84,8 @@ class KubernetesMarkCleaner:
     async def close(self) -> None:
         await self._api.close()
 
-    async def _nodes(self) -> dict[str, Node]:
-        nodes: dict[str, Node] = {}
+    async def _nodes(self) -> dict[str, CachedNode]:
+        nodes: dict[str, CachedNode] = {}
         token = ""
         while True:
             page = await self._api.list_nodes(token)
@@ -122,7 +122,7 @@ class KubernetesMarkCleaner:
             await self._api.patch_status(name, {"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}})
 
 
-def _marks(node: Node) -> list[str]:
+def _marks(node: CachedNode) -> list[str]:
     borne = {
         "taint": node.own_taints,
         "cordon": node.view.stopped_by is Owner.US,

@@ -31,7 +31,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, repr=False)
-class Access:
+class ApiAccess:
     url: str
     authorization: str | None
     tls: ssl.SSLContext
@@ -49,13 +49,13 @@ class Credentials:
         self._reloaded = float("-inf")
         self._updating: concurrent.futures.Future[None] | None = None
 
-    def current(self) -> Access:
+    def current(self) -> ApiAccess:
         """Never waits: a renewal that falls due serves later requests."""
         if time.monotonic() - self._renewed >= RENEW_EVERY:
             self._update(reload=False)
         return self._access
 
-    async def replace(self, refused: Access) -> bool:
+    async def replace(self, refused: ApiAccess) -> bool:
         """Loads everything again, as files may have been rotated. Returns whether a second try is worth it."""
         if self._access is refused and time.monotonic() - self._reloaded >= RELOAD_AT_MOST_EVERY:
             self._update(reload=True)
@@ -84,7 +84,7 @@ class Credentials:
         finally:
             done.set_result(None)
 
-    def _load(self) -> tuple[Any, Access]:
+    def _load(self) -> tuple[Any, ApiAccess]:
         configuration = Configuration()
         try:
             if self._kubeconfig is None:
@@ -111,7 +111,7 @@ def _choose(kubeconfig: Path | None, context: str | None) -> str | None:
     raise UserError(f"no Kubernetes credentials: {cause}; set `kubeconfig` on the scheduler, or KUBECONFIG")
 
 
-def _access(configuration: Any) -> Access:
+def _access(configuration: Any) -> ApiAccess:
     url, authorization = configuration.host, _authorization(configuration)
     if url == Configuration().host or not url.startswith(("https://", "http://")):
         raise ValueError("its cluster needs a `server` that starts with https://")
@@ -120,7 +120,7 @@ def _access(configuration: Any) -> Access:
     proxy = None if should_bypass_proxies(url, no_proxy=configuration.no_proxy or "") else configuration.proxy
     if proxy and not proxy.startswith(("https://", "http://")):
         raise ValueError("only http:// and https:// proxies are supported")
-    return Access(url, authorization, _tls(configuration), configuration.tls_server_name or None, proxy or None)
+    return ApiAccess(url, authorization, _tls(configuration), configuration.tls_server_name or None, proxy or None)
 
 
 def _authorization(configuration: Any) -> str | None:

@@ -16,8 +16,8 @@ from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode
 from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
 from healthguard.adapters.schedulers.kubernetes.dra import REDISCOVER_EVERY, Dra, NotServedError
 from healthguard.adapters.schedulers.kubernetes.names import MANAGED_BY, MANAGER, taint_value
-from healthguard.adapters.schedulers.kubernetes.nodes import NO_SCHEDULE, Node, Rules, digest
-from healthguard.adapters.schedulers.kubernetes.objects import Device, Lean, OwnerReference
+from healthguard.adapters.schedulers.kubernetes.nodes import NO_SCHEDULE, CachedNode, NodeTaintRules, digest
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, DraDevice, OwnerReference
 from healthguard.adapters.schedulers.kubernetes.slices import devices_of
 from healthguard.model.findings import GpuIdentity
 
@@ -26,34 +26,34 @@ RULES = "devicetaintrules"
 log = structlog.get_logger()
 
 
-class _Metadata(Lean, frozen=True):
+class _Metadata(ApiStruct, frozen=True):
     name: str
     owner_references: tuple[OwnerReference, ...] = ()
 
 
-class _Taint(Lean, frozen=True):
+class _Taint(ApiStruct, frozen=True):
     effect: str = ""
 
 
-class _Spec(Lean, frozen=True):
+class _Spec(ApiStruct, frozen=True):
     device_selector: dict[str, object] = {}
     taint: _Taint = _Taint()
 
 
-class _Rule(Lean, frozen=True):
+class _Rule(ApiStruct, frozen=True):
     metadata: _Metadata
     spec: _Spec = _Spec()
 
     @property
-    def device(self) -> Device | None:
+    def device(self) -> DraDevice | None:
         """What it keeps claims off, unless someone has edited it into something else."""
         selector = self.spec.device_selector
-        if self.spec.taint.effect != NO_SCHEDULE or selector.keys() != set(Device.__struct_fields__):
+        if self.spec.taint.effect != NO_SCHEDULE or selector.keys() != set(DraDevice.__struct_fields__):
             return None
-        return Device(**{key: str(value) for key, value in selector.items()})
+        return DraDevice(**{key: str(value) for key, value in selector.items()})
 
 
-class _RuleList(Lean, frozen=True):
+class _RuleList(ApiStruct, frozen=True):
     items: list[_Rule] | None = None
 
 
@@ -71,7 +71,7 @@ class DeviceRules:
 
     def concern(self, name: str) -> bool:
         node = self._cache.get(name)
-        return name in self._sick or bool(node and (self._cache.rules_of(node) != Rules() or node.devices))
+        return name in self._sick or bool(node and (self._cache.rules_of(node) != NodeTaintRules() or node.devices))
 
     @contextmanager
     def writing(self, name: str, sick: Sequence[GpuIdentity]) -> Iterator[None]:
@@ -87,7 +87,7 @@ class DeviceRules:
         finally:
             self._writing.discard(name)
 
-    async def locate(self, node: Node) -> tuple[Device, ...]:
+    async def locate(self, node: CachedNode) -> tuple[DraDevice, ...]:
         """The devices that take the node's sick GPUs out. None of them if only the whole node will do."""
         try:
             devices = await self._find(node)
@@ -96,7 +96,7 @@ class DeviceRules:
         self._cache.set_rules(node.view.name, node.uid, replace(self._cache.rules_of(node), sought=devices))
         return devices
 
-    async def create(self, node: Node, devices: Collection[Device], rule: str) -> bool:
+    async def create(self, node: CachedNode, devices: Collection[DraDevice], rule: str) -> bool:
         """Returns whether they are all in force."""
         try:
             for device in devices:
@@ -109,7 +109,7 @@ class DeviceRules:
         self._causes.pop(node.view.name, None)
         return True
 
-    async def prune(self, node: Node, keep: Collection[Device] = ()) -> None:
+    async def prune(self, node: CachedNode, keep: Collection[DraDevice] = ()) -> None:
         """Goes by the node's record too, because the list may be unreadable just now."""
         names = {*self._cache.rules_of(node).stored, *(_name(node, device) for device in node.devices)}
         for name in sorted(names - {_name(node, device) for device in keep}):
@@ -133,9 +133,9 @@ class DeviceRules:
             self._polled = time.monotonic()
             for name, uid in found.keys() | self._cache.rules.keys():
                 if name not in self._overtaken:
-                    known = self._cache.rules.get((name, uid), Rules())
+                    known = self._cache.rules.get((name, uid), NodeTaintRules())
                     sought = known.sought if name in self._sick else ()
-                    self._cache.set_rules(name, uid, Rules(found.get((name, uid), {}), sought))
+                    self._cache.set_rules(name, uid, NodeTaintRules(found.get((name, uid), {}), sought))
             for name in list(self._sick):
                 await self._look_again(name)
 
@@ -153,21 +153,21 @@ class DeviceRules:
         if name not in self._overtaken:
             self._cache.set_rules(name, node.uid, replace(self._cache.rules_of(node), sought=devices))
 
-    async def _list(self) -> dict[tuple[str, str], dict[str, Device | None]]:
+    async def _list(self) -> dict[tuple[str, str], dict[str, DraDevice | None]]:
         try:
             reply = await self._dra.call("list", RULES, labelSelector=f"{MANAGED_BY}={MANAGER}")
         except ApiError as error:
             if _lasting(error):
                 return {}
             raise
-        found: dict[tuple[str, str], dict[str, Device | None]] = {}
+        found: dict[tuple[str, str], dict[str, DraDevice | None]] = {}
         for rule in decode(reply, _RuleList).items or ():
             for owner in rule.metadata.owner_references:
                 if owner.kind == "Node":
                     found.setdefault((owner.name, owner.uid), {})[rule.metadata.name] = rule.device
         return found
 
-    async def _find(self, node: Node) -> tuple[Device, ...]:
+    async def _find(self, node: CachedNode) -> tuple[DraDevice, ...]:
         name = node.view.name
         if not (sick := self._sick.get(name)):
             return ()
@@ -182,13 +182,13 @@ class DeviceRules:
             return self._fall_back(name, f"its ResourceSlices do not show {', '.join(missing)}")
         return tuple(sorted({device for devices in found.values() for device in devices}))
 
-    def _fall_back(self, name: str, cause: str) -> tuple[Device, ...]:
+    def _fall_back(self, name: str, cause: str) -> tuple[DraDevice, ...]:
         if self._causes.get(name) != cause:
             self._causes[name] = cause
             log.warning("tainting the whole node rather than one GPU", node=name, cause=cause)
         return ()
 
-    async def _create(self, node: Node, name: str, device: Device, rule: str) -> None:
+    async def _create(self, node: CachedNode, name: str, device: DraDevice, rule: str) -> None:
         owner = {"apiVersion": "v1", "kind": "Node", "name": node.view.name, "uid": node.uid}
         taint = {"key": self._taint_key, "value": taint_value(rule), "effect": NO_SCHEDULE}
         body = {
@@ -207,7 +207,7 @@ class DeviceRules:
         if written != device:
             raise ApiError("Kubernetes accepted the DeviceTaintRule, but changed it; check admission webhooks")
 
-    async def _delete(self, node: Node, name: str) -> None:
+    async def _delete(self, node: CachedNode, name: str) -> None:
         try:
             await self._dra.call("delete", RULES, name)
         except ApiError as error:
@@ -222,5 +222,5 @@ def _lasting(error: ApiError) -> bool:
     return isinstance(error, NotServedError) or error.code == HTTPStatus.FORBIDDEN
 
 
-def _name(node: Node, device: Device) -> str:
+def _name(node: CachedNode, device: DraDevice) -> str:
     return f"{MANAGER}-{node.view.name[:200].rstrip('.-')}-{digest(node.uid, device)}"

@@ -8,9 +8,9 @@ from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode
-from healthguard.adapters.schedulers.kubernetes.objects import Device, Lean
-from healthguard.adapters.schedulers.kubernetes.slices import Claim, SliceList, cards_of
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, DraDevice
+from healthguard.adapters.schedulers.kubernetes.slices import ResourceClaim, ResourceSliceList, gpus_by_device
 from healthguard.model.findings import GpuIdentity
 
 GROUP = "/apis/resource.k8s.io"
@@ -22,24 +22,24 @@ class NotServedError(ApiError):
     pass
 
 
-class _Version(Lean, frozen=True):
+class _Version(ApiStruct, frozen=True):
     version: str
 
 
-class _Group(Lean, frozen=True):
+class _Group(ApiStruct, frozen=True):
     versions: tuple[_Version, ...] = ()
 
 
-class _Resource(Lean, frozen=True):
+class _Resource(ApiStruct, frozen=True):
     name: str
 
 
-class _Resources(Lean, frozen=True):
+class _Resources(ApiStruct, frozen=True):
     resources: tuple[_Resource, ...] = ()
 
 
 class Dra:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         self._versions: dict[str, str] = {}
         self._discovered = -math.inf
@@ -69,14 +69,14 @@ class Dra:
         except NotServedError:
             return False
 
-    async def cards(self, node: str) -> dict[Device, GpuIdentity]:
+    async def cards(self, node: str) -> dict[DraDevice, GpuIdentity]:
         reply = await self.call("list", "resourceslices", fieldSelector=f"spec.nodeName={node}")
-        return cards_of(decode(reply, SliceList).items or ())
+        return gpus_by_device(decode(reply, ResourceSliceList).items or ())
 
-    async def claim(self, namespace: str, name: str) -> Claim:
-        return decode(await self.call("get", "resourceclaims", name, namespace=namespace), Claim)
+    async def claim(self, namespace: str, name: str) -> ResourceClaim:
+        return decode(await self.call("get", "resourceclaims", name, namespace=namespace), ResourceClaim)
 
-    async def claimed(self, namespace: str, claim: str) -> set[Device]:
+    async def claimed(self, namespace: str, claim: str) -> set[DraDevice]:
         return (await self.claim(namespace, claim)).gpus
 
     async def honours_taints(self) -> bool:

@@ -11,11 +11,11 @@ from time import monotonic
 
 import structlog
 
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels, pods_of
-from healthguard.adapters.schedulers.kubernetes.nodes import Node
-from healthguard.adapters.schedulers.kubernetes.objects import Device
+from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode
+from healthguard.adapters.schedulers.kubernetes.objects import DraDevice
 from healthguard.adapters.schedulers.kubernetes.pods import Pod
 from healthguard.adapters.schedulers.kubernetes.slices import devices_of
 from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
@@ -45,9 +45,9 @@ def own_pod() -> str | None:
 class Evictor:
     def __init__(
         self,
-        api: Api,
+        api: KubernetesApi,
         dra: Dra,
-        read_node: Callable[[str], Awaitable[Node | None]],
+        read_node: Callable[[str], Awaitable[CachedNode | None]],
         protected_namespaces: Collection[str],
     ) -> None:
         self._api, self._dra, self._read_node = api, dra, read_node
@@ -131,15 +131,15 @@ class Evictor:
             return False
         return not self._protection(pod) or bool(pod.plugin_gpus or await self._claimed(pod))
 
-    async def _claimed(self, pod: Pod) -> set[Device]:
+    async def _claimed(self, pod: Pod) -> set[DraDevice]:
         return {device for claim in pod.claims for device in await self._dra.claimed(pod.metadata.namespace, claim)}
 
     async def _on(
         self, sick: Sequence[SickGpu], view: NodeView, work: list[Pod]
     ) -> tuple[list[Pod], list[Pod], str | None]:
         """The pods that are on these GPUs, those that may be, and why that is not known."""
-        cards: dict[Device, GpuIdentity] = {}
-        claimed: dict[str, set[Device]] = {}
+        cards: dict[DraDevice, GpuIdentity] = {}
+        claimed: dict[str, set[DraDevice]] = {}
         cause = ""
         if claimants := [pod for pod in work if pod.claims]:
             try:
@@ -184,7 +184,7 @@ class Evictor:
         return None
 
 
-def _holds_all(pod: Pod, claimed: set[Device], view: NodeView, cards: Collection[Device]) -> bool:
+def _holds_all(pod: Pod, claimed: set[DraDevice], view: NodeView, cards: Collection[DraDevice]) -> bool:
     """A sick GPU may have dropped out of what the node offers, so the count in its labels is asked too."""
     label = view.labels.get("nvidia.com/gpu.count", "")
     total = max(view.gpus or 0, len(cards), int(label) if label.isdecimal() else 0)

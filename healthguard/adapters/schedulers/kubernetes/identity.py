@@ -11,7 +11,7 @@ _REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 _NODE_NAME = "authentication.kubernetes.io/node-name"
 
 
-class Verdict(NamedTuple):
+class TokenIdentity(NamedTuple):
     user: str | None = None
     """None if the token is not accepted."""
     node: str | None = None
@@ -37,12 +37,12 @@ class TokenReviewer:
 
     def __init__(self, settings: KubernetesSettings) -> None:
         """Blocks while it loads the credentials. Raises UserError."""
-        from healthguard.adapters.schedulers.kubernetes.api import Api
+        from healthguard.adapters.schedulers.kubernetes.api import KubernetesApi
         from healthguard.adapters.schedulers.kubernetes.credentials import Credentials
 
-        self._api = Api(Credentials(settings.kubeconfig, settings.context))
+        self._api = KubernetesApi(Credentials(settings.kubeconfig, settings.context))
 
-    async def review(self, token: str, audience: str) -> Verdict:
+    async def review(self, token: str, audience: str) -> TokenIdentity:
         """Raises UserError if the API server gives no verdict."""
         from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode
 
@@ -54,8 +54,8 @@ class TokenReviewer:
             raise UserError(str(error)) from None
         # An authenticator that knows nothing of audiences accepts a token that was meant for another service.
         if not status.authenticated or audience not in status.audiences:
-            return Verdict()
-        return Verdict(status.user.username, next(iter(status.user.extra.get(_NODE_NAME, ())), None))
+            return TokenIdentity()
+        return TokenIdentity(status.user.username, next(iter(status.user.extra.get(_NODE_NAME, ())), None))
 
     async def close(self) -> None:
         await self._api.close()

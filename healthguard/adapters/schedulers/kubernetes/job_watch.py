@@ -12,11 +12,11 @@ from http import HTTPStatus
 import structlog
 
 from healthguard.adapters.schedulers.base import JobObserver
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode, refusal
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode, status_error
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels
-from healthguard.adapters.schedulers.kubernetes.objects import Bookmark, Device, Status, WatchEvent
-from healthguard.adapters.schedulers.kubernetes.pod_index import Claimed, GpuPod, PodIndex
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, Bookmark, DraDevice, WatchEvent
+from healthguard.adapters.schedulers.kubernetes.pod_index import ClaimedGpus, GpuPod, PodIndex
 from healthguard.adapters.schedulers.kubernetes.pods import Pod
 from healthguard.adapters.schedulers.kubernetes.reflector import FIRST_PAUSE, SHORTEST_WATCH, STEADY_AFTER
 from healthguard.model.findings import GpuIdentity
@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 
 class JobWatch:
-    def __init__(self, api: Api, dra: Dra, labels: JobLabels, observer: JobObserver) -> None:
+    def __init__(self, api: KubernetesApi, dra: Dra, labels: JobLabels, observer: JobObserver) -> None:
         self._api, self._dra, self._observer = api, dra, observer
         self._book = PodIndex(labels)
         self._position = 0
@@ -95,7 +95,7 @@ class JobWatch:
 
     def _take(self, event: WatchEvent) -> None:
         if event.type == "ERROR":
-            raise refusal(decode(event.object, Status), "watch", "pods")
+            raise status_error(decode(event.object, ApiStatus), "watch", "pods")
         if event.type == "BOOKMARK":
             self._position = decode(event.object, Bookmark).metadata.resource_version
             return
@@ -128,12 +128,12 @@ class JobWatch:
     async def _read_claims(self, pods: list[GpuPod]) -> None:
         """After a failure that is not about one claim, the rest are left for the next attempt."""
         queue = iter(pods)
-        cards: dict[str, dict[Device, GpuIdentity]] = {}
+        cards: dict[str, dict[DraDevice, GpuIdentity]] = {}
         failures: list[ApiError] = []
 
         async def work() -> None:
             for pod in queue:
-                claimed, final = Claimed(len(pod.claims) if pod.node else 0), False
+                claimed, final = ClaimedGpus(len(pod.claims) if pod.node else 0), False
                 try:
                     if not failures:
                         claimed, final = await self._claims_of(pod, cards)
@@ -148,16 +148,16 @@ class JobWatch:
         if pods:
             self._claims_trouble = str(failures[0].code) if failures else None
 
-    async def _claims_of(self, pod: GpuPod, cards: dict[str, dict[Device, GpuIdentity]]) -> tuple[Claimed, bool]:
+    async def _claims_of(self, pod: GpuPod, cards: dict[str, dict[DraDevice, GpuIdentity]]) -> tuple[ClaimedGpus, bool]:
         """Also returns whether the answer is final. `cards` keeps each node's for the rest of the batch."""
         claims = [await self._dra.claim(pod.namespace, name) for name in pod.claims]
         if not pod.node:
-            return Claimed(sum(claim.wanted for claim in claims)), True
+            return ClaimedGpus(sum(claim.wanted for claim in claims)), True
         devices = {device for claim in claims for device in claim.gpus}
         if not devices:
-            return Claimed(), True
+            return ClaimedGpus(), True
         if pod.node not in cards:
             cards[pod.node] = await self._dra.cards(pod.node)
         found = [cards[pod.node].get(device, GpuIdentity()) for device in devices]
         names = [name for card in found if (name := card.uuid or card.pci)]
-        return Claimed(len(devices), tuple(sorted(set(names)))), len(names) == len(devices)
+        return ClaimedGpus(len(devices), tuple(sorted(set(names)))), len(names) == len(devices)

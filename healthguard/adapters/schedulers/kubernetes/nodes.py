@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
-from healthguard.adapters.schedulers.kubernetes.objects import Annotations, Condition, Device, NodeObject, Taint
+from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, NodeCondition, NodeObject, Taint
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import MARK_VERSION, Mark, NodeView, Owner
 from healthguard.model.text import one_line
@@ -55,7 +55,7 @@ _UPGRADING = frozenset(
 _UNKNOWN_MANAGER = "before-first-apply"
 
 
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class MarkRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What we changed on a node and why. It is written in the same patch as the change."""
 
     version: Literal[1]
@@ -64,23 +64,23 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The cordon is ours to lift."""
     taint_key: str
     mark: Mark
-    devices: tuple[Device, ...] = ()
+    devices: tuple[DraDevice, ...] = ()
     """DeviceTaintRules on these stand in for the node's taint."""
 
 
-class Rules(Struct, frozen=True):
+class NodeTaintRules(Struct, frozen=True):
     """What is known of a node's DeviceTaintRules."""
 
-    stored: dict[str, Device | None] = {}
+    stored: dict[str, DraDevice | None] = {}
     """Ours by name, with the device that each keeps claims off."""
-    sought: tuple[Device, ...] = ()
+    sought: tuple[DraDevice, ...] = ()
     """The devices that the sick GPUs were last found to be."""
 
-    def cover(self, devices: tuple[Device, ...]) -> bool:
+    def cover(self, devices: tuple[DraDevice, ...]) -> bool:
         return bool(devices) and set(devices) <= set(self.stored.values())
 
 
-class Health(Struct, frozen=True):
+class GpuCondition(Struct, frozen=True):
     """The `GpuHealthy` condition without its times."""
 
     status: str
@@ -88,10 +88,10 @@ class Health(Struct, frozen=True):
     message: str
 
 
-HEALTHY = Health("True", "NoGpuFault", "healthguard knows of no fault on this node")
+HEALTHY = GpuCondition("True", "NoGpuFault", "healthguard knows of no fault on this node")
 
 
-class Node(Struct, frozen=True, kw_only=True, gc=False):
+class CachedNode(Struct, frozen=True, kw_only=True, gc=False):
     """All that is remembered of a node: its view, and enough to patch it without reading it again."""
 
     version: int
@@ -101,8 +101,8 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     taints: tuple[Taint, ...]
     own_taints: tuple[Taint, ...]
     annotations: Annotations
-    record: Record | None
-    health: Health | None
+    record: MarkRecord | None
+    health: GpuCondition | None
     health_since: str | None
 
     @property
@@ -110,7 +110,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
         return self.view.uid or ""
 
     @property
-    def devices(self) -> tuple[Device, ...]:
+    def devices(self) -> tuple[DraDevice, ...]:
         return self.record.devices if self.record else ()
 
     @property
@@ -119,7 +119,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
         return any(taint["effect"] == NO_SCHEDULE for taint in self.own_taints)
 
 
-def read_node(source: NodeObject, taint_key: str, previous: Node | None = None) -> Node:
+def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = None) -> CachedNode:
     """Shares the view of `previous` when nothing in it has changed, so that `is` tells."""
     metadata, annotations = source.metadata, source.metadata.annotations
     record = _record(annotations.record)
@@ -151,7 +151,7 @@ def read_node(source: NodeObject, taint_key: str, previous: Node | None = None) 
         drift=digest(own_taints, annotations, health) if bears_marks or health not in (None, HEALTHY) else "",
     )
     view = previous.bare_view if previous and previous.bare_view == view else view
-    return Node(
+    return CachedNode(
         version=metadata.resource_version,
         view=view,
         bare_view=view,
@@ -164,10 +164,10 @@ def read_node(source: NodeObject, taint_key: str, previous: Node | None = None) 
     )
 
 
-def with_rules(node: Node, rules: Rules, previous: Node | None) -> Node:
+def with_rules(node: CachedNode, rules: NodeTaintRules, previous: CachedNode | None) -> CachedNode:
     """Adds what its DeviceTaintRules amount to. Shares the view of `previous` when it is the same."""
     view = node.bare_view
-    if rules != Rules():
+    if rules != NodeTaintRules():
         # The device plugin would hand the sick GPU out all the same.
         in_force = rules.cover(node.devices + rules.sought) and bool(node.devices) and not view.gpus
         action = Action.TAINT if in_force and not view.action.out else view.action
@@ -177,11 +177,11 @@ def with_rules(node: Node, rules: Rules, previous: Node | None) -> Node:
     return node if view is node.view else replace(node, view=view)
 
 
-def _record(text: str | None) -> Record | None:
+def _record(text: str | None) -> MarkRecord | None:
     if text is None:
         return None
     try:
-        record = msgspec.json.decode(text, type=Record)
+        record = msgspec.json.decode(text, type=MarkRecord)
         checked_taint_key(record.taint_key)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return None
@@ -201,7 +201,7 @@ def _cordon_owner(source: NodeObject, presumed_ours: bool) -> Owner:
     return Owner.US if ours else Owner.OTHERS
 
 
-def _action(own_taints: tuple[Taint, ...], stopped_by: Owner, record: Record | None) -> Action:
+def _action(own_taints: tuple[Taint, ...], stopped_by: Owner, record: MarkRecord | None) -> Action:
     if stopped_by is Owner.US:
         return Action.CORDON
     if any(taint["effect"] == NO_SCHEDULE for taint in own_taints):
@@ -222,15 +222,15 @@ def _gpus(source: NodeObject) -> int | None:
     return 0 if any(source.metadata.labels.get(label) == "true" for label in _GPU_LABELS) else None
 
 
-def _labels(labels: dict[str, str], previous: Node | None) -> dict[str, str]:
+def _labels(labels: dict[str, str], previous: CachedNode | None) -> dict[str, str]:
     """A GPU node has some hundred labels, nearly all the same across the fleet."""
     if previous and previous.view.labels == labels:
         return previous.view.labels
     return {intern(key): intern(value) for key, value in labels.items()}
 
 
-def _health(condition: Condition | None) -> Health | None:
-    return Health(condition.status, condition.reason, condition.message) if condition else None
+def _health(condition: NodeCondition | None) -> GpuCondition | None:
+    return GpuCondition(condition.status, condition.reason, condition.message) if condition else None
 
 
 def digest(*parts: object) -> str:

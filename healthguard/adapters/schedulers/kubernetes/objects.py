@@ -10,11 +10,11 @@ Taint = dict[str, Any]
 """Kept whole, because the list is written back with other people's taints in it."""
 
 
-class Lean(Struct, rename="camel", frozen=True, gc=False):
+class ApiStruct(Struct, rename="camel", frozen=True, gc=False):
     pass
 
 
-class Device(Struct, frozen=True, order=True, gc=False):
+class DraDevice(Struct, frozen=True, order=True, gc=False):
     """How Dynamic Resource Allocation names a device."""
 
     driver: str = ""
@@ -22,32 +22,32 @@ class Device(Struct, frozen=True, order=True, gc=False):
     device: str = ""
 
 
-class OwnerReference(Lean, frozen=True):
+class OwnerReference(ApiStruct, frozen=True):
     kind: str = ""
     name: str = ""
     uid: str = ""
     controller: bool = False
 
 
-class Annotations(Lean, frozen=True):
+class Annotations(ApiStruct, frozen=True):
     record: str | None = field(default=None, name=RECORD_ANNOTATION)
     reason: str | None = field(default=None, name=REASON_ANNOTATION)
 
 
-class _SpecFields(Lean, frozen=True):
+class _SpecFields(ApiStruct, frozen=True):
     unschedulable: dict[str, Any] | None = field(default=None, name="f:unschedulable")
 
 
-class _Fields(Lean, frozen=True):
+class _Fields(ApiStruct, frozen=True):
     spec: _SpecFields = field(default=_SpecFields(), name="f:spec")
 
 
-class ManagedFields(Lean, frozen=True):
+class ManagedFields(ApiStruct, frozen=True):
     manager: str = ""
     fields_v1: _Fields = _Fields()
 
 
-class Metadata(Lean, frozen=True):
+class NodeMetadata(ApiStruct, frozen=True):
     resource_version: int
     name: str
     uid: str
@@ -57,12 +57,12 @@ class Metadata(Lean, frozen=True):
     managed_fields: tuple[ManagedFields, ...] = ()
 
 
-class Spec(Lean, frozen=True):
+class NodeSpec(ApiStruct, frozen=True):
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
 
 
-class Condition(Lean, frozen=True):
+class NodeCondition(ApiStruct, frozen=True):
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -70,55 +70,55 @@ class Condition(Lean, frozen=True):
     last_transition_time: str | None = None
 
 
-class NodeInfo(Lean, frozen=True):
+class NodeInfo(ApiStruct, frozen=True):
     boot_id: str = field(default="", name="bootID")
 
 
-class NodeStatus(Lean, frozen=True):
+class NodeObjectStatus(ApiStruct, frozen=True):
     capacity: dict[str, str] = {}
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[NodeCondition, ...] = ()
     node_info: NodeInfo = NodeInfo()
 
 
-class NodeObject(Lean, frozen=True):
-    metadata: Metadata
-    spec: Spec = Spec()
-    status: NodeStatus = NodeStatus()
+class NodeObject(ApiStruct, frozen=True):
+    metadata: NodeMetadata
+    spec: NodeSpec = NodeSpec()
+    status: NodeObjectStatus = NodeObjectStatus()
 
 
-class ListMetadata(Lean, frozen=True):
+class ListMetadata(ApiStruct, frozen=True):
     resource_version: int
     next_page: str = field(default="", name="continue")
 
 
-class NodeList(Lean, frozen=True):
+class NodeList(ApiStruct, frozen=True):
     metadata: ListMetadata
     items: list[NodeObject] | None = None
 
 
-class Bookmark(Lean, frozen=True):
+class Bookmark(ApiStruct, frozen=True):
     metadata: ListMetadata
 
 
-class WatchEvent(Lean, frozen=True):
+class WatchEvent(ApiStruct, frozen=True):
     type: str
     object: Raw
 
 
-class Cause(Lean, frozen=True):
+class StatusCause(ApiStruct, frozen=True):
     reason: str = ""
     message: str = ""
 
 
-class Details(Lean, frozen=True):
+class StatusDetails(ApiStruct, frozen=True):
     name: str = ""
-    causes: tuple[Cause, ...] = ()
+    causes: tuple[StatusCause, ...] = ()
 
 
-class Status(Lean, frozen=True):
+class ApiStatus(ApiStruct, frozen=True):
     """A refusal."""
 
     code: int
     reason: str = ""
     message: str = ""
-    details: Details = Details()
+    details: StatusDetails = StatusDetails()

@@ -16,11 +16,11 @@ from healthguard.adapters.schedulers.kubernetes.nodes import (
     HEALTHY,
     NO_SCHEDULE,
     PREFER_NO_SCHEDULE,
-    Health,
-    Node,
-    Record,
+    CachedNode,
+    GpuCondition,
+    MarkRecord,
 )
-from healthguard.adapters.schedulers.kubernetes.objects import Annotations, Device, Taint
+from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, Taint
 from healthguard.model.findings import Action, State
 from healthguard.model.scheduling import Intent, NodeView, Owner
 from healthguard.model.text import one_line
@@ -42,19 +42,19 @@ def _cordons(action: Action) -> bool:
     return action.rank >= Action.CORDON.rank
 
 
-def takes_out(node: Node, intent: Intent) -> bool:
+def takes_out(node: CachedNode, intent: Intent) -> bool:
     """Whether work can land on the node, against the intent, until the patch is written."""
     return intent.action.out and node.view.action.rank < min(intent.action.rank, Action.CORDON.rank)
 
 
-def released(node: Node, intent: Intent) -> bool:
+def released_by_person(node: CachedNode, intent: Intent) -> bool:
     """Whether a person has lifted our cordon since the intent was made. Removing our marks never goes against them."""
     if not intent.standing or intent.action is Action.NONE or node.view.stopped_by is not Owner.NOBODY:
         return False
     return node.record.cordoned if node.record else _cordons(intent.action)
 
 
-def marks_patch(node: Node, intent: Intent, taint_key: str, devices: tuple[Device, ...] = ()) -> Body | None:
+def marks_patch(node: CachedNode, intent: Intent, taint_key: str, devices: tuple[DraDevice, ...] = ()) -> Body | None:
     """A JSON merge patch, or None if the node matches. With `devices`, their rules replace the node's taint.
 
     It replaces the whole list of taints, so it carries the version that it was worked out from.
@@ -86,31 +86,31 @@ def _essence(taint: Taint) -> tuple[str, str, str]:
     return taint["key"], taint.get("value", ""), taint["effect"]
 
 
-def _annotations(intent: Intent, cordoned: bool, taint_key: str, devices: tuple[Device, ...]) -> Annotations:
+def _annotations(intent: Intent, cordoned: bool, taint_key: str, devices: tuple[DraDevice, ...]) -> Annotations:
     if intent.action is Action.NONE:
         return Annotations()
     if intent.mark is None:
         raise ValueError(f"the intent to {intent.action} {intent.node} has no mark")
-    record = Record(
+    record = MarkRecord(
         version=1, action=intent.action, cordoned=cordoned, taint_key=taint_key, mark=intent.mark, devices=devices
     )
     return Annotations(msgspec.json.encode(record, order="deterministic").decode(), one_line(intent.reason) or None)
 
 
-def health_of(intent: Intent) -> Health:
+def condition_for(intent: Intent) -> GpuCondition:
     if intent.state is State.UNHEALTHY:
-        return Health("False", "GpuUnhealthy", one_line(intent.reason))
+        return GpuCondition("False", "GpuUnhealthy", one_line(intent.reason))
     if intent.state is State.DEGRADED:
-        return Health("True", "GpuDegraded", one_line(intent.reason))
+        return GpuCondition("True", "GpuDegraded", one_line(intent.reason))
     return HEALTHY
 
 
-def shows(node: Node, health: Health) -> bool:
+def has_condition(node: CachedNode, health: GpuCondition) -> bool:
     """A node without the condition passes for healthy, so that a healthy fleet costs no writes."""
     return (node.health or HEALTHY) == health
 
 
-def condition_patch(node: Node, health: Health, now: datetime) -> Body:
+def condition_patch(node: CachedNode, health: GpuCondition, now: datetime) -> Body:
     """A strategic merge patch, which leaves the other conditions alone."""
     same_status = node.health is not None and node.health.status == health.status
     condition = {
@@ -122,7 +122,7 @@ def condition_patch(node: Node, health: Health, now: datetime) -> Body:
     return {"metadata": {"uid": node.view.uid}, "status": {"conditions": [condition]}}
 
 
-def event(view: NodeView, intent: Intent, now: datetime, devices: tuple[Device, ...] = ()) -> Body:
+def event(view: NodeView, intent: Intent, now: datetime, devices: tuple[DraDevice, ...] = ()) -> Body:
     """Tells that a node has come to `view`. It has a name of its own, so that sending it twice makes one Event."""
     kind, reason, message = _EVENTS[view.action]
     if devices:

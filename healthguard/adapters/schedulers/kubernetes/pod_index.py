@@ -20,7 +20,7 @@ class GpuPod(Struct, frozen=True, gc=False):
     claims: tuple[str, ...]
 
 
-class Claimed(Struct, frozen=True, gc=False):
+class ClaimedGpus(Struct, frozen=True, gc=False):
     """What a pod's claims come to."""
 
     count: int = 0
@@ -32,7 +32,7 @@ class PodIndex:
         self._labels = labels
         self._pods: dict[str, GpuPod] = {}
         self._by_node: dict[str, dict[str, GpuPod]] = {}
-        self._claimed: dict[str, Claimed] = {}
+        self._claimed: dict[str, ClaimedGpus] = {}
         self.unread: dict[str, GpuPod] = {}
         """By UID: the pods whose claims have yet to be looked up."""
         self.changed: set[str] = set()
@@ -69,7 +69,7 @@ class PodIndex:
         for uid in self._pods.keys() - uids:
             self.remove(uid)
 
-    def settle(self, pod: GpuPod, claimed: Claimed, final: bool) -> None:
+    def settle(self, pod: GpuPod, claimed: ClaimedGpus, final: bool) -> None:
         """Takes the answer for a pod from `unread`, unless the pod has gone or been bound meanwhile."""
         if self.unread.get(pod.uid) is pod:
             if final:
@@ -86,7 +86,7 @@ class PodIndex:
 
     def holdings(self, node: str) -> list[Allocation]:
         return [
-            Allocation(node=node, job=pod.job, count=count, devices=self._claimed.get(pod.uid, Claimed()).devices)
+            Allocation(node=node, job=pod.job, count=count, devices=self._claimed.get(pod.uid, ClaimedGpus()).devices)
             for pod in self._by_node.get(node, {}).values()
             if (count := self._count(pod))
         ]

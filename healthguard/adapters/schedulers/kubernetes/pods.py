@@ -5,14 +5,14 @@ from datetime import datetime
 from msgspec import field
 
 from healthguard.adapters.schedulers.kubernetes.nodes import count_gpus
-from healthguard.adapters.schedulers.kubernetes.objects import Lean, ListMetadata, OwnerReference
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, ListMetadata, OwnerReference
 
 
-class _Annotations(Lean, frozen=True):
+class _Annotations(ApiStruct, frozen=True):
     mirror: str | None = field(default=None, name="kubernetes.io/config.mirror")
 
 
-class _Metadata(Lean, frozen=True):
+class _Metadata(ApiStruct, frozen=True):
     name: str
     namespace: str
     uid: str
@@ -24,32 +24,32 @@ class _Metadata(Lean, frozen=True):
     deletion_timestamp: str | None = None
 
 
-class _Resources(Lean, frozen=True):
+class _Resources(ApiStruct, frozen=True):
     limits: dict[str, str] = {}
 
 
-class _Container(Lean, frozen=True):
+class _Container(ApiStruct, frozen=True):
     resources: _Resources = _Resources()
 
 
-class _ClaimName(Lean, frozen=True):
+class _ClaimName(ApiStruct, frozen=True):
     resource_claim_name: str | None = None
 
 
-class _Spec(Lean, frozen=True):
+class _Spec(ApiStruct, frozen=True):
     node_name: str = ""
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
     resource_claims: tuple[_ClaimName, ...] = ()
 
 
-class _Status(Lean, frozen=True):
+class _Status(ApiStruct, frozen=True):
     start_time: datetime | None = None
     resource_claim_statuses: tuple[_ClaimName, ...] = ()
     extended_resource_claim_status: _ClaimName = _ClaimName()
 
 
-class Pod(Lean, frozen=True):
+class Pod(ApiStruct, frozen=True):
     metadata: _Metadata
     spec: _Spec = _Spec()
     status: _Status = _Status()
@@ -80,6 +80,6 @@ class Pod(Lean, frozen=True):
         return sorted({claim.resource_claim_name for claim in named if claim.resource_claim_name})
 
 
-class PodList(Lean, frozen=True):
+class PodList(ApiStruct, frozen=True):
     metadata: ListMetadata = ListMetadata(0)
     items: list[Pod] | None = None

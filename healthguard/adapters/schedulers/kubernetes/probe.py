@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.patches import EVENT_NAMESPACE
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
@@ -16,7 +16,7 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _DRA = "resource.k8s.io"
 
 
-class Right(NamedTuple):
+class Permission(NamedTuple):
     resource: str
     verbs: tuple[str, ...]
     level: Level
@@ -33,32 +33,32 @@ class _Review(Struct):
     status: _Verdict
 
 
-async def _rights(needs: Needs, dra: Dra) -> list[Right]:
+async def _rights(needs: Needs, dra: Dra) -> list[Permission]:
     rights = [
-        Right("nodes", ("list", "watch"), Level.ERROR, "know the nodes"),
-        Right("pods", ("list", "watch"), Level.ERROR if needs.writes else Level.WARNING, "know what runs on them"),
+        Permission("nodes", ("list", "watch"), Level.ERROR, "know the nodes"),
+        Permission("pods", ("list", "watch"), Level.ERROR if needs.writes else Level.WARNING, "know what runs on them"),
     ]
     if needs.writes:
         rights += [
-            Right("nodes", ("get", "patch"), Level.ERROR, "taint and cordon"),
-            Right("nodes/status", ("patch",), Level.WARNING, "set the GpuHealthy condition"),
-            Right("events", ("create",), Level.WARNING, "record what it did", namespace=EVENT_NAMESPACE),
+            Permission("nodes", ("get", "patch"), Level.ERROR, "taint and cordon"),
+            Permission("nodes/status", ("patch",), Level.WARNING, "set the GpuHealthy condition"),
+            Permission("events", ("create",), Level.WARNING, "record what it did", namespace=EVENT_NAMESPACE),
         ]
     if needs.evicts or needs.ends_jobs:
-        rights.append(Right("pods/eviction", ("create",), Level.ERROR, "evict, as the policy asks"))
+        rights.append(Permission("pods/eviction", ("create",), Level.ERROR, "evict, as the policy asks"))
     if await dra.serves("resourceclaims"):
         purpose = "tell whose a GPU is, if GPUs are offered through DRA"
         level = Level.WARNING if needs.device_taints else Level.NOTE
-        rights.append(Right("resourceslices", ("list",), level, purpose, _DRA))
-        rights.append(Right("resourceclaims", ("get",), level, purpose, _DRA))
+        rights.append(Permission("resourceslices", ("list",), level, purpose, _DRA))
+        rights.append(Permission("resourceclaims", ("get",), level, purpose, _DRA))
     if needs.device_taints and await dra.serves("devicetaintrules"):
         purpose = "take out one GPU rather than its node"
-        rights.append(Right("devicetaintrules", ("list", "create", "delete"), Level.WARNING, purpose, _DRA))
-        rights.append(Right("/metrics", ("get",), Level.WARNING, purpose))
+        rights.append(Permission("devicetaintrules", ("list", "create", "delete"), Level.WARNING, purpose, _DRA))
+        rights.append(Permission("/metrics", ("get",), Level.WARNING, purpose))
     return rights
 
 
-async def _allowed(api: Api, right: Right, verb: str) -> bool:
+async def _allowed(api: KubernetesApi, right: Permission, verb: str) -> bool:
     resource, _, part = right.resource.partition("/")
     if resource:
         names = {"group": right.group, "resource": resource, "subresource": part, "namespace": right.namespace}
@@ -70,7 +70,7 @@ async def _allowed(api: Api, right: Right, verb: str) -> bool:
     return decode(reply, _Review).status.allowed
 
 
-def _lack(name: str, right: Right, verbs: list[str]) -> DoctorProblem:
+def _lack(name: str, right: Permission, verbs: list[str]) -> DoctorProblem:
     what = f'apiGroups: ["{right.group}"], resources' if right.resource[0] != "/" else "nonResourceURLs"
     role = f"a Role in the namespace {right.namespace}" if right.namespace else "its ClusterRole"
     return DoctorProblem(
@@ -83,7 +83,7 @@ def _lack(name: str, right: Right, verbs: list[str]) -> DoctorProblem:
 
 async def probe_reviews(settings: KubernetesSettings) -> list[DoctorProblem]:
     """Raises UserError if the server cannot be asked."""
-    right = Right("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
+    right = Permission("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
     api = await asyncio.to_thread(settings.api)
     try:
         return [] if await _allowed(api, right, "create") else [_lack("service_accounts", right, ["create"])]

@@ -9,10 +9,10 @@ from http import HTTPStatus
 import structlog
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential, wait_random
 
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError, decode, refusal
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode, status_error
 from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
-from healthguard.adapters.schedulers.kubernetes.nodes import Node
-from healthguard.adapters.schedulers.kubernetes.objects import Bookmark, NodeObject, Status, WatchEvent
+from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, Bookmark, NodeObject, WatchEvent
 
 STEADY_AFTER = 30.0
 """A watch that lasted this long starts the back-off afresh. A list does not: the watch may be what is refused."""
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 class NodeReflector:
     def __init__(
-        self, api: Api, cache: NodeCache, longest_pause: float, read_rules: Callable[[], Awaitable[None]]
+        self, api: KubernetesApi, cache: NodeCache, longest_pause: float, read_rules: Callable[[], Awaitable[None]]
     ) -> None:
         self._read_rules = read_rules
         self._api = api
@@ -54,7 +54,7 @@ class NodeReflector:
 
     async def _list(self) -> None:
         self._cache.begin_list()
-        nodes: dict[str, Node] = {}
+        nodes: dict[str, CachedNode] = {}
         token = ""
         while True:
             page = await self._api.list_nodes(token)
@@ -80,4 +80,4 @@ class NodeReflector:
             case "BOOKMARK":
                 self._cache.position = decode(event.object, Bookmark).metadata.resource_version
             case "ERROR":
-                raise refusal(decode(event.object, Status), "watch", "nodes")
+                raise status_error(decode(event.object, ApiStatus), "watch", "nodes")

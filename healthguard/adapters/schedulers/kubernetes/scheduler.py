@@ -14,15 +14,15 @@ import structlog
 
 from healthguard.adapters.schedulers.base import JobObserver, Observer
 from healthguard.adapters.schedulers.kubernetes import patches
-from healthguard.adapters.schedulers.kubernetes.api import Api, ApiError
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi
 from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
 from healthguard.adapters.schedulers.kubernetes.device_rules import DeviceRules
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.eviction import Evictor
 from healthguard.adapters.schedulers.kubernetes.job_watch import JobWatch
 from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels
-from healthguard.adapters.schedulers.kubernetes.nodes import Health, Node
-from healthguard.adapters.schedulers.kubernetes.objects import Device
+from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode, GpuCondition
+from healthguard.adapters.schedulers.kubernetes.objects import DraDevice
 from healthguard.adapters.schedulers.kubernetes.reflector import NodeReflector
 from healthguard.adapters.schedulers.kubernetes.semaphore import PrioritySemaphore, Urgency
 from healthguard.adapters.schedulers.kubernetes.work_queue import WorkQueue
@@ -44,7 +44,12 @@ log = structlog.get_logger()
 
 class KubernetesScheduler:
     def __init__(
-        self, api: Api, taint_key: str, interval: float, protected_namespaces: Collection[str], labels: JobLabels
+        self,
+        api: KubernetesApi,
+        taint_key: str,
+        interval: float,
+        protected_namespaces: Collection[str],
+        labels: JobLabels,
     ) -> None:
         self._api = api
         self._taint_key = taint_key
@@ -109,8 +114,12 @@ class KubernetesScheduler:
         finally:
             await self._api.close()
 
-    def _patch_for(self, node: Node, intent: Intent, devices: tuple[Device, ...] = ()) -> patches.Body | None:
-        return None if patches.released(node, intent) else patches.marks_patch(node, intent, self._taint_key, devices)
+    def _patch_for(self, node: CachedNode, intent: Intent, devices: tuple[DraDevice, ...] = ()) -> patches.Body | None:
+        return (
+            None
+            if patches.released_by_person(node, intent)
+            else patches.marks_patch(node, intent, self._taint_key, devices)
+        )
 
     def _by_device(self, intent: Intent) -> bool:
         return bool(intent.devices and intent.action is Action.TAINT) or self._rules.concern(intent.node)
@@ -118,7 +127,7 @@ class KubernetesScheduler:
     async def _mark_with_rules(self, intent: Intent, urgency: Urgency) -> None:
         sick = intent.devices if intent.action is Action.TAINT else ()
         node = self._cache.get(intent.node) or await self._read(intent.node)
-        if node is None or patches.released(node, intent):
+        if node is None or patches.released_by_person(node, intent):
             return
         with self._rules.writing(intent.node, sick):
             if intent.action is Action.NONE:
@@ -139,11 +148,11 @@ class KubernetesScheduler:
             await self._mark(intent, urgency, devices)
             await self._rules.prune(node, keep=sought)
 
-    async def _mark(self, intent: Intent, urgency: Urgency, devices: tuple[Device, ...] = ()) -> None:
+    async def _mark(self, intent: Intent, urgency: Urgency, devices: tuple[DraDevice, ...] = ()) -> None:
         async with self._slots.take(urgency):
             await self._patch(intent, devices)
 
-    async def _patch(self, intent: Intent, devices: tuple[Device, ...]) -> None:
+    async def _patch(self, intent: Intent, devices: tuple[DraDevice, ...]) -> None:
         node = self._cache.get(intent.node)
         # The server checks a patch against the version that it came from. Nothing checks a decision to write none.
         if node is None or (not self._cache.live and self._patch_for(node, intent, devices) is None):
@@ -162,9 +171,9 @@ class KubernetesScheduler:
             node = await self._read(intent.node)
         raise ApiError(f"something else changed the node during each of {CONFLICT_ATTEMPTS} attempts to mark it")
 
-    async def _fence(self, node: Node, intent: Intent) -> Node | None:
+    async def _fence(self, node: CachedNode, intent: Intent) -> CachedNode | None:
         """Gives the node a new version, so that the server refuses every patch that is still on its way."""
-        patch = patches.condition_patch(node, patches.health_of(intent), datetime.now(UTC))
+        patch = patches.condition_patch(node, patches.condition_for(intent), datetime.now(UTC))
         try:
             self._cache.replied(await self._api.patch_status(intent.node, patch))
         except ApiError as error:
@@ -173,11 +182,13 @@ class KubernetesScheduler:
                 raise
         return self._cache.get(intent.node)
 
-    async def _read(self, name: str) -> Node | None:
+    async def _read(self, name: str) -> CachedNode | None:
         self._cache.replied(await self._api.get_node(name))
         return self._cache.get(name)
 
-    async def _write(self, node: Node, intent: Intent, patch: patches.Body, devices: tuple[Device, ...]) -> None:
+    async def _write(
+        self, node: CachedNode, intent: Intent, patch: patches.Body, devices: tuple[DraDevice, ...]
+    ) -> None:
         reply = await self._api.patch_node(intent.node, patch)
         written = self._cache.read(reply)
         self._cache.replied(reply)
@@ -189,15 +200,15 @@ class KubernetesScheduler:
             self._events.put((intent.node, written.view.action, devices), partial(self._write_event, event))
 
     def _queue_condition(self, intent: Intent) -> None:
-        node, health = self._cache.get(intent.node), patches.health_of(intent)
-        if node is None or patches.released(node, intent):
+        node, health = self._cache.get(intent.node), patches.condition_for(intent)
+        if node is None or patches.released_by_person(node, intent):
             return
-        if intent.node in self._conditions or not patches.shows(node, health):
+        if intent.node in self._conditions or not patches.has_condition(node, health):
             self._conditions.put(intent.node, partial(self._write_condition, intent.node, node.view.uid, health))
 
-    async def _write_condition(self, name: str, uid: str | None, health: Health) -> None:
+    async def _write_condition(self, name: str, uid: str | None, health: GpuCondition) -> None:
         node = self._cache.get(name)
-        if node is None or node.view.uid != uid or patches.shows(node, health):
+        if node is None or node.view.uid != uid or patches.has_condition(node, health):
             return
         try:
             reply = await self._api.patch_status(name, patches.condition_patch(node, health, datetime.now(UTC)))

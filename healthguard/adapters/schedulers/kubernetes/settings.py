@@ -19,7 +19,7 @@ from healthguard.model.scheduling import Capabilities, Wording
 from healthguard.yamlconf.fields import RelativePath
 
 if TYPE_CHECKING:
-    from healthguard.adapters.schedulers.kubernetes.api import Api
+    from healthguard.adapters.schedulers.kubernetes.api import KubernetesApi
 
 LabelKey = Annotated[str, AfterValidator(checked_label_key)]
 
@@ -49,12 +49,12 @@ class KubernetesSettings(SchedulerSettings):
     standby_label: LabelKey = DEFAULT_STANDBY_LABEL
     """A pod on which this label is `true` is idle on purpose."""
 
-    def api(self) -> "Api":
+    def api(self) -> "KubernetesApi":
         """Loads the credentials, which blocks while an exec plugin runs. It connects to nothing. Raises UserError."""
-        from healthguard.adapters.schedulers.kubernetes.api import Api
+        from healthguard.adapters.schedulers.kubernetes.api import KubernetesApi
         from healthguard.adapters.schedulers.kubernetes.credentials import Credentials
 
-        return Api(Credentials(self.kubeconfig, self.context))
+        return KubernetesApi(Credentials(self.kubeconfig, self.context))
 
     def build(self, interval: float) -> Scheduler:
         from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels

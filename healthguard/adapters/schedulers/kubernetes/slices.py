@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from healthguard.adapters.schedulers.kubernetes.objects import Device, Lean
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, DraDevice
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import normal_pci
 
@@ -15,61 +15,61 @@ _UUIDS = ("parentUUID", "uuid")
 _ADDRESSES = ("parentPciAddr", "resource.kubernetes.io/pciBusID", "pciBusID", "pcieBusID", "pciAddr")
 
 
-class _Attribute(Lean, frozen=True):
+class _Attribute(ApiStruct, frozen=True):
     string: str | None = None
 
 
-class _Basic(Lean, frozen=True):
+class _Basic(ApiStruct, frozen=True):
     attributes: dict[str, _Attribute] = {}
 
 
-class _Published(Lean, frozen=True):
+class _Published(ApiStruct, frozen=True):
     name: str
     attributes: dict[str, _Attribute] = {}
     basic: _Basic = _Basic()
     """Where v1beta1 keeps the attributes."""
 
 
-class _Pool(Lean, frozen=True):
+class _Pool(ApiStruct, frozen=True):
     name: str
     generation: int = 0
     resource_slice_count: int = 1
 
 
-class _SliceSpec(Lean, frozen=True):
+class _SliceSpec(ApiStruct, frozen=True):
     driver: str
     pool: _Pool
     devices: tuple[_Published, ...] = ()
 
 
-class Slice(Lean, frozen=True):
+class ResourceSlice(ApiStruct, frozen=True):
     spec: _SliceSpec
 
 
-class SliceList(Lean, frozen=True):
-    items: list[Slice] | None = None
+class ResourceSliceList(ApiStruct, frozen=True):
+    items: list[ResourceSlice] | None = None
 
 
-class _Result(Lean, frozen=True):
+class _Result(ApiStruct, frozen=True):
     driver: str
     pool: str
     device: str
     admin_access: bool | None = None
 
 
-class _Results(Lean, frozen=True):
+class _Results(ApiStruct, frozen=True):
     results: tuple[_Result, ...] = ()
 
 
-class _Allocation(Lean, frozen=True):
+class _Allocation(ApiStruct, frozen=True):
     devices: _Results = _Results()
 
 
-class _ClaimStatus(Lean, frozen=True):
+class _ClaimStatus(ApiStruct, frozen=True):
     allocation: _Allocation = _Allocation()
 
 
-class _Request(Lean, frozen=True):
+class _Request(ApiStruct, frozen=True):
     """v1beta1 has the class and count here; later versions nest them."""
 
     device_class_name: str = ""
@@ -79,15 +79,15 @@ class _Request(Lean, frozen=True):
     first_available: "tuple[_Request, ...]" = ()
 
 
-class _Requests(Lean, frozen=True):
+class _Requests(ApiStruct, frozen=True):
     requests: tuple[_Request, ...] = ()
 
 
-class _ClaimSpec(Lean, frozen=True):
+class _ClaimSpec(ApiStruct, frozen=True):
     devices: _Requests = _Requests()
 
 
-class Claim(Lean, frozen=True):
+class ResourceClaim(ApiStruct, frozen=True):
     spec: _ClaimSpec = _ClaimSpec()
     status: _ClaimStatus = _ClaimStatus()
 
@@ -98,16 +98,16 @@ class Claim(Lean, frozen=True):
         return sum(ask.count for ask in asks if _GPU_CLASS.search(ask.device_class_name) and not ask.admin_access)
 
     @property
-    def gpus(self) -> set[Device]:
+    def gpus(self) -> set[DraDevice]:
         """Without those that it only monitors."""
         return {
-            Device(result.driver, result.pool, result.device)
+            DraDevice(result.driver, result.pool, result.device)
             for result in self.status.allocation.devices.results
             if result.driver in GPU_DRIVERS and not result.admin_access
         }
 
 
-def cards_of(slices: Sequence[Slice]) -> dict[Device, GpuIdentity]:
+def gpus_by_device(slices: Sequence[ResourceSlice]) -> dict[DraDevice, GpuIdentity]:
     """The card behind each device of a node. Empty while a driver is half way through publishing them."""
     specs = [one.spec for one in slices if one.spec.driver in GPU_DRIVERS]
     latest = {(spec.driver, spec.pool.name): spec.pool for spec in sorted(specs, key=lambda spec: spec.pool.generation)}
@@ -116,7 +116,7 @@ def cards_of(slices: Sequence[Slice]) -> dict[Device, GpuIdentity]:
     if any(counts[key] < pool.resource_slice_count for key, pool in latest.items()):
         return {}
     return {
-        Device(spec.driver, spec.pool.name, device.name): _card(spec.driver, device)
+        DraDevice(spec.driver, spec.pool.name, device.name): _card(spec.driver, device)
         for spec in specs
         for device in spec.devices
     }
@@ -129,7 +129,7 @@ def _card(driver: str, device: _Published) -> GpuIdentity:
     return GpuIdentity(uuid=uuid, pci=normal_pci(address) if address else None)
 
 
-def devices_of(gpu: GpuIdentity, cards: Mapping[Device, GpuIdentity]) -> set[Device]:
+def devices_of(gpu: GpuIdentity, cards: Mapping[DraDevice, GpuIdentity]) -> set[DraDevice]:
     """Every device that is this GPU or a part of it. An index is never trusted: drivers number cards their own way."""
     found = {device for device, card in cards.items() if _same(gpu, card)}
     # The driver's name for the card may lead to parts that share no attribute with ours.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from healthguard.adapters.schedulers.base import MarkCleaner, MarkedNode
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError, Transport
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.notes import read_note
 from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
 from healthguard.adapters.schedulers.slurm.views import owner_of
@@ -31,7 +31,7 @@ class SlurmMarkCleaner(MarkCleaner):
         await self._transport.close()
 
 
-def _marked(node: Node) -> MarkedNode:
+def _marked(node: SlurmNode) -> MarkedNode:
     note = read_note(node)
     marks = ["drain"] if owner_of(node) is Owner.US else []
     if note and note.weight and note.weight.ours == node.weight:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from healthguard.adapters.schedulers.slurm.nodes import Update
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate
 
 MAX_LINE = 4000
 LINES_PER_RUN = 100
@@ -24,7 +24,7 @@ _REASON = re.compile(r'Reason="[ !#-~]*"')
 """Printable ASCII without double quotes. A single quote is harmless only in the last word, which Reason is."""
 
 
-class Run(Struct, frozen=True):
+class ScontrolRun(Struct, frozen=True):
     """One scontrol process."""
 
     nodes: list[str]
@@ -37,7 +37,7 @@ def is_plain_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not name.startswith("-") and name.upper() != "ALL"
 
 
-def runs_for(updates: Mapping[str, Update]) -> list[Run]:
+def runs_for(updates: Mapping[str, NodeUpdate]) -> list[ScontrolRun]:
     """Raises ValueError for a name that is not plain."""
     runs = []
     lines: list[tuple[list[str], list[str]]] = []
@@ -53,17 +53,17 @@ def runs_for(updates: Mapping[str, Update]) -> list[Run]:
     return [*map(_together, batches), *runs]
 
 
-def _alone(nodes: list[str], words: list[str]) -> Run:
-    return Run(nodes, args=[word.encode(errors="surrogateescape") for word in words])
+def _alone(nodes: list[str], words: list[str]) -> ScontrolRun:
+    return ScontrolRun(nodes, args=[word.encode(errors="surrogateescape") for word in words])
 
 
-def _together(lines: list[tuple[list[str], list[str]]]) -> Run:
+def _together(lines: list[tuple[list[str], list[str]]]) -> ScontrolRun:
     script = "".join(" ".join(words) + "\n" for _, words in lines)
-    return Run([node for nodes, _ in lines for node in nodes], input=script.encode())
+    return ScontrolRun([node for nodes, _ in lines for node in nodes], input=script.encode())
 
 
-def _groups(updates: Mapping[str, Update]) -> Iterator[tuple[list[str], Update]]:
-    groups: dict[Update, list[str]] = {}
+def _groups(updates: Mapping[str, NodeUpdate]) -> Iterator[tuple[list[str], NodeUpdate]]:
+    groups: dict[NodeUpdate, list[str]] = {}
     for name, update in updates.items():
         if not is_plain_name(name):
             raise ValueError(f"{name!r} is not the name of one node")
@@ -75,7 +75,7 @@ def _groups(updates: Mapping[str, Update]) -> Iterator[tuple[list[str], Update]]
             yield names[start : start + size], update
 
 
-def _words(nodes: list[str], update: Update) -> list[str]:
+def _words(nodes: list[str], update: NodeUpdate) -> list[str]:
     fields = {
         "NodeName": ",".join(nodes),
         "State": update.state,

@@ -6,7 +6,7 @@ on its version. Where these differ, every one is a candidate. MIG, `Include` and
 
 import re
 
-from healthguard.adapters.schedulers.slurm.nodes import Node
+from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
 from healthguard.adapters.schedulers.slurm.views import count_gpus
 from healthguard.model.drains import SickGpu
 from healthguard.model.hosts import expand
@@ -16,7 +16,7 @@ _FILE = re.compile(r"nvidia(\d{1,5})")
 _MIG = re.compile(r"\dg\.\d+gb")
 
 
-def candidates(gres_conf: str, node: Node, gpu: SickGpu) -> frozenset[int] | None:
+def candidates(gres_conf: str, node: SlurmNode, gpu: SickGpu) -> frozenset[int] | None:
     """The indexes of which one is this GPU's. None when that cannot be told."""
     count, index = count_gpus(node.gres), gpu.identity.index
     try:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from healthguard.adapters.schedulers.slurm.job_listing import ALLOCATION, gpu_indexes
-from healthguard.adapters.schedulers.slurm.nodes import Listed, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError
 from healthguard.model.hosts import expand
 
 OFF_NODES = frozenset(
@@ -55,14 +55,14 @@ def hosts(hostlist: str) -> list[str]:
         raise SlurmError(f"a job's nodes cannot be read: {error}") from None
 
 
-class JobList:
+class GpuJobListing:
     """One call of scontrol. It must run with `time_format` as SLURM_TIME_FORMAT."""
 
     def __init__(self) -> None:
         self._seal = "~" + secrets.token_hex(8)
         self.time_format = self._seal + "%s"
 
-    def parse(self, output: bytes) -> list[Listed]:
+    def parse(self, output: bytes) -> list[GpuJob]:
         """Raises SlurmError."""
         chunks = output.decode(errors="replace").split(f"\n   SubmitTime={self._seal}")
         if len(chunks) == 1 and chunks[0].strip() != "No jobs in the system":
@@ -70,7 +70,7 @@ class JobList:
         jobs = (self._job(before, after) for before, after in pairwise(chunks))
         return [job for job in jobs if job.gres or job.wants]
 
-    def _job(self, before: str, after: str) -> Listed:
+    def _job(self, before: str, after: str) -> GpuJob:
         """`before` ends with the job's first lines, and `after` begins with the rest of them."""
         heads = _HEAD.findall(before)
         sealed, _, tail = after.partition("\n   MinCPUsNode=")
@@ -93,7 +93,7 @@ class JobList:
         start = facts.get("StartTime", "").removeprefix(self._seal)
         job_id = f"{family.get('ArrayJobId')}_{task}" if task.isdecimal() else family.get("HetJobId", number)
         waits = state == "PENDING" and not facts.get("Reason", "").startswith(NOT_WAITING)
-        return Listed(
+        return GpuJob(
             number=number,
             id=job_id or f"{UNNAMED}{start}-{min(gres, default='')}",
             name=name,

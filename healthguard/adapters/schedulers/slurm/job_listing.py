@@ -7,7 +7,7 @@ lines between a sealed time and the end of the allocation are read: text written
 import re
 import secrets
 
-from healthguard.adapters.schedulers.slurm.nodes import Job, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmJob
 from healthguard.model.hosts import expand
 
 QUEUE_FORMAT = "JobID:|,ArrayJobID:|,ArrayTaskID:|,HetJobID:|,State:|,BatchFlag:|,Requeue:|,RestartCnt:|,NodeList:|"
@@ -17,7 +17,7 @@ _GRES = re.compile(r"([^,:(]+)[^,(]*(?:\(([^()]*)\))?")
 _INDEXES = re.compile(r"IDX:(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*)", re.ASCII)
 
 
-def parse_queue(output: bytes) -> list[Job]:
+def parse_queue(output: bytes) -> list[SlurmJob]:
     """The jobs that hold nodes. Raises SlurmError."""
     jobs = []
     for line in output.decode(errors="replace").splitlines():
@@ -27,7 +27,7 @@ def parse_queue(output: bytes) -> list[Job]:
             raise SlurmError(f"squeue's output is not a list of jobs: {line[:80]!r}")
         number, array, task, leader, state, batch, requeue, restarts, nodes = row.groups()
         jobs.append(
-            Job(
+            SlurmJob(
                 id=number,
                 task=None if task == "N/A" else f"{array}_{task}",
                 leader=None if leader == "N/A" else leader,
@@ -55,7 +55,7 @@ def gpu_indexes(gres: str) -> frozenset[int] | None:
     return frozenset(indexes)
 
 
-class Details:
+class JobDetailsListing:
     """One call of scontrol for one job. It must run with `time_format` as SLURM_TIME_FORMAT."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from healthguard.adapters.schedulers.base import JobObserver
 from healthguard.adapters.schedulers.slurm import nodes
 from healthguard.adapters.schedulers.slurm.gres import listed_minors
 from healthguard.adapters.schedulers.slurm.job_list import UNNAMED
-from healthguard.adapters.schedulers.slurm.nodes import Listed, Node, SlurmError, Transport
+from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmNode, Transport
 from healthguard.model.allocations import Allocation, PendingJob
 from healthguard.model.report import Job
 from healthguard.model.text import one_line
@@ -34,7 +34,7 @@ class JobPoller:
         self._minors: dict[str, list[int]] = {}
         self._busy: set[str] = set()
 
-    def note_nodes(self, polled: Iterable[Node]) -> None:
+    def note_nodes(self, polled: Iterable[SlurmNode]) -> None:
         """Takes each poll of the nodes, against which the list of jobs is checked."""
         self._busy = _at_work(polled)
 
@@ -43,7 +43,7 @@ class JobPoller:
         pause = self._interval
         while True:
             try:
-                listed = await self._transport.census()
+                listed = await self._transport.gpu_jobs()
                 await self._check_none_hidden(listed)
             except SlurmError as error:
                 observer.jobs_failed(str(error))
@@ -61,16 +61,16 @@ class JobPoller:
             return "scontrol does not show the job's number plainly"
         try:
             # A job that was requeued keeps its id, and its new run has not been judged.
-            parts = [one for one in await self._transport.census() if one.gres and one.id == job.id]
+            parts = [one for one in await self._transport.gpu_jobs() if one.gres and one.id == job.id]
             if any(one.started == job.started for one in parts):
                 if any(self._job(one).standby for one in parts):
                     return "it is a standby, or suspended"
-                await self._transport.cancel(nodes.Job(id=job.id, state="RUNNING", nodes=frozenset()))
+                await self._transport.cancel(nodes.SlurmJob(id=job.id, state="RUNNING", nodes=frozenset()))
         except SlurmError as error:
             return str(error)
         return None
 
-    async def _check_none_hidden(self, listed: Sequence[Listed]) -> None:
+    async def _check_none_hidden(self, listed: Sequence[GpuJob]) -> None:
         """PrivateData shows a user only their own jobs, and no error. The busy GPUs would look free."""
         if len({one.user for one in listed}) > 1:
             return
@@ -82,7 +82,7 @@ class JobPoller:
             raise SlurmError(f"{min(still)} is allocated, yet no job shows on it; PrivateData can hide them")
 
     def _digest(
-        self, listed: Sequence[Listed], before: dict[str, list[Allocation]]
+        self, listed: Sequence[GpuJob], before: dict[str, list[Allocation]]
     ) -> tuple[dict[str, list[Allocation]], dict[str, list[Allocation]], list[PendingJob]]:
         """All holdings, those of the nodes that changed, and the demand."""
         self._read_gres_conf()
@@ -103,7 +103,7 @@ class JobPoller:
         news = {node: held.get(node, []) for node in held.keys() | before.keys() if held.get(node) != before.get(node)}
         return held, news, [PendingJob(team, *waiting[team]) for team in sorted(waiting, key=lambda team: team or "")]
 
-    def _job(self, one: Listed) -> Job:
+    def _job(self, one: GpuJob) -> Job:
         # Slurm puts a star before a default wckey.
         team = getattr(one, self._terms.team).removeprefix("*")
         return Job(
@@ -134,5 +134,5 @@ class JobPoller:
         return tuple(sorted(as_sorted)) if as_listed == as_sorted else ()
 
 
-def _at_work(polled: Iterable[Node]) -> set[str]:
+def _at_work(polled: Iterable[SlurmNode]) -> set[str]:
     return {node.name for node in polled if "gpu" in node.gres and not node.state.isdisjoint(_AT_WORK)}

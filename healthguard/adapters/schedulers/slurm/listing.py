@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection
 from functools import lru_cache
 
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 
 _START = "\n\nNodeName="
 _FIELD = "\n   "
@@ -25,7 +25,7 @@ _REASON = re.compile(r"\n   Reason=([^\n]*(?:\n {10}[^\n]*)*)")
 _LAST_FIELD = re.compile(r"   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w+|Topology)=")
 
 
-class Listing:
+class NodeListing:
     """One call of scontrol. It must run with `time_format` as SLURM_TIME_FORMAT, and without `--oneliner`."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Listing:
         self._seal = "~" + secrets.token_hex(8)
         self.time_format = "%s" + self._seal
 
-    def parse(self, output: bytes, names: Collection[str] | None = None) -> dict[str, Node]:
+    def parse(self, output: bytes, names: Collection[str] | None = None) -> dict[str, SlurmNode]:
         """`names` are those that the call asked for, if it did. Raises SlurmError."""
         text = output.decode(errors="surrogateescape")
         if text.strip() == "No nodes in the system":
@@ -59,16 +59,16 @@ class Listing:
                 records[-1].append(block)
         nodes = [self._node(_START.join(parts)) for parts in records]
         counts = Counter(node.name for node in nodes)
-        return {node.name: node if counts[node.name] == 1 else Node(node.name) for node in nodes}
+        return {node.name: node if counts[node.name] == 1 else SlurmNode(node.name) for node in nodes}
 
-    def _node(self, block: str) -> Node:
+    def _node(self, block: str) -> SlurmNode:
         head = _head(block)
         state = _STATE.search(head)
         if state is None:
-            return Node(_name(block))
+            return SlurmNode(_name(block))
         booted, sealed, _ = _field(head, "BootTime").partition(self._seal)
         comment, extra = _free_text(block[len(head) :])
-        return Node(
+        return SlurmNode(
             name=_name(block),
             state=_flags(state[1]),
             weight=int(state[2]),

@@ -12,11 +12,11 @@ class SlurmError(Exception):
     """Slurm could not be read. The text names the cause."""
 
 
-class NoAnswer(SlurmError):
+class NoAnswerError(SlurmError):
     """A request may have reached slurmctld, and may have been carried out."""
 
 
-class Node(Struct, frozen=True, gc=False):
+class SlurmNode(Struct, frozen=True, gc=False):
     """Text is exact: a byte that is not UTF-8 is kept as a surrogate, so that it can be written back."""
 
     name: str
@@ -36,7 +36,7 @@ class Node(Struct, frozen=True, gc=False):
         return not self.state.isdisjoint(BASE_STATES)
 
 
-class Update(Struct, frozen=True, kw_only=True):
+class NodeUpdate(Struct, frozen=True, kw_only=True):
     """None leaves a field as it is. An empty comment or extra clears it."""
 
     state: Literal["DRAIN", "UNDRAIN", "RESUME"] | None = None
@@ -46,7 +46,7 @@ class Update(Struct, frozen=True, kw_only=True):
     extra: str | None = None
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class SlurmJob(Struct, frozen=True, kw_only=True):
     """One job, array task or component of a heterogeneous job that holds nodes."""
 
     id: str
@@ -72,7 +72,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return self.task or self.id
 
 
-class Listed(Struct, frozen=True, kw_only=True):
+class GpuJob(Struct, frozen=True, kw_only=True):
     """A job, an array's task or its pending rest, or a component of a heterogeneous job."""
 
     number: str
@@ -96,31 +96,31 @@ class Listed(Struct, frozen=True, kw_only=True):
 class Transport(Protocol):
     """One way to reach slurmctld."""
 
-    async def read(self, names: Sequence[str] | None = None) -> dict[str, Node]:
+    async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         """Every node, or those of `names` that exist, by name. Raises SlurmError."""
 
-    async def write(self, updates: Mapping[str, Update]) -> dict[str, str]:
+    async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
         """Sends each node its update. Returns complaints by node, which are only hints: a read tells what happened."""
 
-    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[Job]:
+    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         """The jobs on any of these nodes, which exist, hidden partitions included; none that is pending or over.
 
         Without `gpus`, Job.gpus may be left empty. Raises SlurmError.
         """
 
-    async def census(self) -> list[Listed]:
+    async def gpu_jobs(self) -> list[GpuJob]:
         """Every job that holds GPUs or waits for some, in one call. Raises SlurmError."""
 
-    async def signal(self, job: Job, signal: str) -> None:
+    async def signal(self, job: SlurmJob, signal: str) -> None:
         """Sends a signal such as `USR1` to the batch script and every step, as `scancel --full`. Raises SlurmError."""
 
-    async def requeue(self, job: Job) -> None:
+    async def requeue(self, job: SlurmJob) -> None:
         """Ends the job and queues it again, not held. Raises SlurmError.
 
         A suspended job has the priority 0, which it keeps as a hold unless it is released.
         """
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: SlurmJob) -> None:
         """Raises SlurmError."""
 
     async def reboot(self, node: str) -> None:

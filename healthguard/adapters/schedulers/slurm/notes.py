@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from healthguard.adapters.schedulers.slurm.nodes import Node
+from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
 from healthguard.model.scheduling import MARK_VERSION, Mark
 
 KEY = "healthguard"
@@ -21,20 +21,20 @@ _ESCAPES = {" ": r"\u0020", "'": r"\u0027", r"\"": r"\u0022"}
 _Weight = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
-class Weights(Struct, frozen=True):
+class WeightChange(Struct, frozen=True):
     prior: _Weight
     ours: _Weight
 
 
-class Note(Struct, frozen=True, omit_defaults=True):
+class NodeNote(Struct, frozen=True, omit_defaults=True):
     """A note that was found with no mark is one that this version cannot read."""
 
     mark: Mark | None = None
-    weight: Weights | None = None
+    weight: WeightChange | None = None
     rebooted: bool = False
 
 
-def read_note(node: Node) -> Note | None:
+def read_note(node: SlurmNode) -> NodeNote | None:
     if (extra := _our_extra(node.extra)) is not None:
         return _note(extra[KEY])
     if found := _IN_COMMENT.search(node.comment):
@@ -42,7 +42,7 @@ def read_note(node: Node) -> Note | None:
     return None
 
 
-def place_note(node: Node, note: Note | None) -> tuple[str, str]:
+def place_note(node: SlurmNode, note: NodeNote | None) -> tuple[str, str]:
     """The node's Comment and Extra with this note in place of the one they hold. All else in them is kept."""
     comment = _IN_COMMENT.sub("", node.comment)
     extra = _our_extra(node.extra) if node.extra else {}
@@ -67,19 +67,19 @@ def _our_extra(text: str) -> dict[str, Any] | None:
     return {KEY: None} if text.startswith(f'{{"{KEY}":') else None
 
 
-def _note(value: Any) -> Note:
+def _note(value: Any) -> NodeNote:
     """Each part is read alone, so that a Weight can be restored even beside a mark from a later version."""
     if not isinstance(value, dict):
-        return Note()
+        return NodeNote()
     try:
         mark = msgspec.convert(value.get("mark"), Mark)
     except (msgspec.ValidationError, UnicodeError):
         mark = None
     try:
-        weight = msgspec.convert(value.get("weight"), Weights)
+        weight = msgspec.convert(value.get("weight"), WeightChange)
     except (msgspec.ValidationError, UnicodeError):
         weight = None
-    return Note(mark if mark and mark.version == MARK_VERSION else None, weight, value.get("rebooted") is True)
+    return NodeNote(mark if mark and mark.version == MARK_VERSION else None, weight, value.get("rebooted") is True)
 
 
 def _load(text: str) -> Any:

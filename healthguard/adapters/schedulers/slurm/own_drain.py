@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError, Transport, Update
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.notes import read_note
-from healthguard.adapters.schedulers.slurm.updates import NotNow, update_for
+from healthguard.adapters.schedulers.slurm.updates import UnsafeUpdateError, update_for
 from healthguard.adapters.schedulers.slurm.views import owner_of
 from healthguard.model.directive import BY_NODE, Cause
 from healthguard.model.findings import Action
@@ -23,7 +23,7 @@ MAX_PAUSE = 0.5
 MAX_MARKED = 16
 
 
-def mark_on(node: Node) -> Mark | None:
+def mark_on(node: SlurmNode) -> Mark | None:
     note = read_note(node)
     return note.mark if note else None
 
@@ -35,14 +35,14 @@ def intent_for(name: str, cluster: str, boot_id: str, causes: Sequence[Cause]) -
     return Intent(node=name, action=Action.CORDON, reason=causes[0].reason + more, mark=mark)
 
 
-async def read_one(slurm: Transport, name: str) -> Node:
+async def read_one(slurm: Transport, name: str) -> SlurmNode:
     return _pick(await slurm.read([name]), name)
 
 
-async def write(slurm: Transport, node: Node, intent: Intent) -> None:
+async def write(slurm: Transport, node: SlurmNode, intent: Intent) -> None:
     try:
         update = update_for(node, intent)
-    except NotNow as error:
+    except UnsafeUpdateError as error:
         raise SlurmError(f"{node.name} cannot be changed: {error}") from None
     if update and (complaints := await slurm.write({node.name: update})):
         raise SlurmError(complaints[node.name])
@@ -71,14 +71,14 @@ async def drain(slurm: Transport, intent: Intent, limit: int | None) -> bool:
     return False
 
 
-async def _back_off(slurm: Transport, before: Node, intent: Intent) -> bool:
+async def _back_off(slurm: Transport, before: SlurmNode, intent: Intent) -> bool:
     """Puts the node back as it was. Returns True, with no change, if another has made the drain theirs meanwhile."""
     node = await read_one(slurm, intent.node)
     if owner_of(node) is not Owner.US or mark_on(node) != intent.mark:
         return "DRAIN" in node.state
     try:
-        undo = update_for(node, Intent(node=node.name, action=Action.NONE)) or Update()
-    except NotNow:
+        undo = update_for(node, Intent(node=node.name, action=Action.NONE)) or NodeUpdate()
+    except UnsafeUpdateError:
         return True
     undo = replace(
         undo,
@@ -89,11 +89,11 @@ async def _back_off(slurm: Transport, before: Node, intent: Intent) -> bool:
     return bool(await slurm.write({node.name: undo})) and "DRAIN" in (await read_one(slurm, node.name)).state
 
 
-def _count(nodes: Mapping[str, Node]) -> int:
+def _count(nodes: Mapping[str, SlurmNode]) -> int:
     return sum(owner_of(node) is Owner.US for node in nodes.values())
 
 
-def _pick(nodes: Mapping[str, Node], name: str) -> Node:
+def _pick(nodes: Mapping[str, SlurmNode], name: str) -> SlurmNode:
     if name not in nodes:
         raise SlurmError(f"Slurm has no node called '{name}'")
     return nodes[name]

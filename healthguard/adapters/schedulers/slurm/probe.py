@@ -29,7 +29,7 @@ BOOT_SECONDS = 300
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 
-class Conf:
+class SlurmConf:
     """A key that Slurm lists several times, as `Prolog[0]`, has its values joined."""
 
     def __init__(self, text: str) -> None:
@@ -49,12 +49,12 @@ class Conf:
         return int(found[0]) if found else None
 
 
-class User(NamedTuple):
+class SlurmUser(NamedTuple):
     name: str
     uid: int | None = None
 
 
-def _hooks(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+def _hooks(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
     ours = "healthguard" in conf["Prolog"]
     if conf["Prolog"] and not conf.has("SchedulerParameters", "nohold_on_prolog_fail"):
         yield (
@@ -74,7 +74,7 @@ def _hooks(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
         yield Level.NOTE, summary, "with agents, install the hooks: docs/slurm-gate.md"
 
 
-def _rivals(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+def _rivals(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
     program, interval = conf["HealthCheckProgram"], conf.number("HealthCheckInterval")
     if program and interval and needs.writes:
         if "healthguard" in program:
@@ -92,7 +92,7 @@ def _rivals(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
         yield Level.WARNING, summary, "add DRAIN to SuspendExcStates, or remove idle_on_node_suspend"
 
 
-def _reboots(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+def _reboots(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
     returns, patience = conf.number("ReturnToService"), conf.number("ResumeTimeout")
     if needs.reboots and not conf["RebootProgram"]:
         yield Level.ERROR, "the policy reboots nodes, and there is no RebootProgram", "set RebootProgram=/sbin/reboot"
@@ -106,12 +106,12 @@ def _reboots(conf: Conf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
         yield Level.NOTE, summary, "reboot with `scontrol reboot`, resume such nodes yourself, or set ReturnToService=2"
 
 
-def judge_settings(conf: Conf, needs: Needs) -> list[DoctorProblem]:
+def judge_settings(conf: SlurmConf, needs: Needs) -> list[DoctorProblem]:
     found = (one for judge in (_hooks, _rivals, _reboots) for one in judge(conf, needs))
     return [DoctorProblem(level, "slurm.setting", summary, fix) for level, summary, fix in found]
 
 
-def judge_rights(conf: Conf, needs: Needs, user: User, admin_level: str | None) -> list[DoctorProblem]:
+def judge_rights(conf: SlurmConf, needs: Needs, user: SlurmUser, admin_level: str | None) -> list[DoctorProblem]:
     """`admin_level` is None where it could not be read."""
     if _owns(conf, user) or (admin_level or "").lower().startswith("admin"):
         return []
@@ -131,17 +131,17 @@ def judge_rights(conf: Conf, needs: Needs, user: User, admin_level: str | None) 
     return troubles
 
 
-def _owns(conf: Conf, user: User) -> bool:
+def _owns(conf: SlurmConf, user: SlurmUser) -> bool:
     name, _, uid = conf["SlurmUser"].rstrip(")").partition("(")
     return user.name in ("root", name) if user.uid is None else str(user.uid) in ("0", uid)
 
 
-def _me() -> User:
+def _me() -> SlurmUser:
     uid = os.geteuid()
     try:
-        return User(pwd.getpwuid(uid).pw_name, uid)
+        return SlurmUser(pwd.getpwuid(uid).pw_name, uid)
     except KeyError:
-        return User(str(uid), uid)
+        return SlurmUser(str(uid), uid)
 
 
 def _claims(settings: SlurmSettings) -> Mapping[str, Any]:
@@ -177,20 +177,20 @@ async def probe(name: str, settings: SlurmSettings, needs: Needs) -> list[Doctor
         if program is None:
             raise SlurmError(f"cannot find the program '{settings.scontrol}'")
         scontrol = Scontrol(program, settings.conf, settings.timeout)
-        conf = Conf(await scontrol.config())
+        conf = SlurmConf(await scontrol.config())
     except SlurmError as error:
         if settings.url is None:
             raise UserError(str(error)) from None
         summary = f"its settings and our rights were not checked: {error}"
         troubles.append(DoctorProblem(Level.NOTE, "slurm.unchecked", summary, "run doctor where scontrol reaches it"))
     else:
-        user = User(settings.user or str(_claims(settings).get("sun", "?"))) if settings.url else _me()
+        user = SlurmUser(settings.user or str(_claims(settings).get("sun", "?"))) if settings.url else _me()
         level = await _admin_level(scontrol, conf, user)
         troubles += judge_rights(conf, needs, user, level) + judge_settings(conf, needs)
     return [DoctorProblem(one.severity, one.check, f"{name}: {one.summary}", one.fix) for one in troubles]
 
 
-async def _admin_level(scontrol: Scontrol, conf: Conf, user: User) -> str | None:
+async def _admin_level(scontrol: Scontrol, conf: SlurmConf, user: SlurmUser) -> str | None:
     if not is_plain_name(user.name):
         return None
     if _owns(conf, user) or "slurmdbd" not in conf["AccountingStorageType"]:

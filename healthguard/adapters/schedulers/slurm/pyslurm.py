@@ -20,7 +20,15 @@ import structlog
 
 from healthguard.adapters import fencing
 from healthguard.adapters.schedulers.slurm.commands import is_plain_name
-from healthguard.adapters.schedulers.slurm.nodes import Job, Listed, NoAnswer, Node, SlurmError, Transport, Update
+from healthguard.adapters.schedulers.slurm.nodes import (
+    GpuJob,
+    NoAnswerError,
+    NodeUpdate,
+    SlurmError,
+    SlurmJob,
+    SlurmNode,
+    Transport,
+)
 from healthguard.adapters.schedulers.slurm.views import count_gpus
 from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line
@@ -33,11 +41,11 @@ _WORKER = Path(__file__).with_name("pyslurm_worker.py")
 log = structlog.get_logger(scheduler="slurm")
 
 
-class Unusable(SlurmError):
+class PyslurmError(SlurmError):
     """The fault is pyslurm's, not the cluster's."""
 
 
-class Workers:
+class PyslurmWorkers:
     def __init__(self, scontrol: str, conf: Path | None, timeout: float) -> None:
         self._scontrol = scontrol
         self._env = {**os.environ, **({"SLURM_CONF": str(conf)} if conf else {})}
@@ -60,7 +68,7 @@ class Workers:
         except BaseException as error:
             await _end(worker)
             if isinstance(error, TimeoutError):
-                raise NoAnswer(f"pyslurm gave no answer within {format_duration(self._timeout)}") from None
+                raise NoAnswerError(f"pyslurm gave no answer within {format_duration(self._timeout)}") from None
             raise
         if len(self._idle) < WORKERS:
             self._idle.append(worker)
@@ -90,7 +98,7 @@ class Workers:
 class Pyslurm:
     """With `optional`, scontrol takes over for good once pyslurm proves unusable."""
 
-    def __init__(self, workers: Workers, scontrol: Transport, optional: bool) -> None:
+    def __init__(self, workers: PyslurmWorkers, scontrol: Transport, optional: bool) -> None:
         self._workers = workers
         self._scontrol = scontrol
         self._optional = optional
@@ -98,15 +106,15 @@ class Pyslurm:
         self._confirmed: dict[str, str] = {}
         """By node, the GRES in which scontrol has counted as many GPUs. pyslurm reads `gpu:3090:4` as 3,090."""
 
-    async def read(self, names: Sequence[str] | None = None) -> dict[str, Node]:
+    async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         if not self._given_up:
             try:
                 return await self._read(names)
-            except Unusable as error:
+            except PyslurmError as error:
                 await self._give_up(error)
         return await self._scontrol.read(names)
 
-    async def write(self, updates: Mapping[str, Update]) -> dict[str, str]:
+    async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
         if self._given_up:
             return await self._scontrol.write(updates)
         others = {name: update for name, update in updates.items() if not (is_plain_name(name) and _carries(update))}
@@ -122,7 +130,7 @@ class Pyslurm:
                     )
                 except SlurmError as error:
                     left = [*batch, *(name for later in batches for name in later)]
-                    if isinstance(error, Unusable) and self._optional:
+                    if isinstance(error, PyslurmError) and self._optional:
                         await self._give_up(error)
                         others.update({name: updates[name] for name in left})
                     else:
@@ -131,19 +139,19 @@ class Pyslurm:
         await asyncio.gather(*(work() for _ in range(WORKERS)))
         return complaints | (await self._scontrol.write(others) if others else {})
 
-    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[Job]:
+    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         return await self._scontrol.jobs(nodes, gpus)
 
-    async def census(self) -> list[Listed]:
-        return await self._scontrol.census()
+    async def gpu_jobs(self) -> list[GpuJob]:
+        return await self._scontrol.gpu_jobs()
 
-    async def signal(self, job: Job, signal: str) -> None:
+    async def signal(self, job: SlurmJob, signal: str) -> None:
         await self._scontrol.signal(job, signal)
 
-    async def requeue(self, job: Job) -> None:
+    async def requeue(self, job: SlurmJob) -> None:
         await self._scontrol.requeue(job)
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: SlurmJob) -> None:
         await self._scontrol.cancel(job)
 
     async def reboot(self, node: str) -> None:
@@ -153,7 +161,7 @@ class Pyslurm:
         await self._workers.close()
         await self._scontrol.close()
 
-    async def _read(self, names: Sequence[str] | None) -> dict[str, Node]:
+    async def _read(self, names: Sequence[str] | None) -> dict[str, SlurmNode]:
         # Only a node that has been seen is asked for by name: pyslurm cannot tell an unknown name from a failure.
         only = names[0] if names and len(names) == 1 and names[0] in self._confirmed else None
         try:
@@ -163,9 +171,9 @@ class Pyslurm:
             raise
         wanted = list(described if names is None else names)
         try:
-            nodes = {name: msgspec.convert(described[name], Node) for name in wanted if described.get(name)}
+            nodes = {name: msgspec.convert(described[name], SlurmNode) for name in wanted if described.get(name)}
         except msgspec.ValidationError as error:
-            raise Unusable(f"pyslurm describes a node in an unknown way: {error}") from None
+            raise PyslurmError(f"pyslurm describes a node in an unknown way: {error}") from None
         doubtful = [name for name in wanted if name not in nodes or nodes[name].gres != self._confirmed.get(name)]
         exact = await self._scontrol.read(doubtful) if doubtful else {}
         for name in doubtful:
@@ -175,7 +183,7 @@ class Pyslurm:
         nodes |= exact
         return {name: nodes[name] for name in wanted if name in nodes}
 
-    async def _give_up(self, error: Unusable) -> None:
+    async def _give_up(self, error: PyslurmError) -> None:
         if not self._optional:
             raise error
         if not self._given_up:
@@ -184,11 +192,11 @@ class Pyslurm:
         await self._workers.close()
 
 
-def _fields(update: Update) -> dict[str, Any]:
+def _fields(update: NodeUpdate) -> dict[str, Any]:
     return {key: value for key, value in msgspec.structs.asdict(update).items() if value is not None}
 
 
-def _carries(update: Update) -> bool:
+def _carries(update: NodeUpdate) -> bool:
     """pyslurm takes an empty text or a 0 for no change, and cannot encode a byte that is not UTF-8."""
     return all(value and str(value).isascii() for value in _fields(update).values())
 
@@ -201,12 +209,12 @@ async def _ask(worker: asyncio.subprocess.Process, call: str, argument: object) 
     line = await worker.stdout.readline()
     if not line.endswith(b"\n"):
         code = await worker.wait()
-        raise Unusable(f"pyslurm ended its process with {f'signal {-code}' if code < 0 else f'status {code}'}")
+        raise PyslurmError(f"pyslurm ended its process with {f'signal {-code}' if code < 0 else f'status {code}'}")
     reply = json.loads(line)
     if "result" in reply:
         return reply["result"]
     if "unusable" in reply:
-        raise Unusable(one_line(reply["unusable"], 300))
+        raise PyslurmError(one_line(reply["unusable"], 300))
     raise SlurmError(one_line(reply["error"], 300))
 
 

@@ -6,7 +6,7 @@ included, clears the flag. A reboot does lift a DOWN, so a node that someone els
 
 import structlog
 
-from healthguard.adapters.schedulers.slurm.nodes import NoAnswer, Node, SlurmError, Transport
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.own_drain import read_one
 from healthguard.adapters.schedulers.slurm.updates import REBOOTING, update_for_reboot
 from healthguard.adapters.schedulers.slurm.views import owner_of
@@ -34,14 +34,14 @@ async def reboot(slurm: Transport, name: str) -> str | None:
         await slurm.write({name: update})
     try:
         await slurm.reboot(name)
-    except NoAnswer as error:
+    except NoAnswerError as error:
         log.warning("a reboot may have been ordered", node=name, cause=str(error))
     except SlurmError as error:
         return str(error)
     return None
 
 
-def _refusal(node: Node) -> str | None:
+def _refusal(node: SlurmNode) -> str | None:
     state = "+".join(sorted(node.state))
     if not node.readable:
         return "the node's state cannot be read"

@@ -15,7 +15,7 @@ import structlog
 from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.gres import candidates
-from healthguard.adapters.schedulers.slurm.nodes import Job, NoAnswer, Node, SlurmError, Transport
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, SlurmError, SlurmJob, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.views import count_gpus
 from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
 
@@ -62,7 +62,7 @@ class Requeuer:
         except SlurmError as error:
             return {request.node: _unknown(str(error)) for request in requests}
         answers = {request.node: _unknown("it has no such node") for request in requests}
-        doomed: dict[str, list[Job]] = {}
+        doomed: dict[str, list[SlurmJob]] = {}
         for request in known:
             name = request.node
             answers[name], doomed[name] = self._judge(request, nodes[name], jobs[name], gres_conf)
@@ -72,12 +72,12 @@ class Requeuer:
             answers[name] = replace(answers[name], blocked=next(filter(None, causes), None))
         return answers
 
-    async def _jobs(self, requests: Sequence[DrainRequest]) -> dict[str, list[Job]]:
+    async def _jobs(self, requests: Sequence[DrainRequest]) -> dict[str, list[SlurmJob]]:
         """Nodes where nothing is to end come first, so that the listings behind orders are the newest."""
         groups: dict[tuple[bool, bool], set[str]] = {}
         for request in requests:
             groups.setdefault((request.evict, request.evict and bool(request.only)), set()).add(request.node)
-        jobs: dict[str, list[Job]] = {request.node: [] for request in requests}
+        jobs: dict[str, list[SlurmJob]] = {request.node: [] for request in requests}
         for (_, gpus), names in sorted(groups.items()):
             for job in await self._transport.jobs(sorted(names), gpus):
                 for name in job.nodes & names:
@@ -90,8 +90,8 @@ class Requeuer:
         return ""
 
     def _judge(
-        self, request: DrainRequest, node: Node, jobs: list[Job], gres_conf: str
-    ) -> tuple[DrainStatus, list[Job]]:
+        self, request: DrainRequest, node: SlurmNode, jobs: list[SlurmJob], gres_conf: str
+    ) -> tuple[DrainStatus, list[SlurmJob]]:
         """The node's answer, and the jobs to pursue, each as an order must name it."""
         jobs = sorted(jobs, key=lambda job: (len(job.id), job.id))
         if not node.readable:
@@ -123,13 +123,13 @@ class Requeuer:
                 doomed.append(replace(job, id=job.leader) if job.leader else job)
         return DrainStatus(work=work, to_end=tuple(to_end), blocked=next(iter(obstacles), None)), doomed
 
-    async def _end(self, jobs: dict[str, Job]) -> dict[str, str | None]:
+    async def _end(self, jobs: dict[str, SlurmJob]) -> dict[str, str | None]:
         """What went wrong with each job, if anything."""
         listed = self._clock()
         self._notices = {key: one for key, one in self._notices.items() if listed - one.pursued < FORGET_AFTER}
         turns = asyncio.Semaphore(PARALLEL_ORDERS)
 
-        async def pursue(job: Job) -> str | None:
+        async def pursue(job: SlurmJob) -> str | None:
             async with turns:
                 try:
                     if self._clock() - listed < LISTING_LASTS:
@@ -140,7 +140,7 @@ class Requeuer:
 
         return dict(zip(jobs, await asyncio.gather(*map(pursue, jobs.values())), strict=True))
 
-    async def _step(self, job: Job) -> None:
+    async def _step(self, job: SlurmJob) -> None:
         now, terms = self._clock(), self._terms
         key = (job.name, job.restarts)
         first = key not in self._notices
@@ -149,7 +149,7 @@ class Requeuer:
         in_grace = now - notice.since < terms.grace
         # Only a running job can act on a signal.
         if terms.checkpoint_signal and not notice.signalled and job.state == "RUNNING" and (first or in_grace):
-            with suppress(NoAnswer):
+            with suppress(NoAnswerError):
                 await self._transport.signal(job, terms.checkpoint_signal)
             notice.since, notice.signalled = self._clock(), True
             log.info("job signalled", job=job.name, signal=terms.checkpoint_signal)
@@ -163,11 +163,11 @@ class Requeuer:
             log.info("job cancelled", job=job.name)
 
 
-def _can_requeue(job: Job) -> bool:
+def _can_requeue(job: SlurmJob) -> bool:
     return job.batch and job.requeue
 
 
-def _uses(job: Job, node: Node, gpu: SickGpu, indexes: frozenset[int] | None) -> bool | None:
+def _uses(job: SlurmJob, node: SlurmNode, gpu: SickGpu, indexes: frozenset[int] | None) -> bool | None:
     """Whether a job holds a GPU, which has one of these GRES indexes. None when that cannot be told."""
     held = job.gpus.get(node.name)
     if gpu.jobs and {job.id, job.name} & set(gpu.jobs):

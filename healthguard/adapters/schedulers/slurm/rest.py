@@ -17,8 +17,16 @@ import structlog
 
 from healthguard.adapters import fencing
 from healthguard.adapters.schedulers.slurm.commands import is_plain_name
-from healthguard.adapters.schedulers.slurm.nodes import Job, Listed, NoAnswer, Node, SlurmError, Transport, Update
-from healthguard.adapters.schedulers.slurm.rest_replies import census_in, errors_in, jobs_in, nodes_in, version_in
+from healthguard.adapters.schedulers.slurm.nodes import (
+    GpuJob,
+    NoAnswerError,
+    NodeUpdate,
+    SlurmError,
+    SlurmJob,
+    SlurmNode,
+    Transport,
+)
+from healthguard.adapters.schedulers.slurm.rest_replies import errors_in, gpu_jobs_in, jobs_in, nodes_in, version_in
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.text import decode, one_line
@@ -35,11 +43,11 @@ _EVERY_NODE = [("flags", "FUTURE"), ("flags", "ALL")]
 log = structlog.get_logger(scheduler="slurm")
 
 
-class Refused(SlurmError):
+class RestError(SlurmError):
     """slurmrestd answered at once, but with an error or a broken reply."""
 
 
-class Rest:
+class Slurmrestd:
     """Raises UserError if `ca_file` cannot be used."""
 
     def __init__(
@@ -63,21 +71,21 @@ class Rest:
             why = "no PEM certificate is in it" if isinstance(error, ssl.SSLError) else error.strerror
             raise UserError(f"slurm: cannot use the ca_file {ca_file}: {why}") from None
 
-    async def read(self, names: Sequence[str] | None = None) -> dict[str, Node]:
+    async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         if names is None:
             return await _parsed(nodes_in, await self._call("GET", "nodes/", _EVERY_NODE))
-        nodes: dict[str, Node] = {}
+        nodes: dict[str, SlurmNode] = {}
         try:
             if len(names) <= MAX_NAMED:
                 for name in filter(is_plain_name, names):
                     nodes |= nodes_in(await self._call("GET", f"node/{name}", _EVERY_NODE))
-        except Refused:
+        except RestError:
             pass  # An unknown name is an error like any other. Only the whole list proves that there is no such node.
         if any(name not in nodes for name in names):
             nodes = await self.read()
         return {name: nodes[name] for name in names if name in nodes}
 
-    async def write(self, updates: Mapping[str, Update]) -> dict[str, str]:
+    async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
         complaints = {name: "slurmrestd cannot name it safely" for name in updates if not is_plain_name(name)}
         waiting = iter([name for name in updates if name not in complaints])
 
@@ -85,7 +93,7 @@ class Rest:
             for name in waiting:
                 try:
                     await self._call("POST", f"node/{name}", body=_body(updates[name]))
-                except Refused as error:
+                except RestError as error:
                     complaints[name] = str(error)
                 except SlurmError as error:
                     # Each of the others would wait as long for the same end.
@@ -94,21 +102,21 @@ class Rest:
         await asyncio.gather(*(work() for _ in range(PARALLEL_WRITES)))
         return complaints
 
-    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[Job]:
+    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         if not nodes:
             return []
         return await _parsed(lambda body: jobs_in(body, frozenset(nodes)), await self._call("GET", "jobs/"))
 
-    async def census(self) -> list[Listed]:
-        return await _parsed(census_in, await self._call("GET", "jobs/"))
+    async def gpu_jobs(self) -> list[GpuJob]:
+        return await _parsed(gpu_jobs_in, await self._call("GET", "jobs/"))
 
-    async def signal(self, job: Job, signal: str) -> None:
+    async def signal(self, job: SlurmJob, signal: str) -> None:
         await self._call("DELETE", f"job/{job.name}", [("signal", signal), ("flags", "FULL_JOB")])
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: SlurmJob) -> None:
         await self._call("DELETE", f"job/{job.name}")
 
-    async def requeue(self, job: Job) -> None:
+    async def requeue(self, job: SlurmJob) -> None:
         scontrol = self._needed_to("requeue a job")
         if all(seen.id != job.id for seen in await scontrol.jobs(sorted(job.nodes))):
             raise SlurmError(f"scontrol does not see job {job.name} on its nodes: it has ended, or 'conf' is wrong")
@@ -165,7 +173,7 @@ class Rest:
             words.append("check the token, which may have expired, and 'user'")
         elif 300 <= status < 400:
             words.append("redirects are not followed")
-        raise Refused(": ".join(filter(None, words)))
+        raise RestError(": ".join(filter(None, words)))
 
     async def _exchange(
         self, method: str, path: str, query: Sequence[tuple[str, str]], body: bytes | None, token: str
@@ -187,10 +195,10 @@ class Rest:
                 async for chunk in response.content.iter_any():
                     reply += chunk
                     if len(reply) > MAX_REPLY:
-                        raise NoAnswer(f"slurmrestd's reply is over {MAX_REPLY >> 20} MiB")
+                        raise NoAnswerError(f"slurmrestd's reply is over {MAX_REPLY >> 20} MiB")
                 return response.status, bytes(reply)
         except TimeoutError:
-            raise NoAnswer(f"slurmrestd gave no answer within {format_duration(self._timeout)}") from None
+            raise NoAnswerError(f"slurmrestd gave no answer within {format_duration(self._timeout)}") from None
         except aiohttp.ClientConnectorCertificateError:
             raise SlurmError("slurmrestd's certificate is not trusted; see 'ca_file'") from None
         except aiohttp.ClientSSLError:
@@ -203,7 +211,7 @@ class Rest:
                 raise SlurmError(fencing.CAUSE) from None
             # 26.05 follows some refusals with a second reply, and aiohttp then drops both.
             self._version = None
-            raise Refused("slurmrestd's reply broke off or is not HTTP; check the token and its log") from None
+            raise RestError("slurmrestd's reply broke off or is not HTTP; check the token and its log") from None
 
     def _token(self) -> str:
         """Read for each request, as tokens are short-lived. The line that `scontrol token` prints will do."""
@@ -221,7 +229,7 @@ async def _parsed(parse: Callable[[bytes], T], body: bytes) -> T:
     return parse(body) if len(body) <= _PARSED_INLINE else await asyncio.to_thread(parse, body)
 
 
-def _body(update: Update) -> bytes:
+def _body(update: NodeUpdate) -> bytes:
     fields = {
         "state": update.state and [update.state],
         "reason": update.reason,

@@ -21,7 +21,7 @@ from healthguard.adapters.schedulers.slurm.job_list import (
     hosts,
 )
 from healthguard.adapters.schedulers.slurm.job_listing import gpu_indexes
-from healthguard.adapters.schedulers.slurm.nodes import Job, Listed, Node, SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmJob, SlurmNode
 from healthguard.model.hosts import expand
 
 T = TypeVar("T")
@@ -155,10 +155,10 @@ def version_in(spec: bytes) -> str:
     return f"v0.0.{max((number for number in usable if number <= NEWEST_TRIED), default=min(usable))}"
 
 
-def nodes_in(body: bytes) -> dict[str, Node]:
+def nodes_in(body: bytes) -> dict[str, SlurmNode]:
     """Raises SlurmError."""
     return {
-        node.name: Node(
+        node.name: SlurmNode(
             name=node.name,
             state=frozenset(node.state),
             weight=node.weight,
@@ -175,7 +175,7 @@ def nodes_in(body: bytes) -> dict[str, Node]:
     }
 
 
-def jobs_in(body: bytes, on: Collection[str]) -> list[Job]:
+def jobs_in(body: bytes, on: Collection[str]) -> list[SlurmJob]:
     """The jobs that hold any of these nodes. A state that is not known counts as holding. Raises SlurmError."""
     jobs = []
     for job in _decode(body, _Jobs).jobs:
@@ -190,18 +190,18 @@ def jobs_in(body: bytes, on: Collection[str]) -> list[Job]:
     return jobs
 
 
-def census_in(body: bytes) -> list[Listed]:
+def gpu_jobs_in(body: bytes) -> list[GpuJob]:
     """Raises SlurmError."""
     return [job for job in map(_listed, _decode(body, _Census).jobs) if job.gres or job.wants]
 
 
-def _listed(job: _Owned) -> Listed:
+def _listed(job: _Owned) -> GpuJob:
     asked = (job.tres_per_job, job.tres_per_node, job.tres_per_socket, job.tres_per_task)
     wants = gpus_wanted(asked, job.node_count.number, job.tasks.number)
     holds = "COMPLETING" in job.job_state or OFF_NODES.isdisjoint(job.job_state)
     held = _job(job, frozenset(hosts(job.nodes) if holds and (wants or job.gres_detail) else ()))
     waits = job.job_state == ["PENDING"] and not job.state_reason.startswith(NOT_WAITING)
-    return Listed(
+    return GpuJob(
         number=held.id,
         id=held.leader or held.name,
         name=job.name,
@@ -218,9 +218,9 @@ def _listed(job: _Owned) -> Listed:
     )
 
 
-def _job(job: _Job, nodes: frozenset[str]) -> Job:
+def _job(job: _Job, nodes: frozenset[str]) -> SlurmJob:
     states = [*(flag for flag in _SHOWN_FIRST if flag in job.job_state), *job.job_state, "UNKNOWN"]
-    return Job(
+    return SlurmJob(
         id=str(job.job_id),
         task=f"{job.array_job_id.number}_{job.array_task_id.number}" if job.array_task_id.set else None,
         leader=str(job.het_job_id.number) if job.het_job_id.number else None,

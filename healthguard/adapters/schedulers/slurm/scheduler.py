@@ -14,10 +14,10 @@ from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 from healthguard.adapters.schedulers.base import JobObserver, Observer
 from healthguard.adapters.schedulers.slurm import rebooting
 from healthguard.adapters.schedulers.slurm.job_poller import JobOptions, JobPoller
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError, Transport, Update
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.requeue import EvictionOptions, Requeuer
 from healthguard.adapters.schedulers.slurm.topology import Topology
-from healthguard.adapters.schedulers.slurm.updates import NotNow, update_for
+from healthguard.adapters.schedulers.slurm.updates import UnsafeUpdateError, update_for
 from healthguard.adapters.schedulers.slurm.views import view_of
 from healthguard.model.drains import DrainRequest, DrainStatus
 from healthguard.model.report import Job
@@ -123,9 +123,9 @@ class SlurmScheduler:
         for view in [view for name, view in views.items() if view != before.get(name)]:
             observer.changed(view)
 
-    async def _compare(self, wanted: dict[str, Intent]) -> tuple[dict[str, Update], dict[str, str]]:
+    async def _compare(self, wanted: dict[str, Intent]) -> tuple[dict[str, NodeUpdate], dict[str, str]]:
         """Reads the nodes. Returns the updates that they need, and the cause for each that cannot have one."""
-        updates: dict[str, Update] = {}
+        updates: dict[str, NodeUpdate] = {}
         failures: dict[str, str] = {}
         try:
             nodes = await self._transport.read(list(wanted)) if wanted else {}
@@ -138,12 +138,12 @@ class SlurmScheduler:
             try:
                 if update := update_for(nodes[name], intent):
                     updates[name] = update
-            except NotNow as error:
+            except UnsafeUpdateError as error:
                 failures[name] = str(error)
             self._tell(nodes[name])
         return updates, failures
 
-    async def _write(self, updates: dict[str, Update], wanted: dict[str, Intent]) -> dict[str, str]:
+    async def _write(self, updates: dict[str, NodeUpdate], wanted: dict[str, Intent]) -> dict[str, str]:
         complaints = await self._transport.write(updates)
         left, failures = await self._compare({name: wanted[name] for name in updates})
         for name in left:
@@ -153,7 +153,7 @@ class SlurmScheduler:
                 log.debug("node updated", node=name, state=update.state, reason=update.reason, weight=update.weight)
         return failures
 
-    def _tell(self, node: Node) -> None:
+    def _tell(self, node: SlurmNode) -> None:
         """An unreadable node keeps its last view: a drain that merely cannot be seen has not been lifted."""
         if node.readable and (view := self.topology.place(view_of(node))) != self._views.get(node.name):
             self._views[node.name] = view
@@ -161,5 +161,5 @@ class SlurmScheduler:
                 self._observer.changed(view)
 
 
-def _views(nodes: Iterable[Node]) -> dict[str, NodeView]:
+def _views(nodes: Iterable[SlurmNode]) -> dict[str, NodeView]:
     return {node.name: view_of(node) for node in nodes}

@@ -14,11 +14,18 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from healthguard.adapters import fencing
-from healthguard.adapters.schedulers.slurm.commands import Run, is_plain_name, runs_for
-from healthguard.adapters.schedulers.slurm.job_list import JobList
-from healthguard.adapters.schedulers.slurm.job_listing import QUEUE_FORMAT, Details, parse_queue
-from healthguard.adapters.schedulers.slurm.listing import Listing
-from healthguard.adapters.schedulers.slurm.nodes import Job, Listed, NoAnswer, Node, SlurmError, Update
+from healthguard.adapters.schedulers.slurm.commands import ScontrolRun, is_plain_name, runs_for
+from healthguard.adapters.schedulers.slurm.job_list import GpuJobListing
+from healthguard.adapters.schedulers.slurm.job_listing import QUEUE_FORMAT, JobDetailsListing, parse_queue
+from healthguard.adapters.schedulers.slurm.listing import NodeListing
+from healthguard.adapters.schedulers.slurm.nodes import (
+    GpuJob,
+    NoAnswerError,
+    NodeUpdate,
+    SlurmError,
+    SlurmJob,
+    SlurmNode,
+)
 from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line
 
@@ -47,7 +54,7 @@ class Scontrol:
         if conf is not None:
             self._env["SLURM_CONF"] = str(conf)
 
-    async def read(self, names: Sequence[str] | None = None) -> dict[str, Node]:
+    async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         if names is None:
             return await self._show(None) or {}
         nodes = None
@@ -57,7 +64,7 @@ class Scontrol:
             nodes = await self.read()
         return {name: nodes[name] for name in names if name in nodes}
 
-    async def write(self, updates: Mapping[str, Update]) -> dict[str, str]:
+    async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
         complaints = {name: "scontrol cannot name it safely" for name in updates if not is_plain_name(name)}
         runs = iter(runs_for({name: update for name, update in updates.items() if name not in complaints}))
 
@@ -70,7 +77,7 @@ class Scontrol:
         await asyncio.gather(*(work() for _ in range(PARALLEL_RUNS)))
         return complaints
 
-    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[Job]:
+    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         jobs = await self._queue(nodes)
         if not gpus or not jobs:
             return jobs
@@ -79,7 +86,7 @@ class Scontrol:
 
         async def work() -> None:
             for job in left:
-                details = Details()
+                details = JobDetailsListing()
                 args = ["--all", "--details", "show", "job", job.name]
                 with contextlib.suppress(SlurmError):
                     output = await self._ask("scontrol", args, {"SLURM_TIME_FORMAT": details.time_format})
@@ -89,22 +96,22 @@ class Scontrol:
         # That can take long, and orders must rest on a new listing.
         return [replace(job, gpus=held.get((job.id, job.restarts), {})) for job in await self._queue(nodes)]
 
-    async def census(self) -> list[Listed]:
-        census = JobList()
-        env = {"SLURM_TIME_FORMAT": census.time_format, "SLURM_BITSTR_LEN": "0"}
+    async def gpu_jobs(self) -> list[GpuJob]:
+        gpu_jobs = GpuJobListing()
+        env = {"SLURM_TIME_FORMAT": gpu_jobs.time_format, "SLURM_BITSTR_LEN": "0"}
         return await asyncio.to_thread(
-            census.parse, await self._ask("scontrol", ["--all", "--details", "show", "job"], env)
+            gpu_jobs.parse, await self._ask("scontrol", ["--all", "--details", "show", "job"], env)
         )
 
-    async def signal(self, job: Job, signal: str) -> None:
+    async def signal(self, job: SlurmJob, signal: str) -> None:
         await self._ask("scancel", ["--full", f"--signal={signal}", job.name])
 
-    async def requeue(self, job: Job) -> None:
+    async def requeue(self, job: SlurmJob) -> None:
         await self._ask("scontrol", ["requeue", job.name])
         if job.state == "SUSPENDED":
             await self._ask("scontrol", ["release", job.name])
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: SlurmJob) -> None:
         await self._ask("scancel", [job.name])
 
     async def reboot(self, node: str) -> None:
@@ -114,7 +121,7 @@ class Scontrol:
         code, _, errors = await self._run(["reboot", node])
         if code:
             refused = any(words.encode() in errors for words in _REFUSALS)
-            raise (SlurmError if refused else NoAnswer)(_complaint(code, errors))
+            raise (SlurmError if refused else NoAnswerError)(_complaint(code, errors))
 
     async def topology(self) -> bytes:
         return await self._ask("scontrol", ["show", "topology"])
@@ -130,7 +137,7 @@ class Scontrol:
     async def close(self) -> None:
         """Nothing is held between calls."""
 
-    async def _queue(self, nodes: Sequence[str]) -> list[Job]:
+    async def _queue(self, nodes: Sequence[str]) -> list[SlurmJob]:
         named = 0 < len(nodes) <= MAX_NAMED and all(map(is_plain_name, nodes))
         args = ["--all", "--noheader", f"--Format={QUEUE_FORMAT}", *([f"--nodelist={','.join(nodes)}"] * named)]
         jobs = await asyncio.to_thread(parse_queue, await self._ask("squeue", args))
@@ -143,9 +150,9 @@ class Scontrol:
             raise SlurmError(_complaint(code, errors, command))
         return output
 
-    async def _show(self, names: Sequence[str] | None) -> dict[str, Node] | None:
+    async def _show(self, names: Sequence[str] | None) -> dict[str, SlurmNode] | None:
         """None when one of the names is unknown, as scontrol then mixes its complaint into the list."""
-        listing = Listing()
+        listing = NodeListing()
         args = ["--all", "--future", "show", "node", *([",".join(names)] if names else [])]
         code, output, errors = await self._run(args, env={"SLURM_TIME_FORMAT": listing.time_format})
         if code and names and b" not found\n" in output:
@@ -156,7 +163,7 @@ class Scontrol:
             return listing.parse(output, names)
         return await asyncio.to_thread(listing.parse, output, names)
 
-    async def _send(self, run: Run) -> str | None:
+    async def _send(self, run: ScontrolRun) -> str | None:
         try:
             code, _, errors = await self._run(run.args, run.input)
         except SlurmError as error:
@@ -201,7 +208,7 @@ class Scontrol:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.communicate(), 1)
             if isinstance(error, TimeoutError):
-                raise NoAnswer(f"{command} gave no answer within {format_duration(self._timeout)}") from None
+                raise NoAnswerError(f"{command} gave no answer within {format_duration(self._timeout)}") from None
             raise
         return await process.wait(), output, errors
 

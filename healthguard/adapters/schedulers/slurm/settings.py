@@ -138,19 +138,19 @@ class SlurmSettings(SchedulerSettings):
         """Reaches no server. Raises UserError."""
         import structlog
 
-        from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, Workers
+        from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, PyslurmWorkers
         from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 
         if self.conf is not None and not self.conf.is_file():
             raise UserError(f"slurm: 'conf' names {self.conf}, which is not a file")
         program = shutil.which(self.scontrol)
         if self.url is not None and (program or "scontrol" not in self.model_fields_set):
-            from healthguard.adapters.schedulers.slurm.rest import Rest
+            from healthguard.adapters.schedulers.slurm.rest import Slurmrestd
 
             if self.token_file is None and not os.environ.get("SLURM_JWT"):
                 raise UserError("slurm: 'via: rest' needs a token; set 'token_file', or SLURM_JWT in the environment")
             helper = Scontrol(program, self.conf, self.timeout) if program else None
-            return Rest(self.url, self.token_file, self.user, self.ca_file, self.timeout, helper)
+            return Slurmrestd(self.url, self.token_file, self.user, self.ca_file, self.timeout, helper)
         if program is None:
             raise UserError(
                 f"slurm: cannot find the program '{self.scontrol}'; "
@@ -158,7 +158,7 @@ class SlurmSettings(SchedulerSettings):
             )
         scontrol = Scontrol(program, self.conf, self.timeout)
         if self.via != "scontrol" and importlib.util.find_spec("pyslurm"):
-            return Pyslurm(Workers(program, self.conf, self.timeout), scontrol, optional=self.via == "auto")
+            return Pyslurm(PyslurmWorkers(program, self.conf, self.timeout), scontrol, optional=self.via == "auto")
         if self.via == "pyslurm":
             raise UserError("slurm: 'via: pyslurm' needs pyslurm; install the release that matches your Slurm")
         cause = {"cause": "pyslurm is not installed"} if self.via == "auto" else {}

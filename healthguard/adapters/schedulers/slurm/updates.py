@@ -9,8 +9,8 @@ import unicodedata
 
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.nodes import Node, Update
-from healthguard.adapters.schedulers.slurm.notes import Note, Weights, place_note, read_note
+from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmNode
+from healthguard.adapters.schedulers.slurm.notes import NodeNote, WeightChange, place_note, read_note
 from healthguard.adapters.schedulers.slurm.views import PREFIX, lost_drain, owner_of, timed_out
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Intent, Owner
@@ -29,7 +29,7 @@ _APPENDED = " : "
 """What Slurm puts between a reason and its own additions, such as `reboot issued`."""
 
 
-class NotNow(Exception):
+class UnsafeUpdateError(Exception):
     """The node cannot be changed safely in its present state. The text says why."""
 
 
@@ -41,19 +41,21 @@ def reason_for(text: str) -> str:
     return one_line(" ".join([PREFIX, *words]).replace(" :", ":"), MAX_REASON)
 
 
-def update_for_reboot(node: Node) -> Update | None:
+def update_for_reboot(node: SlurmNode) -> NodeUpdate | None:
     """Adds to our note that the reboot to come is ours. None when there is nothing to write."""
     note = read_note(node)
     if not note or not note.mark or note.rebooted:
         return None
     comment, extra = place_note(node, replace(note, rebooted=True))
-    return Update(comment=None if comment == node.comment else comment, extra=None if extra == node.extra else extra)
+    return NodeUpdate(
+        comment=None if comment == node.comment else comment, extra=None if extra == node.extra else extra
+    )
 
 
-def update_for(node: Node, intent: Intent) -> Update | None:
+def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
     """None when there is nothing to write. Raises NotNow."""
     if not node.readable:
-        raise NotNow("its state cannot be read")
+        raise UnsafeUpdateError("its state cannot be read")
     owner = owner_of(node)
     if intent.standing and owner is not Owner.US and intent.action is not Action.NONE:
         return None
@@ -63,62 +65,62 @@ def update_for(node: Node, intent: Intent) -> Update | None:
     prior = weights.prior if weights and weights.ours == node.weight else node.weight
     if intent.action is Action.AVOID:
         weight = max(prior, min(prior + AVOID_WEIGHT, MAX_WEIGHT))
-        note: Note | None = Note(intent.mark, Weights(prior, weight))
+        note: NodeNote | None = NodeNote(intent.mark, WeightChange(prior, weight))
     else:
         weight = prior
-        note = Note(intent.mark, rebooted=rebooted) if intent.action.out and intent.mark else None
+        note = NodeNote(intent.mark, rebooted=rebooted) if intent.action.out and intent.mark else None
     comment, extra = (node.comment, node.extra) if note == found else place_note(node, note)
 
     if lost_drain(node) and (intent.action.out or owner is Owner.OTHERS):
-        stop = Update(state="DRAIN", reason=node.reason)
+        stop = NodeUpdate(state="DRAIN", reason=node.reason)
     elif intent.action.out and owner is Owner.OTHERS and _is_offered(node, intent.adopt):
-        stop = Update(reason=reason_for(intent.reason))
+        stop = NodeUpdate(reason=reason_for(intent.reason))
     elif intent.action.out:
         stop = _drain(node, owner, reason_for(intent.reason))
     elif owner is Owner.US:
         stop = _undrain(node, rebooted)
     elif owner is Owner.NOBODY and found and node.reason.startswith(PREFIX):
-        stop = Update(reason=RELEASED)
+        stop = NodeUpdate(reason=RELEASED)
     else:
-        stop = Update()
+        stop = NodeUpdate()
 
-    update = Update(
+    update = NodeUpdate(
         state=stop.state,
         reason=stop.reason,
         weight=None if weight == node.weight else weight,
         comment=None if comment == node.comment else comment,
         extra=None if extra == node.extra else extra,
     )
-    return None if update == Update() else update
+    return None if update == NodeUpdate() else update
 
 
-def _is_offered(node: Node, prefix: str | None) -> bool:
+def _is_offered(node: SlurmNode, prefix: str | None) -> bool:
     """The reason is compared as the view shows it. An empty prefix would match every drain, and so matches none."""
     return bool(prefix and "DRAIN" in node.state and one_line(node.reason).startswith(prefix))
 
 
-def _drain(node: Node, owner: Owner, reason: str) -> Update:
+def _drain(node: SlurmNode, owner: Owner, reason: str) -> NodeUpdate:
     if owner is Owner.OTHERS:
-        return Update()
+        return NodeUpdate()
     if owner is Owner.US:
         ours, separator, appended = node.reason.partition(_APPENDED)
-        return Update() if ours == reason else Update(reason=reason + separator + appended)
+        return NodeUpdate() if ours == reason else NodeUpdate(reason=reason + separator + appended)
     if node.state & {"ALLOCATED", "MIXED"} and node.state & {"POWERING_UP", "POWERED_DOWN"}:
-        raise NotNow("it is powering up for a job, which a drain would end")
-    return Update(state="DRAIN", reason=reason)
+        raise UnsafeUpdateError("it is powering up for a job, which a drain would end")
+    return NodeUpdate(state="DRAIN", reason=reason)
 
 
-def _undrain(node: Node, rebooted: bool) -> Update:
+def _undrain(node: SlurmNode, rebooted: bool) -> NodeUpdate:
     if node.state & REBOOTING:
-        raise NotNow("it waits for a reboot, which may depend on the drain")
+        raise UnsafeUpdateError("it waits for a reboot, which may depend on the drain")
     if "INVALID_REG" in node.state:
-        raise NotNow("Slurm refuses to undrain it until its slurmd registers with valid resources")
+        raise UnsafeUpdateError("Slurm refuses to undrain it until its slurmd registers with valid resources")
     if "DOWN" not in node.state:
-        return Update(state="UNDRAIN", reason=RELEASED)
+        return NodeUpdate(state="UNDRAIN", reason=RELEASED)
     if rebooted and timed_out(node) and "NOT_RESPONDING" not in node.state:
-        return Update(state="RESUME", reason=RELEASED)
+        return NodeUpdate(state="RESUME", reason=RELEASED)
     # A person's DOWN comes with their reason, so this one is Slurm's, which leaves an existing reason in place.
     # The node gets the words that it would have had without us: ReturnToService=1 looks for them.
     appended = node.reason.partition(_APPENDED)[2]
     usual = "Not responding" if "NOT_RESPONDING" in node.state else "Node unexpectedly rebooted"
-    return Update(state="UNDRAIN", reason=usual if appended in ("", "reboot issued") else appended)
+    return NodeUpdate(state="UNDRAIN", reason=usual if appended in ("", "reboot issued") else appended)

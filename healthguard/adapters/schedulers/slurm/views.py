@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from healthguard.adapters.schedulers.slurm.nodes import Node
+from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
 from healthguard.adapters.schedulers.slurm.notes import read_note
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import NodeView, Owner
@@ -15,12 +15,12 @@ _OFF = frozenset({"POWERED_DOWN", "POWERING_DOWN", "POWERING_UP", "FUTURE"})
 _SOCKETS = re.compile(r"\([^)]*\)")
 
 
-def timed_out(node: Node) -> bool:
+def timed_out(node: SlurmNode) -> bool:
     """Whether it is DOWN because a reboot took longer than ResumeTimeout."""
     return "DOWN" in node.state and node.reason.endswith("reboot timed out")
 
 
-def lost_drain(node: Node) -> bool:
+def lost_drain(node: SlurmNode) -> bool:
     """When a reboot times out, Slurm 22.05 takes away the drain that it was ordered under."""
     if not timed_out(node) or "DRAIN" in node.state:
         return False
@@ -28,7 +28,7 @@ def lost_drain(node: Node) -> bool:
     return node.reason.startswith(PREFIX) or bool(note and note.rebooted)
 
 
-def owner_of(node: Node) -> Owner:
+def owner_of(node: SlurmNode) -> Owner:
     """A reason alone proves nothing: some versions keep it after a resume. An unreadable node is nobody's to touch."""
     if not node.readable:
         return Owner.OTHERS
@@ -37,7 +37,7 @@ def owner_of(node: Node) -> Owner:
     return Owner.NOBODY if node.state.isdisjoint(_STOPPED) else Owner.OTHERS
 
 
-def view_of(node: Node) -> NodeView:
+def view_of(node: SlurmNode) -> NodeView:
     owner = owner_of(node)
     note = read_note(node)
     mark = note.mark if note else None

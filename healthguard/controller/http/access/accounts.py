@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 import jwt
 
-from healthguard.adapters.schedulers.kubernetes.identity import Verdict
+from healthguard.adapters.schedulers.kubernetes.identity import TokenIdentity
 from healthguard.config.security import ServiceAccountsSection
 from healthguard.controller.http.access.tokens import Principal, Role, token_id
 from healthguard.controller.http.rate_limiter import RateLimiter
@@ -39,7 +39,7 @@ _PREFIX = "system:serviceaccount:"
 
 
 class Reviewer(Protocol):
-    async def review(self, token: str, audience: str) -> Verdict:
+    async def review(self, token: str, audience: str) -> TokenIdentity:
         """Raises UserError if the API server cannot be asked."""
 
     async def close(self) -> None: ...
