@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from healthguard.adapters.schedulers.base import JobSource
 from healthguard.adapters.schedulers.kubernetes import api, job_watch
-from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels, job_of
-from healthguard.adapters.schedulers.kubernetes.pods import Pod
+from healthguard.adapters.schedulers.kubernetes.pods import JobLabels, Pod, job_of
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from healthguard.model.allocations import PendingJob
 from healthguard.model.report import Job

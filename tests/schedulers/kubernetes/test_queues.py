@@ -4,8 +4,7 @@ import pytest
 
 from healthguard.adapters.schedulers.kubernetes import work_queue
 from healthguard.adapters.schedulers.kubernetes.api import ApiError
-from healthguard.adapters.schedulers.kubernetes.semaphore import PrioritySemaphore, Urgency
-from healthguard.adapters.schedulers.kubernetes.work_queue import WorkQueue
+from healthguard.adapters.schedulers.kubernetes.work_queue import PrioritySemaphore, Urgency, WorkQueue
 from tests.schedulers.kubernetes.support import until
 
 
@@ -49,7 +48,7 @@ async def test_only_the_latest_follows_a_write_in_flight():
     queue.put("node", writing(written, "second"))
     queue.put("node", writing(written, "third"))
     go.set()
-    await queue.close(patience=30)
+    await queue.close(timeout=30)
     assert written == ["first", "third"]
 
 
@@ -57,7 +56,7 @@ async def test_failures_are_retried_up_to_the_attempts_and_extra_keys_are_droppe
     queue, written = WorkQueue("things", PrioritySemaphore(1), limit=2, attempts=4), []
     for key, failures in {"flaky": 2, "hopeless": 100, "extra": 0}.items():
         queue.put(key, writing(written, key, failures))
-    await queue.close(patience=30)
+    await queue.close(timeout=30)
     assert sorted(written) == ["flaky"] * 3 + ["hopeless"] * 4
 
 
@@ -65,5 +64,5 @@ async def test_closing_gives_up_on_a_hung_write():
     queue, written = WorkQueue("things", PrioritySemaphore(1)), []
     queue.put("node", writing(written, "hung", after=asyncio.Event()))
     await until(lambda: written)
-    await queue.close(patience=0)
+    await queue.close(timeout=0)
     assert "node" not in queue

@@ -139,12 +139,12 @@ async def test_a_silent_connection_is_a_failure(stand_in, start, monkeypatch):
 
 
 async def test_pauses_grow_while_only_the_watch_fails(stand_in, start, monkeypatch):
-    pauses, retrying = [], reflector.AsyncRetrying
+    pauses = []
 
-    async def note(seconds):
+    async def note(_, seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(reflector, "AsyncRetrying", lambda **options: retrying(sleep=note, **options))
+    monkeypatch.setattr(reflector.Reflector, "_back_off", note)
     stand_in.replies("<html>")
     seen = (await start(stand_in.kubeconfig)).seen
     await until(lambda: len(pauses) > 4)

@@ -1,19 +1,20 @@
-"""The few API calls that healthguard makes, over plain HTTP. Every failure is an ApiError with a cause fit to show.
+"""The few calls that healthguard makes to the Kubernetes API server.
 
-Nothing is retried here, except once with fresh credentials after they were refused.
+Every failure is an ApiError whose text is safe to show. A call is repeated in only one case: once with new
+credentials, after the server refused the old ones.
 """
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from http import HTTPStatus
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import aiohttp
 import msgspec
 
-from healthguard.adapters import fencing
+from healthguard.adapters.http import HttpClient, HttpError, HttpReply
 from healthguard.adapters.schedulers.kubernetes.credentials import ApiAccess, Credentials
 from healthguard.adapters.schedulers.kubernetes.names import MANAGER
 from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, NodeList, NodeObject, WatchEvent
@@ -28,23 +29,27 @@ WATCH_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=WATCH_SECONDS + 15)
 LIST_TIMEOUT = aiohttp.ClientTimeout(connect=10, total=65)
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=15)
 KEEP_ALIVE = 50
-"""Below the idle time-outs of the API server and of common load balancers."""
+"""Seconds. It is below the idle timeouts of the API server and of common load balancers."""
+MAX_CONNECTIONS = 100
+MAX_REPLY = 1 << 30
 
 _NODES = "/api/v1/nodes"
 _PODS = "/api/v1/pods"
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+_METHODS = {"patch": "PATCH", "create": "POST", "delete": "DELETE"}
 _WRITER = {"fieldManager": MANAGER}
 
 T = TypeVar("T")
+L = TypeVar("L", NodeList, PodList)
 
 
 class ApiError(Exception):
-    def __init__(self, cause: str, status: ApiStatus | None = None) -> None:
-        super().__init__(cause)
+    def __init__(self, error: str, status: ApiStatus | None = None) -> None:
+        super().__init__(error)
         self.code = status.code if status else None
-        """None unless the API server itself refused: a proxy's 404 does not mean that a node is gone."""
+        """The HTTP status, but only if the API server itself refused. A proxy's 404 does not mean a node is gone."""
         self.of_object = bool(status and status.details.name)
-        """Whether the refusal is about one object, rather than about its whole kind."""
+        """Whether the error is about one object, rather than about the whole resource."""
         self.causes = status.details.causes if status else ()
         self.retry_after = 0
 
@@ -66,38 +71,73 @@ def status_error(status: ApiStatus, verb: str, resource: str) -> ApiError:
 
 
 class KubernetesApi:
+    """Owns the connections to one API server. Nothing else in healthguard sends a request to Kubernetes."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
-        self._session: aiohttp.ClientSession | None = None
+        self._http = HttpClient(
+            max_bytes=MAX_REPLY,
+            headers={"User-Agent": MANAGER, "Accept": "application/json"},
+            keep_alive=KEEP_ALIVE,
+            max_connections=MAX_CONNECTIONS,
+        )
         self._closed = False
 
-    async def list_nodes(self, page: str) -> NodeList:
-        query = {"limit": str(PAGE_SIZE), "continue": page}
-        return decode(await self.call("list", "nodes", _NODES, query, timeout=LIST_TIMEOUT), NodeList)
+    def node_pages(self) -> AsyncGenerator[NodeList]:
+        return self._pages("nodes", _NODES, {}, NodeList)
 
-    def watch_nodes(self, after: int) -> AsyncGenerator[WatchEvent]:
-        return self._watch("nodes", _NODES, after, {})
+    def pod_pages(self, namespace: str | None = None) -> AsyncGenerator[PodList]:
+        """The pods that have not finished, in one namespace or in all."""
+        path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods" if namespace else _PODS
+        return self._pages("pods", path, {"fieldSelector": UNFINISHED}, PodList)
 
-    def watch_pods(self, after: int) -> AsyncGenerator[WatchEvent]:
-        """A pod that finishes comes as deleted."""
-        return self._watch("pods", _PODS, after, {"fieldSelector": _UNFINISHED})
+    async def _pages(self, resource: str, path: str, only: Mapping[str, str], shape: type[L]) -> AsyncGenerator[L]:
+        query = {**only, "limit": str(PAGE_SIZE)}
+        while True:
+            page = decode(await self.call("list", resource, path, query, timeout=LIST_TIMEOUT), shape)
+            yield page
+            if not page.metadata.next_page:
+                return
+            query["continue"] = page.metadata.next_page
 
-    async def _watch(self, resource: str, path: str, after: int, only: Mapping[str, str]) -> AsyncGenerator[WatchEvent]:
+    def watch_nodes(self, version: int) -> AsyncGenerator[WatchEvent]:
+        return self._watch("nodes", _NODES, version, {})
+
+    def watch_pods(self, version: int) -> AsyncGenerator[WatchEvent]:
+        """A pod that finishes arrives as a DELETED event."""
+        return self._watch("pods", _PODS, version, {"fieldSelector": UNFINISHED})
+
+    async def _watch(
+        self, resource: str, path: str, version: int, only: Mapping[str, str]
+    ) -> AsyncGenerator[WatchEvent]:
         query = {
             **only,
             "watch": "true",
-            "resourceVersion": str(after),
+            "resourceVersion": str(version),
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(WATCH_SECONDS),
         }
-        with self._transport_errors():
-            async with await self._open("watch", resource, path, query, None, WATCH_TIMEOUT) as response:
-                # aiohttp's own line reader has a limit that a large node exceeds.
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+
+                async def open_watch(url: str, **options: Any) -> aiohttp.ClientResponse:
+                    stream = self._http.stream("GET", url, params=query, timeout=WATCH_TIMEOUT, **options)
+                    response = await stack.enter_async_context(stream)
+                    if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                        raise _http_error(
+                            HttpReply(response.status, response.headers, await response.read()), "watch", resource
+                        )
+                    return response
+
+                response = await self._send(open_watch, path, {})
+                # aiohttp's own line reader has a size limit, which a large node exceeds.
                 partial = b""
                 async for chunk in response.content.iter_any():
                     *lines, partial = (partial + chunk).split(b"\n")
                     for line in filter(None, lines):
                         yield decode(line, WatchEvent)
+        except HttpError as error:
+            raise self._unreachable(error) from None
 
     async def get_node(self, name: str) -> NodeObject:
         return decode(await self.call("get", "nodes", _path(name), {}), NodeObject)
@@ -115,20 +155,9 @@ class KubernetesApi:
         await self.call("create", "events", path, _WRITER, ("application/json", event))
 
     async def list_pods(self, node: str) -> list[Pod]:
-        """Those that have not finished. One node's pods are few, and paging would only slow the server's search."""
-        query = {"fieldSelector": f"spec.nodeName={node},{_UNFINISHED}"}
+        """The node's unfinished pods. They are few, and paging would only slow down the server's search."""
+        query = {"fieldSelector": f"spec.nodeName={node},{UNFINISHED}"}
         return decode(await self.call("list", "pods", _PODS, query), PodList).items or []
-
-    async def pod_pages(self, namespace: str | None = None) -> AsyncGenerator[PodList]:
-        """Those that have not finished, in one namespace or in all."""
-        path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods" if namespace else _PODS
-        query = {"fieldSelector": _UNFINISHED, "limit": str(PAGE_SIZE)}
-        while True:
-            page = decode(await self.call("list", "pods", path, query, timeout=LIST_TIMEOUT), PodList)
-            yield page
-            if not page.metadata.next_page:
-                return
-            query["continue"] = page.metadata.next_page
 
     async def evict(self, pod: Pod) -> None:
         namespace, name = pod.metadata.namespace, pod.metadata.name
@@ -143,8 +172,7 @@ class KubernetesApi:
 
     async def close(self) -> None:
         self._closed = True
-        if self._session:
-            await self._session.close()
+        await self._http.close()
 
     async def call(
         self,
@@ -155,89 +183,71 @@ class KubernetesApi:
         body: tuple[str, Body] | None = None,
         timeout: aiohttp.ClientTimeout = CALL_TIMEOUT,
     ) -> bytes:
-        with self._transport_errors():
-            async with await self._open(verb, resource, path, query, body, timeout) as response:
-                return await response.read()
+        """`verb` and `resource` are spelt as in RBAC, so that an error can name the missing permission."""
 
-    async def _open(
-        self,
-        verb: str,
-        resource: str,
-        path: str,
-        query: Mapping[str, str],
-        body: tuple[str, Body] | None,
-        timeout: aiohttp.ClientTimeout,
-    ) -> aiohttp.ClientResponse:
-        async def send(access: ApiAccess) -> aiohttp.ClientResponse:
-            headers = {"Authorization": access.authorization} if access.authorization else {}
-            if body:
-                headers["Content-Type"] = body[0]
-            response = await self._connections().request(
-                {"patch": "PATCH", "create": "POST", "delete": "DELETE"}.get(verb, "GET"),
+        async def request(url: str, **options: Any) -> bytes:
+            data = msgspec.json.encode(body[1]) if body else None
+            method = _METHODS.get(verb, "GET")
+            reply = await self._http.request(method, url, params=query, data=data, timeout=timeout, **options)
+            if reply.status >= HTTPStatus.MULTIPLE_CHOICES:
+                raise _http_error(reply, verb, resource)
+            return reply.body
+
+        try:
+            return await self._send(request, path, {"Content-Type": body[0]} if body else {})
+        except HttpError as error:
+            raise self._unreachable(error) from None
+
+    async def _send(self, request: Callable[..., Awaitable[T]], path: str, headers: dict[str, str]) -> T:
+        """Makes the request with the current credentials. If they are refused, it reloads them and tries once more."""
+
+        def attempt(access: ApiAccess) -> Awaitable[T]:
+            if self._closed:
+                raise ApiError("the connection to Kubernetes has been closed")
+            return request(
                 access.url + path,
-                params=query,
-                data=msgspec.json.encode(body[1]) if body else None,
-                headers=headers,
+                headers={**headers, "Authorization": access.authorization} if access.authorization else headers,
                 ssl=access.tls,
                 server_hostname=access.server_name,
                 proxy=access.proxy,
-                timeout=timeout,
-                allow_redirects=False,
             )
-            if response.status < HTTPStatus.MULTIPLE_CHOICES:
-                return response
-            async with response:
-                failure = _failure(response.status, await response.read(), verb, resource)
-                if re.fullmatch(r"[0-9]{1,9}", pause := response.headers.get("Retry-After", "")):
-                    failure.retry_after = int(pause)
-                raise failure
 
         access = self._credentials.current()
         try:
-            return await send(access)
-        except (ApiError, aiohttp.ClientSSLError) as error:
-            refused = not isinstance(error, ApiError) or error.code == HTTPStatus.UNAUTHORIZED
-            if not refused or not await self._credentials.replace(access):
+            return await attempt(access)
+        except (ApiError, HttpError) as error:
+            if not _refuses_credentials(error) or not await self._credentials.replace(access):
                 raise
-        return await send(self._credentials.current())
+        return await attempt(self._credentials.current())
 
-    def _connections(self) -> aiohttp.ClientSession:
-        if self._closed:
-            raise ApiError("the connection to Kubernetes has been closed")
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(keepalive_timeout=KEEP_ALIVE),
-                headers={"User-Agent": MANAGER, "Accept": "application/json"},
-                cookie_jar=aiohttp.DummyCookieJar(),
-                trace_configs=fencing.for_http(),
-            )
-        return self._session
-
-    @contextlib.contextmanager
-    def _transport_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (aiohttp.ClientError, OSError) as error:
-            server = f"the Kubernetes API server at {self._credentials.current().url}"
-            if isinstance(error, TimeoutError):
-                raise ApiError(f"{server} did not answer in time") from None
-            if isinstance(error, aiohttp.ClientHttpProxyError):  # Its text holds the proxy's URL, with any password.
-                raise ApiError(f"the proxy refused to connect to {server} ({error.status})") from None
-            if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
-                raise ApiError(f"lost the connection to {server}") from None
-            cause = re.sub(r" ssl:(<[^>]*>|\w+)", "", str(error))
-            raise ApiError(f"cannot reach {server}: {one_line(cause, 300)}") from None
+    def _unreachable(self, error: HttpError) -> ApiError:
+        server = f"the Kubernetes API server at {self._credentials.current().url}"
+        texts = {
+            "timeout": f"{server} did not answer in time",
+            "proxy": f"the proxy refused to connect to {server} ({error.detail})",
+            "lost": f"lost the connection to {server}",
+        }
+        return ApiError(texts.get(error.kind, f"cannot reach {server}: {error}"))
 
 
 def _path(name: str) -> str:
     return f"{_NODES}/{quote(name, safe='')}"
 
 
-def _failure(code: int, data: bytes, verb: str, resource: str) -> ApiError:
+def _refuses_credentials(error: ApiError | HttpError) -> bool:
+    if isinstance(error, HttpError):
+        return error.kind in ("certificate", "handshake")
+    return error.code == HTTPStatus.UNAUTHORIZED
+
+
+def _http_error(reply: HttpReply, verb: str, resource: str) -> ApiError:
     try:
-        return status_error(decode(data, ApiStatus), verb, resource)
+        error = status_error(decode(reply.body, ApiStatus), verb, resource)
     except ApiError:
-        text = one_line(data[:1000].decode(errors="replace"), 200)
-        if code == HTTPStatus.UNAUTHORIZED:
-            return status_error(ApiStatus(code), verb, resource)
-        return ApiError(f"the request to {verb} {resource} got HTTP {code}: {text}")
+        if reply.status == HTTPStatus.UNAUTHORIZED:
+            return status_error(ApiStatus(reply.status), verb, resource)
+        text = one_line(reply.body[:1000].decode(errors="replace"), 200)
+        error = ApiError(f"the request to {verb} {resource} got HTTP {reply.status}: {text}")
+    if re.fullmatch(r"[0-9]{1,9}", seconds := reply.headers.get("Retry-After", "")):
+        error.retry_after = int(seconds)
+    return error

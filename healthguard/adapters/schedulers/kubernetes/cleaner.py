@@ -5,51 +5,38 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from healthguard.adapters.schedulers.base import MarkedNode
-from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode
-from healthguard.adapters.schedulers.kubernetes.device_rules import RULES
+from healthguard.adapters.schedulers.kubernetes.api import UNFINISHED, ApiError, KubernetesApi, decode
+from healthguard.adapters.schedulers.kubernetes.device_rules import RULES, list_rules
 from healthguard.adapters.schedulers.kubernetes.dra import Dra, NotServedError
-from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGED_BY, MANAGER
+from healthguard.adapters.schedulers.kubernetes.names import CONDITION
 from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode, read_node
-from healthguard.adapters.schedulers.kubernetes.objects import Annotations, ApiStruct, OwnerReference
+from healthguard.adapters.schedulers.kubernetes.objects import Annotations
 from healthguard.adapters.schedulers.kubernetes.patches import marks_patch
+from healthguard.adapters.schedulers.kubernetes.pods import PodList
 from healthguard.adapters.schedulers.kubernetes.scheduler import CONFLICT_ATTEMPTS, WRITES_AT_ONCE
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Intent, Owner
 
 CONTROLLER_PODS = "app.kubernetes.io/name=healthguard,app.kubernetes.io/component=controller"
-"""As the chart labels them."""
-
-
-class _Metadata(ApiStruct, frozen=True):
-    name: str
-    namespace: str = ""
-    owner_references: tuple[OwnerReference, ...] = ()
-
-
-class _Object(ApiStruct, frozen=True):
-    metadata: _Metadata
-
-
-class _List(ApiStruct, frozen=True):
-    items: list[_Object] | None = None
+"""The labels that the Helm chart gives to the controller's pods."""
 
 
 class KubernetesMarkCleaner:
     def __init__(self, api: KubernetesApi, taint_key: str) -> None:
         self._api, self._dra, self._taint_key = api, Dra(api), taint_key
         self._rules: dict[str, list[str]] = {}
-        """By node, which may be gone."""
+        """The names of our DeviceTaintRules, by node. The node may have been deleted."""
 
     async def controllers(self) -> list[str]:
-        query = {"labelSelector": CONTROLLER_PODS, "fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+        query = {"labelSelector": CONTROLLER_PODS, "fieldSelector": UNFINISHED}
         try:
-            pods = decode(await self._api.call("list", "pods", "/api/v1/pods", query), _List).items or []
+            pods = decode(await self._api.call("list", "pods", "/api/v1/pods", query), PodList).items or []
         except ApiError as error:
             if error.code == HTTPStatus.FORBIDDEN:
                 return []
             raise UserError(str(error)) from None
-        return [f"the pod {pod.metadata.namespace}/{pod.metadata.name} exists" for pod in pods]
+        return [f"the pod {pod.name} exists" for pod in pods]
 
     async def find(self) -> list[MarkedNode]:
         try:
@@ -71,7 +58,7 @@ class KubernetesMarkCleaner:
         async def attempt(name: str) -> None:
             async with slots:
                 try:
-                    # The record goes after the rules, so that nothing of ours is ever left without it.
+                    # The record annotation is removed last, so that no rule is ever left without its record.
                     for rule in self._rules.get(name, ()):
                         await self._dra.call("delete", RULES, rule)
                     await self._clean(name)
@@ -85,26 +72,20 @@ class KubernetesMarkCleaner:
         await self._api.close()
 
     async def _nodes(self) -> dict[str, CachedNode]:
-        nodes: dict[str, CachedNode] = {}
-        token = ""
-        while True:
-            page = await self._api.list_nodes(token)
-            nodes |= {item.metadata.name: read_node(item, self._taint_key) for item in page.items or ()}
-            if not (token := page.metadata.next_page):
-                return nodes
+        items = [item async for page in self._api.node_pages() for item in page.items or ()]
+        return {item.metadata.name: read_node(item, self._taint_key) for item in items}
 
     async def _list_rules(self, needed: bool) -> dict[str, list[str]]:
-        """An account that may not list rules has made none, unless a node's record says otherwise."""
+        """An account that may not list rules is taken to have made none, unless a node's record names some."""
         try:
-            reply = await self._dra.call("list", RULES, labelSelector=f"{MANAGED_BY}={MANAGER}")
+            found = await list_rules(self._dra)
         except ApiError as error:
             if isinstance(error, NotServedError) or (error.code == HTTPStatus.FORBIDDEN and not needed):
                 return {}
             raise
         rules: dict[str, list[str]] = {}
-        for rule in decode(reply, _List).items or ():
-            if owner := next((owner for owner in rule.metadata.owner_references if owner.kind == "Node"), None):
-                rules.setdefault(owner.name, []).append(rule.metadata.name)
+        for (node, _), names in found.items():
+            rules.setdefault(node, []).extend(names)
         return rules
 
     async def _clean(self, name: str) -> None:
@@ -123,10 +104,10 @@ class KubernetesMarkCleaner:
 
 
 def _marks(node: CachedNode) -> list[str]:
-    borne = {
+    present = {
         "taint": node.own_taints,
         "cordon": node.view.stopped_by is Owner.US,
         "annotations": node.annotations != Annotations(),
         "condition": node.health,
     }
-    return [mark for mark, there in borne.items() if there]
+    return [mark for mark, there in present.items() if there]

@@ -1,7 +1,7 @@
-"""Where the API server is and how to prove who we are, as the official client works it out.
+"""Finds the API server's address and our credentials, by way of the official Kubernetes client.
 
-That client reads files and runs exec plugins, so after the first load it is only called in a thread. It does not
-time a plugin out: while one hangs, requests go on with the credentials that they have.
+That client reads files and runs exec plugins, so after the first load it is only called in a thread. It has no
+timeout for a plugin. While a plugin hangs, requests continue with the last credentials.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 
 RENEW_EVERY = 30.0
-"""The client replaces a token five minutes before it expires, when it is asked."""
+"""How often to ask the client for the token. It renews one that expires within five minutes."""
 RELOAD_AT_MOST_EVERY = 2.0
 RELOAD_WAIT = 10.0
 
@@ -50,7 +50,7 @@ class Credentials:
         self._updating: concurrent.futures.Future[None] | None = None
 
     def current(self) -> ApiAccess:
-        """Never waits: a renewal that falls due serves later requests."""
+        """Never waits. If a renewal is due, it starts in the background, and later requests get its result."""
         if time.monotonic() - self._renewed >= RENEW_EVERY:
             self._update(reload=False)
         return self._access
@@ -80,7 +80,7 @@ class Credentials:
             elif (authorization := _authorization(self._configuration)) != self._access.authorization:
                 self._access = replace(self._access, authorization=authorization)
         except Exception as error:
-            log.warning("cannot renew the Kubernetes credentials", cause=_cause(error))
+            log.warning("cannot renew the Kubernetes credentials", cause=_describe(error))
         finally:
             done.set_result(None)
 
@@ -94,7 +94,7 @@ class Credentials:
             return configuration, _access(configuration)
         except Exception as error:  # A malformed file makes the client raise nearly anything.
             source = f"the kubeconfig {self._kubeconfig}" if self._kubeconfig else "this pod's service account"
-            raise UserError(f"cannot use {source}: {_cause(error)}") from None
+            raise UserError(f"cannot use {source}: {_describe(error)}") from None
 
 
 def _choose(kubeconfig: Path | None, context: str | None) -> str | None:
@@ -107,8 +107,8 @@ def _choose(kubeconfig: Path | None, context: str | None) -> str | None:
         return None
     if paths := os.environ.get("KUBECONFIG"):
         return paths
-    cause = "healthguard is not running in a pod" if context is None else f"the context '{context}' needs a kubeconfig"
-    raise UserError(f"no Kubernetes credentials: {cause}; set `kubeconfig` on the scheduler, or KUBECONFIG")
+    why = "healthguard is not running in a pod" if context is None else f"the context '{context}' needs a kubeconfig"
+    raise UserError(f"no Kubernetes credentials: {why}; set `kubeconfig` on the scheduler, or KUBECONFIG")
 
 
 def _access(configuration: Any) -> ApiAccess:
@@ -141,7 +141,7 @@ def _tls(configuration: Any) -> ssl.SSLContext:
     return tls
 
 
-def _cause(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, ssl.SSLError):
         return f"a certificate or key in it cannot be read ({error})"
     if mark := getattr(error, "problem_mark", None):  # The full text quotes the line, which may hold a secret.

@@ -1,6 +1,7 @@
-"""Keeps a DeviceTaintRule on each sick GPU, and tells the cache which of ours are in force.
+"""Keeps a DeviceTaintRule on each sick GPU, and tells the cache which of our rules exist.
 
-Rules are few, so they are polled rather than watched: often while any node has or wants some, and otherwise rarely.
+Rules are polled, and do not use a Reflector: they are few, most clusters do not serve them, and each poll must also
+look at the ResourceSlices again. Polls are frequent while a node has or needs a rule, and rare otherwise.
 """
 
 import asyncio
@@ -46,7 +47,7 @@ class _Rule(ApiStruct, frozen=True):
 
     @property
     def device(self) -> DraDevice | None:
-        """What it keeps claims off, unless someone has edited it into something else."""
+        """The device that it taints. None if someone has edited the rule, so that it no longer taints one device."""
         selector = self.spec.device_selector
         if self.spec.taint.effect != NO_SCHEDULE or selector.keys() != set(DraDevice.__struct_fields__):
             return None
@@ -57,19 +58,36 @@ class _RuleList(ApiStruct, frozen=True):
     items: list[_Rule] | None = None
 
 
+RulesByNode = dict[tuple[str, str], dict[str, DraDevice | None]]
+"""By a node's name and UID: the name of each rule, and the device that it taints."""
+
+
+async def list_rules(dra: Dra) -> RulesByNode:
+    """Lists the rules that healthguard has made. Raises ApiError."""
+    reply = await dra.call("list", RULES, labelSelector=f"{MANAGED_BY}={MANAGER}")
+    found: RulesByNode = {}
+    for rule in decode(reply, _RuleList).items or ():
+        for owner in rule.metadata.owner_references:
+            if owner.kind == "Node":
+                found.setdefault((owner.name, owner.uid), {})[rule.metadata.name] = rule.device
+    return found
+
+
 class DeviceRules:
+    """Creates, polls and deletes our DeviceTaintRules. KubernetesScheduler calls it."""
+
     def __init__(self, dra: Dra, cache: NodeCache, taint_key: str) -> None:
         self._dra, self._cache, self._taint_key = dra, cache, taint_key
         self._sick: dict[str, Sequence[GpuIdentity]] = {}
-        """By node: the GPUs that its last intent would settle for."""
+        """By node: the GPUs that its last intent named, as an alternative to tainting the whole node."""
         self._writing: set[str] = set()
-        self._overtaken: set[str] = set()
-        """The nodes for which the poll under way may be older than a write."""
+        self._written_during_poll: set[str] = set()
+        """The running poll may be out of date for these nodes, so its result is ignored for them."""
         self._polling = asyncio.Lock()
         self._polled: float | None = None
-        self._causes: dict[str, str] = {}
+        self._fallback_errors: dict[str, str] = {}
 
-    def concern(self, name: str) -> bool:
+    def involves(self, name: str) -> bool:
         node = self._cache.get(name)
         return name in self._sick or bool(node and (self._cache.rules_of(node) != NodeTaintRules() or node.devices))
 
@@ -79,25 +97,25 @@ class DeviceRules:
             self._sick[name] = sick
         else:
             self._sick.pop(name, None)
-            self._causes.pop(name, None)
+            self._fallback_errors.pop(name, None)
         self._writing.add(name)
-        self._overtaken.add(name)
+        self._written_during_poll.add(name)
         try:
             yield
         finally:
             self._writing.discard(name)
 
     async def locate(self, node: CachedNode) -> tuple[DraDevice, ...]:
-        """The devices that take the node's sick GPUs out. None of them if only the whole node will do."""
+        """Finds the DRA devices of the node's sick GPUs. The result is empty if the whole node must be tainted."""
         try:
             devices = await self._find(node)
         except ApiError as error:
             devices = self._fall_back(node.view.name, str(error))
-        self._cache.set_rules(node.view.name, node.uid, replace(self._cache.rules_of(node), sought=devices))
+        self._cache.set_rules(node.view.name, node.uid, replace(self._cache.rules_of(node), located=devices))
         return devices
 
     async def create(self, node: CachedNode, devices: Collection[DraDevice], rule: str) -> bool:
-        """Returns whether they are all in force."""
+        """Creates the rules that are missing. Returns whether every device now has its rule."""
         try:
             for device in devices:
                 name = _name(node, device)
@@ -106,11 +124,11 @@ class DeviceRules:
         except ApiError as error:
             self._fall_back(node.view.name, str(error))
             return False
-        self._causes.pop(node.view.name, None)
+        self._fallback_errors.pop(node.view.name, None)
         return True
 
     async def prune(self, node: CachedNode, keep: Collection[DraDevice] = ()) -> None:
-        """Goes by the node's record too, because the list may be unreadable just now."""
+        """Deletes the node's other rules. The node's record names them too, in case they cannot be listed now."""
         names = {*self._cache.rules_of(node).stored, *(_name(node, device) for device in node.devices)}
         for name in sorted(names - {_name(node, device) for device in keep}):
             await self._delete(node, name)
@@ -123,23 +141,23 @@ class DeviceRules:
                 await self.poll()
 
     async def poll(self) -> None:
-        """While the server cannot be asked, what was last known stands."""
+        """Lists the rules again. If that fails, the cache keeps the last known rules."""
         async with self._polling:
-            self._overtaken, self._polled = set(self._writing), None
+            self._written_during_poll, self._polled = set(self._writing), None
             try:
                 found = await self._list()
             except ApiError:
                 return
             self._polled = time.monotonic()
             for name, uid in found.keys() | self._cache.rules.keys():
-                if name not in self._overtaken:
+                if name not in self._written_during_poll:
                     known = self._cache.rules.get((name, uid), NodeTaintRules())
-                    sought = known.sought if name in self._sick else ()
-                    self._cache.set_rules(name, uid, NodeTaintRules(found.get((name, uid), {}), sought))
+                    located = known.located if name in self._sick else ()
+                    self._cache.set_rules(name, uid, NodeTaintRules(found.get((name, uid), {}), located))
             for name in list(self._sick):
-                await self._look_again(name)
+                await self._relocate(name)
 
-    async def _look_again(self, name: str) -> None:
+    async def _relocate(self, name: str) -> None:
         """A reboot or a new MIG layout can rename a GPU's devices."""
         if (node := self._cache.get(name)) is None:
             self._sick.pop(name, None)
@@ -147,25 +165,19 @@ class DeviceRules:
         try:
             devices = await self._find(node)
         except ApiError as error:
-            if not _lasting(error):
+            if not _is_permanent(error):
                 return
             devices = ()
-        if name not in self._overtaken:
-            self._cache.set_rules(name, node.uid, replace(self._cache.rules_of(node), sought=devices))
+        if name not in self._written_during_poll:
+            self._cache.set_rules(name, node.uid, replace(self._cache.rules_of(node), located=devices))
 
-    async def _list(self) -> dict[tuple[str, str], dict[str, DraDevice | None]]:
+    async def _list(self) -> RulesByNode:
         try:
-            reply = await self._dra.call("list", RULES, labelSelector=f"{MANAGED_BY}={MANAGER}")
+            return await list_rules(self._dra)
         except ApiError as error:
-            if _lasting(error):
+            if _is_permanent(error):
                 return {}
             raise
-        found: dict[tuple[str, str], dict[str, DraDevice | None]] = {}
-        for rule in decode(reply, _RuleList).items or ():
-            for owner in rule.metadata.owner_references:
-                if owner.kind == "Node":
-                    found.setdefault((owner.name, owner.uid), {})[rule.metadata.name] = rule.device
-        return found
 
     async def _find(self, node: CachedNode) -> tuple[DraDevice, ...]:
         name = node.view.name
@@ -173,19 +185,19 @@ class DeviceRules:
             return ()
         if node.view.gpus:
             return self._fall_back(name, "it offers GPUs through the device plugin, which knows no device taints")
-        await self._dra.call("list", RULES, limit="1")  # A rule that cannot be seen cannot be kept up.
+        await self._dra.call("list", RULES, limit="1")  # Raises if we could not poll the rule later.
         if not await self._dra.honours_taints():
             return self._fall_back(name, "the feature gate DRADeviceTaints is off")
-        cards = await self._dra.cards(name)
-        found = {gpu: devices_of(gpu, cards) for gpu in sick}
+        gpus = await self._dra.gpus(name)
+        found = {gpu: devices_of(gpu, gpus) for gpu in sick}
         if missing := [gpu.label for gpu, devices in found.items() if not devices]:
             return self._fall_back(name, f"its ResourceSlices do not show {', '.join(missing)}")
         return tuple(sorted({device for devices in found.values() for device in devices}))
 
-    def _fall_back(self, name: str, cause: str) -> tuple[DraDevice, ...]:
-        if self._causes.get(name) != cause:
-            self._causes[name] = cause
-            log.warning("tainting the whole node rather than one GPU", node=name, cause=cause)
+    def _fall_back(self, name: str, error: str) -> tuple[DraDevice, ...]:
+        if self._fallback_errors.get(name) != error:
+            self._fallback_errors[name] = error
+            log.warning("tainting the whole node rather than one GPU", node=name, cause=error)
         return ()
 
     async def _create(self, node: CachedNode, name: str, device: DraDevice, rule: str) -> None:
@@ -200,7 +212,7 @@ class DeviceRules:
         except ApiError as error:
             if error.code != HTTPStatus.CONFLICT:
                 raise
-            await self._delete(node, name)  # It has been edited. The node's own taint covers the gap.
+            await self._delete(node, name)  # Someone has edited it. The node is tainted in the meantime.
             reply = await self._dra.call("create", RULES, body=body, fieldManager=MANAGER)
         rules, written = self._cache.rules_of(node), decode(reply, _Rule).device
         self._cache.set_rules(node.view.name, node.uid, replace(rules, stored={**rules.stored, name: written}))
@@ -218,7 +230,7 @@ class DeviceRules:
         self._cache.set_rules(node.view.name, node.uid, replace(rules, stored=stored))
 
 
-def _lasting(error: ApiError) -> bool:
+def _is_permanent(error: ApiError) -> bool:
     return isinstance(error, NotServedError) or error.code == HTTPStatus.FORBIDDEN
 
 

@@ -39,15 +39,17 @@ class _Resources(ApiStruct, frozen=True):
 
 
 class Dra:
+    """Owns the discovered API versions, and discovers them again every few minutes."""
+
     def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         self._versions: dict[str, str] = {}
         self._discovered = -math.inf
         self._discovering = asyncio.Lock()
-        self._gate_open: bool | None = None
+        self._gate_enabled: bool | None = None
 
     def forget(self) -> None:
-        """The server may have been upgraded or reconfigured."""
+        """Makes the next call discover the versions again. The server may have been upgraded or reconfigured."""
         self._discovered = -math.inf
 
     async def call(
@@ -69,7 +71,7 @@ class Dra:
         except NotServedError:
             return False
 
-    async def cards(self, node: str) -> dict[DraDevice, GpuIdentity]:
+    async def gpus(self, node: str) -> dict[DraDevice, GpuIdentity]:
         reply = await self.call("list", "resourceslices", fieldSelector=f"spec.nodeName={node}")
         return gpus_by_device(decode(reply, ResourceSliceList).items or ())
 
@@ -80,16 +82,16 @@ class Dra:
         return (await self.claim(namespace, claim)).gpus
 
     async def honours_taints(self) -> bool:
-        """With the feature gate off, rules are stored whole and do nothing. Only the server's metrics show the gate."""
+        """With the feature gate off, rules are accepted but do nothing. Only the server's metrics show the gate."""
         async with self._discovering:
-            if self._gate_open is None:
-                self._gate_open = not _GATE_OFF.search(await self._api.call("get", "/metrics", "/metrics", {}))
-            return self._gate_open
+            if self._gate_enabled is None:
+                self._gate_enabled = not _GATE_OFF.search(await self._api.call("get", "/metrics", "/metrics", {}))
+            return self._gate_enabled
 
     async def _version(self, resource: str) -> str:
         async with self._discovering:
             if time.monotonic() - self._discovered >= REDISCOVER_EVERY:
-                self._versions, self._gate_open = await self._discover(), None
+                self._versions, self._gate_enabled = await self._discover(), None
                 self._discovered = time.monotonic()
         if resource not in self._versions:
             raise NotServedError(f"Kubernetes does not serve {resource}")

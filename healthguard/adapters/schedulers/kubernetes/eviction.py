@@ -1,4 +1,4 @@
-"""Says which pods keep a node from being empty, and evicts those, or a job's. No pod is ever deleted."""
+"""Lists and evicts the pods of a node or of a job. It uses only the Eviction API, and never deletes a pod."""
 
 import asyncio
 import os
@@ -13,10 +13,9 @@ import structlog
 
 from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
-from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels, pods_of
 from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode
 from healthguard.adapters.schedulers.kubernetes.objects import DraDevice
-from healthguard.adapters.schedulers.kubernetes.pods import Pod
+from healthguard.adapters.schedulers.kubernetes.pods import JobLabels, Pod, pods_of
 from healthguard.adapters.schedulers.kubernetes.slices import devices_of
 from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
 from healthguard.model.findings import GpuIdentity
@@ -43,6 +42,8 @@ def own_pod() -> str | None:
 
 
 class Evictor:
+    """Implements `empty` and `end_job` for KubernetesScheduler. It remembers only the server's Retry-After times."""
+
     def __init__(
         self,
         api: KubernetesApi,
@@ -54,26 +55,26 @@ class Evictor:
         self._protected_namespaces, self._own_pod = protected_namespaces, own_pod()
         self._nodes = asyncio.Semaphore(NODES_AT_ONCE)
         self._evictions = asyncio.Semaphore(EVICTIONS_AT_ONCE)
-        self._put_off: dict[str, tuple[float, str]] = {}
+        self._retry_after: dict[str, tuple[float, str]] = {}
         """By pod UID: until when the server asked us to wait, and why."""
 
     async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
-        self._expire()
-        answers = await asyncio.gather(*map(self._answer, requests))
-        return {request.node: answer for request, answer in zip(requests, answers, strict=True)}
+        self._expire_waits()
+        statuses = await asyncio.gather(*map(self._status, requests))
+        return {request.node: status for request, status in zip(requests, statuses, strict=True)}
 
     async def end_job(self, job: Job, labels: JobLabels) -> str | None:
-        """Reads the pods afresh, as their owner may have just labelled them. One that is exempt spares them all."""
-        self._expire()
+        """Lists the pods again, as their owner may have just labelled them. If one is exempt, none is evicted."""
+        self._expire_waits()
         namespace, slash, _ = job.id.partition("/")
         if not namespace or not slash:
             return f"{one_line(job.id)} is not a Kubernetes job"
         try:
             listed = [pod async for page in self._api.pod_pages(namespace) for pod in page.items or ()]
-            staying = [
+            running = [
                 pod for pod in pods_of(job, listed) if pod.spec.node_name and not pod.metadata.deletion_timestamp
             ]
-            due = [pod for pod in staying if pod.plugin_gpus or await self._claimed(pod)]
+            due = [pod for pod in running if pod.plugin_gpus or await self._claimed(pod)]
         except ApiError as error:
             return str(error)
         obstacles = [self._exemption(pod, labels) for pod in due]
@@ -86,11 +87,11 @@ class Evictor:
             return f"{pod.name} is a DaemonSet's or a static pod, and would come straight back"
         return f"{pod.name} is a standby" if labels.is_standby(pod) else self._protection(pod)
 
-    def _expire(self) -> None:
+    def _expire_waits(self) -> None:
         now = monotonic()
-        self._put_off = {uid: entry for uid, entry in self._put_off.items() if entry[0] > now}
+        self._retry_after = {uid: entry for uid, entry in self._retry_after.items() if entry[0] > now}
 
-    async def _answer(self, request: DrainRequest) -> DrainStatus:
+    async def _status(self, request: DrainRequest) -> DrainStatus:
         try:
             async with self._nodes:
                 return await self._empty(request)
@@ -99,22 +100,24 @@ class Evictor:
 
     async def _empty(self, request: DrainRequest) -> DrainStatus:
         pods = await self._api.list_pods(request.node)
-        # Read afresh, and after the pods: a person may have just put the node back.
+        # The node is read last, and not from the cache, because a person may have just returned it to service.
         node = await self._read_node(request.node)
         if node is None:
             return DrainStatus(error="Kubernetes has no such node")
         work = [pod for pod in sorted(pods, key=lambda pod: pod.name) if await self._is_work(pod)]
-        guilty, suspects, doubt = await self._on(request.only, node.view, work) if request.only else (work, [], None)
-        staying = [pod for pod in guilty if pod.metadata.deletion_timestamp is None]
-        obstacles = [doubt, *map(self._protection, staying)]
-        if request.evict and (due := [pod for pod in staying if not self._protection(pod)]):
+        affected, uncertain, uncertainty = (
+            await self._pods_on(request.only, node.view, work) if request.only else (work, [], None)
+        )
+        running = [pod for pod in affected if pod.metadata.deletion_timestamp is None]
+        obstacles = [uncertainty, *map(self._protection, running)]
+        if request.evict and (due := [pod for pod in running if not self._protection(pod)]):
             if node.view.stopped_by is Owner.NOBODY and not node.tainted:
                 obstacles.append("no pod is evicted while the node is in service")
             else:
                 obstacles += await asyncio.gather(*map(self._evict, due))
         return DrainStatus(
             work=tuple(pod.name for pod in work),
-            to_end=tuple(pod.name for pod in guilty + suspects),
+            to_end=tuple(pod.name for pod in affected + uncertain),
             blocked=_summary(list(filter(None, obstacles))),
         )
 
@@ -126,7 +129,7 @@ class Evictor:
         return None
 
     async def _is_work(self, pod: Pod) -> bool:
-        """A protected pod never leaves, so it counts only if it holds a GPU."""
+        """A protected pod is never evicted, so it keeps a node from being empty only if it has a GPU."""
         if pod.part_of_node:
             return False
         return not self._protection(pod) or bool(pod.plugin_gpus or await self._claimed(pod))
@@ -134,60 +137,62 @@ class Evictor:
     async def _claimed(self, pod: Pod) -> set[DraDevice]:
         return {device for claim in pod.claims for device in await self._dra.claimed(pod.metadata.namespace, claim)}
 
-    async def _on(
+    async def _pods_on(
         self, sick: Sequence[SickGpu], view: NodeView, work: list[Pod]
     ) -> tuple[list[Pod], list[Pod], str | None]:
-        """The pods that are on these GPUs, those that may be, and why that is not known."""
-        cards: dict[DraDevice, GpuIdentity] = {}
+        """Returns the pods that use these GPUs, the pods that may use them, and why that is not known."""
+        gpus: dict[DraDevice, GpuIdentity] = {}
         claimed: dict[str, set[DraDevice]] = {}
-        cause = ""
+        detail = ""
         if claimants := [pod for pod in work if pod.claims]:
             try:
                 claimed = {pod.name: await self._claimed(pod) for pod in claimants}
-                cards = await self._dra.cards(view.name)
+                gpus = await self._dra.gpus(view.name)
             except ApiError as error:
-                cause = f" ({error})"
-        holders = [pod for pod in work if pod.plugin_gpus or claimed.get(pod.name) or (cause and pod.claims)]
+                detail = f" ({error})"
+        gpu_pods = [pod for pod in work if pod.plugin_gpus or claimed.get(pod.name) or (detail and pod.claims)]
         named: set[str] = set()
         unsure: set[str] = set()
-        untold = []
+        unmatched_gpus = []
         for gpu in sick:
-            devices = devices_of(gpu.identity, cards)
+            devices = devices_of(gpu.identity, gpus)
             named.update(gpu.jobs or (), (name for name, held in claimed.items() if held & devices))
             # An id without a namespace is a Slurm job, which says nothing about the pod around it.
             if gpu.jobs is None or not all("/" in job for job in gpu.jobs):
-                may_be = {pod.name for pod in holders if not (devices and claimed.get(pod.name))}
+                may_be = {pod.name for pod in gpu_pods if not (devices and claimed.get(pod.name))}
                 unsure |= may_be
-                untold += [gpu.identity.label] if may_be else []
-        if unsure and len(holders) == 1 and _holds_all(holders[0], claimed.get(holders[0].name, set()), view, cards):
+                unmatched_gpus += [gpu.identity.label] if may_be else []
+        if unsure and len(gpu_pods) == 1 and _holds_all(gpu_pods[0], claimed.get(gpu_pods[0].name, set()), view, gpus):
             named |= unsure
-        suspects = [pod for pod in work if pod.name in unsure - named]
-        doubt = f"nothing shows which pod is on {', '.join(untold)}{cause}, so those that may be are left running"
-        return [pod for pod in work if pod.name in named], suspects, doubt if suspects else None
+        uncertain = [pod for pod in work if pod.name in unsure - named]
+        uncertainty = (
+            f"nothing shows which pod is on {', '.join(unmatched_gpus)}{detail}, so those that may be are left running"
+        )
+        return [pod for pod in work if pod.name in named], uncertain, uncertainty if uncertain else None
 
     async def _evict(self, pod: Pod) -> str | None:
-        """Returns what stands in the way."""
-        if put_off := self._put_off.get(pod.metadata.uid):
-            return put_off[1]
+        """Returns why the pod cannot be evicted now, or None if it was evicted or is gone."""
+        if waiting := self._retry_after.get(pod.metadata.uid):
+            return waiting[1]
         try:
             async with self._evictions:
                 await self._api.evict(pod)
         except ApiError as error:
-            if error.code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # Gone or replaced: the next list tells.
+            if error.code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # The pod is gone or was replaced.
                 return None
             obstacle = _obstacle(pod, error)
             if error.retry_after:
                 until = monotonic() + min(error.retry_after, LONGEST_RETRY_AFTER)
-                self._put_off[pod.metadata.uid] = (until, obstacle)
+                self._retry_after[pod.metadata.uid] = (until, obstacle)
             return obstacle
         log.info("evicted a pod", pod=pod.name)
         return None
 
 
-def _holds_all(pod: Pod, claimed: set[DraDevice], view: NodeView, cards: Collection[DraDevice]) -> bool:
-    """A sick GPU may have dropped out of what the node offers, so the count in its labels is asked too."""
+def _holds_all(pod: Pod, claimed: set[DraDevice], view: NodeView, gpus: Collection[DraDevice]) -> bool:
+    """Whether the pod has every GPU of the node. The node's label is read too: its capacity may omit a sick GPU."""
     label = view.labels.get("nvidia.com/gpu.count", "")
-    total = max(view.gpus or 0, len(cards), int(label) if label.isdecimal() else 0)
+    total = max(view.gpus or 0, len(gpus), int(label) if label.isdecimal() else 0)
     return 0 < total <= max(pod.plugin_gpus, len(claimed))
 
 

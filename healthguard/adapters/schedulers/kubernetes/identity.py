@@ -1,4 +1,4 @@
-"""Whose a ServiceAccount token is, by a TokenReview. Importing it loads no HTTP or Kubernetes client."""
+"""Checks a ServiceAccount token with a TokenReview. Importing this module loads no HTTP or Kubernetes client."""
 
 from typing import NamedTuple
 
@@ -37,13 +37,10 @@ class TokenReviewer:
 
     def __init__(self, settings: KubernetesSettings) -> None:
         """Blocks while it loads the credentials. Raises UserError."""
-        from healthguard.adapters.schedulers.kubernetes.api import KubernetesApi
-        from healthguard.adapters.schedulers.kubernetes.credentials import Credentials
-
-        self._api = KubernetesApi(Credentials(settings.kubeconfig, settings.context))
+        self._api = settings.api()
 
     async def review(self, token: str, audience: str) -> TokenIdentity:
-        """Raises UserError if the API server gives no verdict."""
+        """Raises UserError if the API server cannot be asked."""
         from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode
 
         spec = {"token": token, "audiences": [audience]}

@@ -1,4 +1,4 @@
-"""The names that healthguard writes on a node, and which taint keys it may call its own."""
+"""The names that healthguard writes on a node, and the checks of the names that a configuration gives."""
 
 import re
 
@@ -19,7 +19,6 @@ _OTHERS_KEYS = re.compile(
 
 
 def checked_taint_key(key: str) -> str:
-    """Raises ValueError with the cause."""
     if not _KEY.fullmatch(key):
         raise ValueError(
             f"'{key}' is not a taint key; write a lower-case domain, a slash and a name of up to 63 letters, digits, "
@@ -34,14 +33,12 @@ def checked_taint_key(key: str) -> str:
 
 
 def checked_label_key(key: str) -> str:
-    """Raises ValueError with the cause."""
     if not _KEY.fullmatch(key):
         raise ValueError(f"'{key}' is not a label's key; write the key alone, such as example.com/team")
     return key
 
 
 def checked_namespace(name: str) -> str:
-    """Raises ValueError with the cause."""
     if len(name) > 63 or not re.fullmatch(_DNS_LABEL, name):
         raise ValueError(f"'{name}' is not a namespace; write each name in full, such as kube-system")
     return name

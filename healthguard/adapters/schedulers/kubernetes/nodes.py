@@ -1,4 +1,4 @@
-"""Reads a Node object: what it offers, which marks on it are ours, and whose cordon it bears. No I/O."""
+"""Reads a Node object: its GPUs, which marks on it are ours, and who has cordoned it. No I/O."""
 
 import hashlib
 import re
@@ -27,7 +27,7 @@ _GPU_LABELS = (
     "feature.node.kubernetes.io/pci-0302_10de.present",
     "feature.node.kubernetes.io/amd-gpu",
 )
-_GOING_TAINTS = frozenset(
+_SHUTDOWN_TAINTS = frozenset(
     {
         "node.cloudprovider.kubernetes.io/shutdown",
         "node.kubernetes.io/out-of-service",
@@ -50,7 +50,7 @@ _UPGRADING = frozenset(
         "uncordon-required",
     }
 )
-"""Not `upgrade-required`, which a whole fleet bears while it waits its turn."""
+"""`upgrade-required` is left out, because every node has it while it waits for its turn."""
 # The server gives this name to whoever wrote a field before it began to track the object.
 _UNKNOWN_MANAGER = "before-first-apply"
 
@@ -61,20 +61,20 @@ class MarkRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: Literal[1]
     action: Action
     cordoned: bool
-    """The cordon is ours to lift."""
+    """Whether we set `spec.unschedulable`, and so may clear it."""
     taint_key: str
     mark: Mark
     devices: tuple[DraDevice, ...] = ()
-    """DeviceTaintRules on these stand in for the node's taint."""
+    """The devices that have DeviceTaintRules in place of a taint on the whole node."""
 
 
 class NodeTaintRules(Struct, frozen=True):
     """What is known of a node's DeviceTaintRules."""
 
     stored: dict[str, DraDevice | None] = {}
-    """Ours by name, with the device that each keeps claims off."""
-    sought: tuple[DraDevice, ...] = ()
-    """The devices that the sick GPUs were last found to be."""
+    """Our rules on the server, by name, each with the device that it taints."""
+    located: tuple[DraDevice, ...] = ()
+    """The DRA devices of the sick GPUs, as the node's ResourceSlices last showed them."""
 
     def cover(self, devices: tuple[DraDevice, ...]) -> bool:
         return bool(devices) and set(devices) <= set(self.stored.values())
@@ -97,7 +97,7 @@ class CachedNode(Struct, frozen=True, kw_only=True, gc=False):
     version: int
     view: NodeView
     bare_view: NodeView
-    """As the Node object alone shows it, without its DeviceTaintRules."""
+    """The view from the Node object alone, without the node's DeviceTaintRules."""
     taints: tuple[Taint, ...]
     own_taints: tuple[Taint, ...]
     annotations: Annotations
@@ -120,7 +120,7 @@ class CachedNode(Struct, frozen=True, kw_only=True, gc=False):
 
 
 def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = None) -> CachedNode:
-    """Shares the view of `previous` when nothing in it has changed, so that `is` tells."""
+    """Reuses the view object of `previous` if it is unchanged, so that callers can compare views with `is`."""
     metadata, annotations = source.metadata, source.metadata.annotations
     record = _record(annotations.record)
     keys = (taint_key, record.taint_key) if record else (taint_key,)
@@ -130,8 +130,8 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         for taint in source.spec.taints
         if taint.get("key") in keys and taint.get("effect") in (NO_SCHEDULE, PREFER_NO_SCHEDULE)
     )
-    bears_marks = bool(own_taints) or annotations != Annotations()
-    stopped_by = _cordon_owner(source, presumed_ours=record.cordoned if record else bears_marks)
+    has_marks = bool(own_taints) or annotations != Annotations()
+    stopped_by = _cordon_owner(source, presumed_ours=record.cordoned if record else has_marks)
     condition = next((found for found in source.status.conditions if found.type == CONDITION), None)
     health = _health(condition)
     view = NodeView(
@@ -141,14 +141,14 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         gpus=_gpus(source),
         labels=_labels(metadata.labels, previous),
         powered_down=metadata.deletion_timestamp is not None
-        or any(taint.get("key") in _GOING_TAINTS for taint in source.spec.taints),
+        or any(taint.get("key") in _SHUTDOWN_TAINTS for taint in source.spec.taints),
         maintenance="the GPU Operator's driver upgrade" if metadata.labels.get(_UPGRADE_LABEL) in _UPGRADING else None,
         action=_action(own_taints, stopped_by, record),
         stopped_by=stopped_by,
         reason=None if annotations.reason is None else one_line(annotations.reason),
         mark=record.mark if record else None,
-        unreadable=record is None and (bears_marks or stopped_by is Owner.US),
-        drift=digest(own_taints, annotations, health) if bears_marks or health not in (None, HEALTHY) else "",
+        unreadable=record is None and (has_marks or stopped_by is Owner.US),
+        drift=digest(own_taints, annotations, health) if has_marks or health not in (None, HEALTHY) else "",
     )
     view = previous.bare_view if previous and previous.bare_view == view else view
     return CachedNode(
@@ -165,11 +165,11 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
 
 
 def with_rules(node: CachedNode, rules: NodeTaintRules, previous: CachedNode | None) -> CachedNode:
-    """Adds what its DeviceTaintRules amount to. Shares the view of `previous` when it is the same."""
+    """Adds the effect of the node's DeviceTaintRules to its view. Reuses the view of `previous` if it is unchanged."""
     view = node.bare_view
     if rules != NodeTaintRules():
-        # The device plugin would hand the sick GPU out all the same.
-        in_force = rules.cover(node.devices + rules.sought) and bool(node.devices) and not view.gpus
+        # The device plugin ignores the rules, so they do not count on a node that offers GPUs through it.
+        in_force = rules.cover(node.devices + rules.located) and bool(node.devices) and not view.gpus
         action = Action.TAINT if in_force and not view.action.out else view.action
         view = replace(view, action=action, drift=digest(view.drift, rules))
     if previous and previous.view is not view and previous.view == view:
@@ -189,7 +189,7 @@ def _record(text: str | None) -> MarkRecord | None:
 
 
 def _cordon_owner(source: NodeObject, presumed_ours: bool) -> Owner:
-    """The server's account of who set the field outranks our record, which may predate an uncordon and a cordon."""
+    """Trusts managedFields over our record: someone may have uncordoned and cordoned the node since we wrote it."""
     if not source.spec.unschedulable:
         return Owner.NOBODY
     managers = {
@@ -223,7 +223,7 @@ def _gpus(source: NodeObject) -> int | None:
 
 
 def _labels(labels: dict[str, str], previous: CachedNode | None) -> dict[str, str]:
-    """A GPU node has some hundred labels, nearly all the same across the fleet."""
+    """Shares strings to save memory. A GPU node has about a hundred labels, and most are the same on every node."""
     if previous and previous.view.labels == labels:
         return previous.view.labels
     return {intern(key): intern(value) for key, value in labels.items()}

@@ -7,11 +7,11 @@ from msgspec import Raw, Struct, field
 from healthguard.adapters.schedulers.kubernetes.names import REASON_ANNOTATION, RECORD_ANNOTATION
 
 Taint = dict[str, Any]
-"""Kept whole, because the list is written back with other people's taints in it."""
+"""A taint keeps all its fields, because a patch writes the list back with other people's taints in it."""
 
 
 class ApiStruct(Struct, rename="camel", frozen=True, gc=False):
-    pass
+    """The base of API objects, whose JSON keys are in camel case."""
 
 
 class DraDevice(Struct, frozen=True, order=True, gc=False):
@@ -116,7 +116,7 @@ class StatusDetails(ApiStruct, frozen=True):
 
 
 class ApiStatus(ApiStruct, frozen=True):
-    """A refusal."""
+    """The body of an error reply."""
 
     code: int
     reason: str = ""

@@ -43,12 +43,12 @@ def _cordons(action: Action) -> bool:
 
 
 def takes_out(node: CachedNode, intent: Intent) -> bool:
-    """Whether work can land on the node, against the intent, until the patch is written."""
+    """Whether the patch is urgent: the intent takes the node out, and new work can still land on it."""
     return intent.action.out and node.view.action.rank < min(intent.action.rank, Action.CORDON.rank)
 
 
 def released_by_person(node: CachedNode, intent: Intent) -> bool:
-    """Whether a person has lifted our cordon since the intent was made. Removing our marks never goes against them."""
+    """Whether a person has lifted our cordon since the intent was made. Then only the action `none` is applied."""
     if not intent.standing or intent.action is Action.NONE or node.view.stopped_by is not Owner.NOBODY:
         return False
     return node.record.cordoned if node.record else _cordons(intent.action)
@@ -57,7 +57,7 @@ def released_by_person(node: CachedNode, intent: Intent) -> bool:
 def marks_patch(node: CachedNode, intent: Intent, taint_key: str, devices: tuple[DraDevice, ...] = ()) -> Body | None:
     """A JSON merge patch, or None if the node matches. With `devices`, their rules replace the node's taint.
 
-    It replaces the whole list of taints, so it carries the version that it was worked out from.
+    It replaces the whole list of taints, so it carries the resourceVersion of the node that it was made from.
     """
     metadata: Body = {}
     spec: Body = {}
@@ -65,7 +65,7 @@ def marks_patch(node: CachedNode, intent: Intent, taint_key: str, devices: tuple
     if cordoned != (node.view.stopped_by is Owner.US):
         spec["unschedulable"] = cordoned or None
     taints = [] if devices else _taints(intent, taint_key)
-    if list(map(_essence, taints)) != list(map(_essence, node.own_taints)):
+    if list(map(_key_value_effect, taints)) != list(map(_key_value_effect, node.own_taints)):
         spec["taints"] = [taint for taint in node.taints if taint not in node.own_taints] + taints or None
     annotations = _annotations(intent, cordoned, taint_key, devices)
     if annotations != node.annotations:
@@ -82,7 +82,7 @@ def _taints(intent: Intent, key: str) -> list[Taint]:
     return [{"key": key, "value": taint_value(intent.rule), "effect": effect}]
 
 
-def _essence(taint: Taint) -> tuple[str, str, str]:
+def _key_value_effect(taint: Taint) -> tuple[str, str, str]:
     return taint["key"], taint.get("value", ""), taint["effect"]
 
 
@@ -106,7 +106,7 @@ def condition_for(intent: Intent) -> GpuCondition:
 
 
 def has_condition(node: CachedNode, health: GpuCondition) -> bool:
-    """A node without the condition passes for healthy, so that a healthy fleet costs no writes."""
+    """A node without the condition counts as healthy, so that a healthy fleet needs no writes."""
     return (node.health or HEALTHY) == health
 
 
@@ -123,7 +123,7 @@ def condition_patch(node: CachedNode, health: GpuCondition, now: datetime) -> Bo
 
 
 def event(view: NodeView, intent: Intent, now: datetime, devices: tuple[DraDevice, ...] = ()) -> Body:
-    """Tells that a node has come to `view`. It has a name of its own, so that sending it twice makes one Event."""
+    """The Event for a node that has changed to `view`. Its name is fixed here, so a retry makes no second Event."""
     kind, reason, message = _EVENTS[view.action]
     if devices:
         names = one_line(", ".join(device.device for device in devices))

@@ -1,11 +1,14 @@
-"""Pods, reduced to what tells whether they are work, whose they are and which GPUs they hold. No I/O."""
+"""The fields of a pod that healthguard reads, and which job the pod belongs to. No I/O."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec import field
 
 from healthguard.adapters.schedulers.kubernetes.nodes import count_gpus
 from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, ListMetadata, OwnerReference
+from healthguard.model.report import Job
 
 
 class _Annotations(ApiStruct, frozen=True):
@@ -56,12 +59,12 @@ class Pod(ApiStruct, frozen=True):
 
     @property
     def name(self) -> str:
-        """As telemetry spells a job."""
+        """`namespace/pod`, which is also how telemetry names a pod."""
         return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
     def part_of_node(self) -> bool:
-        """A DaemonSet's pod, or the mirror of a static one: it would come straight back."""
+        """Whether it is a DaemonSet's pod or a static pod. Such a pod is started again as soon as it is evicted."""
         owners = self.metadata.owner_references
         return self.metadata.annotations.mirror is not None or any(
             owner.controller and owner.kind == "DaemonSet" for owner in owners
@@ -69,7 +72,7 @@ class Pod(ApiStruct, frozen=True):
 
     @property
     def plugin_gpus(self) -> int:
-        """How many it has from the device plugin. Init containers hand theirs on."""
+        """How many GPUs it has from the device plugin. The GPUs of init containers are reused, and so do not add up."""
         counts = [count_gpus(container.resources.limits) or 0 for container in self.spec.init_containers]
         return max([sum(count_gpus(container.resources.limits) or 0 for container in self.spec.containers), *counts])
 
@@ -83,3 +86,74 @@ class Pod(ApiStruct, frozen=True):
 class PodList(ApiStruct, frozen=True):
     metadata: ListMetadata = ListMetadata(0)
     items: list[Pod] | None = None
+
+
+OWNER_LABELS = (
+    "jobset.sigs.k8s.io/jobset-name",
+    "leaderworkerset.sigs.k8s.io/name",
+    "training.kubeflow.org/job-name",
+    "ray.io/cluster",
+)
+"""Labels that name the whole job, where a pod's direct owner is only a part of it. The outermost job comes first."""
+
+
+class TopOwner(NamedTuple):
+    kind: str
+    """A kind of object, or the label that named it."""
+    name: str
+
+
+class JobLabels(NamedTuple):
+    team: str | None
+    standby: str
+
+    def is_standby(self, pod: Pod) -> bool:
+        return pod.metadata.labels.get(self.standby, "").lower() == "true"
+
+
+def owner_of(pod: Pod) -> TopOwner:
+    labels = pod.metadata.labels
+    for label in OWNER_LABELS:
+        if name := labels.get(label):
+            return TopOwner(label, name)
+    # A static pod is owned by its Node.
+    owner = next((one for one in pod.metadata.owner_references if one.controller and one.kind != "Node"), None)
+    if owner is None:
+        return TopOwner("Pod", pod.metadata.name)
+    revision = labels.get("pod-template-hash")
+    if owner.kind == "ReplicaSet" and revision and owner.name.endswith(f"-{revision}"):
+        return TopOwner("Deployment", owner.name.removesuffix(f"-{revision}"))
+    return TopOwner(owner.kind, owner.name[:253])
+
+
+def job_of(pod: Pod, labels: JobLabels) -> Job:
+    namespace, name = pod.metadata.namespace, owner_of(pod).name
+    return Job(
+        f"{namespace}/{name}",
+        team=pod.metadata.labels.get(labels.team or "") or namespace,
+        name=name,
+        pod=pod.name,
+        standby=labels.is_standby(pod),
+        started=_started(pod),
+    )
+
+
+def pods_of(job: Job, pods: Sequence[Pod]) -> list[Pod]:
+    """The pods of this very run of a job.
+
+    Owners of two kinds can have the same name, and so can a later run. The pod in `job.pod` tells which is meant.
+    """
+    named = [pod for pod in pods if f"{pod.metadata.namespace}/{owner_of(pod).name}" == job.id]
+    for sample in named:
+        if sample.name == job.pod and job.started in (None, _started(sample)):
+            return [pod for pod in named if owner_of(pod) == owner_of(sample)]
+    if job.started is not None:
+        named = [
+            pod for pod in named if (created := pod.metadata.creation_timestamp) and created.timestamp() <= job.started
+        ]
+    # If the job was a pod without an owner, it has ended. Other pods with the same job id are not its pods.
+    return named if job.pod != job.id and len({owner_of(pod) for pod in named}) == 1 else []
+
+
+def _started(pod: Pod) -> float | None:
+    return pod.status.start_time.timestamp() if pod.status.start_time else None

@@ -25,68 +25,75 @@ class Permission(NamedTuple):
     namespace: str = ""
 
 
-class _Verdict(Struct):
+class _ReviewStatus(Struct):
     allowed: bool = False
 
 
 class _Review(Struct):
-    status: _Verdict
+    status: _ReviewStatus
 
 
-async def _rights(needs: Needs, dra: Dra) -> list[Permission]:
-    rights = [
+async def _permissions(needs: Needs, dra: Dra) -> list[Permission]:
+    permissions = [
         Permission("nodes", ("list", "watch"), Level.ERROR, "know the nodes"),
         Permission("pods", ("list", "watch"), Level.ERROR if needs.writes else Level.WARNING, "know what runs on them"),
     ]
     if needs.writes:
-        rights += [
+        permissions += [
             Permission("nodes", ("get", "patch"), Level.ERROR, "taint and cordon"),
             Permission("nodes/status", ("patch",), Level.WARNING, "set the GpuHealthy condition"),
             Permission("events", ("create",), Level.WARNING, "record what it did", namespace=EVENT_NAMESPACE),
         ]
     if needs.evicts or needs.ends_jobs:
-        rights.append(Permission("pods/eviction", ("create",), Level.ERROR, "evict, as the policy asks"))
+        permissions.append(Permission("pods/eviction", ("create",), Level.ERROR, "evict, as the policy asks"))
     if await dra.serves("resourceclaims"):
         purpose = "tell whose a GPU is, if GPUs are offered through DRA"
         level = Level.WARNING if needs.device_taints else Level.NOTE
-        rights.append(Permission("resourceslices", ("list",), level, purpose, _DRA))
-        rights.append(Permission("resourceclaims", ("get",), level, purpose, _DRA))
+        permissions.append(Permission("resourceslices", ("list",), level, purpose, _DRA))
+        permissions.append(Permission("resourceclaims", ("get",), level, purpose, _DRA))
     if needs.device_taints and await dra.serves("devicetaintrules"):
         purpose = "take out one GPU rather than its node"
-        rights.append(Permission("devicetaintrules", ("list", "create", "delete"), Level.WARNING, purpose, _DRA))
-        rights.append(Permission("/metrics", ("get",), Level.WARNING, purpose))
-    return rights
+        permissions.append(Permission("devicetaintrules", ("list", "create", "delete"), Level.WARNING, purpose, _DRA))
+        permissions.append(Permission("/metrics", ("get",), Level.WARNING, purpose))
+    return permissions
 
 
-async def _allowed(api: KubernetesApi, right: Permission, verb: str) -> bool:
-    resource, _, part = right.resource.partition("/")
+async def _allowed(api: KubernetesApi, permission: Permission, verb: str) -> bool:
+    resource, _, part = permission.resource.partition("/")
     if resource:
-        names = {"group": right.group, "resource": resource, "subresource": part, "namespace": right.namespace}
+        names = {
+            "group": permission.group,
+            "resource": resource,
+            "subresource": part,
+            "namespace": permission.namespace,
+        }
         spec = {"resourceAttributes": {"verb": verb, **names}}
     else:
-        spec = {"nonResourceAttributes": {"verb": verb, "path": right.resource}}
+        spec = {"nonResourceAttributes": {"verb": verb, "path": permission.resource}}
     review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": spec}
     reply = await api.call("create", "selfsubjectaccessreviews", _REVIEWS, {}, ("application/json", review))
     return decode(reply, _Review).status.allowed
 
 
-def _lack(name: str, right: Permission, verbs: list[str]) -> DoctorProblem:
-    what = f'apiGroups: ["{right.group}"], resources' if right.resource[0] != "/" else "nonResourceURLs"
-    role = f"a Role in the namespace {right.namespace}" if right.namespace else "its ClusterRole"
+def _missing(name: str, permission: Permission, verbs: list[str]) -> DoctorProblem:
+    what = f'apiGroups: ["{permission.group}"], resources' if permission.resource[0] != "/" else "nonResourceURLs"
+    role = f"a Role in the namespace {permission.namespace}" if permission.namespace else "its ClusterRole"
     return DoctorProblem(
-        right.level,
+        permission.level,
         "kubernetes.permission",
-        f"{name}: may not {', '.join(verbs)} {right.resource}, which it needs to {right.purpose}",
-        f"add to {role}: {{{what}: [{right.resource}], verbs: [{', '.join(verbs)}]}}",
+        f"{name}: may not {', '.join(verbs)} {permission.resource}, which it needs to {permission.purpose}",
+        f"add to {role}: {{{what}: [{permission.resource}], verbs: [{', '.join(verbs)}]}}",
     )
 
 
 async def probe_reviews(settings: KubernetesSettings) -> list[DoctorProblem]:
     """Raises UserError if the server cannot be asked."""
-    right = Permission("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
+    permission = Permission("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
     api = await asyncio.to_thread(settings.api)
     try:
-        return [] if await _allowed(api, right, "create") else [_lack("service_accounts", right, ["create"])]
+        return (
+            [] if await _allowed(api, permission, "create") else [_missing("service_accounts", permission, ["create"])]
+        )
     except ApiError as error:
         raise UserError(str(error)) from None
     finally:
@@ -97,11 +104,11 @@ async def probe(name: str, settings: KubernetesSettings, needs: Needs) -> list[D
     """Raises UserError if the server cannot be asked."""
     api = await asyncio.to_thread(settings.api)
     try:
-        troubles = []
-        for right in await _rights(needs, Dra(api)):
-            if lacking := [verb for verb in right.verbs if not await _allowed(api, right, verb)]:
-                troubles.append(_lack(name, right, lacking))
-        return troubles
+        problems = []
+        for permission in await _permissions(needs, Dra(api)):
+            if lacking := [verb for verb in permission.verbs if not await _allowed(api, permission, verb)]:
+                problems.append(_missing(name, permission, lacking))
+        return problems
     except ApiError as error:
         raise UserError(str(error)) from None
     finally:

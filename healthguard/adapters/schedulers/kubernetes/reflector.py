@@ -1,83 +1,101 @@
-"""Keeps the cache up to date: lists the nodes, watches from there, and lists again after any break. Writes nothing."""
+"""The one list-and-watch loop, as in client-go. It serves both nodes and pods, and writes nothing."""
 
 import asyncio
+import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from http import HTTPStatus
+from typing import Protocol
 
+import msgspec
 import structlog
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential, wait_random
 
-from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, decode, status_error
-from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
-from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode
-from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, Bookmark, NodeObject, WatchEvent
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode, status_error
+from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, Bookmark, WatchEvent
 
 STEADY_AFTER = 30.0
-"""A watch that lasted this long starts the back-off afresh. A list does not: the watch may be what is refused."""
+"""A watch that lasted this many seconds resets the back-off. A list does not, as it may be the watch that fails."""
 SHORTEST_WATCH = 1.0
 FIRST_PAUSE = 0.25
 
 log = structlog.get_logger()
 
 
-class NodeReflector:
-    def __init__(
-        self, api: KubernetesApi, cache: NodeCache, longest_pause: float, read_rules: Callable[[], Awaitable[None]]
-    ) -> None:
-        self._read_rules = read_rules
-        self._api = api
-        self._cache = cache
-        self._pause = wait_exponential(FIRST_PAUSE, max=longest_pause) + wait_random(0, FIRST_PAUSE)
+class ReflectorStore(Protocol):
+    """A local copy of all objects of one kind. Its methods may raise ApiError."""
+
+    async def relist(self) -> int:
+        """Replaces the copy with a new list from the server. Returns the list's resourceVersion."""
+
+    def watch(self, version: int) -> AsyncGenerator[WatchEvent]:
+        """Opens one watch for the changes after this resourceVersion."""
+
+    def update(self, data: msgspec.Raw, deleted: bool) -> int:
+        """Takes the object of one watch event. Returns its resourceVersion."""
+
+    def fail(self, error: str) -> None:
+        """The copy is stale until the next `relist`."""
+
+
+class Reflector:
+    """Keeps a store up to date: it lists, watches from the list's version, and lists again after any error.
+
+    It owns the resourceVersion, the back-off and the decision of which errors count as failures.
+    """
+
+    def __init__(self, resource: str, store: ReflectorStore, longest_pause: float, forbidden_pause: float = 0) -> None:
+        """Give `forbidden_pause` for a resource that a site may deny us on purpose. It is the wait after a 403."""
+        self._resource, self._store = resource, store
+        self._longest_pause, self._forbidden_pause = longest_pause, forbidden_pause
 
     async def run(self) -> None:
+        """Runs until it is cancelled."""
+        pause, logged = FIRST_PAUSE, None
         while True:
-            await AsyncRetrying(retry=retry_if_exception_type(ApiError), wait=self._pause)(self._follow)
+            error, steady = await self._list_and_watch()
+            if steady:
+                pause, logged = FIRST_PAUSE, None
+            denied = error.code == HTTPStatus.FORBIDDEN and self._forbidden_pause > 0
+            # 410 Gone says that our resourceVersion has expired. That is routine, unless it happens again at once.
+            routine = error.code == HTTPStatus.GONE and pause == FIRST_PAUSE
+            if not routine:
+                if logged != str(error):
+                    logged = str(error)
+                    (log.info if denied else log.warning)(f"cannot read the Kubernetes {self._resource}", cause=logged)
+                self._store.fail(str(error))
+            if denied:
+                await self._back_off(self._forbidden_pause)
+            elif not (steady or routine):
+                await self._back_off(pause)
+            if not steady:
+                pause = min(2 * pause, self._longest_pause)
 
-    async def _follow(self) -> None:
-        """Ends at the first break. Raises unless the watch had been steady."""
+    async def _back_off(self, seconds: float) -> None:
+        await asyncio.sleep(seconds + random.uniform(0, FIRST_PAUSE))
+
+    async def _list_and_watch(self) -> tuple[ApiError, bool]:
+        """Returns the first error, and whether the watch had lasted STEADY_AFTER by then."""
         listed = None
         try:
-            await self._list()
+            version = await self._store.relist()
             listed = time.monotonic()
             while True:
-                await self._watch()
+                version = await self._watch(version)
         except ApiError as error:
-            steady = listed is not None and time.monotonic() - listed >= STEADY_AFTER
-            if steady and error.code == HTTPStatus.GONE:  # The server forgot our place, which is routine.
-                return
-            log.warning("cannot read the Kubernetes nodes", cause=str(error))
-            self._cache.fail(str(error))
-            if not steady:
-                raise
+            return error, listed is not None and time.monotonic() - listed >= STEADY_AFTER
 
-    async def _list(self) -> None:
-        self._cache.begin_list()
-        nodes: dict[str, CachedNode] = {}
-        token = ""
-        while True:
-            page = await self._api.list_nodes(token)
-            nodes.update((item.metadata.name, self._cache.read(item)) for item in page.items or ())
-            if not (token := page.metadata.next_page):
-                break
-        await self._read_rules()
-        self._cache.end_list(nodes, page.metadata.resource_version)
-
-    async def _watch(self) -> None:
+    async def _watch(self, version: int) -> int:
+        """Follows one watch until the server ends it. Returns the resourceVersion at which the next one starts."""
         began = time.monotonic()
-        async with aclosing(self._api.watch_nodes(self._cache.position)) as events:
+        async with aclosing(self._store.watch(version)) as events:
             async for event in events:
-                self._take(event)
+                match event.type:
+                    case "ADDED" | "MODIFIED" | "DELETED":
+                        version = self._store.update(event.object, event.type == "DELETED")
+                    case "BOOKMARK":
+                        version = decode(event.object, Bookmark).metadata.resource_version
+                    case "ERROR":
+                        raise status_error(decode(event.object, ApiStatus), "watch", self._resource)
         await asyncio.sleep(max(0.0, began + SHORTEST_WATCH - time.monotonic()))
-
-    def _take(self, event: WatchEvent) -> None:
-        match event.type:
-            case "ADDED" | "MODIFIED":
-                self._cache.watched(decode(event.object, NodeObject))
-            case "DELETED":
-                self._cache.deleted(decode(event.object, NodeObject))
-            case "BOOKMARK":
-                self._cache.position = decode(event.object, Bookmark).metadata.resource_version
-            case "ERROR":
-                raise status_error(decode(event.object, ApiStatus), "watch", "nodes")
+        return version

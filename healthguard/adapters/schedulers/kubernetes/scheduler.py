@@ -1,7 +1,8 @@
-"""The Kubernetes scheduler: one patch for each node that differs from its intent, then its condition and an Event.
+"""The Kubernetes scheduler. It patches each node that differs from its intent, then writes a condition and an Event.
 
-`evict` marks a node as `cordon` does; pods are touched only by `empty` and `end_job`. The way to and from device
-taints leads through the node's own taint, so that a sick GPU is never without one of the two.
+The action `evict` marks a node as `cordon` does. Only `empty` and `end_job` touch pods.
+
+While DeviceTaintRules are added or removed, the whole node is tainted. So a sick GPU always has one of the two taints.
 """
 
 import asyncio
@@ -15,17 +16,16 @@ import structlog
 from healthguard.adapters.schedulers.base import JobObserver, Observer
 from healthguard.adapters.schedulers.kubernetes import patches
 from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi
-from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
+from healthguard.adapters.schedulers.kubernetes.cache import NodeCache, NodeStore
 from healthguard.adapters.schedulers.kubernetes.device_rules import DeviceRules
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.eviction import Evictor
 from healthguard.adapters.schedulers.kubernetes.job_watch import JobWatch
-from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels
 from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode, GpuCondition
 from healthguard.adapters.schedulers.kubernetes.objects import DraDevice
-from healthguard.adapters.schedulers.kubernetes.reflector import NodeReflector
-from healthguard.adapters.schedulers.kubernetes.semaphore import PrioritySemaphore, Urgency
-from healthguard.adapters.schedulers.kubernetes.work_queue import WorkQueue
+from healthguard.adapters.schedulers.kubernetes.pods import JobLabels
+from healthguard.adapters.schedulers.kubernetes.reflector import Reflector
+from healthguard.adapters.schedulers.kubernetes.work_queue import PrioritySemaphore, Urgency, WorkQueue
 from healthguard.model.drains import DrainRequest, DrainStatus
 from healthguard.model.findings import Action
 from healthguard.model.report import Job
@@ -37,12 +37,14 @@ EVENTS_WAITING = 4096
 EVENT_ATTEMPTS = 8
 FLUSH_SECONDS = 2.0
 RULE_SETTLES = 1.0
-"""kube-scheduler hears of rules and of nodes on separate watches, so a new rule gets this head start."""
+"""Seconds from a new rule to the lifting of the node's taint. kube-scheduler watches rules and nodes separately."""
 
 log = structlog.get_logger()
 
 
 class KubernetesScheduler:
+    """Implements Scheduler and JobSource. It owns the API client, the node cache and the queues of writes."""
+
     def __init__(
         self,
         api: KubernetesApi,
@@ -58,7 +60,7 @@ class KubernetesScheduler:
         self._labels = labels
         self._dra = dra = Dra(api)
         self._rules = DeviceRules(dra, self._cache, taint_key)
-        self._reader = NodeReflector(api, self._cache, self._interval, self._rules.poll)
+        self._reflector = Reflector("nodes", NodeStore(api, self._cache, self._rules.poll), self._interval)
         self._evictor = Evictor(api, dra, self._read, protected_namespaces)
         self._slots = PrioritySemaphore(WRITES_AT_ONCE)
         self._conditions = WorkQueue("node conditions", self._slots)
@@ -69,7 +71,7 @@ class KubernetesScheduler:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._rules.follow(self._interval))
-                await self._reader.run()
+                await self._reflector.run()
         finally:
             self._cache.live = False
 
@@ -78,8 +80,8 @@ class KubernetesScheduler:
         due: list[tuple[Urgency, Intent]] = []
         for intent in intents:
             node = self._cache.get(intent.node)
-            plain = self._cache.live and not intent.fence and not self._by_device(intent)
-            if node and plain and self._patch_for(node, intent) is None:
+            cache_decides = self._cache.live and not intent.fence and not self._by_device(intent)
+            if node and cache_decides and self._patch_for(node, intent) is None:
                 self._queue_condition(intent)
             else:
                 urgent = patches.takes_out(node, intent) if node else intent.action.out
@@ -122,7 +124,7 @@ class KubernetesScheduler:
         )
 
     def _by_device(self, intent: Intent) -> bool:
-        return bool(intent.devices and intent.action is Action.TAINT) or self._rules.concern(intent.node)
+        return bool(intent.devices and intent.action is Action.TAINT) or self._rules.involves(intent.node)
 
     async def _mark_with_rules(self, intent: Intent, urgency: Urgency) -> None:
         sick = intent.devices if intent.action is Action.TAINT else ()
@@ -131,14 +133,14 @@ class KubernetesScheduler:
             return
         with self._rules.writing(intent.node, sick):
             if intent.action is Action.NONE:
-                # The record goes last, so that nothing of ours is ever left without it.
+                # The record annotation is removed last, so that no rule is ever left without its record.
                 await self._rules.locate(node)
                 await self._rules.prune(node)
                 await self._mark(intent, urgency)
                 return
             if not sick or not node.view.action.out:
                 await self._mark(intent, urgency)
-            sought = devices = await self._rules.locate(node)
+            located = devices = await self._rules.locate(node)
             if devices and not self._cache.rules_of(node).cover(devices):
                 await self._mark(intent, urgency)
                 if await self._rules.create(node, devices, intent.rule):
@@ -146,7 +148,7 @@ class KubernetesScheduler:
                 else:
                     devices = ()
             await self._mark(intent, urgency, devices)
-            await self._rules.prune(node, keep=sought)
+            await self._rules.prune(node, keep=located)
 
     async def _mark(self, intent: Intent, urgency: Urgency, devices: tuple[DraDevice, ...] = ()) -> None:
         async with self._slots.take(urgency):
@@ -154,7 +156,8 @@ class KubernetesScheduler:
 
     async def _patch(self, intent: Intent, devices: tuple[DraDevice, ...]) -> None:
         node = self._cache.get(intent.node)
-        # The server checks a patch against the version that it came from. Nothing checks a decision to write none.
+        # The server refuses a patch that was made from an old version. But nothing checks a decision to send no patch,
+        # so that decision must not rest on a stale cache.
         if node is None or (not self._cache.live and self._patch_for(node, intent, devices) is None):
             node = await self._read(intent.node)
         if node and intent.fence and self._patch_for(node, intent, devices) is None:
@@ -172,12 +175,12 @@ class KubernetesScheduler:
         raise ApiError(f"something else changed the node during each of {CONFLICT_ATTEMPTS} attempts to mark it")
 
     async def _fence(self, node: CachedNode, intent: Intent) -> CachedNode | None:
-        """Gives the node a new version, so that the server refuses every patch that is still on its way."""
+        """Gives the node a new resourceVersion, so that the server refuses a former leader's late patch."""
         patch = patches.condition_patch(node, patches.condition_for(intent), datetime.now(UTC))
         try:
             self._cache.replied(await self._api.patch_status(intent.node, patch))
         except ApiError as error:
-            # Without the right to write conditions, a late write is still corrected when it lands.
+            # We may not write conditions. A late patch is then corrected after it has arrived.
             if error.code != HTTPStatus.FORBIDDEN:
                 raise
         return self._cache.get(intent.node)

@@ -57,7 +57,7 @@ class KubernetesSettings(SchedulerSettings):
         return KubernetesApi(Credentials(self.kubeconfig, self.context))
 
     def build(self, interval: float) -> Scheduler:
-        from healthguard.adapters.schedulers.kubernetes.jobs import JobLabels
+        from healthguard.adapters.schedulers.kubernetes.pods import JobLabels
         from healthguard.adapters.schedulers.kubernetes.scheduler import KubernetesScheduler
 
         labels = JobLabels(self.team_label, self.standby_label)

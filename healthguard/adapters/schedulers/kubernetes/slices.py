@@ -10,7 +10,7 @@ from healthguard.model.report import normal_pci
 
 GPU_DRIVERS = ("gpu.nvidia.com", "gpu.amd.com")
 _GPU_CLASS = re.compile(r"\b(gpus?|mig)\b")
-# The parent comes first: a MIG device or a partition stands for the card that it is cut from.
+# The parent comes first: a MIG device or a partition is identified by the GPU that it is a part of.
 _UUIDS = ("parentUUID", "uuid")
 _ADDRESSES = ("parentPciAddr", "resource.kubernetes.io/pciBusID", "pciBusID", "pcieBusID", "pciAddr")
 
@@ -93,13 +93,13 @@ class ResourceClaim(ApiStruct, frozen=True):
 
     @property
     def wanted(self) -> int:
-        """How many GPUs it asks for. Until it is allocated, only the name of a class tells what its devices are."""
+        """How many GPUs it asks for. Until it is allocated, only the device class tells which are GPUs."""
         asks = (one.exactly or next(iter(one.first_available), one) for one in self.spec.devices.requests)
         return sum(ask.count for ask in asks if _GPU_CLASS.search(ask.device_class_name) and not ask.admin_access)
 
     @property
     def gpus(self) -> set[DraDevice]:
-        """Without those that it only monitors."""
+        """Its allocated GPUs. Those with admin access are left out, as the pod only monitors them."""
         return {
             DraDevice(result.driver, result.pool, result.device)
             for result in self.status.allocation.devices.results
@@ -108,7 +108,7 @@ class ResourceClaim(ApiStruct, frozen=True):
 
 
 def gpus_by_device(slices: Sequence[ResourceSlice]) -> dict[DraDevice, GpuIdentity]:
-    """The card behind each device of a node. Empty while a driver is half way through publishing them."""
+    """The physical GPU of each DRA device of a node. It is empty while a driver has published only some slices."""
     specs = [one.spec for one in slices if one.spec.driver in GPU_DRIVERS]
     latest = {(spec.driver, spec.pool.name): spec.pool for spec in sorted(specs, key=lambda spec: spec.pool.generation)}
     specs = [spec for spec in specs if spec.pool.generation == latest[spec.driver, spec.pool.name].generation]
@@ -116,25 +116,25 @@ def gpus_by_device(slices: Sequence[ResourceSlice]) -> dict[DraDevice, GpuIdenti
     if any(counts[key] < pool.resource_slice_count for key, pool in latest.items()):
         return {}
     return {
-        DraDevice(spec.driver, spec.pool.name, device.name): _card(spec.driver, device)
+        DraDevice(spec.driver, spec.pool.name, device.name): _identity(spec.driver, device)
         for spec in specs
         for device in spec.devices
     }
 
 
-def _card(driver: str, device: _Published) -> GpuIdentity:
+def _identity(driver: str, device: _Published) -> GpuIdentity:
     attributes = device.attributes or device.basic.attributes
     texts = {name.removeprefix(f"{driver}/"): value.string for name, value in attributes.items()}
     uuid, address = (next(filter(None, map(texts.get, names)), None) for names in (_UUIDS, _ADDRESSES))
     return GpuIdentity(uuid=uuid, pci=normal_pci(address) if address else None)
 
 
-def devices_of(gpu: GpuIdentity, cards: Mapping[DraDevice, GpuIdentity]) -> set[DraDevice]:
-    """Every device that is this GPU or a part of it. An index is never trusted: drivers number cards their own way."""
-    found = {device for device, card in cards.items() if _same(gpu, card)}
-    # The driver's name for the card may lead to parts that share no attribute with ours.
-    aliases = {cards[device] for device in found}
-    return found | {device for device, card in cards.items() if any(_same(alias, card) for alias in aliases)}
+def devices_of(gpu: GpuIdentity, gpus: Mapping[DraDevice, GpuIdentity]) -> set[DraDevice]:
+    """Every device that is this GPU or a part of it. An index is never used: drivers number GPUs their own way."""
+    found = {device for device, identity in gpus.items() if _same(gpu, identity)}
+    # A part may give only its parent's PCI address while we know only the UUID. The devices found so far link the two.
+    aliases = {gpus[device] for device in found}
+    return found | {device for device, identity in gpus.items() if any(_same(alias, identity) for alias in aliases)}
 
 
 def _same(one: GpuIdentity, other: GpuIdentity) -> bool:

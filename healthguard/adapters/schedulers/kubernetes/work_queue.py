@@ -1,16 +1,15 @@
-"""Background writes that nobody waits for. Only the latest for each key is kept, and it is retried with back-off.
-
-The backlog lives in memory: what is in it when the process ends is lost.
-"""
+"""Orders the writes to the API server, so that conditions and Events never delay a cordon."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from enum import IntEnum
 
 import structlog
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, stop_never, wait_random_exponential
 
 from healthguard.adapters.schedulers.kubernetes.api import ApiError
-from healthguard.adapters.schedulers.kubernetes.semaphore import PrioritySemaphore, Urgency
 
 Write = Callable[[], Awaitable[None]]
 
@@ -21,7 +20,60 @@ LONGEST_PAUSE = 120.0
 log = structlog.get_logger()
 
 
+class Urgency(IntEnum):
+    TAKING_OUT = 0
+    OTHER_MARKS = 1
+    FOLLOW_UP = 2
+
+
+class PrioritySemaphore:
+    """Limits how many writes are in flight, and gives a free slot to the most urgent write that waits."""
+
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._waiting: list[deque[asyncio.Future[None]]] = [deque() for _ in Urgency]
+
+    @contextlib.asynccontextmanager
+    async def take(self, urgency: Urgency) -> AsyncIterator[None]:
+        if self._free:
+            self._free -= 1
+        else:
+            await self._wait(urgency)
+        try:
+            yield
+        finally:
+            self._pass_on()
+
+    async def wait_for_urgent(self) -> None:
+        """Returns once no more urgent write is waiting."""
+        async with self.take(Urgency.FOLLOW_UP):
+            return
+
+    async def _wait(self, urgency: Urgency) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting[urgency].append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_on()
+            raise
+
+    def _pass_on(self) -> None:
+        for queue in self._waiting:
+            while queue:
+                if not (turn := queue.popleft()).cancelled():
+                    turn.set_result(None)
+                    return
+        self._free += 1
+
+
 class WorkQueue:
+    """Background writes that nobody waits for. It keeps the latest write for each key, and retries it with back-off.
+
+    The queue is in memory, so the writes that still wait when the process ends are lost.
+    """
+
     def __init__(
         self, what: str, slots: PrioritySemaphore, limit: int | None = None, attempts: int | None = None
     ) -> None:
@@ -35,10 +87,10 @@ class WorkQueue:
             stop=stop_after_attempt(attempts) if attempts else stop_never,
             reraise=True,
         )
-        self._share = asyncio.Semaphore(AT_ONCE)
+        self._own_slots = asyncio.Semaphore(AT_ONCE)
         self._latest: dict[Hashable, Write] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._last_trouble: str | None = None
+        self._last_error: str | None = None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._latest
@@ -46,17 +98,17 @@ class WorkQueue:
     def put(self, key: Hashable, write: Write) -> None:
         if key not in self._latest:
             if self._limit is not None and len(self._latest) >= self._limit:
-                self._complain("too many are waiting")
+                self._warn("too many are waiting")
                 return
             task = asyncio.create_task(self._deliver(key))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         self._latest[key] = write
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         try:
             if self._tasks:
-                await asyncio.wait(self._tasks, timeout=patience)
+                await asyncio.wait(self._tasks, timeout=timeout)
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -64,9 +116,9 @@ class WorkQueue:
 
     async def _deliver(self, key: Hashable) -> None:
         try:
-            # To set up the retries costs about as much as a write, and would come out of the cordons' time.
-            async with self._share:
-                await self._slots.lull()
+            # Setting up the retries takes about as much CPU as a write, so it waits until the cordons are sent.
+            async with self._own_slots:
+                await self._slots.wait_for_urgent()
             await self._retrying.copy()(self._write_latest, key)
         except ApiError:
             pass  # Out of attempts; each failure has been logged.
@@ -76,17 +128,17 @@ class WorkQueue:
     async def _write_latest(self, key: Hashable) -> None:
         written = None
         while written is not self._latest[key]:
-            async with self._share, self._slots.take(Urgency.FOLLOW_UP):
+            async with self._own_slots, self._slots.take(Urgency.FOLLOW_UP):
                 written = self._latest[key]
                 try:
                     await written()
                 except ApiError as error:
-                    self._complain(str(error), kind=str(error.code))
+                    self._warn(str(error), kind=str(error.code))
                     raise
-            self._last_trouble = None
+            self._last_error = None
 
-    def _complain(self, cause: str, kind: str = "") -> None:
-        """One line for a run of like failures, rather than one for each node."""
-        if self._last_trouble != kind:
-            self._last_trouble = kind
-            log.warning("cannot write to Kubernetes", what=self._what, cause=cause)
+    def _warn(self, error: str, kind: str = "") -> None:
+        """Logs one line for a series of errors of the same kind, rather than one line for each node."""
+        if self._last_error != kind:
+            self._last_error = kind
+            log.warning("cannot write to Kubernetes", what=self._what, cause=error)
