@@ -13,9 +13,9 @@ from healthguard.yamlconf.selectors import SelectorSection
 class SchedulerSettings(PluginSettings):
     """Declares one type of scheduler: its keys, what it can do, its words, and how to reach it.
 
-    Code outside a scheduler's folder knows the scheduler only through this class. A subclass must narrow `type` to a
-    Literal and implement `build`. It should import its client library inside its methods, because every command that
-    reads a configuration imports this class.
+    Code outside a scheduler's folder knows the scheduler only through this class. A subclass must implement `build`.
+    It should import its client library inside its methods, because every command that reads the configuration imports
+    the subclass.
     """
 
     GROUP = "healthguard.schedulers"

@@ -38,11 +38,11 @@ class Memory:
     def __init__(self, *jobs, state="MIXED+DRAIN", **terms):
         self.node, self.queue, self.orders = node(state), list(jobs), []
         self.now, self.order_takes, self.failure = 0.0, 0.0, None
-        self._emptier = Requeuer(self, EvictionOptions(**terms), lambda: self.now)
+        self._requeuer = Requeuer(self, EvictionOptions(**terms), lambda: self.now)
 
     async def evict(self, at=0.0, only=()):
         self.now = at
-        return (await self._emptier.empty([DrainRequest(node="n1", evict=True, only=only)]))["n1"]
+        return (await self._requeuer.empty([DrainRequest(node="n1", evict=True, only=only)]))["n1"]
 
     async def read(self, names=None):
         return {"n1": self.node}

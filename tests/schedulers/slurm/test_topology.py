@@ -46,7 +46,7 @@ async def test_the_last_answer_stands_while_slurm_fails(monkeypatch):
     await until(lambda: len(asked) > 1)
     assert not task.done()
     task.cancel()
-    assert known.place(NodeView(name="n1")).switches == ("s0",)
+    assert known.add_switches(NodeView(name="n1")).switches == ("s0",)
 
 
 @pytest.mark.servers

@@ -1,9 +1,9 @@
-"""Updates to as few runs of scontrol as can carry them safely.
+"""Packs node updates into as few runs of scontrol as is safe. No I/O.
 
-scontrol reads commands from its input, but it has no escapes there: it splits at spaces outside quotes, keeps the
-quotes of every value but Reason's, hands control characters to readline, and without readline starts a new command
-after 4,095 bytes. So only a command that is sure to be read as it was meant goes there. Any other gets a run of its
-own, where each value is one argument.
+scontrol can read many commands from its input, but that input has no escapes. It splits at spaces outside quotes, and
+keeps the quotes of every value but Reason. It passes control characters to readline, and without readline it starts a
+new command after 4,095 bytes. So a command goes to the input only if none of this can change it. Any other command
+gets a run of its own, in which each value is one argument.
 """
 
 import re

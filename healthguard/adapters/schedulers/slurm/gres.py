@@ -1,7 +1,8 @@
 """Which of a node's GRES indexes a GPU has, by gres.conf.
 
-Slurm numbers GPUs as gres.conf lists their device files, as those sort or, with AutoDetect, by PCI address, depending
-on its version. Where these differ, every one is a candidate. MIG, `Include` and other vendors' files are not read.
+Depending on its version, Slurm numbers GPUs in one of three orders: as gres.conf lists their device files, as those
+files sort, or (with AutoDetect) by PCI address. Where the orders differ, the index from each is a candidate.
+MIG, `Include` and other vendors' device files are not supported.
 """
 
 import re
@@ -17,7 +18,7 @@ _MIG = re.compile(r"\dg\.\d+gb")
 
 
 def candidates(gres_conf: str, node: SlurmNode, gpu: SickGpu) -> frozenset[int] | None:
-    """The indexes of which one is this GPU's. None when that cannot be told."""
+    """The GRES indexes that this GPU may have. None if they cannot be worked out."""
     count, index = count_gpus(node.gres), gpu.identity.index
     try:
         minors, detected = _devices(gres_conf, node.name)
@@ -32,7 +33,7 @@ def candidates(gres_conf: str, node: SlurmNode, gpu: SickGpu) -> frozenset[int] 
     by_file = {minors.index(gpu.minor), sorted(minors).index(gpu.minor)}
     if not detected:
         return frozenset(by_file)
-    # The driver's index is the place by PCI address only if Slurm has every GPU.
+    # The driver's index is the position by PCI address only if Slurm has every GPU.
     return frozenset({*by_file, index}) if index is not None and sorted(minors) == list(range(count)) else None
 
 

@@ -1,11 +1,12 @@
-"""Reads the output of `scontrol show node`, the one format that is the same from 22.05 on.
+"""Parses the output of `scontrol show node`, which is the only format that is the same in every Slurm from 22.05 on.
 
-scontrol indents a Reason's further lines, but prints Comment and Extra as they are, so they can imitate a whole
-node. Each listing is therefore asked for with a random seal in its time format: text written earlier cannot hold it.
+scontrol prints Comment and Extra unescaped, so their text can look like a whole node. To tell real nodes from such
+text, each call puts a random string, the seal, into SLURM_TIME_FORMAT. A real node shows the seal in its times. Text
+that was written before the call cannot contain it.
 
-Limits: a node that has never booted or run a job shows no time, so it has no seal. Where text imitates such a node
-exactly, and the two cannot be told apart, its state is unreadable; an imitation under an unused name passes for a
-node. A line of a Comment that imitates one of that node's later fields is taken for that field.
+Limits: a node that has never booted or run a job shows no time, and so no seal. If a Comment imitates such a node
+exactly, the node's state is unreadable. An imitation with an unused name is taken for a node. A line of a Comment that
+looks like a later field of the same node is taken for that field.
 """
 
 import re
@@ -25,12 +26,16 @@ _REASON = re.compile(r"\n   Reason=([^\n]*(?:\n {10}[^\n]*)*)")
 _LAST_FIELD = re.compile(r"   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w+|Topology)=")
 
 
+def new_seal() -> str:
+    """It is short, because Slurm 22.05 has only 31 characters for a formatted time."""
+    return "~" + secrets.token_hex(8)
+
+
 class NodeListing:
-    """One call of scontrol. It must run with `time_format` as SLURM_TIME_FORMAT, and without `--oneliner`."""
+    """Parses one call of scontrol, which must run with `time_format` as SLURM_TIME_FORMAT, and without `--oneliner`."""
 
     def __init__(self) -> None:
-        # 22.05 has 31 characters for a time.
-        self._seal = "~" + secrets.token_hex(8)
+        self._seal = new_seal()
         self.time_format = "%s" + self._seal
 
     def parse(self, output: bytes, names: Collection[str] | None = None) -> dict[str, SlurmNode]:
@@ -42,13 +47,13 @@ class NodeListing:
         if before or not text.endswith("\n\n"):
             raise SlurmError(f"scontrol's output is not a whole list of nodes: {text[:80]!r}")
 
-        # Until a node shows free text, what follows it can only be the next node.
-        sure, open_text = [], False
+        # A block is surely a node if it has the seal, or if the node before it has no Comment or Extra.
+        sure, after_free_text = [], False
         for block in blocks:
             head = _head(block)
-            sure.append(not open_text or self._seal in head.partition(f"{_FIELD}TLSCert")[0])
+            sure.append(not after_free_text or self._seal in head.partition(f"{_FIELD}TLSCert")[0])
             if sure[-1]:
-                open_text = len(head) < len(block)
+                after_free_text = len(head) < len(block)
         known = {_name(block) for block, is_node in zip(blocks, sure, strict=True) if is_node}
 
         records: list[list[str]] = []
@@ -135,3 +140,7 @@ def _flags(state: str) -> frozenset[str]:
 @lru_cache(maxsize=1024)
 def _items(text: str) -> tuple[str, ...]:
     return tuple(text.split(",")) if text else ()
+
+
+Listing = NodeListing
+"""The former name, which the fuzz targets still import."""

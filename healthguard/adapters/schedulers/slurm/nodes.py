@@ -1,4 +1,4 @@
-"""What a transport carries: nodes and jobs as slurmctld holds them, and changes to them."""
+"""The Transport interface, and the types that it carries: Slurm's nodes and jobs, and updates to nodes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
@@ -9,7 +9,7 @@ BASE_STATES = frozenset({"IDLE", "MIXED", "ALLOCATED", "DOWN", "UNKNOWN", "ERROR
 
 
 class SlurmError(Exception):
-    """Slurm could not be read. The text names the cause."""
+    """A request to Slurm failed. The text says why."""
 
 
 class NoAnswerError(SlurmError):
@@ -17,7 +17,7 @@ class NoAnswerError(SlurmError):
 
 
 class SlurmNode(Struct, frozen=True, gc=False):
-    """Text is exact: a byte that is not UTF-8 is kept as a surrogate, so that it can be written back."""
+    """A node as slurmctld has it. A byte that is not UTF-8 is kept as a surrogate, so that it can be written back."""
 
     name: str
     state: frozenset[str] = frozenset()
@@ -68,16 +68,16 @@ class SlurmJob(Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """What to call it in an order. One task of an array has the array's number, which would mean them all."""
+        """The id to give to scontrol or scancel. One task has its array's number, which would name the whole array."""
         return self.task or self.id
 
 
 class GpuJob(Struct, frozen=True, kw_only=True):
-    """A job, an array's task or its pending rest, or a component of a heterogeneous job."""
+    """A job that has GPUs or waits for them. It may be one array task, all pending tasks, or one job component."""
 
     number: str
     id: str
-    """What an order calls it: `12_3` for a task, and the first component's number for every component."""
+    """The id to give to scancel: `12_3` for a task, and the first component's number for any component."""
     name: str = ""
     user: str = ""
     account: str = ""
@@ -87,25 +87,26 @@ class GpuJob(Struct, frozen=True, kw_only=True):
     started: float | None = None
     suspended: bool = False
     gres: dict[str, frozenset[int] | None] = {}
-    """The indexes on each node where it has GPUs. None where they are not told."""
+    """The indexes on each node where it has GPUs. None where Slurm does not show them."""
     wants: int = 0
-    """GPUs, for each of `waiting` jobs."""
+    """How many GPUs each pending job asks for."""
     waiting: int = 0
+    """How many pending jobs this entry stands for."""
 
 
 class Transport(Protocol):
-    """One way to reach slurmctld."""
+    """One way to reach slurmctld: scontrol, pyslurm or slurmrestd."""
 
     async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         """Every node, or those of `names` that exist, by name. Raises SlurmError."""
 
     async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
-        """Sends each node its update. Returns complaints by node, which are only hints: a read tells what happened."""
+        """Sends each node its update. Returns errors by node. They are only hints: a read tells what happened."""
 
     async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
-        """The jobs on any of these nodes, which exist, hidden partitions included; none that is pending or over.
+        """The jobs that hold any of these nodes, also in hidden partitions. The nodes must exist.
 
-        Without `gpus`, Job.gpus may be left empty. Raises SlurmError.
+        Without `gpus`, SlurmJob.gpus may be left empty. Raises SlurmError.
         """
 
     async def gpu_jobs(self) -> list[GpuJob]:
@@ -117,16 +118,20 @@ class Transport(Protocol):
     async def requeue(self, job: SlurmJob) -> None:
         """Ends the job and queues it again, not held. Raises SlurmError.
 
-        A suspended job has the priority 0, which it keeps as a hold unless it is released.
+        A suspended job has the priority 0, and so would stay held after a requeue. It must be released as well.
         """
 
     async def cancel(self, job: SlurmJob) -> None:
         """Raises SlurmError."""
 
     async def reboot(self, node: str) -> None:
-        """As `scontrol reboot NODE`, sent once: no ASAP, no next state and no reason, so that a drain outlives it.
+        """Sends `scontrol reboot NODE` once, with no ASAP, next state or reason, so that the node stays drained.
 
-        Raises NoAnswer if it may have been ordered, and any other SlurmError only if it certainly was not.
+        Raises NoAnswerError if it may have been ordered, and another SlurmError only if it certainly was not.
         """
 
     async def close(self) -> None: ...
+
+
+Node = SlurmNode
+"""The former name, which the fuzz targets still import."""

@@ -1,7 +1,7 @@
 """Our note on a node: the mark, the Weight that we changed, and whether we ordered a reboot.
 
-It lives under the key `healthguard` of a JSON object in Extra. Where Extra is someone else's, it is a bracketed
-suffix on Comment. Both fields outlast a reconfigure and a restart of slurmctld; neither outlasts being overwritten.
+It is stored under the key `healthguard` of a JSON object in Extra. If someone else uses Extra, it is a suffix in
+brackets on Comment. Both fields survive a reconfigure and a restart of slurmctld, but anyone can overwrite them.
 """
 
 import json
@@ -16,7 +16,7 @@ from healthguard.model.scheduling import MARK_VERSION, Mark
 
 KEY = "healthguard"
 _IN_COMMENT = re.compile(rf"(?:\A| )\[{KEY}:(\{{\S*)\]")
-_AWKWARD = re.compile(r"\\.|[ ']")
+_TO_ESCAPE = re.compile(r"\\.|[ ']")
 _ESCAPES = {" ": r"\u0020", "'": r"\u0027", r"\"": r"\u0022"}
 _Weight = Annotated[int, Meta(ge=0, lt=2**32)]
 
@@ -27,7 +27,7 @@ class WeightChange(Struct, frozen=True):
 
 
 class NodeNote(Struct, frozen=True, omit_defaults=True):
-    """A note that was found with no mark is one that this version cannot read."""
+    """If a note that was read from a node has no mark, then this version cannot read its mark."""
 
     mark: Mark | None = None
     weight: WeightChange | None = None
@@ -90,6 +90,6 @@ def _load(text: str) -> Any:
 
 
 def _dump(value: object) -> str:
-    """JSON as one ASCII word, with no quotes but those around its strings: scontrol's input can carry that."""
+    """JSON as one ASCII word, whose only quotes are those around strings. scontrol's input accepts no more."""
     text = json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins)
-    return _AWKWARD.sub(lambda found: _ESCAPES.get(found[0], found[0]), text)
+    return _TO_ESCAPE.sub(lambda found: _ESCAPES.get(found[0], found[0]), text)

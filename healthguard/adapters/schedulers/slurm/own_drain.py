@@ -1,7 +1,8 @@
-"""A node that drains itself, within a limit that nobody coordinates.
+"""Lets a node drain itself within the disruption budget, with no controller to coordinate the nodes.
 
-It counts our drains, drains, and counts again. Of the nodes that keep their drain, the last to count has seen all the
-others, so no race leaves more than the limit. Racers may all back off, so each tries again after a random wait.
+The node counts our drains, drains itself, counts again, and undoes its drain if the count is over the limit. Of the
+nodes that keep their drain, the last to count has seen all the others, so a race never exceeds the limit. All the
+nodes in a race may undo their drains, so each tries again after a random wait.
 """
 
 import asyncio
@@ -44,8 +45,8 @@ async def write(slurm: Transport, node: SlurmNode, intent: Intent) -> None:
         update = update_for(node, intent)
     except UnsafeUpdateError as error:
         raise SlurmError(f"{node.name} cannot be changed: {error}") from None
-    if update and (complaints := await slurm.write({node.name: update})):
-        raise SlurmError(complaints[node.name])
+    if update and (errors := await slurm.write({node.name: update})):
+        raise SlurmError(errors[node.name])
 
 
 async def drain(slurm: Transport, intent: Intent, limit: int | None) -> bool:
@@ -53,7 +54,7 @@ async def drain(slurm: Transport, intent: Intent, limit: int | None) -> bool:
     for attempt in range(TRIES):
         await asyncio.sleep(random.uniform(0, MAX_PAUSE * attempt))
         full = limit is not None and _count(await slurm.read()) >= limit
-        # Read apart from the count, which can be slow, to keep the gap before the write short.
+        # Counting can be slow, so the node is read again. This keeps the time between the read and the write short.
         before = await read_one(slurm, intent.node)
         if full or owner_of(before) is not Owner.NOBODY:
             return "DRAIN" in before.state
@@ -61,18 +62,18 @@ async def drain(slurm: Transport, intent: Intent, limit: int | None) -> bool:
             await write(slurm, before, intent)
             nodes = await slurm.read([intent.node] if limit is None else None)
         except SlurmError:
-            if await _back_off(slurm, before, intent):
+            if await _undo_drain(slurm, before, intent):
                 return True
             raise
         if limit is None or _count(nodes) <= limit:
             return "DRAIN" in _pick(nodes, intent.node).state
-        if await _back_off(slurm, before, intent):
+        if await _undo_drain(slurm, before, intent):
             return True
     return False
 
 
-async def _back_off(slurm: Transport, before: SlurmNode, intent: Intent) -> bool:
-    """Puts the node back as it was. Returns True, with no change, if another has made the drain theirs meanwhile."""
+async def _undo_drain(slurm: Transport, before: SlurmNode, intent: Intent) -> bool:
+    """Restores the node. Returns whether it is still drained, as when someone else has taken over the drain."""
     node = await read_one(slurm, intent.node)
     if owner_of(node) is not Owner.US or mark_on(node) != intent.mark:
         return "DRAIN" in node.state

@@ -1,4 +1,4 @@
-"""Judges a Slurm's settings and our rights in it, from `scontrol show config`.
+"""Checks a Slurm cluster's settings and our rights in it for `doctor`, from `scontrol show config`.
 
 Slurm has no way to ask whether an update would be allowed, and a trial update would be a change. So the rights are
 worked out as slurmctld does it: root, SlurmUser, or the user's AdminLevel.
@@ -24,13 +24,13 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import decode
 
 HOOK_SECONDS = 40
-"""A hook gives up by itself after 30."""
+"""The shortest safe timeout for a hook. Our hooks give up by themselves after 30 seconds."""
 BOOT_SECONDS = 300
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 
 class SlurmConf:
-    """A key that Slurm lists several times, as `Prolog[0]`, has its values joined."""
+    """The output of `scontrol show config`. The values of a repeated key, such as `Prolog[0]`, are joined."""
 
     def __init__(self, text: str) -> None:
         self._values: dict[str, list[str]] = {}
@@ -74,7 +74,7 @@ def _hooks(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
         yield Level.NOTE, summary, "with agents, install the hooks: docs/slurm-gate.md"
 
 
-def _rivals(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
+def _other_drainers(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
     program, interval = conf["HealthCheckProgram"], conf.number("HealthCheckInterval")
     if program and interval and needs.writes:
         if "healthguard" in program:
@@ -93,11 +93,11 @@ def _rivals(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
 
 
 def _reboots(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
-    returns, patience = conf.number("ReturnToService"), conf.number("ResumeTimeout")
+    returns, resume_timeout = conf.number("ReturnToService"), conf.number("ResumeTimeout")
     if needs.reboots and not conf["RebootProgram"]:
         yield Level.ERROR, "the policy reboots nodes, and there is no RebootProgram", "set RebootProgram=/sbin/reboot"
-    if needs.reboots and patience is not None and patience < BOOT_SECONDS:
-        summary = f"with ResumeTimeout={patience}, Slurm gives up on a reboot before most GPU servers are back"
+    if needs.reboots and resume_timeout is not None and resume_timeout < BOOT_SECONDS:
+        summary = f"with ResumeTimeout={resume_timeout}, Slurm gives up on a reboot before most GPU servers are back"
         if conf["SLURM_VERSION"].startswith("22.") and returns == 2:
             summary += "; this version then drops the drain, and ReturnToService=2 lets jobs on unverified"
         yield Level.WARNING, summary, "set ResumeTimeout above the time that a boot takes"
@@ -107,36 +107,36 @@ def _reboots(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
 
 
 def judge_settings(conf: SlurmConf, needs: Needs) -> list[DoctorProblem]:
-    found = (one for judge in (_hooks, _rivals, _reboots) for one in judge(conf, needs))
+    found = (one for judge in (_hooks, _other_drainers, _reboots) for one in judge(conf, needs))
     return [DoctorProblem(level, "slurm.setting", summary, fix) for level, summary, fix in found]
 
 
 def judge_rights(conf: SlurmConf, needs: Needs, user: SlurmUser, admin_level: str | None) -> list[DoctorProblem]:
     """`admin_level` is None where it could not be read."""
-    if _owns(conf, user) or (admin_level or "").lower().startswith("admin"):
+    if _is_slurm_admin(conf, user) or (admin_level or "").lower().startswith("admin"):
         return []
     owner = conf["SlurmUser"].partition("(")[0] or "SlurmUser"
     fix = f"run the controller as root or {owner}, or with slurmdbd: "
     fix += f"sacctmgr modify user {user.name} set AdminLevel=Administrator"
     level, verb = (Level.WARNING, "may be unable to") if admin_level is None else (Level.ERROR, "cannot")
-    troubles = []
+    problems = []
     if needs.writes:
         known = "an unknown AdminLevel" if admin_level is None else f"AdminLevel={admin_level or 'None'}"
         summary = f"the user {user.name} has {known}, and {verb} drain nodes"
-        troubles.append(DoctorProblem(level, "slurm.permission", summary, fix))
+        problems.append(DoctorProblem(level, "slurm.permission", summary, fix))
     hidden = [kind for kind in ("nodes", "jobs") if conf.has("PrivateData", kind)]
     if hidden and (admin_level or "").lower() != "operator":
         summary = f"with PrivateData, the user {user.name} {verb} see all {' and '.join(hidden)}"
-        troubles.append(DoctorProblem(level if "nodes" in hidden else Level.WARNING, "slurm.permission", summary, fix))
-    return troubles
+        problems.append(DoctorProblem(level if "nodes" in hidden else Level.WARNING, "slurm.permission", summary, fix))
+    return problems
 
 
-def _owns(conf: SlurmConf, user: SlurmUser) -> bool:
+def _is_slurm_admin(conf: SlurmConf, user: SlurmUser) -> bool:
     name, _, uid = conf["SlurmUser"].rstrip(")").partition("(")
     return user.name in ("root", name) if user.uid is None else str(user.uid) in ("0", uid)
 
 
-def _me() -> SlurmUser:
+def _current_user() -> SlurmUser:
     uid = os.geteuid()
     try:
         return SlurmUser(pwd.getpwuid(uid).pw_name, uid)
@@ -145,7 +145,7 @@ def _me() -> SlurmUser:
 
 
 def _claims(settings: SlurmSettings) -> Mapping[str, Any]:
-    """What the token says of itself. Reading the nodes shows whether Slurm accepts it."""
+    """The token's claims, not verified. Only reading the nodes shows whether Slurm accepts the token."""
     try:
         text = decode(settings.token_file.read_bytes()) if settings.token_file else os.environ.get("SLURM_JWT", "")
         return jwt.decode(text.strip().removeprefix("SLURM_JWT="), options={"verify_signature": False})
@@ -170,9 +170,9 @@ def _own_settings(settings: SlurmSettings, needs: Needs, has_scontrol: bool) -> 
 
 
 async def probe(name: str, settings: SlurmSettings, needs: Needs) -> list[DoctorProblem]:
-    """Raises UserError if scontrol is the way in, and fails."""
+    """Raises UserError if scontrol fails, unless the nodes are read through slurmrestd."""
     program = shutil.which(settings.scontrol)
-    troubles = list(_own_settings(settings, needs, program is not None))
+    problems = list(_own_settings(settings, needs, program is not None))
     try:
         if program is None:
             raise SlurmError(f"cannot find the program '{settings.scontrol}'")
@@ -182,18 +182,18 @@ async def probe(name: str, settings: SlurmSettings, needs: Needs) -> list[Doctor
         if settings.url is None:
             raise UserError(str(error)) from None
         summary = f"its settings and our rights were not checked: {error}"
-        troubles.append(DoctorProblem(Level.NOTE, "slurm.unchecked", summary, "run doctor where scontrol reaches it"))
+        problems.append(DoctorProblem(Level.NOTE, "slurm.unchecked", summary, "run doctor where scontrol reaches it"))
     else:
-        user = SlurmUser(settings.user or str(_claims(settings).get("sun", "?"))) if settings.url else _me()
+        user = SlurmUser(settings.user or str(_claims(settings).get("sun", "?"))) if settings.url else _current_user()
         level = await _admin_level(scontrol, conf, user)
-        troubles += judge_rights(conf, needs, user, level) + judge_settings(conf, needs)
-    return [DoctorProblem(one.severity, one.check, f"{name}: {one.summary}", one.fix) for one in troubles]
+        problems += judge_rights(conf, needs, user, level) + judge_settings(conf, needs)
+    return [DoctorProblem(one.severity, one.check, f"{name}: {one.summary}", one.fix) for one in problems]
 
 
 async def _admin_level(scontrol: Scontrol, conf: SlurmConf, user: SlurmUser) -> str | None:
     if not is_plain_name(user.name):
         return None
-    if _owns(conf, user) or "slurmdbd" not in conf["AccountingStorageType"]:
+    if _is_slurm_admin(conf, user) or "slurmdbd" not in conf["AccountingStorageType"]:
         return ""
     try:
         return await scontrol.admin_level(user.name)

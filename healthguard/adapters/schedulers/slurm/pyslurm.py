@@ -1,6 +1,6 @@
 """The transport that reads and changes nodes through pyslurm, in worker processes.
 
-A call has a worker to itself, so one that blocks or crashes costs no other call anything. scontrol does what pyslurm
+A call has a worker to itself, so a call that blocks or crashes delays no other call. scontrol does what pyslurm
 lacks or gets wrong: jobs, reboots, clearing a field, a Weight of 0, text that is not UTF-8, and some GRES.
 Limit: pyslurm does not list FUTURE nodes, so those are found by name only.
 """
@@ -34,7 +34,7 @@ from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line
 
 WORKERS = 4
-"""How many share a batch, and how many are kept between calls."""
+"""How many workers share a batch of writes, and how many stay running between calls."""
 NODES_PER_CALL = 100
 _WORKER = Path(__file__).with_name("pyslurm_worker.py")
 
@@ -42,10 +42,12 @@ log = structlog.get_logger(scheduler="slurm")
 
 
 class PyslurmError(SlurmError):
-    """The fault is pyslurm's, not the cluster's."""
+    """pyslurm itself does not work, although the cluster may be fine."""
 
 
 class PyslurmWorkers:
+    """Owns the worker processes. It starts one whenever a call finds none idle."""
+
     def __init__(self, scontrol: str, conf: Path | None, timeout: float) -> None:
         self._scontrol = scontrol
         self._env = {**os.environ, **({"SLURM_CONF": str(conf)} if conf else {})}
@@ -60,25 +62,25 @@ class PyslurmWorkers:
         worker = await self._start() if new else self._idle.pop()
         try:
             async with asyncio.timeout(self._timeout):
-                # Each new worker is checked, as Slurm may have been upgraded beneath pyslurm.
+                # Each new worker is checked, as Slurm may have been upgraded without pyslurm.
                 if new and (version := await _ask(worker, "check", self._scontrol)) != self._version:
                     self._version = version
                     log.info("reaching Slurm", via="pyslurm", version=version)
                 result = await _ask(worker, name, argument)
         except BaseException as error:
-            await _end(worker)
+            await _kill(worker)
             if isinstance(error, TimeoutError):
                 raise NoAnswerError(f"pyslurm gave no answer within {format_duration(self._timeout)}") from None
             raise
         if len(self._idle) < WORKERS:
             self._idle.append(worker)
         else:
-            await _end(worker)
+            await _kill(worker)
         return result
 
     async def close(self) -> None:
         while self._idle:
-            await _end(self._idle.pop())
+            await _kill(self._idle.pop())
 
     async def _start(self) -> asyncio.subprocess.Process:
         try:
@@ -96,7 +98,7 @@ class PyslurmWorkers:
 
 
 class Pyslurm:
-    """With `optional`, scontrol takes over for good once pyslurm proves unusable."""
+    """Implements Transport. With `optional`, it switches to scontrol permanently after a PyslurmError."""
 
     def __init__(self, workers: PyslurmWorkers, scontrol: Transport, optional: bool) -> None:
         self._workers = workers
@@ -104,7 +106,7 @@ class Pyslurm:
         self._optional = optional
         self._given_up = False
         self._confirmed: dict[str, str] = {}
-        """By node, the GRES in which scontrol has counted as many GPUs. pyslurm reads `gpu:3090:4` as 3,090."""
+        """By node, the GRES whose GPU count scontrol has confirmed. pyslurm misreads `gpu:3090:4` as 3,090 GPUs."""
 
     async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         if not self._given_up:
@@ -117,27 +119,27 @@ class Pyslurm:
     async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
         if self._given_up:
             return await self._scontrol.write(updates)
-        others = {name: update for name, update in updates.items() if not (is_plain_name(name) and _carries(update))}
+        others = {
+            name: update for name, update in updates.items() if not (is_plain_name(name) and _pyslurm_can_send(update))
+        }
         ours = [name for name in updates if name not in others]
         batches = (ours[start : start + NODES_PER_CALL] for start in range(0, len(ours), NODES_PER_CALL))
-        complaints: dict[str, str] = {}
+        errors: dict[str, str] = {}
 
         async def work() -> None:
             for batch in batches:
                 try:
-                    complaints.update(
-                        await self._workers.call("write", {name: _fields(updates[name]) for name in batch})
-                    )
+                    errors.update(await self._workers.call("write", {name: _fields(updates[name]) for name in batch}))
                 except SlurmError as error:
                     left = [*batch, *(name for later in batches for name in later)]
                     if isinstance(error, PyslurmError) and self._optional:
                         await self._give_up(error)
                         others.update({name: updates[name] for name in left})
                     else:
-                        complaints.update(dict.fromkeys(left, str(error)))
+                        errors.update(dict.fromkeys(left, str(error)))
 
         await asyncio.gather(*(work() for _ in range(WORKERS)))
-        return complaints | (await self._scontrol.write(others) if others else {})
+        return errors | (await self._scontrol.write(others) if others else {})
 
     async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         return await self._scontrol.jobs(nodes, gpus)
@@ -174,9 +176,9 @@ class Pyslurm:
             nodes = {name: msgspec.convert(described[name], SlurmNode) for name in wanted if described.get(name)}
         except msgspec.ValidationError as error:
             raise PyslurmError(f"pyslurm describes a node in an unknown way: {error}") from None
-        doubtful = [name for name in wanted if name not in nodes or nodes[name].gres != self._confirmed.get(name)]
-        exact = await self._scontrol.read(doubtful) if doubtful else {}
-        for name in doubtful:
+        unconfirmed = [name for name in wanted if name not in nodes or nodes[name].gres != self._confirmed.get(name)]
+        exact = await self._scontrol.read(unconfirmed) if unconfirmed else {}
+        for name in unconfirmed:
             node = nodes.pop(name, None)
             if node and name in exact and count_gpus(node.gres) == count_gpus(exact[name].gres):
                 self._confirmed[name] = node.gres
@@ -196,7 +198,7 @@ def _fields(update: NodeUpdate) -> dict[str, Any]:
     return {key: value for key, value in msgspec.structs.asdict(update).items() if value is not None}
 
 
-def _carries(update: NodeUpdate) -> bool:
+def _pyslurm_can_send(update: NodeUpdate) -> bool:
     """pyslurm takes an empty text or a 0 for no change, and cannot encode a byte that is not UTF-8."""
     return all(value and str(value).isascii() for value in _fields(update).values())
 
@@ -218,7 +220,7 @@ async def _ask(worker: asyncio.subprocess.Process, call: str, argument: object) 
     raise SlurmError(one_line(reply["error"], 300))
 
 
-async def _end(worker: asyncio.subprocess.Process) -> None:
+async def _kill(worker: asyncio.subprocess.Process) -> None:
     if worker.returncode is None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(worker.pid, signal.SIGKILL)

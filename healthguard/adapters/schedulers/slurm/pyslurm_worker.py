@@ -1,7 +1,7 @@
 """The only program that imports pyslurm. It answers each line of JSON on its input with one on its output.
 
-libslurm blocks, can end its process, and changes how libraries load; and pyslurm is under the GPL. This file is run
-by its path, and imports nothing of healthguard's, so that it starts quickly.
+It is a separate process because libslurm blocks, can exit, and changes how libraries load, and because pyslurm is
+under the GPL. This file is run by its path, and imports nothing of healthguard's, so that it starts quickly.
 """
 
 import importlib
@@ -16,7 +16,7 @@ _CLUSTER_VERSION = re.compile(r"^SLURM_VERSION\s*= *(\d+)\.(\d+)", re.MULTILINE)
 
 
 def check(pyslurm: Any, scontrol: str) -> dict[str, Any]:
-    """Asks scontrol, as a pyslurm that was built for another release would misread any answer."""
+    """Compares the versions. It asks scontrol, as a pyslurm that was built for another release would misread Slurm."""
     built = pyslurm.slurm_api_version() if hasattr(pyslurm, "slurm_api_version") else pyslurm.__version__.split(".")
     shown = subprocess.run([scontrol, "show", "config"], stdin=subprocess.DEVNULL, capture_output=True)
     found = _CLUSTER_VERSION.search(shown.stdout.decode(errors="replace"))
@@ -37,13 +37,13 @@ def read(pyslurm: Any, name: str | None) -> dict[str, Any]:
 
 
 def write(pyslurm: Any, updates: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    complaints = {}
+    errors = {}
     for name, fields in updates.items():
         try:
             pyslurm.Node(name).modify(pyslurm.Node(**fields))
         except pyslurm.RPCError as error:
-            complaints[name] = f"pyslurm failed: {error}"
-    return {"result": complaints}
+            errors[name] = f"pyslurm failed: {error}"
+    return {"result": errors}
 
 
 def _described(node: Any) -> dict[str, Any] | None:
@@ -66,7 +66,7 @@ def _described(node: Any) -> dict[str, Any] | None:
 
 def main() -> None:
     with os.fdopen(os.dup(1), "w") as replies:
-        os.dup2(2, 1)  # What libslurm prints must not pass for a reply.
+        os.dup2(2, 1)  # What libslurm prints must not be taken for a reply.
         try:
             pyslurm = importlib.import_module("pyslurm")
         except Exception as error:

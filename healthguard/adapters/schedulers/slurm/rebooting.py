@@ -1,7 +1,7 @@
-"""Has Slurm reboot a node that is drained and empty.
+"""Asks Slurm to reboot a node that is drained and empty.
 
-The order is a bare `scontrol reboot`, the one form under which DRAIN outlasts the boot: any next state, DOWN
-included, clears the flag. A reboot does lift a DOWN, so a node that someone else set DOWN is refused.
+The order is a plain `scontrol reboot`, because that is the only form that keeps DRAIN after the boot. Any next state,
+even DOWN, clears the flag. A reboot lifts a DOWN, so a node that someone else has set DOWN is not rebooted.
 """
 
 import structlog
@@ -18,18 +18,18 @@ log = structlog.get_logger(scheduler="slurm")
 
 
 async def reboot(slurm: Transport, name: str) -> str | None:
-    """Returns the cause only if no reboot was ordered, and none is under way."""
+    """Returns an error only if no reboot was ordered, and none is under way."""
     try:
         await read_one(slurm, name)
         jobs = await slurm.jobs([name])
-        # Read last, to keep the gap before the write short.
+        # The node is read again, to keep the time between the read and the write short.
         node = await read_one(slurm, name)
     except SlurmError as error:
         return str(error)
     if node.state & REBOOTING:
         return None
-    if refusal := f"job {jobs[0].name} is still on the node" if jobs else _refusal(node):
-        return refusal
+    if obstacle := f"job {jobs[0].name} is still on the node" if jobs else _obstacle(node):
+        return obstacle
     if update := update_for_reboot(node):
         await slurm.write({name: update})
     try:
@@ -41,7 +41,7 @@ async def reboot(slurm: Transport, name: str) -> str | None:
     return None
 
 
-def _refusal(node: SlurmNode) -> str | None:
+def _obstacle(node: SlurmNode) -> str | None:
     state = "+".join(sorted(node.state))
     if not node.readable:
         return "the node's state cannot be read"

@@ -1,6 +1,6 @@
-"""Tells what runs on nodes, and takes their jobs one step nearer to being requeued.
+"""Lists the jobs on nodes, and evicts them step by step: a checkpoint signal, a grace time, and then a requeue.
 
-Every order rests on a listing made just before it. Which jobs were signalled is kept in memory only: after a restart
+The jobs are listed again just before each step. Which jobs were signalled is kept only in memory. After a restart
 they are signalled again, and get their whole grace time again.
 """
 
@@ -19,10 +19,10 @@ from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, SlurmErro
 from healthguard.adapters.schedulers.slurm.views import count_gpus
 from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
 
-LISTING_LASTS = 3.0
+MAX_LISTING_AGE = 3.0
 """Seconds. A job that was listed longer ago might have restarted elsewhere, so its order waits for the next call."""
 FORGET_AFTER = 300.0
-"""An eviction that was not pursued for this long starts afresh, as its checkpoint is old."""
+"""An eviction with no step for this many seconds starts again, because the job's checkpoint is old by then."""
 PARALLEL_ORDERS = 4
 _BUSY = frozenset({"ALLOCATED", "MIXED", "COMPLETING", "DRAINING", "UNKNOWN", "ERROR"})
 _ENDING = frozenset({"COMPLETING", "STAGE_OUT"})
@@ -40,18 +40,20 @@ class EvictionOptions:
 
 
 @dataclass
-class _Notice:
+class _Eviction:
     since: float
-    pursued: float
+    last_step: float
     signalled: bool = False
 
 
 class Requeuer:
+    """Implements `empty` for SlurmScheduler."""
+
     def __init__(
-        self, transport: Transport, terms: EvictionOptions, clock: Callable[[], float] = time.monotonic
+        self, transport: Transport, options: EvictionOptions, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._transport, self._terms, self._clock = transport, terms, clock
-        self._notices: dict[tuple[str, int], _Notice] = {}
+        self._transport, self._options, self._clock = transport, options, clock
+        self._evictions: dict[tuple[str, int], _Eviction] = {}
 
     async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
         try:
@@ -61,19 +63,19 @@ class Requeuer:
             jobs = await self._jobs(known)
         except SlurmError as error:
             return {request.node: _unknown(str(error)) for request in requests}
-        answers = {request.node: _unknown("it has no such node") for request in requests}
-        doomed: dict[str, list[SlurmJob]] = {}
+        statuses = {request.node: _unknown("it has no such node") for request in requests}
+        to_evict: dict[str, list[SlurmJob]] = {}
         for request in known:
             name = request.node
-            answers[name], doomed[name] = self._judge(request, nodes[name], jobs[name], gres_conf)
-        failures = await self._end({job.name: job for of_node in doomed.values() for job in of_node})
-        for name, of_node in doomed.items():
-            causes = [answers[name].blocked, *(failures[job.name] for job in of_node)]
-            answers[name] = replace(answers[name], blocked=next(filter(None, causes), None))
-        return answers
+            statuses[name], to_evict[name] = self._plan(request, nodes[name], jobs[name], gres_conf)
+        failures = await self._evict({job.name: job for of_node in to_evict.values() for job in of_node})
+        for name, of_node in to_evict.items():
+            errors = [statuses[name].blocked, *(failures[job.name] for job in of_node)]
+            statuses[name] = replace(statuses[name], blocked=next(filter(None, errors), None))
+        return statuses
 
     async def _jobs(self, requests: Sequence[DrainRequest]) -> dict[str, list[SlurmJob]]:
-        """Nodes where nothing is to end come first, so that the listings behind orders are the newest."""
+        """The nodes to evict are listed last, so that their listings are as new as possible."""
         groups: dict[tuple[bool, bool], set[str]] = {}
         for request in requests:
             groups.setdefault((request.evict, request.evict and bool(request.only)), set()).add(request.node)
@@ -86,13 +88,13 @@ class Requeuer:
 
     def _gres_conf(self) -> str:
         with suppress(OSError):
-            return self._terms.gres_conf.read_text(errors="replace") if self._terms.gres_conf else ""
+            return self._options.gres_conf.read_text(errors="replace") if self._options.gres_conf else ""
         return ""
 
-    def _judge(
+    def _plan(
         self, request: DrainRequest, node: SlurmNode, jobs: list[SlurmJob], gres_conf: str
     ) -> tuple[DrainStatus, list[SlurmJob]]:
-        """The node's answer, and the jobs to pursue, each as an order must name it."""
+        """Returns the node's status and the jobs to evict. Each job has the id that scontrol needs for it."""
         jobs = sorted(jobs, key=lambda job: (len(job.id), job.id))
         if not node.readable:
             return _unknown("the node's state cannot be read"), []
@@ -102,57 +104,57 @@ class Requeuer:
         if not request.evict:
             return DrainStatus(work=work), []
 
-        places = [(gpu, candidates(gres_conf, node, gpu)) for gpu in request.only]
-        to_end, doomed, obstacles = [], [], []
+        gpu_indexes = [(gpu, candidates(gres_conf, node, gpu)) for gpu in request.only]
+        to_end, to_evict, obstacles = [], [], []
         for job, name in zip(jobs, work, strict=True):
-            verdicts = {_uses(job, node, gpu, indexes) for gpu, indexes in places} or {True}
-            if verdicts == {False}:
+            uses = {_uses(job, node, gpu, indexes) for gpu, indexes in gpu_indexes} or {True}
+            if uses == {False}:
                 continue
             to_end.append(name)
             if job.state in _ENDING:
                 continue
             if "DRAIN" not in node.state:
                 obstacles.append("the node is not drained")
-            elif True not in verdicts:
+            elif True not in uses:
                 obstacles.append(f"neither gres.conf nor telemetry tells whether {name} uses the sick GPU")
-            elif not _can_requeue(job) and not self._terms.cancel:
+            elif not _can_requeue(job) and not self._options.cancel:
                 why = "it is marked --no-requeue" if job.batch else "it is interactive"
                 obstacles.append(f"{name} cannot be requeued, as {why}")
             else:
                 # Slurm requeues a heterogeneous job only as a whole, by its first component.
-                doomed.append(replace(job, id=job.leader) if job.leader else job)
-        return DrainStatus(work=work, to_end=tuple(to_end), blocked=next(iter(obstacles), None)), doomed
+                to_evict.append(replace(job, id=job.leader) if job.leader else job)
+        return DrainStatus(work=work, to_end=tuple(to_end), blocked=next(iter(obstacles), None)), to_evict
 
-    async def _end(self, jobs: dict[str, SlurmJob]) -> dict[str, str | None]:
-        """What went wrong with each job, if anything."""
+    async def _evict(self, jobs: dict[str, SlurmJob]) -> dict[str, str | None]:
+        """Takes the next step for each job. Returns each job's error, or None."""
         listed = self._clock()
-        self._notices = {key: one for key, one in self._notices.items() if listed - one.pursued < FORGET_AFTER}
-        turns = asyncio.Semaphore(PARALLEL_ORDERS)
+        self._evictions = {key: one for key, one in self._evictions.items() if listed - one.last_step < FORGET_AFTER}
+        slots = asyncio.Semaphore(PARALLEL_ORDERS)
 
-        async def pursue(job: SlurmJob) -> str | None:
-            async with turns:
+        async def step(job: SlurmJob) -> str | None:
+            async with slots:
                 try:
-                    if self._clock() - listed < LISTING_LASTS:
+                    if self._clock() - listed < MAX_LISTING_AGE:
                         await self._step(job)
                 except SlurmError as error:
                     return f"job {job.name}: {error}"
                 return None
 
-        return dict(zip(jobs, await asyncio.gather(*map(pursue, jobs.values())), strict=True))
+        return dict(zip(jobs, await asyncio.gather(*map(step, jobs.values())), strict=True))
 
     async def _step(self, job: SlurmJob) -> None:
-        now, terms = self._clock(), self._terms
+        now, options = self._clock(), self._options
         key = (job.name, job.restarts)
-        first = key not in self._notices
-        notice = self._notices.setdefault(key, _Notice(now, now))
-        notice.pursued = now
-        in_grace = now - notice.since < terms.grace
+        first = key not in self._evictions
+        eviction = self._evictions.setdefault(key, _Eviction(now, now))
+        eviction.last_step = now
+        in_grace = now - eviction.since < options.grace
         # Only a running job can act on a signal.
-        if terms.checkpoint_signal and not notice.signalled and job.state == "RUNNING" and (first or in_grace):
+        if options.checkpoint_signal and not eviction.signalled and job.state == "RUNNING" and (first or in_grace):
             with suppress(NoAnswerError):
-                await self._transport.signal(job, terms.checkpoint_signal)
-            notice.since, notice.signalled = self._clock(), True
-            log.info("job signalled", job=job.name, signal=terms.checkpoint_signal)
+                await self._transport.signal(job, options.checkpoint_signal)
+            eviction.since, eviction.signalled = self._clock(), True
+            log.info("job signalled", job=job.name, signal=options.checkpoint_signal)
         elif in_grace:
             return
         elif _can_requeue(job):
@@ -179,5 +181,5 @@ def _uses(job: SlurmJob, node: SlurmNode, gpu: SickGpu, indexes: frozenset[int] 
     return None
 
 
-def _unknown(cause: str) -> DrainStatus:
-    return DrainStatus(error=f"Slurm to say what runs there ({cause})")
+def _unknown(error: str) -> DrainStatus:
+    return DrainStatus(error=f"Slurm to say what runs there ({error})")

@@ -7,15 +7,13 @@ that the token reaches one host, and no error holds the token.
 import asyncio
 import json
 import os
-import ssl
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import aiohttp
 import structlog
 
-from healthguard.adapters import fencing
+from healthguard.adapters.http import HttpClient, HttpError, load_ca
 from healthguard.adapters.schedulers.slurm.commands import is_plain_name
 from healthguard.adapters.schedulers.slurm.nodes import (
     GpuJob,
@@ -48,7 +46,7 @@ class RestError(SlurmError):
 
 
 class Slurmrestd:
-    """Raises UserError if `ca_file` cannot be used."""
+    """Implements Transport. The constructor raises UserError if `ca_file` cannot be used."""
 
     def __init__(
         self,
@@ -61,15 +59,16 @@ class Slurmrestd:
     ) -> None:
         self._url = url.rstrip("/")
         self._token_file = token_file
-        self._headers = {"Accept": "application/json"} | ({"X-SLURM-USER-NAME": user} if user else {})
+        headers = {"Accept": "application/json"} | ({"X-SLURM-USER-NAME": user} if user else {})
         self._timeout = timeout
         self._scontrol = scontrol
         self._version: str | None = None
+        # Each request has a connection of its own: if a reused one broke, we could not know whether an order arrived.
+        # No `Connection: close` is sent, because Slurm 24.11 answers it with stray bytes after the body.
         try:
-            self._tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
-        except OSError as error:
-            why = "no PEM certificate is in it" if isinstance(error, ssl.SSLError) else error.strerror
-            raise UserError(f"slurm: cannot use the ca_file {ca_file}: {why}") from None
+            self._http = HttpClient(timeout, max_bytes=MAX_REPLY, headers=headers, tls=load_ca(ca_file))
+        except UserError as error:
+            raise UserError(f"slurm: {error}") from None
 
     async def read(self, names: Sequence[str] | None = None) -> dict[str, SlurmNode]:
         if names is None:
@@ -86,21 +85,21 @@ class Slurmrestd:
         return {name: nodes[name] for name in names if name in nodes}
 
     async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
-        complaints = {name: "slurmrestd cannot name it safely" for name in updates if not is_plain_name(name)}
-        waiting = iter([name for name in updates if name not in complaints])
+        failures = {name: "slurmrestd cannot name it safely" for name in updates if not is_plain_name(name)}
+        waiting = iter([name for name in updates if name not in failures])
 
         async def work() -> None:
             for name in waiting:
                 try:
                     await self._call("POST", f"node/{name}", body=_body(updates[name]))
                 except RestError as error:
-                    complaints[name] = str(error)
+                    failures[name] = str(error)
                 except SlurmError as error:
-                    # Each of the others would wait as long for the same end.
-                    complaints.update(dict.fromkeys([name, *waiting], str(error)))
+                    # The server cannot be reached, so the other nodes would only wait for the same error.
+                    failures.update(dict.fromkeys([name, *waiting], str(error)))
 
         await asyncio.gather(*(work() for _ in range(PARALLEL_WRITES)))
-        return complaints
+        return failures
 
     async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         if not nodes:
@@ -117,17 +116,17 @@ class Slurmrestd:
         await self._call("DELETE", f"job/{job.name}")
 
     async def requeue(self, job: SlurmJob) -> None:
-        scontrol = self._needed_to("requeue a job")
+        scontrol = self._require_scontrol("requeue a job")
         if all(seen.id != job.id for seen in await scontrol.jobs(sorted(job.nodes))):
             raise SlurmError(f"scontrol does not see job {job.name} on its nodes: it has ended, or 'conf' is wrong")
         await scontrol.requeue(job)
 
     async def reboot(self, node: str) -> None:
-        scontrol = self._needed_to("reboot a node")
+        scontrol = self._require_scontrol("reboot a node")
         try:
             ours, theirs = (await self.read([node])).get(node), (await scontrol.read([node])).get(node)
         except SlurmError as error:
-            raise SlurmError(str(error)) from None  # Never NoAnswer: nothing has been ordered yet.
+            raise SlurmError(str(error)) from None  # Not NoAnswerError, as no reboot was ordered yet.
         # The scontrol of this machine may belong to another cluster that has a node of the same name.
         if not ours or not theirs or (ours.boot_time, ours.reason) != (theirs.boot_time, theirs.reason):
             raise SlurmError(f"scontrol and slurmrestd do not show the same {node}; check 'conf'")
@@ -137,7 +136,7 @@ class Slurmrestd:
         if self._scontrol is not None:
             await self._scontrol.close()
 
-    def _needed_to(self, task: str) -> Transport:
+    def _require_scontrol(self, task: str) -> Transport:
         if self._scontrol is None:
             raise SlurmError(f"slurmrestd cannot {task}; install Slurm's client commands here, or set 'scontrol'")
         return self._scontrol
@@ -157,9 +156,14 @@ class Slurmrestd:
     ) -> bytes:
         """The body of a reply that reports no error."""
         token = self._token()
-        status, reply = await self._exchange(method, path, query, body, token)
+        headers = {"X-SLURM-USER-TOKEN": token} | ({"Content-Type": "application/json"} if body else {})
+        try:
+            response = await self._http.request(method, f"{self._url}/{path}", params=query, data=body, headers=headers)
+        except HttpError as error:
+            raise self._no_reply(error) from None
+        status, reply = response.status, response.body
         if status == 404:
-            self._version = None  # An upgrade may have retired it.
+            self._version = None  # An upgrade of Slurm may have removed this API version.
         try:
             errors = await _parsed(errors_in, reply)
         except SlurmError:
@@ -175,46 +179,26 @@ class Slurmrestd:
             words.append("redirects are not followed")
         raise RestError(": ".join(filter(None, words)))
 
-    async def _exchange(
-        self, method: str, path: str, query: Sequence[tuple[str, str]], body: bytes | None, token: str
-    ) -> tuple[int, bytes]:
-        """aiohttp's messages are not passed on, as they can quote the headers.
-
-        Each request has a connection of its own, as a stale one would leave an order's fate in doubt. It does not say
-        `Connection: close`, which 24.11 answers with stray bytes after the body.
-        """
-        headers = self._headers | {"X-SLURM-USER-TOKEN": token} | ({"Content-Type": "application/json"} if body else {})
-        options: dict[str, Any] = {"params": query, "data": body, "headers": headers, "allow_redirects": False}
-        try:
-            async with (
-                asyncio.timeout(self._timeout),
-                aiohttp.ClientSession(trace_configs=fencing.for_http()) as session,
-                session.request(method, f"{self._url}/{path}", ssl=self._tls or True, **options) as response,
-            ):
-                reply = bytearray()
-                async for chunk in response.content.iter_any():
-                    reply += chunk
-                    if len(reply) > MAX_REPLY:
-                        raise NoAnswerError(f"slurmrestd's reply is over {MAX_REPLY >> 20} MiB")
-                return response.status, bytes(reply)
-        except TimeoutError:
-            raise NoAnswerError(f"slurmrestd gave no answer within {format_duration(self._timeout)}") from None
-        except aiohttp.ClientConnectorCertificateError:
-            raise SlurmError("slurmrestd's certificate is not trusted; see 'ca_file'") from None
-        except aiohttp.ClientSSLError:
-            raise SlurmError("the TLS handshake with slurmrestd failed; its 'url' may need http://") from None
-        except aiohttp.ClientConnectorError as error:
-            why = os.strerror(error.errno) if (error.errno or 0) > 0 and error.errno else "no address answered"
-            raise SlurmError(f"cannot connect to slurmrestd at {self._url}: {why}") from None
-        except (aiohttp.ClientError, OSError) as error:
-            if isinstance(error.__cause__ or error, fencing.NotLeaderError):
-                raise SlurmError(fencing.CAUSE) from None
-            # 26.05 follows some refusals with a second reply, and aiohttp then drops both.
-            self._version = None
-            raise RestError("slurmrestd's reply broke off or is not HTTP; check the token and its log") from None
+    def _no_reply(self, error: HttpError) -> SlurmError:
+        match error.kind:
+            case "timeout":
+                return NoAnswerError(f"slurmrestd gave no answer within {format_duration(self._timeout)}")
+            case "too_large":
+                return NoAnswerError(f"slurmrestd's reply is over {MAX_REPLY >> 20} MiB")
+            case "certificate":
+                return SlurmError("slurmrestd's certificate is not trusted; see 'ca_file'")
+            case "handshake":
+                return SlurmError("the TLS handshake with slurmrestd failed; its 'url' may need http://")
+            case "connect":
+                return SlurmError(f"cannot connect to slurmrestd at {self._url}: {error.detail}")
+            case "not_leader":
+                return SlurmError(str(error))
+        # Slurm 26.05 sends a second reply after some errors, and aiohttp then drops both.
+        self._version = None
+        return RestError("slurmrestd's reply broke off or is not HTTP; check the token and its log")
 
     def _token(self) -> str:
-        """Read for each request, as tokens are short-lived. The line that `scontrol token` prints will do."""
+        """Reads the token for each request, as tokens expire. It accepts the line that `scontrol token` prints."""
         try:
             text = decode(self._token_file.read_bytes()) if self._token_file else os.environ.get("SLURM_JWT", "")
         except OSError as error:

@@ -1,7 +1,7 @@
-"""slurmrestd's replies, from v0.0.40 on, as nodes and jobs.
+"""Parses slurmrestd's replies into nodes and jobs, for API versions from v0.0.40 on.
 
 A reply counts only when it is whole and reports no error: slurmrestd sends `errors` beside an empty list, and often
-with HTTP 200. Taking that list at its word would make a busy node look empty.
+with HTTP 200. Trusting that list would make a busy node look empty.
 """
 
 import json
@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from healthguard.adapters.schedulers.slurm.job_list import (
+from healthguard.adapters.schedulers.slurm.job_listing import (
     NOT_WAITING,
     OFF_NODES,
     SUSPENDED,
     count_tasks,
+    gpu_indexes,
     gpus_wanted,
     hosts,
 )
-from healthguard.adapters.schedulers.slurm.job_listing import gpu_indexes
 from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmJob, SlurmNode
 from healthguard.model.hosts import expand
 
@@ -50,10 +50,10 @@ class _Status(Struct):
     error: _Failure
 
 
-class _Outcome(Struct):
+class _Errors(Struct):
     errors: list[_Error] = []
     status: list[_Status] = []
-    """An order to a job fails here, and not in `errors`."""
+    """A failed signal or cancel is reported here, and not in `errors`."""
 
 
 class _Spec(Struct):
@@ -108,7 +108,7 @@ class _Jobs(Struct):
     jobs: list[_Job]
 
 
-class _Owned(_Job):
+class _FullJob(_Job):
     name: str = ""
     user_name: str = ""
     account: str = ""
@@ -126,23 +126,23 @@ class _Owned(_Job):
     tres_per_task: str = ""
 
 
-class _Census(Struct):
-    jobs: list[_Owned]
+class _FullJobs(Struct):
+    jobs: list[_FullJob]
 
 
 def errors_in(body: bytes) -> str:
-    """What a reply complains of, in the server's words. Raises SlurmError if it is no reply of slurmrestd's."""
-    outcome = _decode(body, _Outcome)
-    causes = [
+    """The errors that a reply reports, in the server's words. Raises SlurmError if it is not slurmrestd's reply."""
+    reply = _decode(body, _Errors)
+    errors = [
         ": ".join(part for part in (error.description, error.error) if part and part != "No error") or "an error"
-        for error in outcome.errors
+        for error in reply.errors
     ]
-    causes += [status.error.message or f"error {status.error.code}" for status in outcome.status if status.error.code]
-    return "; ".join(dict.fromkeys(causes))
+    errors += [status.error.message or f"error {status.error.code}" for status in reply.status if status.error.code]
+    return "; ".join(dict.fromkeys(errors))
 
 
 def version_in(spec: bytes) -> str:
-    """The newest version that has been tried, or else the one closest to it. Raises SlurmError."""
+    """The newest served API version up to NEWEST_TRIED, or else the oldest one above it. Raises SlurmError."""
     served = {int(found[1]) for found in map(_NODES_PATH.fullmatch, _decode(spec, _Spec).paths) if found}
     if not served:
         raise SlurmError("slurmrestd does not serve nodes; start it with its slurmctld plugin")
@@ -192,10 +192,10 @@ def jobs_in(body: bytes, on: Collection[str]) -> list[SlurmJob]:
 
 def gpu_jobs_in(body: bytes) -> list[GpuJob]:
     """Raises SlurmError."""
-    return [job for job in map(_listed, _decode(body, _Census).jobs) if job.gres or job.wants]
+    return [job for job in map(_gpu_job, _decode(body, _FullJobs).jobs) if job.gres or job.wants]
 
 
-def _listed(job: _Owned) -> GpuJob:
+def _gpu_job(job: _FullJob) -> GpuJob:
     asked = (job.tres_per_job, job.tres_per_node, job.tres_per_socket, job.tres_per_task)
     wants = gpus_wanted(asked, job.node_count.number, job.tasks.number)
     holds = "COMPLETING" in job.job_state or OFF_NODES.isdisjoint(job.job_state)
@@ -234,7 +234,7 @@ def _job(job: _Job, nodes: frozenset[str]) -> SlurmJob:
 
 
 def _gpus(job: _Job, nodes: frozenset[str]) -> Iterable[tuple[str, frozenset[int]]]:
-    """Leaves out each node for which it is not certain."""
+    """The job's GPU indexes on each node. A node is left out if its indexes are not certain."""
     if not job.gres_detail:
         return [(name, frozenset()) for name in nodes] if job.job_state == ["RUNNING"] else []
     # The details follow the order of the allocation, which an expanded hostlist does not keep.
@@ -251,7 +251,7 @@ def _decode(body: bytes, shape: type[T]) -> T:
         try:
             return msgspec.json.decode(body, type=shape)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            # Slurm passes on whatever bytes a person typed. Any other fault shows again here.
+            # Slurm passes on whatever bytes a person typed. Any other error is raised again here.
             return msgspec.convert(json.loads(body.decode(errors="surrogateescape")), shape)
     except msgspec.ValidationError as error:
         raise SlurmError(f"slurmrestd's reply is not as expected: {error}") from None

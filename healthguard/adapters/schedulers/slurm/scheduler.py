@@ -31,6 +31,8 @@ log = structlog.get_logger(scheduler="slurm")
 
 
 class SlurmScheduler:
+    """Implements Scheduler, Rebooter and JobSource over any transport. It owns the last view of each node."""
+
     def __init__(
         self,
         transport: Transport,
@@ -39,21 +41,21 @@ class SlurmScheduler:
         jobs: JobOptions | None = None,
     ) -> None:
         self._transport = transport
-        self._emptier = Requeuer(transport, eviction or EvictionOptions())
-        self._keeper = JobPoller(transport, interval, jobs or JobOptions())
+        self._requeuer = Requeuer(transport, eviction or EvictionOptions())
+        self._job_poller = JobPoller(transport, interval, jobs or JobOptions())
         self._interval = interval
         self.topology = Topology()
         self._observer: Observer | None = None
         self._synced = False
         self._views: dict[str, NodeView] = {}
-        self._turns = itertools.count()
+        self._sequence = itertools.count()
         self._applied: dict[str, float] = {}
-        """The turn at which `apply` last finished with a node. A poll from an earlier turn says nothing about it."""
+        """By node: the sequence number at which `apply` last finished. A poll that started earlier is out of date."""
 
     async def watch(self, observer: Observer) -> None:
         self._observer, self._synced = observer, False
         first = min(self._interval, 1.0)
-        following = asyncio.create_task(self.topology.follow())
+        topology_task = asyncio.create_task(self.topology.follow())
         try:
             while True:
                 async for attempt in AsyncRetrying(
@@ -65,8 +67,8 @@ class SlurmScheduler:
                 await asyncio.sleep(self._interval)
         finally:
             self._observer = None
-            following.cancel()
-            await asyncio.wait([following])
+            topology_task.cancel()
+            await asyncio.wait([topology_task])
 
     async def apply(self, intents: Sequence[Intent]) -> dict[str, str]:
         wanted = {intent.node: intent for intent in intents}
@@ -77,16 +79,16 @@ class SlurmScheduler:
                 failures |= await self._write(updates, wanted)
             return failures
         finally:
-            self._applied.update(dict.fromkeys(wanted, next(self._turns)))
+            self._applied.update(dict.fromkeys(wanted, next(self._sequence)))
 
     async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
-        return await self._emptier.empty(requests)
+        return await self._requeuer.empty(requests)
 
     async def watch_jobs(self, observer: JobObserver) -> None:
-        await self._keeper.watch(observer)
+        await self._job_poller.watch(observer)
 
     async def end_job(self, job: Job) -> str | None:
-        return await self._keeper.end(job)
+        return await self._job_poller.end(job)
 
     async def reboot(self, node: str) -> str | None:
         return await rebooting.reboot(self._transport, node)
@@ -95,7 +97,7 @@ class SlurmScheduler:
         await self._transport.close()
 
     async def _poll(self, observer: Observer) -> None:
-        turn = next(self._turns)
+        started = next(self._sequence)
         try:
             nodes = await self._transport.read()
         except SlurmError as error:
@@ -103,13 +105,13 @@ class SlurmScheduler:
             self._synced = False
             observer.failed(str(error))
             raise
-        self._keeper.note_nodes(nodes.values())
+        self._job_poller.note_nodes(nodes.values())
         views = (
             await asyncio.to_thread(_views, nodes.values()) if len(nodes) > _VIEWED_INLINE else _views(nodes.values())
         )
-        views = {name: self.topology.place(view) for name, view in views.items()}
+        views = {name: self.topology.add_switches(view) for name, view in views.items()}
 
-        self._applied = {name: finished for name, finished in self._applied.items() if finished > turn}
+        self._applied = {name: finished for name, finished in self._applied.items() if finished > started}
         before = self._views
         for name in before.keys() & {*self._applied, *(node.name for node in nodes.values() if not node.readable)}:
             views[name] = before[name]
@@ -124,7 +126,7 @@ class SlurmScheduler:
             observer.changed(view)
 
     async def _compare(self, wanted: dict[str, Intent]) -> tuple[dict[str, NodeUpdate], dict[str, str]]:
-        """Reads the nodes. Returns the updates that they need, and the cause for each that cannot have one."""
+        """Reads the nodes. Returns the updates that they need, and the error for each that cannot have one."""
         updates: dict[str, NodeUpdate] = {}
         failures: dict[str, str] = {}
         try:
@@ -140,22 +142,22 @@ class SlurmScheduler:
                     updates[name] = update
             except UnsafeUpdateError as error:
                 failures[name] = str(error)
-            self._tell(nodes[name])
+            self._report_view(nodes[name])
         return updates, failures
 
     async def _write(self, updates: dict[str, NodeUpdate], wanted: dict[str, Intent]) -> dict[str, str]:
-        complaints = await self._transport.write(updates)
+        errors = await self._transport.write(updates)
         left, failures = await self._compare({name: wanted[name] for name in updates})
         for name in left:
-            failures[name] = complaints.get(name, "Slurm accepted the update, but the node does not show it")
+            failures[name] = errors.get(name, "Slurm accepted the update, but the node does not show it")
         for name, update in updates.items():
             if name not in failures:
                 log.debug("node updated", node=name, state=update.state, reason=update.reason, weight=update.weight)
         return failures
 
-    def _tell(self, node: SlurmNode) -> None:
-        """An unreadable node keeps its last view: a drain that merely cannot be seen has not been lifted."""
-        if node.readable and (view := self.topology.place(view_of(node))) != self._views.get(node.name):
+    def _report_view(self, node: SlurmNode) -> None:
+        """An unreadable node keeps its last view: otherwise our drain would look as if a person had lifted it."""
+        if node.readable and (view := self.topology.add_switches(view_of(node))) != self._views.get(node.name):
             self._views[node.name] = view
             if self._observer is not None:
                 self._observer.changed(view)

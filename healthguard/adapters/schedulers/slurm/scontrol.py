@@ -15,8 +15,12 @@ from msgspec.structs import replace
 
 from healthguard.adapters import fencing
 from healthguard.adapters.schedulers.slurm.commands import ScontrolRun, is_plain_name, runs_for
-from healthguard.adapters.schedulers.slurm.job_list import GpuJobListing
-from healthguard.adapters.schedulers.slurm.job_listing import QUEUE_FORMAT, JobDetailsListing, parse_queue
+from healthguard.adapters.schedulers.slurm.job_listing import (
+    QUEUE_FORMAT,
+    GpuJobListing,
+    JobDetailsListing,
+    parse_queue,
+)
 from healthguard.adapters.schedulers.slurm.listing import NodeListing
 from healthguard.adapters.schedulers.slurm.nodes import (
     GpuJob,
@@ -34,17 +38,19 @@ MAX_NAMED = 256
 """To read more nodes than this, read them all."""
 _PARSED_INLINE = 256 * 1024
 _CHANGES_OUTPUT = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "SLURM_JSON", "SLURM_YAML")
-_REFUSALS = (
+_NOT_ORDERED = (
     "RebootProgram isn't defined",
     "Invalid user id",
     "permission denied",
     "Invalid node name",
     "(connect failure)",
 )
-"""Any other failure may have come after slurmctld took the order."""
+"""These errors prove that no reboot was ordered. After any other error, slurmctld may have taken the order."""
 
 
 class Scontrol:
+    """Implements Transport. It also reads the topology and slurm.conf, which the other transports cannot."""
+
     def __init__(self, program: str, conf: Path | None, timeout: float) -> None:
         self._program = program
         self._timeout = timeout
@@ -65,23 +71,23 @@ class Scontrol:
         return {name: nodes[name] for name in names if name in nodes}
 
     async def write(self, updates: Mapping[str, NodeUpdate]) -> dict[str, str]:
-        complaints = {name: "scontrol cannot name it safely" for name in updates if not is_plain_name(name)}
-        runs = iter(runs_for({name: update for name, update in updates.items() if name not in complaints}))
+        failures = {name: "scontrol cannot name it safely" for name in updates if not is_plain_name(name)}
+        runs = iter(runs_for({name: update for name, update in updates.items() if name not in failures}))
 
         async def work() -> None:
             for run in runs:
-                if complaint := await self._send(run):
-                    complaints.update(dict.fromkeys(run.nodes, complaint))
+                if failure := await self._send(run):
+                    failures.update(dict.fromkeys(run.nodes, failure))
 
         # Each call has workers of its own, so that one node never queues behind a batch.
         await asyncio.gather(*(work() for _ in range(PARALLEL_RUNS)))
-        return complaints
+        return failures
 
     async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
         jobs = await self._queue(nodes)
         if not gpus or not jobs:
             return jobs
-        held: dict[tuple[str, int], dict[str, frozenset[int]]] = {}
+        indexes: dict[tuple[str, int], dict[str, frozenset[int]]] = {}
         left = iter(jobs)
 
         async def work() -> None:
@@ -89,86 +95,86 @@ class Scontrol:
                 details = JobDetailsListing()
                 args = ["--all", "--details", "show", "job", job.name]
                 with contextlib.suppress(SlurmError):
-                    output = await self._ask("scontrol", args, {"SLURM_TIME_FORMAT": details.time_format})
-                    held[job.id, job.restarts] = details.parse(output)
+                    output = await self._output("scontrol", args, {"SLURM_TIME_FORMAT": details.time_format})
+                    indexes[job.id, job.restarts] = details.parse(output)
 
         await asyncio.gather(*(work() for _ in range(PARALLEL_RUNS)))
-        # That can take long, and orders must rest on a new listing.
-        return [replace(job, gpus=held.get((job.id, job.restarts), {})) for job in await self._queue(nodes)]
+        # Reading the details can take long. The jobs are listed again, so that none is ended by an old listing.
+        return [replace(job, gpus=indexes.get((job.id, job.restarts), {})) for job in await self._queue(nodes)]
 
     async def gpu_jobs(self) -> list[GpuJob]:
         gpu_jobs = GpuJobListing()
         env = {"SLURM_TIME_FORMAT": gpu_jobs.time_format, "SLURM_BITSTR_LEN": "0"}
         return await asyncio.to_thread(
-            gpu_jobs.parse, await self._ask("scontrol", ["--all", "--details", "show", "job"], env)
+            gpu_jobs.parse, await self._output("scontrol", ["--all", "--details", "show", "job"], env)
         )
 
     async def signal(self, job: SlurmJob, signal: str) -> None:
-        await self._ask("scancel", ["--full", f"--signal={signal}", job.name])
+        await self._output("scancel", ["--full", f"--signal={signal}", job.name])
 
     async def requeue(self, job: SlurmJob) -> None:
-        await self._ask("scontrol", ["requeue", job.name])
+        await self._output("scontrol", ["requeue", job.name])
         if job.state == "SUSPENDED":
-            await self._ask("scontrol", ["release", job.name])
+            await self._output("scontrol", ["release", job.name])
 
     async def cancel(self, job: SlurmJob) -> None:
-        await self._ask("scancel", [job.name])
+        await self._output("scancel", [job.name])
 
     async def reboot(self, node: str) -> None:
         # scontrol would take these names for options, and then reboot every node.
         if not is_plain_name(node) or node.upper() in ("ASAP", "FORCE"):
             raise SlurmError(f"scontrol cannot name {node!r} safely")
-        code, _, errors = await self._run(["reboot", node])
+        code, _, stderr = await self._run(["reboot", node])
         if code:
-            refused = any(words.encode() in errors for words in _REFUSALS)
-            raise (SlurmError if refused else NoAnswerError)(_complaint(code, errors))
+            refused = any(words.encode() in stderr for words in _NOT_ORDERED)
+            raise (SlurmError if refused else NoAnswerError)(_describe(code, stderr))
 
     async def topology(self) -> bytes:
-        return await self._ask("scontrol", ["show", "topology"])
+        return await self._output("scontrol", ["show", "topology"])
 
     async def config(self) -> str:
-        return (await self._ask("scontrol", ["show", "config"])).decode(errors="replace")
+        return (await self._output("scontrol", ["show", "config"])).decode(errors="replace")
 
     async def admin_level(self, user: str) -> str:
         """Empty for a user whom slurmdbd does not know."""
         args = ["--noheader", "--parsable2", "--readonly", "show", "user", f"names={user}", "format=adminlevel"]
-        return (await self._ask("sacctmgr", args)).decode(errors="replace").strip()
+        return (await self._output("sacctmgr", args)).decode(errors="replace").strip()
 
     async def close(self) -> None:
-        """Nothing is held between calls."""
+        """There is nothing to close, because each call has a process of its own."""
 
     async def _queue(self, nodes: Sequence[str]) -> list[SlurmJob]:
         named = 0 < len(nodes) <= MAX_NAMED and all(map(is_plain_name, nodes))
         args = ["--all", "--noheader", f"--Format={QUEUE_FORMAT}", *([f"--nodelist={','.join(nodes)}"] * named)]
-        jobs = await asyncio.to_thread(parse_queue, await self._ask("squeue", args))
+        jobs = await asyncio.to_thread(parse_queue, await self._output("squeue", args))
         wanted = set(nodes)
         return [job for job in jobs if job.nodes & wanted]
 
-    async def _ask(self, command: str, args: Sequence[str], env: Mapping[str, str] | None = None) -> bytes:
-        code, output, errors = await self._run(args, env=env, command=command)
+    async def _output(self, command: str, args: Sequence[str], env: Mapping[str, str] | None = None) -> bytes:
+        code, output, stderr = await self._run(args, env=env, command=command)
         if code:
-            raise SlurmError(_complaint(code, errors, command))
+            raise SlurmError(_describe(code, stderr, command))
         return output
 
     async def _show(self, names: Sequence[str] | None) -> dict[str, SlurmNode] | None:
-        """None when one of the names is unknown, as scontrol then mixes its complaint into the list."""
+        """None when one of the names is unknown, as scontrol then mixes its error into the list."""
         listing = NodeListing()
         args = ["--all", "--future", "show", "node", *([",".join(names)] if names else [])]
-        code, output, errors = await self._run(args, env={"SLURM_TIME_FORMAT": listing.time_format})
+        code, output, stderr = await self._run(args, env={"SLURM_TIME_FORMAT": listing.time_format})
         if code and names and b" not found\n" in output:
             return None
         if code:
-            raise SlurmError(_complaint(code, errors))
+            raise SlurmError(_describe(code, stderr))
         if len(output) <= _PARSED_INLINE:
             return listing.parse(output, names)
         return await asyncio.to_thread(listing.parse, output, names)
 
     async def _send(self, run: ScontrolRun) -> str | None:
         try:
-            code, _, errors = await self._run(run.args, run.input)
+            code, _, stderr = await self._run(run.args, run.input)
         except SlurmError as error:
             return str(error)
-        return _complaint(code, errors) if code else None
+        return _describe(code, stderr) if code else None
 
     async def _run(
         self,
@@ -197,12 +203,12 @@ class Scontrol:
             raise SlurmError(f"cannot run {program}: {error.strerror}") from None
         try:
             async with asyncio.timeout(self._timeout):
-                # It does nothing until it has its script, and starting it took a turn of the loop.
+                # The leader's term may have ended while the process started. It writes nothing until it has its script.
                 if script and not fencing.is_open():
                     raise SlurmError(fencing.CAUSE)
-                output, errors = await process.communicate(script or None)
+                output, stderr = await process.communicate(script or None)
         except BaseException as error:
-            # The whole group, as a site's scontrol may be a wrapper script.
+            # Kill the whole process group, because a site's scontrol may be a wrapper script.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(TimeoutError):
@@ -210,9 +216,9 @@ class Scontrol:
             if isinstance(error, TimeoutError):
                 raise NoAnswerError(f"{command} gave no answer within {format_duration(self._timeout)}") from None
             raise
-        return await process.wait(), output, errors
+        return await process.wait(), output, stderr
 
 
-def _complaint(code: int, errors: bytes, command: str = "scontrol") -> str:
-    lines = dict.fromkeys(errors.decode(errors="replace").splitlines())
+def _describe(code: int, stderr: bytes, command: str = "scontrol") -> str:
+    lines = dict.fromkeys(stderr.decode(errors="replace").splitlines())
     return one_line(f"{command} failed: {'; '.join(lines) or f'exit status {code}'}", 300)

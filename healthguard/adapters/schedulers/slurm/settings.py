@@ -135,7 +135,7 @@ class SlurmSettings(SchedulerSettings):
         return SlurmMarkCleaner(self.transport())
 
     def transport(self) -> "Transport":
-        """Reaches no server. Raises UserError."""
+        """Chooses the transport by `via`. It connects to nothing. Raises UserError."""
         import structlog
 
         from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, PyslurmWorkers
@@ -161,6 +161,6 @@ class SlurmSettings(SchedulerSettings):
             return Pyslurm(PyslurmWorkers(program, self.conf, self.timeout), scontrol, optional=self.via == "auto")
         if self.via == "pyslurm":
             raise UserError("slurm: 'via: pyslurm' needs pyslurm; install the release that matches your Slurm")
-        cause = {"cause": "pyslurm is not installed"} if self.via == "auto" else {}
-        structlog.get_logger(scheduler="slurm").info("reaching Slurm", via="scontrol", **cause)
+        fields = {"cause": "pyslurm is not installed"} if self.via == "auto" else {}
+        structlog.get_logger(scheduler="slurm").info("reaching Slurm", via="scontrol", **fields)
         return scontrol

@@ -1,6 +1,6 @@
 """Each node's leaf switches, from `scontrol show topology`.
 
-It is read rarely and beside the polls, so that it never delays one. While it cannot be read, the last answer stands.
+It is read rarely, in a task of its own, so that it never delays a poll. If it cannot be read, the last result is kept.
 The blocks of topology/block are not switches, and are left out.
 """
 
@@ -21,7 +21,7 @@ log = structlog.get_logger(scheduler="slurm")
 
 
 def parse_topology(output: bytes) -> dict[str, tuple[str, ...]]:
-    """By node. A higher switch lists all the nodes below it, so only level 0 counts."""
+    """Each node's leaf switches. A higher switch lists all the nodes below it, so only level 0 counts."""
     leaves: dict[str, tuple[str, ...]] = {}
     for line in output.decode(errors="replace").splitlines():
         fields = dict(word.partition("=")[::2] for word in line.split())
@@ -53,6 +53,6 @@ class Topology:
                 failing = True
             await asyncio.sleep(RETRY_AFTER if failing else READ_EVERY)
 
-    def place(self, view: NodeView) -> NodeView:
+    def add_switches(self, view: NodeView) -> NodeView:
         switches = self._leaves.get(view.name)
         return replace(view, switches=switches) if switches else view

@@ -1,8 +1,8 @@
-"""A node and an intent to the one update that makes them agree.
+"""Works out the one update that makes a node match an intent. No I/O.
 
-The update touches only what is ours: it sends RESUME only for the DOWN that our own reboot left, and it gives no state
-or reason to a node that someone else has stopped, unless to adopt their drain or to put back one that our reboot
-cost them. Slurm itself counts as someone else.
+The update changes only what is ours. It sends RESUME only to a node that our own reboot has left DOWN. If someone else
+has stopped the node, it sets a state or a reason in only two cases: to adopt their drain, and to restore a drain that
+Slurm removed during our reboot. Slurm itself counts as someone else.
 """
 
 import unicodedata
@@ -17,11 +17,11 @@ from healthguard.model.scheduling import Intent, Owner
 from healthguard.model.text import one_line
 
 AVOID_WEIGHT = 1_000_000_000
-"""Added to a node's Weight: above the weights that sites use, and avoided nodes keep their order."""
+"""It is added to a node's Weight, so avoided nodes keep their order. It is above the weights that sites use."""
 MAX_WEIGHT = 0xFFFFFFF0
 MAX_REASON = 200
 RELEASED = "released by healthguard"
-"""For versions that keep a reason after the drain. Ours would make their next drain of the node look like ours."""
+"""Replaces our reason. Some versions keep a reason after the drain, and the next drain would then look like ours."""
 
 REBOOTING = frozenset({"REBOOT_REQUESTED", "REBOOT_ISSUED"})
 
@@ -53,7 +53,7 @@ def update_for_reboot(node: SlurmNode) -> NodeUpdate | None:
 
 
 def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
-    """None when there is nothing to write. Raises NotNow."""
+    """None when there is nothing to write. Raises UnsafeUpdateError."""
     if not node.readable:
         raise UnsafeUpdateError("its state cannot be read")
     owner = owner_of(node)
@@ -73,7 +73,7 @@ def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
 
     if lost_drain(node) and (intent.action.out or owner is Owner.OTHERS):
         stop = NodeUpdate(state="DRAIN", reason=node.reason)
-    elif intent.action.out and owner is Owner.OTHERS and _is_offered(node, intent.adopt):
+    elif intent.action.out and owner is Owner.OTHERS and _may_adopt(node, intent.adopt):
         stop = NodeUpdate(reason=reason_for(intent.reason))
     elif intent.action.out:
         stop = _drain(node, owner, reason_for(intent.reason))
@@ -94,7 +94,7 @@ def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
     return None if update == NodeUpdate() else update
 
 
-def _is_offered(node: SlurmNode, prefix: str | None) -> bool:
+def _may_adopt(node: SlurmNode, prefix: str | None) -> bool:
     """The reason is compared as the view shows it. An empty prefix would match every drain, and so matches none."""
     return bool(prefix and "DRAIN" in node.state and one_line(node.reason).startswith(prefix))
 
@@ -119,8 +119,8 @@ def _undrain(node: SlurmNode, rebooted: bool) -> NodeUpdate:
         return NodeUpdate(state="UNDRAIN", reason=RELEASED)
     if rebooted and timed_out(node) and "NOT_RESPONDING" not in node.state:
         return NodeUpdate(state="RESUME", reason=RELEASED)
-    # A person's DOWN comes with their reason, so this one is Slurm's, which leaves an existing reason in place.
-    # The node gets the words that it would have had without us: ReturnToService=1 looks for them.
+    # Slurm itself has set the node DOWN: a person would have replaced our reason, and Slurm keeps an existing one.
+    # The node gets the reason that Slurm would have given it, because ReturnToService=1 looks for those words.
     appended = node.reason.partition(_APPENDED)[2]
     usual = "Not responding" if "NOT_RESPONDING" in node.state else "Node unexpectedly rebooted"
     return NodeUpdate(state="UNDRAIN", reason=usual if appended in ("", "reboot issued") else appended)

@@ -1,4 +1,4 @@
-"""A Slurm node as the planner sees it."""
+"""Makes a node view from a Slurm node. No I/O."""
 
 import re
 from functools import lru_cache
@@ -21,7 +21,7 @@ def timed_out(node: SlurmNode) -> bool:
 
 
 def lost_drain(node: SlurmNode) -> bool:
-    """When a reboot times out, Slurm 22.05 takes away the drain that it was ordered under."""
+    """Whether Slurm has removed the drain because our reboot timed out, as version 22.05 does."""
     if not timed_out(node) or "DRAIN" in node.state:
         return False
     note = read_note(node)
@@ -29,7 +29,10 @@ def lost_drain(node: SlurmNode) -> bool:
 
 
 def owner_of(node: SlurmNode) -> Owner:
-    """A reason alone proves nothing: some versions keep it after a resume. An unreadable node is nobody's to touch."""
+    """Says who has stopped the node. An unreadable node counts as someone else's, so that we never change it.
+
+    Our reason counts only together with the state, because some versions keep the reason after a resume.
+    """
     if not node.readable:
         return Owner.OTHERS
     if node.reason.startswith(PREFIX) and ("DRAIN" in node.state or timed_out(node)):
@@ -65,7 +68,7 @@ def view_of(node: SlurmNode) -> NodeView:
 
 @lru_cache(maxsize=1024)
 def count_gpus(gres: str) -> int | None:
-    """From a Gres such as `gpu:a100:4(S:0,1),gpu:1g.5gb:7,shard:32`. None when it names no GPU."""
+    """Counts the GPUs in a Gres such as `gpu:a100:4(S:0,1),gpu:1g.5gb:7,shard:32`. None when it names no GPU."""
     entries = [entry.split(":") for entry in _SOCKETS.sub("", gres).split(",")]
     counts = [int(words[-1]) if words[-1].isdecimal() else 1 for words in entries if words[0] == "gpu"]
     return sum(counts) if counts else None

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.job_list import GpuJobListing, count_gpus_in, count_tasks
+from healthguard.adapters.schedulers.slurm.job_listing import GpuJobListing, count_gpus_in, count_tasks
 from healthguard.adapters.schedulers.slurm.job_poller import JobOptions, JobPoller
 from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.model.report import Job
@@ -25,14 +25,14 @@ RECORD = """JobId=7 JobName={name}
 
 
 def listed(name="my run"):
-    gpu_jobs = GpuJobListing()
-    return gpu_jobs.parse(RECORD.format(name=name, seal=gpu_jobs.time_format.removesuffix("%s")).encode())
+    listing = GpuJobListing()
+    return listing.parse(RECORD.format(name=name, seal=listing.time_format.removesuffix("%s")).encode())
 
 
 @pytest.mark.parametrize(("files", "indexes"), [("[0-3]", (0,)), ("[2-3]", (2,)), ("[3,0-2]", ())])
-def test_a_holding_follows_the_settings_and_gres_conf(tmp_path, files, indexes):
+def test_an_allocation_follows_the_settings_and_gres_conf(tmp_path, files, indexes):
     (conf := tmp_path / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia{files}\n")
-    held, _, _ = JobPoller(None, 1, JobOptions("wckey", frozenset({"warm"}), conf))._digest(listed(), {})
+    held, _, _ = JobPoller(None, 1, JobOptions("wckey", frozenset({"warm"}), conf))._summarize(listed(), {})
     job = Job("7", team="bert", user="ann", name="my run", standby=True, started=160)
     assert [(one.job, one.indexes) for one in held["n1"]] == [(job, indexes)]
 
@@ -62,11 +62,11 @@ TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=8), max_size=6).map("
 
 @given(TEXT, TEXT, TEXT)
 def test_no_name_or_comment_breaks_the_list_or_forges_a_job(first, comment, second):
-    gpu_jobs = GpuJobListing()
-    seal = gpu_jobs.time_format.removesuffix("%s")
+    listing = GpuJobListing()
+    seal = listing.time_format.removesuffix("%s")
     output = RECORD.format(name=first, seal=seal)[:-1] + f"   Comment={comment}\n\n"
     output += RECORD.replace("=7", "=8").replace("IDX:0", "IDX:1").format(name=second, seal=seal)
-    jobs = gpu_jobs.parse(output.encode())
+    jobs = listing.parse(output.encode())
     assert [job.gres for job in jobs] == [{"n1": {0}}, {"n1": {1}}]
     for job, number in zip(jobs, "78", strict=True):
         assert job.id == number or job.id.startswith("unnamed-")
@@ -74,12 +74,12 @@ def test_no_name_or_comment_breaks_the_list_or_forges_a_job(first, comment, seco
 
 
 async def test_a_suspended_job_is_a_standby_and_is_not_ended():
-    gpu_jobs, slurm = GpuJobListing(), AsyncMock()
-    output = RECORD.format(name="x", seal=gpu_jobs.time_format.removesuffix("%s")).replace("RUNNING", "SUSPENDED")
-    slurm.gpu_jobs.return_value = jobs = gpu_jobs.parse(output.encode())
-    keeper = JobPoller(slurm, 1, JobOptions())
-    assert keeper._digest(jobs, {})[0]["n1"][0].job.standby
-    assert "suspended" in await keeper.end(Job("7", started=160))
+    listing, slurm = GpuJobListing(), AsyncMock()
+    output = RECORD.format(name="x", seal=listing.time_format.removesuffix("%s")).replace("RUNNING", "SUSPENDED")
+    slurm.gpu_jobs.return_value = jobs = listing.parse(output.encode())
+    poller = JobPoller(slurm, 1, JobOptions())
+    assert poller._summarize(jobs, {})[0]["n1"][0].job.standby
+    assert "suspended" in await poller.end(Job("7", started=160))
     slurm.cancel.assert_not_called()
 
 
@@ -89,9 +89,9 @@ async def test_allocated_nodes_with_no_job_to_show_make_the_list_unreadable(case
     slurm.gpu_jobs.side_effect = [listed() if case == "only ours show" else [], asyncio.CancelledError]
     slurm.jobs.return_value = [Mock()] if case == "without GPUs" else []
     slurm.read.return_value = {"n2": replace(node, state=frozenset({"IDLE"})) if case == "just ended" else node}
-    keeper = JobPoller(slurm, 0, JobOptions())
-    keeper.note_nodes([node])
+    poller = JobPoller(slurm, 0, JobOptions())
+    poller.note_nodes([node])
     with pytest.raises(asyncio.CancelledError):
-        await keeper.watch(observer)
+        await poller.watch(observer)
     hidden = case in ("hidden", "only ours show")
-    assert (observer.jobs_failed.called, observer.holdings.called) == (hidden, not hidden)
+    assert (observer.jobs_failed.called, observer.allocations.called) == (hidden, not hidden)
