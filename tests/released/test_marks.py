@@ -1,0 +1,87 @@
+"""With no database, today's controller rebuilds findings from the marks that a release left in real schedulers."""
+
+import json
+import re
+
+import pytest
+
+from tests.clusters.kubernetes import NODES
+from tests.clusters.slurm import Slurm
+from tests.released import observe, states
+from tests.released.product import read_json
+
+pytestmark = pytest.mark.servers
+
+MARKED = ("rule", "scope", "subject", "severity", "action", "opened")
+
+
+def start(product, release, scheduler, later=0):
+    old = states.restore(product.folder / "old", (release / "sqlite.sql").read_text())
+    product.set_clock(observe.stopped_at(old) + later + 30)
+    product.start(product.folder / "state", schedulers=[scheduler])
+    product.wait(lambda: any(node["findings"] for node in product.nodes().values()), "the marks to be read")
+    product.settle("schedulers")
+
+
+def assert_rebuilt(product, marks):
+    """Returns the incident keys in the marks."""
+    nodes = product.nodes()
+    for name, mark in marks.items():
+        # A node that was out before the database was lost may also get a ticket which says so.
+        shown = [one for one in nodes[name]["findings"] if one["rule"] != "stalled"]
+        assert [[one[key] for key in MARKED] for one in shown] == [
+            [one[key] for key in MARKED] for one in mark["findings"]
+        ], name
+    return {one.get("incident") for mark in marks.values() for one in mark["findings"]}
+
+
+def assert_paged_under_an_old_key(product, incidents):
+    product.wait(lambda: set(product.notifiers.pager.open_alerts) & incidents, "a page with an old incident's key")
+
+
+def test_kubernetes_marks_are_rebuilt_and_lifted(product, release, kubernetes):
+    nodes = {node["metadata"]["name"]: node for node in read_json(release / "kubernetes-marks.json")}
+    for name, node in nodes.items():
+        metadata = {key: node["metadata"][key] for key in ("name", "labels", "annotations")}
+        kubernetes.request("POST", NODES, node | {"metadata": metadata})
+        kubernetes.patch_node(name, {"metadata": {"managedFields": node["metadata"]["managedFields"]}})
+    records = {name: json.loads(node["metadata"]["annotations"]["healthguard/record"]) for name, node in nodes.items()}
+    start(product, release, {"type": "kubernetes", "kubeconfig": str(kubernetes.kubeconfig)})
+
+    incidents = assert_rebuilt(product, {name: record["mark"] for name, record in records.items()})
+    assert_paged_under_an_old_key(product, incidents)
+    assert {name: kubernetes.node(name)["spec"] for name in nodes} == {
+        name: node["spec"] for name, node in nodes.items()
+    }
+
+    product.ask("/v1/release", {"nodes": ",".join(nodes)})
+    product.wait(lambda: not any(kubernetes.node(name)["spec"] for name in nodes), "the taints and cordons to go")
+
+
+def test_slurm_marks_and_a_nodes_own_drain_are_rebuilt_and_lifted(product, release, tmp_path):
+    released = read_json(release / "slurm-marks.json")
+    with Slurm(tmp_path / "slurm", nodes=len(released["nodes"])) as slurm:
+        # A boot after the fault would be a repair. So the marks' times follow the boot time of this machine.
+        later = slurm.boot_time("n1") - released["boot_time"]
+        text = re.sub(r'(?<=opened\\":)\d+', lambda time: str(int(time[0]) + later), json.dumps(released["nodes"]))
+        nodes, marks = json.loads(text), {}
+        for name, node in nodes.items():
+            fields = [f"{key}={node[key]}" for key in ("weight", "comment", "extra", "reason") if node[key]]
+            slurm.scontrol("update", f"nodename={name}", *fields, *["state=drain"] * node["drained"])
+            marks[name] = json.JSONDecoder().raw_decode(re.split('"mark":', node["comment"] + node["extra"])[1])[0]
+        assert "gate" in marks["n3"]["boots"], "n3 was drained by its prolog"
+        start(product, release, {"type": "slurm", "via": "scontrol", "conf": str(slurm.conf)}, later)
+
+        assert_paged_under_an_old_key(product, assert_rebuilt(product, marks))
+        for name, node in nodes.items():
+            now = observe.slurm_fields(slurm, name)
+            assert (now["drained"], now["weight"]) == (node["drained"], node["weight"]), name
+
+        def lifted():
+            return not any(one.drained or "healthguard" in one.comment + one.extra for one in slurm.nodes().values())
+
+        product.ask("/v1/release", {"nodes": ",".join(nodes)})
+        product.wait(lifted, "the marks to go")
+        assert (slurm.node("n1").extra, slurm.node("n4").weight) == ("someone else's", 7)
+        answer = json.loads(product.output("adopt", "--reason-prefix", "NHC:", "--json"))
+        assert answer["entry"]["reason_prefix"] == "NHC:"
