@@ -3,49 +3,49 @@
 Never change the keys on the left, nor a fixture.
 """
 
-from healthguard.accounting.buckets import Bucket
-from healthguard.accounting.capacity import Shortage
+from healthguard.adapters.notifiers.tickets import _Record
+from healthguard.adapters.schedulers.kubernetes.nodes import Record
+from healthguard.adapters.schedulers.slurm.notes import Note
 from healthguard.agent.config import AgentFile
-from healthguard.agent.gate.judge import Memory
+from healthguard.agent.gate.decision import Memory
 from healthguard.agent.spool import _Saved
-from healthguard.agent.task_book import Begun
+from healthguard.agent.task_log import Begun
 from healthguard.config.settings import ConfigFile
-from healthguard.core.endings import Ending
-from healthguard.core.resumption import Pulse
-from healthguard.engine.blame import _StoredSpread
-from healthguard.engine.subjects import NodeRecord
-from healthguard.engine.waits import Doubts, Wait
-from healthguard.incidents.incident import Incident
+from healthguard.core.accounting.buckets import Bucket
+from healthguard.core.accounting.capacity import Shortage
+from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.incidents.incident import Incident
+from healthguard.core.planner.node_plan import NodePlan
+from healthguard.core.recovery import LastAlive
+from healthguard.core.remediation.job_termination import JobTermination
+from healthguard.core.rules.distinct import _StoredSpread
+from healthguard.core.rules.for_state import UnconfirmedTimers, Wait
+from healthguard.model.commands import AuditEntry, Override, RefusedRequest
 from healthguard.model.findings import Finding
-from healthguard.model.journeys import Journey
 from healthguard.model.messages import Delivery, Message
-from healthguard.model.operating import Attempt, Entry, Spell
 from healthguard.model.recording import Note as RecordedLine
+from healthguard.model.remediation import Remediation
 from healthguard.model.report import Report
-from healthguard.notifiers.tickets import _Record
-from healthguard.planner.placement import Placement
-from healthguard.schedulers.kubernetes.nodes import Record
-from healthguard.schedulers.slurm.notes import Note
 
 STORED_TYPES = {
     # The table `records`, by kind. `states.document_name` tells a kind's documents apart.
     "node": NodeRecord,
-    "placement": Placement,
+    "placement": NodePlan,
     "incident": Incident,
-    "journey": Journey,
+    "journey": Remediation,
     "drill": Delivery,
-    "ending": Ending,
-    "operation": Entry,
-    "operation/pause": Spell,
+    "ending": JobTermination,
+    "operation": AuditEntry,
+    "operation/pause": Override,
     "usage/bucket": Bucket,
     "usage/quota": Shortage,
     "usage/sampled": float,
-    "access": list[Attempt],
+    "access": list[RefusedRequest],
     "access/revoked": str,
     "timer/spread": _StoredSpread,
     "timer/for": Wait,
-    "timer/doubts": Doubts,
-    "timer/pulse": Pulse,
+    "timer/doubts": UnconfirmedTimers,
+    "timer/pulse": LastAlive,
     # The other tables.
     "findings": Finding,
     "outbox": Message,

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import runpy
 import shutil
-import site
 import subprocess
 import sys
 import tempfile
@@ -40,7 +39,7 @@ def check_out(commit, scratch):
     archive = subprocess.check_output(["git", "archive", commit, ".", ":!tests"], cwd=ROOT)
     subprocess.run(["tar", "-xC", code], input=archive, check=True)
     venv.create(environment, symlinks=True)
-    paths = [code, *site.getsitepackages(), ROOT]
+    paths = [code, *(path for path in sys.path if path.endswith("-packages")), ROOT]
     (next(environment.glob("lib/*/site-packages")) / "release.pth").write_text("\n".join(map(str, paths)))
     return environment / "bin/python", code
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 
 import pytest
 
@@ -70,21 +71,22 @@ def test_it_repeats_the_outcome_of_an_old_task_and_does_not_run_it_again(product
     assert not (product.folder / "runs").exists()
 
 
-def test_the_gate_stays_shut_for_the_same_fault_while_the_controller_is_away(product, release, controller):
+def test_the_gate_stays_shut_for_the_same_fault_while_the_controller_is_away(product, release, controller, monkeypatch):
     """Under another key in `seen`, an old fault would count as new, and drain a node that a person has resumed."""
-    before, gate = read_json(release / "agent/gate/directive.json"), product.folder / "agent/gate"
+    before, state = read_json(release / "agent/gate/directive.json"), product.folder / "agent"
     controller.fail(503)
-    agent = start_agent(product, controller)
+    start_agent(product, controller)
+    wait_for((state / "gate/closed").exists, "the gate to shut", PATIENCE)
     story.log_xid(product.folder, 79)
+    size = (product.folder / "kern.log").stat().st_size
+    wait_for(lambda: read_json(state / "spool.json")["place"]["cursors"][0]["offset"] == size, "the line", PATIENCE)
 
-    def saved():
-        return any(len(one["ids"]) > 1 for one in read_json(gate / "directive.json")["seen"].values())
-
-    wait_for((gate / "closed").exists, "the gate to shut", PATIENCE)
-    wait_for(saved, "the gate to see the fault again", PATIENCE)
-    assert agent.stop(PATIENCE) == 0
-    after = read_json(gate / "directive.json")
-    opened = [
-        [one["opened"] for one in memory["seen"].values() if one["event"]["code"] == 79] for memory in (before, after)
-    ]
-    assert opened[0] == opened[1] and after["drained"] == before["drained"] != []
+    # This is what the prolog asks. The socket's full path may be too long.
+    monkeypatch.chdir(state / "gate")
+    with socket.socket(socket.AF_UNIX) as hook, hook.makefile() as answers:
+        hook.connect("socket")
+        hook.sendall(b'{"ask": "verdict"}\n')
+        (cause,) = json.loads(answers.readline())["local"]
+    assert [[cause["finding"]["rule"], cause["finding"]["opened"]]] == before["drained"] and cause["shown"]
+    after = read_json(state / "gate/directive.json")
+    assert [one["opened"] for one in after["seen"].values() if one["event"]["code"] == 79] == [before["drained"][0][1]]

@@ -37,6 +37,15 @@ class Restart:
     def stored(self, kind):
         return {key: document for (its_kind, key), document in self.documents.items() if its_kind == kind}
 
+    def with_news(self, notifier):
+        """The keys of the incidents that have changed since the last message to this notifier."""
+        return {
+            incident["key"]
+            for incident in self.stored("incident").values()
+            for channel, told in incident.get("told", {}).items()
+            if channel.startswith(notifier) and told["revision"] < incident["revision"]
+        }
+
 
 @pytest.fixture(scope="module")
 def restart(release, database, server, tmp_path_factory):
@@ -98,21 +107,19 @@ def test_usage_keeps_its_hours(restart):
 
 def test_an_open_incident_is_not_paged_again(restart):
     """Only an incident with news that the pager has not heard may be sent again, and under its old key."""
-    up_to_date, with_news = set(), set()
-    for incident in restart.stored("incident").values():
-        for channel, told in incident.get("told", {}).items():
-            if channel.startswith("pagerduty"):
-                (up_to_date if told["revision"] == incident["revision"] else with_news).add(incident["key"])
-    assert up_to_date
-    assert {page["dedup_key"] for page in restart.product.notifiers.pager.pages} <= with_news
+    told = [one for one in restart.stored("incident").values() if "pagerduty" in str(one.get("told"))]
+    assert {one["key"] for one in told} - restart.with_news("pagerduty")
+    assert {page["dedup_key"] for page in restart.product.notifiers.pager.pages} <= restart.with_news("pagerduty")
 
 
 def test_waiting_messages_are_sent_as_they_were_stored(restart):
+    """If the incident has news, a later message may take the place of the one that waited."""
     received = restart.product.notifiers.desk.received
     latest = {message["key"]: message for message in restart.waiting}
     assert latest
-    for message in latest.values():
-        assert any(contains(one, message) for one in received), message
+    for key, message in latest.items():
+        expected = {"key": key} if key in restart.with_news("webhook") else message
+        assert any(contains(one, expected) for one in received), message
 
 
 def test_news_goes_to_the_old_ticket_and_opens_no_new_one(restart, release, database):
