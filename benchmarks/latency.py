@@ -14,7 +14,7 @@ import time
 from benchmarks import do_it_yourself
 from benchmarks.rig import CORDON, UNCORDON, Bare, Guarded, NodeWatch, scratch
 from benchmarks.table import Row, show
-from healthguard.adapters.sources.kernel_follow_watch import Watch
+from healthguard.adapters.sources.kernel_log_file import Inotify
 from tests.clusters.kubernetes import NODES, Kubernetes
 from tests.clusters.processes import wait_for
 from tests.clusters.slurm import Slurm
@@ -135,7 +135,7 @@ class DrainWatch:
 
     def __init__(self, stack, path):
         self._file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
-        self._growth = stack.enter_context(contextlib.closing(Watch()))
+        self._growth = stack.enter_context(contextlib.closing(Inotify()))
         self._growth.aim(path, [self._file.fileno()])
 
     def until(self, name):

@@ -2,29 +2,26 @@
 
 import sys
 
-from healthguard.lean import go_without
-
-UNUSED = ("bz2", "lzma", "typing_extensions", "_uuid")
-"""shutil, msgspec and uuid load these if they can."""
+from healthguard.memory_budget import block_ssl, block_unused_modules
 
 
 def main(descriptor: str, log_form: str) -> None:
-    go_without(*UNUSED)
+    block_unused_modules()
     import msgspec
 
     from healthguard.agent.logs import configure_logging
-    from healthguard.agent.settings import Settings
+    from healthguard.agent.settings import AgentOptions
     from healthguard.model.errors import UserError
 
     with open(int(descriptor), "rb") as handed:
-        settings = msgspec.json.decode(handed.read(), type=Settings)
-    if "https:" not in settings.controller.lower():
-        go_without("ssl")
+        options = msgspec.json.decode(handed.read(), type=AgentOptions)
+    if "https:" not in options.controller.lower():
+        block_ssl()
     from healthguard.agent.service import serve
 
     configure_logging(log_form == "json")
     try:
-        serve(settings)
+        serve(options)
     except UserError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

@@ -8,35 +8,37 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from healthguard.agent.commands import Runner
+from healthguard.agent.commands import CommandRunner
 from healthguard.agent.logs import log
-from healthguard.agent.settings import Check
+from healthguard.agent.settings import SiteCheckOptions
 from healthguard.model.text import one_line
 
 UNKNOWN = 3
 _GRACE = 5.0
 
 
-class Result(NamedTuple):
+class SiteCheckResult(NamedTuple):
     status: int
     note: str
 
 
 class SiteCheck:
-    def __init__(self, check: Check, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, check: SiteCheckOptions, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.signal = f"check.{check.name}"
         self._check, self._changed, self._clock = check, changed, clock
-        self._latest: tuple[Result, float] | None = None
-        self._runner = Runner()
+        self._latest: tuple[SiteCheckResult, float] | None = None
+        self._runner = CommandRunner()
         self._closed = False
 
-    def result(self) -> Result | None:
+    def result(self) -> SiteCheckResult | None:
         """The latest, until the next is overdue."""
         if self._latest is None:
             return None
         result, ended = self._latest
         overdue = self._clock() > ended + self._check.interval + self._check.timeout + _GRACE
-        return Result(UNKNOWN, "its result is overdue") if overdue else result
+        return SiteCheckResult(UNKNOWN, "its result is overdue") if overdue else result
 
     def run_and_rest(self, stopping: threading.Event) -> None:
         started = self._clock()
@@ -48,7 +50,7 @@ class SiteCheck:
         if self._closed:
             return
         status = self._check.exit_codes.get(outcome, int(outcome) if outcome in ("0", "1", "2") else UNKNOWN)
-        before, self._latest = self.result(), (Result(status, note), self._clock())
+        before, self._latest = self.result(), (SiteCheckResult(status, note), self._clock())
         if before is None or before.status != status:
             log.info("%s is %s: %s", self.signal, ("ok", "warning", "critical", "unknown")[status], note)
             self._changed()
@@ -59,6 +61,6 @@ class SiteCheck:
 
     def _outcome(self) -> tuple[str, str]:
         """The exit code, `timeout` or `error`; and a line for people."""
-        ended = self._runner.run(self._check.command, self._check.timeout)
-        first = next((line for line in f"{ended.out}\n{ended.err}".split("\n") if one_line(line)), "")
-        return ended.how, ended.cause or one_line(first) or f"exit code {ended.how}"
+        result = self._runner.run(self._check.command, self._check.timeout)
+        first = next((line for line in f"{result.stdout}\n{result.stderr}".split("\n") if one_line(line)), "")
+        return result.status, result.error or one_line(first) or f"exit code {result.status}"

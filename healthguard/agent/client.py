@@ -2,7 +2,8 @@
 
 import http.client
 import json
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +20,11 @@ _MAX_REPLY = 2**20
 _LONGEST_RETRY_AFTER = 60
 
 
-class Reply(NamedTuple):
+class ControllerReply(NamedTuple):
     status: int
     """0 when there was no answer."""
     body: bytes = b""
-    cause: str = ""
+    error: str = ""
     retry_after: float = 0.0
     standby: bool = False
     """A controller is about to lead, if none does."""
@@ -54,7 +55,7 @@ def checked_urls(given: str | Sequence[str]) -> str:
     return ",".join(urls)
 
 
-class Client:
+class ReportClient:
     def __init__(self, url: str, token_file: str | None, timeout: float = TIMEOUT, ca_file: str | None = None) -> None:
         parts = split_url(url)
         self._host, self._secure, self._timeout, self._ca_file = parts.netloc, parts.scheme == "https", timeout, ca_file
@@ -67,7 +68,7 @@ class Client:
             return http.client.HTTPSConnection(self._host, timeout=self._timeout, context=trusting(self._ca_file))
         return http.client.HTTPConnection(self._host, timeout=self._timeout)
 
-    def post(self, body: bytes) -> Reply:
+    def post(self, body: bytes) -> ControllerReply:
         """It never raises."""
         reused = self._connection.sock is not None
         try:
@@ -77,7 +78,7 @@ class Client:
                 if response.length or not response.isclosed():
                     raise http.client.HTTPException("its answer is cut short, or too long")
         except UserError as error:
-            return Reply(0, cause=str(error))
+            return ControllerReply(0, error=str(error))
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._connection.close()
             if self._secure and is_distrust(error):
@@ -85,14 +86,16 @@ class Client:
                     self._connection = self._new_connection()
             if reused and not isinstance(error, TimeoutError):
                 return self.post(body)  # The other end has closed an idle connection.
-            cause = f"cannot reach the controller: {one_line(in_words(error, self._secure))}"
-            return Reply(0, cause=cause, timed_out=isinstance(error, TimeoutError))
+            text = f"cannot reach the controller: {one_line(in_words(error, self._secure))}"
+            return ControllerReply(0, error=text, timed_out=isinstance(error, TimeoutError))
         if 200 <= response.status < 300:
-            return Reply(response.status, data)
+            return ControllerReply(response.status, data)
         wait = response.getheader("Retry-After", "")
         seconds = min(float(wait), _LONGEST_RETRY_AFTER) if wait.isascii() and wait.isdigit() else 0.0
-        cause = f"the controller answered {response.status}{_cause(data)}"
-        return Reply(response.status, data, cause, seconds, standby=response.getheader(STANDBY_HEADER) is not None)
+        text = f"the controller answered {response.status}{_error_in(data)}"
+        return ControllerReply(
+            response.status, data, text, seconds, standby=response.getheader(STANDBY_HEADER) is not None
+        )
 
     def _headers(self) -> dict[str, str]:
         headers = {"Content-Type": "application/json"}
@@ -104,8 +107,42 @@ class Client:
         return headers
 
 
-def _cause(body: bytes) -> str:
+def _error_in(body: bytes) -> str:
     try:
         return f": {one_line(str(json.loads(body)['error']))}"
     except (ValueError, KeyError, TypeError, RecursionError):
         return ""
+
+
+SKIP_FOR = 5.0
+"""A controller that let a post time out is passed over for this long, while another answers."""
+
+Post = Callable[[bytes], ControllerReply]
+
+
+class LeaderFinder:
+    def __init__(self, posts: Sequence[Post], clock: Callable[[], float] = time.monotonic) -> None:
+        self._posts, self._clock = list(posts), clock
+        self._skipped_until: dict[Post, float] = {}
+
+    def post(self, body: bytes) -> ControllerReply:
+        """Tries each at most once. A report that two of them take does no harm, since events have ids."""
+        failures: list[ControllerReply] = []
+        for post in sorted(self._posts, key=self._is_skipped):
+            if self._is_skipped(post) and any(failure.status for failure in failures):
+                break
+            reply = post(body)
+            if reply.timed_out:
+                self._skipped_until[post] = self._clock() + SKIP_FOR
+            if 200 <= reply.status < 300 or reply.status in (400, 413, 429):
+                self._skipped_until.pop(post, None)
+                self._posts.sort(key=lambda other: other is not post)
+                return reply
+            failures.append(reply)
+        # A leader's own complaint says the most, and a standby's the least.
+        most_useful = min(failures, key=lambda failure: (failure.standby, not failure.status, failure.error))
+        leader_expected = not most_useful.status and any(failure.standby for failure in failures)
+        return most_useful._replace(standby=True) if leader_expected else most_useful
+
+    def _is_skipped(self, post: Post) -> bool:
+        return post in self._skipped_until and self._clock() < self._skipped_until[post]

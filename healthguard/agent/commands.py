@@ -12,17 +12,17 @@ from typing import NamedTuple
 from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line
 
-KEPT = 4096
-_EXIT_LOOKS = 0.1
+KEPT_BYTES = 4096
+_EXIT_POLL_INTERVAL = 0.1
 
 
-class Ended(NamedTuple):
-    how: str
+class CommandResult(NamedTuple):
+    status: str
     """The exit code, `timeout` or `error`."""
-    cause: str = ""
+    error: str = ""
     """For people, when there is no exit code."""
-    out: str = ""
-    err: str = ""
+    stdout: str = ""
+    stderr: str = ""
     signalled: bool = False
 
 
@@ -31,7 +31,7 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-class Runner:
+class CommandRunner:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -40,33 +40,35 @@ class Runner:
         command: Sequence[str],
         timeout: float,
         env: Mapping[str, str] | None = None,
-        keep: slice = slice(KEPT),
+        keep: slice = slice(KEPT_BYTES),
         started: Callable[[int], None] = lambda _: None,
-    ) -> Ended:
+    ) -> CommandResult:
         """`keep` is the part of each stream that is wanted: its start or its end. `started` gets the process id."""
         if self._process and self._process.poll() is None:
             # As on a dead mount. Starting another each time would fill the node with them.
-            return Ended("timeout", "its last run cannot be killed")
+            return CommandResult("timeout", "its last run cannot be killed")
         try:
             pipe = subprocess.PIPE
             process = self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True, env=env
             )
         except OSError as error:
-            return Ended("error", one_line(f"cannot start {command[0]}: {error.strerror}"))
+            return CommandResult("error", one_line(f"cannot start {command[0]}: {error.strerror}"))
         started(process.pid)
         assert process.stdout and process.stderr
         with process.stdout, process.stderr:
-            out, err = _read(process, [process.stdout.fileno(), process.stderr.fileno()], timeout, keep)
+            stdout, stderr = _read(process, [process.stdout.fileno(), process.stderr.fileno()], timeout, keep)
         code = process.poll()
         if code is None:
             self.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
-            return Ended("timeout", f"timed out after {format_duration(timeout)}", out, err)
+            return CommandResult("timeout", f"timed out after {format_duration(timeout)}", stdout, stderr)
         if code < 0:
-            return Ended("error", f"killed by signal {-code}", out, err, signalled=True)
-        return Ended(str(code), "", out, err, signalled=code - 128 in (signal.SIGHUP, signal.SIGKILL, signal.SIGTERM))
+            return CommandResult("error", f"killed by signal {-code}", stdout, stderr, signalled=True)
+        return CommandResult(
+            str(code), "", stdout, stderr, signalled=code - 128 in (signal.SIGHUP, signal.SIGKILL, signal.SIGTERM)
+        )
 
     def kill(self) -> None:
         """Safe to call from any thread."""
@@ -80,7 +82,7 @@ def _read(process: subprocess.Popen[bytes], pipes: list[int], timeout: float, ke
     kept = dict.fromkeys(pipes, b"")
     while pipes and (left := deadline - time.monotonic()) > 0:
         ended = process.poll() is not None
-        for pipe in select.select(pipes, [], [], 0 if ended else min(left, _EXIT_LOOKS))[0]:
+        for pipe in select.select(pipes, [], [], 0 if ended else min(left, _EXIT_POLL_INTERVAL))[0]:
             data = os.read(pipe, 65536)
             kept[pipe] = (kept[pipe] + data)[keep]
             if not data:

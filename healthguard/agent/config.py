@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from healthguard.agent.client import checked_urls
-from healthguard.agent.settings import Check, Step, node_name_mistake
+from healthguard.agent.settings import SiteCheckOptions, StepOptions, node_name_error
 from healthguard.agent.steps import PLACEHOLDER
 from healthguard.config.files import read_text
 from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
 from healthguard.yamlconf.loader import load_document
 
-_CHECK, _STEP = Check("", []), Step("", [])
+_CHECK, _STEP = SiteCheckOptions("", []), StepOptions("", [])
 Seconds = Annotated[Duration, Field(gt=0)]
 
 
@@ -106,8 +106,8 @@ class AgentFile(Section):
     @field_validator("node")
     @classmethod
     def _host(cls, node: str | None) -> str | None:
-        if node is not None and (mistake := node_name_mistake(node)):
-            raise ValueError(f"'node' {mistake}")
+        if node is not None and (error := node_name_error(node)):
+            raise ValueError(f"'node' {error}")
         return node
 
     @field_validator("checks", "repairs", "verify")

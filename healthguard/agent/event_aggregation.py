@@ -15,36 +15,36 @@ from healthguard.model.report import Event
 
 MAX_EVENTS = 1000
 _MAX_COUNT = 2**40
-_WORTH = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN, EventClass.DEGRADING, EventClass.FATAL]
+_MILDEST_FIRST = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN, EventClass.DEGRADING, EventClass.FATAL]
 
 
-def likeness(event: Event) -> Hashable:
+def aggregation_key(event: Event) -> Hashable:
     device = event.pci or (event.uuid, event.index)
     return event.boot_id, event.kind, event.code, device, classify(event), first_repair(event), describe(event)
 
 
-class Folded:
+class EventAggregator:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.events: dict[Hashable, Event] = {}
         self.dropped = 0
-        self._worth: dict[Hashable, tuple[bool, int]] = {}
+        self._importance: dict[Hashable, tuple[bool, int]] = {}
         for event in events:
             self.add(event)
 
     def add(self, event: Event) -> None:
         """Past the limit, the oldest of the least telling kind gives way: an earlier boot's, then the mildest."""
-        key = likeness(event)
+        key = aggregation_key(event)
         if before := self.events.pop(key, None):
             event = replace(event, count=min(before.count + event.count, _MAX_COUNT))
         else:
-            self._worth[key] = event.boot_id is None, _WORTH.index(classify(event))
+            self._importance[key] = event.boot_id is None, _MILDEST_FIRST.index(classify(event))
         self.events[key] = event
         if len(self.events) > MAX_EVENTS:
-            least = min(self._worth, key=self._worth.__getitem__)
-            del self._worth[least]
+            least = min(self._importance, key=self._importance.__getitem__)
+            del self._importance[least]
             self.dropped += self.events.pop(least).count
 
-    def absorb(self, later: "Folded") -> None:
+    def merge(self, later: "EventAggregator") -> None:
         self.dropped += later.dropped
         for event in later.events.values():
             self.add(event)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from healthguard.model.text import one_line
 
 log = logging.getLogger("healthguard.agent")
-_AFTER_A_BUG = 1.0
+_PAUSE_AFTER_EXCEPTION = 1.0
 
 
-class _Lines(logging.Formatter):
+class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -28,51 +28,51 @@ class _Lines(logging.Formatter):
 
 def configure_logging(as_json: bool) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(as_json))
+    handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
-class Trouble:
+class ErrorLog:
     """Logs a lasting trouble once, and its end."""
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
-        self._cause: str | None = None
+        self._error: str | None = None
 
-    def note(self, cause: str | None) -> None:
-        if cause and cause != self._cause:
-            log.warning("%s: %s", self._topic, cause)
-        elif self._cause and not cause:
+    def update(self, error: str | None) -> None:
+        if error and error != self._error:
+            log.warning("%s: %s", self._topic, error)
+        elif self._error and not error:
             log.info("%s: working again", self._topic)
-        self._cause = cause
+        self._error = error
 
 
 class ThreadSupervisor:
     """Logs an exception instead of passing it on, but not the same one twice running."""
 
-    def __init__(self, doing: str) -> None:
-        self._doing, self._last = doing, ""
+    def __init__(self, activity: str) -> None:
+        self._activity, self._last = activity, ""
 
     def call(self, action: Callable[[], object]) -> bool:
         try:
             action()
         except Exception as error:
             if repr(error) != self._last:
-                log.exception("internal error while %s", self._doing)
+                log.exception("internal error while %s", self._activity)
             self._last = repr(error)
             return False
         return True
 
 
-def keep_doing(doing: str, step: Callable[[], object], stopping: threading.Event) -> threading.Thread:
+def start_loop(activity: str, step: Callable[[], object], stopping: threading.Event) -> threading.Thread:
     """Repeats the step in a thread that cannot hold up the agent's exit."""
 
     def run() -> None:
-        shield = ThreadSupervisor(doing)
+        supervisor = ThreadSupervisor(activity)
         while not stopping.is_set():
-            if not shield.call(step):
-                stopping.wait(_AFTER_A_BUG)
+            if not supervisor.call(step):
+                stopping.wait(_PAUSE_AFTER_EXCEPTION)
 
-    thread = threading.Thread(target=run, name=doing, daemon=True)
+    thread = threading.Thread(target=run, name=activity, daemon=True)
     thread.start()
     return thread

@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import msgspec
 
-from healthguard.agent.client import Reply
-from healthguard.agent.event_aggregation import likeness
-from healthguard.agent.logs import Trouble
+from healthguard.agent.client import ControllerReply
+from healthguard.agent.event_aggregation import aggregation_key
+from healthguard.agent.logs import ErrorLog
 from healthguard.agent.spool import Spool
 from healthguard.model.report import Event, Report
 
@@ -23,30 +23,36 @@ FIRST_RETRY, LAST_RETRY = 0.25, 5.0
 LAST_RETRY_IN_TAKE_OVER = 1.0
 
 
-class Sender:
+class ReportSender:
     def __init__(
         self,
         spool: Spool,
-        post: Callable[[bytes], Reply],
-        compose: Callable[[bool], Report],
-        answered: Callable[[bytes, Sequence[Event]], None],
+        post: Callable[[bytes], ControllerReply],
+        build_report: Callable[[bool], Report],
+        on_reply: Callable[[bytes, Sequence[Event]], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`compose` gives a report without events: with the readings, or bare."""
-        self._spool, self._post, self._compose, self._answered, self._clock = spool, post, compose, answered, clock
+        self._spool, self._post, self._build_report, self._on_reply, self._clock = (
+            spool,
+            post,
+            build_report,
+            on_reply,
+            clock,
+        )
         self._wake = threading.Event()
         self._asked = False
-        self._batch, self._bare = BATCH, False
+        self._batch, self._events_only = BATCH, False
         self._recent: set[Hashable] = set()
-        self._repeats_at = self._retry_at = self._rested_at = self._retry = 0.0
-        self._trouble = Trouble("reporting")
+        self._repeats_at = self._retry_at = self._paced_until = self._backoff = 0.0
+        self._errors = ErrorLog("reporting")
 
     def ask(self) -> None:
         """For a report, even if there is no event."""
         self._asked = True
         self._wake.set()
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         """The spool has more."""
         self._wake.set()
 
@@ -63,39 +69,39 @@ class Sender:
         if for_events:
             waiting = self._spool.waiting()
             repeats = waiting and waiting <= self._recent
-            due = max(due, self._rested_at - BURST * POST_GAP, self._repeats_at if repeats else 0)
+            due = max(due, self._paced_until - BURST * POST_GAP, self._repeats_at if repeats else 0)
         if due > now:
             return due - now
         if for_events:
-            self._rested_at = max(self._rested_at, now) + POST_GAP
+            self._paced_until = max(self._paced_until, now) + POST_GAP
         self._send(now)
         return 0
 
     def _send(self, now: float) -> None:
         events = self._spool.take(self._batch)
-        bare = self._bare and bool(events)
-        asked = self._asked and not bare
+        events_only = self._events_only and bool(events)
+        asked = self._asked and not events_only
         if asked:
             self._asked = False
-        report = self._compose(not bare)
+        report = self._build_report(not events_only)
         report.events = events
         reply = self._post(msgspec.json.encode(report))
-        self._trouble.note(reply.cause or None)
+        self._errors.update(reply.error or None)
         if 200 <= reply.status < 300:
             self._spool.acknowledge(len(events))
             if events:
-                lately = self._recent if now < self._repeats_at + REPEAT_GAP and len(self._recent) < BATCH else set()
-                self._recent, self._repeats_at = lately | set(map(likeness, events)), now + REPEAT_GAP
+                recent = self._recent if now < self._repeats_at + REPEAT_GAP and len(self._recent) < BATCH else set()
+                self._recent, self._repeats_at = recent | set(map(aggregation_key, events)), now + REPEAT_GAP
             if not self._spool:
-                self._batch, self._bare = BATCH, False
-            self._retry = 0.0
-            self._answered(reply.body, events)
-        elif reply.status in (400, 413) and (len(events) > 1 or (events and not bare)):
+                self._batch, self._events_only = BATCH, False
+            self._backoff = 0.0
+            self._on_reply(reply.body, events)
+        elif reply.status in (400, 413) and (len(events) > 1 or (events and not events_only)):
             # Whatever is wrong with the rest of a report, the events must get through.
-            self._batch, self._bare = max(1, len(events) // 2) if bare else self._batch, True
+            self._batch, self._events_only = max(1, len(events) // 2) if events_only else self._batch, True
             self._asked |= asked
         else:
             longest = LAST_RETRY_IN_TAKE_OVER if reply.standby else LAST_RETRY
-            self._retry = min(max(FIRST_RETRY, 2 * self._retry), longest)
-            self._retry_at = self._clock() + max(reply.retry_after, self._retry * random.uniform(0.5, 1))
+            self._backoff = min(max(FIRST_RETRY, 2 * self._backoff), longest)
+            self._retry_at = self._clock() + max(reply.retry_after, self._backoff * random.uniform(0.5, 1))
             self._asked |= asked and reply.status not in (400, 413)

@@ -14,82 +14,80 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from healthguard.adapters.sources import pod_resources, sysfs
-from healthguard.adapters.sources.gpus import open_probe
-from healthguard.adapters.sources.kmsg import open_log
+from healthguard.adapters.sources.machine import open_log, open_probe
 from healthguard.agent.checks import UNKNOWN, SiteCheck
-from healthguard.agent.client import Client
-from healthguard.agent.controllers import Controllers
-from healthguard.agent.driver import Driver
-from healthguard.agent.event_aggregation import Folded
+from healthguard.agent.client import LeaderFinder, ReportClient
+from healthguard.agent.event_aggregation import EventAggregator
 from healthguard.agent.gate import Gate
-from healthguard.agent.logs import ThreadSupervisor, Trouble, keep_doing, log
+from healthguard.agent.logs import ErrorLog, ThreadSupervisor, log, start_loop
 from healthguard.agent.sampler import Sampler
-from healthguard.agent.sender import Sender
-from healthguard.agent.settings import Settings, read_boot_id
+from healthguard.agent.sender import ReportSender
+from healthguard.agent.settings import AgentOptions, read_boot_id
+from healthguard.agent.shared_probe import SharedProbe
 from healthguard.agent.snapshot import machine_report
 from healthguard.agent.spool import Spool
-from healthguard.agent.tasks import Tasks
+from healthguard.agent.tasks import TaskRunner
 from healthguard.config.trust import exposure
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Report
-from healthguard.vendors.probes import Reading
+from healthguard.vendors.probes import GpuReading
 
 PROBE_TIMEOUT = 5.0
-ROUND_PATIENCE = 2.0
+READING_WAIT = 2.0
 """How long a report waits for its readings."""
 SAVE_GAP, IDLE_SAVE_GAP = 0.5, 60.0
-CALM_READS, FLOOD_NAP = 20, 0.025
+FLOOD_READS, FLOOD_PAUSE = 20, 0.025
 """Past so many reads of the log in a second, lines gather for a moment, as waking costs more than parsing."""
-STOP_PATIENCE = 3.0
+STOP_TIMEOUT = 3.0
 
 
 class Agent:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._boot_id = read_boot_id(settings.boot_id_file)
+    def __init__(self, options: AgentOptions) -> None:
+        self._options = options
+        self._boot_id = read_boot_id(options.boot_id_file)
         self._stopping, self._round_due, self._unsaved = threading.Event(), threading.Event(), threading.Event()
-        self._spool = Spool(settings.folder, self._boot_id)
-        urls = controller_urls(settings.controller)
-        client = Controllers([Client(url, settings.token_file, ca_file=settings.ca_file).post for url in urls])
-        for url in urls if settings.token_file else ():
+        self._spool = Spool(options.folder, self._boot_id)
+        urls = controller_urls(options.controller)
+        client = LeaderFinder([ReportClient(url, options.token_file, ca_file=options.ca_file).post for url in urls])
+        for url in urls if options.token_file else ():
             if warning := exposure(url):
                 log.warning(warning)
-        self._sender = Sender(self._spool, client.post, self._compose, self._answered)
-        path = Path(settings.kernel_log)
-        self._log = open_log(path, self._boot_id, self._spool.place, settings.accept_user_records)
-        self._log_trouble, self._gpu_trouble = Trouble(f"reading {path}"), Trouble("reading the GPUs")
+        self._sender = ReportSender(self._spool, client.post, self._build_report, self._on_reply)
+        path = Path(options.kernel_log)
+        self._log = open_log(path, self._boot_id, self._spool.place, options.accept_user_records)
+        self._log_errors, self._gpu_errors = ErrorLog(f"reading {path}"), ErrorLog("reading the GPUs")
         self._reads = 0, 0
         self._own_ids = map(f"agent-{os.urandom(4).hex()}:{{}}".format, itertools.count())
-        self._probe = Driver(open_probe(on_event=self._driver_xid if self._log.error else None))
-        fresh_for = max(settings.interval, 2 * ROUND_PATIENCE)
+        self._probe = SharedProbe(open_probe(on_event=self._on_library_fault if self._log.error else None))
+        fresh_for = max(options.interval, 2 * READING_WAIT)
         self._gpus = Sampler(self._read_probe, fresh_for, self._sender.ask)
         self._ports = Sampler(sysfs.read_ports, fresh_for, self._sender.ask)
         self._pods = Sampler(self._read_pods, fresh_for, lambda: None)
-        self._pod_trouble = Trouble("asking the kubelet which pods hold GPUs")
-        self._checks = [SiteCheck(check, self._sender.ask) for check in settings.checks]
-        self._gate = Gate(settings.folder, settings.node, self._boot_id, self._read_gpus, self._round_due.set)
-        self._gating = ThreadSupervisor("keeping the job gate")
-        self._tasks = Tasks(settings, self._boot_id, self._probe, self._read_gpus, self._task_ended)
+        self._pod_errors = ErrorLog("asking the kubelet which pods hold GPUs")
+        self._checks = [SiteCheck(check, self._sender.ask) for check in options.checks]
+        self._gate = Gate(options.folder, options.node, self._boot_id, self._read_gpus, self._round_due.set)
+        self._gate_calls = ThreadSupervisor("keeping the job gate")
+        self._tasks = TaskRunner(options, self._boot_id, self._probe, self._read_gpus, self._on_task_end)
 
     def start(self) -> None:
-        self._gating.call(self._gate.start)
+        self._gate_calls.call(self._gate.start)
         for event in self._spool.unsent():
-            self._show_gate(event)
+            self._pass_to_gate(event)
         self._unsaved.set()
         self._tasks.start()
         steps: dict[str, Callable[[], object]] = {
-            "following the kernel log": self._follow,
+            "following the kernel log": self._follow_log,
             "reading the GPUs": self._gpus.run_once,
             "reading the ports": self._ports.run_once,
             "asking the kubelet": self._pods.run_once,
-            "pacing the readings": self._round,
+            "pacing the readings": self._sample_all,
             "reporting": self._sender.run_once,
             "saving": self._save,
             **{f"running {check.signal}": partial(check.run_and_rest, self._stopping) for check in self._checks},
         }
-        for doing, step in steps.items():
-            keep_doing(doing, step, self._stopping)
+        for activity, step in steps.items():
+            start_loop(activity, step, self._stopping)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -98,87 +96,87 @@ class Agent:
         threads = [
             threading.Thread(target=ThreadSupervisor("stopping").call, args=[close], daemon=True) for close in closers
         ]
-        deadline = time.monotonic() + STOP_PATIENCE
+        deadline = time.monotonic() + STOP_TIMEOUT
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join(deadline - time.monotonic())
 
-    def _follow(self) -> None:
+    def _follow_log(self) -> None:
         # A backlog is folded whole before any of it is sent; `folding` says why.
-        events = Folded()
+        events = EventAggregator()
         try:
             for event in self._log.read():
-                self._show_gate(event)
+                self._pass_to_gate(event)
                 events.add(event)
         finally:
-            self._spool.add(events, self._log.place())
+            self._spool.add(events, self._log.position())
             if events.events:
-                self._spooled()
-        self._log_trouble.note(self._log.error)
+                self._on_spooled()
+        self._log_errors.update(self._log.error)
         second = int(time.monotonic())
         self._reads = second, self._reads[1] + 1 if self._reads[0] == second else 1
-        if self._reads[1] > CALM_READS:
-            time.sleep(FLOOD_NAP)
+        if self._reads[1] > FLOOD_READS:
+            time.sleep(FLOOD_PAUSE)
         self._log.wait()
 
-    def _show_gate(self, event: Event) -> None:
+    def _pass_to_gate(self, event: Event) -> None:
         if event.boot_id is None:
-            self._gating.call(partial(self._gate.see, event))
+            self._gate_calls.call(partial(self._gate.see, event))
 
-    def _spooled(self) -> None:
-        self._sender.nudge()
+    def _on_spooled(self) -> None:
+        self._sender.wake()
         self._unsaved.set()
 
-    def _driver_xid(self, event: Event) -> None:
+    def _on_library_fault(self, event: Event) -> None:
         """Once the log can be read, it tells of the same Xids, and in full."""
         if self._log.error:
-            self._driver_event(event)
+            self._add_probe_event(event)
 
-    def _driver_event(self, event: Event) -> None:
+    def _add_probe_event(self, event: Event) -> None:
         event = replace(event, id=next(self._own_ids))
-        self._show_gate(event)
-        self._spool.add(Folded([event]))
-        self._spooled()
+        self._pass_to_gate(event)
+        self._spool.add(EventAggregator([event]))
+        self._on_spooled()
 
-    def _read_probe(self) -> Reading:
+    def _read_probe(self) -> GpuReading:
         reading = self._probe.read(PROBE_TIMEOUT)
         if not self._stopping.is_set():
-            self._gpu_trouble.note(reading.error)
+            self._gpu_errors.update(reading.error)
         for event in reading.events:
-            self._driver_event(event)
+            self._add_probe_event(event)
         return reading
 
     def _read_gpus(self) -> list[Gpu] | None:
         return self._read_probe().gpus
 
-    def _read_pods(self) -> pod_resources.Allocations | None:
-        if not self._settings.pod_resources:
+    def _read_pods(self) -> pod_resources.PodAllocations | None:
+        if not self._options.pod_resources:
             return None
-        allocations, error = pod_resources.read(self._settings.pod_resources_socket, ROUND_PATIENCE)
-        self._pod_trouble.note(error)
+        allocations, error = pod_resources.read(self._options.pod_resources_socket, READING_WAIT)
+        self._pod_errors.update(error)
         return allocations
 
-    def _task_ended(self) -> None:
+    def _on_task_end(self) -> None:
         # A reading from before a repair must not travel with its outcome.
         self._gpus.take()
         self._sender.ask()
         self._round_due.set()
 
-    def _round(self) -> None:
+    def _sample_all(self) -> None:
         started = time.monotonic()
         self._round_due.clear()
         self._gpus.ask()
         self._ports.ask()
         self._pods.ask()
-        self._gpus.wait(started + ROUND_PATIENCE)
-        self._ports.wait(started + ROUND_PATIENCE)
-        self._pods.wait(started + ROUND_PATIENCE)
+        self._gpus.wait(started + READING_WAIT)
+        self._ports.wait(started + READING_WAIT)
+        self._pods.wait(started + READING_WAIT)
         self._sender.ask()
-        self._round_due.wait(started + self._settings.interval - time.monotonic())
+        self._round_due.wait(started + self._options.interval - time.monotonic())
 
-    def _compose(self, with_readings: bool) -> Report:
-        report = machine_report(self._settings.node, self._boot_id, self._gpus.take() if with_readings else None)
+    def _build_report(self, with_readings: bool) -> Report:
+        report = machine_report(self._options.node, self._boot_id, self._gpus.take() if with_readings else None)
         report.offers, report.outcome = self._tasks.offers, self._tasks.outcome()
         if not with_readings:
             return report
@@ -186,7 +184,7 @@ class Agent:
         sysfs.add_nearest_nics(report)
         if report.gpus:
             pod_resources.attribute(report.gpus, self._pods.take())
-            self._gating.call(partial(self._gate.annotate, report.gpus))
+            self._gate_calls.call(partial(self._gate.annotate, report.gpus))
         for check in self._checks:
             if result := check.result():
                 report.notes[check.signal] = result.note
@@ -194,8 +192,8 @@ class Agent:
                     report.signals[check.signal] = result.status
         return report
 
-    def _answered(self, reply: bytes, events: Sequence[Event]) -> None:
-        self._gating.call(partial(self._gate.direct, reply, events))
+    def _on_reply(self, reply: bytes, events: Sequence[Event]) -> None:
+        self._gate_calls.call(partial(self._gate.direct, reply, events))
         self._tasks.direct(reply)
         if events:
             self._unsaved.set()
@@ -219,17 +217,17 @@ def _lock(folder: Path) -> None:
         raise UserError(f"cannot use {folder} as the state folder: {error.strerror}; name one with --state") from None
 
 
-def serve(settings: Settings) -> None:
+def serve(options: AgentOptions) -> None:
     """Runs until SIGTERM or SIGINT. Raises UserError if it cannot start."""
     signalled, writing = os.pipe2(os.O_CLOEXEC)
     os.set_blocking(writing, False)
-    _lock(settings.folder)
+    _lock(options.folder)
     signal.set_wakeup_fd(writing)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    agent = Agent(settings)
+    agent = Agent(options)
     agent.start()
-    log.info("started: node %s, kernel log %s, controller %s", settings.node, settings.kernel_log, settings.controller)
+    log.info("started: node %s, kernel log %s, controller %s", options.node, options.kernel_log, options.controller)
     while os.read(signalled, 1)[0] not in (signal.SIGTERM, signal.SIGINT):
         pass
     agent.stop()

@@ -22,7 +22,7 @@ def default_kernel_log() -> str:
     return os.environ.get("HEALTHGUARD_KERNEL_LOG") or KMSG
 
 
-class Check(Struct, frozen=True):
+class SiteCheckOptions(Struct, frozen=True):
     name: str
     command: list[str]
     interval: float = 60.0
@@ -31,7 +31,7 @@ class Check(Struct, frozen=True):
     """From an exit code, `timeout` or `error` to a Nagios status."""
 
 
-class Step(Struct, frozen=True):
+class StepOptions(Struct, frozen=True):
     """A repair step or an active check."""
 
     name: str
@@ -40,7 +40,7 @@ class Step(Struct, frozen=True):
     format: str | None = None
 
 
-class Settings(Struct, kw_only=True):
+class AgentOptions(Struct, kw_only=True):
     controller: str = ""
     token_file: str | None = None
     ca_file: str | None = None
@@ -52,16 +52,16 @@ class Settings(Struct, kw_only=True):
     boot_id_file: str = BOOT_ID_FILE
     pod_resources: bool = True
     pod_resources_socket: str = POD_RESOURCES_SOCKET
-    checks: list[Check] = []
-    repairs: list[Step] = []
-    verify: list[Step] = []
+    checks: list[SiteCheckOptions] = []
+    repairs: list[StepOptions] = []
+    verify: list[StepOptions] = []
 
     @property
     def folder(self) -> Path:
         return Path(self.state)
 
 
-def node_name_mistake(node: str) -> str | None:
+def node_name_error(node: str) -> str | None:
     fit = 0 < len(node) <= 253 and node.isprintable() and " " not in node and not node.startswith(".")
     return None if fit else f"takes a host name, not {node[:80]!r}"
 

@@ -8,15 +8,14 @@ from pathlib import Path
 
 from healthguard import __version__
 from healthguard.adapters.sources import sysfs
-from healthguard.adapters.sources.gpus import open_probe
-from healthguard.adapters.sources.kernel_follow import Place
-from healthguard.adapters.sources.kmsg import open_log
-from healthguard.agent.event_aggregation import Folded
+from healthguard.adapters.sources.kernel_log import LogPosition
+from healthguard.adapters.sources.machine import open_log, open_probe
+from healthguard.agent.event_aggregation import EventAggregator
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.settings import default_kernel_log, read_boot_id
 from healthguard.model.report import Report
 from healthguard.model.text import one_line
-from healthguard.vendors.probes import Reading
+from healthguard.vendors.probes import GpuReading
 
 GPUS_NOTE, LOG_NOTE = "gpus", "kernel_log"
 """The keys in a snapshot's `notes` that say why it has no GPUs, or no log."""
@@ -25,7 +24,7 @@ _PROBE_TIMEOUT = 20.0
 _PORTS_TIMEOUT = 5.0
 
 
-def machine_report(node: str, boot_id: str | None, reading: Reading | None) -> Report:
+def machine_report(node: str, boot_id: str | None, reading: GpuReading | None) -> Report:
     report = Report(node, boot_id, source="agent", uptime=round(time.clock_gettime(time.CLOCK_BOOTTIME), 3))
     report.versions = {"agent": __version__, "kernel": os.uname().release}
     if reading:
@@ -52,8 +51,8 @@ def local_reports(node: str) -> list[Report]:
     if not reading.gpus:
         report.notes[GPUS_NOTE] = one_line(reading.error or "the driver lists none")
     path = Path(default_kernel_log())
-    with closing(open_log(path, read_boot_id(), Place())) as log:
-        events = list(Folded(log.read()).events.values())
+    with closing(open_log(path, read_boot_id(), LogPosition())) as log:
+        events = list(EventAggregator(log.read()).events.values())
         if log.error:
             report.notes[LOG_NOTE] = one_line(f"cannot read {path}: {log.error}")
     return [report, Report(node, source=KERNEL_LOG, events=events)] if events else [report]

@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from healthguard.adapters.sources.kernel_follow import Place
-from healthguard.agent.event_aggregation import Folded
-from healthguard.agent.logs import Trouble, log
-from healthguard.agent.sidecar_file import SidecarFile
+from healthguard.adapters.sources.kernel_log import LogPosition
+from healthguard.agent.event_aggregation import EventAggregator
+from healthguard.agent.files import SidecarFile, replace_file
+from healthguard.agent.logs import ErrorLog, log
 from healthguard.config.files import read_bytes
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event
@@ -31,15 +31,15 @@ class _Saved(msgspec.Struct):
     version: int
     boot_id: str = ""
     """The boot of the events that name none."""
-    place: Place = msgspec.field(default_factory=Place)
+    place: LogPosition = msgspec.field(default_factory=LogPosition)
     sealed: list[Event] = []
     waiting: list[Event] = []
 
 
-def _load(path: Path, overlay: SidecarFile) -> _Saved:
+def _load(path: Path, sidecar: SidecarFile) -> _Saved:
     try:
         if os.path.exists(path):
-            saved = msgspec.json.decode(overlay.read(read_bytes(path, _MAX_BYTES), _MAX_BYTES), type=_Saved)
+            saved = msgspec.json.decode(sidecar.read(read_bytes(path, _MAX_BYTES), _MAX_BYTES), type=_Saved)
             if saved.version != VERSION:
                 raise ValueError(f"its version is {saved.version}, not {VERSION}")
             if not all(0 <= cursor.offset < 2**62 for cursor in saved.place.cursors):
@@ -55,17 +55,17 @@ class Spool:
 
     def __init__(self, folder: Path, boot_id: str) -> None:
         self._path, self._boot_id = folder / FILE, boot_id
-        self._overlay = SidecarFile(self._path.with_suffix(".latest"))
-        saved = _load(self._path, self._overlay)
+        self._sidecar = SidecarFile(self._path.with_suffix(".latest"))
+        saved = _load(self._path, self._sidecar)
         if saved.boot_id != boot_id:
             for event in saved.sealed + saved.waiting:
                 event.boot_id = event.boot_id or saved.boot_id or "unknown"
         self.place = saved.place
-        self._sealed, self._waiting = saved.sealed, Folded(saved.waiting)
+        self._sealed, self._waiting = saved.sealed, EventAggregator(saved.waiting)
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._written, self._synced = b"", False
-        self._overlaid = True
-        self._trouble = Trouble(f"saving {self._path}")
+        self._sidecar_in_use = True
+        self._errors = ErrorLog(f"saving {self._path}")
 
     def __bool__(self) -> bool:
         return bool(self._sealed or self._waiting.events)
@@ -79,9 +79,9 @@ class Spool:
         with self._lock:
             return set(self._waiting.events)
 
-    def add(self, events: Folded, place: Place | None = None) -> None:
+    def add(self, events: EventAggregator, place: LogPosition | None = None) -> None:
         with self._lock:
-            self._waiting.absorb(events)
+            self._waiting.merge(events)
             self.place = place or self.place
 
     def take(self, limit: int) -> list[Event]:
@@ -89,7 +89,7 @@ class Spool:
         with self._lock:
             sealing = None if self._sealed or not self._waiting.events else self._waiting
             if sealing:
-                self._sealed, self._waiting = list(sealing.events.values()), Folded()
+                self._sealed, self._waiting = list(sealing.events.values()), EventAggregator()
             taken = [replace(event) for event in self._sealed[:limit]]
         if sealing:
             self.save(sync=False)
@@ -107,27 +107,21 @@ class Spool:
             with self._lock:
                 waiting = list(self._waiting.events.values())
                 data = msgspec.json.encode(_Saved(VERSION, self._boot_id, self.place, self._sealed, waiting))
-            if data == self._written and not self._overlaid and (self._synced or not sync):
+            if data == self._written and not self._sidecar_in_use and (self._synced or not sync):
                 return
             if self._written and not sync:
                 with suppress(OSError):
-                    self._overlaid = True
-                    self._overlay.write(self._written, data)
+                    self._sidecar_in_use = True
+                    self._sidecar.write(self._written, data)
                     return
-            draft = self._path.with_suffix(".new")
             try:
-                with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                    file.write(data)
-                    file.flush()
-                    if sync:
-                        os.fsync(file.fileno())
-                draft.replace(self._path)
+                replace_file(self._path, data, sync)
             except OSError as error:
-                self._trouble.note(f"{error.strerror}; events wait in memory")
+                self._errors.update(f"{error.strerror}; events wait in memory")
             else:
                 self._written, self._synced = data, sync
-                self._trouble.note(None)
+                self._errors.update(None)
                 with suppress(OSError):
                     # It would count again if the file came back to the same content.
-                    self._overlay.write(b"", b"")
-                    self._overlaid = False
+                    self._sidecar.write(b"", b"")
+                    self._sidecar_in_use = False

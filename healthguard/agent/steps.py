@@ -8,28 +8,28 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from healthguard.agent.commands import KEPT, Ended
-from healthguard.agent.settings import Step
+from healthguard.agent.commands import KEPT_BYTES, CommandResult
+from healthguard.agent.settings import StepOptions
 from healthguard.model.repairs import RESET, Purpose, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
-from healthguard.vendors.nvidia.dcgmi import Verdict, judge_diagnostic
+from healthguard.vendors.nvidia.dcgmi import StepResult, judge_diagnostic
 
 PLACEHOLDER = re.compile(r"\{(gpu|pci|index)\}")
 _MAX_JSON = 2**20
 
 
-class Refusal(Exception):
+class TaskRefused(Exception):
     """Why a task is not run."""
 
 
-class Call(NamedTuple):
+class StepCommand(NamedTuple):
     command: list[str]
     env: dict[str, str]
     gpu: str | None = None
 
 
-def plan(step: Step, task: Task, present: Sequence[Gpu], known: Sequence[Gpu]) -> list[Call]:
+def plan(step: StepOptions, task: Task, present: Sequence[Gpu], known: Sequence[Gpu]) -> list[StepCommand]:
     """`present` is a fresh reading, and `known` what earlier ones have shown. Raises Refusal."""
     wanted = {name for word in step.command for name in PLACEHOLDER.findall(word)}
     reset = task.purpose is Purpose.REPAIR and task.name == RESET
@@ -37,22 +37,22 @@ def plan(step: Step, task: Task, present: Sequence[Gpu], known: Sequence[Gpu]) -
     for name in task.gpus:
         gpu = next((gpu for gpu in (*present, *known) if name in (gpu.uuid, gpu.pci)), None)
         if gpu is None and (wanted or reset):
-            raise Refusal(f"the agent has read no GPU '{one_line(name, 100)}' on this machine")
+            raise TaskRefused(f"the agent has read no GPU '{one_line(name, 100)}' on this machine")
         if gpu and gpu not in chosen:
             chosen.append(gpu)
     # A command that names no GPU may reset them all.
     for gpu in (chosen if wanted else present) if reset else ():
         if gpu.processes or gpu.signals.get("processes"):
             pids = ", ".join(f"{one.pid} {one.name or ''}".strip() for one in gpu.processes or ())
-            raise Refusal(f"{_facts(gpu)['gpu']} still has processes{pids and ': '}{pids}")
+            raise TaskRefused(f"{_placeholders(gpu)['gpu']} still has processes{pids and ': '}{pids}")
     if not wanted:
-        return [Call(step.command, _environment(chosen))]
+        return [StepCommand(step.command, _environment(chosen))]
     if not chosen:
-        raise Refusal("its command is for one GPU at a time, and there is none to run it for")
-    return [_call_for(gpu, step, wanted) for gpu in chosen]
+        raise TaskRefused("its command is for one GPU at a time, and there is none to run it for")
+    return [_command_for(gpu, step, wanted) for gpu in chosen]
 
 
-def _facts(gpu: Gpu) -> dict[str, str]:
+def _placeholders(gpu: Gpu) -> dict[str, str]:
     return {
         "gpu": gpu.uuid or gpu.pci or "",
         "pci": gpu.pci or "",
@@ -61,37 +61,37 @@ def _facts(gpu: Gpu) -> dict[str, str]:
 
 
 def _environment(gpus: Sequence[Gpu]) -> dict[str, str]:
-    facts = [_facts(gpu) for gpu in gpus]
+    facts = [_placeholders(gpu) for gpu in gpus]
     own = {f"HEALTHGUARD_{key.upper()}": ",".join(one[key] for one in facts) for key in ("gpu", "pci", "index")}
     return os.environ | own
 
 
-def _call_for(gpu: Gpu, step: Step, wanted: set[str]) -> Call:
-    facts = _facts(gpu)
+def _command_for(gpu: Gpu, step: StepOptions, wanted: set[str]) -> StepCommand:
+    facts = _placeholders(gpu)
     if missing := sorted(name for name in wanted if not facts[name]):
-        raise Refusal(f"the {{{missing[0]}}} of {facts['gpu'] or 'a GPU'} cannot be read")
+        raise TaskRefused(f"the {{{missing[0]}}} of {facts['gpu'] or 'a GPU'} cannot be read")
     command = [PLACEHOLDER.sub(lambda found: facts[found[1]], word) for word in step.command]
-    return Call(command, _environment([gpu]), facts["gpu"])
+    return StepCommand(command, _environment([gpu]), facts["gpu"])
 
 
-def output_wanted(step: Step) -> slice:
-    return slice(_MAX_JSON) if step.format == "dcgmi" else slice(-KEPT, None)
+def output_wanted(step: StepOptions) -> slice:
+    return slice(_MAX_JSON) if step.format == "dcgmi" else slice(-KEPT_BYTES, None)
 
 
-def judge(step: Step, ended: Ended) -> Verdict:
-    if step.format == "dcgmi" and not ended.cause:
-        verdict = judge_diagnostic(ended.out.strip() or ended.err)
+def judge(step: StepOptions, result: CommandResult) -> StepResult:
+    if step.format == "dcgmi" and not result.error:
+        diagnostic = judge_diagnostic(result.stdout.strip() or result.stderr)
         return (
-            Verdict(False, f"exit code {ended.how}, though {verdict.note}")
-            if verdict.ok and ended.how != "0"
-            else verdict
+            StepResult(False, f"exit code {result.status}, though {diagnostic.note}")
+            if diagnostic.ok and result.status != "0"
+            else diagnostic
         )
-    if ended.how == "0":
-        return Verdict(True, _last_lines(ended.out, 1))
-    said = "; ".join(filter(None, (_last_lines(ended.err, 3), _last_lines(ended.out, 3))))
-    return Verdict(False, f"{ended.cause or f'exit code {ended.how}'}{said and ': '}{said}")
+    if result.status == "0":
+        return StepResult(True, _last_lines(result.stdout, 1))
+    output = "; ".join(filter(None, (_last_lines(result.stderr, 3), _last_lines(result.stdout, 3))))
+    return StepResult(False, f"{result.error or f'exit code {result.status}'}{output and ': '}{output}")
 
 
 def _last_lines(output: str, count: int) -> str:
-    lines = [line for line in output[-KEPT:].split("\n") if one_line(line)]
+    lines = [line for line in output[-KEPT_BYTES:].split("\n") if one_line(line)]
     return " ".join(one_line(line, 200) for line in lines[-count:])

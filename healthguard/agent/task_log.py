@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from healthguard.agent.files import replace_file
 from healthguard.agent.logs import log
 from healthguard.config.files import read_bytes
 from healthguard.model.errors import UserError
@@ -16,7 +17,7 @@ MAX_ENTRIES = 200
 _MAX_BYTES = 4 * 2**20
 
 
-class Begun(msgspec.Struct, omit_defaults=True):
+class TaskRecord(msgspec.Struct, omit_defaults=True):
     id: str
     purpose: Purpose
     name: str
@@ -25,12 +26,12 @@ class Begun(msgspec.Struct, omit_defaults=True):
     outcome: Outcome | None = None
     """None for a task that is over: it has no verdict."""
     process: tuple[int, str] | None = None
-    """Its command's process id and `birth`."""
+    """Its command's process id and `start_time_of`."""
     deadline: float = 0.0
     """On the monotonic clock, which all processes of one boot share."""
 
 
-def birth(pid: int) -> str | None:
+def start_time_of(pid: int) -> str | None:
     """What tells a living process from a later one with its id."""
     with contextlib.suppress(OSError, IndexError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -43,26 +44,21 @@ class TaskLog:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
-        self.entries: dict[str, Begun] = {}
+        self.entries: dict[str, TaskRecord] = {}
         self.damaged = False
         try:
             if os.path.lexists(self._path):
-                saved = msgspec.json.decode(read_bytes(self._path, _MAX_BYTES), type=list[Begun])
+                saved = msgspec.json.decode(read_bytes(self._path, _MAX_BYTES), type=list[TaskRecord])
                 self.entries = {entry.id: entry for entry in saved}
         except (UserError, ValueError, RecursionError) as error:
             log.warning("cannot use %s, so the next task is refused: %s", self._path, error)
             self.damaged = True
 
-    def write(self, entry: Begun) -> str | None:
+    def write(self, entry: TaskRecord) -> str | None:
         """Returns why it is not on the disk. It is kept in memory either way."""
         self.entries = dict(list((self.entries | {entry.id: entry}).items())[-MAX_ENTRIES:])
-        draft = self._path.with_suffix(".new")
         try:
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(msgspec.json.encode(list(self.entries.values())))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
+            replace_file(self._path, msgspec.json.encode(list(self.entries.values())))
             folder = os.open(self._path.parent, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 os.fsync(folder)

@@ -30,7 +30,7 @@ def agent(
     as_json: Annotated[bool, typer.Option("--json", help="Log in JSON.")] = False,
 ) -> None:
     """Run the node agent."""
-    from healthguard.agent.startup import become_agent, settle
+    from healthguard.agent.startup import become_agent, resolve_options
 
     flags = {"ca_file": ca_file and str(ca_file)}
     flags |= {
@@ -39,8 +39,10 @@ def agent(
         "state": state,
         "kernel_log": kernel_log,
     }
-    settings = settle(config, flags | {"token_file": token_file and str(token_file), "interval": _seconds(interval)})
-    become_agent(settings, as_json)
+    options = resolve_options(
+        config, flags | {"token_file": token_file and str(token_file), "interval": _seconds(interval)}
+    )
+    become_agent(options, as_json)
 
 
 def _seconds(interval: str | None) -> float | None:

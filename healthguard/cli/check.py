@@ -30,12 +30,12 @@ def check(
     Exits 0 for healthy, 1 for degraded, 2 for unhealthy, and 3 for unknown or unusable input.
     """
     from healthguard.adapters.formats.saved import parse_saved
-    from healthguard.agent.settings import default_node, node_name_mistake
+    from healthguard.agent.settings import default_node, node_name_error
     from healthguard.cli import inputs
     from healthguard.terminal.printing import print_verdicts
     from healthguard.tools import check as snapshot
 
-    if node is not None and (mistake := node_name_mistake(node)):
+    if node is not None and (mistake := node_name_error(node)):
         raise UserError(f"--node {mistake}")
     rules, settings = inputs.chosen_policy(policy, config)
     if files:

@@ -54,7 +54,7 @@ class Effect(Enum):
     """It is only recorded."""
 
 
-class Device(Enum):
+class DeviceType(Enum):
     """What an event's address names. Rules judge an event that is not about a GPU as an event of its node."""
 
     GPU = auto()
@@ -81,7 +81,7 @@ class EventKind(Struct, frozen=True, kw_only=True):
     meaning: Meaning | Callable[[Event], Meaning]
     """One meaning for all its events, or a function that finds it from an event's code and text."""
     effect: Effect = Effect.FAULT
-    device: Device = Device.GPU
+    device: DeviceType = DeviceType.GPU
     log_prefixes: tuple[str, ...] = ()
     """The words that its kernel messages can start with. Other messages are skipped without trying `log_pattern`."""
     log_pattern: re.Pattern[str] | None = None

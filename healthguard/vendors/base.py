@@ -9,7 +9,7 @@ from healthguard.model.report import Event, Report
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
-    from healthguard.vendors.probes import Probe
+    from healthguard.vendors.probes import GpuProbe
 
 MAX_TEXT = 1000
 """How many characters of a kernel message an event keeps."""
@@ -60,7 +60,7 @@ class Vendor:
     def kernel_parser(self, uuids: dict[str, str]) -> KernelParser:
         return KernelParser(uuids)
 
-    def open_probe(self, on_event: Callable[[Event], None] | None) -> "Probe | None":
+    def open_probe(self, on_event: Callable[[Event], None] | None) -> "GpuProbe | None":
         """What reads this machine's GPUs, or None if the vendor's tools are not installed.
 
         With `on_event`, the probe also passes on the faults that the driver's library reports.

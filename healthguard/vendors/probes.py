@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from healthguard.model.report import Event, Gpu
 
-PATIENCE = 60.0
+KILL_AFTER = 60.0
 """Seconds that a reading may go on after its caller has stopped waiting, before its process is killed."""
 
 
-class Reading(Struct, omit_defaults=True):
+class GpuReading(Struct, omit_defaults=True):
     gpus: list[Gpu] | None = None
     """None says nothing about the GPUs. A list is all that the driver has."""
     versions: dict[str, str] = {}
@@ -24,15 +24,15 @@ class Reading(Struct, omit_defaults=True):
     """What was noticed since the last reading, such as a driver reload. They have no ids."""
 
 
-class Probe(Protocol):
-    def read(self, timeout: float) -> Reading:
+class GpuProbe(Protocol):
+    def read(self, timeout: float) -> GpuReading:
         """Safe to call from several threads. It never raises, and never takes much longer than the time-out."""
 
     def close(self) -> None:
         """Lets go of the driver. A later `read` starts afresh."""
 
 
-class Retry:
+class ProbeBackoff:
     """Spaces out attempts that keep failing: by half as long as they have failed, and a minute at most."""
 
     def __init__(self) -> None:
@@ -48,12 +48,12 @@ class Retry:
         self._next = now + min((now - self._since) / 2, 60)
 
 
-def identity(gpu: Gpu) -> Gpu:
+def without_state(gpu: Gpu) -> Gpu:
     """The GPU with nothing said about its state."""
     return replace(gpu, signals={}, processes=None, mig=None)
 
 
-def overdue(reading: Reading) -> Reading:
+def without_usage(reading: GpuReading) -> GpuReading:
     """A reading that was begun for an earlier caller. It must not pass for proof that a job left something behind."""
     for gpu in reading.gpus or ():
         gpu.processes = gpu.mig = None

@@ -6,12 +6,12 @@ import pytest
 
 from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.sampler import Sampler
-from healthguard.agent.settings import Check
+from healthguard.agent.settings import SiteCheckOptions
 from tests.clusters.processes import wait_for
 
 
 def result_of(command, **more):
-    check = SiteCheck(Check("x", command, **more), lambda: None)
+    check = SiteCheck(SiteCheckOptions("x", command, **more), lambda: None)
     check.run()
     return check.result()
 
@@ -57,7 +57,9 @@ def test_a_time_out_is_unknown_unless_mapped_and_kills_the_group(tmp_path):
 
 def test_only_a_change_is_news_and_a_result_stands_until_it_is_overdue(tmp_path):
     now, news = [0], []
-    check = SiteCheck(Check("x", ["test", "-e", str(tmp_path / "up")]), lambda: news.append(1), lambda: now[0])
+    check = SiteCheck(
+        SiteCheckOptions("x", ["test", "-e", str(tmp_path / "up")]), lambda: news.append(1), lambda: now[0]
+    )
     assert check.result() is None
     check.run()
     check.run()

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from healthguard.adapters.sources.kernel_follow import Place
-from healthguard.agent.client import Client, Reply
-from healthguard.agent.event_aggregation import MAX_EVENTS, Folded
-from healthguard.agent.sender import Sender
+from healthguard.adapters.sources.kernel_log import LogPosition
+from healthguard.agent.client import ControllerReply, ReportClient
+from healthguard.agent.event_aggregation import MAX_EVENTS, EventAggregator
+from healthguard.agent.sender import ReportSender
 from healthguard.agent.spool import Spool
 from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.model.report import Event, Gpu, Report
@@ -41,12 +41,12 @@ class Rig:
 
     def start(self, boot="a"):
         self.spool = Spool(self.folder, boot)
-        self.sender = Sender(self.spool, self.post, self.compose, lambda *_: None, lambda: self.now)
+        self.sender = ReportSender(self.spool, self.post, self.compose, lambda *_: None, lambda: self.now)
         self.write()
 
     def write(self, *codes):
         self.log += [xid(number, code) for number, code in enumerate(codes, len(self.log))]
-        self.spool.add(Folded(self.log[self.spool.place.sequence + 1 :]), Place("a", len(self.log) - 1))
+        self.spool.add(EventAggregator(self.log[self.spool.place.sequence + 1 :]), LogPosition("a", len(self.log) - 1))
 
     def compose(self, with_readings):
         return Report("gpu1", gpus=[Gpu(index=0)] if with_readings else None)
@@ -60,7 +60,7 @@ class Rig:
                 self.counts[event.code] += event.count * self.ledger.add(event.id)
         if answer == "crash":
             raise Crash
-        return Reply(0 if answer == "lost" else answer, retry_after=7 if answer == 429 else 0)
+        return ControllerReply(0 if answer == "lost" else answer, retry_after=7 if answer == 429 else 0)
 
     def step(self):
         try:
@@ -149,7 +149,7 @@ def test_after_a_lost_state_only_new_faults_count(rig):
 def test_texts_of_different_meaning_stay_apart_and_in_order():
     reset = "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"
     recovered = "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"
-    folded = Folded([xid(1, 154, reset), xid(2, 154, recovered), xid(3, 154, reset)])
+    folded = EventAggregator([xid(1, 154, reset), xid(2, 154, recovered), xid(3, 154, reset)])
     assert list(folded.events.values()) == [
         xid(2, 154, recovered),
         Event("xid", "3", 154, "0000:3b:00", text=reset, count=2),
@@ -158,7 +158,7 @@ def test_texts_of_different_meaning_stay_apart_and_in_order():
 
 def test_a_full_spool_keeps_the_fatal_xid():
     noise = (Event("xid", str(number), 45, f"{number:04x}:00:00") for number in range(1, MAX_EVENTS + 50))
-    folded = Folded(itertools.chain([xid(0, 79)], noise))
+    folded = EventAggregator(itertools.chain([xid(0, 79)], noise))
     assert (len(folded.events), folded.dropped) == (MAX_EVENTS, 50)
     assert xid(0, 79) in folded.events.values()
 
@@ -205,7 +205,7 @@ def test_a_sealed_event_outlives_the_agent_and_a_torn_or_stale_overlay_is_ignore
 
     spool, overlay = Spool(tmp_path, "a"), tmp_path / "spool.latest"
     spool.save()
-    spool.add(Folded([xid(0, 79)]))
+    spool.add(EventAggregator([xid(0, 79)]))
     spool.take(10)
     assert unsent() == [79]
     whole = overlay.read_bytes()
@@ -216,7 +216,7 @@ def test_a_sealed_event_outlives_the_agent_and_a_torn_or_stale_overlay_is_ignore
     spool.acknowledge(1)
     spool.save()
     assert unsent() == []
-    spool.add(Folded([xid(1, 48)]))
+    spool.add(EventAggregator([xid(1, 48)]))
     spool.save()
     overlay.write_bytes(whole)
     assert unsent() == [48]
@@ -239,13 +239,13 @@ class Desk(Service):
 def test_the_client_reads_the_token_anew_and_names_each_failure(tmp_path):
     token = tmp_path / "token"
     with Desk() as desk:
-        client = Client(desk.url, str(token), timeout=1)
-        assert "no such file" in client.post(b"{}").cause
+        client = ReportClient(desk.url, str(token), timeout=1)
+        assert "no such file" in client.post(b"{}").error
         for text in ("one", "two"):
             token.write_text(f"{text}\n")
-            assert client.post(b"{}") == Reply(200, b"{}")
+            assert client.post(b"{}") == ControllerReply(200, b"{}")
         assert [request.headers["Authorization"] for request in desk.requests] == ["Bearer one", "Bearer two"]
         desk.fail(429, 1, json.dumps({"error": "slow down"}).encode(), {"Retry-After": "3"})
         assert client.post(b"{}")[2:4] == ("the controller answered 429: slow down", 3)
         desk.hang(1)
-        assert "timed out" in client.post(b"{}").cause
+        assert "timed out" in client.post(b"{}").error

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from healthguard.agent.gate import Gate, hooks, leftovers, wire
-from healthguard.agent.gate.leftovers import Origin
+from healthguard.agent.gate.leftovers import ProcessOwner
 from healthguard.model.directive import Cause, Directive, Trigger
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Event, Gpu, Process
@@ -159,7 +159,12 @@ def test_the_flag_stands_until_the_gpu_is_known_to_be_free(rig):
 
 
 OURS, OTHER_JOBS, DAEMON, STRAY, DEAD = range(1, 6)
-ORIGINS = {OURS: Origin(1000, "7"), OTHER_JOBS: Origin(1000, "8"), DAEMON: Origin(0, None), STRAY: Origin(1000, None)}
+ORIGINS = {
+    OURS: ProcessOwner(1000, "7"),
+    OTHER_JOBS: ProcessOwner(1000, "8"),
+    DAEMON: ProcessOwner(0, None),
+    STRAY: ProcessOwner(1000, None),
+}
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.adapters.sources.kernel_follow import Place
-from healthguard.adapters.sources.kmsg import Kmsg, open_log
+from healthguard.adapters.sources.kernel_log import Kmsg, LogPosition
+from healthguard.adapters.sources.machine import open_log
 from tests.clusters.processes import wait_for
 from tests.end_to_end.agent import xid_text
 
@@ -39,7 +39,7 @@ def follow(path):
     logs = []
 
     def follow(boot="a", place=None, at=path, **more):
-        logs.append(open_log(at, boot, place or Place(), **more))
+        logs.append(open_log(at, boot, place or LogPosition(), **more))
         return logs[-1]
 
     yield follow
@@ -56,7 +56,7 @@ def kmsg():
     def filled(records, place=None, **more):
         for record in records:
             kernel.send(record.encode())
-        return Kmsg(reader.fileno(), "a", place or Place(), **more)
+        return Kmsg(reader.fileno(), "a", place or LogPosition(), **more)
 
     with kernel, reader:
         yield filled
@@ -76,10 +76,10 @@ def test_only_the_kernels_own_records_count_unless_asked(kmsg):
 
 
 def test_a_place_holds_within_its_boot_only(kmsg):
-    log = kmsg(RECORDS, Place("a", 5))
+    log = kmsg(RECORDS, LogPosition("a", 5))
     assert [(event.code, event.uuid) for event in log.read()] == [(79, "GPU-abc")]
-    assert log.place() == Place("a", 7)
-    assert codes(kmsg(RECORDS, Place("earlier", 5))) == [48, 79]
+    assert log.position() == LogPosition("a", 7)
+    assert codes(kmsg(RECORDS, LogPosition("earlier", 5))) == [48, 79]
 
 
 def test_reading_goes_on_after_an_overrun(kmsg, monkeypatch):
@@ -126,16 +126,16 @@ def test_syslogs_repeats_are_counted(path, follow):
 def test_ids_do_not_depend_on_how_lines_arrive_or_on_restarts(tmp_path, steps):
     path, rest = tmp_path / "kern.log", "".join(map(line, range(1, 9)))
     path.write_text("")
-    log, events = open_log(path, "a", Place()), []
+    log, events = open_log(path, "a", LogPosition()), []
     for size, restart in [*steps, (len(rest), False)]:
         append(path, rest[:size])
         rest = rest[size:]
         events += log.read()
         if restart:
-            place = log.place()
+            place = log.position()
             log.close()
             log = open_log(path, "a", place)
-    afresh = open_log(path, "a", Place())
+    afresh = open_log(path, "a", LogPosition())
     assert events == list(afresh.read())
     assert [event.code for event in events] == list(range(1, 9))
     log.close()
@@ -162,7 +162,7 @@ def test_rotation_loses_and_repeats_nothing(path, follow, rotate, restart):
         append(path, line(code))
         rotate(path)
         append(path, line(1) + line(code + 1) + line(code + 2))
-        log = follow(place=log.place()) if restart else log
+        log = follow(place=log.position()) if restart else log
         events += log.read()
     assert [event.code for event in events] == [1, 2, 10, 1, 11, 12, 20, 1, 21, 22, 30, 1, 31, 32]
     assert len({event.id for event in events}) == len(events)
@@ -223,7 +223,7 @@ def test_lines_that_were_unread_at_a_reboot(path, follow, before, unread, expect
     log = follow("a")
     assert codes(log) == [1]
     append(path, unread)
-    log = follow("b", log.place())
+    log = follow("b", log.position())
     assert [(event.code, event.boot_id) for event in log.read()] == expected
     append(path, line(9))
     assert [(event.code, event.boot_id) for event in log.read()] == [(9, None)]
@@ -234,9 +234,9 @@ def test_the_place_outlasts_a_file_that_is_mounted_late_with_a_new_inode(path, f
     log = follow("a")
     assert codes(log) == [79]
     path.rename(tmp_path / "away")
-    log = follow("b", log.place())
+    log = follow("b", log.position())
     assert codes(log) == []
-    log = follow("b", log.place())
+    log = follow("b", log.position())
     shutil.copy(tmp_path / "away", path)
     append(path, line(48))
     assert codes(log) == [48]

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from healthguard.agent.config import AgentFile, CheckSection, VerifySection, read_config
-from healthguard.agent.settings import Check
-from healthguard.agent.startup import settle
+from healthguard.agent.settings import SiteCheckOptions
+from healthguard.agent.startup import resolve_options
 from healthguard.model.errors import UserError
 
 MANUAL = (Path(__file__).parents[2] / "docs/agent.md").read_text()
@@ -22,10 +22,12 @@ def test_flags_go_before_the_file_and_paths_start_at_it(file, monkeypatch):
         "controller: http://a\nstate: kept\ninterval: 1m\n"
         "checks:\n- {name: nhc, command: [bin/nhc, -t, 30], timeout: 45s, exit_codes: {1: 2, timeout: 1}}\n"
     )
-    settings = settle(file, {"controller": "http://b", "state": None})
+    settings = resolve_options(file, {"controller": "http://b", "state": None})
     assert (settings.controller, settings.node, settings.interval) == ("http://b", "gpu7", 60)
     assert settings.folder == file.parent / "kept"
-    assert settings.checks == [Check("nhc", [f"{file.parent}/bin/nhc", "-t", "30"], 60, 45, {"1": 2, "timeout": 1})]
+    assert settings.checks == [
+        SiteCheckOptions("nhc", [f"{file.parent}/bin/nhc", "-t", "30"], 60, 45, {"1": 2, "timeout": 1})
+    ]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_flags_go_before_the_file_and_paths_start_at_it(file, monkeypatch):
 def test_a_mistake_has_its_line(file, text, cause):
     file.write_text(f"version: 1\n{text}\n")
     with pytest.raises(UserError, match=f"agent.yaml:2: .*{cause}"):
-        settle(file, {})
+        resolve_options(file, {})
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_a_mistake_has_its_line(file, text, cause):
 )
 def test_bad_flags(flags, cause):
     with pytest.raises(UserError, match=cause):
-        settle(None, flags)
+        resolve_options(None, flags)
 
 
 def test_the_manual_has_every_key_and_its_examples_load(file):

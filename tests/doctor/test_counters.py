@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from healthguard.adapters.formats.exporter_metrics import Table
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.tools.doctor.counters import counters_file, rows
 from healthguard.vendors.metrics import LAST_XID
 from healthguard.vendors.nvidia.metrics import NVIDIA
@@ -43,7 +43,7 @@ def test_an_unknown_release_is_refused(cli, release):
 
 def test_every_field_is_read_and_every_signal_has_one():
     ours = [row[0] for row in rows(counters_file("4.10").partition("# For dashboards")[0]) if row[1] != "label"]
-    assert [name for name in ours if not Table({}).wanted(name)] == []
+    assert [name for name in ours if not MetricTable({}).wanted(name)] == []
     given = {row.signal for row in NVIDIA if set(row.names) & set(ours)}
     assert {row.signal for row in NVIDIA} - given == {"throttle_power_brake_seconds"} and LAST_XID in given
 

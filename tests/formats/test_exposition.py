@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from healthguard.adapters.formats.exposition import Parser
+from healthguard.adapters.formats.exposition import ExpositionParser
 from healthguard.model.errors import InputError
 
 WANTED = ("heat", "heat_max", "job:load")
 
 
 def parser(interpret=dict):
-    return Parser(lambda name: name.strip() if name.strip() in WANTED else None, interpret)
+    return ExpositionParser(lambda name: name.strip() if name.strip() in WANTED else None, interpret)
 
 
 def entry(name, labels, time, value):

@@ -9,9 +9,9 @@ import msgspec
 import pytest
 
 from healthguard.adapters.formats.reports import TooLarge
-from healthguard.agent.client import Reply
-from healthguard.agent.event_aggregation import Folded
-from healthguard.agent.sender import BATCH, POST_GAP, Sender
+from healthguard.agent.client import ControllerReply
+from healthguard.agent.event_aggregation import EventAggregator
+from healthguard.agent.sender import BATCH, POST_GAP, ReportSender
 from healthguard.agent.spool import Spool
 from healthguard.controller.http import report_limits
 from healthguard.controller.http.body_reader import MAX_BODY, WASTE_PER_SECOND
@@ -128,20 +128,20 @@ async def test_the_largest_agent_in_a_storm_is_never_refused(tmp_path):
 
 def test_an_agent_whose_readings_are_too_large_still_delivers_its_events(tmp_path):
     spool, taken = Spool(tmp_path, "boot"), []
-    spool.add(Folded(Event(id=n, code=n) for n in range(600)))
+    spool.add(EventAggregator(Event(id=n, code=n) for n in range(600)))
 
     def controller(body):
         try:
             report_limits.work_of(report := msgspec.json.decode(body, type=Report))
         except TooLarge as error:
-            return Reply(413, cause=str(error))
+            return ControllerReply(413, error=str(error))
         taken.extend(event.id for event in report.events)
-        return Reply(200)
+        return ControllerReply(200)
 
     def compose(whole):
         return Report("n1", gpus=[Gpu(index=n) for n in range(300)] if whole else None)
 
-    sender = Sender(spool, controller, compose, lambda *_: None, clock=iter(range(1000)).__next__)
+    sender = ReportSender(spool, controller, compose, lambda *_: None, clock=iter(range(1000)).__next__)
     for _ in range(10):
         sender.step()
     assert taken == list(range(600)) and not spool

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from healthguard.adapters.formats import node_exporter
-from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.formats.exporters import host_report, place_of
-from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exporters import gpu_labels, host_report
+from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.adapters.sources.history import NO_XIDS, fetch, read_history
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.model.errors import UserError
@@ -158,13 +158,13 @@ def changes(moments, of):
 
 def test_values_are_those_that_the_live_source_gives_for_each_scrape(server):
     moments = read(server, "odd", until=600)
-    of_gpus, of_ports, table, compared = values(moments), values(moments, Scope.PORT), Table({}), set()
+    of_gpus, of_ports, table, compared = values(moments), values(moments, Scope.PORT), MetricTable({}), set()
     by_node = itertools.groupby(odd_scrapes(), key=lambda series: series[0]["instance"].partition(":")[0])
     for node, series in ((node, list(series)) for node, series in by_node):
         for step in range(10):
             scrape = [(labels, {labels["__name__"]: float(raw[step])}) for labels, _, raw in series]
-            gpus = [Group(place, 0, raw) for labels, raw in scrape if (place := place_of(labels))]
-            ports = [Group(node_exporter.port_place(labels), 0, raw) for labels, raw in scrape]
+            gpus = [SampleGroup(place, 0, raw) for labels, raw in scrape if (place := gpu_labels(labels))]
+            ports = [SampleGroup(node_exporter.port_labels(labels), 0, raw) for labels, raw in scrape]
             (live,) = host_report(node, gpus, table, "").gpus
             assert of_gpus[60 * step + 60, node, 0] == pytest.approx(live.signals)
             assert of_ports[60 * step + 60, node, 0] == node_exporter.ports_report(node, ports).ports[0].signals

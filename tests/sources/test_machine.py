@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from healthguard.adapters.sources.gpus import open_probe
+from healthguard.adapters.sources.machine import open_probe
 from healthguard.vendors.amd.probe import AmdProbe
 from tests.clusters.processes import wait_for
 from tests.standins.amd_smi import FakeAmdSmi
@@ -79,6 +79,6 @@ def test_a_hung_amd_smi_runs_once_and_is_ended_by_close(amd):
 
 def test_a_hung_amd_smi_is_killed_when_patience_ends(amd):
     (amd.folder / "hang").touch()
-    reading = AmdProbe(str(amd.program), patience=0.2).read(30)
+    reading = AmdProbe(str(amd.program), kill_after=0.2).read(30)
     assert (reading.hung, reading.gpus) == (True, None)
     assert "did not answer" in reading.error

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
-from healthguard.adapters.formats.exporters import Table, host_report
+from healthguard.adapters.formats.exporters import MetricTable, host_report
 from healthguard.adapters.sources.prometheus_scrapes import Scrapes
 
-TABLE = Table({})
+TABLE = MetricTable({})
 
 
 def series(name, value, times, **labels):

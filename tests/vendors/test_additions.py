@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from healthguard import catalogue
-from healthguard.adapters.sources.kernel_follow import Place
-from healthguard.adapters.sources.kmsg import open_log
-from healthguard.model.events import Device, EventClass, EventKind, FirstRepair, Meaning, kernel_pattern
+from healthguard.adapters.sources.kernel_log import LogPosition
+from healthguard.adapters.sources.machine import open_log
+from healthguard.model.events import DeviceType, EventClass, EventKind, FirstRepair, Meaning, kernel_pattern
 from tests.agent.test_gate import rig  # noqa: F401
 from tests.cli.conftest import cli  # noqa: F401
 
@@ -29,7 +29,9 @@ def add_kind(monkeypatch):
     return add
 
 
-@pytest.mark.parametrize(("device", "scope"), [(Device.NONE, "node"), (Device.PORT, "node"), (Device.GPU, "gpu")])
+@pytest.mark.parametrize(
+    ("device", "scope"), [(DeviceType.NONE, "node"), (DeviceType.PORT, "node"), (DeviceType.GPU, "gpu")]
+)
 def test_check_judges_a_new_kind(cli, tmp_path, add_kind, device, scope):  # noqa: F811
     (tmp_path / "dmesg").write_text(f"[ 12.000000] nvme nvme0: 64/0/0 queues\n[ 99.000000] {MESSAGE}\n")
     assert cli("check", "--json", "dmesg").json["nodes"][0]["findings"] == []
@@ -41,9 +43,9 @@ def test_check_judges_a_new_kind(cli, tmp_path, add_kind, device, scope):  # noq
 
 
 def test_the_agent_reads_a_new_kind_and_closes_the_gate(rig, tmp_path, add_kind):  # noqa: F811
-    add_kind(Device.NONE)
+    add_kind(DeviceType.NONE)
     (tmp_path / "kern.log").write_text(f"[ 99.000000] {MESSAGE}\n")
-    log = open_log(tmp_path / "kern.log", "boot-1", Place())
+    log = open_log(tmp_path / "kern.log", "boot-1", LogPosition())
     [event] = log.read()
     log.close()
     assert (event.kind, event.pci, catalogue.first_repair(event)) == ("disk", "0000:c1:00", "reboot")
@@ -60,11 +62,11 @@ from healthguard.model.report import Gpu, Report
 from healthguard.vendors import registry
 from healthguard.vendors.base import Vendor
 from healthguard.vendors.metrics import Exporter, MetricRow
-from healthguard.vendors.probes import Reading
+from healthguard.vendors.probes import GpuReading
 
 class ToyProbe:
     def read(self, timeout):
-        return Reading([Gpu("TOY-1", signals={"temperature": 43})])
+        return GpuReading([Gpu("TOY-1", signals={"temperature": 43})])
 
     def close(self):
         pass

@@ -13,7 +13,7 @@ from healthguard.model.report import MigSlice, Process
 from healthguard.model.signals import Registry, Scope
 from healthguard.vendors.nvidia.metrics import NVIDIA
 from healthguard.vendors.nvidia.nvml.probe import NvmlProbe
-from healthguard.vendors.nvidia.nvml.process import Child
+from healthguard.vendors.nvidia.nvml.process import NvmlChild
 from tests.clusters.processes import wait_for
 from tests.standins.nvml import GIB, Error, FakeNvml
 
@@ -181,7 +181,7 @@ def test_an_unreadable_gpu_does_not_take_the_name_of_one_that_left(start):
 
 
 def test_a_hang_lasts_across_new_children_until_a_reading_succeeds(start):
-    nvml, probe = start(patience=0.5)
+    nvml, probe = start(kill_after=0.5)
     probe.read(30)
     nvml.hang(forever=True)
 
@@ -197,11 +197,11 @@ def test_a_hang_lasts_across_new_children_until_a_reading_succeeds(start):
 
 
 def test_a_child_that_cannot_be_killed_gets_no_successor(start, monkeypatch):
-    nvml, probe = start(patience=0.1)
+    nvml, probe = start(kill_after=0.1)
     probe.read(30)
     nvml.hang(forever=True)
     with monkeypatch.context() as patch:
-        patch.setattr(Child, "kill", lambda child, wait: setattr(child, "ended", True))
+        patch.setattr(NvmlChild, "kill", lambda child, wait: setattr(child, "ended", True))
         assert until(probe, lambda reading: "cannot be ended" in reading.error, 0.1).hung
         assert probe.read(0.1).hung
         assert len(set(nvml.inits)) == 1
@@ -211,7 +211,7 @@ def test_a_child_that_cannot_be_killed_gets_no_successor(start, monkeypatch):
 
 @pytest.mark.parametrize("fault", [{"hang": 2}, {"crash": 1}])
 def test_a_gpu_that_hangs_or_crashes_the_library_does_not_hide_the_others(start, fault):
-    nvml, probe = start(patience=0.2)
+    nvml, probe = start(kill_after=0.2)
     probe.read(30)
     nvml.set(0, **fault)
     reading = until(probe, lambda reading: reading.gpus and reading.gpus[2].signals, 1)
@@ -293,7 +293,7 @@ def test_a_hung_child_dies_with_its_parent_which_loads_nothing_heavy(start):
     nvml, _ = start()
     nvml.hang(forever=True)
     script = (
-        "import sys, healthguard.vendors.amd.probe, healthguard.adapters.sources.gpus as gpus;"
+        "import sys, healthguard.vendors.amd.probe, healthguard.adapters.sources.machine as gpus;"
         "probe = gpus.open_probe();"
         "print({'numpy', 'pydantic', 'aiohttp', 'asyncio', 'structlog', 'pynvml'} & set(sys.modules), flush=True);"
         "probe.read(60)"

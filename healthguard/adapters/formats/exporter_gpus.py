@@ -6,15 +6,15 @@ the highest, so that nothing is counted twice and the order of the input does no
 
 from collections.abc import Container, Sequence
 
-from healthguard.adapters.formats.exporter_labels import Place
-from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.formats.exporter_labels import GpuLabels
+from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.model.report import Gpu, Job, Report, Signals
 from healthguard.model.signals import Scope, Signal, Unit
 from healthguard.vendors.metrics import LAST_XID, UNKNOWN, Split
 from healthguard.vendors.nvidia.metrics import UTIL_PERCENT, UTIL_RATIO, XID_COUNTS
 
-Series = Group[Place]
+Series = SampleGroup[GpuLabels]
 
 _XID_COUNT = Signal("xid_count", Scope.GPU, Unit.COUNTER)
 
@@ -22,7 +22,7 @@ _XID_COUNT = Signal("xid_count", Scope.GPU, Unit.COUNTER)
 def host_report(
     node: str,
     series: Sequence[Series],
-    table: Table,
+    table: MetricTable,
     source: str,
     declared: Container[str] = (),
     own_pods: Container[str] = (),
@@ -56,21 +56,21 @@ def by_gpu(series: Sequence[Series]) -> list[list[Series]]:
     gpus: dict[object, list[Series]] = {}
     strays = []
     for one in series:
-        place = one.labels
-        if place.gpu.uuid and not place.is_partition:
-            gpus.setdefault(place.gpu.uuid, []).append(one)
+        labels = one.labels
+        if labels.gpu.uuid and not labels.is_partition:
+            gpus.setdefault(labels.gpu.uuid, []).append(one)
         else:
             strays.append(one)
     for one in sorted(strays, key=lambda one: (bool(one.labels.part), one.labels.gpu.index or 0)):
-        place = one.labels
-        known = {key: members[0].labels for key, members in gpus.items() if members[0].labels.vendor == place.vendor}
-        key = _parent(place, known) if place.is_partition else _same_slot(place, known)
-        gpus.setdefault(key or (place.vendor, place.gpu), []).append(one)
+        labels = one.labels
+        known = {key: members[0].labels for key, members in gpus.items() if members[0].labels.vendor == labels.vendor}
+        key = _parent(labels, known) if labels.is_partition else _same_slot(labels, known)
+        gpus.setdefault(key or (labels.vendor, labels.gpu), []).append(one)
     return list(gpus.values())
 
 
-def _same_slot(place: Place, known: dict[object, Place]) -> object:
-    gpu = place.gpu
+def _same_slot(labels: GpuLabels, known: dict[object, GpuLabels]) -> object:
+    gpu = labels.gpu
     for key, other in known.items():
         if gpu.pci and other.gpu.pci:
             if gpu.pci == other.gpu.pci:
@@ -80,31 +80,35 @@ def _same_slot(place: Place, known: dict[object, Place]) -> object:
     return None
 
 
-def _parent(place: Place, known: dict[object, Place]) -> object:
+def _parent(labels: GpuLabels, known: dict[object, GpuLabels]) -> object:
     """AMD numbers a GPU's partitions upwards from its first, and gives them all its serial number."""
     below = {
         key: other.gpu.index or 0
         for key, other in known.items()
-        if place.gpu.serial in (None, other.gpu.serial) and (other.gpu.index or 0) <= (place.gpu.index or 0)
+        if labels.gpu.serial in (None, other.gpu.serial) and (other.gpu.index or 0) <= (labels.gpu.index or 0)
     }
     return max(below, key=below.__getitem__, default=None)
 
 
 def _gpu(
-    series: list[Series], table: Table, xid_metric: str | None, renaming: set[str | None], own_pods: Container[str]
+    series: list[Series],
+    table: MetricTable,
+    xid_metric: str | None,
+    renaming: set[str | None],
+    own_pods: Container[str],
 ) -> Gpu:
     identity = series[0].labels.gpu
     gpu = Gpu(identity.uuid, identity.index, identity.pci, identity.model, identity.serial)
     jobs: dict[str, Job] = {}
-    for place, _, _ in series:
-        if place.gpu != identity:
-            gpu.index = place.gpu.index if gpu.index is None else gpu.index
-            gpu.pci = gpu.pci or place.gpu.pci
-            gpu.model = gpu.model or place.gpu.model
-            gpu.serial = gpu.serial or place.gpu.serial
-        for job in place.jobs:
+    for labels, _, _ in series:
+        if labels.gpu != identity:
+            gpu.index = labels.gpu.index if gpu.index is None else gpu.index
+            gpu.pci = gpu.pci or labels.gpu.pci
+            gpu.model = gpu.model or labels.gpu.model
+            gpu.serial = gpu.serial or labels.gpu.serial
+        for job in labels.jobs:
             jobs[job.id] = job
-        if (pod := place.plain_pod) and place.target not in renaming and pod.id not in own_pods:
+        if (pod := labels.plain_pod) and labels.target not in renaming and pod.id not in own_pods:
             jobs[pod.id] = pod
     if jobs:
         gpu.jobs = [jobs[name] for name in sorted(jobs)]
@@ -117,11 +121,11 @@ def _gpu(
     return gpu
 
 
-def _readings(series: list[Series], table: Table) -> dict[int, float]:
+def _readings(series: list[Series], table: MetricTable) -> dict[int, float]:
     """The GPU's reading for each of the table's rows."""
     scrapes: dict[tuple[float, str], dict[int, float]] = {}
-    for place, time, values in series:
-        table.read(values, place.vendor, place.clock, scrapes.setdefault((time, place.part), {}))
+    for labels, time, values in series:
+        table.read(values, labels.vendor, labels.clock, scrapes.setdefault((time, labels.part), {}))
     parts: dict[str, dict[int, float]] = {}
     for (_, part), readings in sorted(scrapes.items()):
         parts[part] = parts[part] | readings if part in parts else readings
@@ -152,9 +156,9 @@ def _joined(split: Split, whole: float | None, slices: list[float]) -> float:
 def _xid_counts(series: list[Series], metric: str) -> dict[int, float] | None:
     """None if a count is blank: leaving it out would pass for a reset, and its return for a new fault."""
     newest: dict[int, tuple[float, float]] = {}
-    for place, time, values in series:
-        if place.xid and metric in values:
+    for labels, time, values in series:
+        if labels.xid and metric in values:
             sample = time, values[metric] if _XID_COUNT.accepts(values[metric]) else UNKNOWN
-            newest[place.xid] = max(sample, newest.get(place.xid, sample))
+            newest[labels.xid] = max(sample, newest.get(labels.xid, sample))
     counts = {code: count for code, (_, count) in sorted(newest.items())}
     return None if UNKNOWN in counts.values() else counts

@@ -30,7 +30,7 @@ _EXPORTER = re.compile(r"(?:dcgm|metrics|gpu)-exporter")
 _POD_SUFFIX = re.compile(r"-[bcdfghjklmnpqrstvwxz2456789]{5}$")
 
 
-class Place(Struct, frozen=True, gc=False):
+class GpuLabels(Struct, frozen=True, gc=False):
     gpu: GpuIdentity
     vendor: str
     host: str | None
@@ -53,7 +53,7 @@ class Place(Struct, frozen=True, gc=False):
     clock: str | None
 
 
-def place_of(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> Place | None:
+def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> GpuLabels | None:
     """None for a series that is about no GPU. `node_labels` replaces the usual labels that name the node."""
     vendor = next((name for name, exporter in EXPORTERS.items() if exporter.index_label in labels), VENDORS[0].name)
     exporter, part = EXPORTERS[vendor], _part(labels)
@@ -67,7 +67,7 @@ def place_of(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = No
     if gpu.uuid is None and gpu.index is None and gpu.pci is None:
         return None
     renamed = _pod(labels, "exported_pod", "exported_namespace", "namespace")
-    return Place(
+    return GpuLabels(
         gpu=gpu,
         vendor=vendor,
         host=_host(labels) if node_labels is None else first_host(labels, node_labels),
@@ -155,3 +155,8 @@ def _in_own_pod(labels: Mapping[str, str]) -> bool:
         daemon_set in (labels.get("service"), labels.get("job", "").rpartition("/")[2])
         or pod in (labels.get(name) for name in _HOST)
     )
+
+
+# Old names, until the sources use the new ones.
+Place = GpuLabels
+place_of = gpu_labels

@@ -23,7 +23,7 @@ _WITH_PREFIX = re.compile(rf"(?:[a-zA-Z]\w*?)??({'|'.join(sorted(_PREFIXED_NAMES
 _BUILTIN = Registry()
 
 
-class Table:
+class MetricTable:
     """All rows, indexed by vendor and metric name. A site's own rows come first. A row's position identifies it."""
 
     def __init__(self, extra: Mapping[str, str]) -> None:
@@ -95,3 +95,7 @@ class Table:
             if total != UNKNOWN and needed == self._needed[name]:
                 signals.setdefault(signal, total)
         return signals
+
+
+# Old names, until the sources use the new ones.
+Table = MetricTable

@@ -1,7 +1,7 @@
 """Scrapes of dcgm-exporter, AMD's device-metrics-exporter and node_exporter, live or saved, to reports.
 
 The Xid gauge and counts are passed on as states. Making events of them needs memory, which is the engine's.
-Series that are already split, as Prometheus's API gives them, go through `place_of` and `host_report`.
+Series that are already split, as Prometheus's API gives them, go through `gpu_labels` and `host_report`.
 """
 
 import re
@@ -9,23 +9,23 @@ from collections.abc import Mapping
 
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_gpus import Series, host_report
-from healthguard.adapters.formats.exporter_labels import Place, place_of
-from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.formats.exposition import Group, Parser
+from healthguard.adapters.formats.exporter_labels import GpuLabels, gpu_labels
+from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exposition import ExpositionParser, SampleGroup
 from healthguard.adapters.formats.port_counters import METRIC_PREFIX
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Report
 from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 __all__ = [
-    "Place",
+    "GpuLabels",
+    "MetricTable",
     "ScrapeReader",
     "Series",
-    "Table",
+    "gpu_labels",
     "host_report",
     "looks_like_scrape",
     "parse_scrape",
-    "place_of",
     "tidy",
 ]
 
@@ -45,23 +45,23 @@ class ScrapeReader:
     `node` names the node when the scrape does not, or always with `ignore_host_label`.
     """
 
-    def __init__(self, table: Table, node: str, ignore_host_label: bool = False) -> None:
+    def __init__(self, table: MetricTable, node: str, ignore_host_label: bool = False) -> None:
         self._table = table
         self._node = node
         self._ignore_host_label = ignore_host_label
-        self._parser: Parser[Place | None] = Parser(table.wanted, place_of)
-        self._port_parser = Parser(node_exporter.wanted, node_exporter.port_place)
+        self._parser: ExpositionParser[GpuLabels | None] = ExpositionParser(table.wanted, gpu_labels)
+        self._port_parser = ExpositionParser(node_exporter.wanted, node_exporter.port_labels)
 
     def read(self, text: str, file: str) -> list[Report]:
         """For each host, a report of GPUs and one of ports. Raises InputError for a malformed line, or no report."""
-        series = [Group(place, time, values) for place, time, values in self._parser.parse(text, file) if place]
+        series = [SampleGroup(place, time, values) for place, time, values in self._parser.parse(text, file) if place]
         ports = self._ports(text, file) if METRIC_PREFIX in text else []
         if not series and not ports:
-            cause = (
+            message = (
                 "it has no GPU series or ports that healthguard reads; expected dcgm-exporter's or AMD's exporter's"
                 " metrics, or node_exporter's for InfiniBand"
             )
-            raise InputError(Problem(file, None, cause))
+            raise InputError(Problem(file, None, message))
         declared = [name for name in XID_COUNTS if f"# TYPE {name} " in text]
         hosts = self._by_host(series)
         return [host_report(host, hosts[host], self._table, "exporter", declared) for host in sorted(hosts)] + ports
@@ -92,7 +92,7 @@ class ScrapeReader:
 
 def parse_scrape(text: str, node: str, file: str, extra: Mapping[str, str] = {}) -> list[Report]:
     """A saved scrape as one report for each host. `extra` maps a metric's name to a configured GPU signal's."""
-    return ScrapeReader(Table(extra), node).read(tidy(text), file)
+    return ScrapeReader(MetricTable(extra), node).read(tidy(text), file)
 
 
 def looks_like_scrape(text: str) -> bool:
@@ -106,3 +106,8 @@ def tidy(text: str) -> str:
     if text.startswith(">") or "\n>" in text:
         text = _QUOTE_MARKS.sub("", text)
     return _METER.sub("", text)
+
+
+# Old names, until the sources use the new ones.
+Table = MetricTable
+place_of = gpu_labels

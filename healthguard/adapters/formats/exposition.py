@@ -22,7 +22,7 @@ _LABEL_SET = re.compile(rf"(?:{_PAIR.pattern}(?:,|(?=\}})))*+\s*+(?=\}})")
 _ESCAPE = re.compile(r'\\([\\"n])')
 
 
-class Group(NamedTuple, Generic[T]):
+class SampleGroup(NamedTuple, Generic[T]):
     """The samples that share a label set and a timestamp."""
 
     labels: T
@@ -32,7 +32,7 @@ class Group(NamedTuple, Generic[T]):
     """By metric name."""
 
 
-class Parser(Generic[T]):
+class ExpositionParser(Generic[T]):
     """Reads one exporter's scrapes. It remembers the label sets of the last scrape, and no others.
 
     `wanted` turns the text before a line's labels into the name to file its value under, or None to skip the line.
@@ -44,10 +44,10 @@ class Parser(Generic[T]):
         self._interpret = interpret
         self._known: dict[str, T] = {}
 
-    def parse(self, text: str, file: str) -> list[Group[T]]:
+    def parse(self, text: str, file: str) -> list[SampleGroup[T]]:
         """Raises InputError for the first wanted line that is malformed. Of two like samples, the later stands."""
         wanted = self._wanted
-        groups: dict[tuple[str, float], Group[T]] = {}
+        groups: dict[tuple[str, float], SampleGroup[T]] = {}
         untimed: dict[str, dict[str, float]] = {}
         lines = text.split("\n")
         last = len(lines)
@@ -75,7 +75,11 @@ class Parser(Generic[T]):
         return list(groups.values())
 
     def _add(
-        self, name: str, rest: str, groups: dict[tuple[str, float], Group[T]], untimed: dict[str, dict[str, float]]
+        self,
+        name: str,
+        rest: str,
+        groups: dict[tuple[str, float], SampleGroup[T]],
+        untimed: dict[str, dict[str, float]],
     ) -> None:
         """The full reading of a line: the first with its label set, or one with more than a value after the labels."""
         label_text, brace, tail = rest.rpartition("}")
@@ -88,7 +92,7 @@ class Parser(Generic[T]):
         group = groups.get((label_text, time))
         if group is None:
             labels = self._known[label_text] if label_text in self._known else self._interpret(_labels(label_text))
-            group = groups[label_text, time] = Group(labels, time, {})
+            group = groups[label_text, time] = SampleGroup(labels, time, {})
             if label_text and not time:
                 untimed[label_text] = group.values
         group.values[name] = value
@@ -113,3 +117,7 @@ def _numbers(tail: str) -> tuple[float, float]:
         return float(value), float(time)
     except ValueError:
         raise ValueError(f"'{one_line(tail, 60)}' is not a number") from None
+
+
+# Old names, until the sources use the new ones.
+Group = SampleGroup

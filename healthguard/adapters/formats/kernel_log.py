@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from healthguard.adapters.formats.kernel_messages import MessageParser, fault_keywords, kind_prefixes
-from healthguard.adapters.formats.log_lines import Line, Origin, sounds_like_kernel
+from healthguard.adapters.formats.log_lines import LineOrigin, LogLine, sounds_like_kernel
 from healthguard.adapters.formats.log_records import read_entries
 from healthguard.model import hosts
 from healthguard.model.report import Event, Report
@@ -35,7 +35,7 @@ def looks_like_kernel_log(text: str) -> bool:
         return False
     prefixes = kind_prefixes()
     return any(
-        line.origin is not Origin.UNMARKED
+        line.origin is not LineOrigin.UNMARKED
         or sounds_like_kernel(line.message)
         or line.message.startswith(prefixes)
         or _JOURNAL_NOTE.match(line.message)
@@ -55,25 +55,25 @@ def parse_kernel_log(text: str, node: str, file: str) -> list[Report]:
     return [_report(host, lines, name) for host, lines in _by_host(list(read_entries(text)), node).items()]
 
 
-def _by_host(lines: list[Line], node: str) -> dict[str, list[Line]]:
+def _by_host(lines: list[LogLine], node: str) -> dict[str, list[LogLine]]:
     names = _host_names(lines)
     distinct = list(dict.fromkeys(names.values()))
     if len(distinct) <= 1:
         return {distinct[0] if distinct else node: lines}
-    groups: dict[str, list[Line]] = {}
+    groups: dict[str, list[LogLine]] = {}
     host = distinct[0]
     for line in lines:
         # A boot marker, or the rest of a long message, goes with the line above it.
-        if line.origin is not Origin.UNMARKED:
+        if line.origin is not LineOrigin.UNMARKED:
             host = names.get(line.host or "", node)
         groups.setdefault(host, []).append(line)
     return groups
 
 
-def _host_names(lines: list[Line]) -> dict[str, str]:
+def _host_names(lines: list[LogLine]) -> dict[str, str]:
     """Each spelling of a host, to the first spelling of the same machine."""
     doubtful = Counter(line.host for line in lines if line.host_in_doubt)
-    hostless = sum(line.host is None and line.origin is Origin.KERNEL for line in lines)
+    hostless = sum(line.host is None and line.origin is LineOrigin.KERNEL for line in lines)
     names: dict[str, str] = {}
     namesakes: dict[str, list[str]] = {}
     for line in lines:
@@ -97,7 +97,7 @@ class _Boot:
     has_banner: bool = False
 
 
-def _report(node: str, lines: list[Line], file: str) -> Report:
+def _report(node: str, lines: list[LogLine], file: str) -> Report:
     boots = _read_boots(lines, file)
     if _is_newest_first(lines):
         boots.reverse()
@@ -113,14 +113,16 @@ def _report(node: str, lines: list[Line], file: str) -> Report:
     return Report(node, boot_id=ids[-1] if len(set(ids)) > 1 else None, source=SOURCE, events=events)
 
 
-def _read_boots(lines: list[Line], file: str) -> list[_Boot]:
+def _read_boots(lines: list[LogLine], file: str) -> list[_Boot]:
     # Among lines with prefixes, a bare banner is someone's `cat /proc/version`.
-    banner_origin = Origin.KERNEL if any(line.origin is Origin.KERNEL for line in lines) else Origin.UNMARKED
+    banner_origin = (
+        LineOrigin.KERNEL if any(line.origin is LineOrigin.KERNEL for line in lines) else LineOrigin.UNMARKED
+    )
     boots = [_Boot()]
     previous: Event | None = None
     for line in lines:
         boot = boots[-1]
-        marker = BOOT_MARKER.match(line.message) if line.origin is Origin.UNMARKED else None
+        marker = BOOT_MARKER.match(line.message) if line.origin is LineOrigin.UNMARKED else None
         banner = line.origin is banner_origin and not line.boot_id and BANNER.match(line.message) is not None
         if marker or (line.boot_id and line.boot_id != boot.id):
             if boot.has_lines or boot.id:
@@ -132,14 +134,14 @@ def _read_boots(lines: list[Line], file: str) -> list[_Boot]:
         if previous and (again := REPEATED_LAST.match(line.message)):
             previous.count = min(previous.count + int(again["count"]), 2**40)
             continue
-        previous = None if line.origin is Origin.PROGRAM else line_event(line, boot.parser, file)
+        previous = None if line.origin is LineOrigin.PROGRAM else line_event(line, boot.parser, file)
         if previous:
             boot.events.append(previous)
-        boot.has_lines |= banner or previous is not None or line.origin is not Origin.UNMARKED
+        boot.has_lines |= banner or previous is not None or line.origin is not LineOrigin.UNMARKED
     return boots
 
 
-def line_event(line: Line, parser: MessageParser, file: str) -> Event | None:
+def line_event(line: LogLine, parser: MessageParser, file: str) -> Event | None:
     repeated = _REPEATED.match(line.message)
     event = parser.feed(line.message[repeated.end() :].removesuffix("]") if repeated else line.message)
     if event:
@@ -148,7 +150,7 @@ def line_event(line: Line, parser: MessageParser, file: str) -> Event | None:
     return event
 
 
-def _is_newest_first(lines: list[Line]) -> bool:
+def _is_newest_first(lines: list[LogLine]) -> bool:
     """Whether time runs backwards all through, as after `journalctl -r`. A clock that is set back does it once."""
     clocks = [line.clock for line in lines if line.clock]
     steps = [one > other for one, other in pairwise(clocks) if one != other and one[:3] == other[:3]]

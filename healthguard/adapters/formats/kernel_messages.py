@@ -19,7 +19,7 @@ _LINE_BREAK = re.compile(r"(?:\\x0a|#012|\n)\s*")
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,20}),(\d{1,20})(?:,[^;\s]{0,200})?;")
 
 
-class Record(NamedTuple):
+class KmsgHeader(NamedTuple):
     """The header of a /dev/kmsg record."""
 
     from_kernel: bool
@@ -29,9 +29,9 @@ class Record(NamedTuple):
     """Where the message starts."""
 
 
-def read_record(row: bytes) -> Record | None:
+def read_record(row: bytes) -> KmsgHeader | None:
     found = _RECORD.match(row)
-    return Record(int(found[1]) < 8, int(found[2]), int(found[3]), found.end()) if found else None
+    return KmsgHeader(int(found[1]) < 8, int(found[2]), int(found[3]), found.end()) if found else None
 
 
 def kind_prefixes() -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Origin(Enum):
+class LineOrigin(Enum):
     KERNEL = auto()
     """Its prefix is one that kernel messages get."""
     PROGRAM = auto()
@@ -20,9 +20,9 @@ class Origin(Enum):
 
 
 @dataclass(slots=True)
-class Line:
+class LogLine:
     message: str
-    origin: Origin = Origin.UNMARKED
+    origin: LineOrigin = LineOrigin.UNMARKED
     host: str | None = None
     host_in_doubt: bool = False
     """The host stands where dmesg has the message, so it may be a message's first word."""
@@ -93,59 +93,63 @@ def without_grep(text: str) -> Iterator[str]:
             yield text[found.end() :].lstrip()
 
 
-def read_line(text: str) -> Line:
+def read_line(text: str) -> LogLine:
     """`text` has no white space before it."""
     for rest in without_grep(text):
         if _is_recognised(line := _read(rest)):
             return line
     for rest in without_grep(text):
-        if (shell := _REMOTE_SHELL.match(rest)) and (line := _read(rest[shell.end() :])).origin is not Origin.UNMARKED:
+        if (shell := _REMOTE_SHELL.match(rest)) and (
+            line := _read(rest[shell.end() :])
+        ).origin is not LineOrigin.UNMARKED:
             line.host = line.host or shell["host"]
             return line
-    return Line(text)
+    return LogLine(text)
 
 
-def _is_recognised(line: Line) -> bool:
-    return line.origin is not Origin.UNMARKED or sounds_like_kernel(line.message)
+def _is_recognised(line: LogLine) -> bool:
+    return line.origin is not LineOrigin.UNMARKED or sounds_like_kernel(line.message)
 
 
-def _read(text: str) -> Line:
+def _read(text: str) -> LogLine:
     if text.startswith("["):  # Plain dmesg: neither a record nor a clock starts so.
         return _after_uptime(text)
     record = _RECORD.match(text)
     rest = text[record.end() :].lstrip() if record else text
     clock = _CLOCK.match(rest)
     if clock and _DMESG_ISO.match(rest):
-        line = Line(_unstamped(rest[clock.end() :]), Origin.KERNEL)
+        line = LogLine(_unstamped(rest[clock.end() :]), LineOrigin.KERNEL)
     elif clock or (record and record[0].endswith(">1 ")):
         line = _after_clock(rest[clock.end() :] if clock else rest)
     else:
         line = _after_uptime(rest)
-    if record and line.origin is Origin.UNMARKED:
-        line.origin = Origin.KERNEL
+    if record and line.origin is LineOrigin.UNMARKED:
+        line.origin = LineOrigin.KERNEL
     if clock:
         line.clock = clock["iso"] or clock["bsd"] or clock["other"]
     return line
 
 
-def _after_clock(text: str) -> Line:
+def _after_clock(text: str) -> LogLine:
     """What follows a system log's time."""
     if found := _KERNEL_TAG.match(text):
-        return Line(_unstamped(text[found.end() :]), Origin.KERNEL, found["host"])
+        return LogLine(_unstamped(text[found.end() :]), LineOrigin.KERNEL, found["host"])
     if sounds_like_kernel(message := _unstamped(text)):
-        return Line(message, Origin.KERNEL)
+        return LogLine(message, LineOrigin.KERNEL)
     if found := _PROGRAM_TAG.match(text):
         # Without a host or a process id, `INFO: started` has the same shape.
-        return Line(text, Origin.PROGRAM, found["host"]) if found["host"] or found["pid"] else Line(text)
+        return LogLine(text, LineOrigin.PROGRAM, found["host"]) if found["host"] or found["pid"] else LogLine(text)
     if found := _RFC5424.match(text):
         from_kernel = found["app"] in ("kernel", "kernel:") and found["pid"] in ("-", "0")
-        return Line(_unstamped(text[found.end() :]), Origin.KERNEL if from_kernel else Origin.PROGRAM, found["host"])
+        return LogLine(
+            _unstamped(text[found.end() :]), LineOrigin.KERNEL if from_kernel else LineOrigin.PROGRAM, found["host"]
+        )
     if found := _UNTAGGED.match(text):
-        return Line(_unstamped(text[found.end() :]), Origin.KERNEL, found["host"])
-    return Line(text)
+        return LogLine(_unstamped(text[found.end() :]), LineOrigin.KERNEL, found["host"])
+    return LogLine(text)
 
 
-def _after_uptime(text: str) -> Line:
+def _after_uptime(text: str) -> LogLine:
     """dmesg's own styles, journalctl's monotonic one, and lines whose time was cut off."""
     message = _unstamped(text)
     stamped = len(message) < len(text) and _DMESG_TIME.match(text) is not None
@@ -153,10 +157,10 @@ def _after_uptime(text: str) -> Line:
         inner = _unstamped(message[found.end() :])
         # `kernel: 6.8.0` is a line of YAML, and `The kernel: what it does` is prose.
         if stamped or sounds_like_kernel(inner) or (" " in inner and not found["host"]):
-            return Line(inner, Origin.KERNEL, found["host"], host_in_doubt=True)
+            return LogLine(inner, LineOrigin.KERNEL, found["host"], host_in_doubt=True)
     if stamped and (found := _PROGRAM_TAG.match(message)) and found["pid"]:
-        return Line(message, Origin.PROGRAM, found["host"], host_in_doubt=True)
-    return Line(message, Origin.KERNEL if stamped else Origin.UNMARKED)
+        return LogLine(message, LineOrigin.PROGRAM, found["host"], host_in_doubt=True)
+    return LogLine(message, LineOrigin.KERNEL if stamped else LineOrigin.UNMARKED)
 
 
 def _unstamped(text: str) -> str:

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from healthguard.adapters.formats.log_lines import Line, Origin, read_line, without_grep
+from healthguard.adapters.formats.log_lines import LineOrigin, LogLine, read_line, without_grep
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,30}[mK]")
 _HOST = re.compile(r"\w[\w.:-]{0,252}")
@@ -24,10 +24,10 @@ _VERBOSE_HEADER = re.compile(r"\S{1,10} (?P<clock>\d{4}-\d\d-\d\d \S{8,18}) \S{1
 _FIELD = re.compile(r"([A-Z_][A-Z0-9_]{0,63})(?:=|$)")
 
 
-def read_entries(text: str) -> Iterator[Line]:
+def read_entries(text: str) -> Iterator[LogLine]:
     """Every entry that is not blank, with the number of the line that it starts on."""
     rows = _COLOUR.sub("", text).replace("\xa0", " ").split("\n")
-    head: Line | None = None
+    head: LogLine | None = None
     head_indent = position = 0
     while position < len(rows):
         start, row = position, rows[position]
@@ -37,39 +37,39 @@ def read_entries(text: str) -> Iterator[Line]:
         if not body:
             continue
         indent = len(row) - len(row.lstrip(" \t"))
-        line: Line | None
+        line: LogLine | None
         if body.rstrip() in _JSON_OPENS:
             line, position = _pretty_json(rows, position)
         elif header := _VERBOSE_HEADER.match(body):
             line, position = _fields(rows, position, header["clock"])
         elif _FIRST_FIELD.match(row, indent):
             line, position = _fields(rows, start, "")
-        elif head and head.origin is Origin.PROGRAM and indent > head_indent + _SHORTEST_PREFIX:
+        elif head and head.origin is LineOrigin.PROGRAM and indent > head_indent + _SHORTEST_PREFIX:
             continue
         else:
             line = _json_line(body) or read_line(body.rstrip())
-            if line.origin is not Origin.UNMARKED or indent <= head_indent:
+            if line.origin is not LineOrigin.UNMARKED or indent <= head_indent:
                 head, head_indent = line, indent
         if line:
             line.number = start + 1
             yield line
 
 
-def _json_line(body: str) -> Line | None:
+def _json_line(body: str) -> LogLine | None:
     if '"MESSAGE"' not in body:
         return None
     body = body.removeprefix("data: ").removeprefix("[").rstrip(",] \t")
     return _from_json(next((rest for rest in without_grep(body) if rest.startswith("{")), ""))
 
 
-def _pretty_json(rows: list[str], start: int) -> tuple[Line | None, int]:
+def _pretty_json(rows: list[str], start: int) -> tuple[LogLine | None, int]:
     end = start
     while end < len(rows) and _JSON_INSIDE.match(rows[end]):
         end += 1
     return _from_json("{" + "".join(rows[start:end]) + "}"), end
 
 
-def _from_json(text: str) -> Line | None:
+def _from_json(text: str) -> LogLine | None:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError):
@@ -77,7 +77,7 @@ def _from_json(text: str) -> Line | None:
     if not isinstance(fields, dict):
         return None
     if isinstance(fields.get("msg"), str) and ("pri" in fields or "fac" in fields):
-        return Line(fields["msg"].strip(), Origin.KERNEL)
+        return LogLine(fields["msg"].strip(), LineOrigin.KERNEL)
     return _from_fields({key: _journal_text(value) for key, value in fields.items()}, "")
 
 
@@ -88,7 +88,7 @@ def _journal_text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _fields(rows: list[str], start: int, clock: str) -> tuple[Line | None, int]:
+def _fields(rows: list[str], start: int, clock: str) -> tuple[LogLine | None, int]:
     """One entry of `NAME=value` lines: indented in the verbose form, and ended by a blank line in the export form."""
     fields: dict[str, list[str]] = {}
     value: list[str] = []
@@ -111,7 +111,7 @@ def _fields(rows: list[str], start: int, clock: str) -> tuple[Line | None, int]:
     return _from_fields({name: "\n".join(parts).strip() for name, parts in fields.items()}, clock), end
 
 
-def _from_fields(fields: Mapping[str, str], clock: str) -> Line | None:
+def _from_fields(fields: Mapping[str, str], clock: str) -> LogLine | None:
     if "MESSAGE" not in fields:
         return None
     if "_TRANSPORT" in fields:
@@ -119,9 +119,9 @@ def _from_fields(fields: Mapping[str, str], clock: str) -> Line | None:
     else:
         from_kernel = "_PID" not in fields and fields.get("SYSLOG_IDENTIFIER", "kernel") == "kernel"
     host, boot_id = fields.get("_HOSTNAME", ""), fields.get("_BOOT_ID", "")
-    return Line(
+    return LogLine(
         fields["MESSAGE"].strip(),
-        Origin.KERNEL if from_kernel else Origin.PROGRAM,
+        LineOrigin.KERNEL if from_kernel else LineOrigin.PROGRAM,
         host if _HOST.fullmatch(host) else None,
         clock=fields.get("__REALTIME_TIMESTAMP", clock),
         boot_id=boot_id if _BOOT_ID.fullmatch(boot_id) else None,

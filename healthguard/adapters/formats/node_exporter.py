@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS, first_host, target_of
-from healthguard.adapters.formats.exposition import Group
-from healthguard.adapters.formats.port_counters import METRIC_PREFIX, SIGNALS, STATE, Term, port_signals
+from healthguard.adapters.formats.exposition import SampleGroup
+from healthguard.adapters.formats.port_counters import METRIC_PREFIX, SIGNALS, STATE, PortCounter, port_signals
 from healthguard.model.report import Port, Report
 from healthguard.vendors.readings import words
 
@@ -21,7 +21,7 @@ METRICS = frozenset(
 _UNAME = "nodename"
 
 
-class PortPlace(NamedTuple):
+class PortLabels(NamedTuple):
     target: str | None
     host: str | None
     """From a label that service discovery or the site put on every series."""
@@ -31,7 +31,7 @@ class PortPlace(NamedTuple):
     model: str | None
 
 
-PortSeries = Group[PortPlace]
+PortSeries = SampleGroup[PortLabels]
 
 
 def wanted(written: str) -> str | None:
@@ -39,12 +39,12 @@ def wanted(written: str) -> str | None:
     return name if name in METRICS else None
 
 
-def port_place(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> PortPlace:
+def port_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> PortLabels:
     """`node_labels` replaces the usual labels that name the node, and the machine's own name."""
     names = NODE_LABELS if node_labels is None else node_labels
     if "sysname" in labels and names != (_UNAME,):
         names = tuple(name for name in names if name != _UNAME)
-    return PortPlace(
+    return PortLabels(
         target=target_of(labels),
         host=first_host(labels, names),
         uname=first_host(labels, (_UNAME,)) if node_labels is None else None,
@@ -56,19 +56,19 @@ def port_place(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
 
 def host_of(series: Iterable[PortSeries]) -> str | None:
     """The node that one target's series name."""
-    places = [one.labels for one in series]
-    return next(filter(None, [place.host for place in places] + [place.uname for place in places]), None)
+    label_sets = [one.labels for one in series]
+    return next(filter(None, [labels.host for labels in label_sets] + [labels.uname for labels in label_sets]), None)
 
 
 def ports_report(node: str, series: Iterable[PortSeries]) -> Report | None:
     """None without a port. Of like samples, the newest stands."""
     models: dict[str | None, str] = {}
     found: dict[tuple[str, str], dict[str, float]] = {}
-    for place, _, values in sorted(series, key=lambda one: one.time):
-        if place.model:
-            models[place.device] = place.model
-        if place.device and place.port:
-            found.setdefault((place.device, place.port), {}).update(values)
+    for labels, _, values in sorted(series, key=lambda one: one.time):
+        if labels.model:
+            models[labels.device] = labels.model
+        if labels.device and labels.port:
+            found.setdefault((labels.device, labels.port), {}).update(values)
     ports = [
         _port(f"{device}/{number}", found[device, number], models.get(device))
         for device, number in sorted(found, key=lambda name: (len(name[0]), name))
@@ -77,8 +77,13 @@ def ports_report(node: str, series: Iterable[PortSeries]) -> Report | None:
 
 
 def _port(name: str, values: Mapping[str, float], model: str | None) -> Port:
-    def read(term: Term) -> float | None:
+    def read(term: PortCounter) -> float | None:
         value = values.get(METRIC_PREFIX + term.metric)
         return None if value is None else value / term.metric_divisor
 
     return Port(name, port_signals(read), model)
+
+
+# Old names, until the sources use the new ones.
+PortPlace = PortLabels
+port_place = port_labels

@@ -10,7 +10,7 @@ from healthguard.vendors.readings import plausible
 METRIC_PREFIX = "node_infiniband_"
 
 
-class Term(NamedTuple):
+class PortCounter(NamedTuple):
     file: str
     """Under the port's folder."""
     metric: str
@@ -19,21 +19,21 @@ class Term(NamedTuple):
     metric_divisor: float = 1
 
 
-STATE = Term("state", "state_id")
+STATE = PortCounter("state", "state_id")
 
-SIGNALS: dict[str, tuple[Term, ...]] = {
-    "speed": (Term("rate", "rate_bytes_per_second", metric_divisor=1e9 / 8),),
-    "link_downs": (Term("counters/link_downed", "link_downed_total"),),
-    "link_recoveries": (Term("counters/link_error_recovery", "link_error_recovery_total"),),
+SIGNALS: dict[str, tuple[PortCounter, ...]] = {
+    "speed": (PortCounter("rate", "rate_bytes_per_second", metric_divisor=1e9 / 8),),
+    "link_downs": (PortCounter("counters/link_downed", "link_downed_total"),),
+    "link_recoveries": (PortCounter("counters/link_error_recovery", "link_error_recovery_total"),),
     "errors": (
-        Term("counters/symbol_error", "symbol_error_total"),
-        Term("counters/port_rcv_errors", "port_errors_received_total"),
+        PortCounter("counters/symbol_error", "symbol_error_total"),
+        PortCounter("counters/port_rcv_errors", "port_errors_received_total"),
     ),
-    "discards": (Term("counters/port_xmit_discards", "port_discards_transmitted_total"),),
-    "transmit_wait": (Term("counters/port_xmit_wait", "port_transmit_wait_total"),),
-    "congestion_notices": (Term("hw_counters/rp_cnp_handled", "rp_cnp_packets_handled_total"),),
-    "sent": (Term("counters/port_xmit_data", "port_data_transmitted_bytes_total", file_scale=4),),
-    "received": (Term("counters/port_rcv_data", "port_data_received_bytes_total", file_scale=4),),
+    "discards": (PortCounter("counters/port_xmit_discards", "port_discards_transmitted_total"),),
+    "transmit_wait": (PortCounter("counters/port_xmit_wait", "port_transmit_wait_total"),),
+    "congestion_notices": (PortCounter("hw_counters/rp_cnp_handled", "rp_cnp_packets_handled_total"),),
+    "sent": (PortCounter("counters/port_xmit_data", "port_data_transmitted_bytes_total", file_scale=4),),
+    "received": (PortCounter("counters/port_rcv_data", "port_data_received_bytes_total", file_scale=4),),
 }
 """A signal is the sum of its terms, and unknown without one of them: a partial sum would pass for a reset."""
 
@@ -45,7 +45,7 @@ WHILE_DOWN = ("link_downs", "link_recoveries", "errors")
 """A port without a link shows a made-up rate, and has no traffic worth a read."""
 
 
-def port_signals(read: Callable[[Term], float | None]) -> Signals:
+def port_signals(read: Callable[[PortCounter], float | None]) -> Signals:
     """`read` gives a term in its signal's unit, and is asked only for those that matter in the port's state."""
     state = read(STATE)
     values: dict[str, float | None] = {"up": 1.0 if state in ACTIVE else 0.0 if state in INACTIVE else None}
@@ -55,3 +55,7 @@ def port_signals(read: Callable[[Term], float | None]) -> Signals:
     if not values["up"] or not values["speed"]:
         values["speed"] = None
     return plausible(Scope.PORT, values)
+
+
+# Old names, until the sources use the new ones.
+Term = PortCounter

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from healthguard.adapters.formats.reports import decode_report, line_cause
+from healthguard.adapters.formats.reports import decode_report, explain_line_error
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.recording import VERSION, Entry, Header, Note
 from healthguard.vendors.readings import is_prompt
@@ -19,7 +19,7 @@ MAX_WARNINGS = 5
 _NOTE = msgspec.json.Decoder(Note)
 
 
-class _Mark(msgspec.Struct):
+class _RecordTag(msgspec.Struct):
     record: str
     version: int = VERSION
 
@@ -38,7 +38,7 @@ def read_entries(lines: Iterable[str], file: str, warn: Callable[[Problem], None
             entry = _entry(line, file, number)
         except ValueError as error:
             if not recorded:
-                raise InputError(Problem(file, number, line_cause(line, str(error)))) from None
+                raise InputError(Problem(file, number, explain_line_error(line, str(error)))) from None
             # A last line without its end is where the file was cut.
             if raw.endswith("\n") and (skipped := skipped + 1) <= MAX_WARNINGS:
                 warn(Problem(file, number, f"the line is left out: {error}"))
@@ -55,11 +55,11 @@ def _entry(line: str, file: str, number: int) -> Entry:
         try:
             return decode_report(line)
         except ValueError:
-            if _mark(line) is None:
+            if _tag_of(line) is None:
                 raise
-    if '"header"' in line and (mark := _mark(line)) and mark.record == "header" and mark.version > VERSION:
-        cause = f"it is in format {mark.version}, and this healthguard reads up to {VERSION}; use a later healthguard"
-        raise InputError(Problem(file, number, cause))
+    if '"header"' in line and (tag := _tag_of(line)) and tag.record == "header" and tag.version > VERSION:
+        message = f"it is in format {tag.version}, and this healthguard reads up to {VERSION}; use a later healthguard"
+        raise InputError(Problem(file, number, message))
     try:
         note: Note = _NOTE.decode(line)
     except (ValueError, RecursionError) as error:
@@ -71,8 +71,8 @@ def _entry(line: str, file: str, number: int) -> Entry:
     return note
 
 
-def _mark(line: str) -> _Mark | None:
+def _tag_of(line: str) -> _RecordTag | None:
     try:
-        return msgspec.json.decode(line, type=_Mark)
+        return msgspec.json.decode(line, type=_RecordTag)
     except (ValueError, RecursionError):
         return None

@@ -59,16 +59,16 @@ def read_lines(lines: Iterable[str], file: str) -> Iterator[tuple[int, Report]]:
             try:
                 report = decode_report(line)
             except ValueError as error:
-                raise InputError(Problem(file, number, line_cause(line, str(error)))) from None
+                raise InputError(Problem(file, number, explain_line_error(line, str(error)))) from None
             yield number, report
 
 
-def line_cause(line: str, cause: str) -> str:
+def explain_line_error(line: str, error: str) -> str:
     if line.startswith("["):
         return "this is a JSON list; give one report to a line, as `jq -c '.[]'` writes them"
-    if "truncated" in cause:
+    if "truncated" in error:
         return "the line ends in the middle of a report; remove it if it was cut off, or put each report on one line"
-    return cause
+    return error
 
 
 def looks_like_reports(text: str) -> bool:

@@ -28,22 +28,22 @@ _BY_MINOR = re.compile(r"nvidia([0-9]{1,5})(?:/gi([0-9]{1,5}))?(?:/vgpu[0-9]+)?"
 _OLD_MIG = re.compile(r"mig-(gpu-[^/]+)/([0-9]{1,5})/[0-9]+")
 
 
-class Held(Struct, frozen=True):
+class PodDevice(Struct, frozen=True):
     namespace: str
     pod: str
     resource: str
     device: str
 
 
-class Allocations(Struct, frozen=True):
-    held: list[Held]
+class PodAllocations(Struct, frozen=True):
+    held: list[PodDevice]
     offered: list[str] | None = None
     """The devices that plugins offer, held or not. None if the kubelet does not say."""
     claims: bool = False
     """Some pod may hold a GPU through DRA."""
 
 
-def read(path: str, timeout: float) -> tuple[Allocations | None, str | None]:
+def read(path: str, timeout: float) -> tuple[PodAllocations | None, str | None]:
     """The allocations, or why there are none. Neither where there is no socket."""
     if not os.path.exists(path):
         return None, None
@@ -61,7 +61,7 @@ def read(path: str, timeout: float) -> tuple[Allocations | None, str | None]:
         return None, one_line(f"{path}: {error}")
 
 
-def decode(listed: bytes, allocatable: bytes | None) -> Allocations:
+def decode(listed: bytes, allocatable: bytes | None) -> PodAllocations:
     """Raises CallError."""
     from healthguard.adapters.sources.pod_resources_grpc import fields
 
@@ -71,22 +71,22 @@ def decode(listed: bytes, allocatable: bytes | None) -> Allocations:
         for container in map(fields, pod[_POD_CONTAINERS]):
             for devices in map(fields, container[_CONTAINER_DEVICES]):
                 resource = _text(devices[_DEVICES_RESOURCE])
-                held += [Held(namespace, name, resource, _text([one])) for one in devices[_DEVICES_IDS]]
+                held += [PodDevice(namespace, name, resource, _text([one])) for one in devices[_DEVICES_IDS]]
             for claim in map(fields, container[_CONTAINER_CLAIMS]):
                 # Older kubelets do not name the driver.
                 drivers = [_text(one[_RESOURCE_DRIVER]) for one in map(fields, claim[_CLAIM_RESOURCES])]
                 claims |= any(not driver or "gpu" in driver for driver in drivers)
     if allocatable is None:
-        return Allocations(held, None, claims)
+        return PodAllocations(held, None, claims)
     offers = map(fields, fields(allocatable)[_ALLOCATABLE_DEVICES])
-    return Allocations(held, [_text([one]) for devices in offers for one in devices[_DEVICES_IDS]], claims)
+    return PodAllocations(held, [_text([one]) for devices in offers for one in devices[_DEVICES_IDS]], claims)
 
 
 def _text(values: list[bytes]) -> str:
     return values[-1].decode(errors="replace")[:253] if values else ""
 
 
-def attribute(gpus: Sequence[Gpu], allocations: Allocations | None) -> None:
+def attribute(gpus: Sequence[Gpu], allocations: PodAllocations | None) -> None:
     """Sets each GPU's `jobs`."""
     for gpu in gpus:
         gpu.jobs = None
@@ -94,7 +94,7 @@ def attribute(gpus: Sequence[Gpu], allocations: Allocations | None) -> None:
         return
     certain = not allocations.claims
     for held in allocations.held:
-        if found := _place(held.device, gpus):
+        if found := _find_gpu(held.device, gpus):
             gpu, instance = found
             job = Job(f"{held.namespace}/{held.pod}", team=held.namespace, instance=instance)
             if job not in (jobs := gpu.jobs or []):
@@ -103,11 +103,11 @@ def attribute(gpus: Sequence[Gpu], allocations: Allocations | None) -> None:
             certain = False
     if certain:
         offered = allocations.offered
-        for gpu in gpus if offered is None else [found[0] for one in offered if (found := _place(one, gpus))]:
+        for gpu in gpus if offered is None else [found[0] for one in offered if (found := _find_gpu(one, gpus))]:
             gpu.jobs = gpu.jobs or []
 
 
-def _place(device: str, gpus: Sequence[Gpu]) -> tuple[Gpu, int | None] | None:
+def _find_gpu(device: str, gpus: Sequence[Gpu]) -> tuple[Gpu, int | None] | None:
     """The GPU, and the MIG slice if it is one. A shared device's id ends in `::` and the number of the replica."""
     name = device.partition("::")[0].lower()
     by_minor, old_mig, pci = _BY_MINOR.fullmatch(name), _OLD_MIG.fullmatch(name), normal_pci(name)

@@ -10,7 +10,7 @@ from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
-from healthguard.adapters.formats.port_counters import Term, port_signals
+from healthguard.adapters.formats.port_counters import PortCounter, port_signals
 from healthguard.model.report import Port, Report
 from healthguard.vendors.readings import words
 
@@ -43,7 +43,7 @@ def read_ports(root: Path = Path("/sys")) -> list[Port] | None:
 
 
 def _port(name: str, folder: str, model: str | None, firmware: str | None) -> Port:
-    def read(term: Term) -> float | None:
+    def read(term: PortCounter) -> float | None:
         found = _NUMBER.match(_text(f"{folder}/{term.file}"))
         return float(found[0]) * term.file_scale if found else None
 

@@ -13,7 +13,7 @@ from healthguard.agent import event_aggregation
 from healthguard.agent.gate import leftovers
 from healthguard.agent.gate.wire import Key, Leftover
 from healthguard.model.directive import DIRECTIVE_VERSION, LEFT_BEHIND, Cause, Directive, Trigger
-from healthguard.model.events import Device, EventClass
+from healthguard.model.events import DeviceType, EventClass
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Event, Gpu, normal_pci
 from healthguard.model.scheduling import MarkedFinding
@@ -24,7 +24,7 @@ MAX_IDS = 256
 MAX_KEYS = 256
 
 
-class Seen(Struct):
+class PendingEvents(Struct):
     """Like events that the controller has not acknowledged."""
 
     event: Event
@@ -37,108 +37,110 @@ class Seen(Struct):
     """Replies that acknowledged nothing, since some of these events were acknowledged."""
 
 
-class Memory(Struct):
+class GateState(Struct):
     """What outlasts a restart of the agent. Only the directive's policy outlasts a reboot."""
 
     boot_id: str
     version: int = DIRECTIVE_VERSION
     directive: Directive = Directive()
-    seen: dict[str, Seen] = {}
+    seen: dict[str, PendingEvents] = {}
     left: dict[str, tuple[Leftover, float]] = {}
     drained: list[Key] = []
     released: list[Key] = []
 
 
-def _likeness(event: Event) -> str:
+def _key_of(event: Event) -> str:
     """As the spool folds events, so that an acknowledgement finds all that it stands for."""
-    return repr(event_aggregation.likeness(replace(event, boot_id=None)))
+    return repr(event_aggregation.aggregation_key(replace(event, boot_id=None)))
 
 
 class GateDecision:
-    def __init__(self, node: str, boot_id: str, stored: Memory | None) -> None:
+    def __init__(self, node: str, boot_id: str, stored: GateState | None) -> None:
         self._node = node
-        self.memory = Memory(boot_id)
+        self.state = GateState(boot_id)
         if stored and stored.boot_id == boot_id:
-            self.memory = stored
+            self.state = stored
         elif stored:
-            self.memory.directive = replace(
+            self.state.directive = replace(
                 stored.directive, out=False, reason="", causes=(), over_limit=False, released=()
             )
-        for seen in self.memory.seen.values():
+        for seen in self.state.seen.values():
             seen.waiting = 0  # The spool is about to tell of them again.
         self._gpus: list[GpuIdentity] = []
-        self._follow(self.memory.directive)
+        self._set_directive(self.state.directive)
 
-    def _follow(self, directive: Directive) -> None:
-        self.memory.directive = directive
+    def _set_directive(self, directive: Directive) -> None:
+        self.state.directive = directive
         classes = {one.value: one for one in EventClass}
         self._moved = {(kind, code): classes[name] for kind, code, name in directive.xid_classes if name in classes}
 
     def see(self, event: Event, now: float) -> bool:
         """Returns whether the event is a new reason to take the node out."""
-        if not catalogue.kind_of(event.kind).is_fault or event.boot_id not in (None, self.memory.boot_id):
+        if not catalogue.kind_of(event.kind).is_fault or event.boot_id not in (None, self.state.boot_id):
             return False
-        table, likeness = self.memory.seen, _likeness(event)
-        seen = table.get(likeness)
+        table, key = self.state.seen, _key_of(event)
+        seen = table.get(key)
         known = seen is not None and event.id in seen.ids
-        news = seen is None or not seen.waiting or (seen.released and not known)
+        is_new = seen is None or not seen.waiting or (seen.released and not known)
         if seen is None:
             if len(table) >= MAX_SEEN and not self._make_room(event):
                 return False
-            seen = table[likeness] = Seen(replace(event, text=event.text and event.text[:1000]), now)
+            seen = table[key] = PendingEvents(replace(event, text=event.text and event.text[:1000]), now)
         elif seen.released and not known:
             seen.opened, seen.released = now, False
         seen.waiting += event.count
         if event.id is not None and not known:
             seen.ids[MAX_IDS - 1 :] = [event.id]
-        return news and any(self._tripped(event))
+        return is_new and any(self._matching_triggers(event))
 
     def _make_room(self, event: Event) -> bool:
-        if not any(self._tripped(event)):
+        if not any(self._matching_triggers(event)):
             return False
-        table = self.memory.seen
-        spare = next((key for key, seen in table.items() if seen.released or not any(self._tripped(seen.event))), None)
+        table = self.state.seen
+        spare = next(
+            (key for key, seen in table.items() if seen.released or not any(self._matching_triggers(seen.event))), None
+        )
         return spare is not None and table.pop(spare) is not None
 
     def direct(self, directive: Directive, acknowledged: Sequence[Event]) -> None:
-        self._follow(directive)
-        table = self.memory.seen
+        self._set_directive(directive)
+        table = self.state.seen
         for event in acknowledged:
-            if event.boot_id in (None, self.memory.boot_id) and (seen := table.get(_likeness(event))):
+            if event.boot_id in (None, self.state.boot_id) and (seen := table.get(_key_of(event))):
                 latest = event.id is not None and seen.ids[-1:] == [event.id]
                 seen.waiting, seen.quiet_replies = 0 if latest else seen.waiting - event.count, 0
-        for likeness, seen in list(table.items()):
+        for key, seen in list(table.items()):
             if seen.quiet_replies is not None and not acknowledged:
                 seen.quiet_replies += 1
             # After two reports without events, the rest of a flood is not coming: a full spool has dropped it.
             if seen.waiting <= 0 or (seen.quiet_replies or 0) >= 2:
-                del table[likeness]
+                del table[key]
 
-    def look(self, gpus: Sequence[Gpu]) -> None:
+    def update_gpus(self, gpus: Sequence[Gpu]) -> None:
         """Learns the GPUs' names, and which of them are free again."""
         self._gpus = [GpuIdentity(gpu.uuid, gpu.index, gpu.pci and normal_pci(gpu.pci)) for gpu in gpus] or self._gpus
         for gpu in gpus:
             name = leftovers.name_of(gpu)
-            if name in self.memory.left and leftovers.is_gone(self.memory.left[name][0], gpu):
-                del self.memory.left[name]
+            if name in self.state.left and leftovers.is_gone(self.state.left[name][0], gpu):
+                del self.state.left[name]
 
-    def leave(self, left: Leftover, now: float) -> None:
-        self.memory.left[left.gpu] = left, self.memory.left.get(left.gpu, (left, now))[1]
+    def add_leftover(self, left: Leftover, now: float) -> None:
+        self.state.left[left.gpu] = left, self.state.left.get(left.gpu, (left, now))[1]
 
-    def note(self, drained: Sequence[Key], released: Sequence[Key]) -> None:
+    def record_hook_result(self, drained: Sequence[Key], released: Sequence[Key]) -> None:
         """What a hook has done, and what it has found a person to have undone."""
-        memory = self.memory
-        found = list(self._events())
-        causes = [*memory.directive.causes, *(cause for _, cause in found)]
+        state = self.state
+        found = list(self._event_causes())
+        causes = [*state.directive.causes, *(cause for _, cause in found)]
         faults = {_fault(cause) for cause in causes if cause.key in released}
         for seen, cause in found:
             seen.released |= _fault(cause) in faults
-        memory.drained = list(dict.fromkeys([*memory.drained, *drained]))[-MAX_KEYS:]
-        memory.released = list(dict.fromkeys([*memory.released, *released]))[-MAX_KEYS:]
+        state.drained = list(dict.fromkeys([*state.drained, *drained]))[-MAX_KEYS:]
+        state.released = list(dict.fromkeys([*state.released, *released]))[-MAX_KEYS:]
 
-    def disarmed(self) -> str | None:
+    def why_disabled(self) -> str | None:
         """Why no fault can close the gate."""
-        directive = self.memory.directive
+        directive = self.state.directive
         if directive.slurm_name is None:
             return f"the controller has not named a Slurm node for '{self._node}'"
         if directive.mode != "enforce":
@@ -147,55 +149,55 @@ class GateDecision:
 
     def causes(self) -> tuple[list[Cause], list[Cause]]:
         """Those that the controller has ordered, and those that it has yet to judge."""
-        directive = self.memory.directive
-        if self.disarmed():
+        directive = self.state.directive
+        if self.why_disabled():
             return [], []
         ordered = directive.causes if directive.out else ()
         settled = {*directive.released, *map(_fault, ordered)}
-        local = {_fault(cause): cause for cause in self._flags() if _fault(cause) not in settled}
-        for _, cause in sorted(self._events(), key=lambda found: found[0].opened):
+        local = {_fault(cause): cause for cause in self._leftover_causes() if _fault(cause) not in settled}
+        for _, cause in sorted(self._event_causes(), key=lambda found: found[0].opened):
             local.setdefault(_fault(cause), cause)
         # More of a fault that the node is out for is the same fault.
-        for cause in self._standing(ordered):
+        for cause in self._unreleased(ordered):
             local.pop(_fault(cause), None)
         by_weight = sorted(local.values(), key=lambda one: (-one.finding.action.rank, -one.finding.severity.rank))
-        return self._standing(ordered), self._standing(by_weight)
+        return self._unreleased(ordered), self._unreleased(by_weight)
 
-    def _standing(self, causes: Sequence[Cause]) -> list[Cause]:
+    def _unreleased(self, causes: Sequence[Cause]) -> list[Cause]:
         return [
-            replace(cause, shown=cause.shown or cause.key in self.memory.drained)
+            replace(cause, shown=cause.shown or cause.key in self.state.drained)
             for cause in causes
-            if cause.key not in self.memory.released
+            if cause.key not in self.state.released
         ]
 
-    def _events(self) -> Iterator[tuple[Seen, Cause]]:
-        for seen in self.memory.seen.values():
+    def _event_causes(self) -> Iterator[tuple[PendingEvents, Cause]]:
+        for seen in self.state.seen.values():
             if seen.waiting > 0 and not seen.released:
-                for trigger, gpu in self._tripped(seen.event):
+                for trigger, gpu in self._matching_triggers(seen.event):
                     yield seen, self._cause(trigger, gpu, seen.opened, catalogue.describe(seen.event))
 
-    def _flags(self) -> Iterator[Cause]:
-        for name, (left, opened) in self.memory.left.items():
+    def _leftover_causes(self) -> Iterator[Cause]:
+        for name, (left, opened) in self.state.left.items():
             gpu = next((gpu for gpu in self._gpus if gpu.subject == name), None)
-            for trigger in self.memory.directive.triggers:
+            for trigger in self.state.directive.triggers:
                 if gpu and trigger.flag == LEFT_BEHIND and _covers(trigger, gpu):
                     what = f"job {left.job} left {'processes' if left.pids else 'memory'} behind"
                     yield self._cause(trigger, gpu, opened, what)
 
-    def _tripped(self, event: Event) -> Iterator[tuple[Trigger, GpuIdentity | None]]:
+    def _matching_triggers(self, event: Event) -> Iterator[tuple[Trigger, GpuIdentity | None]]:
         event_class = catalogue.classify(event, self._moved)
         code = None if catalogue.is_recovery(event) else catalogue.code_of(event)
-        for trigger in self.memory.directive.triggers:
+        for trigger in self.state.directive.triggers:
             if event_class in trigger.classes or code in trigger.codes:
                 gpu = self._gpu_of(event) if trigger.scope is Scope.GPU else None
                 if _covers(trigger, gpu):
                     yield trigger, gpu
 
     def _gpu_of(self, event: Event) -> GpuIdentity | None:
-        told = GpuIdentity(event.uuid, event.index, event.pci and normal_pci(event.pci))
-        if catalogue.kind_of(event.kind).device is not Device.GPU or told == GpuIdentity():
+        address = GpuIdentity(event.uuid, event.index, event.pci and normal_pci(event.pci))
+        if catalogue.kind_of(event.kind).device is not DeviceType.GPU or address == GpuIdentity():
             return None
-        return next((gpu for gpu in self._gpus if told.subject in (gpu.uuid, gpu.pci, str(gpu.index))), told)
+        return next((gpu for gpu in self._gpus if address.subject in (gpu.uuid, gpu.pci, str(gpu.index))), address)
 
     def _cause(self, trigger: Trigger, gpu: GpuIdentity | None, opened: float, what: str) -> Cause:
         finding = MarkedFinding(
@@ -205,7 +207,7 @@ class GateDecision:
             trigger.severity,
             trigger.action,
             opened,
-            boot_id=self.memory.boot_id or None,
+            boot_id=self.state.boot_id or None,
             pci=gpu.pci if gpu else None,
         )
         return Cause(finding, f"{trigger.rule}: {gpu.label}: {what}" if gpu else f"{trigger.rule}: {what}")

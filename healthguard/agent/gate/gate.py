@@ -16,8 +16,9 @@ from pathlib import Path
 
 import msgspec
 
+from healthguard.agent.files import replace_file
 from healthguard.agent.gate import leftovers, wire
-from healthguard.agent.gate.decision import GateDecision, Memory
+from healthguard.agent.gate.decision import GateDecision, GateState
 from healthguard.agent.logs import log
 from healthguard.catalogue import kind_of
 from healthguard.model.directive import DIRECTIVE_VERSION, LEFT_BEHIND, Directive
@@ -39,7 +40,7 @@ class Gate:
     ) -> None:
         self._folder = state / wire.FOLDER
         self._read_gpus, self._report_soon = read_gpus, report_soon
-        self._judge = GateDecision(node, boot_id, self._load())
+        self._decision = GateDecision(node, boot_id, self._load())
         self._lock = threading.Condition()
         self._saving = threading.Lock()
         """Taken before `_lock`, which is never held across a write to the disk."""
@@ -47,7 +48,7 @@ class Gate:
         self._saved = b""
         self._closed: bool | None = None
         self._stopped = False
-        self._disarmed: str | None = None
+        self._disabled_because: str | None = None
         """As it was at the latest fault."""
         self._replies = 0
         self._listener: socket.socket | None = None
@@ -58,7 +59,7 @@ class Gate:
     def start(self) -> None:
         with self._failing_open():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._write("python", os.fsencode(sys.executable) + b"\n")
+            replace_file(self._folder / "python", os.fsencode(sys.executable) + b"\n")
             (self._folder / "socket").unlink(missing_ok=True)
             self._listener = listener = socket.socket(socket.AF_UNIX)
             with wire.address(self._folder) as name:
@@ -68,17 +69,17 @@ class Gate:
         # The catalogue is read at its first use, which must not be the event that has to close the gate.
         GateDecision("", "", None).see(Event(code=79), 0)
         with self._lock:
-            self._swing()
+            self._update_closed_file()
 
     def see(self, event: Event) -> None:
         with self._lock:
-            if self._judge.see(event, time.time()) and not self._closed:
-                self._swing()
+            if self._decision.see(event, time.time()) and not self._closed:
+                self._update_closed_file()
             if not kind_of(event.kind).is_fault:
                 return
-            told, why = self._disarmed, self._judge.disarmed()
-            self._disarmed = why
-        if why and why != told:
+            before, why = self._disabled_because, self._decision.why_disabled()
+            self._disabled_because = why
+        if why and why != before:
             log.info("the Slurm gate stays open whatever the GPUs report: %s", why)
 
     def direct(self, reply: bytes, acknowledged: Sequence[Event]) -> None:
@@ -89,32 +90,32 @@ class Gate:
         if directive.version != DIRECTIVE_VERSION:
             directive = Directive()
         with self._lock:
-            news = directive.causes != self._judge.memory.directive.causes
-            self._judge.direct(directive, acknowledged)
-            self._swing()
+            changed = directive.causes != self._decision.state.directive.causes
+            self._decision.direct(directive, acknowledged)
+            self._update_closed_file()
             self._replies += 1
             self._lock.notify_all()
-            if news and not self._stopped and not all(cause.shown for cause in directive.causes):
+            if changed and not self._stopped and not all(cause.shown for cause in directive.causes):
                 self._ask_again()
         self._save()
 
     def annotate(self, gpus: Sequence[Gpu]) -> None:
         with self._lock:
-            left = self._judge.memory.left
+            left = self._decision.state.left
             before = len(left)
-            self._judge.look(gpus)
+            self._decision.update_gpus(gpus)
             for gpu in gpus:
                 if (flagged := leftovers.name_of(gpu) in left) or gpu.signals:
                     gpu.signals[LEFT_BEHIND] = int(flagged)
             freed = len(left) < before
-            self._swing()
+            self._update_closed_file()
         if freed:
             self._save()
 
     def close(self) -> None:
         with self._lock:
             self._stopped = True
-            self._swing()
+            self._update_closed_file()
             if self._follow_up:
                 self._follow_up.cancel()
         if self._listener:
@@ -131,8 +132,8 @@ class Gate:
         self._follow_up.daemon = True
         self._follow_up.start()
 
-    def _swing(self) -> None:
-        closed = not self._stopped and any(self._judge.causes())
+    def _update_closed_file(self) -> None:
+        closed = not self._stopped and any(self._decision.causes())
         if closed is not self._closed:
             with self._failing_open():
                 flag = self._folder / "closed"
@@ -167,9 +168,9 @@ class Gate:
             return wire.Answer(gpus=gpus)
         with self._lock:
             for left in request.left:
-                self._judge.leave(left, time.time())
-            self._judge.note(request.drained, request.released)
-            self._swing()
+                self._decision.add_leftover(left, time.time())
+            self._decision.record_hook_result(request.drained, request.released)
+            self._update_closed_file()
             replies = self._replies
         self._save()
         if request.ask == "nothing":
@@ -177,8 +178,8 @@ class Gate:
         self._report_soon()
         with self._lock:
             fresh = self._lock.wait_for(lambda: self._replies > replies, wire.FRESH_WITHIN)
-            ordered, local = self._judge.causes()
-            directive, boot_id = self._judge.memory.directive, self._judge.memory.boot_id
+            ordered, local = self._decision.causes()
+            directive, boot_id = self._decision.state.directive, self._decision.state.boot_id
         return wire.Answer(
             ordered,
             local,
@@ -190,9 +191,9 @@ class Gate:
             shutil.which("scontrol"),
         )
 
-    def _load(self) -> Memory | None:
+    def _load(self) -> GateState | None:
         try:
-            stored = msgspec.json.decode((self._folder / "directive.json").read_bytes(), type=Memory)
+            stored = msgspec.json.decode((self._folder / "directive.json").read_bytes(), type=GateState)
         except (OSError, ValueError, RecursionError):
             return None
         return stored if stored.version == DIRECTIVE_VERSION else None
@@ -200,25 +201,17 @@ class Gate:
     def _save(self) -> None:
         with self._saving, self._failing_open():
             with self._lock:
-                data = msgspec.json.encode(self._judge.memory)
+                data = msgspec.json.encode(self._decision.state)
             if data != self._saved:
-                self._write("directive.json", data)
+                replace_file(self._folder / "directive.json", data)
                 self._saved = data
-
-    def _write(self, name: str, data: bytes) -> None:
-        draft = self._folder / f"{name}.new"
-        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._folder / name)
 
     @contextmanager
     def _failing_open(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            cause = f"the Slurm gate cannot use {self._folder}: {error.strerror}"
-            if cause != self.error:
-                print(cause, file=sys.stderr)
-            self.error = cause
+            text = f"the Slurm gate cannot use {self._folder}: {error.strerror}"
+            if text != self.error:
+                print(text, file=sys.stderr)
+            self.error = text

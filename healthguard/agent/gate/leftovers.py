@@ -22,12 +22,12 @@ _IN_ENVIRONMENT = re.compile(rb"(?:\A|\0)SLURM_JOB_ID=(\d+)\0")
 _DAEMONS = ("nvidia-", "nv-", "dcgm", "Xorg")
 
 
-class Origin(NamedTuple):
+class ProcessOwner(NamedTuple):
     uid: int
     job: str | None
 
 
-def origin_of(pid: int) -> Origin | None:
+def process_owner(pid: int) -> ProcessOwner | None:
     """None when there is no such process."""
     folder = Path(f"/proc/{pid}")
     try:
@@ -37,10 +37,10 @@ def origin_of(pid: int) -> Origin | None:
     for name, pattern in (("cgroup", _IN_CGROUP), ("environ", _IN_ENVIRONMENT)):
         try:
             if found := pattern.search((folder / name).read_bytes()):
-                return Origin(uid, found[1].decode())
+                return ProcessOwner(uid, found[1].decode())
         except OSError:
             continue
-    return Origin(uid, None)
+    return ProcessOwner(uid, None)
 
 
 def name_of(gpu: Gpu) -> str:
@@ -67,7 +67,7 @@ def find(
     job: str,
     uid: int | None,
     indexes: Collection[int],
-    origin: Callable[[int], Origin | None] = origin_of,
+    owner: Callable[[int], ProcessOwner | None] = process_owner,
 ) -> list[Leftover]:
     """Slurm counts GPUs by device file or by PCI address, as it is set up. A GPU that fits either way is the job's."""
     minors = sorted(gpu.minor for gpu in gpus if gpu.minor is not None)
@@ -75,12 +75,12 @@ def find(
     sliced = any(gpu.mig is not None for gpu in gpus)
     found = []
     for gpu in gpus:
-        origins = {process: origin(process.pid) for process in gpu.processes or ()}
-        shared = any(one and one.job not in (None, job) for one in origins.values())
+        owners = {process: owner(process.pid) for process in gpu.processes or ()}
+        shared = any(one and one.job not in (None, job) for one in owners.values())
         own = (gpu.index in indexes or gpu.minor in own_minors) and not sliced and not shared
         pids = tuple(
             process.pid
-            for process, one in origins.items()
+            for process, one in owners.items()
             if (one and one.job == job) or (own and _is_stray(process, one, uid))
         )
         memory = own and bool(leaks_memory(gpu))
@@ -89,8 +89,8 @@ def find(
     return found
 
 
-def _is_stray(process: Process, origin: Origin | None, uid: int | None) -> bool:
+def _is_stray(process: Process, owner: ProcessOwner | None, uid: int | None) -> bool:
     """The context of a dead process, or a process of the job's user that belongs to no job."""
     if (process.name or "").rpartition("/")[2].startswith(_DAEMONS):
         return False
-    return origin is None or (bool(uid) and origin.uid == uid)
+    return owner is None or (bool(uid) and owner.uid == uid)

@@ -14,7 +14,7 @@ from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.distinct import DistinctCounter, job_behind
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.durations import format_duration
-from healthguard.model.events import Device, Effect
+from healthguard.model.events import DeviceType, Effect
 from healthguard.model.findings import Evidence, Finding, Tally
 from healthguard.model.report import Event, Report, normal_pci
 from healthguard.model.signals import Scope
@@ -58,7 +58,7 @@ class Events:
                 _tally(record.recent, event, boot_id, now)
                 continue
             kind, address = kind_of(event.kind), identity_of(event.uuid, event.index, event.pci)
-            gpu = self._identities.named(node, address, now) if kind.device is Device.GPU else None
+            gpu = self._identities.named(node, address, now) if kind.device is DeviceType.GPU else None
             self._attribution.settle(node, now)
             new = event.count
             if gpu and kind.has_gauge and event.code:

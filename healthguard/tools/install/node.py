@@ -15,7 +15,7 @@ from msgspec import Struct
 from healthguard import __version__
 from healthguard.agent.client import checked_urls
 from healthguard.agent.config import read_config
-from healthguard.agent.settings import node_name_mistake
+from healthguard.agent.settings import node_name_error
 from healthguard.config.files import read_text
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
@@ -170,7 +170,7 @@ def _given(order: InstallOptions) -> dict[str, Any]:
         urls = checked_urls(order.controllers) if order.controllers else None
     except ValueError as error:
         raise UserError(str(error)) from None
-    if order.node is not None and (mistake := node_name_mistake(order.node)):
+    if order.node is not None and (mistake := node_name_error(order.node)):
         raise UserError(f"--node {mistake}")
     given = {
         "controller": urls,

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from healthguard.model.errors import InputError
 from healthguard.model.report import Gpu
 from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
-from healthguard.vendors.probes import PATIENCE, Reading, Retry, overdue
+from healthguard.vendors.probes import KILL_AFTER, GpuReading, ProbeBackoff, without_usage
 
 _IDENTITY = ("uuid", "pci", "model", "serial", "vbios")
-_IDENTITIES_LAST = 600.0
+_IDENTITIES_VALID_FOR = 600.0
 
 
 class _Run:
@@ -24,7 +24,7 @@ class _Run:
     def __init__(self) -> None:
         self.began = time.monotonic()
         self.done = threading.Event()
-        self.reading = Reading()
+        self.reading = GpuReading()
         self.process: subprocess.Popen[bytes] | None = None
         self.cancelled = False
 
@@ -35,54 +35,54 @@ class _Run:
 
 
 class AmdProbe:
-    def __init__(self, program: str, patience: float = PATIENCE) -> None:
-        self._program, self._patience = program, patience
+    def __init__(self, program: str, kill_after: float = KILL_AFTER) -> None:
+        self._program, self._kill_after = program, kill_after
         self._lock = threading.Lock()
         self._run: _Run | None = None
         self._late: _Run | None = None
-        self._retry = Retry()
+        self._backoff = ProbeBackoff()
         self._hung = False
         self._versions: dict[str, str] = {}
         self._identities: dict[int, Gpu] = {}
         self._identified: tuple[float, set[int | None]] = 0.0, set()
 
-    def read(self, timeout: float) -> Reading:
+    def read(self, timeout: float) -> GpuReading:
         with self._lock:
             run, late, self._late = self._run, self._late, None
             joined = run is not None and not run.done.is_set()
-            if run is None or (not joined and self._retry.due()):
+            if run is None or (not joined and self._backoff.due()):
                 run = self._run = _Run()
                 threading.Thread(target=self._work, args=(run,), name="amd-smi", daemon=True).start()
         if run.done.wait(timeout):
-            return overdue(_copy(run.reading)) if joined else _copy(run.reading)
+            return without_usage(_copy(run.reading)) if joined else _copy(run.reading)
         self._late = run
         now = time.monotonic()
-        if late and late.reading.gpus is not None and now - late.began < 2 * self._patience:
-            return overdue(_copy(late.reading))
+        if late and late.reading.gpus is not None and now - late.began < 2 * self._kill_after:
+            return without_usage(_copy(late.reading))
         self._hung = True
-        return Reading(hung=True, error=f"amd-smi has not answered for {now - run.began:.0f} s")
+        return GpuReading(hung=True, error=f"amd-smi has not answered for {now - run.began:.0f} s")
 
     def close(self) -> None:
         if run := self._run:
             run.cancelled = True
             run.kill()
             run.done.wait(5)
-        self._retry, self._late, self._identified = Retry(), None, (0.0, set())
+        self._backoff, self._late, self._identified = ProbeBackoff(), None, (0.0, set())
 
     def _work(self, run: _Run) -> None:
         try:
             reports = parse_amd_smi(self._output(run, "metric"), "localhost", "amd-smi metric")
             gpus = [gpu for report in reports for gpu in report.gpus or ()]
             self._identify(run, {gpu.index for gpu in gpus})
-            self._hung, self._retry = False, Retry()
-            run.reading = Reading([self._named(gpu) for gpu in gpus], dict(self._versions), hung=False)
+            self._hung, self._backoff = False, ProbeBackoff()
+            run.reading = GpuReading([self._named(gpu) for gpu in gpus], dict(self._versions), hung=False)
         except subprocess.TimeoutExpired:
             self._hung = True
-            run.reading = Reading(hung=True, error=f"amd-smi did not answer within {self._patience:.0f} s")
+            run.reading = GpuReading(hung=True, error=f"amd-smi did not answer within {self._kill_after:.0f} s")
         except Exception as error:
             self._hung = self._hung and run.cancelled
-            self._retry.failed()
-            run.reading = Reading(hung=self._hung, error=f"amd-smi cannot be used: {error}"[:400])
+            self._backoff.failed()
+            run.reading = GpuReading(hung=self._hung, error=f"amd-smi cannot be used: {error}"[:400])
         finally:
             run.done.set()
 
@@ -91,7 +91,7 @@ class AmdProbe:
         when, known = self._identified
         if indices != known:
             self._identities = {}
-        elif run.began - when < _IDENTITIES_LAST:
+        elif run.began - when < _IDENTITIES_VALID_FOR:
             return
         for command in ("static", "list"):
             try:
@@ -101,13 +101,13 @@ class AmdProbe:
             except (OSError, InputError):
                 continue
             for index, gpu in found.items():
-                self._identities[index] = _overlaid(self._identities.get(index, gpu), gpu)
+                self._identities[index] = _with_identity(self._identities.get(index, gpu), gpu)
         if self._identities:
             self._identified = run.began, indices
 
     def _named(self, gpu: Gpu) -> Gpu:
         known = None if gpu.index is None else self._identities.get(gpu.index)
-        return _overlaid(gpu, known) if known else gpu
+        return _with_identity(gpu, known) if known else gpu
 
     def _output(self, run: _Run, command: str) -> str:
         if run.cancelled:
@@ -121,7 +121,7 @@ class AmdProbe:
         ) as process:
             run.process = process
             try:
-                output, errors = process.communicate(timeout=self._patience)
+                output, errors = process.communicate(timeout=self._kill_after)
             finally:
                 run.kill()
         if process.returncode:
@@ -130,11 +130,11 @@ class AmdProbe:
         return output.decode(errors="replace")
 
 
-def _overlaid(gpu: Gpu, known: Gpu) -> Gpu:
+def _with_identity(gpu: Gpu, known: Gpu) -> Gpu:
     return replace(gpu, **{field: value for field in _IDENTITY if (value := getattr(known, field))})
 
 
-def _copy(reading: Reading) -> Reading:
+def _copy(reading: GpuReading) -> GpuReading:
     """Several callers can get one run's reading."""
     gpus = reading.gpus and [replace(gpu, signals=dict(gpu.signals)) for gpu in reading.gpus]
     return replace(reading, gpus=gpus, events=[])

@@ -16,7 +16,7 @@ from healthguard.vendors.readings import Units, plausible, quantity, words
 
 SOURCE = "amd-smi"
 
-Entry = dict[str, object]
+_GpuEntry = dict[str, object]
 
 _FOLLOWS = re.compile(r'[^\S\n]*+(\[\s*+[{\]]|\{\s*+")')
 _OPENS = re.compile("^" + _FOLLOWS.pattern, re.MULTILINE)
@@ -84,16 +84,16 @@ def _documents(text: str, file: str) -> Iterator[object]:
             document, end = json.JSONDecoder().raw_decode(text, opening.start(1))
         except json.JSONDecodeError as error:
             cut = "\n" not in text[error.pos :].rstrip() and not text.rstrip().endswith(("}", "]"))
-            cause = "the JSON is cut off" if cut or not text[error.pos :].strip() else f"not valid JSON: {error.msg}"
-            raise InputError(Problem(file, error.lineno, cause)) from None
+            message = "the JSON is cut off" if cut or not text[error.pos :].strip() else f"not valid JSON: {error.msg}"
+            raise InputError(Problem(file, error.lineno, message)) from None
         except (RecursionError, ValueError):
             raise InputError(Problem(file, None, "its JSON is nested too deeply, or has too long a number")) from None
         yield document
         opening = _FOLLOWS.match(text, end) or _OPENS.search(text, end)
 
 
-def _entries(text: str, file: str) -> dict[int, Entry]:
-    entries: dict[int, Entry] = {}
+def _entries(text: str, file: str) -> dict[int, _GpuEntry]:
+    entries: dict[int, _GpuEntry] = {}
     for document in _documents(text, file):
         listed = document.get("gpu_data", document) if isinstance(document, dict) else document
         for entry in listed if isinstance(listed, list) else [listed]:
@@ -101,13 +101,13 @@ def _entries(text: str, file: str) -> dict[int, Entry]:
                 continue
             index = (_first(entry, "gpu") or "").removesuffix(".0")
             if not re.fullmatch(r"[0-9]{1,4}", index):
-                cause = _first(entry, "error") or "an entry has no `gpu` index"
-                raise InputError(Problem(file, None, f"not amd-smi's list of GPUs: {cause}"))
+                message = _first(entry, "error") or "an entry has no `gpu` index"
+                raise InputError(Problem(file, None, f"not amd-smi's list of GPUs: {message}"))
             entries.setdefault(int(index), {}).update(entry)
     return dict(sorted(entries.items()))
 
 
-def _at(entry: Entry, path: str) -> str | None:
+def _at(entry: _GpuEntry, path: str) -> str | None:
     """A value as text, with its unit if it has one."""
     value: object = entry
     for key in path.split("."):
@@ -123,11 +123,11 @@ def _at(entry: Entry, path: str) -> str | None:
     return f"{text} {unit}" if isinstance(unit, str) and words(unit) else text
 
 
-def _first(entry: Entry, *paths: str) -> str | None:
+def _first(entry: _GpuEntry, *paths: str) -> str | None:
     return next(filter(None, (_at(entry, path) for path in paths)), None)
 
 
-def _identity(index: int, entry: Entry) -> Gpu:
+def _identity(index: int, entry: _GpuEntry) -> Gpu:
     serials = (_at(entry, path) or "" for path in ("board.product_serial", "asic.asic_serial"))
     return Gpu(
         uuid=_first(entry, "uuid"),
@@ -139,7 +139,7 @@ def _identity(index: int, entry: Entry) -> Gpu:
     )
 
 
-def _values(entry: Entry) -> dict[str, float | None]:
+def _values(entry: _GpuEntry) -> dict[str, float | None]:
     values: dict[str, float | None] = {}
     for signal, (units, paths) in _FIELDS.items():
         blanks = (None, 0, _UNFILLED) if signal in _NEVER_ZERO else (None,)

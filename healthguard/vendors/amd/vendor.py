@@ -9,7 +9,7 @@ from healthguard.vendors.base import KernelParser, Vendor
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
-    from healthguard.vendors.probes import Probe
+    from healthguard.vendors.probes import GpuProbe
 
 
 class Amd(Vendor):
@@ -26,7 +26,7 @@ class Amd(Vendor):
     def kernel_parser(self, uuids: dict[str, str]) -> KernelParser:
         return AmdKernelParser(uuids)
 
-    def open_probe(self, on_event: Callable[[Event], None] | None) -> "Probe | None":
+    def open_probe(self, on_event: Callable[[Event], None] | None) -> "GpuProbe | None":
         import shutil
 
         if not (program := shutil.which("amd-smi")):

@@ -15,7 +15,7 @@ _DOCUMENT = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _NOT_RUN = ("skip", "skipped", "not run")
 
 
-class Verdict(NamedTuple):
+class StepResult(NamedTuple):
     ok: bool
     note: str
 
@@ -35,7 +35,7 @@ class _Result(NamedTuple):
         return f"{self.test} {what}{self.device and ' on '}{self.device}{self.message and ': '}{self.message}"
 
 
-def judge_diagnostic(output: str) -> Verdict:
+def judge_diagnostic(output: str) -> StepResult:
     """It never raises. Lines before and after the JSON are passed over."""
     try:
         start = _DOCUMENT.search(output)
@@ -44,16 +44,16 @@ def judge_diagnostic(output: str) -> Verdict:
         errors = [_words(part["runtime_error"]) for part in (document, *runs) if part.get("runtime_error")]
         results = [result for run in runs for result in _results(run)]
     except (ValueError, TypeError, AttributeError, RecursionError):
-        return Verdict(False, f"its output is not that of `dcgmi diag -j`: {one_line(output, 300) or 'it is empty'}")
+        return StepResult(False, f"its output is not that of `dcgmi diag -j`: {one_line(output, 300) or 'it is empty'}")
     failures = [str(result) for result in results if result.failed] + [f"DCGM says: {error}" for error in errors]
     if failures:
-        return Verdict(False, one_line("; ".join(dict.fromkeys(failures)), 1500))
+        return StepResult(False, one_line("; ".join(dict.fromkeys(failures)), 1500))
     ran = {result.test for result in results if result.status not in _NOT_RUN}
     if not ran:
-        return Verdict(False, "DCGM ran no test")
+        return StepResult(False, "DCGM ran no test")
     skipped = {result.test for result in results} - ran
     note = f"{plural(len(ran), 'test')} passed" + (f", {len(skipped)} skipped" if skipped else "")
-    return Verdict(True, one_line("; ".join([note, *(str(one) for one in results if one.status == "warn")]), 1500))
+    return StepResult(True, one_line("; ".join([note, *(str(one) for one in results if one.status == "warn")]), 1500))
 
 
 def _results(run: Any) -> Iterator[_Result]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from healthguard.model.events import UNLISTED, Device, EventClass, EventKind, FirstRepair, Meaning
+from healthguard.model.events import UNLISTED, DeviceType, EventClass, EventKind, FirstRepair, Meaning
 from healthguard.model.report import Event
 
 _FALLEN_OFF_BUS = 79
@@ -154,7 +154,7 @@ EVENT_KINDS = (
         name="sxid",
         meaning=_sxid_meaning,
         # The address is that of a switch, and several switches report the same fault.
-        device=Device.NONE,
+        device=DeviceType.NONE,
         label="SXid",
         title="SXid",
         codes=_sxids,

@@ -6,7 +6,7 @@ from collections import Counter
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Gpu, Report, normal_pci
 from healthguard.model.text import one_line
-from healthguard.vendors.nvidia.smi_fields import Fields, Snapshot, reported_fault, whole
+from healthguard.vendors.nvidia.smi_fields import SmiFields, SmiSnapshot, reported_fault, whole_number
 from healthguard.vendors.nvidia.smi_layouts import FAILURE, read_csv, read_text, read_xml
 
 SOURCE = "nvidia-smi"
@@ -29,10 +29,10 @@ _BARE_ROW = re.compile(
 def parse_nvidia_smi(text: str, node: str, file: str) -> list[Report] | None:
     """One report; None if the text has neither a snapshot nor a failed GPU. Raises InputError."""
     snapshot = read_xml(text, file) or read_text(text, file) or read_csv(text, file)
-    found = snapshot or Snapshot()
+    found = snapshot or SmiSnapshot()
     if len(found.entries) > MAX_GPUS:
         raise _too_many(file, found.entries[MAX_GPUS].line)
-    gpus = [Fields(entry.cells, file).gpu(position) for position, entry in enumerate(found.entries)]
+    gpus = [SmiFields(entry.cells, file).gpu(position) for position, entry in enumerate(found.entries)]
     failed = _failed_gpus(text)
     _number(gpus, found, {gpu.index for _, gpu in failed})
     lines = [entry.line for entry in found.entries]
@@ -84,8 +84,8 @@ def _refuse_dropped_gpus(text: str, gpus: list[Gpu], file: str) -> None:
     listed = {gpu.uuid for gpu in gpus}
     for found in _UUID.finditer(text) if any(listed) else ():
         if found[1] not in listed:
-            cause = f"the last snapshot lacks {found[1]}: the GPU has gone, or the file holds several nodes' output"
-            raise InputError(Problem(file, text.count("\n", 0, found.start()) + 1, cause))
+            message = f"the last snapshot lacks {found[1]}: the GPU has gone, or the file holds several nodes' output"
+            raise InputError(Problem(file, text.count("\n", 0, found.start()) + 1, message))
 
 
 def _failed_gpus(text: str) -> list[tuple[int, Gpu]]:
@@ -97,7 +97,7 @@ def _failed_gpus(text: str) -> list[tuple[int, Gpu]]:
             if found and (found["index"] or found["pci"]):
                 signal = "lost" if found["why"].lower().startswith("unknown error") else reported_fault(found["why"])
                 if signal:
-                    gpu = Gpu(index=whole(found["index"]), pci=normal_pci(found["pci"] or ""))
+                    gpu = Gpu(index=whole_number(found["index"]), pci=normal_pci(found["pci"] or ""))
                     gpu.signals = {signal: 1.0}
                     failed.append((number, gpu))
     return failed
@@ -107,9 +107,9 @@ def _same(gpu: Gpu, other: Gpu) -> bool:
     return gpu.pci == other.pci if gpu.pci and other.pci else gpu.index is not None and gpu.index == other.index
 
 
-def _number(gpus: list[Gpu], snapshot: Snapshot, failed: set[int | None]) -> None:
+def _number(gpus: list[Gpu], snapshot: SmiSnapshot, failed: set[int | None]) -> None:
     """Only the CSV can give an index. Else it is the GPU's place in the list, provided that the list is whole."""
-    attached = min(whole(snapshot.attached) or 0, 2**16)
+    attached = min(whole_number(snapshot.attached) or 0, 2**16)
     free = [index for index in range(attached) if len(gpus) == attached or index not in failed]
     if len(free) == len(gpus) and all(gpu.index is None for gpu in gpus):
         for gpu, index in zip(gpus, free, strict=True):

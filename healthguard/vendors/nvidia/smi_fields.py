@@ -26,29 +26,29 @@ def key(path: str) -> str:
     return re.sub(r"[^a-z0-9]", "", path.lower()).replace("clocksthrottle", "clocksevent")
 
 
-class Cell(NamedTuple):
+class SmiCell(NamedTuple):
     key: str
     text: str
     line: int | None = None
 
 
 @dataclass
-class Entry:
+class SmiGpu:
     """What the output says of one GPU, in its order."""
 
-    cells: list[Cell] = field(default_factory=list)
+    cells: list[SmiCell] = field(default_factory=list)
     line: int = 1
 
 
 @dataclass
-class Snapshot:
-    entries: list[Entry] = field(default_factory=list)
+class SmiSnapshot:
+    entries: list[SmiGpu] = field(default_factory=list)
     driver: str | None = None
     attached: str | None = None
     """The machine's count of GPUs. `-i` lists fewer, so it is no sign of a loss."""
 
 
-class Row(NamedTuple):
+class SmiRow(NamedTuple):
     """The sum of its terms that have a reading; for a flag, whether any is set. A term's first reading stands."""
 
     signal: str
@@ -60,8 +60,8 @@ def _keys(names: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(key(name) for name in names.split()))
 
 
-def _row(signal: str, convert: Convert | Units, *terms: str) -> Row:
-    return Row(signal, convert if callable(convert) else partial(quantity, units=convert), tuple(map(_keys, terms)))
+def _row(signal: str, convert: Convert | Units, *terms: str) -> SmiRow:
+    return SmiRow(signal, convert if callable(convert) else partial(quantity, units=convert), tuple(map(_keys, terms)))
 
 
 def _one_of(yes: str, no: str) -> Convert:
@@ -81,18 +81,18 @@ def _bits(mask: int) -> Convert:
     return lambda text: float(int(text, 16) & mask != 0) if re.fullmatch(r"0[xX]0*[0-9a-fA-F]{1,4}", text) else None
 
 
-def _throttle(signal: str, mask: int, *reasons: str) -> Iterator[Row]:
+def _throttle(signal: str, mask: int, *reasons: str) -> Iterator[SmiRow]:
     names = "clocks_event_reasons.{0} clocks_event_reasons/clocks_event_reason_{0}"
     yield _row(signal, _flag, *(names.format(reason) for reason in reasons))
     yield _row(signal, _bits(mask), "clocks_event_reasons.active")
 
 
-def _throttled_time(signal: str, *reasons: str) -> Row:
+def _throttled_time(signal: str, *reasons: str) -> SmiRow:
     names = "clocks_event_reasons_counters.{0} clocks_event_reasons_counters/clocks_event_reasons_counters_{0}"
     return _row(signal, readings.MICROSECONDS, *(" ".join(map(names.format, one.split())) for one in reasons))
 
 
-def _ecc(signal: str, bits: str, stem: str) -> Iterator[Row]:
+def _ecc(signal: str, bits: str, stem: str) -> Iterator[SmiRow]:
     """Before Ampere there is a total. Since then only the CSV has one."""
     old, new, csv = f"ecc_errors/volatile/{bits}/", "ecc_errors/volatile/", f"ecc.errors.{stem}ed.volatile."
     yield _row(signal, readings.COUNT, f"{old}total {csv}total")
@@ -215,7 +215,7 @@ _MIG = re.compile(r"(?:migdevices?){1,2}(.*)")
 _PROCESS = re.compile(r"(?:compute)?processes(?:processinfo)?(.*)")
 
 
-def whole(text: str | None) -> int | None:
+def whole_number(text: str | None) -> int | None:
     found = re.fullmatch(r"([0-9]{1,10})(?:[.,]0+)?", (text or "").strip())
     return int(found[1]) if found else None
 
@@ -226,10 +226,10 @@ def reported_fault(text: str) -> str | None:
     return "lost" if text.startswith("gpu is lost") else "reset_required" if text.startswith("gpu requires r") else None
 
 
-class Fields:
+class SmiFields:
     """One GPU's cells, to be looked up."""
 
-    def __init__(self, cells: list[Cell], file: str) -> None:
+    def __init__(self, cells: list[SmiCell], file: str) -> None:
         self._cells = cells
         self._file = file
         self._by_key = {cell.key: cell for cell in cells}
@@ -250,7 +250,7 @@ class Fields:
         """`position` is the index of a GPU that nothing else tells apart. Raises InputError."""
         uuid, serial = self.text(*IDENTITY["uuid"]), self.text(*IDENTITY["serial"])
         pci = normal_pci(self.text(*IDENTITY["pci"]) or "")
-        index, minor = (whole(self.text(*IDENTITY[name])) for name in ("index", "minor"))
+        index, minor = (whole_number(self.text(*IDENTITY[name])) for name in ("index", "minor"))
         index = index if index is not None and index < 2**16 else None
         gpu = Gpu(uuid, index if uuid or pci or index is not None else position, pci, self.text(*IDENTITY["model"]))
         # A spreadsheet rounds a serial number to 1.65E+12.
@@ -290,18 +290,18 @@ class Fields:
         for total in set(_SRAM_KINDS.values()):
             kinds = (self._read(count, kind) for kind, part_of in _SRAM_KINDS.items() if part_of == total)
             if (found := [value for value in kinds if value is not None]) and self._read(count, total) is None:
-                self._by_key[total] = Cell(total, f"{sum(found):.0f}")
+                self._by_key[total] = SmiCell(total, f"{sum(found):.0f}")
 
-    def _records(self, section: re.Pattern[str], *leads: str) -> list["Fields"]:
+    def _records(self, section: re.Pattern[str], *leads: str) -> list["SmiFields"]:
         """A repeated section's records, each from one of `leads` on."""
-        records: list[list[Cell]] = []
+        records: list[list[SmiCell]] = []
         for cell in self._cells:
             if found := section.match(cell.key):
                 if found[1] in leads:
                     records.append([])
                 if records:
                     records[-1].append(cell._replace(key=found[1]))
-        return [Fields(cells, self._file) for cells in records]
+        return [SmiFields(cells, self._file) for cells in records]
 
     def _bytes(self, *keys: str) -> float | None:
         return self._read(partial(quantity, units=readings.MEBIBYTES), *keys)
@@ -311,13 +311,15 @@ class Fields:
         slices = {
             number: MigSlice(number, None, None, one._bytes("fbmemoryusageused"), one._bytes("fbmemoryusagetotal"))
             for one in self._records(_MIG, "gpuinstanceid")
-            if (number := whole(one.text("gpuinstanceid"))) is not None
+            if (number := whole_number(one.text("gpuinstanceid"))) is not None
         }
         return list(slices.values())
 
     def _add_processes(self, gpu: Gpu) -> None:
         records = [
-            (pid, one) for one in self._records(_PROCESS, "pid", "processid") if (pid := whole(one._cells[0].text))
+            (pid, one)
+            for one in self._records(_PROCESS, "pid", "processid")
+            if (pid := whole_number(one._cells[0].text))
         ]
         listed = self._by_key.get("processes") or self._by_key.get("computeprocesses")
         if not records and (listed is None or listed.text.lower() not in ("", "none")):

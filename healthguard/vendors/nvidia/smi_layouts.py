@@ -7,7 +7,16 @@ from xml.etree import ElementTree
 from xml.parsers import expat
 
 from healthguard.model.errors import InputError, Problem
-from healthguard.vendors.nvidia.smi_fields import IDENTITY, SIGNAL_KEYS, Cell, Entry, Fields, Snapshot, key, whole
+from healthguard.vendors.nvidia.smi_fields import (
+    IDENTITY,
+    SIGNAL_KEYS,
+    SmiCell,
+    SmiFields,
+    SmiGpu,
+    SmiSnapshot,
+    key,
+    whole_number,
+)
 from healthguard.vendors.readings import is_prompt
 
 _ROOT = re.compile(r"<nvidia_smi_log\s*>", re.IGNORECASE)
@@ -34,7 +43,7 @@ FAILURE = re.compile(
 """nvidia-smi prints these amid any layout."""
 
 
-def read_xml(text: str, file: str) -> Snapshot | None:
+def read_xml(text: str, file: str) -> SmiSnapshot | None:
     """The parser is given the root element alone, so it never sees a DTD and knows no entity to expand."""
     starts = [found.start() for found in _ROOT.finditer(text)]
     if not starts:
@@ -48,16 +57,16 @@ def read_xml(text: str, file: str) -> Snapshot | None:
     try:
         root = ElementTree.fromstring(FAILURE.sub("", body).encode(errors="replace"))
     except ElementTree.ParseError as error:
-        cause = f"not valid XML: {expat.ErrorString(error.code)}"
-        hint = "; entities are never expanded" if "entity" in cause else ""
-        raise InputError(Problem(file, above + error.position[0], cause + hint)) from None
-    snapshot = Snapshot()
+        message = f"not valid XML: {expat.ErrorString(error.code)}"
+        hint = "; entities are never expanded" if "entity" in message else ""
+        raise InputError(Problem(file, above + error.position[0], message + hint)) from None
+    snapshot = SmiSnapshot()
     for child in root:
         name = key(child.tag)
         if name == "timestamp":
             snapshot.entries = []
         elif name == "gpu":
-            snapshot.entries.append(Entry([Cell("id", child.get("id", "")), *_leaves(child, "", 0)], above + 1))
+            snapshot.entries.append(SmiGpu([SmiCell("id", child.get("id", "")), *_leaves(child, "", 0)], above + 1))
         else:
             _take_heading(snapshot, name, child.text or "")
     return snapshot
@@ -67,28 +76,28 @@ def _escaped(found: re.Match[str]) -> str:
     return {"<": "&lt;", "&": "&amp;"}.get(found[0], " ")
 
 
-def _leaves(element: ElementTree.Element, path: str, depth: int) -> Iterator[Cell]:
+def _leaves(element: ElementTree.Element, path: str, depth: int) -> Iterator[SmiCell]:
     for child in element:
         name = path + key(child.tag)
         if not len(child):
-            yield Cell(name, " ".join((child.text or "").split()))
+            yield SmiCell(name, " ".join((child.text or "").split()))
         elif depth < _DEEPEST and name != "supportedclocks":
             yield from _leaves(child, name, depth + 1)
 
 
-def _take_heading(snapshot: Snapshot, name: str, text: str) -> None:
+def _take_heading(snapshot: SmiSnapshot, name: str, text: str) -> None:
     if name == "driverversion" or (name == "kmdversion" and not snapshot.driver):
-        snapshot.driver = Fields([Cell(name, text)], "").text(name)
+        snapshot.driver = SmiFields([SmiCell(name, text)], "").text(name)
     elif name == "attachedgpus":
         snapshot.attached = text
 
 
-def read_text(text: str, file: str) -> Snapshot | None:
+def read_text(text: str, file: str) -> SmiSnapshot | None:
     """`-q`, in which indentation says what section a field is in."""
     if not _BANNER.search(text) and not _GPU_LINE.search(text):
         return None
-    snapshot: Snapshot | None = None
-    entry: Entry | None = None
+    snapshot: SmiSnapshot | None = None
+    entry: SmiGpu | None = None
     sections: list[tuple[int, str]] = []
     margin = 0
     for number, line in enumerate(text.split("\n"), 1):
@@ -98,23 +107,23 @@ def read_text(text: str, file: str) -> Snapshot | None:
         indent = len(line.expandtabs(4)) - len(line.expandtabs(4).lstrip())
         name, *value = _VALUE.split(content, 1)
         if (address := _GPU.fullmatch(content)) is not None:
-            snapshot = snapshot or Snapshot()
-            snapshot.entries.append(entry := Entry([Cell("id", address[1], number)], number))
+            snapshot = snapshot or SmiSnapshot()
+            snapshot.entries.append(entry := SmiGpu([SmiCell("id", address[1], number)], number))
             sections, margin = [], indent
         elif entry and indent > margin:
             while sections and (sections[-1][0] >= indent or len(sections) > _DEEPEST):
                 sections.pop()
             path = (sections[-1][1] if sections else "") + key(name[:100])
             if value:
-                entry.cells.append(Cell(path, value[0].strip(), number))
+                entry.cells.append(SmiCell(path, value[0].strip(), number))
             else:
                 sections.append((indent, path))
         elif entry and value and key(name[:100]) == "productname":
             raise InputError(Problem(file, number, "the text has lost its indentation, which tells its sections apart"))
         elif _BANNER.fullmatch(content) or (snapshot and snapshot.entries and value and key(name[:100]) == "timestamp"):
-            snapshot, entry = Snapshot(), None
+            snapshot, entry = SmiSnapshot(), None
         elif value and key(name[:100]) in ("driverversion", "kmdversion", "attachedgpus"):
-            snapshot = snapshot or Snapshot()
+            snapshot = snapshot or SmiSnapshot()
             _take_heading(snapshot, key(name), value[0])
     # A line like a heading, or like a GPU's, can be in any text.
     if snapshot is None or not (_BANNER.search(text) or any(one.cells[1:] for one in snapshot.entries)):
@@ -124,7 +133,7 @@ def read_text(text: str, file: str) -> Snapshot | None:
     return snapshot
 
 
-def _is_cut_off(entries: list[Entry]) -> bool:
+def _is_cut_off(entries: list[SmiGpu]) -> bool:
     """A GPU's full report goes on to its processes. Under `-d`, it ends as the first GPU's does."""
     if not entries or not entries[-1].cells[1:]:
         return True
@@ -159,14 +168,14 @@ def _header(lines: list[str]) -> tuple[int, str, list[tuple[str, str]]] | None:
     return None
 
 
-def read_csv(text: str, file: str) -> Snapshot | None:
+def read_csv(text: str, file: str) -> SmiSnapshot | None:
     """`--query-gpu` and `--query-remapped-rows`. Of a GPU's rows, the last stands."""
     lines = text.split("\n", 50)
     if not (header := _header(lines[:50])):
         return None
     start, delimiter, columns = header
     names = [name for name, _ in columns]
-    entries: dict[object, Entry] = {}
+    entries: dict[object, SmiGpu] = {}
     for number, line in enumerate(text.split("\n")[start + 1 :], start + 2):
         cells = _split(line.strip(" "), delimiter)
         if not any(cell.strip("-: ") for cell in cells) or FAILURE.match(line):
@@ -181,24 +190,26 @@ def read_csv(text: str, file: str) -> Snapshot | None:
         if len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
             hint = "the file seems to be cut off" if len(cells) < len(names) else "a value holds the separator"
             raise InputError(Problem(file, number, f"{len(cells)} cells under {len(names)} columns; {hint}"))
-        row = [Cell(name, _with_unit(cell, unit), number) for (name, unit), cell in zip(columns, cells, strict=False)]
-        entries[_row_identity(Fields(row, file), number, entries)] = Entry(row, number)
+        row = [
+            SmiCell(name, _with_unit(cell, unit), number) for (name, unit), cell in zip(columns, cells, strict=False)
+        ]
+        entries[_row_identity(SmiFields(row, file), number, entries)] = SmiGpu(row, number)
     if not entries and not FAILURE.search(text):
         raise InputError(Problem(file, start + 1, "the CSV has a header and no rows; it seems to be cut off"))
-    rows = [Fields(entry.cells, file) for entry in entries.values()]
+    rows = [SmiFields(entry.cells, file) for entry in entries.values()]
     if len({(row.text("timestamp") or "")[:19] for row in rows}) > 2 and set(names).isdisjoint(_ROW_KEYS):
         raise InputError(Problem(file, start + 1, "its rows are from several times and name no GPU; query `index` too"))
     driver = next(filter(None, (row.text("driverversion") for row in rows)), None)
-    return Snapshot(list(entries.values()), driver, rows[0].text("count") if rows else None)
+    return SmiSnapshot(list(entries.values()), driver, rows[0].text("count") if rows else None)
 
 
 _ROW_KEYS = IDENTITY["index"] + IDENTITY["pci"] + IDENTITY["uuid"]
 
 
-def _row_identity(row: Fields, line: int, earlier: dict[object, Entry]) -> object:
+def _row_identity(row: SmiFields, line: int, earlier: dict[object, SmiGpu]) -> object:
     if identity := row.text(*_ROW_KEYS):
         return identity
-    count = whole(row.text("count"))
+    count = whole_number(row.text("count"))
     if count and len(earlier) >= count:
         earlier.clear()
     return line

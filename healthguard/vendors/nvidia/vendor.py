@@ -10,7 +10,7 @@ from healthguard.vendors.nvidia.faults import EVENT_KINDS
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
-    from healthguard.vendors.probes import Probe
+    from healthguard.vendors.probes import GpuProbe
 
 
 class Nvidia(Vendor):
@@ -33,7 +33,7 @@ class Nvidia(Vendor):
 
         return NvidiaKernelParser(uuids)
 
-    def open_probe(self, on_event: Callable[[Event], None] | None) -> "Probe":
+    def open_probe(self, on_event: Callable[[Event], None] | None) -> "GpuProbe":
         """There is always a probe, because the driver may be installed after the agent has started."""
         from healthguard.vendors.nvidia.nvml.probe import NvmlProbe
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pynvml
 
-from healthguard.vendors.nvidia.nvml.calls import Calls
+from healthguard.vendors.nvidia.nvml.calls import NvmlCalls
 
 WINDOW = 0.2
 """Seconds between the samples. NVML wants more than 0.1."""
@@ -12,11 +12,11 @@ WINDOW = 0.2
 _METRICS = {1: "util", 2: "sm_active", 3: "sm_occupancy", 5: "tensor_active", 10: "dram_active"}
 
 
-class Activity:
+class GpmSamples:
     """Takes the first samples when made. `finish` takes the second ones, and must be called."""
 
     def __init__(self, handle: object, instances: list[int] | None) -> None:
-        self._call, self._handle = Calls(), handle
+        self._call, self._handle = NvmlCalls(), handle
         self._buffers: list[Any] = []
         support = self._call("GpmQueryDeviceSupport", handle)
         parts: list[int | None] = [None] if instances is None else [*dict.fromkeys(instances)]
@@ -30,7 +30,7 @@ class Activity:
         """Under MIG each signal is that of the busiest instance, and unknown unless all of them answer."""
         parts = [self._measure(part, first) for part, first in self._first.items()]
         for buffer in self._buffers:
-            Calls()("GpmSampleFree", buffer)
+            NvmlCalls()("GpmSampleFree", buffer)
         return {
             name: max(part[name] for part in parts)
             for name in _METRICS.values()

@@ -14,7 +14,7 @@ Field = int | tuple[int, int]
 _MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))
 
 
-class Calls:
+class NvmlCalls:
     """The calls about one GPU in one reading. None is made once the GPU is known to be lost."""
 
     def __init__(self) -> None:

@@ -14,35 +14,35 @@ from typing import Any
 
 import pynvml
 
-from healthguard.vendors.nvidia.nvml.activity import WINDOW, Activity
-from healthguard.vendors.nvidia.nvml.calls import Calls
+from healthguard.vendors.nvidia.nvml.activity import WINDOW, GpmSamples
+from healthguard.vendors.nvidia.nvml.calls import NvmlCalls
 from healthguard.vendors.nvidia.nvml.device import read_device
-from healthguard.vendors.nvidia.nvml.peers import Peers
+from healthguard.vendors.nvidia.nvml.links import NvlinkPeers
 
 _XID_EVENTS, _TIMED_OUT, _WAIT_MS = 0x8, 10, 500
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 """glibc would keep what the library frees when it is shut down."""
 
 
-class Server:
-    def __init__(self, answers: int) -> None:
-        self._answers = os.fdopen(answers, "w")
-        self._speaking = threading.Lock()
-        self._orders: SimpleQueue[list[int]] = SimpleQueue()
-        self._peers = Peers()
+class NvmlServer:
+    def __init__(self, replies: int) -> None:
+        self._replies = os.fdopen(replies, "w")
+        self._sending = threading.Lock()
+        self._requests: SimpleQueue[list[int]] = SimpleQueue()
+        self._peers = NvlinkPeers()
         self._top_clocks: dict[str, float] = {}
         self._watch = threading.Event()
         self._watcher: threading.Thread | None = None
 
     def serve(self) -> None:
         """This thread never calls NVML, so it always sees the end of its input: the parent's death."""
-        threading.Thread(target=self._read_on_order, daemon=True).start()
-        with open(0, "rb") as orders:
-            for line in orders:
-                order = json.loads(line)
-                if "read_last" in order:
-                    self._orders.put(order["read_last"])
-                elif not order["watch"]:
+        threading.Thread(target=self._read_on_request, daemon=True).start()
+        with open(0, "rb") as requests:
+            for line in requests:
+                request = json.loads(line)
+                if "read_last" in request:
+                    self._requests.put(request["read_last"])
+                elif not request["watch"]:
                     self._watch.clear()
                 else:
                     self._watch.set()
@@ -50,57 +50,57 @@ class Server:
                         self._watcher = threading.Thread(target=self._watch_xids, daemon=True)
                         self._watcher.start()
 
-    def _say(self, **message: Any) -> None:
-        with self._speaking:
-            self._answers.write(json.dumps(message) + "\n")
-            self._answers.flush()
+    def _send(self, **message: Any) -> None:
+        with self._sending:
+            self._replies.write(json.dumps(message) + "\n")
+            self._replies.flush()
 
-    def _read_on_order(self) -> None:
+    def _read_on_request(self) -> None:
         while True:
-            last = self._orders.get()
+            last = self._requests.get()
             try:
                 pynvml.nvmlInit()
                 try:
                     self._read(last)
                 finally:
-                    Calls()("Shutdown")
+                    NvmlCalls()("Shutdown")
             except pynvml.NVMLError as error:
-                self._say(done=True, error_code=error.value, error=str(error))
+                self._send(done=True, error_code=error.value, error=str(error))
             except Exception as error:
-                self._say(done=True, error_code=-1, error=repr(error))
+                self._send(done=True, error_code=-1, error=repr(error))
             else:
-                self._say(done=True)
+                self._send(done=True)
             _trim_heap(0)
 
     def _read(self, last: list[int]) -> None:
-        call = Calls()
+        call = NvmlCalls()
         count = pynvml.nvmlDeviceGetCount()
         cuda = call("SystemGetCudaDriverVersion")
         versions = {"driver": call("SystemGetDriverVersion"), "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}"}
-        self._say(count=count, versions={name: version for name, version in versions.items() if version})
+        self._send(count=count, versions={name: version for name, version in versions.items() if version})
         reached = {}
         for index in sorted(range(count), key=lambda index: last.index(index) if index in last else -1):
-            self._say(at=index)
+            self._send(at=index)
             handle, gpu = read_device(index, self._top_clocks)
             gpu["nvlink_peers"] = self._peers.of(handle, gpu.get("uuid"), gpu["signals"].get("nvlinks_up"))
-            self._say(gpu=gpu)
+            self._send(gpu=gpu)
             if handle is not None:
                 reached[index] = handle, [part["instance"] for part in gpu["mig"]] if "mig" in gpu else None
-        activities = {index: Activity(*about) for index, about in reached.items()}
+        activities = {index: GpmSamples(*about) for index, about in reached.items()}
         if any(activity.started for activity in activities.values()):
             time.sleep(WINDOW)
-        self._say(activity={index: activity.finish() for index, activity in activities.items()})
+        self._send(activity={index: activity.finish() for index, activity in activities.items()})
 
     def _watch_xids(self) -> None:
         """Holds the driver open until told to stop or until it fails. The next order to watch starts it again."""
-        call = Calls()
+        call = NvmlCalls()
         call("Init")
         if call.last_error:
             return
         if (events := call("EventSetCreate")) is not None:
             watched = {}
             for index in range(call("DeviceGetCount") or 0):
-                ask = Calls()
+                ask = NvmlCalls()
                 if (handle := ask("DeviceGetHandleByIndex", index)) is not None:
                     uuid = ask("DeviceGetUUID", handle)
                     ask("DeviceRegisterEvents", handle, _XID_EVENTS, events)
@@ -111,9 +111,9 @@ class Server:
                 if event is None and call.last_error != _TIMED_OUT:
                     break
                 if event is not None and event.eventType & _XID_EVENTS:
-                    self._say(xid={"code": event.eventData, **watched.get(_address(event.device), {})})
-            Calls()("EventSetFree", events)
-        Calls()("Shutdown")
+                    self._send(xid={"code": event.eventData, **watched.get(_address(event.device), {})})
+            NvmlCalls()("EventSetFree", events)
+        NvmlCalls()("Shutdown")
 
 
 def _address(handle: object) -> int:
@@ -121,9 +121,9 @@ def _address(handle: object) -> int:
 
 
 def main() -> None:
-    answers = os.dup(1)
+    replies = os.dup(1)
     os.dup2(2, 1)  # Whatever the library prints stays out of the answers.
     try:
-        Server(answers).serve()
+        NvmlServer(replies).serve()
     finally:
         os._exit(0)

@@ -6,7 +6,7 @@ from typing import Any
 import pynvml
 
 from healthguard.vendors.nvidia.nvml import links
-from healthguard.vendors.nvidia.nvml.calls import GPU_IS_LOST, RESET_REQUIRED, Calls, Field, scaled, total
+from healthguard.vendors.nvidia.nvml.calls import GPU_IS_LOST, RESET_REQUIRED, Field, NvmlCalls, scaled, total
 
 MAX_PROCESSES = 64
 
@@ -33,7 +33,7 @@ def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None
 
     `top_clocks` keeps each GPU's highest clock by UUID: it is fixed, and takes the driver milliseconds to give.
     """
-    call = Calls()
+    call = NvmlCalls()
     gpu: dict[str, Any] = {"index": index}
     signals: Values = {}
     handle = call("DeviceGetHandleByIndex", index)
@@ -58,7 +58,7 @@ def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None
     return handle, gpu | {"signals": known}
 
 
-def _identity(call: Calls, handle: object) -> dict[str, Any]:
+def _identity(call: NvmlCalls, handle: object) -> dict[str, Any]:
     pci = call("DeviceGetPciInfo", handle)
     return {
         "uuid": call("DeviceGetUUID", handle) or None,
@@ -70,7 +70,7 @@ def _identity(call: Calls, handle: object) -> dict[str, Any]:
     }
 
 
-def _sensors(call: Calls, handle: object, fields: Fields) -> Values:
+def _sensors(call: NvmlCalls, handle: object, fields: Fields) -> Values:
     return {
         "temperature": call.first(("DeviceGetTemperatureV", "DeviceGetTemperature"), handle, _CORE_SENSOR),
         "memory_temperature": fields.get(_MEMORY_TEMPERATURE) or None,
@@ -83,14 +83,14 @@ def _sensors(call: Calls, handle: object, fields: Fields) -> Values:
     }
 
 
-def _top_clock(call: Calls, handle: object, uuid: str | None, known: dict[str, float]) -> float | None:
+def _top_clock(call: NvmlCalls, handle: object, uuid: str | None, known: dict[str, float]) -> float | None:
     clock = known.get(uuid or "") or call("DeviceGetMaxClockInfo", handle, _SM_CLOCK) or None
     if uuid and clock:
         known[uuid] = clock
     return clock
 
 
-def _memory_health(call: Calls, handle: object, fields: Fields) -> Values:
+def _memory_health(call: NvmlCalls, handle: object, fields: Fields) -> Values:
     rows = [fields.get(field) for field in _REMAPS]
     if None in rows:
         rows = call("DeviceGetRemappedRows", handle) or rows
@@ -111,7 +111,7 @@ def _memory_health(call: Calls, handle: object, fields: Fields) -> Values:
     }
 
 
-def _throttling(call: Calls, handle: object, fields: Fields) -> Values:
+def _throttling(call: NvmlCalls, handle: object, fields: Fields) -> Values:
     thermal = [fields[field] for field in (_SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS) if field in fields]
     # The older field takes the driver milliseconds, so it is asked for only where the newer ones are missing.
     thermal = thermal or list(call.fields(handle, [_THERMAL_NS]).values())
@@ -126,7 +126,7 @@ def _throttling(call: Calls, handle: object, fields: Fields) -> Values:
     return signals
 
 
-def _add_use(call: Calls, handle: object, gpu: dict[str, Any], signals: Values) -> None:
+def _add_use(call: NvmlCalls, handle: object, gpu: dict[str, Any], signals: Values) -> None:
     """Memory, processes, MIG slices and utilisation."""
     signals |= _memory(call, handle)
     running = _running(call, handle)
@@ -152,24 +152,24 @@ def _add_use(call: Calls, handle: object, gpu: dict[str, Any], signals: Values) 
         ]
 
 
-def _memory(call: Calls, handle: object) -> Values:
+def _memory(call: NvmlCalls, handle: object) -> Values:
     """The first version of the call counts what the driver reserves as used."""
     memory = call("DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2) or call("DeviceGetMemoryInfo", handle)
     return {"memory_used": memory and memory.used, "memory_total": memory and memory.total}
 
 
-def _running(call: Calls, handle: object) -> list[Any] | None:
+def _running(call: NvmlCalls, handle: object) -> list[Any] | None:
     names = ("DeviceGetComputeRunningProcesses_v3", "DeviceGetComputeRunningProcesses_v2")
     found: list[Any] | None = call.first(names, handle)
     return found
 
 
-def _mig_handles(call: Calls, handle: object) -> list[object]:
+def _mig_handles(call: NvmlCalls, handle: object) -> list[object]:
     places = range(min(call("DeviceGetMaxMigDeviceCount", handle) or 0, 64))
     return [part for place in places if (part := call("DeviceGetMigDeviceHandleByIndex", handle, place)) is not None]
 
 
-def _slice(call: Calls, handle: object) -> dict[str, Any] | None:
+def _slice(call: NvmlCalls, handle: object) -> dict[str, Any] | None:
     instance = call("DeviceGetGpuInstanceId", handle)
     if instance is None:
         return None

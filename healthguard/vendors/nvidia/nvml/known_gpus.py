@@ -4,12 +4,12 @@ from msgspec.structs import replace
 
 from healthguard.model.report import Event, Gpu
 from healthguard.model.signals import Registry, Scope
-from healthguard.vendors.probes import identity
+from healthguard.vendors.probes import without_state
 
 _SIGNALS = {signal.name: signal for signal in Registry().of(Scope.GPU)}
 
 
-class Roster:
+class KnownGpus:
     def __init__(self) -> None:
         self._known: list[Gpu] = []
         self._asked_for_reset: set[str | None] = set()
@@ -28,7 +28,7 @@ class Roster:
                 gpu.uuid, gpu.pci = old.uuid, old.pci
         for gpu in gpus:
             self._fill(gpu)
-        self._known = [identity(gpu) for gpu in gpus]
+        self._known = [without_state(gpu) for gpu in gpus]
         return gpus
 
     def _fill(self, gpu: Gpu) -> None:

@@ -1,8 +1,9 @@
 """A GPU's NVLinks, and its place in the NVLink fabric."""
 
+import time
 from collections.abc import Mapping
 
-from healthguard.vendors.nvidia.nvml.calls import NO_SUCH_THING, NOT_SUPPORTED, Calls, Field, scaled, total
+from healthguard.vendors.nvidia.nvml.calls import NO_SUCH_THING, NOT_SUPPORTED, Field, NvmlCalls, scaled, total
 
 LINK_COUNT = 91
 MAX_LINKS = 36
@@ -16,7 +17,7 @@ _ERRORS_BY_LINK = (
 _REGISTERED, _UNHEALTHY = 3, 2
 
 
-def nvlink_signals(call: Calls, handle: object, fields: Mapping[Field, float | None]) -> dict[str, float | None]:
+def nvlink_signals(call: NvmlCalls, handle: object, fields: Mapping[Field, float | None]) -> dict[str, float | None]:
     count = fields.get(LINK_COUNT, MAX_LINKS)
     links = range(min(int(count or 0), MAX_LINKS))
     up = _links_up(call, handle, links)
@@ -34,7 +35,7 @@ def nvlink_signals(call: Calls, handle: object, fields: Mapping[Field, float | N
     }
 
 
-def _links_up(call: Calls, handle: object, links: range) -> float | None:
+def _links_up(call: NvmlCalls, handle: object, links: range) -> float | None:
     """A link that sleeps to save power is up."""
     states = list(call.fields(handle, [(_STATE, link) for link in links]).values())
     if not states:
@@ -45,7 +46,7 @@ def _links_up(call: Calls, handle: object, links: range) -> float | None:
     return total(*(None if state is None else state in (_ACTIVE, _ASLEEP) for state in states))
 
 
-def fabric_unhealthy(call: Calls, handle: object) -> bool | None:
+def fabric_unhealthy(call: NvmlCalls, handle: object) -> bool | None:
     """Unknown until registration has ended, which takes a while after each boot."""
     info = (
         call.filled("DeviceGetGpuFabricInfoV", handle, "c_nvmlGpuFabricInfo_v3_t")
@@ -60,3 +61,34 @@ def fabric_unhealthy(call: Calls, handle: object) -> bool | None:
         return bool(summary == _UNHEALTHY)
     route_unhealthy = getattr(info, "healthMask", 0) >> 4 & 3
     return route_unhealthy == 1
+
+
+NVSWITCH = "nvswitch"
+KEEP_FOR = 600.0
+_SWITCH_TYPE = 2
+_LAST_DEVICE = 31
+"""A far end that is not on this machine's PCI bus may have an address of all ones."""
+
+
+class NvlinkPeers:
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[float, float, list[str] | None]] = {}
+
+    def of(self, handle: object, uuid: str | None, links_up: float | None) -> list[str] | None:
+        """PCI addresses, and `nvswitch`. They are read again when the number of active links changes."""
+        if not uuid or not links_up:
+            return None
+        now, known = time.monotonic(), self._known.get(uuid)
+        if known is None or known[0] != links_up or now - known[1] > KEEP_FOR:
+            known = self._known[uuid] = links_up, now, _read_peers(handle)
+        return known[2]
+
+
+def _read_peers(handle: object) -> list[str] | None:
+    call, peers = NvmlCalls(), set()
+    for link in range(MAX_LINKS):
+        if call("DeviceGetNvLinkRemoteDeviceType", handle, link) == _SWITCH_TYPE:
+            peers.add(NVSWITCH)
+        elif (pci := call("DeviceGetNvLinkRemotePciInfo", handle, link)) and pci.device <= _LAST_DEVICE:
+            peers.add(f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}")
+    return sorted(peers) or None

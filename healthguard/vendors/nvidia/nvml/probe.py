@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from healthguard.model.report import Event
-from healthguard.vendors.nvidia.nvml.known_gpus import Roster
-from healthguard.vendors.nvidia.nvml.process import Answer, Child
-from healthguard.vendors.nvidia.nvml.watch import Watch
-from healthguard.vendors.probes import PATIENCE, Reading, Retry, overdue
+from healthguard.model.events import EventClass
+from healthguard.model.report import Event, Gpu
+from healthguard.vendors.nvidia.faults import xid_meaning
+from healthguard.vendors.nvidia.nvml.known_gpus import KnownGpus
+from healthguard.vendors.nvidia.nvml.process import NvmlChild, PartialReading
+from healthguard.vendors.probes import KILL_AFTER, GpuReading, ProbeBackoff, without_usage
 
 _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND = 9, 12
 _RECOVERY_ACTION_XID = 154
@@ -20,82 +21,106 @@ _READINGS_PER_CHILD = 1000
 """Bounds whatever the library leaks each time that it is started and shut down."""
 
 
+_NEEDS_REPAIR = ("lost", "reset_required", "remap_pending")
+
+
+class XidWatchState:
+    def __init__(self) -> None:
+        self._emptied: dict[str | None, bool] = {}
+        """The GPUs that have had a fatal Xid, and whether each has been without processes since."""
+
+    def keep_watching(self, xid: Event) -> bool:
+        if xid_meaning(xid).event_class is EventClass.FATAL:
+            self._emptied[xid.uuid] = False
+        return not self._emptied
+
+    def wanted(self, gpus: list[Gpu]) -> bool:
+        """NVML shows no trace of a reset. A GPU that was emptied and has work again is taken to be past it."""
+        processes = {gpu.uuid: gpu.signals.get("processes") for gpu in gpus}
+        for uuid, emptied in list(self._emptied.items()):
+            if uuid not in processes or (emptied and processes[uuid]):
+                del self._emptied[uuid]
+            elif processes[uuid] == 0:
+                self._emptied[uuid] = True
+        return not self._emptied and not any(gpu.signals.get(name) for gpu in gpus for name in _NEEDS_REPAIR)
+
+
 class NvmlProbe:
-    def __init__(self, on_xid: Callable[[Event], None] | None = None, patience: float = PATIENCE) -> None:
+    def __init__(self, on_xid: Callable[[Event], None] | None = None, kill_after: float = KILL_AFTER) -> None:
         """`on_xid` is called from a thread that also gathers the readings, so it must not block."""
-        self._on_xid, self._patience = on_xid, patience
-        self._turn = threading.Lock()
+        self._on_xid, self._kill_after = on_xid, kill_after
+        self._reading_lock = threading.Lock()
         self._changed = threading.Condition()
-        self._child: Child | None = None
-        self._roster, self._watch, self._retry = Roster(), Watch(), Retry()
+        self._child: NvmlChild | None = None
+        self._known_gpus, self._xid_watch, self._backoff = KnownGpus(), XidWatchState(), ProbeBackoff()
         self._watching = False
         self._hung: bool | None = None
         self._error = ""
         self._suspects: list[int] = []
         """GPUs at which a child hung or crashed. They are read last."""
 
-    def read(self, timeout: float) -> Reading:
+    def read(self, timeout: float) -> GpuReading:
         deadline = time.monotonic() + timeout
-        if not self._turn.acquire(timeout=max(timeout, 0)):
-            return Reading(hung=self._hung, error="NVML is busy with another reading")
+        if not self._reading_lock.acquire(timeout=max(timeout, 0)):
+            return GpuReading(hung=self._hung, error="NVML is busy with another reading")
         try:
             with self._changed:
                 return self._read(deadline, timeout)
         except (OSError, RuntimeError) as error:
-            return Reading(hung=self._hung, error=f"the NVML reader could not be started: {error}")
+            return GpuReading(hung=self._hung, error=f"the NVML reader could not be started: {error}")
         finally:
-            self._turn.release()
+            self._reading_lock.release()
 
     def close(self) -> None:
         with self._changed:
             if self._child:
-                self._child.answer = None
+                self._child.partial = None
             self._end_child(wait=5)
-            self._watch, self._retry = Watch(), Retry()
+            self._xid_watch, self._backoff = XidWatchState(), ProbeBackoff()
             self._changed.notify_all()
 
-    def _read(self, deadline: float, timeout: float) -> Reading:
+    def _read(self, deadline: float, timeout: float) -> GpuReading:
         late = None
-        if (child := self._child) and (earlier := child.answer):
-            self._wait(child, earlier, min(deadline, earlier.asked + self._patience))
-            if child.answer is not earlier:
-                return Reading(hung=self._hung, error="NVML was closed during the reading")
+        if (child := self._child) and (earlier := child.partial):
+            self._wait(child, earlier, min(deadline, earlier.asked + self._kill_after))
+            if child.partial is not earlier:
+                return GpuReading(hung=self._hung, error="NVML was closed during the reading")
             age = time.monotonic() - earlier.asked
             if earlier.done and not earlier.error_code:
-                late = earlier if age < 2 * self._patience else None
-            elif earlier.done or child.ended or age >= self._patience:
+                late = earlier if age < 2 * self._kill_after else None
+            elif earlier.done or child.ended or age >= self._kill_after:
                 self._suspect(earlier)
                 self._end_child()
             else:
                 return self._unanswered(earlier, timeout)
-            child.answer = None
-        if not self._retry.due():
-            return Reading(hung=self._hung, error=self._error)
+            child.partial = None
+        if not self._backoff.due():
+            return GpuReading(hung=self._hung, error=self._error)
         child = self._living_child()
         if child is None:
             self._hung = True
-            return Reading(hung=True, error="the NVML reader is stuck in the driver and cannot be ended")
-        answer = child.ask(self._suspects)
-        self._wait(child, answer, deadline)
-        if child.answer is not answer:
-            return Reading(hung=self._hung, error="NVML was closed during the reading")
-        if answer.done or child.ended:
-            child.answer = None
-            return self._succeeded(answer) if answer.done and not answer.error_code else self._failed(child, answer)
+            return GpuReading(hung=True, error="the NVML reader is stuck in the driver and cannot be ended")
+        partial = child.ask(self._suspects)
+        self._wait(child, partial, deadline)
+        if child.partial is not partial:
+            return GpuReading(hung=self._hung, error="NVML was closed during the reading")
+        if partial.done or child.ended:
+            child.partial = None
+            return self._succeeded(partial) if partial.done and not partial.error_code else self._failed(child, partial)
         if late:
-            return overdue(self._succeeded(late))
-        return self._reading(answer, self._unanswered(answer, timeout).error)
+            return without_usage(self._succeeded(late))
+        return self._reading(partial, self._unanswered(partial, timeout).error)
 
-    def _wait(self, child: Child, answer: Answer, until: float) -> None:
-        self._changed.wait_for(lambda: answer.done or child.ended, until - time.monotonic())
+    def _wait(self, child: NvmlChild, partial: PartialReading, until: float) -> None:
+        self._changed.wait_for(lambda: partial.done or child.ended, until - time.monotonic())
 
-    def _living_child(self) -> Child | None:
+    def _living_child(self) -> NvmlChild | None:
         child = self._child
         if child and (child.ended or (child.readings >= _READINGS_PER_CHILD and not self._watching)):
             self._end_child()
             if self._child:
                 return None
-        self._child = self._child or Child(self._changed, self._take_xid)
+        self._child = self._child or NvmlChild(self._changed, self._take_xid)
         return self._child
 
     def _end_child(self, wait: float = 0.5) -> None:
@@ -103,59 +128,61 @@ class NvmlProbe:
         if self._child and self._child.kill(wait):
             self._child = None
 
-    def _suspect(self, answer: Answer) -> None:
-        if answer.at is not None:
-            self._suspects = [*(index for index in self._suspects if index != answer.at), answer.at]
+    def _suspect(self, partial: PartialReading) -> None:
+        if partial.at is not None:
+            self._suspects = [*(index for index in self._suspects if index != partial.at), partial.at]
 
-    def _unanswered(self, answer: Answer, timeout: float) -> Reading:
-        waited = time.monotonic() - answer.asked
+    def _unanswered(self, partial: PartialReading, timeout: float) -> GpuReading:
+        waited = time.monotonic() - partial.asked
         # A caller that spent its time waiting for its turn has not seen a hang.
         if waited >= timeout / 2:
             self._hung = True
-        where = "" if answer.at is None else f" about GPU {answer.at}"
-        return Reading(hung=self._hung, error=f"NVML has not answered{where} for {waited:.0f} s")
+        where = "" if partial.at is None else f" about GPU {partial.at}"
+        return GpuReading(hung=self._hung, error=f"NVML has not answered{where} for {waited:.0f} s")
 
-    def _failed(self, child: Child, answer: Answer) -> Reading:
+    def _failed(self, child: NvmlChild, partial: PartialReading) -> GpuReading:
         """The child goes too: only a new process loads the library that a new driver brings."""
         self._end_child()
-        self._suspect(answer)
-        if not answer.done:
+        self._suspect(partial)
+        if not partial.done:
             self._error = f"the NVML reader crashed with status {child.status}"
-        elif answer.error_code == _LIBRARY_NOT_FOUND:
+        elif partial.error_code == _LIBRARY_NOT_FOUND:
             self._error = "NVML is not installed: libnvidia-ml.so.1 was not found"
         else:
-            self._error = f"NVML cannot be used: {answer.error}"
-        if answer.done and (self._hung or answer.error_code != _LIBRARY_NOT_FOUND):
+            self._error = f"NVML cannot be used: {partial.error}"
+        if partial.done and (self._hung or partial.error_code != _LIBRARY_NOT_FOUND):
             self._hung = False
-        if answer.error_code == _DRIVER_NOT_LOADED:
-            self._roster.driver_unloaded()
-        if not answer.gpus:
-            self._retry.failed()
-        return self._reading(answer, self._error)
+        if partial.error_code == _DRIVER_NOT_LOADED:
+            self._known_gpus.driver_unloaded()
+        if not partial.gpus:
+            self._backoff.failed()
+        return self._reading(partial, self._error)
 
-    def _succeeded(self, answer: Answer) -> Reading:
-        self._hung, self._retry = False, Retry()
-        reading = self._reading(answer, None)
+    def _succeeded(self, partial: PartialReading) -> GpuReading:
+        self._hung, self._backoff = False, ProbeBackoff()
+        reading = self._reading(partial, None)
         if self._on_xid and self._child:
-            self._watching = self._watch.wanted(reading.gpus or [])
+            self._watching = self._xid_watch.wanted(reading.gpus or [])
             self._child.watch(self._watching)
         return reading
 
-    def _reading(self, answer: Answer, error: str | None) -> Reading:
-        if answer.count is None or (error and not answer.gpus):
-            return Reading(hung=self._hung, error=error)
-        events = self._roster.driver_seen(answer.versions.get("driver"))
+    def _reading(self, partial: PartialReading, error: str | None) -> GpuReading:
+        if partial.count is None or (error and not partial.gpus):
+            return GpuReading(hung=self._hung, error=error)
+        events = self._known_gpus.driver_seen(partial.versions.get("driver"))
         if events:
-            self._watch = Watch()
-        return Reading(self._roster.complete(answer.count, answer.gpus), answer.versions, self._hung, error, events)
+            self._xid_watch = XidWatchState()
+        return GpuReading(
+            self._known_gpus.complete(partial.count, partial.gpus), partial.versions, self._hung, error, events
+        )
 
     def _take_xid(self, xid: Event) -> None:
         # Without its text, a call for a recovery looks the same as its withdrawal. `reset_required` tells them apart.
         if xid.code == _RECOVERY_ACTION_XID or not self._on_xid:
             return
         with self._changed:
-            xid.pci = self._roster.pci_of(xid.uuid)
-            if not self._watch.may_go_on(xid) and self._child and self._watching:
+            xid.pci = self._known_gpus.pci_of(xid.uuid)
+            if not self._xid_watch.keep_watching(xid) and self._child and self._watching:
                 self._watching = False
                 self._child.watch(False)
         with suppress(Exception):

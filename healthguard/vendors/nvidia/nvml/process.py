@@ -14,10 +14,9 @@ from msgspec import Struct
 
 from healthguard.model.report import Event, Gpu
 
-# pynvml imports find_library and never calls it. That would bring subprocess, shutil and tempfile.
 _START = """
 import sys; sys.path += sys.argv[1:]
-from healthguard.lean import defer; defer("ctypes.util", "find_library")
+from healthguard.memory_budget import defer_ctypes_util; defer_ctypes_util()
 from healthguard.vendors.nvidia.nvml.child import main; main()
 """
 
@@ -34,7 +33,7 @@ class _Message(Struct):
     error: str = ""
 
 
-class Answer(Struct):
+class PartialReading(Struct):
     """One reading, as far as it has come."""
 
     asked: float
@@ -58,12 +57,12 @@ class Answer(Struct):
         self.done, self.error_code, self.error = message.done, message.error_code, message.error
 
 
-class Child:
+class NvmlChild:
     """`changed` guards `answer` and `ended`, and is notified when a reading or the process ends."""
 
     def __init__(self, changed: threading.Condition, on_xid: Callable[[Event], None]) -> None:
         self._changed, self._on_xid = changed, on_xid
-        self.answer: Answer | None = None
+        self.partial: PartialReading | None = None
         self.readings = 0
         self.ended = False
         folders = [Path(__file__).parents[4]]
@@ -79,14 +78,14 @@ class Child:
         )
         threading.Thread(target=self._listen, name="nvml", daemon=True).start()
 
-    def ask(self, read_last: list[int]) -> Answer:
-        self.answer = Answer(time.monotonic())
+    def ask(self, read_last: list[int]) -> PartialReading:
+        self.partial = PartialReading(time.monotonic())
         self.readings += 1
-        self._order(read_last=read_last)
-        return self.answer
+        self._send(read_last=read_last)
+        return self.partial
 
     def watch(self, wanted: bool) -> None:
-        self._order(watch=wanted)
+        self._send(watch=wanted)
 
     def kill(self, wait: float) -> bool:
         """Whether it is gone. A process that is stuck in the kernel outlives any signal."""
@@ -103,10 +102,10 @@ class Child:
     def status(self) -> int | None:
         return self._process.returncode
 
-    def _order(self, **order: object) -> None:
+    def _send(self, **request: object) -> None:
         assert self._process.stdin
         with suppress(OSError, ValueError):
-            self._process.stdin.write(msgspec.json.encode(order) + b"\n")
+            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
             self._process.stdin.flush()
 
     def _listen(self) -> None:
@@ -122,8 +121,8 @@ class Child:
                     self._on_xid(message.xid)
                     continue
                 with self._changed:
-                    if self.answer:
-                        self.answer.take(message)
+                    if self.partial:
+                        self.partial.take(message)
                     if message.done:
                         self._changed.notify_all()
         with self._changed:

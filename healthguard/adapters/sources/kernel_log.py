@@ -1,49 +1,74 @@
-"""Follows /dev/kmsg, or a pipe that carries its records. An event's id is its record's sequence number.
-
-Only the kernel can write with facility 0, so other records are ignored unless they are asked for.
-"""
+"""What the agent needs of a kernel log, whether that is /dev/kmsg or a plain file."""
 
 import os
 import select
-import stat
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
 
 from healthguard.adapters.formats.kernel_messages import MessageParser, read_record
-from healthguard.adapters.sources.kernel_follow import KernelLog, Place
 from healthguard.model.report import Event
+
+
+class FileCursor(Struct):
+    """How far one plain file has been read."""
+
+    inode: int = 0
+    offset: int = 0
+    mark: int = 0
+    """A checksum of the file's first bytes and of those before the offset."""
+    stem: str = ""
+    """Names the file in event ids. It is empty until the first line is whole."""
+    overlong: bool = False
+    """The offset is inside a line that was too long to read."""
+
+
+class LogPosition(Struct):
+    """All that a reader needs to go on where another stopped."""
+
+    boot_id: str = ""
+    sequence: int = -1
+    cursors: list[FileCursor] = []
+    """The file that was last rotated away, if it is still open, and then the present one."""
+    stems: list[str] = []
+    """Those of the latest files, so that a new file which starts like an old one gets other ids."""
+    shows_boots: bool = False
+
+
+class KernelLog(Protocol):
+    error: str | None
+    """Why the log cannot be read at present."""
+
+    def read(self) -> Iterator[Event]:
+        """The faults since the last call, without waiting. The first call gives the whole backlog."""
+
+    def position(self) -> LogPosition:
+        """Just after what `read` has given."""
+
+    def wait(self) -> None:
+        """Sleeps until there may be more to read."""
+
+    def close(self) -> None: ...
+
 
 _BUFFER = 16384
 _BACKLOG_READS = 2**20
 _LIVE_READS = 1000
 
 
-def open_log(path: Path, boot_id: str, place: Place, user_records: bool = False) -> KernelLog:
-    """It never raises: a log that cannot be read says so in `error`."""
-    try:
-        mode = path.stat().st_mode
-    except OSError:
-        mode = stat.S_IFREG
-    if not (stat.S_ISCHR(mode) or stat.S_ISFIFO(mode)):
-        # It brings OpenSSL, ctypes and the patterns of every log format: 3 MB that /dev/kmsg has no use for.
-        from healthguard.adapters.sources.kernel_follow_file import LogFile
-
-        return LogFile(path, boot_id, place, user_records)
-    try:
-        # A pipe that is also open for writing does not end when its writer leaves.
-        descriptor = os.open(path, (os.O_RDWR if stat.S_ISFIFO(mode) else os.O_RDONLY) | os.O_NONBLOCK)
-    except OSError as error:
-        return Kmsg(None, boot_id, place, error=error.strerror)
-    return Kmsg(descriptor, boot_id, place, user_records)
-
-
 class Kmsg:
     def __init__(
-        self, descriptor: int | None, boot_id: str, place: Place, user_records: bool = False, error: str | None = None
+        self,
+        descriptor: int | None,
+        boot_id: str,
+        position: LogPosition,
+        user_records: bool = False,
+        error: str | None = None,
     ) -> None:
         self.error = error
         self._descriptor, self._boot_id, self._user_records = descriptor, boot_id, user_records
-        self._handled = self._sequence = place.sequence if place.boot_id == boot_id else -1
+        self._handled = self._sequence = position.sequence if position.boot_id == boot_id else -1
         self._parser = MessageParser()
         self._partial = b""
         self._reads = _BACKLOG_READS
@@ -80,8 +105,8 @@ class Kmsg:
         self.close()
         return None
 
-    def place(self) -> Place:
-        return Place(self._boot_id, self._sequence)
+    def position(self) -> LogPosition:
+        return LogPosition(self._boot_id, self._sequence)
 
     def wait(self) -> None:
         poll = select.poll()

@@ -7,27 +7,27 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from healthguard.model.report import Gpu
-from healthguard.vendors.probes import Probe, Reading, identity
+from healthguard.vendors.probes import GpuProbe, GpuReading, without_state
 
 _MAX_KNOWN = 256
 
 
-class Driver:
-    def __init__(self, probe: Probe) -> None:
+class SharedProbe:
+    def __init__(self, probe: GpuProbe) -> None:
         self._probe = probe
         self._changed = threading.Condition()
         self._readers = 0
         self._paused = False
-        self._strain = 0
+        self._task_changes = 0
         """Counts the starts and ends of tasks, so it is odd while one runs."""
         self._known: dict[str, Gpu] = {}
 
-    def read(self, timeout: float) -> Reading:
+    def read(self, timeout: float) -> GpuReading:
         with self._changed:
             if self._paused:
-                return Reading(error="paused for a reset")
+                return GpuReading(error="paused for a reset")
             self._readers += 1
-            strain = self._strain
+            task_changes = self._task_changes
         try:
             reading = self._probe.read(timeout)
         finally:
@@ -37,8 +37,8 @@ class Driver:
         with self._changed:
             for gpu in reading.gpus or ():
                 if (name := gpu.pci or gpu.uuid) and (name in self._known or len(self._known) < _MAX_KNOWN):
-                    self._known[name] = replace(identity(gpu), index=None)
-            if reading.hung and (strain % 2 or strain != self._strain):
+                    self._known[name] = replace(without_state(gpu), index=None)
+            if reading.hung and (task_changes % 2 or task_changes != self._task_changes):
                 reading.hung = None
         return reading
 
@@ -51,16 +51,16 @@ class Driver:
         self._probe.close()
 
     @contextmanager
-    def strained(self) -> Iterator[None]:
+    def task_running(self) -> Iterator[None]:
         """Meanwhile, a reading that is held up says nothing about the driver."""
-        self._strain += 1
+        self._task_changes += 1
         try:
             yield
         finally:
-            self._strain += 1
+            self._task_changes += 1
 
     @contextmanager
-    def let_go(self) -> Iterator[None]:
+    def closed_for_reset(self) -> Iterator[None]:
         """Meanwhile, nothing of ours has the driver open."""
         try:
             with self._changed:

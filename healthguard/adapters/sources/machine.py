@@ -1,14 +1,18 @@
 """Reads this machine's GPUs, through the probe of each vendor whose tools are installed."""
 
+import os
+import stat
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
+from healthguard.adapters.sources.kernel_log import KernelLog, Kmsg, LogPosition
 from healthguard.model.report import Event, Gpu
-from healthguard.vendors.probes import Probe, Reading, identity
+from healthguard.vendors.probes import GpuProbe, GpuReading, without_state
 from healthguard.vendors.registry import VENDORS
 
 
-def open_probe(on_event: Callable[[Event], None] | None = None) -> Probe:
+def open_probe(on_event: Callable[[Event], None] | None = None) -> GpuProbe:
     """Starts nothing before the first `read`.
 
     With `on_event`, the faults that a driver's library reports are passed to it from another thread, so it must not
@@ -18,14 +22,33 @@ def open_probe(on_event: Callable[[Event], None] | None = None) -> Probe:
     return probes[0] if len(probes) == 1 else _CombinedProbe(probes)
 
 
+def open_log(path: Path, boot_id: str, position: LogPosition, user_records: bool = False) -> KernelLog:
+    """It never raises: a log that cannot be read says so in `error`."""
+    try:
+        mode = path.stat().st_mode
+    except OSError:
+        mode = stat.S_IFREG
+    if not (stat.S_ISCHR(mode) or stat.S_ISFIFO(mode)):
+        # It brings OpenSSL, ctypes and the patterns of every log format: 3 MB that /dev/kmsg has no use for.
+        from healthguard.adapters.sources.kernel_log_file import LogFile
+
+        return LogFile(path, boot_id, position, user_records)
+    try:
+        # A pipe that is also open for writing does not end when its writer leaves.
+        descriptor = os.open(path, (os.O_RDWR if stat.S_ISFIFO(mode) else os.O_RDONLY) | os.O_NONBLOCK)
+    except OSError as error:
+        return Kmsg(None, boot_id, position, error=error.strerror)
+    return Kmsg(descriptor, boot_id, position, user_records)
+
+
 class _CombinedProbe:
     """Reads all probes at once. While one fails, its GPUs stay in the list without signals, and so are not missing."""
 
-    def __init__(self, probes: list[Probe]) -> None:
+    def __init__(self, probes: list[GpuProbe]) -> None:
         self._probes = probes
-        self._known: dict[Probe, list[Gpu]] = {probe: [] for probe in probes}
+        self._known: dict[GpuProbe, list[Gpu]] = {probe: [] for probe in probes}
 
-    def read(self, timeout: float) -> Reading:
+    def read(self, timeout: float) -> GpuReading:
         readings = self._read_all(timeout)
         lists = [self._listed(probe, reading) for probe, reading in zip(self._probes, readings, strict=True)]
         gpus: list[Gpu] = []
@@ -37,7 +60,7 @@ class _CombinedProbe:
         answered = any(one.gpus for one in readings) or (not gpus and any(one.gpus == [] for one in readings))
         with_gpus = [reading for reading, listed in zip(readings, lists, strict=True) if listed]
         hangs = [one.hung for one in readings if one.hung is not None]
-        return Reading(
+        return GpuReading(
             gpus=gpus if answered else None,
             versions=(with_gpus[0] if with_gpus else readings[-1]).versions,
             hung=any(hangs) if hangs else None,
@@ -49,8 +72,8 @@ class _CombinedProbe:
         for probe in self._probes:
             probe.close()
 
-    def _read_all(self, timeout: float) -> list[Reading]:
-        readings = [Reading(error="a probe ended without a reading") for _ in self._probes]
+    def _read_all(self, timeout: float) -> list[GpuReading]:
+        readings = [GpuReading(error="a probe ended without a reading") for _ in self._probes]
 
         def read(position: int) -> None:
             readings[position] = self._probes[position].read(timeout)
@@ -63,8 +86,8 @@ class _CombinedProbe:
             thread.join()
         return readings
 
-    def _listed(self, probe: Probe, reading: Reading) -> list[Gpu]:
+    def _listed(self, probe: GpuProbe, reading: GpuReading) -> list[Gpu]:
         if reading.gpus is None:
-            return [identity(gpu) for gpu in self._known[probe]]
-        self._known[probe] = [identity(gpu) for gpu in reading.gpus]
+            return [without_state(gpu) for gpu in self._known[probe]]
+        self._known[probe] = [without_state(gpu) for gpu in reading.gpus]
         return reading.gpus

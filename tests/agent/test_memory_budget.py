@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 from tests.end_to_end.agent import Agent
@@ -24,11 +25,12 @@ def test_an_agent_without_tls_loads_no_openssl(tmp_path):
 
 def test_what_the_agent_imports_late_needs_nothing_that_it_goes_without():
     script = """
-from healthguard.agent.__main__ import UNUSED, go_without
-go_without(*UNUSED, "ssl")
+from healthguard.memory_budget import block_ssl, block_unused_modules
+block_unused_modules()
+block_ssl()
 import sys, healthguard.agent.service
 print("dataclasses" in sys.modules)
-from healthguard.adapters.sources import kernel_follow_file, pod_resources_grpc
+from healthguard.adapters.sources import kernel_log_file, pod_resources_grpc
 from healthguard.vendors.amd import probe
 from healthguard.vendors.nvidia import kernel
 from healthguard.vendors.nvidia.nvml import probe
@@ -38,11 +40,10 @@ from healthguard.vendors.nvidia.nvml import probe
 
 def test_a_deferred_function_loads_its_module_when_called():
     script = """
-from healthguard.lean import defer
-defer("colorsys", "rgb_to_hsv")
+from healthguard.memory_budget import defer_ctypes_util
+defer_ctypes_util()
 import sys
-from colorsys import rgb_to_hsv
-print(hasattr(sys.modules["colorsys"], "hsv_to_rgb"), rgb_to_hsv(1, 1, 1)[2], rgb_to_hsv(0, 0, 0)[2])
-print(hasattr(sys.modules["colorsys"], "hsv_to_rgb"))
+from ctypes.util import find_library
+print("subprocess" in sys.modules, find_library("c"), find_library("c"), "subprocess" in sys.modules)
 """
-    assert printed(script) == ["False", "1", "0", "True"]
+    assert printed(script) == ["False", find_library("c"), find_library("c"), "True"]
