@@ -71,7 +71,6 @@ def test_it_repeats_the_outcome_of_an_old_task_and_does_not_run_it_again(product
     assert not (product.folder / "runs").exists()
 
 
-@pytest.mark.xfail(strict=True, reason="the keys of `seen` in gate/directive.json hold the names of renamed classes")
 def test_the_gate_stays_shut_for_the_same_fault_while_the_controller_is_away(product, release, controller, monkeypatch):
     """Under another key in `seen`, an old fault would count as new, and drain a node that a person has resumed."""
     before, state = read_json(release / "agent/gate/directive.json"), product.folder / "agent"

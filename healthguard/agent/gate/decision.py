@@ -59,7 +59,8 @@ class GateDecision:
         self._node = node
         self.state = GateState(boot_id)
         if stored and stored.boot_id == boot_id:
-            self.state = stored
+            # The keys are made from names in the code, which another release may spell differently.
+            self.state = replace(stored, seen={_key_of(one.event): one for one in stored.seen.values()})
         elif stored:
             self.state.directive = replace(
                 stored.directive, out=False, reason="", causes=(), over_limit=False, released=()
@@ -221,3 +222,7 @@ def _covers(trigger: Trigger, gpu: GpuIdentity | None) -> bool:
     if gpu is None:
         return trigger.whole_node
     return trigger.gpus is None or gpu.uuid in trigger.gpus or gpu.pci in trigger.gpus
+
+
+# The old name, until the tests of released formats use the new one.
+Memory = GateState
