@@ -92,6 +92,8 @@ def record_results(out, scratch, release):
     write_lines(out / "keys.json", {name: every_key(one, one.get("$defs"))[0] for name, one in internals.items()})
     with observe.installed(out, scratch / "interface", *release) as product:
         write_json(out / "interface.json", observe.interface(product))
+    with observe.installed(out, scratch / "marks", *release) as product, Kubernetes(scratch / "api") as kubernetes:
+        write_json(out / "kubernetes-interface.json", observe.on_kubernetes_marks(product, kubernetes))
     with Postgres() as postgres:
         for database in ("sqlite", "postgresql"):
             results = {}

@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from tests.clusters.kubernetes import NODES
 from tests.released import states, story
 from tests.released.product import HERE, Product, read_json
 from tests.released.schema import key_paths, leaves
@@ -19,7 +20,10 @@ FACTS = ("rule", "scope", "subject", "node", "nodes", "severity", "action", "ope
 
 @contextmanager
 def installed(release, folder, *program):
-    """A product in a new folder with the release's site files, recording and agent state."""
+    """A product in a new folder with the release's site files, recording and agent state.
+
+    Its clock shows the time just after the release's run, whatever the date is.
+    """
     shutil.copytree(release / "site", folder)
     for name in ("recording", "agent"):
         shutil.copytree(release / name, folder / name)
@@ -32,7 +36,12 @@ def installed(release, folder, *program):
             json.dumps(kubeconfig | {"users": [{"name": "test", "user": {"token": "x"}}]})
         )
         product.release = release
+        product.set_clock(story_ended(release) + 30)
         yield product
+
+
+def story_ended(release):
+    return read_json(release / "agent/gate/directive.json")["drained"][0][1]
 
 
 def restored(product, database="sqlite", postgres=None):
@@ -43,16 +52,12 @@ def restored(product, database="sqlite", postgres=None):
     return states.restore(state, (product.release / f"{database}.sql").read_text())
 
 
-def stopped_at(state):
-    return states.documents(state)["timer", "pulse"]["time"]
-
-
 def start(product, state, after=5, **keys):
     """The clock shows `after` seconds since the release stopped, whatever the date is. So nothing has expired.
 
     Both schedulers are down, so all that the controller knows comes from the state.
     """
-    product.set_clock(stopped_at(state) + after)
+    product.set_clock(states.documents(state)["timer", "pulse"]["time"] + after)
     down = [
         {"type": "kubernetes", "kubeconfig": "kubeconfig"},
         {"type": "slurm", "via": "scontrol", "scontrol": "false"},
@@ -189,6 +194,26 @@ def _metrics(text):
     for name, labels in re.findall(r"^(healthguard_\w+)\{(.*)\}", text, re.M):
         found |= {f"{name}{{{label}}}" for label in re.findall(r'(\w+)="', labels)}
     return sorted(found)
+
+
+def start_on_marks(product, scheduler):
+    """Starts with an empty database."""
+    product.start(product.folder / "state", schedulers=[scheduler])
+    product.wait(lambda: any(node["findings"] for node in product.nodes().values()), "the marks to be read")
+    product.settle("schedulers")
+
+
+def on_kubernetes_marks(product, kubernetes):
+    """Creates the marked Nodes and starts on them. Returns the key paths that only a working scheduler fills."""
+    for node in read_json(product.release / "kubernetes-marks.json"):
+        metadata = {key: node["metadata"][key] for key in ("name", "labels", "annotations")}
+        kubernetes.request("POST", NODES, node | {"metadata": metadata})
+        kubernetes.patch_node(metadata["name"], {"metadata": {"managedFields": node["metadata"]["managedFields"]}})
+    start_on_marks(product, {"type": "kubernetes", "kubeconfig": str(kubernetes.kubeconfig)})
+    uninstall = product.output("uninstall", "--config", "healthguard.yaml", "--dry-run", "--force", "--json")
+    found = {"healthguard uninstall": json.loads(uninstall)}
+    found |= {f"GET {route}": product.ask(route) for route in ("/v1/nodes/k1", "/v1/nodes/k1/explain")}
+    return {name: key_paths(answer) for name, answer in found.items()}
 
 
 def slurm_fields(slurm, name):

@@ -5,22 +5,14 @@ import re
 
 import pytest
 
-from tests.clusters.kubernetes import NODES
 from tests.clusters.slurm import Slurm
-from tests.released import observe, states
+from tests.released import observe
 from tests.released.product import read_json
+from tests.released.schema import missing_paths
 
 pytestmark = pytest.mark.servers
 
 MARKED = ("rule", "scope", "subject", "severity", "action", "opened")
-
-
-def start(product, release, scheduler, later=0):
-    old = states.restore(product.folder / "old", (release / "sqlite.sql").read_text())
-    product.set_clock(observe.stopped_at(old) + later + 30)
-    product.start(product.folder / "state", schedulers=[scheduler])
-    product.wait(lambda: any(node["findings"] for node in product.nodes().values()), "the marks to be read")
-    product.settle("schedulers")
 
 
 def assert_rebuilt(product, marks):
@@ -41,12 +33,10 @@ def assert_paged_under_an_old_key(product, incidents):
 
 def test_kubernetes_marks_are_rebuilt_and_lifted(product, release, kubernetes):
     nodes = {node["metadata"]["name"]: node for node in read_json(release / "kubernetes-marks.json")}
-    for name, node in nodes.items():
-        metadata = {key: node["metadata"][key] for key in ("name", "labels", "annotations")}
-        kubernetes.request("POST", NODES, node | {"metadata": metadata})
-        kubernetes.patch_node(name, {"metadata": {"managedFields": node["metadata"]["managedFields"]}})
     records = {name: json.loads(node["metadata"]["annotations"]["healthguard/record"]) for name, node in nodes.items()}
-    start(product, release, {"type": "kubernetes", "kubeconfig": str(kubernetes.kubeconfig)})
+    today = observe.on_kubernetes_marks(product, kubernetes)
+    for name, paths in read_json(release / "kubernetes-interface.json").items():
+        assert missing_paths(paths, today[name]) == [], name
 
     incidents = assert_rebuilt(product, {name: record["mark"] for name, record in records.items()})
     assert_paged_under_an_old_key(product, incidents)
@@ -70,7 +60,8 @@ def test_slurm_marks_and_a_nodes_own_drain_are_rebuilt_and_lifted(product, relea
             slurm.scontrol("update", f"nodename={name}", *fields, *["state=drain"] * node["drained"])
             marks[name] = json.JSONDecoder().raw_decode(re.split('"mark":', node["comment"] + node["extra"])[1])[0]
         assert "gate" in marks["n3"]["boots"], "n3 was drained by its prolog"
-        start(product, release, {"type": "slurm", "via": "scontrol", "conf": str(slurm.conf)}, later)
+        product.set_clock(observe.story_ended(release) + later + 30)
+        observe.start_on_marks(product, {"type": "slurm", "via": "scontrol", "conf": str(slurm.conf)})
 
         assert_paged_under_an_old_key(product, assert_rebuilt(product, marks))
         for name, node in nodes.items():
