@@ -4,8 +4,8 @@ Never change the keys on the left, nor a fixture.
 """
 
 from healthguard.adapters.notifiers.tickets import _Record
-from healthguard.adapters.schedulers.kubernetes.nodes import Record
-from healthguard.adapters.schedulers.slurm.notes import Note
+from healthguard.adapters.schedulers.kubernetes.nodes import MarkRecord
+from healthguard.adapters.schedulers.slurm.notes import NodeNote
 from healthguard.agent.config import AgentFile
 from healthguard.agent.gate.decision import Memory
 from healthguard.agent.spool import _Saved
@@ -51,8 +51,8 @@ STORED_TYPES = {
     "outbox": Message,
     "tickets": _Record,
     # Outside the database.
-    "kubernetes mark": Record,
-    "slurm mark": Note,
+    "kubernetes mark": MarkRecord,
+    "slurm mark": NodeNote,
     "agent spool": _Saved,
     "agent tasks": list[Begun],
     "agent directive": Memory,
