@@ -55,28 +55,28 @@ def install_node(
     """Install the agent and the Slurm hooks on this node."""
     from healthguard.tools.install.node import Installer, InstallOptions
 
-    order = InstallOptions(tuple(controller or ()), token_file, ca_file, node, python)
-    if undo and order != InstallOptions():
+    options = InstallOptions(tuple(controller or ()), token_file, ca_file, node, python)
+    if undo and options != InstallOptions():
         raise UserError("--undo takes only --root, --dry-run and --json")
     if not root.is_dir():
         raise UserError(f"--root: {root} is not a folder")
     try:
         installer = Installer(root, live=root.resolve() == Path("/"), dry_run=dry_run)
-        outcome = installer.undo() if undo else installer.install(order)
+        result = installer.undo() if undo else installer.install(options)
     except OSError as error:
         hint = "; run this as root" if isinstance(error, PermissionError) else ""
         raise UserError(f"{error.filename or root}: {(error.strerror or str(error)).lower()}{hint}") from None
     if as_json:
-        print_json(outcome)
+        print_json(result)
         return
-    for change in outcome.files:
+    for change in result.files:
         print(f"{change.action:10}{change.path}")
-    for command in outcome.commands:
+    for command in result.commands:
         print(f"{'run':10}{shlex.join(command)}")
-    if outcome.slurm_conf:
+    if result.slurm_conf:
         print("\nOnce every node has the hooks, set these in slurm.conf and run `scontrol reconfigure`:\n")
-        print(*(one_line(line, 2000) for line in outcome.slurm_conf), sep="\n")
-    for note in outcome.notes:
+        print(*(one_line(line, 2000) for line in result.slurm_conf), sep="\n")
+    for note in result.notes:
         print(f"\nNote: {note}")
     if dry_run:
         print("\nThis was a dry run: nothing has changed.")
@@ -99,22 +99,22 @@ def uninstall(
 
     from healthguard.config.settings import load_config
     from healthguard.controller.logs import configure_logging
-    from healthguard.tools.install.uninstall import uninstall as sweep
+    from healthguard.tools.install.uninstall import uninstall as lift_marks
 
     configure_logging(as_json, logging.WARNING)
-    outcome = asyncio.run(sweep(load_config(config), controller or (), dry_run, force, any_cluster))
+    result = asyncio.run(lift_marks(load_config(config), controller or (), dry_run, force, any_cluster))
     if as_json:
-        print_json(outcome)
+        print_json(result)
     else:
         lifted = "would lift" if dry_run else "lifted"
-        for verb, entries in ((lifted, outcome.lifted), ("kept", outcome.kept), ("FAILED", outcome.failed)):
+        for verb, entries in ((lifted, result.lifted), ("kept", result.kept), ("FAILED", result.failed)):
             for one in entries:
-                cause = f" ({one.cause})" if one.cause else ""
-                print(one_line(f"{one.scheduler} {one.node}: {verb} {', '.join(one.marks)}{cause}", 2000))
-        for sign in outcome.running:
+                error = f" ({one.error})" if one.error else ""
+                print(one_line(f"{one.scheduler} {one.node}: {verb} {', '.join(one.marks)}{error}", 2000))
+        for sign in result.running:
             print(f"A controller seems to be running: {sign}")
-        if not (outcome.lifted or outcome.kept or outcome.failed or outcome.errors):
+        if not (result.lifted or result.kept or result.failed or result.errors):
             print("No node bears a mark of healthguard's.")
-    left = [f"marks are left on {len(outcome.failed)} of the nodes; run this again"] if outcome.failed else []
-    if problems := outcome.errors + left:
+    left = [f"marks are left on {len(result.failed)} of the nodes; run this again"] if result.failed else []
+    if problems := result.errors + left:
         raise UserError("\n".join(problems))

@@ -1,4 +1,4 @@
-"""What a scheduler says of its jobs: who holds which GPU, and who waits for some."""
+"""What a scheduler reports about its jobs: which job has which GPU, and how many GPUs pending jobs ask for."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from healthguard.model.report import Job
 
 
 class Allocation(Struct, frozen=True, kw_only=True):
-    """One job's, or one pod's, GPUs on one node. The scheduler names them as far as it can."""
+    """The GPUs of one job or pod on one node. `indexes` and `devices` are empty if the scheduler does not know them."""
 
     node: str
     """As the scheduler spells it."""
@@ -17,7 +17,7 @@ class Allocation(Struct, frozen=True, kw_only=True):
     devices: tuple[str, ...] = ()
     """UUIDs of GPUs or MIG slices, or PCI addresses."""
     aliases: tuple[str, ...] = ()
-    """What telemetry may call the job, beside its id or its pod."""
+    """Other names that telemetry may use for the job, besides its id and its pod."""
 
 
 class PendingJob(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Questions to a scheduler about the work on a node, and its answers."""
+"""A request to a scheduler to list or evict the work on a node, and the status that it returns."""
 
 from msgspec import Struct
 
@@ -23,13 +23,13 @@ class DrainRequest(Struct, frozen=True, kw_only=True):
 
 class DrainStatus(Struct, frozen=True, kw_only=True):
     work: tuple[str, ...] = ()
-    """All that keeps the node from being empty, also what is still ending."""
+    """Every job or pod that keeps the node from being empty, including those that are ending."""
     to_end: tuple[str, ...] = ()
-    """The part of it that the request is to end, or that it would if it could."""
+    """The part of `work` that the request asks to end, even if that is blocked."""
     blocked: str | None = None
-    """What stands in the way of ending that, in words."""
+    """Why `to_end` cannot be ended now."""
     error: str | None = None
-    """Why the node's work is not known. Such a node is not empty."""
+    """Why the node's work is unknown. Such a node is not empty. People may see it after the words "It waits for"."""
 
     @property
     def empty(self) -> bool:

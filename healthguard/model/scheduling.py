@@ -1,4 +1,4 @@
-"""What passes between the planner and a scheduler: views come in, intents go out, marks stay on the node."""
+"""The types that the core and a scheduler exchange: node views come in, intents go out, and marks stay on the node."""
 
 import shlex
 from enum import StrEnum
@@ -57,9 +57,9 @@ class MarkedFinding(Struct, frozen=True, omit_defaults=True):
 
 
 class Mark(Struct, frozen=True):
-    """Why a node is marked: enough to rebuild its findings after a lost database.
+    """Says why a node is marked, with enough detail to rebuild its findings after a lost database.
 
-    A scheduler stores it on the node beside its own record of what it changed there.
+    A scheduler stores it on the node, and gives it back unchanged in the node's view.
     """
 
     version: int
@@ -78,7 +78,7 @@ class Owner(StrEnum):
 
 
 class NodeView(Struct, frozen=True, kw_only=True):
-    """A node as one scheduler shows it. It holds nothing that changes with a heartbeat."""
+    """A node as one scheduler shows it. It must have no field that changes with every heartbeat."""
 
     name: str
     uid: str | None = None
@@ -87,7 +87,7 @@ class NodeView(Struct, frozen=True, kw_only=True):
     booted_at: float | None = None
     """For a scheduler that gives a boot's time rather than its id. It may jitter by a few seconds."""
     gpus: int | None = None
-    """None: no sign of GPUs. 0: a GPU node that offers none just now."""
+    """How many GPUs the node offers. None if it is not a GPU node, and 0 if it is one but offers none now."""
     labels: dict[str, str] = {}
     partitions: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
@@ -95,19 +95,19 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """Its leaf switches, where the scheduler knows the network."""
     powered_down: bool = False
     maintenance: str | None = None
-    """Planned work that the scheduler itself tells of, such as a driver upgrade, in words."""
+    """Describes planned work that the scheduler itself shows, such as a driver upgrade."""
     action: Action = Action.NONE
-    """What our own marks amount to now: `none`, `avoid`, `taint` or `cordon`."""
+    """The effect that our own marks have now: `none`, `avoid`, `taint` or `cordon`."""
     stopped_by: Owner = Owner.NOBODY
     reason: str | None = None
     """The reason on the node, ours or not."""
     mark: Mark | None = None
     unreadable: bool = False
-    """The node bears something of ours, and no mark that this version can read explains it."""
+    """Whether the node has a taint, drain or note of ours, but no mark that this version can read."""
     drift: str = ""
-    """A digest of all else that `apply` maintains, so that a change to any of it makes a different view.
+    """A digest of everything else that `apply` writes, so that a change to any of it makes a different view.
 
-    Empty when there is nothing left for an intent of `none` on a healthy node to clean up.
+    It is empty when an intent of `none` for a healthy node would have nothing to clean up.
     """
 
     @property
@@ -116,7 +116,7 @@ class NodeView(Struct, frozen=True, kw_only=True):
 
 
 class Intent(Struct, frozen=True, kw_only=True):
-    """What a node should look like. With the action `none`, it should bear nothing that affects scheduling."""
+    """What a node should look like. With the action `none`, nothing of ours may affect its scheduling."""
 
     node: str
     """As the scheduler spells it."""
@@ -132,8 +132,8 @@ class Intent(Struct, frozen=True, kw_only=True):
     devices: tuple[GpuIdentity, ...] = ()
     """With `taint`: only these GPUs need be out. A scheduler that cannot do that takes the node out."""
     adopt: str | None = None
-    """A person asks that someone else's drain becomes ours, if its reason starts with this."""
+    """Make someone else's drain ours, if its reason starts with this. Only the command `adopt` sets it."""
     standing: bool = False
-    """Our cordon or drain has been read back. If it is found gone, a person took it away: write nothing."""
+    """Whether a view has already shown our cordon or drain. If it is gone now, a person lifted it: write nothing."""
     fence: bool = False
-    """A former leader's write to the node may still be on its way. A scheduler that can, makes it fail."""
+    """Whether a former leader's write may still arrive. If the scheduler can, it makes that write fail."""

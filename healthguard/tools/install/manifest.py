@@ -13,92 +13,96 @@ from msgspec import Struct
 from healthguard.config.files import read_text
 from healthguard.model.errors import UserError
 
-RECORD = "/etc/healthguard/installed.json"
+MANIFEST = "/etc/healthguard/installed.json"
 
 
-class Change(Struct, frozen=True):
+class FileChange(Struct, frozen=True):
     path: str
-    """As the node sees it."""
+    """The path on the node, without the root of an image."""
     action: Literal["create", "replace", "chmod", "unchanged", "keep", "remove"]
 
 
-class Wanted(Struct, frozen=True):
+class DesiredFile(Struct, frozen=True):
     path: str
     content: bytes
     mode: int
-    handed_in: bool = False
-    """The caller gave this very content, such as a new token, so it replaces whatever is there."""
+    overwrite: bool = False
+    """Whether to replace even a file that we did not write. It is set for what the user gave, such as a token."""
 
 
-class Record(Struct):
+class ManifestRecord(Struct):
     version: Literal[1] = 1
     release: str = ""
-    """Of the healthguard that the agent was last started from."""
+    """The version of healthguard with which the agent was last started."""
     files: dict[str, str] = {}
+    """The checksum of each file that we wrote."""
     folders: list[str] = []
+    """The folders that we created."""
 
 
 class Manifest:
-    """Its methods raise UserError and OSError."""
+    """Owns the installed files and the record of them. Installer calls it. Its methods raise UserError and OSError."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self.record = Record()
-        if self.place(RECORD).exists():
+        self.record = ManifestRecord()
+        if self.resolve(MANIFEST).exists():
             try:
-                self.record = msgspec.json.decode(read_text(self.place(RECORD)), type=Record)
+                self.record = msgspec.json.decode(read_text(self.resolve(MANIFEST)), type=ManifestRecord)
             except ValueError as error:
-                raise UserError(f"{self.place(RECORD)}: cannot read it ({error}); delete it and try again") from None
+                raise UserError(
+                    f"{self.resolve(MANIFEST)}: cannot read it ({error}); delete it and try again"
+                ) from None
 
-    def place(self, path: str) -> Path:
-        place = self.root / path.lstrip("/")
-        # An image's absolute links lead to the machine that builds it.
-        if not place.parent.resolve().is_relative_to(self.root):
-            raise UserError(f"{place.parent} leads out of {self.root}")
-        return place
+    def resolve(self, path: str) -> Path:
+        file = self.root / path.lstrip("/")
+        # An absolute symbolic link in an image would lead to the files of the machine that builds the image.
+        if not file.parent.resolve().is_relative_to(self.root):
+            raise UserError(f"{file.parent} leads out of {self.root}")
+        return file
 
     def is_ours(self, path: str) -> bool:
-        place = self.place(path)
-        return not place.is_symlink() and place.is_file() and self.record.files.get(path) == _sum(place.read_bytes())
+        file = self.resolve(path)
+        return not file.is_symlink() and file.is_file() and self.record.files.get(path) == _checksum(file.read_bytes())
 
-    def plan(self, wanted: Wanted) -> Change:
-        place = self.place(wanted.path)
-        if not os.path.lexists(place):
-            return Change(wanted.path, "create")
-        if place.is_symlink() or not place.is_file():
-            return Change(wanted.path, "keep")
-        if place.read_bytes() == wanted.content:
-            return Change(wanted.path, "unchanged" if place.stat().st_mode & 0o7777 == wanted.mode else "chmod")
-        return Change(wanted.path, "replace" if wanted.handed_in or self.is_ours(wanted.path) else "keep")
+    def plan(self, desired: DesiredFile) -> FileChange:
+        file = self.resolve(desired.path)
+        if not os.path.lexists(file):
+            return FileChange(desired.path, "create")
+        if file.is_symlink() or not file.is_file():
+            return FileChange(desired.path, "keep")
+        if file.read_bytes() == desired.content:
+            return FileChange(desired.path, "unchanged" if file.stat().st_mode & 0o7777 == desired.mode else "chmod")
+        return FileChange(desired.path, "replace" if desired.overwrite or self.is_ours(desired.path) else "keep")
 
-    def put(self, wanted: Wanted) -> None:
-        action = self.plan(wanted).action
+    def put(self, desired: DesiredFile) -> None:
+        action = self.plan(desired).action
         if action == "keep":
             return
         if action != "unchanged":
-            self._write(wanted.path, wanted.content, wanted.mode)
-        self.record.files[wanted.path] = _sum(wanted.content)
+            self._write(desired.path, desired.content, desired.mode)
+        self.record.files[desired.path] = _checksum(desired.content)
         self.save()
 
     def save(self) -> None:
-        place = self.place(RECORD)
-        self._make_folder(place.parent)
+        file = self.resolve(MANIFEST)
+        self._make_folder(file.parent)
         content = msgspec.json.format(msgspec.json.encode(self.record, order="deterministic")) + b"\n"
-        if not place.exists() or place.read_bytes() != content:
-            self._write(RECORD, content, 0o600)
+        if not file.exists() or file.read_bytes() != content:
+            self._write(MANIFEST, content, 0o600)
 
-    def removals(self) -> list[Change]:
-        there = [path for path in self.record.files if os.path.lexists(self.place(path))]
-        return [Change(path, "remove" if self.is_ours(path) else "keep") for path in there]
+    def removals(self) -> list[FileChange]:
+        present = [path for path in self.record.files if os.path.lexists(self.resolve(path))]
+        return [FileChange(path, "remove" if self.is_ours(path) else "keep") for path in present]
 
     def remove(self) -> None:
         for change in self.removals():
             if change.action == "remove":
-                self.place(change.path).unlink()
-        self.place(RECORD).unlink(missing_ok=True)
+                self.resolve(change.path).unlink()
+        self.resolve(MANIFEST).unlink(missing_ok=True)
         for folder in sorted(self.record.folders, reverse=True):
             with suppress(OSError):  # Someone else has put a file there.
-                self.place(folder).rmdir()
+                self.resolve(folder).rmdir()
 
     def _make_folder(self, folder: Path) -> None:
         if not folder.is_dir():
@@ -109,20 +113,20 @@ class Manifest:
                 self.record.folders.append(f"/{folder.relative_to(self.root)}")
 
     def _write(self, path: str, content: bytes, mode: int) -> None:
-        """By a rename, as Slurm may start a hook at any moment."""
-        place = self.place(path)
-        self._make_folder(place.parent)
-        descriptor, draft = tempfile.mkstemp(dir=place.parent, prefix=".healthguard-")
+        """Replaces the file atomically, because Slurm may start a hook at any moment."""
+        file = self.resolve(path)
+        self._make_folder(file.parent)
+        descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".healthguard-")
         try:
             with open(descriptor, "wb") as stream:
                 stream.write(content)
                 stream.flush()
                 os.fchmod(descriptor, mode)
                 os.fsync(descriptor)
-            os.replace(draft, place)
+            os.replace(draft, file)
         finally:
             Path(draft).unlink(missing_ok=True)
 
 
-def _sum(content: bytes) -> str:
+def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

@@ -20,7 +20,7 @@ from healthguard.config.files import read_text
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 from healthguard.tools.install import slurm_conf
-from healthguard.tools.install.manifest import Change, Manifest, Wanted
+from healthguard.tools.install.manifest import DesiredFile, FileChange, Manifest
 from healthguard.tools.install.shipped import AGENT_UNIT, shipped, unit
 
 CONFIG = "/etc/healthguard/agent.yaml"
@@ -39,7 +39,7 @@ version: 1
 
 @dataclass(frozen=True)
 class InstallOptions:
-    """What is not given stays as the last installation left it."""
+    """An option that is not given keeps its value from the last installation."""
 
     controllers: tuple[str, ...] = ()
     token_file: Path | None = None
@@ -48,55 +48,59 @@ class InstallOptions:
     python: str | None = None
 
 
-class Outcome(Struct):
+class InstallResult(Struct):
     dry_run: bool
-    files: list[Change]
+    files: list[FileChange]
     commands: list[list[str]]
     slurm_conf: list[str] = []
     notes: list[str] = []
 
 
 class Installer:
-    """Its methods raise UserError and OSError. Only a `live` root has a systemd to start the agent."""
+    """Implements `healthguard install-node`. Its methods raise UserError and OSError.
+
+    A `live` root is the running machine, where systemd can start the agent. Any other root is an image.
+    """
 
     def __init__(self, root: Path, live: bool, dry_run: bool) -> None:
-        self._ledger = Manifest(root)
-        self._root, self._live, self._dry_run = self._ledger.root, live, dry_run
+        self._manifest = Manifest(root)
+        self._root, self._live, self._dry_run = self._manifest.root, live, dry_run
 
-    def install(self, order: InstallOptions) -> Outcome:
-        ledger = self._ledger
-        if ledger.place(f"{STATE}/healthguard.db").exists():
+    def install(self, options: InstallOptions) -> InstallResult:
+        manifest = self._manifest
+        if manifest.resolve(f"{STATE}/healthguard.db").exists():
             raise UserError(
-                f"a controller keeps its state in {ledger.place(STATE)}, which is the agent's folder; "
+                f"a controller keeps its state in {manifest.resolve(STATE)}, which is the agent's folder; "
                 f"stop it, move the folder to {STATE}-controller, and set its 'state' to that"
             )
         lines, notes = slurm_conf.lines_to_add(self._root, slurm_conf.read_settings(self._root))
-        files = self._files(order, notes)
-        changes = [ledger.plan(file) for file in files]
+        files = self._files(options, notes)
+        changes = [manifest.plan(file) for file in files]
         notes += [f"{one.path} is the site's own; delete it to get ours" for one in changes if one.action == "keep"]
-        # The agent reads its token for each post, and each job starts the hooks afresh.
-        stale = ledger.record.release != __version__ or any(
+        # A new token or hook needs no restart: the agent reads its token for each post, and each job starts the hooks.
+        needs_restart = manifest.record.release != __version__ or any(
             one.action in ("create", "replace") and one.path in (CONFIG, CA, UNIT) for one in changes
         )
         commands = [self._systemctl("enable", AGENT_UNIT)]
         if self._live:
-            start = self._systemctl("restart" if stale else "start", AGENT_UNIT)
+            start = self._systemctl("restart" if needs_restart else "start", AGENT_UNIT)
             commands = [self._systemctl("daemon-reload"), *commands, start]
         if not self._dry_run:
-            if stale:
-                ledger.record.release = ""  # So that a run which fails below leaves the restart to the next.
+            if needs_restart:
+                # If this run fails below, the next run must still restart the agent.
+                manifest.record.release = ""
             for file in files:
-                ledger.put(file)
+                manifest.put(file)
             for command in commands:
                 _run(command)
-            ledger.record.release = __version__
-            ledger.save()
-        return Outcome(self._dry_run, changes, commands, lines, notes)
+            manifest.record.release = __version__
+            manifest.save()
+        return InstallResult(self._dry_run, changes, commands, lines, notes)
 
-    def undo(self) -> Outcome:
-        changes = self._ledger.removals()
-        hooks_go = any(one.action == "remove" and one.path.startswith(slurm_conf.HOOKS) for one in changes)
-        if hooks_go and (callers := slurm_conf.callers(self._root, slurm_conf.read_settings(self._root))):
+    def undo(self) -> InstallResult:
+        changes = self._manifest.removals()
+        removes_hooks = any(one.action == "remove" and one.path.startswith(slurm_conf.HOOKS) for one in changes)
+        if removes_hooks and (callers := slurm_conf.hook_callers(self._root, slurm_conf.read_settings(self._root))):
             raise UserError(
                 f"{callers[0].where}: Slurm still runs our {callers[0].key}, and drains a node whose hook is missing; "
                 "take it out and run `scontrol reconfigure` first"
@@ -108,7 +112,7 @@ class Installer:
         if not self._dry_run:
             for command in before:
                 _run(command)
-            self._ledger.remove()
+            self._manifest.remove()
             for command in after:
                 _run(command)
         notes = [f"{one.path} was edited, so it stays" for one in changes if one.action == "keep"]
@@ -117,29 +121,31 @@ class Installer:
             if changes
             else "install-node has installed nothing here"
         )
-        return Outcome(self._dry_run, changes, before + after, notes=notes)
+        return InstallResult(self._dry_run, changes, before + after, notes=notes)
 
     def _systemctl(self, *words: str) -> list[str]:
         return ["systemctl", *([] if self._live else [f"--root={self._root}"]), *words]
 
-    def _files(self, order: InstallOptions, notes: list[str]) -> list[Wanted]:
+    def _files(self, options: InstallOptions, notes: list[str]) -> list[DesiredFile]:
         files = []
-        if order.token_file:
-            files.append(Wanted(TOKEN, _token(order.token_file), 0o600, handed_in=True))
-        if order.ca_file:
-            files.append(Wanted(CA, _certificates(order.ca_file), 0o644, handed_in=True))
-        files.append(Wanted(CONFIG, self._config(order, notes).encode(), 0o600))
-        files += [Wanted(f"{slurm_conf.HOOKS}/{hook}", shipped(hook).encode(), 0o755) for hook in ("prolog", "epilog")]
-        service = unit(AGENT_UNIT, order.python or self._own_python(), ["agent", "--config", CONFIG])
-        return [*files, Wanted(UNIT, service.encode(), 0o644)]
+        if options.token_file:
+            files.append(DesiredFile(TOKEN, _token(options.token_file), 0o600, overwrite=True))
+        if options.ca_file:
+            files.append(DesiredFile(CA, _certificates(options.ca_file), 0o644, overwrite=True))
+        files.append(DesiredFile(CONFIG, self._config(options, notes).encode(), 0o600))
+        files += [
+            DesiredFile(f"{slurm_conf.HOOKS}/{hook}", shipped(hook).encode(), 0o755) for hook in ("prolog", "epilog")
+        ]
+        service = unit(AGENT_UNIT, options.python or self._own_python(), ["agent", "--config", CONFIG])
+        return [*files, DesiredFile(UNIT, service.encode(), 0o644)]
 
-    def _config(self, order: InstallOptions, notes: list[str]) -> str:
-        place = self._ledger.place(CONFIG)
-        found = read_config(place) if place.exists() else {}
-        given = _given(order)
-        if place.exists() and not self._ledger.is_ours(CONFIG):
+    def _config(self, options: InstallOptions, notes: list[str]) -> str:
+        path = self._manifest.resolve(CONFIG)
+        found = read_config(path) if path.exists() else {}
+        given = _given(options)
+        if path.exists() and not self._manifest.is_ours(CONFIG):
             for key, value in given.items():
-                meant = str(place.parent / value) if key.endswith("_file") else value
+                meant = str(path.parent / value) if key.endswith("_file") else value
                 if found.get(key) != meant:
                     notes.append(f"{CONFIG} does not have what you gave; set `{key}: {json.dumps(value)}` in it")
         kept = {key: found[key] for key in ("controller", "node") if found.get(key)}
@@ -154,7 +160,7 @@ class Installer:
         return _HEADING + "".join(f"{key}: {json.dumps(settings[key])}\n" for key in sorted(settings))
 
     def _own_python(self) -> str:
-        """As the node will see it. The hooks start it in isolation, so it is tried that way."""
+        """The path of this Python, as the node will see it. It must find healthguard with -I, as the hooks use that."""
         finds = "import importlib.util as it, sys; sys.exit(not it.find_spec('healthguard'))"
         if subprocess.run([sys.executable, "-I", "-c", finds], capture_output=True).returncode:
             raise UserError(
@@ -165,24 +171,24 @@ class Installer:
         return os.path.join("/", python.relative_to(self._root)) if python.is_relative_to(self._root) else str(python)
 
 
-def _given(order: InstallOptions) -> dict[str, Any]:
+def _given(options: InstallOptions) -> dict[str, Any]:
     try:
-        urls = checked_urls(order.controllers) if order.controllers else None
+        urls = checked_urls(options.controllers) if options.controllers else None
     except ValueError as error:
         raise UserError(str(error)) from None
-    if order.node is not None and (mistake := node_name_error(order.node)):
-        raise UserError(f"--node {mistake}")
+    if options.node is not None and (name_error := node_name_error(options.node)):
+        raise UserError(f"--node {name_error}")
     given = {
         "controller": urls,
-        "node": order.node,
-        "token_file": order.token_file and Path(TOKEN).name,
-        "ca_file": order.ca_file and Path(CA).name,
+        "node": options.node,
+        "token_file": options.token_file and Path(TOKEN).name,
+        "ca_file": options.ca_file and Path(CA).name,
     }
     return {key: value for key, value in given.items() if value}
 
 
 def _token(file: Path) -> bytes:
-    """The controller's secret, or an operator's token, must not be copied to every node by a slip."""
+    """Accepts only a node's token, so that no secret or operator's token is copied to every node by mistake."""
     token = read_text(file, 65536).strip()
     try:
         role = jwt.decode(token, options={"verify_signature": False}).get("role")
@@ -208,11 +214,11 @@ def _run(command: list[str]) -> None:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SYSTEMCTL_SECONDS)
     except FileNotFoundError:
-        cause = "there is no systemctl on PATH"
+        error = "there is no systemctl on PATH"
     except subprocess.TimeoutExpired:
-        cause = f"it did not end within {SYSTEMCTL_SECONDS} seconds"
+        error = f"it did not end within {SYSTEMCTL_SECONDS} seconds"
     else:
         if not done.returncode:
             return
-        cause = one_line(done.stderr.decode(errors="replace"), 500) or f"exit code {done.returncode}"
-    raise UserError(f"`{' '.join(command)}` failed: {cause}\nMend that, and run this command again.")
+        error = one_line(done.stderr.decode(errors="replace"), 500) or f"exit code {done.returncode}"
+    raise UserError(f"`{' '.join(command)}` failed: {error}\nMend that, and run this command again.")

@@ -1,4 +1,4 @@
-"""The files of slurm/, and its units filled in for one machine."""
+"""Reads the hooks and systemd units of the slurm/ folder, and fills in a unit for one machine."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ CONTROLLER_UNIT = "healthguard-controller.service"
 
 
 def shipped(name: str) -> str:
-    """They are inside the package when it is installed from a wheel, and beside it in a checkout."""
+    """The text of one file. The folder is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     folder = package / "shipped" if (package / "shipped").is_dir() else package.parent
     return (folder / "slurm" / name).read_text()
@@ -21,12 +21,12 @@ def unit(name: str, python: str, arguments: Sequence[str], user: str | None = No
     """Raises UserError."""
     if not python.startswith("/") or set(python) & set("\"'\\$"):
         raise UserError(f"systemd cannot start {python!r}: it needs a full path with no quote, backslash or $")
-    command = " ".join(map(_word, [python, "-P", "-m", "healthguard", *arguments]))
+    command = " ".join(map(_quote, [python, "-P", "-m", "healthguard", *arguments]))
     text = re.sub(r"(?m)^ExecStart=.*", lambda _: f"ExecStart={command}", shipped(name))
     return re.sub(r"(?m)^User=.*", lambda _: f"User={user}", text) if user else text
 
 
-def _word(text: str) -> str:
+def _quote(text: str) -> str:
     if not text.isprintable():
         raise UserError(f"a systemd unit cannot hold the path {text!r}")
     if re.fullmatch(r"[\w/.+@:-]+", text, re.ASCII):

@@ -1,4 +1,4 @@
-"""What a node's slurm.conf says about hooks, and what it lacks. It is only ever read."""
+"""Reads a node's slurm.conf, to tell which lines our hooks still need. It never changes the file."""
 
 import os
 import re
@@ -13,26 +13,26 @@ from healthguard.model.errors import InputError
 from healthguard.model.text import one_line
 
 HOOKS = "/etc/slurm/healthguard"
-_USUAL = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/etc/slurm-llnl/slurm.conf")
+_USUAL_PATHS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/etc/slurm-llnl/slurm.conf")
 _NO_HOLD = "nohold_on_prolog_fail"
 _LINE = re.compile(r"\s*(\w+)(?:\s*=\s*|\s+)(.*?)\s*")
 
 
-class Setting(NamedTuple):
+class SlurmSetting(NamedTuple):
     key: str
     """In lower case."""
     value: str
     where: str
 
 
-def read_settings(root: Path) -> list[Setting]:
+def read_settings(root: Path) -> list[SlurmSetting]:
     """Empty if there is no slurm.conf to be found."""
     named = os.environ.get("SLURM_CONF") if root == Path("/") else None
-    places = [Path(named)] if named else [root / path.lstrip("/") for path in _USUAL]
+    places = [Path(named)] if named else [root / path.lstrip("/") for path in _USUAL_PATHS]
     return next((list(_read(root, place, set())) for place in places if place.is_file()), [])
 
 
-def _read(root: Path, file: Path, seen: set[Path]) -> Iterator[Setting]:
+def _read(root: Path, file: Path, seen: set[Path]) -> Iterator[SlurmSetting]:
     if file.resolve() in seen:
         return
     seen.add(file.resolve())
@@ -40,13 +40,13 @@ def _read(root: Path, file: Path, seen: set[Path]) -> Iterator[Setting]:
         if found := _LINE.fullmatch(line.partition("#")[0]):
             key, value = found[1].lower(), found[2].strip('"')
             if key == "include":
-                for included in _named(root, file.parent, value.replace("%c", "*")):
+                for included in _glob(root, file.parent, value.replace("%c", "*")):
                     yield from _read(root, included, seen)
             else:
-                yield Setting(key, value, f"{file}:{number}")
+                yield SlurmSetting(key, value, f"{file}:{number}")
 
 
-def _named(root: Path, folder: Path, pattern: str) -> list[Path]:
+def _glob(root: Path, folder: Path, pattern: str) -> list[Path]:
     start = root if pattern.startswith("/") else folder
     return [start / name for name in sorted(glob(pattern.lstrip("/"), root_dir=start))] if pattern.isprintable() else []
 
@@ -57,11 +57,11 @@ def _text(file: Path) -> str:
     return ""
 
 
-def callers(root: Path, settings: list[Setting]) -> list[Setting]:
+def hook_callers(root: Path, settings: list[SlurmSetting]) -> list[SlurmSetting]:
     """The settings that run our hooks, by themselves or through a script of the site's."""
 
-    def calls(one: Setting) -> bool:
-        scripts = _named(root, root / "etc/slurm", one.value)
+    def calls(one: SlurmSetting) -> bool:
+        scripts = _glob(root, root / "etc/slurm", one.value)
         ours = re.compile(r"(?m)^[^#\n]*healthguard/(prolog|epilog)")
         return "healthguard/" in one.value or any(
             script.resolve().parent == root / HOOKS.lstrip("/") or ours.search(_text(script)) for script in scripts
@@ -70,10 +70,10 @@ def callers(root: Path, settings: list[Setting]) -> list[Setting]:
     return [one for one in settings if one.key in ("prolog", "epilog") and calls(one)]
 
 
-def lines_to_add(root: Path, settings: list[Setting]) -> tuple[list[str], list[str]]:
+def lines_to_add(root: Path, settings: list[SlurmSetting]) -> tuple[list[str], list[str]]:
     """Lines for slurm.conf, and advice where the site has a hook of its own."""
     last = {one.key: one for one in settings}
-    hooked = {one.key for one in callers(root, settings)}
+    hooked = {one.key for one in hook_callers(root, settings)}
     lines, advice = [], []
     for hook in ("prolog", "epilog"):
         if hook in hooked:

@@ -23,8 +23,8 @@ def write_starter(folder: Path, service_user: str | None) -> list[Path]:
         arguments = ["run", "--config", str(folder.absolute() / CONFIG)]
         files[CONFIG] = config.replace("\nstate: state\n", f"\nstate: {SERVICE_STATE}\n"), 0o644
         files[CONTROLLER_UNIT] = unit(CONTROLLER_UNIT, sys.executable, arguments, service_user), 0o644
-    if there := [str(folder / name) for name in files if os.path.lexists(folder / name)]:
-        raise UserError(f"init replaces nothing, and found {', '.join(there)}; name another folder")
+    if existing := [str(folder / name) for name in files if os.path.lexists(folder / name)]:
+        raise UserError(f"init replaces nothing, and found {', '.join(existing)}; name another folder")
     written: list[Path] = []
     try:
         if not folder.is_dir():
@@ -40,8 +40,8 @@ def write_starter(folder: Path, service_user: str | None) -> list[Path]:
     except OSError as error:
         for path in written:
             path.unlink()
-        cause = "it is not a folder" if folder.is_file() else (error.strerror or str(error)).lower()
-        raise UserError(f"cannot write to {folder}: {cause}") from None
+        reason = "it is not a folder" if folder.is_file() else (error.strerror or str(error)).lower()
+        raise UserError(f"cannot write to {folder}: {reason}") from None
     return written
 
 

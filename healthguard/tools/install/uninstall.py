@@ -1,4 +1,4 @@
-"""Lifts healthguard's marks from every scheduler in a configuration. The marks themselves say what to undo."""
+"""Lifts healthguard's marks from every scheduler in a configuration. It needs no stored state."""
 
 import asyncio
 import fcntl
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.adapters.schedulers.base import MarkCleaner, MarkedNode
 from healthguard.adapters.store.address import Address
@@ -18,24 +18,25 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 
 SETTLE = 3.0
-"""How long a controller that could not be seen gets to give itself away, by marking a node again."""
+"""Seconds to wait before the nodes are checked. A controller that was not detected marks them again in this time."""
 CONNECT_SECONDS = 3.0
 
 
-class Entry(Struct, omit_defaults=True):
+class NodeMarks(Struct, omit_defaults=True):
     scheduler: str
     node: str
     marks: tuple[str, ...]
-    cause: str | None = None
+    error: str | None = field(default=None, name="cause")
+    """Why the marks were not lifted."""
 
 
-class Outcome(Struct):
+class UninstallResult(Struct):
     dry_run: bool
-    lifted: list[Entry] = []
-    """In a dry run, what would be."""
-    kept: list[Entry] = []
-    """Another cluster's."""
-    failed: list[Entry] = []
+    lifted: list[NodeMarks] = []
+    """In a dry run, the marks that would be lifted."""
+    kept: list[NodeMarks] = []
+    """The marks of another cluster's controller."""
+    failed: list[NodeMarks] = []
     errors: list[str] = []
     running: list[str] = []
     """The signs of a running controller."""
@@ -43,66 +44,66 @@ class Outcome(Struct):
 
 async def uninstall(
     config: Config, controllers: Sequence[str], dry_run: bool, force: bool, any_cluster: bool
-) -> Outcome:
+) -> UninstallResult:
     """A scheduler that fails does not hold up the others. Raises UserError."""
     if not config.schedulers:
         raise UserError("the configuration has no 'schedulers', so there is nowhere to look for marks")
-    outcome = Outcome(dry_run)
+    result = UninstallResult(dry_run)
     ours = None if any_cluster else {None, config.file.cluster, HEALTHCHECK}
     async with AsyncExitStack() as stack:
-        outcome.running += stack.enter_context(_state_held(config.file.state, hold=not dry_run))
-        outcome.running += _listening(config.file.listen, controllers)
-        sweepers: dict[str, MarkCleaner] = {}
+        result.running += stack.enter_context(_lock_state(config.file.state, hold=not dry_run))
+        result.running += _listening(config.file.listen, controllers)
+        cleaners: dict[str, MarkCleaner] = {}
         for name, settings in config.schedulers.items():
-            with _noting(outcome, name):
-                sweeper = settings.cleaner()
-                stack.push_async_callback(sweeper.close)
-                outcome.running += await sweeper.controllers()
-                sweepers[name] = sweeper
-        if outcome.running and not dry_run and not force:
+            with _recording_errors(result, name):
+                cleaner = settings.cleaner()
+                stack.push_async_callback(cleaner.close)
+                result.running += await cleaner.controllers()
+                cleaners[name] = cleaner
+        if result.running and not dry_run and not force:
             raise UserError(
-                f"a controller seems to be running, and would mark nodes again: {'; '.join(outcome.running)}\n"
+                f"a controller seems to be running, and would mark nodes again: {'; '.join(result.running)}\n"
                 "Stop it first. If that is not this cluster's controller, add --force."
             )
-        for name, sweeper in sweepers.items():
-            with _noting(outcome, name):
-                await _sweep(name, sweeper, ours, outcome)
-    return outcome
+        for name, cleaner in cleaners.items():
+            with _recording_errors(result, name):
+                await _clean(name, cleaner, ours, result)
+    return result
 
 
-async def _sweep(name: str, sweeper: MarkCleaner, ours: set[str | None] | None, outcome: Outcome) -> None:
-    def mine(found: list[MarkedNode]) -> dict[str, MarkedNode]:
+async def _clean(name: str, cleaner: MarkCleaner, ours: set[str | None] | None, result: UninstallResult) -> None:
+    def of_our_cluster(found: list[MarkedNode]) -> dict[str, MarkedNode]:
         return {one.node: one for one in found if ours is None or one.cluster in ours}
 
-    found = await sweeper.find()
-    due = mine(found)
-    outcome.kept += [
-        Entry(name, one.node, one.marks, f"marked for the cluster '{one.cluster}'; --any-cluster lifts it")
+    found = await cleaner.find()
+    due = of_our_cluster(found)
+    result.kept += [
+        NodeMarks(name, one.node, one.marks, f"marked for the cluster '{one.cluster}'; --any-cluster lifts it")
         for one in found
         if one.node not in due
     ]
-    causes: dict[str, str] = {}
+    errors: dict[str, str] = {}
     left: dict[str, MarkedNode] = {}
-    if due and not outcome.dry_run:
-        causes = await sweeper.lift(list(due))
+    if due and not result.dry_run:
+        errors = await cleaner.lift(list(due))
         await asyncio.sleep(SETTLE)
-        left = mine(await sweeper.find())
+        left = of_our_cluster(await cleaner.find())
     again = "it is marked again: a controller, an agent's hook or the health check is still at work"
-    outcome.lifted += [Entry(name, node, one.marks) for node, one in sorted(due.items()) if node not in left]
-    outcome.failed += [Entry(name, node, one.marks, causes.get(node, again)) for node, one in sorted(left.items())]
+    result.lifted += [NodeMarks(name, node, one.marks) for node, one in sorted(due.items()) if node not in left]
+    result.failed += [NodeMarks(name, node, one.marks, errors.get(node, again)) for node, one in sorted(left.items())]
 
 
 @contextmanager
-def _noting(outcome: Outcome, scheduler: str) -> Iterator[None]:
+def _recording_errors(result: UninstallResult, scheduler: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        outcome.errors.append(f"{scheduler}: {str(error).removeprefix(f'{scheduler}: ')}")
+        result.errors.append(f"{scheduler}: {str(error).removeprefix(f'{scheduler}: ')}")
 
 
 @contextmanager
-def _state_held(state: Path | Address, hold: bool) -> Iterator[list[str]]:
-    """Takes the lock of a state folder, if there is one, so that no controller starts on it meanwhile."""
+def _lock_state(state: Path | Address, hold: bool) -> Iterator[list[str]]:
+    """Gives the signs that a controller uses the state. With `hold`, it locks a state folder so that none starts."""
     signs = []
     with ExitStack() as held:
         if isinstance(state, Path):
@@ -123,7 +124,10 @@ def _state_held(state: Path | Address, hold: bool) -> Iterator[list[str]]:
 
 
 def _listening(listen: str, controllers: Sequence[str]) -> list[str]:
-    """A connection is enough: it needs no token or certificate, and a frozen controller or a standby counts too."""
+    """Names each of the controller's addresses at which something listens.
+
+    It only connects. That needs no token or certificate, and also detects a frozen controller or a standby.
+    """
     host, port = split_address(listen)
     addresses = [({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)] if port else []
     try:
