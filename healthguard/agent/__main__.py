@@ -1,4 +1,7 @@
-"""What `healthguard agent` turns into; see `startup`. It takes a descriptor of the settings, and the log's form."""
+"""The agent's process. `healthguard agent` replaces itself with this one, as `startup` explains.
+
+Its arguments are a file descriptor that holds the options, and the log format.
+"""
 
 import sys
 

@@ -1,6 +1,6 @@
-"""Runs a site's own check commands, and keeps each one's latest result.
+"""Runs a site's own check commands, and keeps the latest result of each.
 
-Unknown is neither healthy nor broken: it gives a note and no signal, so it can satisfy no condition.
+An unknown result is neither healthy nor broken. It is reported as a note without a signal, so no rule fires on it.
 """
 
 import threading
@@ -23,6 +23,8 @@ class SiteCheckResult(NamedTuple):
 
 
 class SiteCheck:
+    """One check command. The agent runs it in a thread of its own, and calls `changed` when its status changes."""
+
     def __init__(
         self, check: SiteCheckOptions, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -33,7 +35,7 @@ class SiteCheck:
         self._closed = False
 
     def result(self) -> SiteCheckResult | None:
-        """The latest, until the next is overdue."""
+        """The latest result. It becomes unknown when the next one is overdue."""
         if self._latest is None:
             return None
         result, ended = self._latest
@@ -60,7 +62,7 @@ class SiteCheck:
         self._runner.kill()
 
     def _outcome(self) -> tuple[str, str]:
-        """The exit code, `timeout` or `error`; and a line for people."""
+        """Returns the exit code, `timeout` or `error`, and one line for a person."""
         result = self._runner.run(self._check.command, self._check.timeout)
         first = next((line for line in f"{result.stdout}\n{result.stderr}".split("\n") if one_line(line)), "")
         return result.status, result.error or one_line(first) or f"exit code {result.status}"

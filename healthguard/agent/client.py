@@ -1,4 +1,7 @@
-"""Posts reports over one kept-alive connection. It uses no proxy and follows no redirect: both would see the token."""
+"""Posts reports to the controller over a kept-alive connection.
+
+It uses no proxy and follows no redirect, because either would show the token to another host.
+"""
 
 import http.client
 import json
@@ -27,12 +30,12 @@ class ControllerReply(NamedTuple):
     error: str = ""
     retry_after: float = 0.0
     standby: bool = False
-    """A controller is about to lead, if none does."""
+    """A standby answered. So if there is no leader now, there soon will be."""
     timed_out: bool = False
 
 
 def split_url(url: str) -> SplitResult:
-    """Raises ValueError with the cause."""
+    """Raises ValueError for a URL that cannot be used."""
     url = url.strip()
     if "@" in url:
         raise ValueError("the controller's URL must not hold a user or password; pass a token with --token-file")
@@ -47,15 +50,18 @@ def split_url(url: str) -> SplitResult:
 
 
 def checked_urls(given: str | Sequence[str]) -> str:
-    """As `Settings` holds them, separated by commas. Raises ValueError with the cause."""
+    """The URLs joined with commas, as `AgentOptions` holds them. Raises ValueError for one that cannot be used."""
     urls = controller_urls(given)
-    # Those with an @ first: a comma in a password must not get a part of it shown.
+    # URLs with an @ are checked first. A comma in a password splits the URL, and the error for the other part would
+    # show a piece of the password.
     for url in sorted(urls, key=lambda url: "@" not in url) or [""]:
         split_url(url)
     return ",".join(urls)
 
 
 class ReportClient:
+    """The connection to one controller."""
+
     def __init__(self, url: str, token_file: str | None, timeout: float = TIMEOUT, ca_file: str | None = None) -> None:
         parts = split_url(url)
         self._host, self._secure, self._timeout, self._ca_file = parts.netloc, parts.scheme == "https", timeout, ca_file
@@ -69,7 +75,7 @@ class ReportClient:
         return http.client.HTTPConnection(self._host, timeout=self._timeout)
 
     def post(self, body: bytes) -> ControllerReply:
-        """It never raises."""
+        """Never raises: a failure is a reply with the status 0."""
         reused = self._connection.sock is not None
         try:
             self._connection.request("POST", self._path, body, self._headers())
@@ -82,7 +88,8 @@ class ReportClient:
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._connection.close()
             if self._secure and is_distrust(error):
-                with suppress(UserError):  # The authority's file may have been renewed too.
+                # The CA file may have been renewed along with the certificate, so load it again.
+                with suppress(UserError):
                     self._connection = self._new_connection()
             if reused and not isinstance(error, TimeoutError):
                 return self.post(body)  # The other end has closed an idle connection.
@@ -115,18 +122,20 @@ def _error_in(body: bytes) -> str:
 
 
 SKIP_FOR = 5.0
-"""A controller that let a post time out is passed over for this long, while another answers."""
+"""A controller whose post timed out is skipped for this many seconds, as long as another controller answers."""
 
 Post = Callable[[bytes], ControllerReply]
 
 
 class LeaderFinder:
+    """Finds the leader among several controllers, and tries it first from then on."""
+
     def __init__(self, posts: Sequence[Post], clock: Callable[[], float] = time.monotonic) -> None:
         self._posts, self._clock = list(posts), clock
         self._skipped_until: dict[Post, float] = {}
 
     def post(self, body: bytes) -> ControllerReply:
-        """Tries each at most once. A report that two of them take does no harm, since events have ids."""
+        """Tries each controller at most once. Events have ids, so it does no harm if two of them accept the report."""
         failures: list[ControllerReply] = []
         for post in sorted(self._posts, key=self._is_skipped):
             if self._is_skipped(post) and any(failure.status for failure in failures):
@@ -139,7 +148,7 @@ class LeaderFinder:
                 self._posts.sort(key=lambda other: other is not post)
                 return reply
             failures.append(reply)
-        # A leader's own complaint says the most, and a standby's the least.
+        # An error from the leader is the most useful one to log, and an error from a standby is the least.
         most_useful = min(failures, key=lambda failure: (failure.standby, not failure.status, failure.error))
         leader_expected = not most_useful.status and any(failure.standby for failure in failures)
         return most_useful._replace(standby=True) if leader_expected else most_useful

@@ -1,4 +1,4 @@
-"""Runs one command at a time, without a shell, in a process group of its own, keeping a bounded part of its output."""
+"""Runs a command without a shell, in a process group of its own, and keeps a limited part of its output."""
 
 import contextlib
 import os
@@ -20,10 +20,11 @@ class CommandResult(NamedTuple):
     status: str
     """The exit code, `timeout` or `error`."""
     error: str = ""
-    """For people, when there is no exit code."""
+    """Why there is no exit code."""
     stdout: str = ""
     stderr: str = ""
     signalled: bool = False
+    """A signal ended the command, or ended the child of a shell."""
 
 
 def kill_group(pid: int) -> None:
@@ -32,6 +33,8 @@ def kill_group(pid: int) -> None:
 
 
 class CommandRunner:
+    """Runs one command at a time. Each site check has one, and so does the task runner."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -43,9 +46,9 @@ class CommandRunner:
         keep: slice = slice(KEPT_BYTES),
         started: Callable[[int], None] = lambda _: None,
     ) -> CommandResult:
-        """`keep` is the part of each stream that is wanted: its start or its end. `started` gets the process id."""
+        """`keep` selects the start or the end of each stream. `started` is called with the process id."""
         if self._process and self._process.poll() is None:
-            # As on a dead mount. Starting another each time would fill the node with them.
+            # This happens on a dead mount, for example. Starting another run each time would fill the node.
             return CommandResult("timeout", "its last run cannot be killed")
         try:
             pipe = subprocess.PIPE
@@ -77,7 +80,7 @@ class CommandRunner:
 
 
 def _read(process: subprocess.Popen[bytes], pipes: list[int], timeout: float, keep: slice) -> list[str]:
-    """Reads until the exit or the time-out. A child may keep the pipes open for ever."""
+    """Reads until the process exits or the time is up. Its own children may keep the pipes open after that."""
     deadline = time.monotonic() + timeout
     kept = dict.fromkeys(pipes, b"")
     while pipes and (left := deadline - time.monotonic()) > 0:

@@ -120,7 +120,7 @@ class AgentFile(Section):
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The keys of `Settings` that the file gives. Raises InputError."""
+    """The values that the file gives, by their names in `AgentOptions`. Raises InputError."""
     folder = path.absolute().parent
     given = load_document(read_text(path), str(path), AgentFile, folder).model_dump(mode="json", exclude_none=True)
     if "controller" in given:

@@ -1,8 +1,8 @@
-"""Folds like events into one with a count, in bounded space.
+"""Merges repeats of an event into one event with a count, in limited memory.
 
-Events are alike when they have one boot, device and code, and their texts mean the same. A folded event has the id,
-the text and the place in line of its *last* occurrence. So when the log is read afresh after a lost state folder, its
-id is one that the controller knows unless the fault has happened again.
+Events are merged when they have the same boot, device and code, and their texts mean the same. The merged event has the
+id, text and position of the *last* repeat. So if the state folder is lost and the log is read again, the controller
+already knows that id, unless the fault has happened again since.
 """
 
 from collections.abc import Hashable, Iterable
@@ -19,6 +19,7 @@ _MILDEST_FIRST = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN,
 
 
 def aggregation_key(event: Event) -> Hashable:
+    """Events with the same key are merged."""
     device = event.pci or (event.uuid, event.index)
     return event.boot_id, event.kind, event.code, device, classify(event), first_repair(event), describe(event)
 
@@ -32,7 +33,9 @@ class EventAggregator:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        """Past the limit, the oldest of the least telling kind gives way: an earlier boot's, then the mildest."""
+        """Past the limit, the least important event is dropped: one of an earlier boot, then the mildest, then the
+        oldest.
+        """
         key = aggregation_key(event)
         if before := self.events.pop(key, None):
             event = replace(event, count=min(before.count + event.count, _MAX_COUNT))

@@ -10,7 +10,7 @@ from healthguard.config.files import read_bytes
 from healthguard.model.errors import UserError
 
 _HEAD = struct.Struct("<III")
-"""The checksums of the content below and of its own, and the length of its own."""
+"""The checksum of the base file's content, the checksum of the sidecar's content, and the length of the latter."""
 
 
 def replace_file(path: Path, data: bytes, sync: bool = True) -> None:
@@ -35,7 +35,7 @@ class SidecarFile:
         self._path = path
 
     def read(self, base: bytes, max_bytes: int) -> bytes:
-        """The latest content, given the file's."""
+        """The latest content. `base` is what the base file holds."""
         with suppress(UserError, struct.error):
             stored = read_bytes(self._path, max_bytes)
             base_checksum, checksum, length = _HEAD.unpack_from(stored)

@@ -1,4 +1,4 @@
-"""The agent's log, and threads that outlive their bugs. It does without structlog, which would add 9 MB."""
+"""The agent's log, and threads that survive an exception. It does not use structlog, which would add 9 MB."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ def configure_logging(as_json: bool) -> None:
 
 
 class ErrorLog:
-    """Logs a lasting trouble once, and its end."""
+    """Logs a lasting error once when it starts or changes, and once when it ends."""
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
@@ -48,12 +48,13 @@ class ErrorLog:
 
 
 class ThreadSupervisor:
-    """Logs an exception instead of passing it on, but not the same one twice running."""
+    """Logs an exception instead of raising it. The same exception twice in a row is logged once."""
 
     def __init__(self, activity: str) -> None:
         self._activity, self._last = activity, ""
 
     def call(self, action: Callable[[], object]) -> bool:
+        """Returns whether the action ended without an exception."""
         try:
             action()
         except Exception as error:
@@ -65,7 +66,7 @@ class ThreadSupervisor:
 
 
 def start_loop(activity: str, step: Callable[[], object], stopping: threading.Event) -> threading.Thread:
-    """Repeats the step in a thread that cannot hold up the agent's exit."""
+    """Repeats the step until `stopping` is set, in a thread that cannot delay the agent's exit."""
 
     def run() -> None:
         supervisor = ThreadSupervisor(activity)

@@ -1,4 +1,4 @@
-"""One reading at a time of something that may hang, in a thread of its own. Each is handed out once, while fresh."""
+"""Takes readings from something that may hang, in a thread of its own."""
 
 import threading
 import time
@@ -9,8 +9,10 @@ T = TypeVar("T")
 
 
 class Sampler(Generic[T]):
+    """One thread loops on `run_once`. Another calls `ask`, then `wait`, then `take`."""
+
     def __init__(self, read: Callable[[], T], fresh_for: float, late: Callable[[], None]) -> None:
-        """`late` is called for a reading that `wait` has given up on."""
+        """`late` is called when a reading arrives after `wait` has given up on it."""
         self._read, self._fresh_for, self._late = read, fresh_for, late
         self._asked, self._done = threading.Event(), threading.Event()
         self._lock = threading.Lock()
@@ -36,13 +38,14 @@ class Sampler(Generic[T]):
         self._asked.set()
 
     def wait(self, deadline: float) -> None:
-        """A reading that was already given up on is not waited for again."""
+        """Waits for the reading until the deadline. It does not wait again for a reading that it gave up on."""
         if not self._given_up:
             self._done.wait(deadline - time.monotonic())
         with self._lock:
             self._given_up = not self._done.is_set()
 
     def take(self) -> T | None:
+        """The latest reading, if it is still fresh. Each reading is returned only once."""
         with self._lock:
             latest, self._latest = self._latest, None
         return latest[0] if latest and time.monotonic() - latest[1] <= self._fresh_for else None

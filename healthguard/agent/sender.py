@@ -1,6 +1,7 @@
-"""Decides when to post and what a reply means. One thread drives it; any may ask it for a report.
+"""Decides when to post a report, and what to do with the reply.
 
-A new kind of event goes at once. Repeats wait for the next of two posts a second, which leaves room for that.
+A new event is posted at once. Repeats of a recent event are posted at most twice a second, so that they do not use up
+the rate limit that a new event needs.
 """
 
 import random
@@ -24,6 +25,8 @@ LAST_RETRY_IN_TAKE_OVER = 1.0
 
 
 class ReportSender:
+    """Owns the pacing and the retries of posts. One thread loops on `run_once`; any thread may call `ask` or `wake`."""
+
     def __init__(
         self,
         spool: Spool,
@@ -32,7 +35,7 @@ class ReportSender:
         on_reply: Callable[[bytes, Sequence[Event]], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`compose` gives a report without events: with the readings, or bare."""
+        """`build_report` returns a report without events. Its argument says whether to include the readings."""
         self._spool, self._post, self._build_report, self._on_reply, self._clock = (
             spool,
             post,
@@ -48,12 +51,12 @@ class ReportSender:
         self._errors = ErrorLog("reporting")
 
     def ask(self) -> None:
-        """For a report, even if there is no event."""
+        """Asks for a report to be posted, even if there is no event."""
         self._asked = True
         self._wake.set()
 
     def wake(self) -> None:
-        """The spool has more."""
+        """Tells the sender that the spool has new events."""
         self._wake.set()
 
     def run_once(self) -> None:
@@ -62,7 +65,7 @@ class ReportSender:
             self._wake.wait(wait)
 
     def step(self) -> float | None:
-        """Posts if it is time. Returns how long until it may be, or None if there is nothing to send."""
+        """Posts if it is time. Returns the seconds until the next post, or None if there is nothing to send."""
         if not (self._asked or self._spool):
             return None
         now, due, for_events = self._clock(), self._retry_at, not self._asked
@@ -97,7 +100,8 @@ class ReportSender:
             self._backoff = 0.0
             self._on_reply(reply.body, events)
         elif reply.status in (400, 413) and (len(events) > 1 or (events and not events_only)):
-            # Whatever is wrong with the rest of a report, the events must get through.
+            # The events must get through even if the rest of the report is refused. So send them alone, and then in
+            # smaller and smaller batches.
             self._batch, self._events_only = max(1, len(events) // 2) if events_only else self._batch, True
             self._asked |= asked
         else:

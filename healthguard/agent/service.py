@@ -1,5 +1,8 @@
-"""The running agent. The log, the GPUs, the ports, each site check and the controller each have a thread, so that
-whichever hangs delays only itself."""
+"""The running agent.
+
+The kernel log, the GPUs, the ports, each site check and the controller each have their own thread, so one that hangs
+delays nothing else.
+"""
 
 import fcntl
 import itertools
@@ -38,11 +41,15 @@ READING_WAIT = 2.0
 """How long a report waits for its readings."""
 SAVE_GAP, IDLE_SAVE_GAP = 0.5, 60.0
 FLOOD_READS, FLOOD_PAUSE = 20, 0.025
-"""Past so many reads of the log in a second, lines gather for a moment, as waking costs more than parsing."""
+"""After this many reads of the log in one second, the agent pauses before each further read. Waking up for each line
+would cost more than parsing it.
+"""
 STOP_TIMEOUT = 3.0
 
 
 class Agent:
+    """Owns the agent's parts and their threads, and passes data between them. `serve` starts and stops it."""
+
     def __init__(self, options: AgentOptions) -> None:
         self._options = options
         self._boot_id = read_boot_id(options.boot_id_file)
@@ -103,7 +110,7 @@ class Agent:
             thread.join(deadline - time.monotonic())
 
     def _follow_log(self) -> None:
-        # A backlog is folded whole before any of it is sent; `folding` says why.
+        # A backlog is aggregated completely before any of it is sent. `event_aggregation` says why.
         events = EventAggregator()
         try:
             for event in self._log.read():
@@ -129,7 +136,7 @@ class Agent:
         self._unsaved.set()
 
     def _on_library_fault(self, event: Event) -> None:
-        """Once the log can be read, it tells of the same Xids, and in full."""
+        """NVML's Xids are used only while the kernel log cannot be read. The log has the same Xids with their text."""
         if self._log.error:
             self._add_probe_event(event)
 
@@ -158,7 +165,7 @@ class Agent:
         return allocations
 
     def _on_task_end(self) -> None:
-        # A reading from before a repair must not travel with its outcome.
+        # Drop the last reading, so that the outcome of a repair is not sent with a reading from before it.
         self._gpus.take()
         self._sender.ask()
         self._round_due.set()
@@ -200,14 +207,14 @@ class Agent:
 
     def _save(self) -> None:
         self._unsaved.wait(IDLE_SAVE_GAP)
-        # The post goes first: it must not queue behind a flush to the disk.
+        # Wait a moment, so that the post does not have to wait for a flush to the disk.
         self._stopping.wait(SAVE_GAP)
         self._unsaved.clear()
         self._spool.save()
 
 
 def _lock(folder: Path) -> None:
-    """Held until the process ends. It is on the folder itself, so a full disk cannot prevent it."""
+    """Locks the state folder until the process ends. It creates no lock file, so it works on a full disk."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         fcntl.flock(os.open(folder, os.O_RDONLY | os.O_DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""The agent's settings once flags, environment and file are joined. This is all that the running agent keeps."""
+"""The agent's options, merged from its flags, environment and configuration file."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ class SiteCheckOptions(Struct, frozen=True):
     interval: float = 60.0
     timeout: float = 30.0
     exit_codes: dict[str, int] = {}
-    """From an exit code, `timeout` or `error` to a Nagios status."""
+    """Maps an exit code, `timeout` or `error` to a Nagios status."""
 
 
 class StepOptions(Struct, frozen=True):

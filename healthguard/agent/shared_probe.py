@@ -1,4 +1,4 @@
-"""The agent's one way to the GPUs' driver, which makes room for repairs and active checks."""
+"""Shares the GPU probe between the agent's readings and its repair steps and active checks."""
 
 import threading
 from collections.abc import Iterator
@@ -13,13 +13,15 @@ _MAX_KNOWN = 256
 
 
 class SharedProbe:
+    """The agent's only access to the GPU driver. The task runner tells it when a task runs or a GPU is reset."""
+
     def __init__(self, probe: GpuProbe) -> None:
         self._probe = probe
         self._changed = threading.Condition()
         self._readers = 0
         self._paused = False
         self._task_changes = 0
-        """Counts the starts and ends of tasks, so it is odd while one runs."""
+        """Counts the starts and ends of tasks, so it is odd while a task runs."""
         self._known: dict[str, Gpu] = {}
 
     def read(self, timeout: float) -> GpuReading:
@@ -43,7 +45,7 @@ class SharedProbe:
         return reading
 
     def known(self) -> list[Gpu]:
-        """Each GPU that was ever read. Indices shift, so they have none."""
+        """Every GPU that was ever read. They have no index, because indices shift when a GPU is lost."""
         with self._changed:
             return list(self._known.values())
 
@@ -52,7 +54,7 @@ class SharedProbe:
 
     @contextmanager
     def task_running(self) -> Iterator[None]:
-        """Meanwhile, a reading that is held up says nothing about the driver."""
+        """A task can keep the driver busy. So a slow reading that overlaps this block does not count as a hang."""
         self._task_changes += 1
         try:
             yield
@@ -61,7 +63,7 @@ class SharedProbe:
 
     @contextmanager
     def closed_for_reset(self) -> Iterator[None]:
-        """Meanwhile, nothing of ours has the driver open."""
+        """Inside this block the agent does not have the driver open, which a GPU reset requires."""
         try:
             with self._changed:
                 self._paused = True

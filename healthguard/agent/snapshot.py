@@ -1,4 +1,4 @@
-"""This machine as reports: once, for `check` and the Slurm health check, and the parts that the agent shares."""
+"""Reads this machine once, for `check` and the Slurm health check. The agent uses `machine_report` too."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ from healthguard.model.text import one_line
 from healthguard.vendors.probes import GpuReading
 
 GPUS_NOTE, LOG_NOTE = "gpus", "kernel_log"
-"""The keys in a snapshot's `notes` that say why it has no GPUs, or no log."""
+"""The keys in a report's `notes` that say why the GPUs or the kernel log could not be read."""
 
 _PROBE_TIMEOUT = 20.0
 _PORTS_TIMEOUT = 5.0
@@ -36,7 +36,7 @@ def machine_report(node: str, boot_id: str | None, reading: GpuReading | None) -
 
 
 def local_reports(node: str) -> list[Report]:
-    """The GPUs and ports, and then this boot's faults if the kernel log can be read and has any."""
+    """One report of the GPUs and ports, and a second with this boot's faults if the kernel log has any."""
     from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
 
     ports = Sampler(sysfs.read_ports, float("inf"), lambda: None)

@@ -1,8 +1,8 @@
-"""The place in the log and the events that the controller has yet to acknowledge, together in one file.
+"""Stores the position in the kernel log and the events that the controller has not acknowledged, in one file.
 
-Events are folded while they wait. Before its first post an event is *sealed* and saved: its id and count never change
-again, so a resend after a lost reply or a crash is the very same event. A file that cannot be read counts as empty,
-and one that cannot be written leaves the events in memory.
+Events are aggregated while they wait. Before its first post an event is *sealed* and saved, and its id and count never
+change again. So a resend after a lost reply or a crash is exactly the same event. If the file cannot be read, the spool
+starts empty. If it cannot be written, the events wait in memory.
 """
 
 import os
@@ -30,7 +30,7 @@ _MAX_BYTES = 16 * 2**20
 class _Saved(msgspec.Struct):
     version: int
     boot_id: str = ""
-    """The boot of the events that name none."""
+    """The boot of those events that have no `boot_id` of their own."""
     place: LogPosition = msgspec.field(default_factory=LogPosition)
     sealed: list[Event] = []
     waiting: list[Event] = []
@@ -51,7 +51,7 @@ def _load(path: Path, sidecar: SidecarFile) -> _Saved:
 
 
 class Spool:
-    """Safe to call from several threads. Adding never waits for the disk."""
+    """The log's reader adds events, and the sender takes them. It is thread-safe, and `add` does no I/O."""
 
     def __init__(self, folder: Path, boot_id: str) -> None:
         self._path, self._boot_id = folder / FILE, boot_id
@@ -75,7 +75,7 @@ class Spool:
             return [*self._sealed, *self._waiting.events.values()]
 
     def waiting(self) -> set[Hashable]:
-        """The likenesses of the events that are not sealed yet."""
+        """The aggregation keys of the events that are not sealed yet."""
         with self._lock:
             return set(self._waiting.events)
 
@@ -102,7 +102,7 @@ class Spool:
             del self._sealed[:count]
 
     def save(self, sync: bool = True) -> None:
-        """Without `sync`, the file outlives the agent but perhaps not a power cut."""
+        """Without `sync`, the data survives a crash of the agent but may not survive a power cut."""
         with self._writing:
             with self._lock:
                 waiting = list(self._waiting.events.values())
@@ -122,6 +122,6 @@ class Spool:
                 self._written, self._synced = data, sync
                 self._errors.update(None)
                 with suppress(OSError):
-                    # It would count again if the file came back to the same content.
+                    # Empty the sidecar. It would be used again if the base file ever had the same content as before.
                     self._sidecar.write(b"", b"")
                     self._sidecar_in_use = False

@@ -1,6 +1,6 @@
-"""Joins flags and the configuration file into settings, and hands them to a fresh interpreter.
+"""Merges the flags and the configuration file into options, and hands them to a new interpreter.
 
-The parsers of flags and YAML would take a quarter of the agent's memory for as long as it runs.
+If the agent ran in this process, the parsers of flags and YAML would take a quarter of its memory.
 """
 
 import os
@@ -17,7 +17,7 @@ from healthguard.model.errors import UserError
 
 
 def resolve_options(config: Path | None, flags: dict[str, Any]) -> AgentOptions:
-    """Flags that are not None go before the file. Raises UserError."""
+    """A flag that is not None overrides the file. Raises UserError."""
     given = read_config(config) if config else {}
     options = msgspec.convert(given | {key: value for key, value in flags.items() if value is not None}, AgentOptions)
     if not options.controller:
@@ -32,7 +32,9 @@ def resolve_options(config: Path | None, flags: dict[str, Any]) -> AgentOptions:
 
 
 def become_agent(options: AgentOptions, json_log: bool) -> NoReturn:
-    """Replaces this process, keeping its id. The settings go through memory: a check's arguments may be secret."""
+    """Replaces this process with the agent. The options are passed in memory, because a check's arguments may be
+    secret.
+    """
     handed = os.memfd_create("settings", 0)
     os.pwrite(handed, msgspec.json.encode(options), 0)
     # Modules must not come from the working folder, unless that is where this package came from.

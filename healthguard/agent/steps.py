@@ -1,6 +1,7 @@
-"""Turns a configured step into the commands to run, and a command's end into a verdict.
+"""Turns a configured step into the commands to run, and the result of a command into the result of the step.
 
-A task's GPUs only choose among those read on this machine. None of a task's text gets into a command.
+The GPUs that a task names only select among the GPUs that were read on this machine. No text from the controller ever
+gets into a command.
 """
 
 import os
@@ -20,7 +21,7 @@ _MAX_JSON = 2**20
 
 
 class TaskRefused(Exception):
-    """Why a task is not run."""
+    """The task is not run. The text says why."""
 
 
 class StepCommand(NamedTuple):
@@ -30,7 +31,7 @@ class StepCommand(NamedTuple):
 
 
 def plan(step: StepOptions, task: Task, present: Sequence[Gpu], known: Sequence[Gpu]) -> list[StepCommand]:
-    """`present` is a fresh reading, and `known` what earlier ones have shown. Raises Refusal."""
+    """`present` holds the GPUs of a fresh reading, and `known` those of all earlier readings. Raises TaskRefused."""
     wanted = {name for word in step.command for name in PLACEHOLDER.findall(word)}
     reset = task.purpose is Purpose.REPAIR and task.name == RESET
     chosen = list(present) if task.purpose is Purpose.CHECK and not task.gpus else []

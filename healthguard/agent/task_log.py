@@ -1,4 +1,4 @@
-"""The tasks that this node has begun, kept on the disk so that none is ever begun twice."""
+"""Records the tasks that this node has started on the disk, so that none is ever started twice."""
 
 import contextlib
 import os
@@ -24,15 +24,15 @@ class TaskRecord(msgspec.Struct, omit_defaults=True):
     boot_id: str
     over: bool = False
     outcome: Outcome | None = None
-    """None for a task that is over: it has no verdict."""
+    """None while the task runs, and for a task that was interrupted before it had a result."""
     process: tuple[int, str] | None = None
-    """Its command's process id and `start_time_of`."""
+    """The process id of its command, and that process's `start_time_of`."""
     deadline: float = 0.0
-    """On the monotonic clock, which all processes of one boot share."""
+    """When the command times out, on the monotonic clock, which all processes of one boot share."""
 
 
 def start_time_of(pid: int) -> str | None:
-    """What tells a living process from a later one with its id."""
+    """When a live process started. This tells it from a later process with the same id."""
     with contextlib.suppress(OSError, IndexError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return None if fields[0] == b"Z" else fields[19].decode()
@@ -40,7 +40,7 @@ def start_time_of(pid: int) -> str | None:
 
 
 class TaskLog:
-    """One thread at a time may change it."""
+    """The task runner's records, in memory and in a file. Only one thread at a time may change them."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
@@ -55,7 +55,7 @@ class TaskLog:
             self.damaged = True
 
     def write(self, entry: TaskRecord) -> str | None:
-        """Returns why it is not on the disk. It is kept in memory either way."""
+        """Returns the error if the record could not be saved. The record is kept in memory either way."""
         self.entries = dict(list((self.entries | {entry.id: entry}).items())[-MAX_ENTRIES:])
         try:
             replace_file(self._path, msgspec.json.encode(list(self.entries.values())))

@@ -1,6 +1,7 @@
-"""Runs the repair step or active check that a live reply names: one at a time, and each at most once.
+"""Runs the repair step or active check that the controller's reply names. A stored directive never starts one.
 
-A task that was cut short through no fault of the hardware has no outcome, since a failure sends a node up the ladder.
+A task that is interrupted for a reason other than the hardware has no outcome. Reporting it as failed would make the
+controller go on to the next repair step.
 """
 
 import threading
@@ -24,7 +25,9 @@ from healthguard.model.text import one_line
 from healthguard.vendors.nvidia.dcgmi import StepResult
 
 SHUTDOWN_WAIT = 3.0
-"""A shutdown may end a command before it signals the agent. So long, a failure that looks like one is held back."""
+"""A shutdown can kill a command before it signals the agent. So a failure that may be due to a shutdown is held back
+for this many seconds.
+"""
 _MAX_ID = 128
 _ORPHAN_POLL_INTERVAL = 0.2
 
@@ -38,6 +41,8 @@ class _TaskDirective(msgspec.Struct):
 
 
 class TaskRunner:
+    """Owns the running task and the task log. It runs one task at a time, and each task at most once."""
+
     def __init__(
         self,
         options: AgentOptions,
@@ -95,7 +100,7 @@ class TaskRunner:
             self._cancel_check()
 
     def _cancel_check(self) -> None:
-        """Half a repair is worse than a whole one, so only a check is stopped."""
+        """Only a check is stopped, because a repair that is stopped halfway can leave the node worse off."""
         if self._current and self._current.purpose is Purpose.CHECK:
             self._cancelled.set()
             self._runner.kill()
@@ -132,7 +137,8 @@ class TaskRunner:
                 result = self._run(step, calls, entry)
         except steps.TaskRefused as refused:
             result = StepResult(False, f"not run: {refused}")
-        # If this is no shutdown, the next agent finds the task unfinished.
+        # A failure while the agent stops is not recorded. If the node is not shutting down, the next agent finds the
+        # task unfinished.
         if not self._closed.is_set() or (result and result.ok):
             self._finish(entry, result)
 
@@ -174,7 +180,7 @@ class TaskRunner:
         return StepResult(True, "; ".join(filter(None, notes)))
 
     def _recover(self, entry: TaskRecord) -> None:
-        """Sees off the command of an earlier agent of this boot, so that nothing is run on top of it."""
+        """Waits for, or kills, a command that an earlier agent left running, so that no task overlaps it."""
         pid, start_time = entry.process or (0, "")
         with self._probe.task_running(), self._probe.closed_for_reset() if _is_repair(entry, RESET) else nullcontext():
             while start_time and start_time_of(pid) == start_time:

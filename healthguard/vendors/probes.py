@@ -1,4 +1,4 @@
-"""The contract between the agent and what reads its machine's GPUs, and what the readers have in common."""
+"""What the agent needs from a reader of this machine's GPUs, and the helpers that such readers share."""
 
 import time
 from typing import Protocol
@@ -14,12 +14,12 @@ KILL_AFTER = 60.0
 
 class GpuReading(Struct, omit_defaults=True):
     gpus: list[Gpu] | None = None
-    """None says nothing about the GPUs. A list is all that the driver has."""
+    """None means that the GPUs are unknown. A list holds all the GPUs that the driver has."""
     versions: dict[str, str] = {}
     hung: bool | None = None
-    """Whether the driver's library has stopped answering. None where there is none."""
+    """Whether the driver's library has stopped answering. None if it is not installed."""
     error: str | None = None
-    """Why there is nothing to say about the GPUs, or about some of them."""
+    """Why some or all of the GPUs could not be read."""
     events: list[Event] = []
     """What was noticed since the last reading, such as a driver reload. They have no ids."""
 
@@ -29,11 +29,11 @@ class GpuProbe(Protocol):
         """Safe to call from several threads. It never raises, and never takes much longer than the time-out."""
 
     def close(self) -> None:
-        """Lets go of the driver. A later `read` starts afresh."""
+        """Closes the driver. A later `read` opens it again."""
 
 
 class ProbeBackoff:
-    """Spaces out attempts that keep failing: by half as long as they have failed, and a minute at most."""
+    """Spaces out attempts that keep failing. It waits half as long as they have been failing, and at most a minute."""
 
     def __init__(self) -> None:
         self._since: float | None = None
@@ -49,12 +49,15 @@ class ProbeBackoff:
 
 
 def without_state(gpu: Gpu) -> Gpu:
-    """The GPU with nothing said about its state."""
+    """A copy of the GPU that holds only its identity."""
     return replace(gpu, signals={}, processes=None, mig=None)
 
 
 def without_usage(reading: GpuReading) -> GpuReading:
-    """A reading that was begun for an earlier caller. It must not pass for proof that a job left something behind."""
+    """Removes processes and used memory from a reading that was started for an earlier caller.
+
+    They may be from before a job ended, and must not be taken as proof that the job left something behind.
+    """
     for gpu in reading.gpus or ():
         gpu.processes = gpu.mig = None
         gpu.signals = {name: value for name, value in gpu.signals.items() if name not in ("processes", "memory_used")}

@@ -1,4 +1,4 @@
-"""What the parsers of the vendors' tools share: numbers with units, and the words that stand for no reading."""
+"""Helpers for parsing the output of tools: numbers with units, and the words that stand for a missing value."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _QUANTITY = re.compile(r"([-+]?\d{1,30}(?:[.,]\d{1,30})?(?:e[-+]?\d{1,2})?)\s*+Â
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 Units = Mapping[str, float]
-"""Each unit's worth in the signal's own, by its lower-case name. The empty name is for a bare number."""
+"""The factor from each unit to the signal's unit, by lower-case name. The empty name is for a bare number."""
 
 COUNT: Units = {"": 1}
 PERCENT: Units = {"": 0.01, "%": 0.01}
@@ -31,13 +31,13 @@ MEBIBYTES: Units = {"": 2**20, "b": 1, "mib": 2**20, "mb": 2**20, "gib": 2**30, 
 
 
 def words(text: str | None) -> str | None:
-    """The text, unless it only says that there is none."""
+    """The text on one line, or None if it is a placeholder such as `N/A`."""
     text = one_line(text or "", 253)
     return None if _BLANK.fullmatch(text) else text
 
 
 def quantity(text: str | None, units: Units) -> float | None:
-    """None for words, as tools have many for a blank. Raises ValueError for a number that might be misread."""
+    """None for any words, as tools have many for a missing value. Raises ValueError for a number that is ambiguous."""
     text = (text or "").strip()
     if not re.match(r"[-+(']?\d", text):
         return None
@@ -59,7 +59,7 @@ def plausible(scope: Scope, values: Mapping[str, float | None]) -> Signals:
 
 
 def is_prompt(line: str) -> bool:
-    """Whether a line is a prompt, comment or fence, as is left around pasted output. A damaged report is none."""
+    """Whether a line is a shell prompt, comment or code fence around pasted output. A damaged report is not."""
     text = line.strip()
     if text.startswith(("#", "//", "```")):
         return True

@@ -1,1 +1,1 @@
-"""Text to reports: kernel logs and exporter scrapes."""
+"""Parsers that turn text into reports: kernel logs, exporters' scrapes and JSON. They do no I/O."""

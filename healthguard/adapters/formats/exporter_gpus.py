@@ -1,7 +1,7 @@
-"""One host's series to its report, with one entry for each physical GPU.
+"""Turns one host's series into its report, with one entry for each physical GPU.
 
-A GPU has many series of one metric: for each job, slice and Xid code. The newest stands, and among equally new ones
-the highest, so that nothing is counted twice and the order of the input does not matter.
+A GPU can have many series of one metric: one for each job, slice and Xid code. The newest is used, and among equally
+new ones the highest. So nothing is counted twice, and the order of the input does not matter.
 """
 
 from collections.abc import Container, Sequence
@@ -27,10 +27,13 @@ def host_report(
     declared: Container[str] = (),
     own_pods: Container[str] = (),
 ) -> Report:
-    """`declared` holds metrics that are on, even if without series. `own_pods` holds exporters, as `namespace/pod`."""
+    """`declared` holds the metrics that are enabled, even without series.
+
+    `own_pods` holds the exporters' own pods, as `namespace/pod`.
+    """
     series = _with_true_util(series)
     xid_metric = next((name for name in XID_COUNTS if name in declared or any(name in s.values for s in series)), None)
-    # Where Prometheus renames the workload's pod, the plain one is always its own.
+    # If Prometheus renames the workload's label to `exported_pod`, then `pod` is always the exporter's pod.
     renaming = {one.labels.target for one in series if one.labels.renamed}
     gpus = [_gpu(members, table, xid_metric, renaming, own_pods) for members in by_gpu(series)]
     if any(gpu.jobs for gpu in gpus) or any(one.labels.says_free for one in series):
@@ -42,7 +45,7 @@ def host_report(
 
 
 def _with_true_util(series: Sequence[Series]) -> Sequence[Series]:
-    """Some releases give a percentage under the ratio's name. One GPU above 1 shows that for the whole host."""
+    """Some releases export a percentage under the ratio's name. One value above 1 shows that for the whole host."""
     if not any(2 <= one.values.get(UTIL_RATIO, 0) <= 100 for one in series):
         return series
     return [
@@ -52,7 +55,7 @@ def _with_true_util(series: Sequence[Series]) -> Sequence[Series]:
 
 
 def by_gpu(series: Sequence[Series]) -> list[list[Series]]:
-    """A series that lacks its GPU's UUID, or is from a later AMD partition, joins the GPU that it belongs to."""
+    """Groups the series by GPU. One without a UUID, or from a later partition, joins the GPU that it belongs to."""
     gpus: dict[object, list[Series]] = {}
     strays = []
     for one in series:
@@ -81,7 +84,7 @@ def _same_slot(labels: GpuLabels, known: dict[object, GpuLabels]) -> object:
 
 
 def _parent(labels: GpuLabels, known: dict[object, GpuLabels]) -> object:
-    """AMD numbers a GPU's partitions upwards from its first, and gives them all its serial number."""
+    """The GPU of a partition. Partitions are numbered upwards from the GPU's own index, and share its serial number."""
     below = {
         key: other.gpu.index or 0
         for key, other in known.items()
@@ -154,7 +157,7 @@ def _joined(split: Split, whole: float | None, slices: list[float]) -> float:
 
 
 def _xid_counts(series: list[Series], metric: str) -> dict[int, float] | None:
-    """None if a count is blank: leaving it out would pass for a reset, and its return for a new fault."""
+    """None if a count is blank. Leaving that count out would look like a reset, and its return like a new fault."""
     newest: dict[int, tuple[float, float]] = {}
     for labels, time, values in series:
         if labels.xid and metric in values:

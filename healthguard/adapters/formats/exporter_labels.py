@@ -1,8 +1,9 @@
-"""What an exporter's labels say about a series: its host, its GPU, the slice of that GPU, and who is using it.
+"""Reads what an exporter's labels say about a series: its host, its GPU, the slice of that GPU, and who uses it.
 
-Prometheus adds labels of its own. When one clashes with the exporter's, it either renames the exporter's to
-`exported_*` or, with `honor_labels`, keeps it; and in both cases a free GPU's `pod` is the exporter's own pod. One
-label set cannot always tell, so a plain `pod` is kept apart for the caller to judge with the rest of the host's.
+Prometheus adds labels of its own. If one clashes with the exporter's, Prometheus renames the exporter's label to
+`exported_*`, or keeps it under `honor_labels`. In both cases the `pod` label of a free GPU names the exporter's own
+pod. One label set cannot always show that, so a plain `pod` is returned separately, and the caller decides from the
+host's other series.
 """
 
 import re
@@ -44,7 +45,7 @@ class GpuLabels(Struct, frozen=True, gc=False):
     driver: str | None
     jobs: tuple[Job, ...]
     plain_pod: Job | None
-    """The workload, unless it is the exporter's own pod under a name that does not give it away."""
+    """The `pod` label. It is the workload, or the exporter's own pod under a name that we did not recognise."""
     renamed: bool
     """Prometheus has moved the workload to `exported_pod`."""
     says_free: bool

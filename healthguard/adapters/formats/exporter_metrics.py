@@ -45,7 +45,7 @@ class MetricTable:
         self.wanted = lru_cache(maxsize=4096)(self._wanted)
 
     def names(self, prefixes: tuple[str, ...]) -> list[str]:
-        """Every metric name worth asking for."""
+        """Every metric name that gives a signal. `prefixes` are tried on the names of exporters that take one."""
         return sorted(self._exact | {prefix + name for prefix in prefixes for name in _PREFIXED_NAMES})
 
     def names_for(self, signals: Container[str], prefixes: tuple[str, ...]) -> list[str]:

@@ -1,7 +1,7 @@
-"""Scrapes of dcgm-exporter, AMD's device-metrics-exporter and node_exporter, live or saved, to reports.
+"""Turns scrapes of the vendors' exporters and of node_exporter into reports, whether live or saved.
 
-The Xid gauge and counts are passed on as states. Making events of them needs memory, which is the engine's.
-Series that are already split, as Prometheus's API gives them, go through `gpu_labels` and `host_report`.
+The Xid gauge and counts are passed on as they are. The core turns them into events, because that needs their earlier
+values. Series from Prometheus's API are already split, and go through `gpu_labels` and `host_report`.
 """
 
 import re
@@ -101,7 +101,7 @@ def looks_like_scrape(text: str) -> bool:
 
 
 def tidy(text: str) -> str:
-    """Takes off what a terminal or a mail reader adds. Lines keep their numbers."""
+    """Removes what a terminal or a mail reader adds. The line numbers do not change."""
     text = _COLOUR.sub("", text)
     if text.startswith(">") or "\n>" in text:
         text = _QUOTE_MARKS.sub("", text)

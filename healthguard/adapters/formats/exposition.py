@@ -45,7 +45,7 @@ class ExpositionParser(Generic[T]):
         self._known: dict[str, T] = {}
 
     def parse(self, text: str, file: str) -> list[SampleGroup[T]]:
-        """Raises InputError for the first wanted line that is malformed. Of two like samples, the later stands."""
+        """Raises InputError for a malformed line that is wanted. Of two samples of a series, the later is used."""
         wanted = self._wanted
         groups: dict[tuple[str, float], SampleGroup[T]] = {}
         untimed: dict[str, dict[str, float]] = {}
@@ -81,7 +81,7 @@ class ExpositionParser(Generic[T]):
         groups: dict[tuple[str, float], SampleGroup[T]],
         untimed: dict[str, dict[str, float]],
     ) -> None:
-        """The full reading of a line: the first with its label set, or one with more than a value after the labels."""
+        """The slow path, for the first line with a label set and for a line with more than a value after its labels."""
         label_text, brace, tail = rest.rpartition("}")
         if not brace or label_text not in self._known:
             found = _LABEL_SET.match(rest)

@@ -1,7 +1,7 @@
-"""A saved kernel log to reports: one for each host, with each fault assigned to its boot.
+"""Turns a saved kernel log into one report for each host, with each fault assigned to its boot.
 
-A log says nothing of which GPUs a node has, so the reports hold only events. A reboot counts only where the log shows
-one: times are too often wrong to infer it from them.
+A log does not say which GPUs a node has, so the reports hold only events. A reboot counts only where the log shows one,
+because the times in logs are too often wrong to infer it.
 """
 
 import re
@@ -29,7 +29,7 @@ _NAMELESS = ("localhost", "localhost.localdomain")
 
 
 def looks_like_kernel_log(text: str) -> bool:
-    """Whether any line near the top, or any of NVIDIA's driver, is one that a kernel or system log would have."""
+    """Whether a line near the top looks like a kernel or system log. A text that has `NVRM: ` is searched in full."""
     head = text[:_SNIFFED]
     if len(_BINARY.findall(head)) > 8 + len(head) // 50:
         return False
@@ -45,12 +45,15 @@ def looks_like_kernel_log(text: str) -> bool:
 
 
 def may_hold_faults(text: str) -> bool:
-    """False spares reading a large file line by line. Colours must be off. In JSON, a message can be encoded."""
+    """A quick test that saves parsing a large file. The caller must remove colour codes first.
+
+    A JSON log always passes, because its messages can be encoded.
+    """
     return any(word in text for word in (*fault_keywords(), '"MESSAGE"', '"msg"'))
 
 
 def parse_kernel_log(text: str, node: str, file: str) -> list[Report]:
-    """At least one report. `node` is for lines that name no host; `file` keeps the ids of several files apart."""
+    """Returns at least one report. `node` is for lines without a host; `file` makes the event ids unique."""
     name = one_line(file, 400)
     return [_report(host, lines, name) for host, lines in _by_host(list(read_entries(text)), node).items()]
 
@@ -71,7 +74,7 @@ def _by_host(lines: list[LogLine], node: str) -> dict[str, list[LogLine]]:
 
 
 def _host_names(lines: list[LogLine]) -> dict[str, str]:
-    """Each spelling of a host, to the first spelling of the same machine."""
+    """Maps each spelling of a host name to the first spelling of the same machine."""
     doubtful = Counter(line.host for line in lines if line.host_in_doubt)
     hostless = sum(line.host is None and line.origin is LineOrigin.KERNEL for line in lines)
     names: dict[str, str] = {}
@@ -151,7 +154,7 @@ def line_event(line: LogLine, parser: MessageParser, file: str) -> Event | None:
 
 
 def _is_newest_first(lines: list[LogLine]) -> bool:
-    """Whether time runs backwards all through, as after `journalctl -r`. A clock that is set back does it once."""
+    """Whether the times run backwards throughout, as after `journalctl -r`. A clock that was set back does so once."""
     clocks = [line.clock for line in lines if line.clock]
     steps = [one > other for one, other in pairwise(clocks) if one != other and one[:3] == other[:3]]
     return sum(steps) >= 2 and sum(steps) > 0.9 * len(steps)

@@ -1,7 +1,7 @@
-"""One line of a saved log to its host and message, whatever dmesg, syslog, journalctl or grep put before them.
+"""Splits one line of a saved log into its host and message, whatever dmesg, syslog, journalctl or grep put first.
 
-Prefixes are taken off from the left, one known piece at a time. Nothing searches a line for a message, so what a
-program or a process name merely quotes stays inside that program's message.
+Prefixes are removed from the left, one known piece at a time. A line is never searched for a message. So a fault that a
+program or a process name only quotes stays inside that program's message.
 """
 
 import re
@@ -25,7 +25,7 @@ class LogLine:
     origin: LineOrigin = LineOrigin.UNMARKED
     host: str | None = None
     host_in_doubt: bool = False
-    """The host stands where dmesg has the message, so it may be a message's first word."""
+    """The host name is where dmesg has the message, so it may really be the message's first word."""
     clock: str = ""
     """The wall-clock time as written."""
     boot_id: str | None = None
@@ -83,9 +83,9 @@ def sounds_like_kernel(message: str) -> bool:
 
 
 def without_grep(text: str) -> Iterator[str]:
-    """The text as it is, then after each thing that can be grep's `12:`, `file:` or `file-12-`.
+    """Yields the text, and then the text without each prefix that grep can add: `12:`, `file:` or `file-12-`.
 
-    A program's tag differs from these by the one space after it.
+    A program's tag looks the same, except that exactly one space follows it.
     """
     yield text
     for lead in _GREP_LEADS:
@@ -131,7 +131,7 @@ def _read(text: str) -> LogLine:
 
 
 def _after_clock(text: str) -> LogLine:
-    """What follows a system log's time."""
+    """Reads what follows the time in a system log."""
     if found := _KERNEL_TAG.match(text):
         return LogLine(_unstamped(text[found.end() :]), LineOrigin.KERNEL, found["host"])
     if sounds_like_kernel(message := _unstamped(text)):

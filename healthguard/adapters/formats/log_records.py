@@ -1,7 +1,7 @@
-"""A saved log to its entries, also where an entry takes several lines.
+"""Splits a saved log into entries, including those that take several lines.
 
-Those are the journal's JSON, verbose and export forms, `dmesg --json`, and a message that runs on over indented lines.
-The forms can be mixed in one file. The journal's binary files are not read.
+Those are the journal's JSON, verbose and export forms, `dmesg --json`, and a message that continues on indented lines.
+One file can mix the forms. The journal's binary files are not read.
 """
 
 import json

@@ -1,6 +1,7 @@
-"""node_exporter's InfiniBand series to a report of ports, with the names and signals that sysfs gives.
+"""Turns node_exporter's InfiniBand series into a report of ports, with the same names and signals as sysfs gives.
 
-Its series name no host. Service discovery may; else `node_uname_info` from the same target does.
+These series name no host. The host comes from a service discovery label, or else from `node_uname_info` of the same
+target.
 """
 
 from collections.abc import Iterable, Mapping
@@ -61,7 +62,7 @@ def host_of(series: Iterable[PortSeries]) -> str | None:
 
 
 def ports_report(node: str, series: Iterable[PortSeries]) -> Report | None:
-    """None without a port. Of like samples, the newest stands."""
+    """None if there is no port. Of several samples of one series, the newest is used."""
     models: dict[str | None, str] = {}
     found: dict[tuple[str, str], dict[str, float]] = {}
     for labels, _, values in sorted(series, key=lambda one: one.time):

@@ -35,18 +35,18 @@ SIGNALS: dict[str, tuple[PortCounter, ...]] = {
     "sent": (PortCounter("counters/port_xmit_data", "port_data_transmitted_bytes_total", file_scale=4),),
     "received": (PortCounter("counters/port_rcv_data", "port_data_received_bytes_total", file_scale=4),),
 }
-"""A signal is the sum of its terms, and unknown without one of them: a partial sum would pass for a reset."""
+"""A signal is the sum of its counters. It is unknown if one is missing, as a partial sum would look like a reset."""
 
 ACTIVE = (4, 5)
 """ACTIVE and ACTIVE_DEFER."""
 INACTIVE = (1, 2, 3)
 """DOWN, INIT and ARMED."""
 WHILE_DOWN = ("link_downs", "link_recoveries", "errors")
-"""A port without a link shows a made-up rate, and has no traffic worth a read."""
+"""The signals that are read while a port is down. Such a port shows a false rate, and has no traffic."""
 
 
 def port_signals(read: Callable[[PortCounter], float | None]) -> Signals:
-    """`read` gives a term in its signal's unit, and is asked only for those that matter in the port's state."""
+    """`read` returns a counter in its signal's unit. It is called only for those that matter in the port's state."""
     state = read(STATE)
     values: dict[str, float | None] = {"up": 1.0 if state in ACTIVE else 0.0 if state in INACTIVE else None}
     for signal in WHILE_DOWN if state in INACTIVE else SIGNALS:

@@ -1,7 +1,7 @@
-"""The text of one recording, to entries.
+"""Turns the text of one recording into entries.
 
-A file that starts with a header is the controller's own. It may have been cut anywhere, and a line that cannot be read
-costs that line alone. Any other file is plain JSON Lines, in which such a line is an error.
+A file that starts with a header was written by the controller. It may have been cut off anywhere, so a line that cannot
+be read is skipped with a warning. Any other file is plain JSON Lines, in which such a line is an error.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from healthguard.model.recording import VERSION, Entry, Header, Note
 from healthguard.vendors.readings import is_prompt
 
 MAX_LINE = 16 * 2**20
-"""Whoever reads the file hands on no more of a line at once."""
+"""The caller must pass in no more than this many characters of a line at once."""
 MAX_WARNINGS = 5
 _NOTE = msgspec.json.Decoder(Note)
 
@@ -50,7 +50,7 @@ def read_entries(lines: Iterable[str], file: str, warn: Callable[[Problem], None
 
 
 def _entry(line: str, file: str, number: int) -> Entry:
-    """Raises ValueError with the cause, and InputError for a later format."""
+    """Raises ValueError for a bad line, and InputError for a newer format."""
     if not line.startswith('{"record":'):
         try:
             return decode_report(line)

@@ -11,7 +11,7 @@ from healthguard.model.report import Report
 from healthguard.vendors.readings import is_prompt
 
 MAX_VALUES = 131_072
-"""Told by commas, before anything is built: three bytes of JSON can take a hundred in memory."""
+"""Counted by commas before decoding, because three bytes of JSON can take a hundred bytes of memory."""
 
 _DECODER = msgspec.json.Decoder(Report)
 _OPENS = re.compile(r"\s*+(?:\[\s*+)?\{")
@@ -24,7 +24,7 @@ class TooLarge(ValueError):
 
 
 def decode_report(data: bytes | str) -> Report:
-    """Raises ValueError with the cause."""
+    """Raises ValueError, with a text that can be shown to the sender."""
     if len(data) > MAX_VALUES and (data.count(b",") if isinstance(data, bytes) else data.count(",")) >= MAX_VALUES:
         raise TooLarge(f"a report may have at most {MAX_VALUES:,} values")
     try:
@@ -36,7 +36,7 @@ def decode_report(data: bytes | str) -> Report:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(_not_json(data, error)) from None
     for event in report.events:
-        # A kind that we do not know is no fault, so another spelling of one that we do must not pass for it.
+        # An unknown kind is not a fault. Normalise the spelling, so that `XID` is not ignored as unknown.
         event.kind = unicodedata.normalize("NFKC", event.kind).strip().rstrip(".").lower()
         if not event.kind:
             raise ValueError("not a report: an event's `kind` is empty")

@@ -1,4 +1,4 @@
-"""What the agent needs of a kernel log, whether that is /dev/kmsg or a plain file."""
+"""What the agent needs from a kernel log, and the reader for /dev/kmsg. `kernel_log_file` reads a plain file."""
 
 import os
 import select
@@ -25,15 +25,16 @@ class FileCursor(Struct):
 
 
 class LogPosition(Struct):
-    """All that a reader needs to go on where another stopped."""
+    """All that a reader needs to continue where an earlier one stopped. The spool stores it."""
 
     boot_id: str = ""
     sequence: int = -1
     cursors: list[FileCursor] = []
-    """The file that was last rotated away, if it is still open, and then the present one."""
+    """The file that was last rotated away, if it is still open, and then the current file."""
     stems: list[str] = []
-    """Those of the latest files, so that a new file which starts like an old one gets other ids."""
+    """The stems of the latest files, so that a new file which starts like an old one gets different event ids."""
     shows_boots: bool = False
+    """The log has shown the start of a boot before, so it can be expected to show the next one."""
 
 
 class KernelLog(Protocol):
@@ -44,7 +45,7 @@ class KernelLog(Protocol):
         """The faults since the last call, without waiting. The first call gives the whole backlog."""
 
     def position(self) -> LogPosition:
-        """Just after what `read` has given."""
+        """The position just after the last event that `read` has returned."""
 
     def wait(self) -> None:
         """Sleeps until there may be more to read."""
@@ -58,6 +59,11 @@ _LIVE_READS = 1000
 
 
 class Kmsg:
+    """Follows /dev/kmsg, or a pipe that carries its records. An event's id is the sequence number of its record.
+
+    Only the kernel can write with facility 0. Other records are ignored unless `user_records` is set.
+    """
+
     def __init__(
         self,
         descriptor: int | None,
@@ -83,7 +89,7 @@ class Kmsg:
             for row in rows:
                 record = read_record(row)
                 if record and (record.from_kernel or self._user_records):
-                    # Handled records go through the parser too: they name the GPUs.
+                    # Records that were already handled are parsed too, because they give the GPUs' UUIDs.
                     event = self._parser.feed(row[record.start :].decode(errors="replace"), str(record.sequence))
                     self._sequence = max(self._sequence, record.sequence)
                     if event and record.sequence > self._handled:
@@ -99,7 +105,8 @@ class Kmsg:
         except BlockingIOError:
             return None
         except BrokenPipeError:
-            return b""  # Records were overwritten, and the position has moved on to the oldest that is left.
+            # Records were overwritten. The next read returns the oldest record that is left.
+            return b""
         except OSError as error:
             self.error = error.strerror
         self.close()

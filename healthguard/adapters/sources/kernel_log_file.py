@@ -1,8 +1,8 @@
-"""Follows a plain log file through rotation, by renaming or by copying and truncating.
+"""Follows a plain log file through rotation, whether the file is renamed or copied and truncated.
 
-An event's id is a checksum of the file's inode and first line, and then the line's offset, so reading the file afresh
-gives the same ids. A file outlives boots: only lines after its last sign of a boot count as this boot's. No time in
-the file is believed, and compressed copies are not read.
+An event's id is a checksum of the file's inode and first line, followed by the line's offset. So reading the file again
+gives the same ids. A file can span several boots, and only the lines after the last start of a boot count as this
+boot's. The times in the file are not trusted, and compressed copies are not read.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class _File:
         return self.mark() == self.cursor.mark
 
     def rows(self, cursor: FileCursor, end: int) -> Iterator[bytes]:
-        """The whole lines before `end`. As each is given, the cursor stands just after it."""
+        """The complete lines before `end`. When a line is yielded, the cursor is just after it."""
         while cursor.offset < end:
             data = os.pread(self.descriptor, min(_CHUNK, end - cursor.offset), cursor.offset)
             *rows, _ = data.split(b"\n")
@@ -73,13 +73,13 @@ def _open(path: Path | str) -> _File:
 
 
 def _entry(row: bytes, above: bytes = b"") -> LogLine | None:
-    """None for a program's line, also when it runs on from the one above."""
+    """None for a line from user space, also when it continues the line above."""
     lines = read_entries((above + b"\n" + row).decode(errors="replace"))
     return next((line for line in lines if line.number == 2 and line.origin is not LineOrigin.PROGRAM), None)
 
 
 class _BootDetector:
-    """A sign is the kernel's banner, journalctl's marker, or kmsg records that start counting afresh."""
+    """Finds the start of a boot: the kernel's banner, journalctl's marker, or kmsg numbers that restart."""
 
     def __init__(self) -> None:
         self._last: KmsgHeader | None = None
@@ -97,6 +97,8 @@ class _BootDetector:
 
 
 class _FaultFinder:
+    """Turns lines into faults, in any log style with one entry on each line. Most lines cost only one search."""
+
     def __init__(self, boot_id: str, user_records: bool) -> None:
         self._boot_id, self._user_records = boot_id.replace("-", ""), user_records
         self._parser = MessageParser()
@@ -130,6 +132,8 @@ _WITHOUT_WATCHES_MS = 1000
 
 
 class Inotify:
+    """Sleeps until a file grows, shrinks, appears or is replaced. Without a free watch, it wakes every second."""
+
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -164,20 +168,22 @@ def _nearest_folder(path: Path) -> str:
 
 
 class LogFile:
+    """The `KernelLog` for a plain file. It owns the open files and a cursor in each."""
+
     def __init__(self, path: Path, boot_id: str, position: LogPosition, user_records: bool = False) -> None:
         self.error: str | None = None
         self._path, self._boot_id = path, boot_id
         self._stems, self._shows_boots = list(position.stems), position.shows_boots
         self._earlier = position.boot_id if position.boot_id not in ("", boot_id) else None
-        """The boot in which reading stopped, until the backlog is read."""
+        """The earlier boot in which the last reader stopped. It is None once the backlog has been read."""
         self._faults = _FaultFinder(boot_id, user_records)
         self._inotify: Inotify | None = None
         self._watching = False
         self._current: _File | None = None
         self._rotated: list[_File] = []
-        """Their writer may not have let go of them yet."""
+        """Files that were rotated away. Their writer may still be appending to them."""
         self._stored = list(position.cursors)
-        """Where reading stopped, kept until the file is there."""
+        """The cursors of the last reader, kept until the file exists."""
         self._check_files()
 
     def read(self) -> Iterator[Event]:
@@ -193,11 +199,11 @@ class LogFile:
             for row in file.rows(cursor, end)
             if detector.starts_boot(row)
         ]
-        # A log that shows boots, and not yet this one, still ends in the earlier one.
+        # If the log usually shows boots and does not show this one yet, its last lines are from the earlier boot.
         behind = bool(self._earlier and self._shows_boots and not boots)
         for number, (file, end) in enumerate(spans):
             cursor = file.cursor
-            # Where the file was truncated and reading began anew, its lines cannot be told from this boot's.
+            # If the file was truncated and is read from its start, its lines have to be taken as this boot's.
             resumed = bool(cursor.stem)
             try:
                 for row in file.rows(cursor, end):
@@ -252,7 +258,7 @@ class LogFile:
             current.cursor = replace(cursor, inode=current.cursor.inode)
 
     def _find_rotated(self, cursor: FileCursor) -> bool:
-        """Takes up the renamed file, or the copy, that holds the rest of what the cursor was in."""
+        """Opens the renamed file, or the copy, that holds the lines after the cursor. Returns whether there is one."""
         for name in sorted(glob.glob(glob.escape(str(self._path)) + "?*")):
             with contextlib.suppress(OSError):
                 file = _open(name)
@@ -282,7 +288,7 @@ class LogFile:
     def wait(self) -> None:
         self._inotify = self._inotify or Inotify()
         watching, self._watching = self._watching, True
-        # What was written before a watch began wakes nobody, so a new watch calls for another look.
+        # A write from before a watch was added wakes nobody. So after adding a watch, return and read again.
         if watching or not self._inotify.watch(self._path, [file.descriptor for file in self._files()]):
             self._inotify.wait()
 

@@ -1,4 +1,4 @@
-"""Reads this machine's GPUs, through the probe of each vendor whose tools are installed."""
+"""Opens this machine's GPUs and its kernel log, for the agent and for `check`."""
 
 import os
 import stat
@@ -23,13 +23,13 @@ def open_probe(on_event: Callable[[Event], None] | None = None) -> GpuProbe:
 
 
 def open_log(path: Path, boot_id: str, position: LogPosition, user_records: bool = False) -> KernelLog:
-    """It never raises: a log that cannot be read says so in `error`."""
+    """Follows /dev/kmsg, a pipe or a plain file. It never raises: a log that cannot be read says why in `error`."""
     try:
         mode = path.stat().st_mode
     except OSError:
         mode = stat.S_IFREG
     if not (stat.S_ISCHR(mode) or stat.S_ISFIFO(mode)):
-        # It brings OpenSSL, ctypes and the patterns of every log format: 3 MB that /dev/kmsg has no use for.
+        # This import loads OpenSSL, ctypes and the patterns of every log format: 3 MB that /dev/kmsg does not need.
         from healthguard.adapters.sources.kernel_log_file import LogFile
 
         return LogFile(path, boot_id, position, user_records)

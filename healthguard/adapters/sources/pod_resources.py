@@ -1,7 +1,7 @@
-"""Which pod holds each GPU, from the kubelet's pod-resources API (v1).
+"""Finds which pod holds each GPU, through the kubelet's pod-resources API (v1).
 
-A GPU is called free only where that is certain, because memory in use on a free GPU counts as a fault. The kubelet
-gives a DRA device only its driver's name for it, so those are left to the controller, which reads the ResourceSlices.
+A GPU is reported as free only when that is certain, because memory in use on a free GPU counts as a fault. For a DRA
+device the kubelet has only the name that its driver gave it. The controller resolves those from the ResourceSlices.
 """
 
 import os
@@ -44,7 +44,7 @@ class PodAllocations(Struct, frozen=True):
 
 
 def read(path: str, timeout: float) -> tuple[PodAllocations | None, str | None]:
-    """The allocations, or why there are none. Neither where there is no socket."""
+    """Returns the allocations or an error. Both are None if the socket does not exist."""
     if not os.path.exists(path):
         return None, None
     from healthguard.adapters.sources.pod_resources_grpc import CallError, UnimplementedError, call

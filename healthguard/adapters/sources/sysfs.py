@@ -1,7 +1,7 @@
-"""This machine's InfiniBand and RoCE ports, and the adapter nearest to each GPU, from sysfs.
+"""Reads this machine's InfiniBand and RoCE ports from sysfs, and finds the adapter nearest to each GPU.
 
-Reading a counter asks the adapter's firmware, and can block when that is sick. Devices come and go at any moment, so
-whatever cannot be read is unknown.
+Reading a counter asks the adapter's firmware, and can block when the firmware is sick. Devices can come and go at any
+moment, so a value that cannot be read is unknown.
 """
 
 import os
@@ -22,7 +22,7 @@ _SIGNS_OF_A_SHARE = ("device/physfn", "device/sfnum")
 
 
 def read_ports(root: Path = Path("/sys")) -> list[Port] | None:
-    """None when the machine has no infiniband class, or it cannot be listed. Functions lent to pods are left out."""
+    """None if the infiniband class is missing or unreadable. Virtual functions and sub-functions are left out."""
     folder = f"{root}/class/infiniband"
     devices = _listed(folder)
     if devices is None:
@@ -52,7 +52,7 @@ def _port(name: str, folder: str, model: str | None, firmware: str | None) -> Po
 
 
 def add_nearest_nics(report: Report, root: Path = Path("/sys")) -> None:
-    """Looks in sysfs only when the GPUs or the adapters change, and then at nothing that asks a device."""
+    """Sets each GPU's `nic`. It reads sysfs only when the GPUs or adapters change, and never a file that can block."""
     if report.gpus and report.ports:
         adapters = tuple(dict.fromkeys(port.name.partition("/")[0] for port in report.ports))
         nearest = _nearest(root, tuple(gpu.pci for gpu in report.gpus if gpu.pci), adapters)
@@ -62,7 +62,7 @@ def add_nearest_nics(report: Report, root: Path = Path("/sys")) -> None:
 
 @lru_cache(maxsize=1)
 def _nearest(root: Path, gpus: tuple[str, ...], adapters: tuple[str, ...]) -> dict[str, str]:
-    """The most PCI ancestors in common, and then the same NUMA node. Equally near adapters are dealt out in turn."""
+    """The nearest adapter shares the most PCI ancestors, and then the NUMA node. Equally near adapters take turns."""
     places = {name: _place(f"{root}/class/infiniband/{name}/device") for name in adapters}
     nearest: dict[str, str] = {}
     taken: Counter[str] = Counter()

@@ -1,6 +1,6 @@
-"""`python -m healthguard.agent.gate prolog|epilog`, which the scripts in slurm/ run inside the gate's folder.
+"""`python -m healthguard.agent.gate prolog|epilog`. The scripts in slurm/ run it in the gate's folder.
 
-The scripts log whatever it prints.
+They log whatever it prints.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from healthguard.adapters.schedulers.slurm.nodes import SlurmError
 from healthguard.agent.gate import hooks, wire
 
 REFUSE = 75
-"""No failure of Python's ends with this status."""
+"""The exit status that refuses the job. Python itself never exits with it, so a crash refuses nothing."""
 
 
 def main(hook: str) -> int:

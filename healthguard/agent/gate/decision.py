@@ -1,6 +1,6 @@
-"""What wants this node out: the controller's last word, and what has happened here that it has yet to judge.
+"""Decides whether this node should be out, from the controller's last directive and from what happened here since.
 
-No I/O, no clock and no lock; `Gate` adds those.
+It has no I/O, clock or lock. `Gate` adds those.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,20 +25,20 @@ MAX_KEYS = 256
 
 
 class PendingEvents(Struct):
-    """Like events that the controller has not acknowledged."""
+    """The events with one aggregation key that the controller has not acknowledged."""
 
     event: Event
     opened: float
     waiting: int = 0
     ids: list[str | int] = []
-    """The first ones and the latest, to know them when the spool is read again."""
+    """The ids of the first events and of the latest, to recognise them when the spool is read again."""
     released: bool = False
     quiet_replies: int | None = None
-    """Replies that acknowledged nothing, since some of these events were acknowledged."""
+    """How many replies have acknowledged no event, since some of these events were acknowledged."""
 
 
 class GateState(Struct):
-    """What outlasts a restart of the agent. Only the directive's policy outlasts a reboot."""
+    """What is stored across a restart of the agent. After a reboot, only the policy in the directive is kept."""
 
     boot_id: str
     version: int = DIRECTIVE_VERSION
@@ -50,11 +50,13 @@ class GateState(Struct):
 
 
 def _key_of(event: Event) -> str:
-    """As the spool folds events, so that an acknowledgement finds all that it stands for."""
+    """The key by which the spool merges events, so that acknowledging a merged event covers all of its repeats."""
     return repr(event_aggregation.aggregation_key(replace(event, boot_id=None)))
 
 
 class GateDecision:
+    """Owns the `GateState`. Only `Gate` calls it, with its lock held."""
+
     def __init__(self, node: str, boot_id: str, stored: GateState | None) -> None:
         self._node = node
         self.state = GateState(boot_id)
@@ -66,7 +68,8 @@ class GateDecision:
                 stored.directive, out=False, reason="", causes=(), over_limit=False, released=()
             )
         for seen in self.state.seen.values():
-            seen.waiting = 0  # The spool is about to tell of them again.
+            # The agent is about to pass in the spool's events again.
+            seen.waiting = 0
         self._gpus: list[GpuIdentity] = []
         self._set_directive(self.state.directive)
 
@@ -113,12 +116,12 @@ class GateDecision:
         for key, seen in list(table.items()):
             if seen.quiet_replies is not None and not acknowledged:
                 seen.quiet_replies += 1
-            # After two reports without events, the rest of a flood is not coming: a full spool has dropped it.
+            # If two reports in a row had no events, the rest of these will never be sent: a full spool dropped them.
             if seen.waiting <= 0 or (seen.quiet_replies or 0) >= 2:
                 del table[key]
 
     def update_gpus(self, gpus: Sequence[Gpu]) -> None:
-        """Learns the GPUs' names, and which of them are free again."""
+        """Remembers the GPUs' identities, and forgets the leftovers that are gone."""
         self._gpus = [GpuIdentity(gpu.uuid, gpu.index, gpu.pci and normal_pci(gpu.pci)) for gpu in gpus] or self._gpus
         for gpu in gpus:
             name = leftovers.name_of(gpu)
@@ -129,7 +132,7 @@ class GateDecision:
         self.state.left[left.gpu] = left, self.state.left.get(left.gpu, (left, now))[1]
 
     def record_hook_result(self, drained: Sequence[Key], released: Sequence[Key]) -> None:
-        """What a hook has done, and what it has found a person to have undone."""
+        """Records the causes that a hook has drained the node for, and those whose drain a person has lifted."""
         state = self.state
         found = list(self._event_causes())
         causes = [*state.directive.causes, *(cause for _, cause in found)]
@@ -140,7 +143,7 @@ class GateDecision:
         state.released = list(dict.fromkeys([*state.released, *released]))[-MAX_KEYS:]
 
     def why_disabled(self) -> str | None:
-        """Why no fault can close the gate."""
+        """Why the gate stays open whatever happens, or None if a fault can close it."""
         directive = self.state.directive
         if directive.slurm_name is None:
             return f"the controller has not named a Slurm node for '{self._node}'"
@@ -149,7 +152,7 @@ class GateDecision:
         return "the limit on nodes out is reached" if directive.over_limit else None
 
     def causes(self) -> tuple[list[Cause], list[Cause]]:
-        """Those that the controller has ordered, and those that it has yet to judge."""
+        """The causes in the controller's directive, and the local causes that the controller has not judged yet."""
         directive = self.state.directive
         if self.why_disabled():
             return [], []
@@ -158,7 +161,7 @@ class GateDecision:
         local = {_fault(cause): cause for cause in self._leftover_causes() if _fault(cause) not in settled}
         for _, cause in sorted(self._event_causes(), key=lambda found: found[0].opened):
             local.setdefault(_fault(cause), cause)
-        # More of a fault that the node is out for is the same fault.
+        # A repeat of a fault that the node is already out for is not a new cause.
         for cause in self._unreleased(ordered):
             local.pop(_fault(cause), None)
         by_weight = sorted(local.values(), key=lambda one: (-one.finding.action.rank, -one.finding.severity.rank))

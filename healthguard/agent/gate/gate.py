@@ -1,7 +1,7 @@
-"""The agent's side of the gate. It keeps the folder that the hooks look at, and answers their questions.
+"""The agent's side of the Slurm gate, which keeps new jobs off a sick node even while the controller is away.
 
-The file `closed` only tells the prolog to ask. The verdict is in memory, so a dead agent refuses nothing. No failure of
-the folder reaches the agent: the gate then stays open.
+The file `closed` only tells the prolog to ask the agent. The answer comes from the agent's memory, so a dead agent
+refuses no job. If the gate's folder cannot be used, the gate stays open and the agent carries on.
 """
 
 import os
@@ -26,10 +26,12 @@ from healthguard.model.report import Event, Gpu
 
 MAX_CALLERS = 64
 FOLLOW_UP = 1.0
-"""After an order, how soon to ask whether the controller's drain stands."""
+"""After a directive with a new cause, the agent reports again this soon, to learn whether it is drained."""
 
 
 class Gate:
+    """Owns the gate's folder and socket. The agent passes in events, directives and GPUs; the hooks query it."""
+
     def __init__(
         self,
         state: Path,
@@ -49,12 +51,12 @@ class Gate:
         self._closed: bool | None = None
         self._stopped = False
         self._disabled_because: str | None = None
-        """As it was at the latest fault."""
+        """The result of `why_disabled` at the latest fault, so that each reason is logged once."""
         self._replies = 0
         self._listener: socket.socket | None = None
         self._follow_up: threading.Timer | None = None
         self.error: str | None = None
-        """The latest failure of the folder."""
+        """The latest error in using the folder."""
 
     def start(self) -> None:
         with self._failing_open():
@@ -66,7 +68,7 @@ class Gate:
                 listener.bind(name)
             listener.listen(MAX_CALLERS)
             threading.Thread(target=self._listen, args=(listener,), name="gate", daemon=True).start()
-        # The catalogue is read at its first use, which must not be the event that has to close the gate.
+        # Load the catalogue now, so that the first fault does not have to wait for it.
         GateDecision("", "", None).see(Event(code=79), 0)
         with self._lock:
             self._update_closed_file()
@@ -83,6 +85,7 @@ class Gate:
             log.info("the Slurm gate stays open whatever the GPUs report: %s", why)
 
     def direct(self, reply: bytes, acknowledged: Sequence[Event]) -> None:
+        """Takes the controller's reply to a report, and the events that were in that report."""
         try:
             directive = msgspec.json.decode(reply, type=Directive)
         except (ValueError, RecursionError):
@@ -100,6 +103,7 @@ class Gate:
         self._save()
 
     def annotate(self, gpus: Sequence[Gpu]) -> None:
+        """Sets the signal `left_behind` on each GPU that was read."""
         with self._lock:
             left = self._decision.state.left
             before = len(left)

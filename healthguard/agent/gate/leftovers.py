@@ -1,7 +1,7 @@
-"""Tells what an ended job has left on the GPUs from what belongs there.
+"""Finds the processes and memory that an ended job has left on the GPUs.
 
-A process is the job's if its cgroup or environment says so, whichever GPU it is on. Weaker signs count only on the
-job's own GPUs, and never under MIG, where Slurm numbers slices rather than GPUs.
+A process belongs to the job if its cgroup or environment says so, on whichever GPU it runs. Weaker evidence counts only
+on the job's own GPUs. It never counts under MIG, where Slurm's numbers are those of slices and not of GPUs.
 """
 
 import re
@@ -15,7 +15,7 @@ from healthguard.model.report import Gpu, Process
 
 SLACK = 2**30
 SLACK_SHARE = 0.02
-"""An idle GPU's driver holds some memory. Less than the larger of these two is not a leak."""
+"""The driver holds some memory on an idle GPU. So only more than both of these counts as a leak."""
 
 _IN_CGROUP = re.compile(rb"/job_(\d+)(?:/|$)", re.MULTILINE)
 _IN_ENVIRONMENT = re.compile(rb"(?:\A|\0)SLURM_JOB_ID=(\d+)\0")
@@ -69,7 +69,11 @@ def find(
     indexes: Collection[int],
     owner: Callable[[int], ProcessOwner | None] = process_owner,
 ) -> list[Leftover]:
-    """Slurm counts GPUs by device file or by PCI address, as it is set up. A GPU that fits either way is the job's."""
+    """`indexes` are Slurm's numbers for the job's GPUs.
+
+    Slurm numbers GPUs by device file or by PCI address, depending on its setup. A GPU that matches either way is taken
+    to be the job's.
+    """
     minors = sorted(gpu.minor for gpu in gpus if gpu.minor is not None)
     own_minors = {minor for place, minor in enumerate(minors) if place in indexes}
     sliced = any(gpu.mig is not None for gpu in gpus)
@@ -90,7 +94,7 @@ def find(
 
 
 def _is_stray(process: Process, owner: ProcessOwner | None, uid: int | None) -> bool:
-    """The context of a dead process, or a process of the job's user that belongs to no job."""
+    """Whether this is the GPU context of a dead process, or a process of the job's user that is in no job."""
     if (process.name or "").rpartition("/")[2].startswith(_DAEMONS):
         return False
     return owner is None or (bool(uid) and owner.uid == uid)

@@ -1,4 +1,7 @@
-"""Acts on one `check` verdict, for a site with no controller. All that it remembers is the mark on the node."""
+"""Drains or resumes a node from the result of one `check`, for a site without a controller.
+
+Its only state is the mark on the node.
+"""
 
 from collections.abc import Callable
 
@@ -15,7 +18,7 @@ from healthguard.model.status import NodeStatus
 from healthguard.policy.rules import Policy
 
 CLUSTER = "(healthcheck)"
-"""In our marks, where a controller puts its cluster's name."""
+"""The name that these marks have in the place of a controller's cluster name."""
 
 
 async def act(
@@ -61,7 +64,7 @@ async def act(
 
 
 def _is_over(finding: MarkedFinding, verdict: NodeStatus, policy: Policy, same_boot: bool) -> bool:
-    """A fault that has merely dropped out of sight, with its GPU or from the kernel's ring buffer, is not over."""
+    """Whether the fault is known to be over. A lost GPU or an overwritten kernel log only hides a fault."""
     measured = [gpu for gpu in verdict.gpus if gpu.signals]
     if len(measured) < len(verdict.gpus) or (finding.scope is Scope.GPU and not measured):
         return False

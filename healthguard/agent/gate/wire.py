@@ -1,6 +1,6 @@
-"""How a hook and the agent talk: one JSON line each way, over a socket in the state folder.
+"""The protocol between a hook and the agent: one JSON line each way, over a Unix socket in the state folder.
 
-An answer is also the proof that the agent is alive.
+A reply also proves that the agent is alive.
 """
 
 import os
@@ -19,9 +19,9 @@ from healthguard.model.report import Gpu
 FOLDER = "gate"
 MAX_LINE = 4 * 2**20
 FRESH_WITHIN = 1.5
-"""How long a verdict waits for the controller's word."""
+"""How long the agent waits for a new directive from the controller before it answers a hook."""
 PATIENCE = 3.0
-"""An agent that takes longer than that on top counts as frozen."""
+"""An agent that takes this much longer to answer counts as frozen."""
 
 Key = tuple[str, float]
 
@@ -45,11 +45,11 @@ class Request(Struct, omit_defaults=True):
 
 class Answer(Struct, omit_defaults=True):
     ordered: list[Cause] = []
-    """The controller has given the node a place for these."""
+    """The causes for which the controller has given the node a slot in the disruption budget."""
     local: list[Cause] = []
-    """The controller has yet to judge these."""
+    """The causes that the controller has not judged yet."""
     fresh: bool = False
-    """The controller has answered since the question."""
+    """The controller has sent a directive since the hook asked."""
     cluster: str = ""
     slurm_name: str | None = None
     boot_id: str = ""
@@ -63,7 +63,7 @@ M = TypeVar("M", Request, Answer)
 
 @contextmanager
 def address(folder: Path) -> Iterator[str]:
-    """The socket's name by way of the open folder, as a socket's path may have only 107 bytes."""
+    """A short path to the socket through the open folder, because a socket's path may have only 107 bytes."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{descriptor}/socket"

@@ -1,4 +1,4 @@
-"""Reads AMD GPUs by running amd-smi. One run at a time: one that cannot be killed gets no successor."""
+"""Reads AMD GPUs by running amd-smi. Only one runs at a time, even if it hangs and cannot be killed."""
 
 import os
 import signal
@@ -87,7 +87,7 @@ class AmdProbe:
             run.done.set()
 
     def _identify(self, run: _Run, indices: set[int | None]) -> None:
-        """Indices shift when a GPU goes, so a change in them voids what is known."""
+        """Reads the GPUs' identities. Indices shift when a GPU is lost, so any change in them discards the old ones."""
         when, known = self._identified
         if indices != known:
             self._identities = {}
@@ -135,6 +135,6 @@ def _with_identity(gpu: Gpu, known: Gpu) -> Gpu:
 
 
 def _copy(reading: GpuReading) -> GpuReading:
-    """Several callers can get one run's reading."""
+    """Several callers can get the reading of one run, and each may change its copy."""
     gpus = reading.gpus and [replace(gpu, signals=dict(gpu.signals)) for gpu in reading.gpus]
     return replace(reading, gpus=gpus, events=[])

@@ -23,7 +23,7 @@ _OPENS = re.compile("^" + _FOLLOWS.pattern, re.MULTILINE)
 _INDEX = re.compile(r'"gpu"\s*+:\s*+"?\d')
 _SECTION = re.compile(r'"(?:gpu_data|usage|power|clock|temperature|pcie|ecc|mem_usage|throttle|asic|bdf)"\s*+:')
 
-# The first path with a reading stands.
+# For each signal, the first path that has a value is used.
 _FIELDS: dict[str, tuple[Units, tuple[str, ...]]] = {
     "util": (readings.PERCENT, ("usage.gfx_activity", "usage.gfx_usage")),
     "dram_active": (readings.PERCENT, ("usage.umc_activity",)),
@@ -53,7 +53,7 @@ def looks_like_amd_smi(text: str) -> bool:
 
 
 def parse_amd_smi(text: str, node: str, file: str) -> list[Report]:
-    """One report. Of several readings of a GPU, as `--watch` gives, the last stands. Raises InputError."""
+    """Returns one report. If a GPU is listed several times, as with `--watch`, the last is used. Raises InputError."""
     entries = _entries(text, file)
     if not entries:
         raise InputError(Problem(file, None, "it lists no GPU; expected the output of `amd-smi metric --json`"))
@@ -146,7 +146,7 @@ def _values(entry: _GpuEntry) -> dict[str, float | None]:
         found = (quantity(_at(entry, path), units) for path in paths)
         values[signal] = next((value for value in found if value not in blanks), None)
     for signal, causes in _VIOLATIONS.items():
-        # The share of the time, as the exporter's is read: the status is ACTIVE after the briefest violation.
+        # Use the share of the time, as for the exporter. The status field is ACTIVE after even the briefest violation.
         shares = (quantity(_at(entry, f"throttle.{cause}_violation_activity"), readings.PERCENT) for cause in causes)
         known = [share for share in shares if share is not None and 0 <= share <= 1]
         values[signal] = float(max(known) >= 0.5) if known else None

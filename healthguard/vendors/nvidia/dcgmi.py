@@ -1,6 +1,6 @@
-"""The verdict in the output of `dcgmi diag -j`, from DCGM 2, 3 or 4.
+"""Decides from the output of `dcgmi diag -j` whether the diagnostic passed. It reads DCGM 2, 3 and 4.
 
-Only a test that ran is proof: output that cannot be read, or in which every test was skipped, is a failure.
+Only a test that ran is proof. Output that cannot be read, or in which every test was skipped, is a failure.
 """
 
 import json
@@ -16,6 +16,8 @@ _NOT_RUN = ("skip", "skipped", "not run")
 
 
 class StepResult(NamedTuple):
+    """Whether a repair step or an active check succeeded, and a line for a person."""
+
     ok: bool
     note: str
 
@@ -36,7 +38,7 @@ class _Result(NamedTuple):
 
 
 def judge_diagnostic(output: str) -> StepResult:
-    """It never raises. Lines before and after the JSON are passed over."""
+    """Never raises. Lines before and after the JSON are ignored."""
     try:
         start = _DOCUMENT.search(output)
         document = json.JSONDecoder(strict=False).raw_decode(output, start.end() - 1 if start else 0)[0]
@@ -62,7 +64,7 @@ def _results(run: Any) -> Iterator[_Result]:
             name = str(test.get("name", "a test"))
             results = [_result(name, entry) for entry in test.get("results") or ()]
             yield from results
-            # DCGM 4 keeps in the summary what is about no one GPU.
+            # DCGM 4 puts the results that concern no single GPU in the summary.
             if "test_summary" in test:
                 summary = _result(name, test["test_summary"])
                 if not any(one.status == summary.status and (one.message or not summary.message) for one in results):

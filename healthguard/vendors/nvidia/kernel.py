@@ -72,7 +72,7 @@ class NvidiaKernelParser(KernelParser):
         return None
 
     def _extend_notice(self, pci: str | None, text: str) -> Event | None:
-        """Several of the driver's notices start alike. Only the end tells a lost GPU from an unsupported one."""
+        """Several notices start with the same words. Only the end tells a lost GPU from an unsupported one."""
         if "fallen off the bus" in text:
             self._notice = None
             return Event("fallen_off_bus", pci=pci, text=one_line(text, MAX_TEXT))

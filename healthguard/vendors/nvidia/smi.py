@@ -1,4 +1,4 @@
-"""Saved output of `nvidia-smi -q -x`, `-q` and `--query-gpu`, and its messages when it fails, to a report."""
+"""Turns the saved output of `nvidia-smi -q -x`, `-q` or `--query-gpu` into a report, including its error messages."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from healthguard.vendors.nvidia.smi_layouts import FAILURE, read_csv, read_text,
 
 SOURCE = "nvidia-smi"
 MAX_GPUS = 256
-"""As many as the engine keeps of a node. A verdict on only some of the rows could miss a fault."""
+"""As many as the core keeps for a node. A longer list is refused, since judging a part of it could miss a fault."""
 
 _NO_HANDLE = re.compile(
     r"device handle for gpu ?(?:(?P<index>[0-9]{1,3}): )?"
@@ -51,7 +51,7 @@ def parse_nvidia_smi(text: str, node: str, file: str) -> list[Report] | None:
         raise InputError(why_unreadable(text, file) or Problem(file, None, "nvidia-smi's output lists no GPU"))
     if not failed and not any(gpu.signals.get("lost") for gpu in gpus):
         _refuse_dropped_gpus(text, gpus, file)
-    # Someone who blanks out UUIDs must not make one GPU of several.
+    # People replace UUIDs with one placeholder before they share a file. That must not merge the GPUs.
     uuids = Counter(gpu.uuid for gpu in gpus)
     for gpu in gpus:
         if uuids[gpu.uuid] > 1 and (gpu.pci or gpu.index is not None):
@@ -60,7 +60,7 @@ def parse_nvidia_smi(text: str, node: str, file: str) -> list[Report] | None:
 
 
 def why_unreadable(text: str, file: str) -> Problem | None:
-    """The cause, if the text is nvidia-smi's and yet gives no report."""
+    """What is wrong, if the text comes from nvidia-smi and still gives no report."""
     if failure := FAILURE.search(text):
         line = text.count("\n", 0, failure.start()) + 1
         return Problem(file, line, f"nvidia-smi failed, so its GPUs' state is unknown: {one_line(failure[0], 200)}")
@@ -80,7 +80,7 @@ def _too_many(file: str, line: int) -> InputError:
 
 
 def _refuse_dropped_gpus(text: str, gpus: list[Gpu], file: str) -> None:
-    """Only the last snapshot is judged, so it must not hide another node's."""
+    """Only the last snapshot is judged. Refuse a file whose earlier snapshots have other GPUs, as from another node."""
     listed = {gpu.uuid for gpu in gpus}
     for found in _UUID.finditer(text) if any(listed) else ():
         if found[1] not in listed:
@@ -89,7 +89,7 @@ def _refuse_dropped_gpus(text: str, gpus: list[Gpu], file: str) -> None:
 
 
 def _failed_gpus(text: str) -> list[tuple[int, Gpu]]:
-    """With their lines. Newer drivers give `Unknown Error` as the cause for a GPU that fell off the bus."""
+    """Each failed GPU with its line number. Newer drivers say `Unknown Error` for a GPU that fell off the bus."""
     failed = []
     if FAILURE.search(text):
         for number, line in enumerate(text.split("\n"), 1):
@@ -108,7 +108,7 @@ def _same(gpu: Gpu, other: Gpu) -> bool:
 
 
 def _number(gpus: list[Gpu], snapshot: SmiSnapshot, failed: set[int | None]) -> None:
-    """Only the CSV can give an index. Else it is the GPU's place in the list, provided that the list is whole."""
+    """Only the CSV has indices. Otherwise a GPU's index is its position in the list, if the list is complete."""
     attached = min(whole_number(snapshot.attached) or 0, 2**16)
     free = [index for index in range(attached) if len(gpus) == attached or index not in failed]
     if len(free) == len(gpus) and all(gpu.index is None for gpu in gpus):

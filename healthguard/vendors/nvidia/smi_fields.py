@@ -22,7 +22,7 @@ Convert = Callable[[str], float | None]
 
 @lru_cache(maxsize=4096)
 def key(path: str) -> str:
-    """Drivers before 535 call clock events throttles."""
+    """A field's path without case or punctuation. Drivers before 535 say `throttle` where later ones say `event`."""
     return re.sub(r"[^a-z0-9]", "", path.lower()).replace("clocksthrottle", "clocksevent")
 
 
@@ -34,7 +34,7 @@ class SmiCell(NamedTuple):
 
 @dataclass
 class SmiGpu:
-    """What the output says of one GPU, in its order."""
+    """The cells of one GPU, in the order of the output."""
 
     cells: list[SmiCell] = field(default_factory=list)
     line: int = 1
@@ -45,11 +45,14 @@ class SmiSnapshot:
     entries: list[SmiGpu] = field(default_factory=list)
     driver: str | None = None
     attached: str | None = None
-    """The machine's count of GPUs. `-i` lists fewer, so it is no sign of a loss."""
+    """The number of GPUs in the machine. With `-i` fewer are listed, so a shorter list does not mean a lost GPU."""
 
 
 class SmiRow(NamedTuple):
-    """The sum of its terms that have a reading; for a flag, whether any is set. A term's first reading stands."""
+    """A signal is the sum of the terms that have a value, and a flag is set if any term is.
+
+    A term lists several spellings of one field, and the first that has a value is used.
+    """
 
     signal: str
     convert: Convert
@@ -111,7 +114,7 @@ def _width(end: str) -> str:
     )
 
 
-# Of a signal's rows, the first with a reading stands. Of a flag's rows, any that is set.
+# If a signal has several rows, the first with a value is used. A flag is set if any of its rows sets it.
 ROWS = (
     _row("util", readings.PERCENT, "utilization.gpu utilization/gpu_util"),
     _row("memory_used", readings.MEBIBYTES, "memory.used fb_memory_usage/used memory_usage/used"),
@@ -227,7 +230,7 @@ def reported_fault(text: str) -> str | None:
 
 
 class SmiFields:
-    """One GPU's cells, to be looked up."""
+    """Looks up values in one GPU's cells, and builds the `Gpu` from them."""
 
     def __init__(self, cells: list[SmiCell], file: str) -> None:
         self._cells = cells
@@ -247,7 +250,7 @@ class SmiFields:
         return None
 
     def gpu(self, position: int) -> Gpu:
-        """`position` is the index of a GPU that nothing else tells apart. Raises InputError."""
+        """`position` becomes the index of a GPU that has no UUID, address or index. Raises InputError."""
         uuid, serial = self.text(*IDENTITY["uuid"]), self.text(*IDENTITY["serial"])
         pci = normal_pci(self.text(*IDENTITY["pci"]) or "")
         index, minor = (whole_number(self.text(*IDENTITY[name])) for name in ("index", "minor"))
@@ -278,7 +281,7 @@ class SmiFields:
         for sensor in ("memory_temperature", "pcie_width", "pcie_width_max"):
             values[sensor] = values.get(sensor) or None
         signals = plausible(Scope.GPU, values)
-        # Users choose the names of processes.
+        # Process names are skipped, because a user could choose one that looks like an error.
         texts = [cell.text for cell in self._cells if not (_PROCESS.match(cell.key) and "name" in cell.key)]
         if signals and not any("unknown error" in text.lower() for text in texts):
             signals["lost"] = 0.0
@@ -293,7 +296,7 @@ class SmiFields:
                 self._by_key[total] = SmiCell(total, f"{sum(found):.0f}")
 
     def _records(self, section: re.Pattern[str], *leads: str) -> list["SmiFields"]:
-        """A repeated section's records, each from one of `leads` on."""
+        """The records of a repeated section. Each starts at a cell whose key is in `leads`."""
         records: list[list[SmiCell]] = []
         for cell in self._cells:
             if found := section.match(cell.key):

@@ -1,4 +1,7 @@
-"""nvidia-smi's three layouts, each to the cells of its last snapshot. Each reader gives None for another layout."""
+"""Reads the cells of the last snapshot from nvidia-smi's XML, text or CSV.
+
+Each reader returns None for another layout.
+"""
 
 import csv
 import re
@@ -40,7 +43,7 @@ FAILURE = re.compile(
     r"|NVIDIA-SMI couldn't find|Failed to initialize NVML|Field \"[^\"\n]*\" is not a valid field).*",
     re.IGNORECASE | re.MULTILINE,
 )
-"""nvidia-smi prints these amid any layout."""
+"""nvidia-smi can print these errors in the middle of any layout."""
 
 
 def read_xml(text: str, file: str) -> SmiSnapshot | None:
@@ -134,7 +137,7 @@ def read_text(text: str, file: str) -> SmiSnapshot | None:
 
 
 def _is_cut_off(entries: list[SmiGpu]) -> bool:
-    """A GPU's full report goes on to its processes. Under `-d`, it ends as the first GPU's does."""
+    """A GPU's full report ends with its processes. With `-d`, it must have the same fields as the first GPU's."""
     if not entries or not entries[-1].cells[1:]:
         return True
     keys = [cell.key for cell in entries[-1].cells]
@@ -169,7 +172,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[tuple[str, str]]] | None:
 
 
 def read_csv(text: str, file: str) -> SmiSnapshot | None:
-    """`--query-gpu` and `--query-remapped-rows`. Of a GPU's rows, the last stands."""
+    """Reads `--query-gpu` and `--query-remapped-rows`. If a GPU has several rows, the last is used."""
     lines = text.split("\n", 50)
     if not (header := _header(lines[:50])):
         return None

@@ -1,4 +1,4 @@
-"""GPM: how busy the parts of a GPU were between two samples. Hopper and newer."""
+"""Measures how busy the parts of a GPU are, with NVML's GPU Performance Monitoring (GPM). It needs Hopper or newer."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _METRICS = {1: "util", 2: "sm_active", 3: "sm_occupancy", 5: "tensor_active", 10
 
 
 class GpmSamples:
-    """Takes the first samples when made. `finish` takes the second ones, and must be called."""
+    """The constructor takes the first samples. `finish` takes the second ones and frees both, so it must be called."""
 
     def __init__(self, handle: object, instances: list[int] | None) -> None:
         self._call, self._handle = NvmlCalls(), handle

@@ -1,4 +1,4 @@
-"""Calls into pynvml that give None instead of failing, and remember why."""
+"""Calls into pynvml that return None instead of raising, and remember the error code."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal"
 
 
 class NvmlCalls:
-    """The calls about one GPU in one reading. None is made once the GPU is known to be lost."""
+    """The calls about one GPU in one reading. Once the GPU is known to be lost, no more calls are made."""
 
     def __init__(self) -> None:
         self.errors: set[int] = set()
@@ -67,7 +67,7 @@ class NvmlCalls:
 
 
 def total(*terms: float | None) -> float | None:
-    """Unknown unless every term is known: a part of a sum would look like a counter's reset, and then like growth."""
+    """The sum, or None if a term is unknown. A partial sum would look like a counter's reset, and then like growth."""
     known = [term for term in terms if term is not None]
     return sum(known) if known and len(known) == len(terms) else None
 

@@ -1,7 +1,7 @@
-"""The process that calls NVML, so that a call which hangs or crashes takes nothing else with it.
+"""The child process that calls NVML, so that a call which hangs or crashes does not harm the agent.
 
-It takes orders and answers in JSON lines, a part at a time: what was read before a hang still arrives.
-It is kept small, so it imports only pynvml and a little of the standard library.
+It reads requests and writes replies as JSON lines. It replies one GPU at a time, so what was read before a hang still
+arrives. To stay small, it imports only pynvml and a little of the standard library.
 """
 
 import ctypes
@@ -21,10 +21,12 @@ from healthguard.vendors.nvidia.nvml.links import NvlinkPeers
 
 _XID_EVENTS, _TIMED_OUT, _WAIT_MS = 0x8, 10, 500
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
-"""glibc would keep what the library frees when it is shut down."""
+"""Returns freed memory to the system. glibc would otherwise keep what NVML frees when it shuts down."""
 
 
 class NvmlServer:
+    """Serves the parent's requests. One thread takes readings, and another waits for Xids."""
+
     def __init__(self, replies: int) -> None:
         self._replies = os.fdopen(replies, "w")
         self._sending = threading.Lock()
@@ -35,7 +37,7 @@ class NvmlServer:
         self._watcher: threading.Thread | None = None
 
     def serve(self) -> None:
-        """This thread never calls NVML, so it always sees the end of its input: the parent's death."""
+        """This thread never calls NVML, so it always notices when its input ends because the parent is gone."""
         threading.Thread(target=self._read_on_request, daemon=True).start()
         with open(0, "rb") as requests:
             for line in requests:
@@ -92,7 +94,7 @@ class NvmlServer:
         self._send(activity={index: activity.finish() for index, activity in activities.items()})
 
     def _watch_xids(self) -> None:
-        """Holds the driver open until told to stop or until it fails. The next order to watch starts it again."""
+        """Keeps the driver open until it is told to stop or a call fails. The next request to watch starts it again."""
         call = NvmlCalls()
         call("Init")
         if call.last_error:
@@ -122,7 +124,8 @@ def _address(handle: object) -> int:
 
 def main() -> None:
     replies = os.dup(1)
-    os.dup2(2, 1)  # Whatever the library prints stays out of the answers.
+    # Anything that the library prints must not get into the replies.
+    os.dup2(2, 1)
     try:
         NvmlServer(replies).serve()
     finally:

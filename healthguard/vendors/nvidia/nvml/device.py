@@ -1,4 +1,4 @@
-"""One GPU's identity and signals, as plain values in the shape of the model's `Gpu`."""
+"""Reads one GPU's identity and signals, as plain values in the shape of the model's `Gpu`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,9 +29,10 @@ Fields = Mapping[Field, float | None]
 
 
 def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
-    """The GPU's handle, unless it is out of reach, and what is known of it.
+    """Returns the GPU's handle, or None if it cannot be reached, and what is known about the GPU.
 
-    `top_clocks` keeps each GPU's highest clock by UUID: it is fixed, and takes the driver milliseconds to give.
+    `top_clocks` caches each GPU's highest clock by UUID. It never changes, and the driver takes milliseconds to give
+    it.
     """
     call = NvmlCalls()
     gpu: dict[str, Any] = {"index": index}

@@ -1,4 +1,4 @@
-"""What earlier readings say about this one: who an unreadable GPU is, and whether the driver was reloaded."""
+"""Completes a reading with what earlier readings showed."""
 
 from msgspec.structs import replace
 
@@ -10,6 +10,8 @@ _SIGNALS = {signal.name: signal for signal in Registry().of(Scope.GPU)}
 
 
 class KnownGpus:
+    """Remembers the GPUs and the driver version, to name a GPU that cannot be read and to notice a driver reload."""
+
     def __init__(self) -> None:
         self._known: list[Gpu] = []
         self._asked_for_reset: set[str | None] = set()
@@ -22,7 +24,8 @@ class KnownGpus:
         uuids, addresses = {gpu.uuid for gpu in gpus} - {None}, {gpu.pci for gpu in gpus} - {None}
         nameless = [gpu for gpu in gpus if not gpu.uuid and not gpu.pci]
         unclaimed = [old for old in self._known if old.uuid not in uuids and old.pci not in addresses]
-        # Indices shift when a GPU leaves the count, but their order holds. In doubt, no name beats a wrong one.
+        # Indices shift when a GPU is no longer counted, but their order stays. If the numbers differ, the GPUs stay
+        # unnamed, which is better than a wrong name.
         if len(nameless) == len(unclaimed):
             for gpu, old in zip(nameless, unclaimed, strict=True):
                 gpu.uuid, gpu.pci = old.uuid, old.pci
@@ -40,7 +43,7 @@ class KnownGpus:
         gpu.signals = {
             name: value for name, value in gpu.signals.items() if value is not None and _SIGNALS[name].accepts(value)
         }
-        # An old driver asks for a reset only by failing calls. Calls that work again are its all-clear.
+        # An old driver asks for a reset only by failing calls. So calls that work again mean that the reset is done.
         if gpu.signals.get("reset_required"):
             self._asked_for_reset.add(gpu.uuid)
         elif gpu.uuid in self._asked_for_reset and gpu.signals.get("lost") == 0:
@@ -53,7 +56,10 @@ class KnownGpus:
         self._unloaded = True
 
     def driver_seen(self, version: str | None) -> list[Event]:
-        """A reload gives the node a time of grace, so only a new version or a spell without a driver counts."""
+        """Returns a reload event after a change of version or a time without a driver.
+
+        Nothing weaker counts, because a reload gives the node a grace period.
+        """
         before, unloaded = self._driver, self._unloaded
         self._driver, self._unloaded = version or before, False
         if before and version and version != before:

@@ -1,4 +1,4 @@
-"""A GPU's NVLinks, and its place in the NVLink fabric."""
+"""Reads a GPU's NVLinks, what they are connected to, and the GPU's state in the NVLink fabric."""
 
 import time
 from collections.abc import Mapping
@@ -71,6 +71,8 @@ _LAST_DEVICE = 31
 
 
 class NvlinkPeers:
+    """Caches what is at the other end of each GPU's NVLinks, because reading it takes two calls for each link."""
+
     def __init__(self) -> None:
         self._known: dict[str, tuple[float, float, list[str] | None]] = {}
 

@@ -1,6 +1,6 @@
-"""Reads NVIDIA GPUs through a child process, and outlives whatever happens to it.
+"""Reads NVIDIA GPUs through a child process, and survives a hang or a crash of that process.
 
-There is never more than one child: one that cannot be killed gets no successor until it has gone.
+There is never more than one child. If one cannot be killed, no other is started until it has gone.
 """
 
 import threading
@@ -18,13 +18,15 @@ from healthguard.vendors.probes import KILL_AFTER, GpuReading, ProbeBackoff, wit
 _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND = 9, 12
 _RECOVERY_ACTION_XID = 154
 _READINGS_PER_CHILD = 1000
-"""Bounds whatever the library leaks each time that it is started and shut down."""
+"""The child is replaced after this many readings, which limits what NVML leaks at each start and shutdown."""
 
 
 _NEEDS_REPAIR = ("lost", "reset_required", "remap_pending")
 
 
 class XidWatchState:
+    """Decides when to listen for NVML's Xids. Listening keeps the GPUs open, so it stops while a reset may be due."""
+
     def __init__(self) -> None:
         self._emptied: dict[str | None, bool] = {}
         """The GPUs that have had a fatal Xid, and whether each has been without processes since."""
@@ -35,7 +37,7 @@ class XidWatchState:
         return not self._emptied
 
     def wanted(self, gpus: list[Gpu]) -> bool:
-        """NVML shows no trace of a reset. A GPU that was emptied and has work again is taken to be past it."""
+        """NVML does not report resets. A GPU that was empty and has work again is assumed to have been reset."""
         processes = {gpu.uuid: gpu.signals.get("processes") for gpu in gpus}
         for uuid, emptied in list(self._emptied.items()):
             if uuid not in processes or (emptied and processes[uuid]):
@@ -46,6 +48,8 @@ class XidWatchState:
 
 
 class NvmlProbe:
+    """The `GpuProbe` for NVIDIA. It owns the child process, and replaces it when it hangs, crashes or gets old."""
+
     def __init__(self, on_xid: Callable[[Event], None] | None = None, kill_after: float = KILL_AFTER) -> None:
         """`on_xid` is called from a thread that also gathers the readings, so it must not block."""
         self._on_xid, self._kill_after = on_xid, kill_after
@@ -134,14 +138,14 @@ class NvmlProbe:
 
     def _unanswered(self, partial: PartialReading, timeout: float) -> GpuReading:
         waited = time.monotonic() - partial.asked
-        # A caller that spent its time waiting for its turn has not seen a hang.
+        # A caller that spent most of its time waiting for the lock has not seen a hang.
         if waited >= timeout / 2:
             self._hung = True
         where = "" if partial.at is None else f" about GPU {partial.at}"
         return GpuReading(hung=self._hung, error=f"NVML has not answered{where} for {waited:.0f} s")
 
     def _failed(self, child: NvmlChild, partial: PartialReading) -> GpuReading:
-        """The child goes too: only a new process loads the library that a new driver brings."""
+        """Ends the child too, because only a new process loads the library of a newly installed driver."""
         self._end_child()
         self._suspect(partial)
         if not partial.done:
@@ -177,7 +181,8 @@ class NvmlProbe:
         )
 
     def _take_xid(self, xid: Event) -> None:
-        # Without its text, a call for a recovery looks the same as its withdrawal. `reset_required` tells them apart.
+        # NVML gives no text, so a request for a recovery looks the same as its withdrawal. The signal `reset_required`
+        # is used instead.
         if xid.code == _RECOVERY_ACTION_XID or not self._on_xid:
             return
         with self._changed:

@@ -1,4 +1,4 @@
-"""The parent's end of the NVML child: starts it, gives it orders, gathers its answers and ends it."""
+"""The parent's side of the NVML child. It starts the child, sends it requests, collects its replies and ends it."""
 
 import importlib.util
 import subprocess
@@ -34,7 +34,7 @@ class _Message(Struct):
 
 
 class PartialReading(Struct):
-    """One reading, as far as it has come."""
+    """The part of one reading that has arrived so far."""
 
     asked: float
     count: int | None = None
@@ -58,7 +58,7 @@ class PartialReading(Struct):
 
 
 class NvmlChild:
-    """`changed` guards `answer` and `ended`, and is notified when a reading or the process ends."""
+    """One child process. `changed` guards `partial` and `ended`, and is notified when a reading or the process ends."""
 
     def __init__(self, changed: threading.Condition, on_xid: Callable[[Event], None]) -> None:
         self._changed, self._on_xid = changed, on_xid
@@ -88,7 +88,7 @@ class NvmlChild:
         self._send(watch=wanted)
 
     def kill(self, wait: float) -> bool:
-        """Whether it is gone. A process that is stuck in the kernel outlives any signal."""
+        """Returns whether the process is gone. One that is stuck in the kernel survives any signal."""
         self.ended = True
         self._process.kill()
         with suppress(OSError):
