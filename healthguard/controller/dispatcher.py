@@ -167,7 +167,7 @@ class _NotifierQueue:
         self._sleep = sleep
         self._news = asyncio.Event()
         self._failures: Counter[str] = Counter()
-        self._receipts: dict[tuple[int, int], DeliveryResult] = {}
+        self._results: dict[tuple[int, int], DeliveryResult] = {}
         """Answered but not yet recorded, by row and revision, so that a failing store makes no repeats."""
         self._rows_seen: int | None = None
         """The channel's rows when the round began. None between rounds that went well."""
@@ -233,27 +233,27 @@ class _NotifierQueue:
         return had_work
 
     async def _deliver(self, row_id: int) -> None:
-        letter = await self._store.letter(row_id)
-        if letter is None or (letter.id, letter.revision) in self._receipts:
+        entry = await self._store.entry(row_id)
+        if entry is None or (entry.id, entry.revision) in self._results:
             return
         try:
-            await _send(self._notifier, _read(letter))
+            await _send(self._notifier, _read(entry))
         except Refused as error:
-            log.error("message refused", channel=self._channel, key=letter.key, status=letter.status, cause=error.cause)
-            receipt = DeliveryResult(letter, error.cause)
+            log.error("message refused", channel=self._channel, key=entry.key, status=entry.status, cause=error.cause)
+            result = DeliveryResult(entry, error.cause)
         else:
-            log.info("message delivered", channel=self._channel, key=letter.key, status=letter.status)
-            receipt = DeliveryResult(letter)
-        self._receipts[letter.id, letter.revision] = receipt
+            log.info("message delivered", channel=self._channel, key=entry.key, status=entry.status)
+            result = DeliveryResult(entry)
+        self._results[entry.id, entry.revision] = result
         # A full disk must not keep back the pages that are already stored. The round's end tries again.
         with suppress(StoreError):
             await self._record()
 
     async def _record(self) -> None:
         """All at once: were a resolve recorded without its trigger, a restart would open the alert for good."""
-        if self._receipts:
-            await self._store.finish(list(self._receipts.values()))
-            self._receipts.clear()
+        if self._results:
+            await self._store.finish(list(self._results.values()))
+            self._results.clear()
 
     def _report(self, state: RetryCallState) -> None:
         self.trouble = str(_failure(state))
@@ -299,9 +299,9 @@ async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: S
     return True
 
 
-def _read(letter: OutboxEntry) -> Message:
+def _read(entry: OutboxEntry) -> Message:
     try:
-        return letter.message()
+        return entry.message()
     except ValueError as error:
         raise Refused(f"the stored message cannot be read: {error}") from None
 

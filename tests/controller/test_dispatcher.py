@@ -265,7 +265,7 @@ async def broken(*_):
     raise StoreError("the disk is full")
 
 
-@pytest.mark.parametrize(("method", "meanwhile"), [("waiting", []), ("letter", []), ("finish", [TRIGGER, RESOLVE])])
+@pytest.mark.parametrize(("method", "meanwhile"), [("waiting", []), ("entry", []), ("finish", [TRIGGER, RESOLVE])])
 async def test_a_failing_store_makes_no_repeats_and_is_outlived(rig, monkeypatch, method, meanwhile):
     pager = Service()
     await rig.post(TRIGGER, RESOLVE)

@@ -103,9 +103,9 @@ def test_a_page_that_is_still_true_waits_however_old_it_is(tmp_path, statuses, l
         store = await Store.open(tmp_path)
         await store.commit(Changes(deliveries=[Delivery("pager", message(status=status)) for status in statuses]))
         await prune(store, 1e12, ["pager"])
-        letters = [await store.letter(row) for row, _ in await store.waiting("pager")]
+        letters = [await store.entry(row) for row, _ in await store.waiting("pager")]
         await store.close()
-        return [letter.status for letter in letters]
+        return [entry.status for entry in letters]
 
     assert asyncio.run(wait()) == ["firing"] * left
 

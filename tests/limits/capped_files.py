@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from healthguard.adapters.formats.recording import MAX_LINE
 from healthguard.adapters.formats.saved import parse_saved
 from healthguard.adapters.sources import exporter
-from healthguard.adapters.sources.http import Address, FetchError, HttpAccess, SourceClient
+from healthguard.adapters.sources.http import FetchError, HttpAccess, ServerUrl, SourceClient
 from healthguard.cli.inputs import MAX_SAVED, read_saved
 from healthguard.cli.recordings import _read_file
 from healthguard.config.files import MAX_BYTES, read_text
@@ -137,7 +137,7 @@ async def test_scrape_size():
     client = SourceClient(HttpAccess(), exporter.MAX_BYTES, 0, {})
     async with TestServer(application) as server, client:
         for packed in ("", "?packed=1"):
-            fits, past = (Address.parse(str(server.make_url(f"/{exporter.MAX_BYTES + n}{packed}"))) for n in (0, 1))
+            fits, past = (ServerUrl.parse(str(server.make_url(f"/{exporter.MAX_BYTES + n}{packed}"))) for n in (0, 1))
             assert len((await client.fetch(fits, 60)).body) == exporter.MAX_BYTES
             with pytest.raises(FetchError, match="larger than 16 MiB"):
                 await client.fetch(past, 60)

@@ -88,7 +88,7 @@ async def test_the_urls_host_can_name_the_node(exporter, label, node_from):
 
 
 async def test_hung_targets_do_not_starve_a_healthy_one(monkeypatch):
-    monkeypatch.setattr(module, "PATIENCE", 0.5)
+    monkeypatch.setattr(module, "FAST_TIMEOUT", 0.5)
     hung = [f"hung{number}" for number in range(6)]
     with Exporter(*hung, "well") as exporter:
         for name in hung:

@@ -2,7 +2,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from healthguard.adapters.sources.history import decoding
+from healthguard.adapters.sources.history import chunks
 from healthguard.adapters.sources.history.chunks import Grid
 from healthguard.vendors.metrics import UNKNOWN
 
@@ -21,10 +21,10 @@ SERIES = [
 @pytest.mark.parametrize("at_once", [1, 2, 512])
 @pytest.mark.parametrize("indent", [-1, 0, 2])
 def test_series_come_out_the_same_however_they_are_spaced_and_batched(monkeypatch, at_once, indent):
-    monkeypatch.setattr(decoding, "AT_ONCE", at_once)
+    monkeypatch.setattr(chunks, "AT_ONCE", at_once)
     texts = (msgspec.json.encode({"metric": labels, "values": values}) for labels, values, _ in SERIES)
     answer = [msgspec.Raw(msgspec.json.format(text, indent=indent)) for text in texts]
-    batch = decoding.decode(GRID, answer[:1], answer[1:])
+    batch = chunks.decode(GRID, answer[:1], answer[1:])
     assert [one.labels for one in batch.series()] == [labels for labels, _, line in SERIES if line]
     np.testing.assert_array_equal(batch.lines, [line for _, _, line in SERIES if line])
     times = {at: samples[0].tolist() for at, samples in batch.samples.items()}

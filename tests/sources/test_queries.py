@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from healthguard.adapters.sources.prometheus import PrometheusSettings
-from healthguard.adapters.sources.queries import QuerySettings, Reading
+from healthguard.adapters.sources.queries import QueryResult, QuerySettings
 from healthguard.config.settings import load_config
 from healthguard.model.errors import InputError
 from healthguard.model.samples import Sample
@@ -24,10 +24,10 @@ def recipes():
 
 
 def read(signal, *series, **more):
-    reading = Reading(QuerySettings(signal=signal, query="x", **more), "", None)
+    result = QueryResult(QuerySettings(signal=signal, query="x", **more), "", None)
     for labels, value in series:
-        reading.add(labels, value)
-    return reading
+        result.add(labels, value)
+    return result
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,9 @@ def read(signal, *series, **more):
     ],
 )
 def test_labels_name_the_job(labels, chosen, expected):
-    reading = read("steps", (labels, 1), labels=chosen)
-    assert [report.id for report in reading.job_reports()] == expected
-    assert bool(reading.trouble) == (not expected)
+    result = read("steps", (labels, 1), labels=chosen)
+    assert [report.id for report in result.job_reports()] == expected
+    assert bool(result.error) == (not expected)
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_ranks_give_the_slowest_and_nan_is_unknown(signal, combine, expected):
 
 
 def test_a_percentage_for_a_ratio_is_told_and_an_empty_answer_is_not():
-    assert "within 0 to 1" in read("util", ({"UUID": "GPU-a"}, 98)).trouble
-    assert read("steps").trouble is None
+    assert "within 0 to 1" in read("util", ({"UUID": "GPU-a"}, 98)).error
+    assert read("steps").error is None
 
 
 @pytest.mark.parametrize(

@@ -56,4 +56,4 @@ def sending(*messages, channel="pager"):
 
 
 async def queued(store, channel="pager"):
-    return [(await store.letter(row_id)).message() for row_id, _ in await store.waiting(channel)]
+    return [(await store.entry(row_id)).message() for row_id, _ in await store.waiting(channel)]

@@ -12,7 +12,7 @@ from tests.store.samples import message, queued, sending
 
 
 async def first_letter(store):
-    return await store.letter((await store.waiting("pager"))[0][0])
+    return await store.entry((await store.waiting("pager"))[0][0])
 
 
 async def test_a_newer_firing_message_takes_the_place_of_one_that_waits(store):

@@ -131,11 +131,11 @@ async def test_a_commit_whose_outcome_is_unknown_is_stored_once(store, monkeypat
     await store.commit(changes)
     assert await queued(store) == [*first, message("b")]
 
-    receipts = [DeliveryResult(await store.letter(row_id)) for row_id, _ in (await store.waiting("pager"))[:2]]
+    results = [DeliveryResult(await store.entry(row_id)) for row_id, _ in (await store.waiting("pager"))[:2]]
     lose_next_commit(store, monkeypatch, lands)
     with pytest.raises(StoreError):
-        await store.finish(receipts)
-    await store.finish(receipts)
+        await store.finish(results)
+    await store.finish(results)
     assert store.backlogs == {"pager": Backlog(pending=1, delivered=2)}
 
 

@@ -82,7 +82,7 @@ async def test_findings_messages_and_refusals_may_hold_a_nul(store):
     await store.commit(Changes({}, {cleared.id: cleared}, sending(message("k\0"), message("k\0")).deliveries))
     assert await store.history("n\0", 5) == [cleared]
     ((row_id, key),) = await store.waiting("pager")
-    await store.finish([DeliveryResult(await store.letter(row_id), "no\0\udc80")])
+    await store.finish([DeliveryResult(await store.entry(row_id), "no\0\udc80")])
     assert key == "k\0" and store.backlogs["pager"].refused == 1
 
 
@@ -138,7 +138,7 @@ async def test_prune_forgets_only_what_is_both_old_and_finished(store):
     await store.commit(with_findings(*(finding(f"old{n}", cleared=NOW) for n in many)))
     await store.commit(with_findings(finding("open"), finding("recent", cleared=NOW + 9)))
     await store.commit(sending(*(message(f"old{n}") for n in many), message("recent", time=NOW + 9)))
-    await store.finish([DeliveryResult(await store.letter(row_id)) for row_id, _ in await store.waiting("pager")])
+    await store.finish([DeliveryResult(await store.entry(row_id)) for row_id, _ in await store.waiting("pager")])
     await store.commit(sending(message("waiting")))
 
     await store.prune(NOW + 1)

@@ -1,8 +1,8 @@
 """Scrapes dcgm-exporter, AMD's exporter or node_exporter on every node.
 
-Each target has its own task and its own moment in the interval. Targets that answer promptly and targets that do not
-wait in separate lanes, so hung exporters cannot use up the requests that healthy ones need. A failed scrape is not
-retried before its next turn.
+Each target has its own task, and the scrapes are spread over the interval. Fast targets and slow targets have separate
+limits on concurrent requests, so hung exporters cannot use up the requests that healthy ones need. A failed scrape is
+not retried before its next turn.
 """
 
 import asyncio
@@ -20,20 +20,20 @@ from healthguard.adapters.formats.exporters import ScrapeReader, Table
 from healthguard.adapters.http import HttpReply
 from healthguard.adapters.sources.base import Sink, Source
 from healthguard.adapters.sources.http import (
-    Address,
     FetchError,
-    Health,
+    FetchTimeout,
     HttpSettings,
+    ServerUrl,
     SourceClient,
-    TimedOut,
-    refusal,
+    TargetHealth,
+    describe_status,
 )
 from healthguard.model import hosts
 from healthguard.model.errors import InputError
 
 MAX_BYTES = 16 << 20
-PATIENCE = 2.0
-"""Seconds that a scrape may hold a place in the prompt lane."""
+FAST_TIMEOUT = 2.0
+"""A target that takes more seconds than this is scraped again as a slow one."""
 
 _HEADERS = {"Accept": "text/plain;version=0.0.4,*/*;q=0.1", "Accept-Encoding": "identity"}
 _TARGET = re.compile(
@@ -45,8 +45,8 @@ _TARGET = re.compile(
 )
 
 
-def expand_target(target: str) -> list[Address]:
-    """`http://gpu[01-08]:[9400-9401]/metrics` to its addresses. Raises ValueError with the cause."""
+def expand_target(target: str) -> list[ServerUrl]:
+    """Expands a target such as `http://gpu[01-08]:[9400-9401]/metrics` to its URLs. Raises ValueError."""
     found = _TARGET.fullmatch(target.strip())
     if not found:
         raise ValueError("a target must be a URL such as http://gpu[001-128]:9400/metrics")
@@ -55,7 +55,7 @@ def expand_target(target: str) -> list[Address]:
     if len(names) * len(ports) > hosts.MAX_HOSTS:
         raise ValueError(f"a target may stand for at most {hosts.MAX_HOSTS} URLs")
     end = found["end"] or "/metrics"
-    return [Address.parse(found["start"] + name + port + end) for name in names for port in ports]
+    return [ServerUrl.parse(found["start"] + name + port + end) for name in names for port in ports]
 
 
 @lru_cache(1024)
@@ -75,7 +75,7 @@ class ExporterSettings(HttpSettings):
     node_from: Literal["label", "target"] = "label"
     """What names the node: the scrape's host name label where it has one, or always the URL's host."""
     concurrency: int = Field(default=128, ge=1)
-    """Scrapes in flight to prompt targets. As many again may wait on slow ones."""
+    """How many fast targets are scraped at once. As many slow targets may be scraped besides."""
 
     @property
     def target_count(self) -> int:
@@ -86,7 +86,7 @@ class ExporterSettings(HttpSettings):
 
 
 class _Target:
-    def __init__(self, address: Address, name: str, reader: ScrapeReader) -> None:
+    def __init__(self, address: ServerUrl, name: str, reader: ScrapeReader) -> None:
         self.address = address
         self.name = name
         self.reader = reader
@@ -97,8 +97,8 @@ class ExporterSource:
     def __init__(self, settings: ExporterSettings, interval: float, table: Table) -> None:
         self._interval = interval
         self._timeout = settings.timeout
-        self._prompt_lane = asyncio.Semaphore(settings.concurrency)
-        self._slow_lane = asyncio.Semaphore(settings.concurrency)
+        self._fast_scrapes = asyncio.Semaphore(settings.concurrency)
+        self._slow_scrapes = asyncio.Semaphore(settings.concurrency)
         self._targets = []
         names: Counter[str] = Counter()
         targets = dict.fromkeys(settings.targets)
@@ -117,12 +117,12 @@ class ExporterSource:
         async with self._client, asyncio.TaskGroup() as tasks:
             for position, target in enumerate(self._targets, 1):
                 turn = start + self._interval * position / len(self._targets)
-                tasks.create_task(self._follow(target, turn, sink))
+                tasks.create_task(self._keep_scraping(target, turn, sink))
 
-    async def _follow(self, target: _Target, turn: float, sink: Sink) -> None:
+    async def _keep_scraping(self, target: _Target, turn: float, sink: Sink) -> None:
         """Scrapes now, then at `turn` and every interval after it. A turn that was missed is skipped."""
         loop = asyncio.get_running_loop()
-        health = Health(sink, target.name)
+        health = TargetHealth(sink, target.name)
         while True:
             try:
                 for report in target.reader.read(_text(await self._fetch(target)), target.name):
@@ -131,8 +131,8 @@ class ExporterSource:
                 health.set(str(error))
             except InputError as error:
                 problem = error.problems[0]
-                cause = self._client.redact(problem.cause, target.address)
-                health.set(f"line {problem.line}: {cause}" if problem.line else cause)
+                text = self._client.redact(problem.cause, target.address)
+                health.set(f"line {problem.line}: {text}" if problem.line else text)
             except Exception as error:
                 health.crashed(error)
             else:
@@ -142,26 +142,26 @@ class ExporterSource:
             turn += self._interval
 
     async def _fetch(self, target: _Target) -> HttpReply:
-        patience = min(PATIENCE, self._timeout)
+        fast_timeout = min(FAST_TIMEOUT, self._timeout)
         if not target.slow:
             try:
-                async with self._prompt_lane:
-                    return await self._client.fetch(target.address, patience)
-            except TimedOut:
+                async with self._fast_scrapes:
+                    return await self._client.fetch(target.address, fast_timeout)
+            except FetchTimeout:
                 target.slow = True
-                if patience == self._timeout:
+                if fast_timeout == self._timeout:
                     raise
         loop = asyncio.get_running_loop()
-        async with self._slow_lane:
+        async with self._slow_scrapes:
             asked = loop.time()
             reply = await self._client.fetch(target.address, self._timeout)
-        target.slow = loop.time() - asked > patience / 2
+        target.slow = loop.time() - asked > fast_timeout / 2
         return reply
 
 
 def _text(reply: HttpReply) -> str:
     if reply.status != 200:
-        raise FetchError(refusal(reply.status))
+        raise FetchError(describe_status(reply.status))
     # Without one of these headers, HTTP cannot tell a whole body from one that was cut short.
     framed = "Content-Length" in reply.headers or "Transfer-Encoding" in reply.headers
     if reply.body and not framed and not reply.body.endswith(b"\n"):

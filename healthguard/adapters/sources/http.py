@@ -50,18 +50,20 @@ class HttpSettings(HttpAccess, SourceSettings):
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerUrl:
+    """A configured URL, with its secret parts kept apart from the name that is shown."""
+
     url: URL = field(repr=False)
-    """Without user and password."""
+    """The URL without its user and password."""
     name: str
-    """Safe to show: it lacks the query too."""
+    """The URL without its query either, which makes it safe to show."""
     password: str = field(default="", repr=False)
     basic: str = field(default="", repr=False)
     """User and password as HTTP sends them."""
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
-        """Raises ValueError with a cause that does not repeat the URL."""
+    def parse(cls, text: str) -> "ServerUrl":
+        """Raises ValueError with a text that does not repeat the URL."""
         if not text.lower().startswith(("http://", "https://")):
             raise ValueError("a URL must start with http:// or https://")
         try:
@@ -77,18 +79,18 @@ class Address:
 
 
 class FetchError(Exception):
-    """Its text is the cause, and is safe to show."""
+    """A poll gave nothing. The text says why, and is safe to show."""
 
 
-class Transient(FetchError):
+class TransientFetchError(FetchError):
     """Asking again at once may work."""
 
 
-class TimedOut(FetchError):
+class FetchTimeout(FetchError):
     pass
 
 
-class TooLarge(FetchError):
+class ReplyTooLarge(FetchError):
     pass
 
 
@@ -116,7 +118,7 @@ class SourceClient:
     async def close(self) -> None:
         await self._http.close()
 
-    async def fetch(self, address: Address, timeout: float, form: Mapping[str, str] | None = None) -> HttpReply:
+    async def fetch(self, address: ServerUrl, timeout: float, form: Mapping[str, str] | None = None) -> HttpReply:
         """A GET, or a POST of `form` that only reads. Raises FetchError when no whole reply arrives."""
         method, headers = "GET" if form is None else "POST", self._authorization(address)
         try:
@@ -126,11 +128,11 @@ class SourceClient:
         except HttpError as error:
             raise _fetch_error(error, timeout) from None
 
-    def redact(self, text: str, address: Address) -> str:
+    def redact(self, text: str, address: ServerUrl) -> str:
         """A server's own words, without any secret that it was sent."""
         return redact(text, [*self._secrets, self._token, address.basic, address.password, *address.url.query.values()])
 
-    def _authorization(self, address: Address) -> dict[str, str] | None:
+    def _authorization(self, address: ServerUrl) -> dict[str, str] | None:
         if self._token_file is None:
             return {"Authorization": f"Basic {address.basic}"} if address.basic else None
         try:
@@ -145,9 +147,9 @@ class SourceClient:
 def _fetch_error(error: HttpError, timeout: float) -> FetchError:
     match error.kind:
         case "timeout":
-            return TimedOut(f"no whole reply within {format_duration(timeout)}")
+            return FetchTimeout(f"no whole reply within {format_duration(timeout)}")
         case "too_large":
-            return TooLarge(str(error))
+            return ReplyTooLarge(str(error))
         case "certificate":
             return FetchError(f"the server's certificate is not trusted ({error.detail}); see `ca_file`")
         case "handshake":
@@ -155,12 +157,12 @@ def _fetch_error(error: HttpError, timeout: float) -> FetchError:
         case "not_http":
             return FetchError("the reply is not HTTP")
         case "lost":
-            return Transient("the connection broke before the reply was whole")
-    return Transient(str(error))
+            return TransientFetchError("the connection broke before the reply was whole")
+    return TransientFetchError(str(error))
 
 
-def refusal(status: int) -> str:
-    """An HTTP status, with what to look at."""
+def describe_status(status: int) -> str:
+    """An HTTP status as text, with advice on what to check."""
     if status in (401, 403):
         return f"HTTP {status}; check `token_file` and `headers`"
     if 300 <= status < 400:
@@ -168,25 +170,25 @@ def refusal(status: int) -> str:
     return f"HTTP {status}"
 
 
-class Health:
-    """Tells the sink the outcome of each poll of one target, and the log each change."""
+class TargetHealth:
+    """Tells the sink how each poll of one target went, and logs when the target fails or recovers."""
 
     def __init__(self, sink: Sink, target: str) -> None:
         self._sink = sink
         self._target = target
-        self._cause: str | None = None
+        self._error: str | None = None
 
-    def set(self, cause: str | None) -> None:
-        if cause and not self._cause:
-            log.warning("source target is failing", target=self._target, cause=cause)
-        elif self._cause and not cause:
+    def set(self, error: str | None) -> None:
+        if error and not self._error:
+            log.warning("source target is failing", target=self._target, cause=error)
+        elif self._error and not error:
             log.info("source target is back", target=self._target)
-        self._cause = cause
-        self._sink.health(self._target, cause)
+        self._error = error
+        self._sink.health(self._target, error)
 
     def crashed(self, error: Exception) -> None:
-        """For an error that is ours, not the target's. Polling goes on."""
-        cause = f"internal error ({type(error).__name__}); see the log"
-        if cause != self._cause:
+        """Reports a bug of ours, as opposed to a failure of the target. Polling goes on."""
+        text = f"internal error ({type(error).__name__}); see the log"
+        if text != self._error:
             log.error("polling failed", target=self._target, exc_info=error)
-        self.set(cause)
+        self.set(text)

@@ -1,8 +1,8 @@
 """Reads the exporters' metrics from a Prometheus, or from anything else that serves its query API.
 
-One query covers the fleet. It is a range selector, because an instant query stamps old samples with the present time.
+One query covers the fleet. It is a range selector, because an instant query gives old samples the present time.
 A node is reported once for each scrape of it that is seen, and never from samples older than `stale_after`.
-The site's own `queries` are instant ones, each on a task of its own.
+The site's own `queries` are instant queries, and each runs in a task of its own.
 """
 
 import asyncio
@@ -21,10 +21,24 @@ from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS
 from healthguard.adapters.formats.exporters import Table, host_report
 from healthguard.adapters.sources.base import Period, Sink, Source, SourceSettings
-from healthguard.adapters.sources.http import Address, FetchError, Health, HttpSettings, SourceClient, Transient
-from healthguard.adapters.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
+from healthguard.adapters.sources.http import (
+    FetchError,
+    HttpSettings,
+    ServerUrl,
+    SourceClient,
+    TargetHealth,
+    TransientFetchError,
+)
+from healthguard.adapters.sources.prometheus_api import (
+    endpoint,
+    matchers_of,
+    one_of,
+    own_pods_query,
+    parse_reply,
+    pod_of,
+)
 from healthguard.adapters.sources.prometheus_scrapes import PortScrapes, Scrapes
-from healthguard.adapters.sources.queries import LabelName, QueryError, QuerySettings, Reading
+from healthguard.adapters.sources.queries import LabelName, QueryError, QueryResult, QuerySettings
 from healthguard.adapters.sources.scrape_interval import measure_scrape_intervals
 from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
@@ -43,7 +57,7 @@ _NODES_AT_ONCE = 10
 
 
 def _url(text: str) -> str:
-    Address.parse(text)
+    ServerUrl.parse(text)
     return text
 
 
@@ -127,8 +141,8 @@ class _Series(msgspec.Struct, gc=False):
 _decode_series = msgspec.json.Decoder(_Series).decode
 
 
-async def _in_turns(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]]:
-    """Short runs of the items, with the event loop free between them."""
+async def _in_batches(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]]:
+    """Gives the items in small batches, and lets the event loop run between them."""
     items = list(items)
     for start in range(0, len(items), at_once):
         yield items[start : start + at_once]
@@ -162,12 +176,12 @@ class PrometheusSource:
     async def run(self, sink: Sink) -> None:
         async with self._client, asyncio.TaskGroup() as group:
             if self._settings.exporters:
-                group.create_task(self._repeat(Health(sink, self._name), partial(self._poll, sink)))
+                group.create_task(self._repeat(TargetHealth(sink, self._name), partial(self._poll, sink)))
             for query in self._settings.queries:
                 name = f"{self._server} {query.signal} = {one_line(query.query, 200)}"
-                group.create_task(self._repeat(Health(sink, name), partial(self._poll_query, sink, query)))
+                group.create_task(self._repeat(TargetHealth(sink, name), partial(self._poll_query, sink, query)))
 
-    async def _repeat(self, health: Health, poll: Callable[[], Awaitable[None]]) -> None:
+    async def _repeat(self, health: TargetHealth, poll: Callable[[], Awaitable[None]]) -> None:
         loop = asyncio.get_running_loop()
         while True:
             next_turn = loop.time() + self._interval
@@ -183,25 +197,27 @@ class PrometheusSource:
 
     async def _poll_query(self, sink: Sink, query: QuerySettings) -> None:
         source = f"query {zlib.crc32(ascii((self._server, query.query)).encode())} "
-        reading = Reading(query, source, self._settings.node_label)
-        # Servers that do not know `lookback_delta` ignore it, and look back as they are set to.
+        result = QueryResult(query, source, self._settings.node_label)
+        # Servers that do not know `lookback_delta` ignore it, and use their own setting.
         form = {"lookback_delta": f"{round(self._stale_after * 1000)}ms"}
         if self._settings.delay:
             form["time"] = f"{time.time() - self._settings.delay:.3f}"
         try:
-            async for run in _in_turns(await self._ask(query.query, query.timeout, form), _SERIES_AT_ONCE):
-                for series in map(_decode_series, run):
+            async for batch in _in_batches(
+                await self._query_with_retries(query.query, query.timeout, form), _SERIES_AT_ONCE
+            ):
+                for series in map(_decode_series, batch):
                     if series.values:
                         raise FetchError("the query gives a range of samples; wrap it, as in last_over_time(...)")
                     if series.value:
-                        reading.add(series.metric, float(series.value[1]))
+                        result.add(series.metric, float(series.value[1]))
         except ValueError:
             raise FetchError("the reply holds a series that is not in the query API's form") from None
-        if reading.trouble:
-            raise FetchError(reading.trouble)
-        if reading.samples.values:
-            sink.samples(reading.samples)
-        async for reports in _in_turns(reading.job_reports(), _SERIES_AT_ONCE):
+        if result.error:
+            raise FetchError(result.error)
+        if result.samples.values:
+            sink.samples(result.samples)
+        async for reports in _in_batches(result.job_reports(), _SERIES_AT_ONCE):
             for report in reports:
                 sink.job_report(report)
 
@@ -209,17 +225,17 @@ class PrometheusSource:
         scrapes = Scrapes(self._table, self._node_labels)
         ports = PortScrapes(self._node_labels)
         try:
-            async for run in _in_turns(await self._ask(self._query), _SERIES_AT_ONCE):
-                for series in map(_decode_series, run):
+            async for batch in _in_batches(await self._query_with_retries(self._query), _SERIES_AT_ONCE):
+                for series in map(_decode_series, batch):
                     into = ports if series.metric.get("__name__") in self._port_metrics else scrapes
                     into.add(series.metric, [series.value] if series.value else series.values)
             own_pods = await self._own_pods(scrapes.jobs_with_pods)
         except ValueError:
             raise FetchError("the reply holds a series that is not in the query API's form") from None
-        # A step forward of this machine's clock alone must not make every sample stale, and every node silent.
+        # If only this machine's clock is set forward, that must not make every sample stale.
         oldest = min(time.time(), self._epoch + time.monotonic()) - self._stale_after
         self._delivered = {node: newest for node, newest in self._delivered.items() if newest > oldest}
-        async for nodes in _in_turns(scrapes.nodes, _NODES_AT_ONCE):
+        async for nodes in _in_batches(scrapes.nodes, _NODES_AT_ONCE):
             for node in nodes:
                 latest = scrapes.latest(node)
                 newest = max(one.time for one in latest)
@@ -248,23 +264,25 @@ class PrometheusSource:
     async def _own_pods(self, jobs: set[str]) -> set[str]:
         if not jobs:
             return set()
-        found = await self._ask(own_pods_query(jobs, self._range))
+        found = await self._query_with_retries(own_pods_query(jobs, self._range))
         return {pod_of(_decode_series(raw).metric) for raw in found}
 
-    async def _ask(self, query: str, timeout: float | None = None, more: Mapping[str, str] = {}) -> list[msgspec.Raw]:
+    async def _query_with_retries(
+        self, query: str, timeout: float | None = None, more: Mapping[str, str] = {}
+    ) -> list[msgspec.Raw]:
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(Transient),
+            retry=retry_if_exception_type(TransientFetchError),
             stop=stop_after_attempt(_ATTEMPTS),
             wait=wait_random_exponential(multiplier=0.5, max=self._interval),
             reraise=True,
         )
-        return await retrying(self._ask_once, query, timeout or self._settings.timeout, more)
+        return await retrying(self._query_once, query, timeout or self._settings.timeout, more)
 
-    async def _ask_once(self, query: str, timeout: float, more: Mapping[str, str]) -> list[msgspec.Raw]:
-        """The series of the answer, not yet decoded."""
+    async def _query_once(self, query: str, timeout: float, more: Mapping[str, str]) -> list[msgspec.Raw]:
+        """Returns the series of the reply, not yet decoded."""
         form = {"query": query, "timeout": f"{timeout:.3f}", **more}
         reply = await self._client.fetch(self._address, timeout, form)
-        answer = answer_of(reply, self._client, self._address)
+        answer = parse_reply(reply, self._client, self._address)
         if query == self._query and (warnings := answer.warnings or []) != self._warnings:
             self._warnings = warnings
             for warning in warnings[:5]:

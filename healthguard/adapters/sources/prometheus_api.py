@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from healthguard.adapters.http import HttpReply
-from healthguard.adapters.sources.http import Address, FetchError, SourceClient, Transient, refusal
+from healthguard.adapters.sources.http import FetchError, ServerUrl, SourceClient, TransientFetchError, describe_status
 
 
 class _Data(msgspec.Struct):
@@ -16,7 +16,7 @@ class _Data(msgspec.Struct):
     kind: str = msgspec.field(default="vector", name="resultType")
 
 
-class Answer(msgspec.Struct):
+class QueryReply(msgspec.Struct):
     status: str
     data: _Data | None = None
     error: str = ""
@@ -24,15 +24,15 @@ class Answer(msgspec.Struct):
 
     @property
     def series(self) -> list[msgspec.Raw]:
-        """Not yet decoded. Raises FetchError."""
+        """The series, not yet decoded. Raises FetchError."""
         if self.data and self.data.kind in ("scalar", "string"):
             raise FetchError(f"the query gives a {self.data.kind}, which has no labels to say what it is about")
         return (self.data and self.data.result) or []
 
 
-def endpoint(url: str, name: str) -> Address:
-    """It keeps the server's own name, for messages."""
-    server = Address.parse(url)
+def endpoint(url: str, name: str) -> ServerUrl:
+    """The URL of one endpoint of the API. Its `name` stays that of the server, for messages."""
+    server = ServerUrl.parse(url)
     path = server.url.path.rstrip("/").removesuffix("/query").removesuffix("/api/v1") + "/api/v1/" + name
     return dataclasses.replace(server, url=server.url.with_path(path).with_query(server.url.query))
 
@@ -43,6 +43,7 @@ def _quoted(text: str) -> str:
 
 
 def one_of(texts: Iterable[str]) -> str:
+    """A quoted regular expression that matches exactly these texts."""
     return _quoted("|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in sorted(texts)))
 
 
@@ -51,7 +52,7 @@ def matchers_of(selector: Mapping[str, str]) -> list[str]:
 
 
 def own_pods_query(jobs: Iterable[str], window: str) -> str:
-    """The exporters' own pods. `up` has a target's labels and none of the exporter's, which settles it."""
+    """A query for the pods that the exporters run in. On `up`, a `pod` label can only be the target's own."""
     return f'group by (namespace, pod) (count_over_time(up{{job=~{one_of(jobs)},pod!=""}}{window}))'
 
 
@@ -59,17 +60,17 @@ def pod_of(labels: Mapping[str, str]) -> str:
     return "/".join(filter(None, (labels.get("namespace"), labels.get("pod"))))
 
 
-def answer_of(reply: HttpReply, client: SourceClient, address: Address) -> Answer:
+def parse_reply(reply: HttpReply, client: SourceClient, address: ServerUrl) -> QueryReply:
     """Raises FetchError unless the query succeeded."""
     try:
-        answer = msgspec.json.decode(reply.body, type=Answer)
+        answer = msgspec.json.decode(reply.body, type=QueryReply)
     except ValueError:
         answer = None
     if reply.status != 200 or answer is None or answer.status != "success":
-        cause = refusal(reply.status)
+        text = describe_status(reply.status)
         if answer and answer.error:
-            cause += f": {client.redact(answer.error, address)}"
+            text += f": {client.redact(answer.error, address)}"
         elif reply.status in (200, 404):
-            cause += ", but not from a Prometheus query API; check `url`"
-        raise (Transient if reply.status in (500, 502, 503, 504) else FetchError)(cause)
+            text += ", but not from a Prometheus query API; check `url`"
+        raise (TransientFetchError if reply.status in (500, 502, 503, 504) else FetchError)(text)
     return answer

@@ -1,8 +1,8 @@
 """Finds each node's latest scrape among the samples that a range selector gives.
 
-The samples of one scrape share a timestamp. A series that its target's latest scrape lacks has ended, as a finished
-pod's does, and is left out. When several targets show one GPU, the same one is chosen every time for as long as it is
-being scraped, so that two views of a counter or of the Xid gauge do not take turns.
+The samples of one scrape share a timestamp. A series that is missing from its target's latest scrape has ended, as
+when a pod finishes, and is left out. When several targets show one GPU, the same target is chosen for as long as it is
+being scraped. Otherwise a counter or the Xid gauge would jump between two values.
 """
 
 import math
@@ -36,7 +36,7 @@ class _Target:
 
 
 def node_of(host: str | None, target: str | None, node_labels: tuple[str, ...] | None) -> str | None:
-    """A label that the site chose has no stand-in: an address in its place would invent a node."""
+    """The node's name. If the site has chosen a label, the target's address is not used: it would invent a node."""
     return host or (None if node_labels is not None and len(node_labels) == 1 else target)
 
 
@@ -82,12 +82,12 @@ class Scrapes:
         self._nodes: dict[str, dict[tuple[str, str], _Target]] = {}
         self._values: dict[tuple[object, ...], dict[str, float] | None] = {}
         self.unnamed = 0
-        """Label sets that show a GPU but no node."""
+        """How many label sets name a GPU but no node."""
         self.jobs_with_pods: set[str] = set()
         """The scrape jobs in which a `pod` label may be the exporter's own."""
 
     def add(self, labels: dict[str, str], samples: Sequence[tuple[float, str]]) -> None:
-        """One series, with its samples in time order. Takes the name out of `labels`."""
+        """Adds one series, whose samples are in time order. It removes `__name__` from `labels`."""
         name = self._table.wanted(labels.pop("__name__", ""))
         if name is None or not samples:
             return
@@ -120,7 +120,7 @@ class Scrapes:
         return sorted(self._nodes)
 
     def latest(self, node: str) -> list[Series]:
-        """What the node shows now. Each metric of each GPU comes from one target, the most often scraped."""
+        """What the node shows now. Each metric of each GPU comes from the target that is scraped most often."""
         targets = self._nodes[node]
         newest = max(target.newest for target in targets.values())
         taken: set[tuple[str, str]] = set()

@@ -1,4 +1,4 @@
-"""A site's own PromQL as signals: the settings of a query, and whom each series of its answer is about.
+"""A site's own PromQL as signals: the settings of a query, and which subject each series of its result is about.
 
 The query is sent as it is written. Only Prometheus can tell whether it is valid.
 """
@@ -21,7 +21,7 @@ from healthguard.yamlconf.fields import Section
 
 Labels = Mapping[str, str]
 
-_USUAL = {
+_DEFAULT_LABELS = {
     "job": ("slurm_job_id", "job_id", "hpc_job"),
     "namespace": ("exported_namespace", "namespace"),
     "pod": ("exported_pod", "pod", "pod_name", "job_name"),
@@ -50,13 +50,13 @@ LabelName = Annotated[str, AfterValidator(_label_name)]
 
 
 class QueryError(ValueError):
-    def __init__(self, key: str, cause: str) -> None:
-        super().__init__(cause)
+    def __init__(self, key: str, text: str) -> None:
+        super().__init__(text)
         self.key = key
 
 
 class LabelsSection(Section):
-    """The label that plays each part, in place of the usual ones."""
+    """Which label holds each part of a subject's name, in place of the default labels."""
 
     job: LabelName | None = None
     namespace: LabelName | None = None
@@ -101,61 +101,63 @@ class QuerySettings(Section):
         if found[1:]:
             raise QueryError("signal", f"several scopes have a signal '{self.signal}'; say which with 'scope'")
         roles = _ROLES[found[0].scope]
-        if odd := [role for role in self.labels.model_dump(exclude_none=True) if role not in roles]:
-            raise QueryError("labels", f"a {found[0].scope} signal takes the labels {', '.join(roles)}, not '{odd[0]}'")
+        if unknown := [role for role in self.labels.model_dump(exclude_none=True) if role not in roles]:
+            raise QueryError(
+                "labels", f"a {found[0].scope} signal takes the labels {', '.join(roles)}, not '{unknown[0]}'"
+            )
         self._signal = found[0]
         return self
 
     @property
     def bound(self) -> Signal:
-        """Among the built-in signals, unless `bind` was called."""
+        """The signal that the query sets. If `bind` was not called, it must be a built-in signal."""
         return self._signal or self.bind(Registry()).bound
 
 
-class Reading:
-    """One answer to one query, gathered a series at a time."""
+class QueryResult:
+    """The result of one query. It is given one series at a time, and makes samples or job reports."""
 
     def __init__(self, settings: QuerySettings, source: str, node_label: str | None) -> None:
         self._signal, self._combine, self._source = settings.bound, settings.combine, source
         chosen = ({"node": node_label} if node_label else {}) | settings.labels.model_dump(exclude_none=True)
         self._chosen = chosen.keys()
-        self._names = _USUAL | {role: (label,) for role, label in chosen.items()}
+        self._names = _DEFAULT_LABELS | {role: (label,) for role, label in chosen.items()}
         self._samples: list[Sample] = []
         self._jobs: dict[tuple[str, str], list[tuple[str, float]]] = {}
-        self._unnamed = self._refused = 0
+        self._unnamed = self._out_of_range = 0
 
     def add(self, labels: Labels, value: float) -> None:
         if not math.isfinite(value):
             return
         if not self._signal.accepts(value):
-            self._refused += 1
+            self._out_of_range += 1
         elif self._signal.scope is not Scope.JOB:
             sample = self._sample(labels, value)
             self._samples += [sample] if sample else []
             self._unnamed += sample is None
         elif job := self._job(labels):
-            # Each series of a counter is followed by itself: one that has ended lingers beside its successor.
+            # Each series of a counter is kept apart, because one that has ended is still shown beside its successor.
             series = str(hash(frozenset(labels.items()))) if self._signal.unit is Unit.COUNTER else ""
             self._jobs.setdefault((job, series), []).append((self.rank(labels), value))
         else:
             self._unnamed += 1
 
     def subject(self, labels: Labels) -> Sample | str | None:
-        """Whom a series is about: a job's id, or a sample whose value means nothing."""
+        """The subject of a series: a job's id, or a Sample that only names the subject."""
         return self._job(labels) if self._signal.scope is Scope.JOB else self._sample(labels, 0.0)
 
     def rank(self, labels: Labels) -> str:
         return self._label(labels, "rank")
 
     @property
-    def trouble(self) -> str | None:
-        """Why an answer that has series gave nothing. An empty one is none: no job may be running."""
+    def error(self) -> str | None:
+        """Why the series gave no value. An empty result is no error, because there may be no job running."""
         signal = self._signal
         if self._samples or self._jobs:
             return None
         if self._unnamed:
             return f"no series has labels that name a {signal.scope}; keep them in the query, or see `labels`"
-        if self._refused:
+        if self._out_of_range:
             return f"no value is within {signal.bounds[0]:g} to {signal.bounds[1]:g}, as the unit {signal.unit} needs"
         return None
 
@@ -178,7 +180,7 @@ class Reading:
         return next((one_line(labels[name], 512) for name in self._names[role] if labels.get(name)), "")
 
     def _job(self, labels: Labels) -> str:
-        """A label that the site chose has no stand-in."""
+        """The job's id. If the site has chosen a label, the default labels are not tried in its place."""
         namespace = self._label(labels, "namespace")
         job = self._label(labels, "job") if "job" in self._chosen or "pod" not in self._chosen else ""
         if job:

@@ -8,7 +8,7 @@ import msgspec
 
 from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.http import HttpReply
-from healthguard.adapters.sources.http import FetchError, refusal
+from healthguard.adapters.sources.http import FetchError, describe_status
 from healthguard.adapters.sources.prometheus_api import matchers_of
 
 MAX_JOBS = 20
@@ -44,7 +44,7 @@ async def measure_scrape_intervals(
         try:
             return msgspec.json.decode(reply.body, type=_Answer).data.result
         except ValueError:
-            raise FetchError(f"{refusal(reply.status)}, and no series") from None
+            raise FetchError(f"{describe_status(reply.status)}, and no series") from None
 
     targets: dict[str, set[str]] = {}
     measured: dict[str, float] = {}

@@ -17,7 +17,7 @@ class Address:
     password_file: Path | None = None
 
     def parameters(self) -> dict[str, str]:
-        """For libpq. The files are read each time, so a new password needs no restart. Raises StoreError."""
+        """The parameters for libpq. The files are read each time, so a password can change. Raises StoreError."""
         if self.url_file:
             try:
                 found = parse(_read(self.url_file, "state_url_file").strip())
@@ -49,7 +49,7 @@ def parse(url: str) -> dict[str, str]:
         found = {key: str(value) for key, value in conninfo_to_dict(url).items()}
     except (Error, ValueError):
         raise ValueError(f"the URL cannot be read; {_EXAMPLE}") from None
-    # A password with a bare @ or / spills into these, which are shown.
+    # Part of a password with an unescaped @ or / ends up in the host or the database name, which are shown.
     spilt = "@" in found.get("host", "") + found.get("dbname", "")
     if spilt or not url.isprintable() or found.get("port", "").strip("0123456789,"):
         raise ValueError(f"the URL cannot be read; {_EXAMPLE}")

@@ -8,4 +8,4 @@ class StoreError(UserError):
 
 
 class InUse(StoreError):
-    """Another controller has the state, and so is doing the work."""
+    """Another controller has the state, and so nobody needs to be paged."""

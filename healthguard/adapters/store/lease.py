@@ -1,6 +1,6 @@
 """Who leads: one row in PostgreSQL, with a term number and an expiry on the database's clock.
 
-The row's table is outside the numbered formats, because only the leader may migrate. Taking, renewing and releasing are
+The row's table is not made by a migration, because only the leader may migrate. Taking, renewing and releasing are
 single statements, so a controller that freezes holds no lock on it. Everything here blocks.
 """
 
@@ -16,11 +16,12 @@ from sqlalchemy import Connection, Row, text
 from healthguard.adapters.store.address import Address
 from healthguard.adapters.store.errors import StoreError
 from healthguard.adapters.store.migrations import LEASE_TABLE, check_format
-from healthguard.adapters.store.session import Session, end_sessions
+from healthguard.adapters.store.session import PostgresSession, end_sessions
 
 TRUSTED = 0.9
 """The part of a lease in which its holder acts. The rest allows for clocks that run at different speeds."""
 _SET_UP_SECONDS = 30.0
+_LOOK_SECONDS = 3.0
 _SET_UP_LOCK = int.from_bytes(b"hlthgard")
 
 # `term` is the key, so that a new term waits for the row's key-share locks, and a renewal does not.
@@ -58,7 +59,7 @@ class Term:
     number: int
     holder: str
     deadline: float
-    """By `elapsed`. It counts from before the lease was asked for, so it comes before the database's expiry."""
+    """On the clock `elapsed`. It counts from before the lease was asked for, so it precedes the database's expiry."""
 
     def holds(self) -> bool:
         return elapsed() < self.deadline
@@ -73,35 +74,38 @@ def store_session(holder: str) -> str:
 
 
 class Lease:
-    """Each method can raise StoreError, and can be tried again after it."""
+    """One controller's access to the lease row. The election calls it, always from the same thread.
+
+    Each method can raise StoreError, and can be tried again after it.
+    """
 
     def __init__(self, address: Address, cluster: str, seconds: float) -> None:
         self.address, self.seconds = address, seconds
         self.leader: str | None = None
         """The host of the other controller that led at the last look."""
         self._cluster, self._holder = cluster, secrets.token_hex(8)
-        self._session = Session(address, f"healthguard lease {self._holder}", autocommit=True)
-        self._patience = max(seconds / 3, 1.0)
+        self._session = PostgresSession(address, f"healthguard lease {self._holder}", autocommit=True)
+        self._timeout = max(seconds / 3, 1.0)
         self._checked: int | None = None
-        """The term in which the database was last found fit."""
+        """The term in which the database's format was last checked."""
         self._seen: object = None
         self._not_before = -math.inf
 
     def take(self) -> Term | None:
-        """A new term, if the last has expired."""
+        """Begins a new term, if the last one has expired."""
         try:
             return self._take()
         except StoreError:
             self._checked = None
-            # The leader may have been shut out too. If it gets back first it has lost nothing.
+            # The leader may have lost its connection too. Waiting lets it reconnect first and keep its term.
             self._not_before = max(self._not_before, elapsed() + self.seconds / 2)
             raise
 
     def renew(self, term: Term) -> bool:
-        """Returns False if the term is over for good. One that expired goes on, provided nobody has led since."""
+        """Returns False if another controller has led since. Otherwise the term goes on, even if it had expired."""
         asked = elapsed()
         try:
-            with self._session.transaction(self._patience) as connection:
+            with self._session.transaction(self._timeout) as connection:
                 ours = _exists(connection) and connection.execute(_RENEW, term.key | {"seconds": self.seconds}).rowcount
         except StoreError:
             self._checked = None
@@ -111,12 +115,12 @@ class Lease:
 
     def release(self, term: Term) -> None:
         term.deadline = -math.inf
-        with self._session.transaction(self._patience) as connection:
+        with self._session.transaction(self._timeout) as connection:
             connection.execute(_RELEASE, term.key)
 
     def examine(self) -> None:
         """Raises what `take` would, and changes nothing."""
-        with self._session.transaction(self._patience) as connection:
+        with self._session.transaction(self._timeout) as connection:
             if _exists(connection):
                 self._read(connection)
                 check_format(connection, str(self.address))
@@ -132,13 +136,13 @@ class Lease:
     def _take(self) -> Term | None:
         if self._checked is None:
             self._set_up()
-        with self._session.transaction(self._patience) as connection:
+        with self._session.transaction(self._timeout) as connection:
             row = self._read(connection)
             if self._checked != row.term:
                 check_format(connection, str(self.address))
                 self._checked = row.term
             if self._seen != (seen := (row.term, row.expires)):
-                # A step of the database's clock must not end a lease that was seen to be renewed just now.
+                # If the database's clock is set forward, that must not end a lease which we saw being renewed just now.
                 renewed = self._seen is not None
                 self._seen, self._not_before = seen, elapsed() + TRUSTED * row.seconds if renewed else -math.inf
             self.leader = None if row.expired or row.holder == self._holder else row.host
@@ -146,8 +150,8 @@ class Lease:
                 return None
             end_sessions(connection, store_session(row.holder))
             asked = elapsed()
-            bid = {"term": row.term, "holder": self._holder, "host": socket.gethostname(), "seconds": self.seconds}
-            if not connection.execute(_TAKE, bid).rowcount:
+            claim = {"term": row.term, "holder": self._holder, "host": socket.gethostname(), "seconds": self.seconds}
+            if not connection.execute(_TAKE, claim).rowcount:
                 return None
         return Term(self.address, row.term + 1, self._holder, asked + TRUSTED * self.seconds)
 
@@ -171,10 +175,10 @@ class Lease:
             raise StoreError(f"this role may create no tables in {self.address}; let it own the database or a schema")
 
     def _set_up(self) -> None:
-        with self._session.transaction(self._patience) as connection:
+        with self._session.transaction(self._timeout) as connection:
             if _exists(connection):
                 return
-        once = Session(self.address, f"healthguard set-up {self._holder}")
+        once = PostgresSession(self.address, f"healthguard set-up {self._holder}")
         try:
             with once.transaction(_SET_UP_SECONDS) as connection:
                 connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _SET_UP_LOCK})
@@ -189,3 +193,17 @@ class Lease:
 def _exists(connection: Connection) -> bool:
     query = text("SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = :name")
     return connection.execute(query, {"name": LEASE_TABLE}).first() is not None
+
+
+def leader(address: Address) -> str | None:
+    """The host of the controller that leads. None if none does, or the database cannot be read. It only reads."""
+    session = PostgresSession(address, f"healthguard look {secrets.token_hex(8)}")
+    try:
+        with session.transaction(_LOOK_SECONDS) as connection:
+            query = f"SELECT host FROM {LEASE_TABLE} WHERE expires > clock_timestamp()"
+            host: str | None = connection.exec_driver_sql(query).scalar()
+            return host
+    except StoreError:
+        return None
+    finally:
+        session.close()

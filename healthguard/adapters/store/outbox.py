@@ -1,30 +1,30 @@
 """Messages that wait for their notifier, and what became of them. Each function runs in its caller's transaction.
 
 A `firing` message is the whole state of its incident, so a newer one overwrites one that still waits, and keeps its
-place in the queue. The row's revision tells the two apart when the older was already on its way.
+place in the queue. The row's revision tells the two apart if the older one was being sent at that moment.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import Any
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, exists, func, insert, or_, select, update
 
-from healthguard.adapters.store.prepared import Prepared
+from healthguard.adapters.store.prepared import PreparedWrite
 from healthguard.adapters.store.tables import outbox
 from healthguard.model.messages import Delivery, Message
 
 
-class Outcome(StrEnum):
+class DeliveryState(StrEnum):
     PENDING = "pending"
     DELIVERED = "delivered"
     REFUSED = "refused"
 
 
-Counts = Counter[tuple[str, Outcome]]
+Counts = Counter[tuple[str, DeliveryState]]
 """Rows, or the change in rows, by channel and outcome."""
 
 
@@ -45,31 +45,31 @@ class OutboxEntry(Struct, frozen=True):
 
 
 class DeliveryResult(Struct, frozen=True):
-    letter: OutboxEntry
-    refusal: str | None = None
-    """Why it will never be delivered; None if it was."""
+    entry: OutboxEntry
+    error: str | None = None
+    """Why the service refused the message. None if it was delivered."""
 
 
 _KEYS_PER_QUERY = 500
-_PENDING = outbox.c.outcome == Outcome.PENDING.value
+_PENDING = outbox.c.outcome == DeliveryState.PENDING.value
 _WAITING_FOR_KEYS = (
     select(outbox.c.channel, outbox.c.key, outbox.c.id, outbox.c.status)
     .where(_PENDING, outbox.c.channel.in_(bindparam("channels")), outbox.c.key.in_(bindparam("keys")))
     .order_by(outbox.c.id)
 )
 _INSERT = insert(outbox)
-_ADD = Prepared(_INSERT)
+_ADD = PreparedWrite(_INSERT)
 _OVERWRITE = update(outbox).where(outbox.c.id == bindparam("row")).values(revision=outbox.c.revision + 1)
 _FINISH = update(outbox).where(outbox.c.id == bindparam("row"), outbox.c.revision == bindparam("sent"))
 
 
 def add(connection: Connection, deliveries: Sequence[Delivery], counts: Counts) -> Counts:
-    """`counts` are the rows so far. A channel with none waiting has none to overwrite, and is not searched."""
+    """Queues the messages. `counts` saves a search for rows to overwrite in a channel where none is waiting."""
     added: list[dict[str, Any]] = []
     overwritten: list[dict[str, Any]] = []
     # For each channel and key whose last message is `firing`, the parameters that will write its row.
     firing: dict[tuple[str, str], dict[str, Any]] = {}
-    stored = _last_firing(connection, [one for one in deliveries if counts[one.channel, Outcome.PENDING]])
+    stored = _last_firing(connection, [one for one in deliveries if counts[one.channel, DeliveryState.PENDING]])
     for delivery in deliveries:
         message = delivery.message
         slot = delivery.channel, message.key
@@ -77,7 +77,7 @@ def add(connection: Connection, deliveries: Sequence[Delivery], counts: Counts) 
         row_id, row = stored.pop(slot, None), firing.pop(slot, None)
         if message.status != "firing" or (row is None and row_id is None):
             row = {"channel": delivery.channel, "key": message.key, "status": message.status}
-            row |= {"revision": 0, "outcome": Outcome.PENDING.value}
+            row |= {"revision": 0, "outcome": DeliveryState.PENDING.value}
             added.append(row)
         elif row is None:
             row = {"row": row_id}
@@ -88,7 +88,7 @@ def add(connection: Connection, deliveries: Sequence[Delivery], counts: Counts) 
     if overwritten:
         connection.execute(_OVERWRITE, overwritten)
     _ADD.run(connection, added)
-    return Counter((row["channel"], Outcome.PENDING) for row in added)
+    return Counter((row["channel"], DeliveryState.PENDING) for row in added)
 
 
 def _last_firing(connection: Connection, deliveries: Sequence[Delivery]) -> dict[tuple[str, str], int]:
@@ -108,43 +108,67 @@ def waiting(connection: Connection, channel: str) -> list[tuple[int, str]]:
     return [(row_id, key) for row_id, key in connection.execute(query)]
 
 
-def letter(connection: Connection, row_id: int) -> OutboxEntry | None:
+def entry(connection: Connection, row_id: int) -> OutboxEntry | None:
     query = select(*(outbox.c[name] for name in OutboxEntry.__struct_fields__)).where(_PENDING, outbox.c.id == row_id)
     row = connection.execute(query).first()
     return OutboxEntry(*row) if row else None
 
 
-def finish(connection: Connection, receipts: Sequence[DeliveryResult]) -> Counts:
+def finish(connection: Connection, results: Sequence[DeliveryResult]) -> Counts:
     change: Counts = Counter()
-    for receipt in receipts:
-        sent, refused = receipt.letter, receipt.refusal is not None
-        outcome = Outcome.REFUSED if refused else Outcome.DELIVERED
-        result = {"outcome": outcome.value, "cause": receipt.refusal, "body": sent.body if refused else None}
-        if connection.execute(_FINISH, {"row": sent.id, "sent": sent.revision} | result).rowcount:
-            change[sent.channel, Outcome.PENDING] -= 1
+    for result in results:
+        sent, refused = result.entry, result.error is not None
+        outcome = DeliveryState.REFUSED if refused else DeliveryState.DELIVERED
+        columns = {"outcome": outcome.value, "cause": result.error, "body": sent.body if refused else None}
+        if connection.execute(_FINISH, {"row": sent.id, "sent": sent.revision} | columns).rowcount:
+            change[sent.channel, DeliveryState.PENDING] -= 1
         else:
-            # The row now holds a newer message, which still has to go.
+            # The row now holds a newer message, which must still be sent. The older one gets a row of its own.
             copy = {name: getattr(sent, name) for name in ("channel", "key", "status", "revision", "time")}
-            connection.execute(_INSERT, copy | result)
+            connection.execute(_INSERT, copy | columns)
         change[sent.channel, outcome] += 1
     return change
 
 
 def prune(connection: Connection, before: float, limit: int) -> Counts:
-    finished = outbox.c.outcome.in_([Outcome.DELIVERED.value, Outcome.REFUSED.value])
+    finished = outbox.c.outcome.in_([DeliveryState.DELIVERED.value, DeliveryState.REFUSED.value])
     old = select(outbox.c.id, outbox.c.channel, outbox.c.outcome).where(finished, outbox.c.time < before).limit(limit)
     rows = connection.execute(old).all()
     connection.execute(delete(outbox).where(outbox.c.id.in_([row.id for row in rows])))
     change: Counts = Counter()
-    change.subtract((row.channel, Outcome(row.outcome)) for row in rows)
+    change.subtract((row.channel, DeliveryState(row.outcome)) for row in rows)
     return change
 
 
 def count(connection: Connection) -> Counts:
     query = select(outbox.c.channel, outbox.c.outcome, func.count()).group_by(outbox.c.outcome, outbox.c.channel)
-    return Counter({(channel, Outcome(outcome)): rows for channel, outcome, rows in connection.execute(query)})
+    return Counter({(channel, DeliveryState(outcome)): rows for channel, outcome, rows in connection.execute(query)})
 
 
 def last_refusals(connection: Connection) -> dict[str, str]:
-    query = select(outbox.c.channel, outbox.c.cause).where(outbox.c.outcome == Outcome.REFUSED.value)
+    query = select(outbox.c.channel, outbox.c.cause).where(outbox.c.outcome == DeliveryState.REFUSED.value)
     return {row.channel: row.cause for row in connection.execute(query.order_by(outbox.c.id))}
+
+
+def drop_undelivered(connection: Connection, before: float, channels: Collection[str], limit: int) -> Counts:
+    """Drops the waiting messages of incidents that were resolved before that time, and old ones that have no notifier.
+
+    They are dropped oldest first, so a `firing` message is never left behind without its resolve.
+    """
+    later = outbox.alias("later")
+    over = exists().where(
+        later.c.outcome == DeliveryState.PENDING.value,
+        later.c.channel == outbox.c.channel,
+        later.c.key == outbox.c.key,
+        later.c.id >= outbox.c.id,
+        later.c.status == "resolved",
+        later.c.time < before,
+    )
+    old = select(outbox.c.id, outbox.c.channel).where(
+        _PENDING, outbox.c.time < before, or_(outbox.c.channel.not_in(channels), over)
+    )
+    rows = connection.execute(old.order_by(outbox.c.id).limit(limit)).all()
+    connection.execute(delete(outbox).where(outbox.c.id.in_([row.id for row in rows])))
+    change: Counts = Counter()
+    change.subtract((row.channel, DeliveryState.PENDING) for row in rows)
+    return change

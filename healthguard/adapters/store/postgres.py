@@ -13,19 +13,19 @@ from healthguard.adapters import fencing
 from healthguard.adapters.store.errors import StoreError
 from healthguard.adapters.store.lease import FENCE, LAST_STAMP, STAMP, Term, store_session
 from healthguard.adapters.store.migrations import upgrade
-from healthguard.adapters.store.session import Session
+from healthguard.adapters.store.session import PostgresSession
 
 TRANSACTION_SECONDS = 15.0
 MIGRATION_SECONDS = 600.0
 
 
-class Database:
+class PostgresDatabase:
     def __init__(self, term: Term) -> None:
         self._term = term
-        self._session = Session(term.address, store_session(term.holder))
+        self._session = PostgresSession(term.address, store_session(term.holder))
         self._stamp = 0
-        self._landed: Callable[[], None] | None = None
-        """Set from a commit until its outcome is known."""
+        self._on_stored: Callable[[], None] | None = None
+        """Set from the start of a commit until we know whether it was stored."""
 
     def migrate(self) -> None:
         with self.transaction(MIGRATION_SECONDS) as connection:
@@ -33,26 +33,26 @@ class Database:
 
     @contextmanager
     def transaction(self, seconds: float | None = None) -> Iterator[Connection]:
-        """Stored when the block ends. After a StoreError it may have been stored or not: see `if_unheard`."""
+        """Commits when the block ends. After a StoreError it may still be stored: see `if_commit_seems_to_fail`."""
         self._check()
         with self._session.transaction(seconds or TRANSACTION_SECONDS) as connection:
             # The lock keeps a new term from beginning until this transaction is over, or is ended by the successor.
             if not connection.execute(FENCE, self._term.key).first():
                 raise self._expired()
-            if self._landed:
+            if self._on_stored:
                 stamp = connection.execute(LAST_STAMP, self._term.key).scalar_one()
-                landed, self._landed = self._landed, None
+                on_stored, self._on_stored = self._on_stored, None
                 if stamp == self._stamp:
-                    landed()
+                    on_stored()
             yield connection
             self._check()
-        self._landed = None
+        self._on_stored = None
 
-    def if_unheard(self, connection: Connection, landed: Callable[[], None]) -> None:
-        """Call it last in a transaction. If that commits and seems to fail, the next begins by calling `landed`."""
+    def if_commit_seems_to_fail(self, connection: Connection, on_stored: Callable[[], None]) -> None:
+        """Call this last in a transaction. If it commits but its reply is lost, the next calls `on_stored` first."""
         self._stamp += 1
         connection.execute(STAMP, self._term.key | {"stamp": self._stamp})
-        self._landed = landed
+        self._on_stored = on_stored
 
     def upsert(self, table: Table) -> Insert:
         """An insert that overwrites the row with the same primary key."""
@@ -65,7 +65,7 @@ class Database:
         return StoreError(f"{self._term.address} is damaged ({detail}); {advice}")
 
     def abort(self) -> None:
-        """Any thread may call it."""
+        """Makes the running transaction fail. Any thread may call it."""
         self._session.abort()
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""Runs the statements that stand between a fault and its cordon.
+"""Runs the writes of a decision quickly, because a cordon waits for them.
 
 SQLAlchemy spends several times as long on a statement as SQLite does. So for SQLite each is compiled once, and handed
-straight to the driver. A server's round trip hides that cost, and it gets them in the usual way.
+straight to the driver. With PostgreSQL the round trip costs far more, so SQLAlchemy is used as usual.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,18 +13,18 @@ from sqlalchemy.sql.dml import UpdateBase
 
 Row = Mapping[str, Any]
 Compiled = tuple[str, list[tuple[str, Callable[[Any], Any] | None]]]
-"""The SQL, and each parameter's name and what adapts its value."""
+"""The SQL, and each parameter's name and the function that converts its value."""
 
 
-class Prepared:
-    """A write whose every parameter is in each row. The rows always have the same keys."""
+class PreparedWrite:
+    """A statement that takes all its parameters from each row. The rows must always have the same keys."""
 
     def __init__(self, statement: UpdateBase) -> None:
         self._statement = statement
         self._compiled: Compiled | None = None
 
     def run(self, connection: Connection, rows: Sequence[Row]) -> None:
-        """In the connection's transaction. Errors may be the driver's own."""
+        """Runs in the connection's transaction. It may raise the driver's own errors."""
         if not rows:
             return
         if connection.dialect.name != "sqlite":

@@ -1,6 +1,6 @@
 """One connection to PostgreSQL: made when it is needed, dropped after any failure, and never waited on for long.
 
-Everything here blocks and belongs to one thread, but for `abort`.
+Everything here blocks. Only one thread may use it, except that any thread may call `abort`.
 """
 
 import os
@@ -31,11 +31,11 @@ _END_OTHERS = text(
 
 
 def end_sessions(connection: Connection, name: str) -> None:
-    """With their transactions and locks. A role may end only its own."""
+    """Ends the other sessions of this name, with their transactions and locks. A role may end only its own."""
     connection.execute(_END_OTHERS, {"name": name})
 
 
-class Session:
+class PostgresSession:
     def __init__(self, address: Address, name: str, autocommit: bool = False) -> None:
         """`name` is unique: the server shows it as `application_name`."""
         self.address, self._name = address, name
@@ -50,12 +50,12 @@ class Session:
         self._socket: socket.socket | None = None
         self._socket_lock = threading.Lock()
         self._password = ""
-        self._late = self._aborted = False
+        self._timed_out = self._aborted = False
 
     @contextmanager
     def transaction(self, seconds: float) -> Iterator[Connection]:
         """Raises StoreError, at the latest after `seconds` and the time allowed for connecting."""
-        self._late = False
+        self._timed_out = False
         watchdog = threading.Timer(seconds + (0 if self._connection else CONNECT_SECONDS), self._give_up)
         watchdog.daemon = True
         watchdog.start()
@@ -70,13 +70,13 @@ class Session:
                 yield self._connection
         except (DBAPIError, psycopg.Error) as error:
             self.close()
-            cause = "it did not answer in time" if self._late else self._cause(getattr(error, "orig", error))
-            raise StoreError(f"cannot use {self.address}: {cause}") from None
+            reason = "it did not answer in time" if self._timed_out else self._describe(getattr(error, "orig", error))
+            raise StoreError(f"cannot use {self.address}: {reason}") from None
         finally:
             watchdog.cancel()
 
     def abort(self) -> None:
-        """Fails what is under way, and all that follows. Any thread may call it."""
+        """Makes the running transaction fail, and every later one too. Any thread may call it."""
         self._aborted = True
         self._give_up()
 
@@ -86,7 +86,7 @@ class Session:
             with suppress(DBAPIError, psycopg.Error):
                 connection.invalidate()
                 connection.close()
-        self._keep(None)
+        self._set_socket(None)
 
     def _connect(self) -> psycopg.Connection:
         if self._aborted:
@@ -99,24 +99,24 @@ class Session:
             driver = psycopg.connect(psycopg.conninfo.make_conninfo("", **(defaults | given | ours)))
         except UnicodeError:
             raise StoreError(f"cannot use {self.address}: that is not a host name") from None
-        self._keep(socket.socket(fileno=os.dup(driver.fileno())))
+        self._set_socket(socket.socket(fileno=os.dup(driver.fileno())))
         return driver
 
-    def _keep(self, duplicate: socket.socket | None) -> None:
+    def _set_socket(self, duplicate: socket.socket | None) -> None:
         with self._socket_lock:
             if self._socket:
                 self._socket.close()
             self._socket = duplicate
 
     def _give_up(self) -> None:
-        # No time-out of TCP's or of the server's helps when the server is frozen and its kernel is not.
+        # If the server is frozen but its kernel still answers, no time-out fires. Shutting the socket down works.
         with self._socket_lock, suppress(OSError):
-            self._late = True
+            self._timed_out = True
             if self._socket:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _cause(self, error: BaseException) -> str:
-        """The first line, since the rest can quote SQL and stored values."""
+    def _describe(self, error: BaseException) -> str:
+        """Only the error's first line is used, because the rest can quote SQL and stored values."""
         line = str(error).strip().partition("\n")[0].rpartition("failed: ")[2].removeprefix("FATAL:").strip()
         # A short password is also a part of ordinary words, and hiding it there would give it away.
         return one_line(line.replace(self._password, "***") if len(self._password) >= 12 else line, 300)

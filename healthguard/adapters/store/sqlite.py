@@ -4,7 +4,7 @@ The folder must be on a local disk or a block volume, because a write-ahead log 
 blocks, and belongs to the thread that opened it.
 
 SQLite goes on writing to a file that has been deleted or replaced, and all of it is lost with the process. So each
-transaction ends with a look at the names, and if they lead elsewhere the database is written out again.
+transaction checks that the paths still lead to the open files. If they do not, the database is written out again.
 """
 
 import fcntl
@@ -29,7 +29,7 @@ FILE_NAME = "healthguard.db"
 
 _BUSY_SECONDS = 1.0
 _LOG_BYTES_KEPT = 16 * 2**20
-_CAUSES = {
+_ERRORS = {
     sqlite3.SQLITE_BUSY: "another program has locked it",
     sqlite3.SQLITE_CANTOPEN: "it cannot be opened; check the owner and permissions of the file and its folder",
     sqlite3.SQLITE_FULL: "the disk is full",
@@ -40,12 +40,12 @@ _CAUSES = {
 Identity = tuple[int, int] | None
 
 
-class Database:
+class SqliteDatabase:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self._log = folder / f"{FILE_NAME}-wal"
         self._files: tuple[Identity, Identity] | None = None
-        """The database and its log, as they are open."""
+        """The device and inode of the open database, and of its write-ahead log."""
         self._written: int | None = None
         with ExitStack() as held:
             self._lock = _Lock(folder)
@@ -56,25 +56,25 @@ class Database:
             with self.transaction() as connection:
                 self._check()
                 upgrade(connection, str(self.path))
-            # Only now, so that a file which was refused above is left as it was.
-            with self._plain_errors():
+            # The log is started only now, so that a file which was refused above is left unchanged.
+            with self._as_store_errors():
                 self._start_log()
             self._held = held.pop_all()
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
-        """On disk when the block ends, or else rolled back."""
-        with self._plain_errors():
-            self._keep_files()
-            self._notice_writers()
+        """Commits to disk when the block ends, or rolls back if it raises."""
+        with self._as_store_errors():
+            self._restore_files()
+            self._check_if_overwritten()
             with self._engine.begin() as connection:
                 before = self._driver.total_changes
                 yield connection
             if self._driver.total_changes != before:
                 self._written = _modified(self.path)
-            # The transaction is committed, so to fail now would have it made twice. The next one raises instead.
+            # The transaction is committed, so raising now would make the caller repeat it. The next one raises.
             with suppress(StoreError, sqlite3.Error, OSError):
-                self._keep_files()
+                self._restore_files()
 
     def upsert(self, table: Table) -> Insert:
         """An insert that overwrites the row with the same primary key."""
@@ -89,7 +89,7 @@ class Database:
 
     def close(self) -> None:
         with suppress(StoreError, sqlite3.Error, OSError):
-            self._keep_files()
+            self._restore_files()
         self._held.close()
 
     def _check(self) -> None:
@@ -101,25 +101,25 @@ class Database:
         self._driver.execute("PRAGMA schema_version").fetchall()  # The first read creates the log.
         self._files, self._written = (_identity(self.path), _identity(self._log)), _modified(self.path)
 
-    def _notice_writers(self) -> None:
-        """Another program that writes over the file in place would be hidden by the cache until the next start."""
+    def _check_if_overwritten(self) -> None:
+        """Notices another program that wrote over the file. SQLite's cache would hide that until the next start."""
         if self._files and (modified := _modified(self.path)) != self._written:
             self._driver.rollback()
             self._driver.execute("PRAGMA shrink_memory")
             self._check()
             self._written = modified
 
-    def _keep_files(self) -> None:
+    def _restore_files(self) -> None:
         if self._files is None:
             return
         if not self._lock.in_place():
             old, self._lock = self._lock, _Lock(self.path.parent)
             old.release()
         if self._files != (_identity(self.path), _identity(self._log)):
-            self._write_out(replaced=_identity(self.path) not in (None, self._files[0]))
+            self._rewrite_file(replaced=_identity(self.path) not in (None, self._files[0]))
 
-    def _write_out(self, replaced: bool) -> None:
-        """What is open is newer than whatever is in its place. That is kept, under another name."""
+    def _rewrite_file(self, replaced: bool) -> None:
+        """Copies the open database to its path. A file that replaced it is older, and is kept under another name."""
         fresh = self.path.with_name(f"{FILE_NAME}.new")
         aside = self.path.with_name(f"{FILE_NAME}.replaced-{time.time_ns()}")
         self._engine.connect().close()  # An earlier attempt may have failed with the connection closed.
@@ -160,21 +160,21 @@ class Database:
         self._driver.execute("BEGIN")
 
     @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
+    def _as_store_errors(self) -> Iterator[None]:
         try:
             yield
-        except OSError as refusal:
-            raise StoreError(f"cannot use {self.path}: {refusal.strerror}") from None
+        except OSError as os_error:
+            raise StoreError(f"cannot use {self.path}: {os_error.strerror}") from None
         except (DBAPIError, sqlite3.Error) as wrapped:
             error = getattr(wrapped, "orig", wrapped)
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self.damaged(str(error)) from None
-            raise StoreError(f"cannot use {self.path}: {_CAUSES.get(code, error)}") from None
+            raise StoreError(f"cannot use {self.path}: {_ERRORS.get(code, error)}") from None
 
 
 class _Lock:
-    """The kernel drops it when its process dies, so a crash leaves nothing to clean up."""
+    """The state folder's lock. The kernel drops it when its process dies, so a crash leaves nothing to clean up."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "lock"

@@ -16,11 +16,11 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, Delete, Executable, Row, bindparam, case, delete, func, or_, select, tuple_
 
-from healthguard.adapters.store import bounds, long_keys, outbox, postgres, sqlite
+from healthguard.adapters.store import keys, outbox, postgres, sqlite
 from healthguard.adapters.store.errors import StoreError
 from healthguard.adapters.store.lease import Term
-from healthguard.adapters.store.outbox import Counts, DeliveryResult, OutboxEntry, Outcome
-from healthguard.adapters.store.prepared import Prepared
+from healthguard.adapters.store.outbox import Counts, DeliveryResult, DeliveryState, OutboxEntry
+from healthguard.adapters.store.prepared import PreparedWrite
 from healthguard.adapters.store.tables import findings, records, tickets
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery
@@ -33,9 +33,11 @@ T = TypeVar("T")
 PRUNE_BATCH = 500
 READ_BATCH = 2000
 HISTORY_BATCH = 200
-LAST_WORK = 1.0
+CLOSE_TIMEOUT = 1.0
 
-_DELETE_RECORD = Prepared(delete(records).where(records.c.kind == bindparam("kind"), records.c.key == bindparam("key")))
+_DELETE_RECORD = PreparedWrite(
+    delete(records).where(records.c.kind == bindparam("kind"), records.c.key == bindparam("key"))
+)
 _FINDING = msgspec.json.Decoder(Finding)
 
 
@@ -53,15 +55,18 @@ class Backlog(Struct, frozen=True):
 
 
 class Store:
-    """Made by `open`. Every coroutine but `close` can raise StoreError, and can be tried again after it."""
+    """Owns the database and its thread. The committer writes decisions to it, and the dispatcher empties its outbox.
+
+    Make one with `open`. Every coroutine but `close` can raise StoreError, and can be tried again after it.
+    """
 
     def __init__(self, state: Path | Term) -> None:
         self._state = state
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="store")
         self._closed = False
-        self._database: sqlite.Database | postgres.Database | None = None
-        self._landed: dict[int, object] = {}
-        """By identity, the deliveries and receipts of commits that seemed to fail and did not. They will come again."""
+        self._database: sqlite.SqliteDatabase | postgres.PostgresDatabase | None = None
+        self._stored: dict[int, object] = {}
+        """By `id`, the deliveries and results of commits that seemed to fail but did not. Callers will retry them."""
         self._counts: Counts = Counter()
         self._refusals: dict[str, str] = {}
         self.backlogs: dict[str, Backlog] = {}
@@ -79,11 +84,11 @@ class Store:
         return store
 
     async def load(self) -> Snapshot:
-        """It has an entry for every kind of record, and its findings are oldest first."""
+        """Reads every record and the open findings, oldest first. Every kind of record has an entry."""
         return await self._transact(self._load)
 
     async def commit(self, changes: Changes) -> None:
-        """All of it is on disk when this returns."""
+        """Stores the changes in one transaction. They are on disk when this returns."""
         if changes:
 
             def write(connection: Connection, deliveries: Sequence[Delivery]) -> Counts:
@@ -93,7 +98,7 @@ class Store:
             await self._change_outbox(write, changes.deliveries)
 
     async def probe(self, write: bool) -> None:
-        """Shows that the database is there, and with `write` that it takes writes. It changes nothing."""
+        """Checks that the database can be read, and with `write` that it can be written. It changes nothing."""
 
         def touch(connection: Connection) -> None:
             row = {"kind": "probe", "key": "", "body": b""}
@@ -139,14 +144,16 @@ class Store:
             pass
 
     async def crowded_before(self, most: int) -> float | None:
-        """When the earliest of the latest `most` cleared findings cleared. None if there are fewer."""
-        return await self._transact(lambda connection: bounds.crowded_before(connection, most))
+        """The time before which history must be pruned to keep `most` cleared findings. None if there are fewer."""
+        cleared = select(findings.c.cleared).where(findings.c.cleared.is_not(None))
+        rows = await self._rows(cleared.order_by(findings.c.cleared.desc()).offset(most - 1).limit(1))
+        return rows[0][0] if rows else None
 
     async def drop_undelivered(self, before: float, channels: Collection[str]) -> int:
-        """As `bounds.drop_undelivered`. Returns how many messages went."""
+        """Does `outbox.drop_undelivered` in small transactions. Returns how many messages were dropped."""
         dropped = 0
         while gone := await self._change_outbox(
-            lambda connection, _: bounds.drop_undelivered(connection, before, channels, PRUNE_BATCH), []
+            lambda connection, _: outbox.drop_undelivered(connection, before, channels, PRUNE_BATCH), []
         ):
             dropped -= gone.total()
         return dropped
@@ -155,41 +162,41 @@ class Store:
         """The row id and incident key of each message that a channel has yet to deliver, in order."""
         return await self._transact(lambda connection: outbox.waiting(connection, channel))
 
-    async def letter(self, row_id: int) -> OutboxEntry | None:
-        """What a waiting row holds now."""
-        return await self._transact(lambda connection: outbox.letter(connection, row_id))
+    async def entry(self, row_id: int) -> OutboxEntry | None:
+        """What a waiting row holds now. None if the row no longer waits."""
+        return await self._transact(lambda connection: outbox.entry(connection, row_id))
 
-    async def finish(self, receipts: Sequence[DeliveryResult]) -> None:
-        """Records what became of these letters. A row that was overwritten meanwhile goes on waiting."""
+    async def finish(self, results: Sequence[DeliveryResult]) -> None:
+        """Records which messages were delivered or refused. A row that was overwritten meanwhile goes on waiting."""
 
-        def record(connection: Connection, receipts: Sequence[DeliveryResult]) -> Counts:
-            self._refusals |= {each.letter.channel: each.refusal for each in receipts if each.refusal is not None}
-            return outbox.finish(connection, receipts)
+        def record(connection: Connection, results: Sequence[DeliveryResult]) -> Counts:
+            self._refusals |= {each.entry.channel: each.error for each in results if each.error is not None}
+            return outbox.finish(connection, results)
 
-        await self._change_outbox(record, receipts)
+        await self._change_outbox(record, results)
 
     async def ticket(self, channel: str, key: str) -> bytes | None:
         """What a channel has noted about one incident's ticket."""
         query = select(tickets.c.body).where(tickets.c.channel == channel, tickets.c.key == bindparam("wanted"))
         return await self._transact(
-            lambda connection: connection.execute(query, {"wanted": long_keys.fitted(connection, key)}).scalar()
+            lambda connection: connection.execute(query, {"wanted": keys.stored_key(connection, key)}).scalar()
         )
 
     async def note_ticket(self, channel: str, key: str, body: bytes, finished: float | None) -> None:
-        """It is on disk when this returns, and is pruned only once it has a `finished` time."""
+        """Stores a ticket's state. It is pruned only once it has a `finished` time."""
 
         def note(connection: Connection) -> None:
-            row = {"channel": channel, "key": long_keys.fitted(connection, key), "body": body, "finished": finished}
+            row = {"channel": channel, "key": keys.stored_key(connection, key), "body": body, "finished": finished}
             connection.execute(self._upsert_ticket, [row])
 
         await self._transact(note)
 
     async def close(self) -> None:
-        """Finishes the work already asked for, and unlocks the folder. A server is not waited for long."""
+        """Finishes the queued work, and unlocks the folder. It waits for PostgreSQL for at most CLOSE_TIMEOUT."""
         if not self._closed:
             self._closed = True
-            if isinstance(self._database, postgres.Database):
-                asyncio.get_running_loop().call_later(LAST_WORK, self._database.abort)
+            if isinstance(self._database, postgres.PostgresDatabase):
+                asyncio.get_running_loop().call_later(CLOSE_TIMEOUT, self._database.abort)
             closing = self._thread.submit(self._close)
             self._thread.shutdown(wait=False)
             await asyncio.shield(asyncio.wrap_future(closing))
@@ -211,35 +218,35 @@ class Store:
             pass
 
     async def _change_outbox(self, work: Callable[[Connection, Sequence[T]], Counts], items: Sequence[T]) -> Counts:
-        """`work` gets those of the items that are not stored yet. All else that it does can safely be done twice."""
+        """Runs `work` with the items that are not stored yet. Anything else that it does must be safe to repeat."""
         items = list(items)
 
         def once(connection: Connection) -> Counts:
-            fresh = [item for item in items if id(item) not in self._landed]
+            fresh = [item for item in items if id(item) not in self._stored]
             change = work(connection, fresh)
             if change or fresh:
-                self._if_unheard(connection, change, fresh)
+                self._remember_if_stored(connection, change, fresh)
             return change
 
         def counted() -> Counts:
             change = self._count(self._in_transaction(once))
             for item in items:
-                self._landed.pop(id(item), None)
+                self._stored.pop(id(item), None)
             return change
 
-        # Counted on the thread, so that the counts stay true when the caller is cancelled.
+        # The counting is done on the thread, so that the counts stay true when the caller is cancelled.
         return await self._on_thread(counted)
 
     # The rest runs on the store's thread.
 
     def _open(self) -> None:
         if isinstance(self._state, Term):
-            self._database = postgres.Database(self._state)
+            self._database = postgres.PostgresDatabase(self._state)
             self._database.migrate()
         else:
-            self._database = sqlite.Database(self._state)
-        self._upsert_record = Prepared(self._database.upsert(records))
-        self._upsert_finding = Prepared(self._database.upsert(findings))
+            self._database = sqlite.SqliteDatabase(self._state)
+        self._upsert_record = PreparedWrite(self._database.upsert(records))
+        self._upsert_finding = PreparedWrite(self._database.upsert(findings))
         self._upsert_ticket = self._database.upsert(tickets)
         self._refusals = self._in_transaction(outbox.last_refusals)
         self._count(self._in_transaction(outbox.count))
@@ -253,13 +260,13 @@ class Store:
         with self._database.transaction() as connection:
             return work(connection)
 
-    def _if_unheard(self, connection: Connection, change: Counts, items: Sequence[object]) -> None:
-        def landed() -> None:
+    def _remember_if_stored(self, connection: Connection, change: Counts, items: Sequence[object]) -> None:
+        def on_stored() -> None:
             self._count(change)
-            self._landed |= {id(item): item for item in items}
+            self._stored |= {id(item): item for item in items}
 
-        if isinstance(self._database, postgres.Database):
-            self._database.if_unheard(connection, landed)
+        if isinstance(self._database, postgres.PostgresDatabase):
+            self._database.if_commit_seems_to_fail(connection, on_stored)
 
     def _count(self, change: Counts) -> Counts:
         if change:
@@ -268,12 +275,12 @@ class Store:
         return change
 
     def _backlog(self, channel: str) -> Backlog:
-        pending, delivered, refused = (self._counts[channel, outcome] for outcome in Outcome)
+        pending, delivered, refused = (self._counts[channel, outcome] for outcome in DeliveryState)
         return Backlog(pending, delivered, refused, self._refusals.get(channel) if refused else None)
 
     def _write(self, connection: Connection, changes: Changes) -> None:
         rows = [
-            {"kind": kind.value, **long_keys.packed(connection, key, body)}
+            {"kind": kind.value, **keys.pack_record(connection, key, body)}
             for (kind, key), body in changes.records.items()
         ]
         finding_rows = [
@@ -288,7 +295,7 @@ class Store:
         snapshot = Snapshot()
         for kind in RecordKind:
             rows = connection.execute(select(records.c.key, records.c.body).where(records.c.kind == kind.value))
-            snapshot.records[kind] = dict(long_keys.unpacked(connection, row.key, row.body) for row in rows)
+            snapshot.records[kind] = dict(keys.unpack_record(connection, row.key, row.body) for row in rows)
         still_open = select(findings.c.id, findings.c.body).where(findings.c.cleared.is_(None))
         snapshot.findings = [self._finding(row.id, row.body) for row in connection.execute(still_open).all()]
         snapshot.findings.sort(key=lambda finding: (finding.opened, finding.id))

@@ -1,11 +1,11 @@
-"""The tables as the code expects them. A change here needs a migration, and a test holds the two together.
+"""The tables as the code expects them. A change here needs a migration, and a test checks that the two agree.
 
 Documents are stored as JSON bytes. Only what a query filters or sorts by has a column of its own.
 """
 
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
 
-from healthguard.adapters.store.any_text import AnyText
+from healthguard.adapters.store.keys import AnyText
 
 metadata = MetaData()
 

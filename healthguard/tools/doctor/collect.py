@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from healthguard.adapters.schedulers.base import JobSource
 from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.adapters.sources.base import SourceSettings
-from healthguard.adapters.sources.http import Address, FetchError, HttpAccess, SourceClient
+from healthguard.adapters.sources.http import FetchError, HttpAccess, ServerUrl, SourceClient
 from healthguard.config.settings import Config, split_address
 from healthguard.config.trust import is_loopback, trusting
 from healthguard.controller.http.access.tokens import Role, Tokens
@@ -196,7 +196,7 @@ async def ask_controller(
 
     async def get(path: str) -> bytes | None:
         async with client:
-            reply = await client.fetch(Address.parse(base + path), timeout)
+            reply = await client.fetch(ServerUrl.parse(base + path), timeout)
         if reply.status not in (200, 404):
             raise UserError(f"HTTP {reply.status}" + (": it refuses the token" if reply.status in (401, 403) else ""))
         return reply.body if reply.status == 200 else None

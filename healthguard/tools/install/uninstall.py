@@ -114,7 +114,7 @@ def _lock_state(state: Path | Address, hold: bool) -> Iterator[list[str]]:
             except OSError:
                 pass
         else:
-            from healthguard.adapters.store.leading import leader
+            from healthguard.adapters.store.lease import leader
 
             if host := leader(state):
                 signs.append(f"{one_line(host)} holds the lease in {state}")

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.sources.history.chunks import Grid
-from healthguard.adapters.sources.history.fetch import Fetcher
-from healthguard.adapters.sources.history.required_metrics import wants_of
-from healthguard.adapters.sources.history.timeline import Moments
-from healthguard.adapters.sources.http import Address, FetchError
+from healthguard.adapters.sources.history.fetch import ChunkFetcher
+from healthguard.adapters.sources.history.required_metrics import required_metrics
+from healthguard.adapters.sources.history.timeline import Timeline
+from healthguard.adapters.sources.http import FetchError, ServerUrl
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.prometheus_api import matchers_of
 from healthguard.model.durations import format_duration
@@ -44,40 +44,40 @@ def read_history(
     whole, table = _grid(start, end, step, stale_after), Table(extra)
     if not settings.exporters:
         raise UserError("a replay needs the exporters' series to know the fleet; this source has 'exporters: false'")
-    wants, server = wants_of(settings, wanted, table), Address.parse(settings.url).name
-    fetcher, moments = Fetcher(settings, wants, stale_after), Moments(settings, wants, table, stale_after)
-    cover = _Cover(whole, stale_after)
+    required, server = required_metrics(settings, wanted, table), ServerUrl.parse(settings.url).name
+    fetcher, timeline = ChunkFetcher(settings, required, stale_after), Timeline(settings, required, table, stale_after)
+    coverage = _Coverage(whole, stale_after)
     try:
         with closing(fetcher.chunks(whole)) as chunks:
             for chunk in chunks:
-                for moment in moments.of(chunk):
+                for moment in timeline.of(chunk):
                     if isinstance(moment, Frame):
-                        cover.see(moment.time)
+                        coverage.see(moment.time)
                     yield moment
                 progress((chunk.grid.right - whole.first) / (whole.right - whole.first))
     except FetchError as error:
         raise UserError(f"cannot read the history from {server}: {error}") from None
-    if cover.first is None:
-        if moments.views.unnamed:
+    if coverage.first is None:
+        if timeline.views.unnamed:
             raise UserError(f"no GPU series in {server} has a label that names its node; see `node_label`")
         selector = " with {" + ",".join(matchers_of(settings.selector)) + "}" if settings.selector else ""
         raise UserError(
             f"{server} has no GPU series{selector} from {_date(start)} to {_date(end)}; check the range against its "
             "retention, the selector, and that it scrapes dcgm-exporter or AMD's exporter"
         )
-    for text in [*cover.warnings(), *(f"Prometheus warns: {text}" for text in fetcher.warnings)]:
+    for text in [*coverage.warnings(), *(f"Prometheus warns: {text}" for text in fetcher.warnings)]:
         warn(text)
-    if count := len(moments.xids.inherited):
-        nodes = fold({node for node, _ in moments.xids.inherited})
+    if count := len(timeline.xids.inherited):
+        nodes = fold({node for node, _ in timeline.xids.inherited})
         warn(f"{plural(count, 'GPU')} already showed an Xid when the history began, which is not counted, on {nodes}")
-    if not moments.knows_xids:
+    if not timeline.knows_xids:
         warn(NO_XIDS)
-    if not moments.knows_boots:
+    if not timeline.knows_boots:
         warn("reboots are not seen: no GPU node has node_exporter's node_boot_time_seconds")
 
 
 def _grid(start: float, end: float, step: float, stale_after: float) -> Grid:
-    """Steps fall on multiples of their length, as caching query frontends would make them."""
+    """Steps fall on multiples of their length, because caching query frontends would move them there anyway."""
     if not 1 <= step < stale_after:
         raise UserError(
             f"the step must be at least 1s, and shorter than `stale_after` ({format_duration(stale_after)}), "
@@ -90,8 +90,8 @@ def _grid(start: float, end: float, step: float, stale_after: float) -> Grid:
     return Grid(first * length, length, last - first + 1, lead=min(MOST_LEAD, max(1, int(stale_after / 2 / step))))
 
 
-class _Cover:
-    """Which parts of the range have any values."""
+class _Coverage:
+    """Tracks which parts of the range have values, to warn of those that have none."""
 
     def __init__(self, whole: Grid, stale_after: float) -> None:
         self._whole, self._stale_after = whole, stale_after

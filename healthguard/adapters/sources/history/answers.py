@@ -7,7 +7,7 @@ import numpy as np
 from healthguard.adapters.sources.history.arrays import Floats, Indexes, added, fold, plausible
 from healthguard.adapters.sources.history.chunks import Chunk
 from healthguard.adapters.sources.history.gpu_columns import GpuColumns, Key, key_of
-from healthguard.adapters.sources.queries import QuerySettings, Reading
+from healthguard.adapters.sources.queries import QueryResult, QuerySettings
 from healthguard.model.hosts import normal, same_host, short
 from healthguard.model.jobs import usual_combine
 from healthguard.model.report import Report, Signals
@@ -31,18 +31,18 @@ class _Names:
         return alike[0] if len(alike) == 1 else next((node for node in alike if normal(node) == name), "")
 
 
-class Answers:
+class QueryColumns:
     def __init__(self, queries: Sequence[QuerySettings], chunk: Chunk, node_label: str | None) -> None:
         self._answers = list(zip(queries, chunk.answers, strict=True))
         self._grid, self._node_label = chunk.grid, node_label
         self._nodes: dict[str, int] = {}
         self._jobs: dict[str, int] = {}
-        self._of_nodes = self._signals(Scope.NODE, lambda who: _enter(self._nodes, who), self._nodes)
-        self._of_jobs = self._signals(Scope.JOB, lambda who: _enter(self._jobs, who), self._jobs)
+        self._of_nodes = self._signals(Scope.NODE, lambda subject: _enter(self._nodes, subject), self._nodes)
+        self._of_jobs = self._signals(Scope.JOB, lambda subject: _enter(self._jobs, subject), self._jobs)
         self._known: tuple[int, list[str]] = (-1, [])
 
     def of_gpus(self, signals: dict[str, Floats], gpus: GpuColumns) -> dict[str, Floats]:
-        """The exporters' signals, with the queries' where they have none."""
+        """The exporters' signals. Where they have no value, a query's value is used."""
         if not any(query.bound.scope is Scope.GPU for query, _ in self._answers):
             return signals
         names, by_uuid = _Names(gpus.nodes), {key[1]: place for key, place in gpus.gpus.items()}
@@ -50,37 +50,39 @@ class Answers:
             (view.node, view.place.gpu.index): gpus.gpus[key_of(view.node, view.place.gpu)] for view in gpus.views
         }
 
-        def place(who: Sample | str) -> int | None:
-            assert isinstance(who, Sample)
-            node = names.find(who.node)
-            if who.uuid:
-                return gpus.gpus.get((node, who.uuid), by_uuid.get(who.uuid, by_uuid.get(f"GPU-{who.uuid}")))
-            return by_index.get((node, who.index))
+        def place(subject: Sample | str) -> int | None:
+            assert isinstance(subject, Sample)
+            node = names.find(subject.node)
+            if subject.uuid:
+                return gpus.gpus.get(
+                    (node, subject.uuid), by_uuid.get(subject.uuid, by_uuid.get(f"GPU-{subject.uuid}"))
+                )
+            return by_index.get((node, subject.index))
 
         return self._signals(Scope.GPU, place, gpus.keys, signals)
 
     def of_ports(self, signals: dict[str, Floats], ports: Mapping[Key, int]) -> dict[str, Floats]:
         names = _Names({node for node, _ in ports})
 
-        def place(who: Sample | str) -> int | None:
-            assert isinstance(who, Sample)
-            return ports.get((names.find(who.node), who.port))
+        def place(subject: Sample | str) -> int | None:
+            assert isinstance(subject, Sample)
+            return ports.get((names.find(subject.node), subject.port))
 
         return self._signals(Scope.PORT, place, ports, signals)
 
     def reports(
-        self, step: int, time: float, nodes: Collection[str], holders: Callable[[], Mapping[str, str]]
+        self, step: int, time: float, nodes: Collection[str], node_by_job: Callable[[], Mapping[str, str]]
     ) -> Iterator[Report]:
-        """Values of nodes and jobs. `holders` gives a node for each job."""
+        """One step's signals of nodes and jobs. A job's signals go in the report of one of its nodes."""
         if self._nodes and self._known[0] != len(nodes):
             self._known = len(nodes), list(map(_Names(nodes).find, self._nodes))
         for place, node in enumerate(self._known[1]):
             if node and (signals := _at(self._of_nodes, place, step)):
                 yield Report(node, time=time, source=SOURCE, signals=signals)
-        held = holders() if self._jobs else {}
-        for job in sorted(held.keys() & self._jobs.keys()):
+        job_nodes = node_by_job() if self._jobs else {}
+        for job in sorted(job_nodes.keys() & self._jobs.keys()):
             if signals := _at(self._of_jobs, self._jobs[job], step):
-                yield Report(held[job], time=time, source=SOURCE, job_signals={job: signals})
+                yield Report(job_nodes[job], time=time, source=SOURCE, job_signals={job: signals})
 
     def _signals(
         self,
@@ -92,10 +94,10 @@ class Answers:
         placed = []
         for query, answer in self._answers:
             if query.bound.scope is scope:
-                reading = Reading(query, "", self._node_label)
-                found = [(reading.subject(one.labels), one) for one in answer]
-                lines = [(at, one) for who, one in found if who and (at := place(who)) is not None]
-                ranked = any(reading.rank(one.labels) for _, one in lines)
+                result = QueryResult(query, "", self._node_label)
+                found = [(result.subject(one.labels), one) for one in answer]
+                lines = [(at, one) for subject, one in found if subject and (at := place(subject)) is not None]
+                ranked = any(result.rank(one.labels) for _, one in lines)
                 usual = usual_combine(query.bound, ranked) if scope is Scope.JOB else Combine.MAX
                 placed += [(query, query.combine or usual, lines)] if lines else []
         signals = dict(given)
@@ -109,8 +111,8 @@ class Answers:
         return signals
 
 
-def _enter(places: dict[str, int], who: Sample | str) -> int:
-    return places.setdefault(who if isinstance(who, str) else who.node or "", len(places))
+def _enter(places: dict[str, int], subject: Sample | str) -> int:
+    return places.setdefault(subject if isinstance(subject, str) else subject.node or "", len(places))
 
 
 def _at(signals: Mapping[str, Floats], place: int, step: int) -> Signals:

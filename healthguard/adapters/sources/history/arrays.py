@@ -18,20 +18,20 @@ _BLANKS = np.array(sorted(BLANKS))
 
 
 def numbered(keys: Iterable[Hashable]) -> tuple[Indexes, int]:
-    """A number for each key, the same for like ones, and how many there are."""
+    """Gives each key a number, the same for equal keys. Also returns how many distinct keys there are."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64), len(numbers)
 
 
 def renumbered(numbers: Indexes) -> tuple[Indexes, Indexes]:
-    """The distinct ones in the order in which they first come, and each one's place among those."""
+    """Returns the distinct numbers in order of first appearance, and each number's index among them."""
     distinct, first, places = np.unique(numbers, return_index=True, return_inverse=True)
     order = np.argsort(first)
     return distinct[order], np.argsort(order)[places]
 
 
 def paired(a: Indexes, b: Indexes) -> tuple[Indexes, int]:
-    """`numbered`, for pairs of numbers."""
+    """Like `numbered`, for pairs of numbers."""
     distinct, numbers = np.unique(a << 32 | b, return_inverse=True)
     return numbers, len(distinct)
 
@@ -39,7 +39,7 @@ def paired(a: Indexes, b: Indexes) -> tuple[Indexes, int]:
 def fold(
     join: Callable[[A, A], A], lines: A, groups: Indexes, count: int, empty: float, rows: Indexes | None = None
 ) -> A:
-    """One line for each of `count` groups, from all the lines or only `rows`. Many times quicker than `ufunc.at`."""
+    """Joins the lines, or only `rows`, into one line for each of `count` groups. Much faster than `ufunc.at`."""
     order = np.argsort(groups, kind="stable")
     groups, rows = groups[order], order if rows is None else rows[order]
     ranks = np.arange(len(groups)) - np.searchsorted(groups, groups)
@@ -56,7 +56,7 @@ def fold(
 
 
 def first_choice(present: Bools, groups: Indexes, count: int, ranks: Indexes, hold: int) -> Bools:
-    """Where a line has its group's lowest rank, among those with a sample in this step or the `hold` before."""
+    """Marks the steps where a line has its group's lowest rank, of the lines with a sample in the last `hold` steps."""
     recent = present.copy()
     for back in range(1, hold + 1):
         recent[:, back:] |= present[:, :-back]
@@ -90,5 +90,5 @@ def converted(raw: Floats, convert: Convert) -> Floats:
 
 
 def added(a: Floats, b: Floats) -> Floats:
-    """Their sum, where NaN is no term."""
+    """The sum, ignoring a NaN unless both values are NaN."""
     return np.where(a != a, b, np.where(b != b, a, a + b))

@@ -1,7 +1,7 @@
-"""Fetches a range of history in chunks that the server accepts, one ahead of the reader, on a thread of its own.
+"""Fetches a range of history in chunks that the server accepts. A thread fetches the next chunk while one is in use.
 
-A refused chunk is asked for again at half the length. Once chunks are short, the metrics are asked for in halves, and
-then the targets. What was learnt holds for the rest of the range.
+If the server refuses a chunk, it is asked for again at half the length. If a short chunk is still refused, the query
+is split in two by metric, and then by target. The smaller sizes are kept for the rest of the range.
 """
 
 import asyncio
@@ -15,22 +15,28 @@ from typing import NamedTuple
 import msgspec
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
-from healthguard.adapters.sources.history.chunks import Batch, Chunk, Grid, Series
-from healthguard.adapters.sources.history.decoding import decode, labels_of
-from healthguard.adapters.sources.history.required_metrics import Wants
-from healthguard.adapters.sources.http import FetchError, SourceClient, TimedOut, TooLarge, Transient
+from healthguard.adapters.sources.history.chunks import Chunk, Grid, GridSeries, SeriesBatch, decode, labels_of
+from healthguard.adapters.sources.history.required_metrics import RequiredMetrics
+from healthguard.adapters.sources.http import FetchError, FetchTimeout, ReplyTooLarge, SourceClient, TransientFetchError
 from healthguard.adapters.sources.prometheus import PrometheusSettings
-from healthguard.adapters.sources.prometheus_api import answer_of, endpoint, matchers_of, one_of, own_pods_query, pod_of
+from healthguard.adapters.sources.prometheus_api import (
+    endpoint,
+    matchers_of,
+    one_of,
+    own_pods_query,
+    parse_reply,
+    pod_of,
+)
 from healthguard.adapters.sources.queries import QuerySettings
 
 VALUES = 5_000_000
-"""What a chunk should hold, as series times steps."""
+"""How many values a chunk should hold: series times steps."""
 MAX_BYTES = 160 << 20
 FEWEST_STEPS = 8
 MOST_STEPS = 2880
 """Well under Prometheus's 11,000 points for a series."""
-BLIND_STEPS = 240
-"""The most while no series has been seen, since the next chunk may hold a fleet of any size."""
+STEPS_WHILE_EMPTY = 240
+"""The most steps in a chunk until a series has been seen, because the fleet may be of any size."""
 ATTEMPTS = 5
 BACKOFF = 0.5
 MOST_PARTS = 1024
@@ -39,7 +45,7 @@ MOST_PARTS = 1024
 _TOO_MUCH = re.compile(r"too many|exceed|\blimit|timed out|timeout|deadline|more than|HTTP (?:413|504)", re.IGNORECASE)
 
 
-class _Refused(FetchError):
+class _QueryTooLarge(FetchError):
     """A smaller query may work."""
 
 
@@ -49,22 +55,22 @@ class _Part(NamedTuple):
     names: list[str]
     sampled: bool
     only: list[str] | None = None
-    """Its targets; or all but `without`, so that one which turns up later is in some part."""
+    """Its targets. None means all but those in `without`, so that a target which appears later is in some part."""
     without: tuple[str, ...] = ()
 
 
-class Fetcher:
-    def __init__(self, settings: PrometheusSettings, wants: Wants, stale_after: float) -> None:
-        self._settings, self._queries, self._stale_after = settings, wants.queries, stale_after
+class ChunkFetcher:
+    def __init__(self, settings: PrometheusSettings, required: RequiredMetrics, stale_after: float) -> None:
+        self._settings, self._queries, self._stale_after = settings, required.queries, stale_after
         self._client = SourceClient(settings, MAX_BYTES, 15, {"Accept": "application/json"})
-        self._parts = [part for part in (_Part(wants.stepped, False), _Part(wants.sampled, True)) if part.names]
+        self._parts = [part for part in (_Part(required.stepped, False), _Part(required.sampled, True)) if part.names]
         self._steps, self._most = FEWEST_STEPS, MOST_STEPS
         self._series = 0
         self.warnings: list[str] = []
-        """The server's own, such as of a store that did not answer."""
+        """The server's warnings, such as that one of its stores did not answer."""
 
     def chunks(self, whole: Grid) -> Generator[Chunk, None, None]:
-        """Raises FetchError."""
+        """Gives the chunks of the whole range, in order. Raises FetchError."""
         loop = asyncio.new_event_loop()
         loop.set_default_executor(ThreadPoolExecutor(1))
         thread = threading.Thread(target=loop.run_forever, name="history", daemon=True)
@@ -78,7 +84,7 @@ class Fetcher:
                     ahead = asyncio.run_coroutine_threadsafe(self._next(whole), loop)
                 yield chunk
         finally:
-            # At the interpreter's exit the thread no longer runs, and would be waited for in vain.
+            # At the interpreter's exit the thread no longer runs, so waiting for it would hang.
             if threading.main_thread().is_alive():
                 asyncio.run_coroutine_threadsafe(self._close(), loop).result()
                 loop.call_soon_threadsafe(loop.stop)
@@ -97,9 +103,9 @@ class Fetcher:
             grid = rest._replace(size=min(rest.size, self._steps))
             try:
                 chunk = await self._chunk(grid)
-            except _Refused as refusal:
+            except _QueryTooLarge as error:
                 if grid.size <= FEWEST_STEPS:
-                    raise FetchError(f"even a small query fails: {refusal}; see `timeout` and `selector`") from None
+                    raise FetchError(f"even a small query fails: {error}; see `timeout` and `selector`") from None
                 self._steps = self._most = max(FEWEST_STEPS, grid.size // 2)
             except ValueError:
                 raise FetchError("the reply holds a series that is not in the query API's form") from None
@@ -108,22 +114,22 @@ class Fetcher:
                 return chunk
 
     def _resize(self, chunk: Chunk) -> None:
-        """A gap in the history does not make the fleet after it any smaller."""
+        """Chooses the next chunk's length. An empty chunk is ignored, as the fleet after a gap is no smaller."""
         series = len(chunk.batch.lines) + sum(map(len, chunk.answers))
         series += sum(len(times) for times, _ in chunk.batch.samples.values()) // chunk.grid.width
         self._series = max(series, self._series * 3 // 4) if series else self._series
-        fitting = VALUES // self._series if self._series else BLIND_STEPS
+        fitting = VALUES // self._series if self._series else STEPS_WHILE_EMPTY
         self._steps = max(FEWEST_STEPS, min(fitting, 4 * self._steps, self._most))
 
     async def _chunk(self, grid: Grid) -> Chunk:
         chunk = Chunk(grid, await self._batch(grid))
         if jobs := {labels.get("job", "") for labels in chunk.batch.labels if "pod" in labels}:
-            found = await self._over(grid, lambda window: own_pods_query(jobs, window))
+            found = await self._query_window(grid, lambda window: own_pods_query(jobs, window))
             chunk.own_pods = {pod_of(labels_of(one)) for one in found}
         chunk.answers = [await self._own_query(query, grid) for query in self._queries]
         return chunk
 
-    async def _batch(self, grid: Grid) -> Batch:
+    async def _batch(self, grid: Grid) -> SeriesBatch:
         stepped: list[msgspec.Raw] = []
         sampled: list[msgspec.Raw] = []
         done = 0
@@ -132,7 +138,7 @@ class Fetcher:
             try:
                 (sampled if part.sampled else stepped).extend(await self._part(part, grid))
                 done += 1
-            except _Refused:
+            except _QueryTooLarge:
                 splits = grid.size <= FEWEST_STEPS and len(self._parts) < MOST_PARTS
                 if not splits or not (halves := await self._halves(part, grid)):
                     raise
@@ -150,15 +156,15 @@ class Fetcher:
     async def _part(self, part: _Part, grid: Grid) -> list[msgspec.Raw]:
         selector = self._selector(part)
         if part.sampled:
-            return await self._over(grid, lambda window: selector + window)
+            return await self._query_window(grid, lambda window: selector + window)
         # A bare selector would repeat each series' last sample for minutes after it ended.
         form = {"query": f"last_over_time({selector}[{grid.step}ms])", **_steps(grid)}
-        return await self._ask("query_range", form)
+        return await self._query("query_range", form)
 
-    async def _own_query(self, query: QuerySettings, grid: Grid) -> list[Series]:
+    async def _own_query(self, query: QuerySettings, grid: Grid) -> list[GridSeries]:
         form = {"query": query.query, "lookback_delta": f"{round(self._stale_after * 1000)}ms", **_steps(grid)}
         try:
-            return decode(grid, await self._ask("query_range", form, query.timeout)).series()
+            return decode(grid, await self._query("query_range", form, query.timeout)).series()
         except FetchError as error:
             raise type(error)(f"the query for '{query.signal}': {error}") from None
 
@@ -168,7 +174,7 @@ class Fetcher:
         targets = part.only
         if targets is None:
             form = {"query": f"group by (instance) ({self._selector(part)})", "time": _seconds(grid.first)}
-            targets = sorted(labels_of(one).get("instance", "") for one in await self._ask("query", form))
+            targets = sorted(labels_of(one).get("instance", "") for one in await self._query("query", form))
         if not (half := len(targets) // 2):
             return []
         rest = (
@@ -176,33 +182,33 @@ class Fetcher:
         )
         return [part._replace(only=targets[:half]), rest]
 
-    async def _over(self, grid: Grid, query: Callable[[str], str]) -> list[msgspec.Raw]:
-        """An instant query, given the window that covers the chunk."""
+    async def _query_window(self, grid: Grid, query: Callable[[str], str]) -> list[msgspec.Raw]:
+        """Runs an instant query. `query` makes its text from the window that covers the chunk."""
         form = {"query": query(f"[{grid.width * grid.step}ms]"), "time": _seconds(grid.right)}
-        return await self._ask("query", form)
+        return await self._query("query", form)
 
-    async def _ask(self, path: str, form: Mapping[str, str], timeout: float | None = None) -> list[msgspec.Raw]:
+    async def _query(self, path: str, form: Mapping[str, str], timeout: float | None = None) -> list[msgspec.Raw]:
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(Transient),
+            retry=retry_if_exception_type(TransientFetchError),
             stop=stop_after_attempt(ATTEMPTS if self._series else 2),
             wait=wait_random_exponential(multiplier=BACKOFF, min=BACKOFF),
             reraise=True,
         )
-        return await retrying(self._ask_once, path, form, timeout or self._settings.timeout)
+        return await retrying(self._query_once, path, form, timeout or self._settings.timeout)
 
-    async def _ask_once(self, path: str, form: Mapping[str, str], timeout: float) -> list[msgspec.Raw]:
+    async def _query_once(self, path: str, form: Mapping[str, str], timeout: float) -> list[msgspec.Raw]:
         address = endpoint(self._settings.url, path)
         try:
             reply = await self._client.fetch(address, timeout, {**form, "timeout": f"{timeout:.3f}"})
-        except (TimedOut, TooLarge) as error:
-            raise _Refused(str(error)) from None
+        except (FetchTimeout, ReplyTooLarge) as error:
+            raise _QueryTooLarge(str(error)) from None
         try:
-            answer = answer_of(reply, self._client, address)
+            answer = parse_reply(reply, self._client, address)
         except FetchError as error:
             if reply.status == 429:
-                raise Transient(str(error)) from None
+                raise TransientFetchError(str(error)) from None
             if reply.status not in (401, 403) and _TOO_MUCH.search(str(error)):
-                raise _Refused(str(error)) from None
+                raise _QueryTooLarge(str(error)) from None
             raise
         for warning in answer.warnings or ():
             if (text := self._client.redact(warning, address)) not in self.warnings and len(self.warnings) < 5:

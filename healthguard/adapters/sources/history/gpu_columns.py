@@ -1,4 +1,4 @@
-"""A chunk's GPU series, sorted out: whose they are, which of them count at each step, and the signals that they give.
+"""Works out which GPU each series of a chunk is about, which series count at each step, and the signals they give.
 
 This is what `Scrapes` and `host_report` do for one scrape, done for all steps at once and from the same table.
 """
@@ -26,24 +26,24 @@ from healthguard.adapters.sources.history.arrays import (
     plausible,
     renumbered,
 )
-from healthguard.adapters.sources.history.chunks import Batch, Grid
+from healthguard.adapters.sources.history.chunks import Grid, SeriesBatch
 from healthguard.adapters.sources.prometheus_scrapes import node_of
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Gpu
 from healthguard.vendors.metrics import UNKNOWN, Split
 from healthguard.vendors.nvidia.metrics import UTIL_RATIO
 
-REMEMBERED = 4
-"""A free GPU's labels come back after each job."""
+CHUNKS_REMEMBERED = 4
+"""Labels are kept for a few chunks, because a free GPU's labels come back after each job."""
 Key = tuple[str, str | int | None]
-"""A node's name, and what tells a GPU or a port from its others."""
+"""A node's name, and what identifies a GPU or a port on that node."""
 
 
 def key_of(node: str, gpu: Gpu | GpuIdentity) -> Key:
     return node, gpu.uuid or gpu.pci or gpu.index
 
 
-class View(NamedTuple):
+class GpuView(NamedTuple):
     """One set of labels: a GPU as one target showed it, with one job."""
 
     node: str
@@ -51,17 +51,17 @@ class View(NamedTuple):
     target: tuple[str, str]
 
 
-class Views:
-    """Reads each set of labels once, and forgets those that `REMEMBERED` chunks in a row lack."""
+class GpuViewCache:
+    """Reads each set of labels once, and forgets those that `CHUNKS_REMEMBERED` chunks in a row lack."""
 
     def __init__(self, node_labels: tuple[str, ...] | None) -> None:
         self._node_labels = node_labels
-        self._known: deque[dict[bytes, View | None]] = deque(maxlen=REMEMBERED)
+        self._known: deque[dict[bytes, GpuView | None]] = deque(maxlen=CHUNKS_REMEMBERED)
         self.unnamed = False
         """Whether a series has shown a GPU but no node."""
 
-    def read(self, labels: Iterable[dict[str, str]]) -> list[View | None]:
-        known: dict[bytes, View | None] = {}
+    def read(self, labels: Iterable[dict[str, str]]) -> list[GpuView | None]:
+        known: dict[bytes, GpuView | None] = {}
         found = []
         for one in labels:
             if (key := encode(one)) not in known:
@@ -70,15 +70,15 @@ class Views:
         self._known.appendleft(known)
         return found
 
-    def _view(self, labels: dict[str, str]) -> View | None:
+    def _view(self, labels: dict[str, str]) -> GpuView | None:
         if (place := place_of(labels, self._node_labels)) is None:
             return None
         node = node_of(place.host, place.target, self._node_labels)
         self.unnamed |= node is None
-        return View(node, place, (labels.get("job", ""), labels.get("instance", ""))) if node else None
+        return GpuView(node, place, (labels.get("job", ""), labels.get("instance", ""))) if node else None
 
 
-def _placed(batch: Batch, names: list[str | None], views: Views) -> tuple[Indexes, list[View], Indexes]:
+def _placed(batch: SeriesBatch, names: list[str | None], views: GpuViewCache) -> tuple[Indexes, list[GpuView], Indexes]:
     """The batch's series that are about a node's GPU, their views, and the number of each one's view."""
     rows = np.flatnonzero(np.array([bool(name) for name in names], np.bool_)[batch.name_of])
     used, labels_of = renumbered(batch.labels_of[rows])
@@ -90,8 +90,10 @@ def _placed(batch: Batch, names: list[str | None], views: Views) -> tuple[Indexe
 
 
 class GpuColumns:
-    def __init__(self, batch: Batch, names: list[str | None], views: Views, grid: Grid, table: Table) -> None:
-        """`names` has the table's name for each of the batch's metrics, or None. It takes over the batch's lines."""
+    def __init__(
+        self, batch: SeriesBatch, names: list[str | None], views: GpuViewCache, grid: Grid, table: Table
+    ) -> None:
+        """`names` has the table's name for each of the batch's metrics, or None. It modifies the batch's lines."""
         self.grid, self._table = grid, table
         self._rows, self.views, self.view_of = _placed(batch, names, views)
         self._names = list(dict.fromkeys(names))
@@ -109,7 +111,7 @@ class GpuColumns:
         """A GPU's place in `keys`, by each key that a view gives it."""
         self._gpu_of_view = np.zeros(len(self.views), np.int64)
         for node, numbers in self.nodes.items():
-            self._seat(node, numbers)
+            self._assign_gpus(node, numbers)
         self.gpu_of = self._gpu_of_view[self.view_of]
         self._is_slice = np.array([bool(view.place.part) for view in self.views], np.bool_)
 
@@ -141,7 +143,7 @@ class GpuColumns:
     def value(self, at: int, step: int) -> float:
         return float(self._lines[self._rows[at], step])
 
-    def _seat(self, node: str, numbers: list[int]) -> None:
+    def _assign_gpus(self, node: str, numbers: list[int]) -> None:
         # A group's time carries the view's number through `by_gpu`.
         for members in by_gpu([Group(self.views[number].place, number, {}) for number in numbers]):
             for place, number, _ in members:
@@ -149,7 +151,7 @@ class GpuColumns:
             self.keys.append(key_of(node, members[0].labels.gpu))
 
     def _follow_one_target(self) -> None:
-        """Two views of a counter or of the Xid gauge must not take turns."""
+        """Where several targets show a GPU, keeps one, so that counters and the Xid gauge do not jump between them."""
         shared = np.zeros(len(self.views), np.bool_)
         for numbers in self.nodes.values():
             shared[numbers] = len({self.views[number].target for number in numbers}) > 1
@@ -160,12 +162,12 @@ class GpuColumns:
             self.followed[which] = first_choice(self.followed[which], groups, count, ranks, self.grid.lead)
 
     def _drop_ended(self) -> None:
-        """A step in which a pod ended has its series and its successor's. The one that goes on is the later."""
-        seats, _ = numbered(
+        """A step in which a pod ended has its series and the next pod's. Keeps the one that is in the next step too."""
+        slots, _ = numbered(
             (gpu, view.place.part, view.place.clock, view.place.xid)
             for gpu, view in zip(self._gpu_of_view.tolist(), self.views, strict=True)
         )
-        groups, count = paired(seats[self.view_of], self._name_of)
+        groups, count = paired(slots[self.view_of], self._name_of)
         goes_on = self._current & self.followed[:, self.grid.lead + 1 :]
         self._current &= goes_on | ~fold(np.logical_or, goes_on, groups, count, False)[groups]
 
@@ -231,14 +233,14 @@ class GpuColumns:
         return readings
 
     def _spliced(self, which: Indexes) -> Floats | None:
-        """A line for each GPU in the usual case, where none is sliced and its series follow one another."""
+        """The fast path: a line for each GPU. None if a GPU is sliced, or has two series at the same step."""
         if self._is_slice.any():
             return None
         lines = fold(np.fmax, self._lines, self.gpu_of[which], len(self.keys), np.nan, self._rows[which])
         return lines if np.count_nonzero(lines == lines) == np.count_nonzero(self._current[which]) else None
 
     def _true_util(self, which: Indexes) -> Floats:
-        """Some releases give a percentage under the ratio's name. One GPU above 1 shows that for the whole host."""
+        """Some exporter releases give a percentage in place of the ratio. One such GPU shows it for the whole host."""
         raw = self.lines(which)
         hosts, count = numbered(self.views[number].node for number in self.view_of[which])
         return np.where(fold(np.logical_or, (raw >= 2) & (raw <= 100), hosts, count, False)[hosts], raw / 100, raw)

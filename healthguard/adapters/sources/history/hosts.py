@@ -9,7 +9,7 @@ from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exposition import Group
 from healthguard.adapters.formats.port_counters import ACTIVE, INACTIVE, METRIC_PREFIX, SIGNALS, STATE, WHILE_DOWN, Term
 from healthguard.adapters.sources.history.arrays import Floats, first_choice, fold, numbered, plausible
-from healthguard.adapters.sources.history.chunks import Grid, Series
+from healthguard.adapters.sources.history.chunks import Grid, GridSeries
 from healthguard.adapters.sources.history.gpu_columns import Key
 from healthguard.adapters.sources.history.required_metrics import BOOT_TIME
 from healthguard.adapters.sources.prometheus_scrapes import node_of
@@ -19,7 +19,7 @@ from healthguard.model.signals import Registry, Scope
 
 METRICS = node_exporter.METRICS | {BOOT_TIME}
 _CLOCK_SLIP = 60.0
-"""The kernel works out its boot time from the clock, so it moves when the clock is set."""
+"""A smaller change is no reboot: the kernel works out its boot time from the clock, which may have been set."""
 _BUILTIN = Registry()
 
 
@@ -30,7 +30,9 @@ class _Line(NamedTuple):
 
 
 class HostColumns:
-    def __init__(self, series: Sequence[tuple[str, Series]], grid: Grid, node_labels: tuple[str, ...] | None) -> None:
+    def __init__(
+        self, series: Sequence[tuple[str, GridSeries]], grid: Grid, node_labels: tuple[str, ...] | None
+    ) -> None:
         targets: dict[tuple[str, str], list[tuple[str, node_exporter.PortPlace, Floats]]] = {}
         for name, (labels, line) in series:
             place = node_exporter.port_place(labels, node_labels)
@@ -97,7 +99,7 @@ class HostColumns:
                     yield step, line.node, float(values[step])
 
 
-class Boots:
+class BootTimes:
     """When each host booted. node_exporter may spell its name otherwise than the GPUs' exporter does."""
 
     def __init__(self) -> None:
@@ -105,7 +107,7 @@ class Boots:
         """By short name, then by name."""
 
     def take(self, columns: HostColumns) -> list[tuple[int, str, float]]:
-        """Those of the chunk's boot times that are news."""
+        """Records the chunk's boot times, and returns those that are new."""
         news = []
         for step, host, time in sorted(columns.boot_times()):
             known = self._hosts.setdefault(short(normal(host)), {}).setdefault(normal(host), [])
@@ -115,7 +117,7 @@ class Boots:
         return news
 
     def host_of(self, node: str) -> str | None:
-        """A name that fits two hosts means neither."""
+        """node_exporter's name for the node. None if no host matches, or if several do."""
         name = normal(node)
         alike = [host for host in self._hosts.get(short(name), ()) if same_host(host, name)]
         return name if name in alike else alike[0] if len(alike) == 1 else None

@@ -1,4 +1,4 @@
-"""Who is there: when a node needs a new report, and how frames line up with the latest reports."""
+"""Finds when a node needs a new report, and builds frames whose columns match the latest reports."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,10 +10,10 @@ from healthguard.model.frames import Frame, FrameIndex
 from healthguard.model.signals import Scope
 
 
-def turning_points(shown: Bools, gap: int, counts: Floats | None = None) -> Iterator[tuple[int, bool]]:
-    """The steps at which one node's series or counts differ from its step before, and whether a gap came between.
+def changed_steps(shown: Bools, gap: int, counts: Floats | None = None) -> Iterator[tuple[int, bool]]:
+    """Gives each step at which a node's series or counts change, and whether a gap came before that step.
 
-    A step at which it shows nothing is no change: the node is silent, not empty. Its first step is always given.
+    A step without any series is no change: the node's data is missing, not its GPUs. The first step is always given.
     """
     steps = np.flatnonzero(shown.any(axis=0))
     if len(steps):
@@ -24,13 +24,13 @@ def turning_points(shown: Bools, gap: int, counts: Floats | None = None) -> Iter
             yield int(steps[at + 1]), bool(after_gap[at])
 
 
-class Roster:
-    """One scope's subjects, as the latest reports list them."""
+class FrameBuilder:
+    """Builds the frames of one scope, with a column for each subject that the latest reports list."""
 
     def __init__(self, scope: Scope, source: str) -> None:
         self._scope, self._source = scope, source
         self.listed: dict[str, Sequence[Key]] = {}
-        self._lineup: FrameIndex | None = None
+        self._index: FrameIndex | None = None
         self._places: Mapping[Key, int] = {}
         self._take: Indexes | None = None
         self._names: Sequence[str] = ()
@@ -39,10 +39,10 @@ class Roster:
     def enter(self, node: str, keys: Sequence[Key]) -> None:
         if keys != self.listed.get(node):
             self.listed[node] = keys
-            self._lineup = self._take = None
+            self._index = self._take = None
 
     def load(self, signals: Mapping[str, Floats], places: Mapping[Key, int]) -> None:
-        """A chunk's values: for each signal, a line for each place."""
+        """Takes a chunk's values. Each signal has a line for each subject, at the index that `places` gives."""
         names = sorted(signals)
         self._names = self._names if names == self._names else names
         self._places, self._take = places, None
@@ -54,16 +54,16 @@ class Roster:
             self._values[:, at, :lines] = signals[name].T
 
     def frames(self, step: int, time: float) -> Iterator[Frame]:
-        """One, unless there are no values."""
+        """Gives the step's frame, or nothing if the step has no values."""
         if not self._names or not self.listed:
             return
-        if self._lineup is None:
+        if self._index is None:
             subjects = [(node, at) for node, keys in self.listed.items() for at in range(len(keys))]
-            self._lineup = FrameIndex(self._scope, self._source, subjects)
+            self._index = FrameIndex(self._scope, self._source, subjects)
         if self._take is None:
             self._take = np.array(
                 [self._places.get(key, -1) for keys in self.listed.values() for key in keys], np.int64
             )
         values = self._values[step].take(self._take, axis=1)
         if not np.isnan(values).all():
-            yield Frame(time, self._lineup, self._names, values)
+            yield Frame(time, self._index, self._names, values)

@@ -12,31 +12,31 @@ from healthguard.vendors.metrics import LAST_XID
 from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 BOOT_TIME = "node_boot_time_seconds"
-ROLL_CALL = "temperature"
-"""Every exporter has it for every GPU. It shows who is there, and with which jobs, whatever the policy reads."""
+PRESENCE_SIGNAL = "temperature"
+"""Always fetched. Every exporter has it for every GPU, so it shows which GPUs exist and which jobs they run."""
 
 
 @dataclass(frozen=True)
-class Wants:
+class RequiredMetrics:
     signals: Mapping[Scope, Set[str]]
     stepped: list[str]
-    """Metrics of which one sample a step will do."""
+    """The metrics for which one sample in each step is enough."""
     sampled: list[str]
-    """Metrics of which every sample counts: the next Xid can overwrite the gauge within a step."""
+    """The metrics whose every sample is needed, because the next Xid can overwrite the gauge within a step."""
     queries: list[QuerySettings]
 
 
-def wants_of(settings: PrometheusSettings, wanted: Mapping[Scope, Set[str]], table: Table) -> Wants:
+def required_metrics(settings: PrometheusSettings, wanted: Mapping[Scope, Set[str]], table: Table) -> RequiredMetrics:
     signals = {
         scope: {behind for name in wanted.get(scope, ()) for behind in DERIVED_FROM.get((scope, name), (name,))}
         for scope in Scope
     }
     queries = [query for query in settings.queries if query.signal in signals[query.bound.scope]]
-    signals[Scope.GPU].add(ROLL_CALL)
+    signals[Scope.GPU].add(PRESENCE_SIGNAL)
     prefixes = ("", settings.amd_prefix)
     stepped = [*table.names_for(signals[Scope.GPU], prefixes), *XID_COUNTS, BOOT_TIME, "node_uname_info"]
     if settings.ports and signals[Scope.PORT]:
         terms = [term for name in signals[Scope.PORT] for term in port_counters.SIGNALS.get(name, ())]
         names = ["info", *(term.metric for term in (port_counters.STATE, *terms))]
         stepped += [port_counters.METRIC_PREFIX + name for name in names]
-    return Wants(signals, sorted(stepped), table.names_for({LAST_XID}, prefixes), queries)
+    return RequiredMetrics(signals, sorted(stepped), table.names_for({LAST_XID}, prefixes), queries)

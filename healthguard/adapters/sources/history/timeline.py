@@ -1,4 +1,4 @@
-"""Chunks to reports and frames. It holds what must outlast a seam: each node's latest report, Xid gauges and boot."""
+"""Turns chunks into reports and frames. It carries each node's latest report, Xid gauges and boot between chunks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from healthguard.adapters.formats.exporter_gpus import host_report
 from healthguard.adapters.formats.exporter_metrics import Table
 from healthguard.adapters.formats.exposition import Group
 from healthguard.adapters.sources.history import hosts
-from healthguard.adapters.sources.history.answers import Answers
+from healthguard.adapters.sources.history.answers import QueryColumns
 from healthguard.adapters.sources.history.arrays import Bools, Floats
 from healthguard.adapters.sources.history.chunks import Chunk, Grid
-from healthguard.adapters.sources.history.gpu_columns import GpuColumns, Key, Views, key_of
-from healthguard.adapters.sources.history.presence import Roster, turning_points
-from healthguard.adapters.sources.history.required_metrics import Wants
-from healthguard.adapters.sources.history.xids import Change, Xids
+from healthguard.adapters.sources.history.gpu_columns import GpuColumns, GpuViewCache, Key, key_of
+from healthguard.adapters.sources.history.presence import FrameBuilder, changed_steps
+from healthguard.adapters.sources.history.required_metrics import RequiredMetrics
+from healthguard.adapters.sources.history.xids import XidChange, XidHistory
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.model.frames import Moment
 from healthguard.model.hosts import normal, short
@@ -29,19 +29,21 @@ from healthguard.vendors.nvidia.metrics import XID_COUNTS
 SOURCE = "prometheus"
 
 
-class Moments:
-    def __init__(self, settings: PrometheusSettings, wants: Wants, table: Table, stale_after: float) -> None:
+class Timeline:
+    def __init__(
+        self, settings: PrometheusSettings, required: RequiredMetrics, table: Table, stale_after: float
+    ) -> None:
         node_labels, self._node_label = settings.node_labels, settings.node_label
-        self._wants, self._table, self._node_labels, self._stale_after = wants, table, node_labels, stale_after
-        self.views = Views(node_labels)
-        self._boots = hosts.Boots()
-        self.xids = Xids(table, stale_after, partial(self._boots.booted_within, stale_after))
-        self._gpus, self._ports = Roster(Scope.GPU, SOURCE), Roster(Scope.PORT, node_exporter.SOURCE)
+        self._required, self._table, self._node_labels, self._stale_after = required, table, node_labels, stale_after
+        self.views = GpuViewCache(node_labels)
+        self._boots = hosts.BootTimes()
+        self.xids = XidHistory(table, stale_after, partial(self._boots.booted_within, stale_after))
+        self._gpus, self._ports = FrameBuilder(Scope.GPU, SOURCE), FrameBuilder(Scope.PORT, node_exporter.SOURCE)
         self._latest: dict[tuple[str, str | None], Report] = {}
-        """By node and source, without what changes by itself: time, boot and Xid gauge."""
+        """The latest report by node and source, without its time, boot and Xid gauge."""
         self._made_from: dict[str, object] = {}
-        """What each node's latest report of its GPUs was made from. At most seams, that is still the same."""
-        self._heard: dict[tuple[str, Scope], float] = {}
+        """What each node's latest report of its GPUs was made from. In the next chunk it is usually the same."""
+        self._last_seen: dict[tuple[str, Scope], float] = {}
         self._codes: dict[Key, int] = {}
         self._booted: dict[str, float] = {}
         self._by_short: dict[str, set[str]] = defaultdict(set)
@@ -54,9 +56,9 @@ class Moments:
     def of(self, chunk: Chunk) -> Iterator[Moment]:
         grid = chunk.grid
         gpus, ports = self._columns(chunk)
-        answers = Answers(self._wants.queries, chunk, self._node_label)
-        self._gpus.load(answers.of_gpus(gpus.signals(self._wants.signals[Scope.GPU]), gpus), gpus.gpus)
-        self._ports.load(answers.of_ports(ports.signals(self._wants.signals[Scope.PORT]), ports.ports), ports.ports)
+        answers = QueryColumns(self._required.queries, chunk, self._node_label)
+        self._gpus.load(answers.of_gpus(gpus.signals(self._required.signals[Scope.GPU]), gpus), gpus.gpus)
+        self._ports.load(answers.of_ports(ports.signals(self._required.signals[Scope.PORT]), ports.ports), ports.ports)
 
         boots, changes = defaultdict(list), defaultdict(list)
         for step, host, time in self._boots.take(ports):
@@ -74,7 +76,7 @@ class Moments:
         for step in range(grid.size):
             now, waiting = grid.seconds(step), []
             for change in changes.get(step, ()):
-                # With the jobs of the step before: one that the Xid killed is gone by the next.
+                # The Xid is reported with the jobs of the step before, as a job that it killed is gone by now.
                 if change.key in self._gpus.listed.get(change.key[0], ()):
                     yield from self._xid(change, change.time / 1000)
                 else:
@@ -84,16 +86,16 @@ class Moments:
             for node, again in gpus_due.get(step, ()):
                 report = self._gpu_report(gpus, node, step, counters.get(node, []), chunk.own_pods)
                 self._gpus.enter(node, [key_of(node, gpu) for gpu in report.gpus or ()])
-                yield from self._news(report, now, again)
+                yield from self._if_changed(report, now, again)
             for change in waiting:
                 yield from self._xid(change, now)
             for node, again in ports_due.get(step, ()):
                 if of_ports := ports.report(node, step):
                     self._ports.enter(node, [(node, port.name) for port in of_ports.ports or ()])
-                    yield from self._news(of_ports, now, again)
+                    yield from self._if_changed(of_ports, now, again)
             yield from self._gpus.frames(step, now)
             yield from self._ports.frames(step, now)
-            yield from answers.reports(step, now, self._gpus.listed, self._holders)
+            yield from answers.reports(step, now, self._gpus.listed, self._node_by_job)
 
     def _columns(self, chunk: Chunk) -> tuple[GpuColumns, hosts.HostColumns]:
         batch, grid = chunk.batch, chunk.grid
@@ -112,10 +114,10 @@ class Moments:
         gap = max(2, int(np.ceil(self._stale_after * 1000 / grid.step)))
         for node, lines in sorted(nodes.items()):
             own = shown[lines]
-            for number, (step, stale) in enumerate(turning_points(own, gap, counts.get(node))):
+            for number, (step, stale) in enumerate(changed_steps(own, gap, counts.get(node))):
                 if not number:
-                    stale = grid.seconds(step - gap) >= self._heard.get((node, scope), 0)
-                    self._heard[node, scope] = grid.seconds(int(np.flatnonzero(own.any(axis=0))[-1]))
+                    stale = grid.seconds(step - gap) >= self._last_seen.get((node, scope), 0)
+                    self._last_seen[node, scope] = grid.seconds(int(np.flatnonzero(own.any(axis=0))[-1]))
                 due[step].append((node, stale))
         return due
 
@@ -125,7 +127,7 @@ class Moments:
             if not np.isnan(count := gpus.value(at, step)):
                 shown[int(gpus.view_of[at])].values[gpus.name(at)] = count
         before = self._latest.get((node, SOURCE))
-        # Counts that were there and are gone have fallen to nothing.
+        # If the Xid counts were there before and are gone now, they have fallen to zero.
         counted = before and not counters and any(gpu.xid_counts is not None for gpu in before.gpus or ())
         declared = (
             XID_COUNTS if counted else [name for name in XID_COUNTS if any(gpus.name(a) == name for a in counters)]
@@ -141,24 +143,24 @@ class Moments:
                 gpu.xid_counts = self.xids.counts(key_of(node, gpu), gpu.xid_counts, time, before is None)
         return report
 
-    def _holders(self) -> dict[str, str]:
+    def _node_by_job(self) -> dict[str, str]:
         """For each job, one node on which it has a GPU."""
         reports = self._latest.values()
         return {job.id: one.node for one in reports for gpu in one.gpus or () for job in gpu.jobs or ()}
 
-    def _news(self, report: Report, now: float, even_if_same: bool) -> Iterator[Report]:
+    def _if_changed(self, report: Report, now: float, even_if_same: bool) -> Iterator[Report]:
         if even_if_same or report != self._latest.get((report.node, report.source)):
             self._latest[report.node, report.source] = report
             self._by_short[short(normal(report.node))].add(report.node)
             yield self._stamped(report, now)
 
-    def _xid(self, change: Change, now: float) -> Iterator[Report]:
+    def _xid(self, change: XidChange, now: float) -> Iterator[Report]:
         self._codes[change.key] = change.code
         if report := self._latest.get((change.key[0], SOURCE)):
             yield self._stamped(report, now)
 
     def _boot(self, host: str, time: float, now: float) -> Iterator[Report]:
-        """A host without GPUs or ports is no node."""
+        """Reports a boot. A host without GPUs or ports is not a node, and gets no report."""
         self._booted[host] = time
         for node in sorted(self._by_short.get(short(host), ())):
             if self._boots.host_of(node) == host:

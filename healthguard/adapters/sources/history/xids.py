@@ -17,7 +17,7 @@ from healthguard.vendors.metrics import LAST_XID
 _ABSENT = -1
 
 
-class Change(NamedTuple):
+class XidChange(NamedTuple):
     time: int
     key: Key
     code: int
@@ -30,7 +30,7 @@ class _Gauge:
     old_counts: dict[int, float] = field(default_factory=dict)
 
 
-class Xids:
+class XidHistory:
     def __init__(self, table: Table, stale_after: float, rebooted: Callable[[str, int], bool]) -> None:
         """`rebooted` says whether a node had only just booted at a time."""
         self._convert = next(row.convert for row in table.rows if row.signal == LAST_XID)
@@ -40,9 +40,9 @@ class Xids:
         self.inherited: set[Key] = set()
         """The GPUs that showed an Xid from the start."""
 
-    def changes(self, columns: GpuColumns) -> list[Change]:
+    def changes(self, columns: GpuColumns) -> list[XidChange]:
         grid = columns.grid
-        found: list[Change] = []
+        found: list[XidChange] = []
         if self._began is None and columns.listed.any():
             self._began = grid.first + int(columns.listed.any(axis=0).argmax()) * grid.step
         gauges: dict[int, list[int]] = {}
@@ -69,7 +69,7 @@ class Xids:
         return self._began is not None and time - self._began < self._stale_after
 
     def _samples(self, columns: GpuColumns, gpu: int, which: list[int]) -> tuple[Indexes, Floats]:
-        """In time order, up to the chunk's last own step. A step that lists the GPU without a code gives _ABSENT."""
+        """A GPU's times and codes in order, up to the chunk's last own step. A step without a code gives _ABSENT."""
         grid, all_times, all_codes = columns.grid, [], []
         absent = np.zeros(grid.width, np.bool_)
         absent[grid.own] = columns.listed[gpu]
@@ -83,16 +83,16 @@ class Xids:
         times = np.concatenate([*all_times, grid.left + np.flatnonzero(absent) * grid.step])
         codes = np.concatenate([*all_codes, np.full(absent.sum(), float(_ABSENT))])
         order = np.lexsort((codes, times))
-        # Of the series in one scrape, the highest stands.
+        # If one scrape has several series, the highest code is kept.
         order = order[np.diff(times[order], append=grid.right + 1) > 0]
         return times[order], codes[order]
 
-    def _follow(self, key: Key, gauge: _Gauge, times: Indexes, codes: Floats) -> Iterator[Change]:
+    def _follow(self, key: Key, gauge: _Gauge, times: Indexes, codes: Floats) -> Iterator[XidChange]:
         starts = np.flatnonzero(np.diff(codes, prepend=np.inf)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(codes)], strict=False):
             time, code = int(times[start]), int(codes[start])
             if code == _ABSENT:
-                # An exporter that has seen no Xid may have no such series. A short gap may only be a blank.
+                # An exporter that has seen no Xid may have no such series. A short gap may be a failed reading.
                 since = gauge.absent_since = time if gauge.absent_since is None else gauge.absent_since
                 wait = 0 if self._rebooted(key[0], time) else self._stale_after
                 gone = times[start:stop][times[start:stop] >= since + wait]
@@ -103,7 +103,7 @@ class Xids:
                 gauge.absent_since = None
             if code != gauge.code:
                 gauge.code = code
-                yield Change(time, key, code)
+                yield XidChange(time, key, code)
 
     def counts(self, key: Key, counts: dict[int, float], time: int, is_new: bool) -> dict[int, float]:
         """An exporter's counts for each Xid, less those from before the history."""

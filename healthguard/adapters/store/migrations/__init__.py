@@ -28,7 +28,7 @@ def upgrade(connection: Connection, where: str) -> None:
 def check_format(connection: Connection, where: str) -> bool:
     """Returns whether it needs no migration. Raises StoreError if this version cannot use it."""
     known = [script.revision for script in ScriptDirectory.from_config(_config(connection)).walk_revisions()]
-    # The tables first, as another controller's first migration may commit in between.
+    # The tables are read first, because another controller's first migration may commit in between.
     tables = set(inspect(connection).get_table_names())
     found = MigrationContext.configure(connection).get_current_revision()
     shared = connection.dialect.name == "postgresql"
