@@ -1,54 +1,82 @@
-"""The one door through which a controller's writes leave. It shuts when the leader's term has expired.
+"""Stops a controller from writing after its term as the leader has ended.
 
-A term's tasks inherit its door through a context variable. Where none was fitted, as with SQLite or in `doctor`, it is
-always open. Whatever sends a write calls `check` last of all, with no wait between that and the sending.
+The election runs each term inside `leader_scope`, and every task of the term inherits that through a context
+variable. Outside any scope, as with SQLite or in `doctor`, writes are always allowed. There are two guards:
+
+- The controller makes each writing call to an adapter through `fenced`, so an adapter need not know about fencing.
+- Code that sends bytes calls `check` just before it does, with no `await` in between. HttpClient does that.
 """
 
-from collections.abc import Callable, Iterator
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    import aiohttp
+T = TypeVar("T")
 
 CAUSE = "this controller's term as the leader has expired"
+CHECK_EVERY = 0.05
+"""Seconds between checks during a call. A term ends at least 100 ms before another controller can begin one."""
 
-_IS_OPEN: ContextVar[Callable[[], bool]] = ContextVar("door", default=lambda: True)
+_IS_LEADER: ContextVar[Callable[[], bool] | None] = ContextVar("is_leader", default=None)
 
 
 class NotLeaderError(ConnectionAbortedError):
-    """Nothing was sent. It is an OSError, so an adapter takes it for one more attempt that failed."""
+    """The term has ended. This is an OSError, so an adapter treats it as one more failed attempt."""
+
+    def __init__(self, started: bool = False) -> None:
+        super().__init__(0, CAUSE)
+        self.started = started
+        """Whether the call was cancelled while it ran, so that its write may have been made."""
 
 
 @contextmanager
-def leader_scope(is_open: Callable[[], bool]) -> Iterator[None]:
-    """For the block, and for each task that is started within it."""
-    token = _IS_OPEN.set(is_open)
+def leader_scope(is_leader: Callable[[], bool]) -> Iterator[None]:
+    """Fences the block, and each task that is started within it. `is_leader` may become true again."""
+    token = _IS_LEADER.set(is_leader)
     try:
         yield
     finally:
-        _IS_OPEN.reset(token)
+        _IS_LEADER.reset(token)
 
 
 def is_open() -> bool:
-    return _IS_OPEN.get()()
+    """Whether writes are allowed now."""
+    is_leader = _IS_LEADER.get()
+    return is_leader is None or is_leader()
 
 
 def check() -> None:
     if not is_open():
-        raise NotLeaderError(0, CAUSE)
+        raise NotLeaderError
 
 
-def for_http(reads_too: bool = False) -> list["aiohttp.TraceConfig"]:
-    """A session's `trace_configs`. They check after any wait for a connection, just before the bytes are written."""
-    import aiohttp
+async def fenced(call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    """Makes a call that writes. Raises NotLeaderError if the term has ended, or ends before the call does."""
+    is_leader, task = _IS_LEADER.get(), asyncio.current_task()
+    if is_leader is None or task is None:
+        return await call(*arguments)
+    check()
+    loop, cancelled = asyncio.get_running_loop(), False
 
-    async def before_writing(_session: object, _context: object, request: Any) -> None:
-        if reads_too or request.method != "GET":
-            check()
+    def watch() -> None:
+        # The timer cancels the task itself. After the process was frozen, this timer is due together with whatever
+        # the call was waiting for, and so the call is cancelled before it can take another step.
+        nonlocal timer, cancelled
+        if is_leader():
+            timer = loop.call_later(CHECK_EVERY, watch)
+        else:
+            cancelled = task.cancel()
 
-    trace = aiohttp.TraceConfig()
-    trace.on_request_headers_sent.append(before_writing)
-    trace.on_request_chunk_sent.append(before_writing)
-    return [trace]
+    timer = loop.call_later(CHECK_EVERY, watch)
+    try:
+        return await call(*arguments)
+    except asyncio.CancelledError:
+        if cancelled and task.cancelling() == 1:  # Nobody else has cancelled the task.
+            raise NotLeaderError(started=True) from None
+        raise
+    finally:
+        timer.cancel()
+        if cancelled:
+            task.uncancel()

@@ -6,10 +6,10 @@ other incidents may pass a message that keeps failing. One incident's messages n
 """
 
 import asyncio
-import traceback
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 import structlog
 from msgspec import Struct
@@ -22,10 +22,12 @@ from tenacity import (
     wait_random,
 )
 
-from healthguard.adapters.notifiers.base import Notifier, Refused, Retry
+from healthguard.adapters import fencing
+from healthguard.adapters.notifiers.base import Notifier, Refused, Resender, Retry, send
 from healthguard.adapters.notifiers.tickets import Tickets
 from healthguard.adapters.store.outbox import DeliveryResult, OutboxEntry
 from healthguard.adapters.store.store import Backlog, Store, StoreError
+from healthguard.controller.supervisor import Supervisor
 from healthguard.model.messages import Message
 
 log = structlog.get_logger()
@@ -124,6 +126,26 @@ class DirectSender:
 
     async def send_now(self, channel: str, message: Message) -> bool:
         return await _send_now(channel, self._notifiers[channel], message, asyncio.sleep)
+
+
+async def resend_incidents(
+    notifiers: Mapping[str, Notifier],
+    firing: Callable[[str], Iterable[tuple[Message, float]]],
+    errors: dict[str, str | None],
+    supervisor: Supervisor,
+) -> None:
+    """Runs each Resender until cancelled. `firing` gives a channel's open incidents, and `errors` is kept current."""
+
+    async def resend(channel: str, notifier: Resender) -> None:
+        while True:  # A term that has expired goes on if its lease can be renewed.
+            with suppress(fencing.NotLeaderError):
+                await fencing.fenced(lambda: notifier.resend(firing(channel), partial(errors.__setitem__, channel)))
+            await asyncio.sleep(SHORTEST_REST)
+
+    async with asyncio.TaskGroup() as group:
+        for channel, notifier in notifiers.items():
+            if isinstance(notifier, Resender):
+                group.create_task(supervisor.keep_running("repeating alerts", partial(resend, channel, notifier)))
 
 
 class _TicketStateStore:
@@ -237,7 +259,7 @@ class _NotifierQueue:
         if entry is None or (entry.id, entry.revision) in self._results:
             return
         try:
-            await _send(self._notifier, _read(entry))
+            await send(self._notifier, _read(entry))
         except Refused as error:
             log.error("message refused", channel=self._channel, key=entry.key, status=entry.status, cause=error.cause)
             result = DeliveryResult(entry, error.cause)
@@ -272,17 +294,6 @@ class _NotifierQueue:
             alarm.cancel()
 
 
-async def _send(notifier: Notifier, message: Message) -> None:
-    try:
-        await notifier.send(message)
-    except (Retry, Refused):
-        raise
-    except Exception as error:
-        # A bug in a notifier loses no page. The error's own text might hold a secret.
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        raise Retry(f"the notifier failed with {type(error).__name__} in {where.name}") from None
-
-
 async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: Sleep) -> bool:
     retrying = AsyncRetrying(
         sleep=sleep,
@@ -292,7 +303,7 @@ async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: S
         reraise=True,
     )
     try:
-        await retrying(_send, notifier, message)
+        await retrying(send, notifier, message)
     except (Retry, Refused) as error:
         log.error("direct message not delivered", channel=channel, key=message.key, cause=error.cause)
         return False

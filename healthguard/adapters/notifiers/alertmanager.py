@@ -1,11 +1,13 @@
-"""Alertmanager's API v2. It forgets an alert that is not repeated, so this notifier remembers what it has sent.
+"""Alertmanager's API v2. Alertmanager resolves an alert that is not repeated, so this notifier repeats its alerts.
 
-Labels are an alert's identity, so they hold only what cannot change: an incident's lead rule and nodes can, and are
-annotations. A message counts as delivered once one replica has it; `refresh` brings the others up to date. What it
-remembers is in memory only, and the controller hands it the open incidents again after a restart.
+An alert is identified by its labels, so they hold only what cannot change. An incident's main rule and its nodes can
+change, so they are annotations. A message counts as delivered once one replica has it, and the repeats bring the other
+replicas up to date. Repeats do not pass through the outbox and are not stored: after a restart, the controller gives
+the open incidents to `resend`.
 """
 
 import asyncio
+import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -34,7 +36,7 @@ from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath
 
 ALERTNAME = "HealthguardIncident"
 LONGEST_GAP = 60.0
-"""Between repeats, so that a replica which has restarted soon has the open alerts again."""
+"""The most seconds between repeats, so that a replica which has restarted soon has the open alerts again."""
 _PATH = "/api/v2/alerts"
 _OWN_LABELS = ("alertname", "cluster", "incident", "severity", "test")
 _BATCH = 64
@@ -86,7 +88,7 @@ class AlertmanagerSettings(NotifierSettings):
 
     @property
     def channel(self) -> str:
-        """Replicas come and go, and waiting messages must outlast that."""
+        """It does not depend on the URLs, so that waiting messages survive a change of the replicas."""
         return self.name or self.type
 
     def headers(self) -> dict[str, str]:
@@ -141,12 +143,12 @@ class Alertmanager:
     @property
     def trouble(self) -> str | None:
         """Why a replica did not take its last request."""
-        causes = [
-            f"replica {number}: {replica.failure.cause}" if len(self._replicas) > 1 else replica.failure.cause
+        errors = [
+            f"replica {number}: {replica.failure}" if len(self._replicas) > 1 else str(replica.failure)
             for number, replica in enumerate(self._replicas, 1)
             if replica.failure
         ]
-        return "; ".join(causes) or None
+        return "; ".join(errors) or None
 
     async def send(self, message: Message) -> None:
         self.remember(message)
@@ -161,11 +163,26 @@ class Alertmanager:
                         return
         except TimeoutError:
             raise Retry(f"no answer within {format_duration(self._client.timeout)}") from None
-        cause = self.trouble or str(failures[0])
+        text = self.trouble or str(failures[0])
         pauses = [failure.after for failure in failures if isinstance(failure, Retry)]
         if not pauses:
-            raise Refused(cause)
-        raise Retry(cause, min(pauses, key=lambda pause: pause or 0.0))
+            raise Refused(text)
+        raise Retry(text, min(pauses, key=lambda pause: pause or 0.0))
+
+    async def resend(self, firing: Iterable[tuple[Message, float]], health: Callable[[str | None], None]) -> None:
+        for message, opened in firing:
+            if message.key not in self._incidents:  # What has been sent since the start is newer.
+                self.remember(message, opened)
+        gap = min(self._settings.expire_after / 4, LONGEST_GAP)
+        checks = math.ceil(gap)  # So that `health` is told at least once a second.
+        try:
+            while True:
+                self.refresh()
+                for _ in range(checks):
+                    await asyncio.sleep(gap / checks)
+                    health(self.trouble)
+        finally:
+            await self.close()
 
     def remember(self, message: Message, since: float | None = None) -> None:
         """Takes the message as its incident's state, without sending it."""
@@ -181,11 +198,11 @@ class Alertmanager:
                 alert.ended = max(now, alert.started)
 
     def refresh(self) -> None:
-        """Repeats the open alerts, and each resolve until its alert would have expired anyway. It waits for nobody."""
+        """Repeats the open alerts, and each resolve until its alert would have expired. It waits for no reply."""
         oldest = self._clock() - self._settings.expire_after
         for key, alerts in list(self._incidents.items()):
             for severity, alert in list(alerts.items()):
-                # A drill that was cut short must not fire for good.
+                # A drill that was cut short must not fire forever.
                 last = alert.started if alert.ended is None and alert.message.test else alert.ended
                 if last is not None and last < oldest:
                     del alerts[severity]
@@ -198,23 +215,23 @@ class Alertmanager:
                 replica.push([])
 
     async def close(self) -> None:
-        """Gives up the requests that are on their way."""
+        """Cancels the requests that are in flight."""
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
     async def _post(self, url: str, keys: list[str]) -> None:
         """With no keys it posts an empty list, which shows whether the replica is back."""
         headers = await secrets.reread(self._settings.headers, self._client.timeout)
-        refusal = None
+        refused = None
         for start in range(0, len(keys) or 1, _BATCH):
-            # Looked up only now, so that a request that had to wait says nothing that is no longer true.
+            # The alerts are looked up only now, so that a request which had to wait sends their current state.
             alerts = [alert for key in keys[start : start + _BATCH] for alert in self._incidents.get(key, {}).values()]
             reply = await self._client.post(url, msgspec.json.encode([self._body(one) for one in alerts]), headers)
             try:
                 reply.check()
             except Refused as error:
-                refusal = error
-        if refusal:
-            raise refusal
+                refused = error
+        if refused:
+            raise refused
 
     def _body(self, alert: _Alert) -> dict[str, Any]:
         message = alert.message
@@ -230,7 +247,7 @@ class Alertmanager:
 
 
 class _Replica:
-    """One request at a time, so that a repeat never overtakes a resolve. What comes meanwhile goes in the next."""
+    """Sends one request at a time, so that a repeat never overtakes a resolve. New keys wait for the next."""
 
     def __init__(self, post: Callable[[list[str]], Awaitable[None]]) -> None:
         self.failure: Failure = None

@@ -1,10 +1,11 @@
-"""The contract between the courier and a service, and the settings that every notifier has."""
+"""The interface of a notifier, the one way to call it, and the settings that every notifier has."""
 
 import hashlib
+import traceback
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self, runtime_checkable
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -17,6 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+from healthguard.adapters import fencing
+from healthguard.adapters.http import HttpError
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import did_you_mean
 from healthguard.model.findings import Severity
@@ -29,28 +32,55 @@ from healthguard.yamlconf.selectors import Pattern, SelectorSection
 
 
 class Retry(Exception):
-    """It may work later. `after` is how many seconds the service asked to be left alone."""
+    """The message was not delivered, but may be later. `after` is how many seconds the service asked us to wait."""
 
-    def __init__(self, cause: str, after: float | None = None) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    def __init__(self, error: str, after: float | None = None) -> None:
+        super().__init__(error)
+        self.cause = error
         self.after = after
 
 
 class Refused(Exception):
-    """The service will never take this message."""
+    """The service will never take this message, so it is not sent again."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    def __init__(self, error: str) -> None:
+        super().__init__(error)
+        self.cause = error
 
 
 class Notifier(Protocol):
     async def send(self, message: Message) -> None:
-        """One attempt, which ends within the notifier's timeout. The same message may be sent again.
+        """Makes one attempt, which must end within the notifier's `timeout`. The same message may be given again.
 
-        Raises Retry or Refused. Their cause is logged and shown, so it holds no secret and no URL.
+        Raises Retry or Refused. Their text is logged and shown, so it must hold no secret and no URL.
         """
+
+
+@runtime_checkable
+class Resender(Protocol):
+    """A notifier whose service forgets an open incident unless it is repeated."""
+
+    async def resend(self, firing: Iterable[tuple[Message, float]], health: Callable[[str | None], None]) -> None:
+        """Repeats the open incidents until it is cancelled, and tells `health` why that fails, or None.
+
+        `firing` has a message for each incident that is open already, with the time when it opened.
+        """
+
+
+async def send(notifier: Notifier, message: Message) -> None:
+    """The only caller of `Notifier.send`. It fences the call, and raises nothing but Retry and Refused."""
+    try:
+        await fencing.fenced(notifier.send, message)
+    except (Retry, Refused):
+        raise
+    except fencing.NotLeaderError:
+        raise Retry(fencing.CAUSE) from None
+    except HttpError as error:
+        raise Retry(str(error)) from None
+    except Exception as error:
+        # A bug in a notifier must not lose the page. The error's own text is not shown, as it might hold a secret.
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise Retry(f"the notifier failed with {type(error).__name__} in {where.name}") from None
 
 
 def check_url(url: str) -> str:
