@@ -1,4 +1,4 @@
-"""Reading the small files that people write, with a plain cause when that fails."""
+"""Reading the small files that people write, with a plain error when that fails."""
 
 from pathlib import Path
 
@@ -14,18 +14,18 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
         with path.open("rb") as stream:
             data = stream.read(limit + 1)
     except (FileNotFoundError, NotADirectoryError):
-        cause = "there is no such file"
+        text = "there is no such file"
     except IsADirectoryError:
-        cause = "this is a folder, not a file"
+        text = "this is a folder, not a file"
     except OSError as error:
-        cause = f"cannot read the file: {(error.strerror or str(error)).lower()}"
+        text = f"cannot read the file: {(error.strerror or str(error)).lower()}"
     except ValueError:
-        cause = "this is not a valid path"
+        text = "this is not a valid path"
     else:
         if len(data) <= limit:
             return data
-        cause = f"the file is too large: the limit is {limit:,} bytes"
-    raise InputError(Problem(str(path), None, cause))
+        text = f"the file is too large: the limit is {limit:,} bytes"
+    raise InputError(Problem(str(path), None, text))
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:

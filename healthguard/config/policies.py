@@ -1,4 +1,4 @@
-"""Policy files, folders and `builtin` to one compiled policy."""
+"""Reads the entries of `policies` (files, folders and `builtin`), and compiles them into one policy."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ class LintResult:
     errors: list[Problem]
     warnings: list[Problem]
     rules: int
-    """The sound rules in the merged policy, with the built-in ones if the files need them."""
+    """How many valid rules the merged policy has. The built-in ones count if the files need them."""
 
 
 def builtin_path() -> Path:
@@ -47,7 +47,7 @@ def load_policy(entries: Sequence[str], folder: Path = Path(), registry: Registr
 
 
 def lint(entries: Sequence[str], registry: Registry | None = None) -> LintResult:
-    """Files that are no whole policy by themselves are judged as changes to the built-in one."""
+    """Checks policy files. If they are not a whole policy, they are checked as changes to the built-in one."""
     from healthguard.policy.advice import advice
     from healthguard.policy.narrowing import narrowings
 
@@ -59,7 +59,7 @@ def lint(entries: Sequence[str], registry: Registry | None = None) -> LintResult
         overlaid = compile_layers([builtin, *layers], registry)
         if not compiled.errors:
             warnings += [Problem(p.file, p.line, f"if listed after 'builtin': {p.cause}") for p in overlaid.errors]
-        elif _leans_on_builtin(compiled, overlaid):
+        elif _needs_builtin(compiled, overlaid):
             compiled = overlaid
     warnings += advice(compiled)
     warnings += narrowings(compile_layers([builtin], registry).policy, overlaid)
@@ -68,8 +68,8 @@ def lint(entries: Sequence[str], registry: Registry | None = None) -> LintResult
     return LintResult(compiled.errors, in_order(warnings), len(compiled.policy.rules))
 
 
-def _leans_on_builtin(alone: Compiled, overlaid: Compiled) -> bool:
-    """Whether the built-in policy mends one of the errors, or at least explains it better."""
+def _needs_builtin(alone: Compiled, overlaid: Compiled) -> bool:
+    """Whether the built-in policy fixes one of the errors, or at least explains it better."""
     return not set(alone.errors) <= set(overlaid.errors)
 
 
@@ -78,7 +78,7 @@ def fingerprint(entries: Sequence[str], folder: Path = Path()) -> bytes:
     digest = hashlib.sha256()
     for entry in entries or [BUILTIN]:
         try:
-            paths = [builtin_path()] if entry == BUILTIN else _files(entry, folder)
+            paths = [builtin_path()] if entry == BUILTIN else policy_files(entry, folder)
         except InputError as error:
             digest.update(ascii(error.problems).encode())
             continue
@@ -89,11 +89,6 @@ def fingerprint(entries: Sequence[str], folder: Path = Path()) -> bytes:
                 content = ascii(error.problems).encode()
             digest.update(ascii((str(path), len(content))).encode() + content)
     return digest.digest()
-
-
-def policy_files(entry: str, folder: Path) -> list[Path]:
-    """The files that an entry other than `builtin` names, in order. Raises InputError."""
-    return _files(entry, folder)
 
 
 @cache
@@ -116,7 +111,7 @@ def _read(entries: Sequence[str], folder: Path) -> tuple[list[Layer], list[Probl
             layers.append(_builtin())
             continue
         try:
-            paths = _files(entry, folder)
+            paths = policy_files(entry, folder)
         except InputError as error:
             layers.append(Layer(entry, problems=list(error.problems), readable=False))
             continue
@@ -128,16 +123,16 @@ def _read(entries: Sequence[str], folder: Path) -> tuple[list[Layer], list[Probl
     return layers, empty
 
 
-def _files(entry: str, folder: Path) -> list[Path]:
-    """The policy files that an entry names. Raises InputError."""
+def policy_files(entry: str, folder: Path) -> list[Path]:
+    """The policy files that an entry other than `builtin` names, in order. Raises InputError."""
     if not entry.strip():
         raise InputError(Problem("policies", None, "an entry is empty; give a file, a folder or 'builtin'"))
     try:
         path = folder / os.path.expanduser(entry)
         return list(_walk(path, frozenset())) if path.is_dir() else [_existing(path, entry)]
     except OSError as error:
-        cause = f"cannot read it: {(error.strerror or str(error)).lower()}"
-        raise InputError(Problem(str(error.filename or entry), None, cause)) from None
+        text = f"cannot read it: {(error.strerror or str(error)).lower()}"
+        raise InputError(Problem(str(error.filename or entry), None, text)) from None
     except ValueError:
         raise InputError(Problem(ascii(entry), None, "this is not a valid path")) from None
 

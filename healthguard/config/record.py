@@ -12,7 +12,7 @@ _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECA
 
 
 def read_size(value: object) -> int:
-    """Bytes. Raises ValueError with the cause."""
+    """Reads a size such as 500MB as bytes. Raises ValueError."""
     found = _SIZE.fullmatch(str(value).strip())
     if not found:
         raise ValueError("expected a size with its unit, such as 500MB or 10GiB")
@@ -25,5 +25,5 @@ def read_size(value: object) -> int:
 class RecordSection(Section):
     folder: RelativePath
     max_size: Annotated[int, PlainValidator(read_size)] = 10 * 2**30
-    """Of all the files together."""
+    """The size of all the files together."""
     max_age: Annotated[Duration, Field(ge=60)] = 30 * 86400.0

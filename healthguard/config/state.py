@@ -10,7 +10,7 @@ from healthguard.yamlconf.fields import Duration, RelativePath
 
 
 def located(state: Path | Address, url_file: Path | None, password_file: Path | None) -> Path | Address:
-    """The three keys as one."""
+    """Where the state is, from the keys `state`, `state_url_file` and `state_password_file`."""
     if isinstance(state, Address):
         return Address(state.url, url_file, password_file)
     return Address(None, url_file, password_file) if url_file else state

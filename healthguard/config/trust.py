@@ -28,7 +28,7 @@ def is_loopback(host: str) -> bool:
 
 
 def trusting(ca_file: Path | str | None) -> "ssl.SSLContext":
-    """That file's certificates, or else the system's. Raises UserError."""
+    """A TLS context that trusts that file's certificates, or else the system's. Raises UserError."""
     import ssl
 
     try:
@@ -45,7 +45,7 @@ def trusting(ca_file: Path | str | None) -> "ssl.SSLContext":
 
 
 def exposure(url: str) -> str | None:
-    """A warning, if a token sent to this URL can be read on its way."""
+    """A warning, if a token sent to this URL can be read on the network."""
     parts = urlsplit(url if "://" in url else f"http://{url}")
     if parts.scheme == "https" or is_loopback(parts.hostname or ""):
         return None
@@ -62,22 +62,22 @@ def in_words(error: object, secure: bool) -> str:
     """Why a request failed, with what to do if TLS is the cause."""
     text = str(error) or repr(error)
     if secure:
-        return _tls_cause(error) or text
+        return _tls_error(error) or text
     if isinstance(error, ConnectionResetError | http.client.BadStatusLine):
         return f"{text}; if it has `tls`, use https://"
     return text
 
 
-def _tls_cause(error: object) -> str | None:
+def _tls_error(error: object) -> str | None:
     import ssl
 
     if isinstance(error, ssl.SSLCertVerificationError):
-        cause = error.verify_message.rstrip(".")
+        reason = error.verify_message.rstrip(".")
         if error.verify_code in _WRONG_NAME:
-            return f"its certificate is for another name ({cause}); use a name that the certificate lists"
+            return f"its certificate is for another name ({reason}); use a name that the certificate lists"
         if error.verify_code in _OUT_OF_DATE:
-            return f"its {cause}; renew it, or check this machine's clock"
-        return f"its certificate is not trusted ({cause}); name its authority with --ca-file or HEALTHGUARD_CA_FILE"
+            return f"its {reason}; renew it, or check this machine's clock"
+        return f"its certificate is not trusted ({reason}); name its authority with --ca-file or HEALTHGUARD_CA_FILE"
     if isinstance(error, ssl.SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return "it does not speak TLS; use http://, or give the controller `tls`"
     return None

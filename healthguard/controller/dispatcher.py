@@ -1,8 +1,8 @@
-"""Takes messages from the outbox to their notifiers.
+"""Takes messages from the outbox to their notifiers. A notifier's name in the outbox is called its channel.
 
-Each channel has a task of its own, so one that is down or hung delays no other. A message leaves the outbox only
-after its service has answered, so a crash in between sends it again. A channel delivers in order, with one exception:
-other incidents may pass a message that keeps failing. One incident's messages never pass each other.
+Each notifier has a task of its own, so one that is down or hung delays no other. A message leaves the outbox only
+after its service has answered, so a crash in between sends it again. A notifier gets its messages in order, with one
+exception: other incidents may pass a message that keeps failing. One incident's messages never pass each other.
 """
 
 import asyncio
@@ -23,8 +23,7 @@ from tenacity import (
 )
 
 from healthguard.adapters import fencing
-from healthguard.adapters.notifiers.base import Notifier, Refused, Resender, Retry, send
-from healthguard.adapters.notifiers.tickets import Tickets
+from healthguard.adapters.notifiers.base import Notifier, Refused, Resender, Retry, StatefulNotifier, send
 from healthguard.adapters.store.outbox import DeliveryResult, OutboxEntry
 from healthguard.adapters.store.store import Backlog, Store, StoreError
 from healthguard.controller.supervisor import Supervisor
@@ -36,12 +35,12 @@ Sleep = Callable[[float], Awaitable[None]]
 
 BACKOFF = wait_exponential(multiplier=0.2, max=27) + wait_random(0, 0.2)
 LONGEST_RETRY_AFTER = 300.0
-SHORTEST_REST = 1.0
-"""New messages cut a longer back-off short, but not below this."""
-PATIENCE = 3
-"""Failures of one message before others may pass it."""
-PATIENCE_WHEN_THROTTLED = 10
-"""A service that asks for a pause is rarely objecting to the message."""
+SHORTEST_BACKOFF = 1.0
+"""A new message ends a longer back-off early, but not before this many seconds."""
+FAILURES_TO_PASS = 3
+"""How often one message must fail before others may pass it."""
+THROTTLES_TO_PASS = 10
+"""The same, if the service asks for a pause. That is rarely the fault of the message."""
 DIRECT_TRIES = 3
 LONGEST_DIRECT_RETRY_AFTER = 5.0
 
@@ -53,14 +52,19 @@ class ChannelStatus(Struct, kw_only=True):
     """This and `refused` count the outbox's rows, so they survive a restart and fall when history is pruned."""
     refused: int
     last_error: str | None
-    """What holds the channel up now, or else its last refusal."""
+    """Why delivery is failing now, or else why the last refused message was refused."""
     configured: bool = True
 
 
 class Dispatcher:
+    """Owns the delivery of the outbox. The controller runs it, and wakes it after each commit that has messages.
+
+    Self-alerts use `send_now`. The status page, the metrics and drills read `status`.
+    """
+
     def __init__(self, store: Store, notifiers: Mapping[str, Notifier], sleep: Sleep = asyncio.sleep) -> None:
         self._store = store
-        self._lanes = {
+        self._queues = {
             channel: _NotifierQueue(channel, notifier, store, sleep) for channel, notifier in notifiers.items()
         }
         self._closing = asyncio.Event()
@@ -72,33 +76,33 @@ class Dispatcher:
             if not status.configured:
                 log.warning("messages wait for a notifier that is gone", channel=status.channel, pending=status.pending)
         async with self._running, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(lane.run(), name=f"courier {name}") for name, lane in self._lanes.items()]
+            tasks = [group.create_task(queue.run(), name=f"dispatcher {name}") for name, queue in self._queues.items()]
             await self._closing.wait()
             for task in tasks:
                 task.cancel()
 
     def wake(self) -> None:
         """Call it after a commit with deliveries."""
-        for lane in self._lanes.values():
-            lane.wake()
+        for queue in self._queues.values():
+            queue.wake()
 
     async def send_now(self, channel: str, message: Message) -> bool:
-        """A few quick tries, past the queue and without the store. Returns whether the service took the message."""
-        return channel in self._lanes and await self._lanes[channel].send_now(message)
+        """Makes a few quick attempts, bypassing the outbox. Returns whether the service took the message."""
+        return channel in self._queues and await self._queues[channel].send_now(message)
 
     @property
     def busy(self) -> bool:
         """Whether messages wait on a channel that is not known to be failing."""
-        return any(lane.backlog().pending and not lane.trouble for lane in self._lanes.values())
+        return any(queue.backlog().pending and not queue.error for queue in self._queues.values())
 
     def status(self) -> list[ChannelStatus]:
         """Every configured channel, then any other for which messages still wait. It does no I/O."""
         backlogs = self._store.backlogs
-        gone = sorted(name for name, backlog in backlogs.items() if backlog.pending and name not in self._lanes)
+        gone = sorted(name for name, backlog in backlogs.items() if backlog.pending and name not in self._queues)
         statuses = []
-        for channel in [*self._lanes, *gone]:
-            backlog, lane = backlogs.get(channel, Backlog()), self._lanes.get(channel)
-            error = (lane.trouble or backlog.last_refusal) if lane else "no notifier of this name is configured"
+        for channel in [*self._queues, *gone]:
+            backlog, queue = backlogs.get(channel, Backlog()), self._queues.get(channel)
+            error = (queue.error or backlog.last_refusal) if queue else "no notifier of this name is configured"
             statuses.append(
                 ChannelStatus(
                     channel=channel,
@@ -106,20 +110,20 @@ class Dispatcher:
                     delivered=backlog.delivered,
                     refused=backlog.refused,
                     last_error=error,
-                    configured=lane is not None,
+                    configured=queue is not None,
                 )
             )
         return statuses
 
     async def close(self) -> None:
-        """Ends `run`. A message on its way stays in the outbox for the next start."""
+        """Ends `run`. A message in flight stays in the outbox for the next start."""
         self._closing.set()
         async with self._running:
             return
 
 
 class DirectSender:
-    """Sends directly, for a controller that has no store at all."""
+    """Sends self-alerts for a controller that has no store, and so has no Dispatcher."""
 
     def __init__(self, notifiers: Mapping[str, Notifier]) -> None:
         self._notifiers = notifiers
@@ -140,7 +144,7 @@ async def resend_incidents(
         while True:  # A term that has expired goes on if its lease can be renewed.
             with suppress(fencing.NotLeaderError):
                 await fencing.fenced(lambda: notifier.resend(firing(channel), partial(errors.__setitem__, channel)))
-            await asyncio.sleep(SHORTEST_REST)
+            await asyncio.sleep(SHORTEST_BACKOFF)
 
     async with asyncio.TaskGroup() as group:
         for channel, notifier in notifiers.items():
@@ -149,11 +153,11 @@ async def resend_incidents(
 
 
 class _TicketStateStore:
-    """A ticket notifier's memory, in the store."""
+    """The StateStore of one notifier, in the database."""
 
     def __init__(self, channel: str, store: Store) -> None:
         self.direct: set[str] = set()
-        """Incidents that are sent past the store. Their tickets must be made even when it has failed."""
+        """The keys of self-alerts. Their tickets must be made even when the store has failed."""
         self._channel, self._store = channel, store
         self._unsaved: dict[str, bytes] = {}
 
@@ -161,7 +165,7 @@ class _TicketStateStore:
         try:
             return self._unsaved.get(key) or await self._store.ticket(self._channel, key)
         except StoreError as error:
-            self._excuse(incident, error)
+            self._raise_unless_direct(incident, error)
             return None
 
     async def write(self, key: str, incident: str, body: bytes, finished: float | None) -> None:
@@ -169,54 +173,54 @@ class _TicketStateStore:
         try:
             await self._store.note_ticket(self._channel, key, body, finished)
         except StoreError as error:
-            self._excuse(incident, error)
+            self._raise_unless_direct(incident, error)
         else:
             del self._unsaved[key]
 
-    def _excuse(self, incident: str, error: StoreError) -> None:
+    def _raise_unless_direct(self, incident: str, error: StoreError) -> None:
         if incident not in self.direct:
             raise Retry(f"tickets wait until they can be recorded: {error}") from None
 
 
 class _NotifierQueue:
-    """One channel's deliveries, in rounds: each goes through the queue from its oldest message."""
+    """Delivers one channel's messages, in rounds. Each round goes through the queue from its oldest message."""
 
     def __init__(self, channel: str, notifier: Notifier, store: Store, sleep: Sleep) -> None:
-        self.trouble: str | None = None
+        self.error: str | None = None
         self._channel = channel
         self._notifier = notifier
         self._store = store
         self._sleep = sleep
-        self._news = asyncio.Event()
+        self._woken = asyncio.Event()
         self._failures: Counter[str] = Counter()
         self._results: dict[tuple[int, int], DeliveryResult] = {}
-        """Answered but not yet recorded, by row and revision, so that a failing store makes no repeats."""
+        """Results that are not stored yet, by row and revision. They prevent repeats while the store is failing."""
         self._rows_seen: int | None = None
-        """The channel's rows when the round began. None between rounds that went well."""
-        self._notebook = _TicketStateStore(channel, store)
-        if isinstance(notifier, Tickets):
-            notifier.notebook = self._notebook
+        """How many rows the channel had when the round began. None after a round that went well."""
+        self._states = _TicketStateStore(channel, store)
+        if isinstance(notifier, StatefulNotifier):
+            notifier.use_state_store(self._states)
 
     def wake(self) -> None:
         backlog = self.backlog()
         if backlog.pending and backlog.total != self._rows_seen:
-            self._news.set()
+            self._woken.set()
 
     async def run(self) -> None:
         while True:
             retrying = AsyncRetrying(
-                sleep=self._rest,
+                sleep=self._back_off,
                 wait=BACKOFF,
                 retry=retry_if_exception_type((Retry, StoreError)),
-                before_sleep=self._report,
+                before_sleep=self._log_failure,
             )
             had_work: bool = await retrying(self._round)
-            self.trouble = self._rows_seen = None
+            self.error = self._rows_seen = None
             if not had_work:
-                await self._news.wait()
+                await self._woken.wait()
 
     async def send_now(self, message: Message) -> bool:
-        self._notebook.direct.add(message.key)
+        self._states.direct.add(message.key)
         return await _send_now(self._channel, self._notifier, message, self._sleep)
 
     def backlog(self) -> Backlog:
@@ -225,23 +229,23 @@ class _NotifierQueue:
     async def _round(self) -> bool:
         """Returns whether any message waited, and raises if any still does.
 
-        Two failures in a row end it, so a service that is down gets two requests a round however long its queue is.
+        Two failures in a row end the round, so a service that is down gets few requests, however long its queue is.
         """
-        self._news.clear()
+        self._woken.clear()
         self._rows_seen = self.backlog().total
         queue = deque(await self._store.waiting(self._channel))
         had_work, failing = bool(queue), False
-        setback: Retry | None = None
+        last_retry: Retry | None = None
         while queue:
             row_id, key = queue.popleft()
             try:
                 await self._deliver(row_id)
             except Retry as error:
-                setback, self.trouble = error, error.cause
+                last_retry, self.error = error, str(error)
                 self._failures[key] += 1
                 if error.after:
                     await self._sleep(min(error.after, LONGEST_RETRY_AFTER))
-                if failing or self._failures[key] < (PATIENCE if error.after is None else PATIENCE_WHEN_THROTTLED):
+                if failing or self._failures[key] < (FAILURES_TO_PASS if error.after is None else THROTTLES_TO_PASS):
                     break
                 # Those that have failed least go first, so that several bad messages cannot hide a good one.
                 queue = deque(sorted((row for row in queue if row[1] != key), key=lambda row: self._failures[row[1]]))
@@ -249,9 +253,9 @@ class _NotifierQueue:
             else:
                 del self._failures[key]
                 failing = False
-        await self._record()
-        if setback:
-            raise setback
+        await self._store_results()
+        if last_retry:
+            raise last_retry
         return had_work
 
     async def _deliver(self, row_id: int) -> None:
@@ -261,37 +265,37 @@ class _NotifierQueue:
         try:
             await send(self._notifier, _read(entry))
         except Refused as error:
-            log.error("message refused", channel=self._channel, key=entry.key, status=entry.status, cause=error.cause)
-            result = DeliveryResult(entry, error.cause)
+            log.error("message refused", channel=self._channel, key=entry.key, status=entry.status, cause=str(error))
+            result = DeliveryResult(entry, str(error))
         else:
             log.info("message delivered", channel=self._channel, key=entry.key, status=entry.status)
             result = DeliveryResult(entry)
         self._results[entry.id, entry.revision] = result
-        # A full disk must not keep back the pages that are already stored. The round's end tries again.
+        # A full disk must not hold back the pages that are already stored. The end of the round tries again.
         with suppress(StoreError):
-            await self._record()
+            await self._store_results()
 
-    async def _record(self) -> None:
-        """All at once: were a resolve recorded without its trigger, a restart would open the alert for good."""
+    async def _store_results(self) -> None:
+        """Stores all results at once. If only a resolve were stored, a restart would send its trigger again."""
         if self._results:
             await self._store.finish(list(self._results.values()))
             self._results.clear()
 
-    def _report(self, state: RetryCallState) -> None:
-        self.trouble = str(_failure(state))
-        log.warning("delivery failed", channel=self._channel, cause=self.trouble, pending=self.backlog().pending)
+    def _log_failure(self, state: RetryCallState) -> None:
+        self.error = str(_failure(state))
+        log.warning("delivery failed", channel=self._channel, cause=self.error, pending=self.backlog().pending)
 
-    async def _rest(self, seconds: float) -> None:
-        """A new page should not sit out a back-off that another message earned."""
-        await self._sleep(min(seconds, SHORTEST_REST))
-        if seconds <= SHORTEST_REST or self._news.is_set():
+    async def _back_off(self, seconds: float) -> None:
+        """Waits between rounds. A new message ends the wait early, so that it does not suffer for an older one."""
+        await self._sleep(min(seconds, SHORTEST_BACKOFF))
+        if seconds <= SHORTEST_BACKOFF or self._woken.is_set():
             return
-        alarm = asyncio.ensure_future(self._sleep(seconds - SHORTEST_REST))
-        alarm.add_done_callback(lambda done: None if done.cancelled() else self._news.set())
+        timer = asyncio.ensure_future(self._sleep(seconds - SHORTEST_BACKOFF))
+        timer.add_done_callback(lambda done: None if done.cancelled() else self._woken.set())
         try:
-            await self._news.wait()
+            await self._woken.wait()
         finally:
-            alarm.cancel()
+            timer.cancel()
 
 
 async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: Sleep) -> bool:
@@ -305,7 +309,7 @@ async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: S
     try:
         await retrying(send, notifier, message)
     except (Retry, Refused) as error:
-        log.error("direct message not delivered", channel=channel, key=message.key, cause=error.cause)
+        log.error("direct message not delivered", channel=channel, key=message.key, cause=str(error))
         return False
     return True
 

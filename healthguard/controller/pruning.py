@@ -1,4 +1,4 @@
-"""Bounds the history: by age, and by count."""
+"""Deletes old history, by age and by count."""
 
 from collections.abc import Collection
 
@@ -9,9 +9,9 @@ from healthguard.adapters.store.store import Store
 log = structlog.get_logger()
 
 MAX_CLEARED = 200_000
-"""A rule that flaps across a fleet would fill a disk well within `keep_history`."""
+"""The most cleared findings to keep. A rule that flaps across a fleet could fill a disk within `keep_history`."""
 DOUBT_CLOCK_FOR = 86_400.0
-"""For this long after a start, history does not age by the outage before it, which may be a wrong clock."""
+"""For this long after a start, the downtime before it does not age the history, because the clock may be wrong."""
 
 
 async def prune(store: Store, before: float, channels: Collection[str], most: int = MAX_CLEARED) -> None:

@@ -11,25 +11,26 @@ from healthguard.model.errors import UserError
 
 log = structlog.get_logger()
 
-LOOK_EVERY = 0.5
-COMPLAIN_EVERY = 120
-"""Looks between two reminders that the files are still bad."""
+POLL_EVERY = 0.5
+POLLS_PER_REMINDER = 120
+"""How many polls pass between two log lines that say that the files are still bad."""
 
 
 async def follow_policy(controller: Controller, config: Config, loaded: bytes) -> None:
     """`loaded` is the fingerprint from before the running policy was read."""
-    last, looks = loaded, 0
+    last, polls = loaded, 0
     while True:
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(POLL_EVERY)
         seen = await asyncio.to_thread(fingerprint, config.file.policies, config.folder)
-        # A file that is half written can be a valid policy with rules missing, which would put sick nodes back.
+        # Wait until two polls agree. A half-written file can be a valid policy that lacks rules, and loading it
+        # would return sick nodes to service.
         settled, last = seen == last, seen
-        looks += 1
+        polls += 1
         if settled and seen != loaded:
-            looks = 0
+            polls = 0
             if await _reload(controller, config, seen):
                 loaded = seen
-        if controller.policy_error and looks % COMPLAIN_EVERY == 0:
+        if controller.policy_error and polls % POLLS_PER_REMINDER == 0:
             log.error("the policy files are bad; the last good policy keeps running", cause=controller.policy_error)
 
 

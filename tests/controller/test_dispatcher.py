@@ -11,7 +11,7 @@ from healthguard.adapters.notifiers.pagerduty import PagerDutySettings
 from healthguard.adapters.notifiers.webhook import WebhookSettings
 from healthguard.adapters.store.sqlite import FILE_NAME
 from healthguard.adapters.store.store import Store, StoreError
-from healthguard.controller.dispatcher import LONGEST_RETRY_AFTER, PATIENCE, ChannelStatus, Dispatcher
+from healthguard.controller.dispatcher import FAILURES_TO_PASS, LONGEST_RETRY_AFTER, ChannelStatus, Dispatcher
 from tests.standins.pagerduty import PagerDuty
 from tests.standins.webhook import Webhook
 from tests.store.samples import NOW, message, queued, sending
@@ -176,7 +176,7 @@ async def test_an_outage_costs_two_requests_a_round_and_is_made_up_in_order(rig)
 
 
 async def test_a_passing_failure_changes_no_order(rig):
-    pager = failing(*[Retry("down")] * (PATIENCE - 1), None, *[Retry("HTTP 429", 1)] * 6)
+    pager = failing(*[Retry("down")] * (FAILURES_TO_PASS - 1), None, *[Retry("HTTP 429", 1)] * 6)
     await rig.post(*map(message, "abc"))
     rig.start(pager=pager)
     await rig.drained()

@@ -162,7 +162,7 @@ async def test_a_stop_still_cancels_a_fenced_call():
 
 
 async def test_resending_stops_with_the_term_and_goes_on_when_it_is_renewed(monkeypatch):
-    monkeypatch.setattr(dispatcher, "SHORTEST_REST", 0.01)
+    monkeypatch.setattr(dispatcher, "SHORTEST_BACKOFF", 0.01)
     adapter, checks = Careless(), []
     with fencing.leader_scope(lambda: checks.append(adapter.leads) or adapter.leads):
         task = asyncio.create_task(resend_incidents({"chat": adapter}, lambda channel: (), {}, Supervisor()))

@@ -13,7 +13,7 @@ from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry
 from healthguard.adapters.notifiers.github import GitHubSettings, _markdown
 from healthguard.adapters.notifiers.jira import JiraSettings
 from healthguard.adapters.notifiers.servicenow import ServiceNowSettings
-from healthguard.adapters.notifiers.ticket_text import fit, write_note
+from healthguard.adapters.notifiers.ticket_text import fit, ticket_text
 from healthguard.model.errors import InputError, UserError
 from tests.notifiers.desks import open_desk, read_settings
 from tests.standins.tracker import SECRET
@@ -118,7 +118,7 @@ async def test_github_tells_throttling_from_other_403s(desk, words, headers, pau
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.text("`@#<>\\*[]\n a", max_size=300), st.integers(1500, 3000))
 def test_markdown_fits_and_keeps_any_text_in_its_code_span(text, limit):
-    note = write_note(message(summary=text, findings=[finding(summary=text)] * 9), "mark", first=True)
+    note = ticket_text(message(summary=text, findings=[finding(summary=text)] * 9), "mark", first=True)
     body = fit(note, _markdown, limit)
     assert len(body.encode()) <= limit
     assert not re.search("[`@#]", re.sub("<code>.*?</code>", "", MarkdownIt().render(body)))

@@ -1,1 +1,1 @@
-"""Adapters that deliver messages, a file for each service."""
+"""Adapters that deliver messages. Each service has a file, and `base` has the interface."""

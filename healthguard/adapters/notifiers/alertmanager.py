@@ -22,9 +22,8 @@ from pydantic import Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Retry, Severities, Url
-from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.details import describe, runbook_link, unmention
 from healthguard.adapters.notifiers.http import NotifierClient
-from healthguard.adapters.notifiers.markup import runbook_link, unmention
 from healthguard.adapters.notifiers.probe import unreachable
 from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.durations import format_duration
@@ -42,7 +41,7 @@ _OWN_LABELS = ("alertname", "cluster", "incident", "severity", "test")
 _BATCH = 64
 _FINDINGS = 3
 
-Failure = Retry | Refused | None
+_Failure = Retry | Refused | None
 
 
 class AlertmanagerSettings(NotifierSettings):
@@ -250,13 +249,13 @@ class _Replica:
     """Sends one request at a time, so that a repeat never overtakes a resolve. New keys wait for the next."""
 
     def __init__(self, post: Callable[[list[str]], Awaitable[None]]) -> None:
-        self.failure: Failure = None
+        self.failure: _Failure = None
         self._post = post
         self._keys: dict[str, None] = {}
-        self._next: asyncio.Future[Failure] | None = None
+        self._next: asyncio.Future[_Failure] | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def push(self, keys: Iterable[str]) -> asyncio.Future[Failure]:
+    def push(self, keys: Iterable[str]) -> asyncio.Future[_Failure]:
         self._keys |= dict.fromkeys(keys)
         if self._next is None:
             self._next = asyncio.get_running_loop().create_future()

@@ -67,6 +67,21 @@ class Resender(Protocol):
         """
 
 
+class StateStore(Protocol):
+    """Keeps a notifier's state about each incident across restarts. Both methods can raise Retry."""
+
+    async def read(self, key: str, incident: str) -> bytes | None: ...
+
+    async def write(self, key: str, incident: str, body: bytes, finished: float | None) -> None:
+        """State with a `finished` time may be pruned."""
+
+
+@runtime_checkable
+class StatefulNotifier(Protocol):
+    def use_state_store(self, states: StateStore) -> None:
+        """The dispatcher calls this once, before the first message."""
+
+
 async def send(notifier: Notifier, message: Message) -> None:
     """The only caller of `Notifier.send`. It fences the call, and raises nothing but Retry and Refused."""
     try:
@@ -95,7 +110,7 @@ def check_url(url: str) -> str:
     return url
 
 
-_TOLD = [Severity.TICKET.value, Severity.PAGE.value]
+_SENT_SEVERITIES = [Severity.TICKET.value, Severity.PAGE.value]
 
 
 def _severities(value: Any) -> list[Any]:
@@ -105,8 +120,8 @@ def _severities(value: Any) -> list[Any]:
     for word in words:
         if word == Severity.INFO:
             raise ValueError("nobody is told about `info` findings; write ticket, page or both")
-        if word not in _TOLD:
-            raise ValueError(f"'{word}' is neither ticket nor page{did_you_mean(str(word), _TOLD)}")
+        if word not in _SENT_SEVERITIES:
+            raise ValueError(f"'{word}' is neither ticket nor page{did_you_mean(str(word), _SENT_SEVERITIES)}")
     return words
 
 
@@ -121,7 +136,14 @@ Url = Annotated[str, AfterValidator(check_url)]
 Severities = Annotated[
     list[Severity],
     BeforeValidator(_severities),
-    WithJsonSchema({"anyOf": [{"enum": [*_TOLD]}, {"type": "array", "items": {"enum": [*_TOLD]}, "minItems": 1}]}),
+    WithJsonSchema(
+        {
+            "anyOf": [
+                {"enum": [*_SENT_SEVERITIES]},
+                {"type": "array", "items": {"enum": [*_SENT_SEVERITIES]}, "minItems": 1},
+            ]
+        }
+    ),
 ]
 
 
@@ -132,30 +154,30 @@ class NotifierSettings(PluginSettings):
     PROBE_NOTE: ClassVar[str] = "settings only"
     """What `doctor` says about the reach of `probe`, after the notifier's name. Empty if the credential is tried."""
     DESTINATION: ClassVar[tuple[str, ...]] = ()
-    """The keys that say where messages go."""
+    """The keys that say where messages go. Unless `name` is given, their values identify the queue in the outbox."""
 
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)
-    """Names its queue, in `status` and the logs. With a name, waiting messages follow a change of destination."""
+    """Its name in `status` and the logs. With a name, waiting messages survive a change of destination."""
     severity: Severities
     """The incidents that it gets: `ticket`, `page` or both."""
     capacity: bool = False
-    """It is told of teams at their quota, and then of faults only if `severity` is written."""
+    """Whether it gets messages about teams at their quota. If so, it gets faults only when `severity` is written."""
     rules: OneOrMany[Pattern] | None = None
     """Only these rules' findings; * and ? are wildcards."""
     match: SelectorSection | None = None
     """Only findings on these nodes, or that hit these teams."""
     exclude: SelectorSection | None = None
     hours: HoursSection | None = None
-    """Outside them, news waits until they begin."""
+    """Outside these hours, messages wait."""
     timeout: Annotated[Duration, AfterValidator(_positive)] = 10.0
-    """For one attempt."""
+    """How long one attempt may take."""
 
     _destination: str = PrivateAttr("")
 
     @model_validator(mode="wrap")
     @classmethod
     def _remember_destination(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Keeps paths as they were written, before the configuration's folder is put in front of them."""
+        """Keeps paths as they were written, so that moving the configuration's folder does not rename the queue."""
         settings = validate(data)
         if isinstance(data, Mapping):
             settings._destination = "\n".join(
@@ -180,7 +202,7 @@ class NotifierSettings(PluginSettings):
 
     @abstractmethod
     def build(self) -> Notifier:
-        """Raises UserError if a secret is missing or unusable. Contacts nobody."""
+        """Makes the notifier, without contacting anything. Raises UserError if a secret is missing or unusable."""
 
     async def probe(self, name: str) -> list[DoctorProblem]:
         """Tells `doctor` whether the service can be reached, without sending it a message. `name` is for the texts.

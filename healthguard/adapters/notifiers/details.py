@@ -1,4 +1,4 @@
-"""A message as labelled lines, in the order that someone on call needs them.
+"""The parts of a message that all notifiers share. Above all, a finding as labelled lines, in reading order.
 
 Every line is plain text of bounded length, so the whole has a bounded size. Escaping is the notifier's job.
 """
@@ -33,7 +33,7 @@ _PLAIN = re.compile(r"(\w+)|(?:avg|min|max)\((\w+)\[.*")
 
 
 def describe(finding: Finding, message: Message) -> dict[str, str]:
-    """What is not known is left out."""
+    """A finding's text by label. What is not known is left out."""
     evidence = finding.evidence
     nodes = [finding.node] if finding.node else finding.nodes
     done = [(node, message.actions[node]) for node in nodes if node in message.actions]
@@ -45,27 +45,28 @@ def describe(finding: Finding, message: Message) -> dict[str, str]:
         "what happened": finding.summary,
         "cleared": ""
         if finding.cleared is None
-        else ": ".join(filter(None, [_when(finding.cleared), finding.cleared_because])),
-        "events": _some([_events(tally) for tally in evidence.events]),
+        else ": ".join(filter(None, [_utc(finding.cleared), finding.cleared_because])),
+        "events": _join_some([_events(tally) for tally in evidence.events]),
         "values": ", ".join(f"{name} = {_value(name, value)}" for name, value in evidence.values.items()),
         "condition": evidence.condition or "",
         "readings": _readings(evidence.readings),
         "versions": describe_versions(evidence.versions),
-        "jobs": _some([_job(job) for job in evidence.jobs]) or (finding.subject if finding.scope is Scope.JOB else ""),
-        "what healthguard did": _some([words if len(nodes) == 1 else f"{node}: {words}" for node, words in done]),
+        "jobs": _join_some([_job(job) for job in evidence.jobs])
+        or (finding.subject if finding.scope is Scope.JOB else ""),
+        "what healthguard did": _join_some([words if len(nodes) == 1 else f"{node}: {words}" for node, words in done]),
         "warning": ""
         if finding.ends_job is None or finding.cleared is not None
-        else f"if this goes on, on all the job's GPUs, healthguard ends the job at {_when(finding.ends_job)} or later",
+        else f"if this goes on, on all the job's GPUs, healthguard ends the job at {_utc(finding.ends_job)} or later",
         "what to do": finding.runbook,
         "what clears it": finding.clears,
         "rule": finding.rule,
-        "since": _when(finding.opened),
+        "since": _utc(finding.opened),
         "link": message.link or "",
     }
     return {label: one_line(text, _LINE) for label, text in lines.items() if text}
 
 
-def _some(items: Sequence[str]) -> str:
+def _join_some(items: Sequence[str]) -> str:
     more = [f"and {len(items) - _LISTED} more"] if len(items) > _LISTED else []
     return "; ".join([*items[:_LISTED], *more])
 
@@ -88,7 +89,7 @@ def _number(value: float | None) -> str:
 
 
 def _value(name: str, value: float | None) -> str:
-    """In the unit that the threshold is written in. A size is also given as people say it."""
+    """The value in the unit that the threshold is written in. A size in bytes is also given in GiB."""
     if value is None or not (found := _PLAIN.fullmatch(name)):
         return _number(value)
     signal = found[1] or found[2]
@@ -118,5 +119,27 @@ def _job(job: Job) -> str:
     return f"{job.id} ({whose})" if whose else job.id
 
 
-def _when(time: float) -> str:
+def _utc(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+_LINK = re.compile(r"https?://[^\s<>\"]*[^\s<>\".,;:)]")
+_MENTION = re.compile(r"<(?=[!@#])|(?<![A-Za-z0-9])@(?=\w)")
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def runbook_link(message: Message) -> str | None:
+    """The first URL in the runbook of the finding that matters most."""
+    found = _LINK.search(message.findings[0].runbook[:4096]) if message.findings else None
+    return found[0] if found else None
+
+
+def unmention(text: str) -> str:
+    """Adds invisible spaces, so that no chat service finds a mention such as `<!channel>` or `@all` in the text."""
+    return _MENTION.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text)
+
+
+def cut(text: str, limit: int) -> str:
+    """Shortens the text so that it fits, whether the service counts characters or bytes."""
+    data = text.encode()
+    return text if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "..."

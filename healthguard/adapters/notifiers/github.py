@@ -15,10 +15,11 @@ from msgspec import Struct
 from pydantic import Field, field_validator
 
 from healthguard.adapters.notifiers.base import Url
+from healthguard.adapters.notifiers.details import cut
 from healthguard.adapters.notifiers.http import ServiceReply
-from healthguard.adapters.notifiers.ticket_api import MAX_PAGES, Api, TicketSettings, endless, parse
-from healthguard.adapters.notifiers.ticket_text import Note, cut, defuse, fit
-from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, Tracker
+from healthguard.adapters.notifiers.ticket_api import MAX_PAGES, TicketApi, TicketSettings, parse, too_many_pages
+from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit
+from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, TicketSystem
 
 log = structlog.get_logger()
 
@@ -49,7 +50,7 @@ class GitHubSettings(TicketSettings):
             raise ValueError("write the repository as owner/name")
         return repository
 
-    def tracker(self, clock: Clock, sleep: Sleep) -> Tracker:
+    def system(self, clock: Clock, sleep: Sleep) -> TicketSystem:
         return GitHub(self, clock, sleep)
 
 
@@ -68,7 +69,7 @@ class _Issue(Struct):
         return Ticket(str(self.number), f"#{self.number}")
 
 
-class GitHub(Api):
+class GitHub(TicketApi):
     HEADERS: ClassVar[dict[str, str]] = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
 
     def __init__(self, settings: GitHubSettings, clock: Clock, sleep: Sleep) -> None:
@@ -77,7 +78,7 @@ class GitHub(Api):
         self._written = 0.0
         self._throttles = 0
 
-    def complaint(self, failure: Any) -> str:
+    def error_text(self, failure: Any) -> str:
         details = [
             one if isinstance(one, str) else one.get("message") or f"{one.get('field')}: {one.get('code')}"
             for one in failure.get("errors", [])
@@ -115,7 +116,7 @@ class GitHub(Api):
                 return
             # Only its query is used, so that the token goes to no other address than the configured one.
             query = dict(parse_qsl(urlsplit(link[1]).query))
-        raise endless()
+        raise too_many_pages()
 
     async def find(self, tag: str) -> Ticket | None:
         async for issue in self._list("", list[_Issue], {"state": "open"}):
@@ -124,7 +125,7 @@ class GitHub(Api):
         return None
 
     async def is_open(self, ticket: Ticket) -> bool | None:
-        # Transferred, hidden or deleted.
+        # These statuses mean that the issue was transferred, hidden or deleted.
         reply = await self.fetch(f"/{ticket.id}", allow=(301, 404, 410))
         return parse(reply, _Issue).state == "open" if reply.status < 300 else None
 
@@ -133,18 +134,18 @@ class GitHub(Api):
             return True
         return any([mark in (one.body or "") async for one in self._list(f"/{ticket.id}/comments", list[_Comment], {})])
 
-    async def create(self, tag: str, note: Note) -> Ticket:
+    async def create(self, tag: str, content: TicketText) -> Ticket:
         settings = self._settings
-        title = defuse(note.title.replace("`", "'"), r"[@#]|gh-(?=\d)")
-        body = fit(note, lambda shown: f"{_marker(tag)}\n\n{_markdown(shown)}", _BODY)
+        title = break_markup(content.title.replace("`", "'"), r"[@#]|gh-(?=\d)")
+        body = fit(content, lambda shown: f"{_marker(tag)}\n\n{_markdown(shown)}", _BODY)
         wanted = {"title": cut(title, _TITLE), "body": body, "labels": settings.labels, "assignees": settings.assignees}
         issue = parse(await self.write("POST", "", wanted), _Issue)
         if settings.labels and not issue.labels:
             log.warning("GitHub dropped the labels: the account lacks push access", ticket=issue.ticket().name)
         return issue.ticket()
 
-    async def comment(self, ticket: Ticket, note: Note) -> None:
-        await self.write("POST", f"/{ticket.id}/comments", {"body": fit(note, _markdown, _BODY)})
+    async def comment(self, ticket: Ticket, content: TicketText) -> None:
+        await self.write("POST", f"/{ticket.id}/comments", {"body": fit(content, _markdown, _BODY)})
 
     async def close(self, ticket: Ticket) -> None:
         await self.write("PATCH", f"/{ticket.id}", {"state": "closed", "state_reason": "completed"})
@@ -154,18 +155,23 @@ def _marker(tag: str) -> str:
     return f"<!-- {tag} -->"
 
 
-def _markdown(note: Note) -> str:
-    lists = ["\n".join(f"- **{label}:** {_code(value)}" for label, value in one.items()) for one in note.sections]
+def _markdown(content: TicketText) -> str:
+    lists = ["\n".join(f"- **{label}:** {_code(value)}" for label, value in one.items()) for one in content.sections]
     return "\n\n".join(
         filter(
             None,
-            [note.heading, "\n\n---\n\n".join(lists), note.link and f"[Open in healthguard]({note.link})", note.footer],
+            [
+                content.heading,
+                "\n\n---\n\n".join(lists),
+                content.link and f"[Open in healthguard]({content.link})",
+                content.footer,
+            ],
         )
     )
 
 
 def _code(text: str) -> str:
-    """A code span, in which nothing mentions, links or renders. Only a run of as many backticks can end it."""
+    """A code span, in which nothing is a mention, a link or markup. Only as many backticks can end it."""
     runs = {len(run) for run in re.findall("`+", text)}
     quote = "`" * next(length for length in count(1) if length not in runs)
     return f"{quote} {text} {quote}"

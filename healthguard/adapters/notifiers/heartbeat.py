@@ -1,4 +1,4 @@
-"""The call to a dead man's switch: a service that raises the alarm when the calls stop."""
+"""The `heartbeat` section. It names a dead man's switch: a service that alerts when our calls to it stop."""
 
 from collections.abc import Awaitable, Callable
 from typing import ClassVar, Self
@@ -6,10 +6,10 @@ from typing import ClassVar, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Url
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.adapters.notifiers.secrets import VariableName, secret_url
 from healthguard.model.checkup import DoctorProblem
 from healthguard.yamlconf.fields import Duration, RelativePath, Section
 
@@ -23,7 +23,7 @@ class HeartbeatSettings(Section):
     url: Url | None = Field(default=None, repr=False)
     url_file: RelativePath | None = None
     """A file with the URL, for one that is a secret."""
-    url_env: Variable | None = None
+    url_env: VariableName | None = None
     """Or the name of an environment variable that holds it."""
     interval: Duration = 60.0
     ca_file: RelativePath | None = None
@@ -49,7 +49,7 @@ class HeartbeatSettings(Section):
         return await probe_connection(name, self.address(), self.ca_file, TIMEOUT)
 
     def build(self) -> Callable[[], Awaitable[None]]:
-        """Raises UserError if the URL is missing or unusable. The call raises Retry or Refused."""
+        """Makes the function that calls the URL, which raises Retry or Refused. Raises UserError for a bad URL."""
         self.address()
         client = NotifierClient(TIMEOUT, self.ca_file)
 

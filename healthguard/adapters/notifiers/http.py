@@ -17,8 +17,8 @@ from healthguard.adapters.notifiers.secrets import reread
 if TYPE_CHECKING:
     import aiohttp
 
-# Only these blame the message. Any other status may be a wrong URL, a stale token or a proxy in the middle of a
-# roll-out: someone can put those right, and the page must still be there when they have.
+# Only these statuses mean that the message itself is bad. Any other may come from a wrong URL, an expired token or a
+# proxy that is restarting. Someone can fix those, and the page must still be in the outbox when they have.
 _FINAL = frozenset({400, 413, 422})
 _EXCERPT_BYTES = 4096
 _BODY_BYTES = 32 * 2**20
@@ -30,7 +30,7 @@ class ServiceReply:
     status: int
     retry_after: float | None = None
     excerpt: str = ""
-    """The start of a failure's body. It may echo any part of the request."""
+    """The start of the body, if the status is 400 or above. It may echo any part of the request."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By lower-case name."""
     body: bytes = field(default=b"", repr=False)
@@ -42,12 +42,12 @@ class ServiceReply:
             return
         if 300 <= self.status < 400:
             detail = "redirects are not followed; configure the final URL"
-        cause = f"HTTP {self.status} {responses.get(self.status, '')}".strip() + (f": {detail}" if detail else "")
+        text = f"HTTP {self.status} {responses.get(self.status, '')}".strip() + (f": {detail}" if detail else "")
         if self.status in _FINAL:
-            raise Refused(cause)
+            raise Refused(text)
         if self.status == 429 and self.retry_after is None:
-            raise Retry(cause, _THROTTLED_SECONDS)
-        raise Retry(cause, self.retry_after)
+            raise Retry(text, _THROTTLED_SECONDS)
+        raise Retry(text, self.retry_after)
 
 
 class NotifierClient:
@@ -86,7 +86,7 @@ class NotifierClient:
 
 
 def retry_after(header: str, now: float) -> float | None:
-    """Seconds to wait, from either form of the header."""
+    """Seconds to wait. The Retry-After header holds either a number of seconds or a date."""
     try:
         date = parsedate_tz(header)
         seconds = mktime_tz(date) - now if date else float(header)

@@ -1,7 +1,7 @@
 """Jira Cloud (REST v3) and Jira Data Center (REST v2). An incident's tag is a label.
 
-The search is an index that lags, so what it finds is read again directly. It also answers a bad credential as it would
-a stranger, with an empty list, so the credential is checked before an empty result is believed.
+The search uses an index that lags, so each issue that it finds is read again directly. The search treats a bad
+credential as an anonymous user and returns an empty list, so the credential is checked after an empty result.
 """
 
 import re
@@ -13,9 +13,17 @@ from msgspec import Struct
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers.base import Refused
-from healthguard.adapters.notifiers.ticket_api import MAX_PAGES, Api, TicketSettings, endless, not_ours, parse
-from healthguard.adapters.notifiers.ticket_text import Note, cut, defuse, fit
-from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, Tracker
+from healthguard.adapters.notifiers.details import cut
+from healthguard.adapters.notifiers.ticket_api import (
+    MAX_PAGES,
+    TicketApi,
+    TicketSettings,
+    check_not_reserved,
+    parse,
+    too_many_pages,
+)
+from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit
+from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, TicketSystem
 from healthguard.model.text import one_line
 
 _SUMMARY = 255
@@ -62,7 +70,7 @@ class JiraSettings(TicketSettings):
     @field_validator("fields")
     @classmethod
     def _extra(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return dict(not_ours(fields, {"project", "issuetype", "summary", "description", "labels"}))
+        return dict(check_not_reserved(fields, {"project", "issuetype", "summary", "description", "labels"}))
 
     @model_validator(mode="after")
     def _user_on_cloud(self) -> Self:
@@ -72,10 +80,10 @@ class JiraSettings(TicketSettings):
             raise ValueError("Jira Data Center takes a personal access token, and no `user`")
         return self
 
-    def usual_lag(self) -> float:
-        return _CLOUD_LAG if self.edition == "cloud" else super().usual_lag()
+    def default_search_lag(self) -> float:
+        return _CLOUD_LAG if self.edition == "cloud" else super().default_search_lag()
 
-    def tracker(self, clock: Clock, sleep: Sleep) -> Tracker:
+    def system(self, clock: Clock, sleep: Sleep) -> TicketSystem:
         return Jira(self, clock)
 
 
@@ -121,13 +129,13 @@ class _Transitions(Struct):
     transitions: list[_Transition]
 
 
-class Jira(Api):
+class Jira(TicketApi):
     def __init__(self, settings: JiraSettings, clock: Clock) -> None:
         self._settings, self._cloud = settings, settings.edition == "cloud"
         site = re.sub(r"/rest/api/\d$", "", settings.url)
         super().__init__(settings, f"{site}/rest/api/{3 if self._cloud else 2}", settings.user, clock)
 
-    def complaint(self, failure: Any) -> str:
+    def error_text(self, failure: Any) -> str:
         fields = [f"{name}: {words}" for name, words in failure.get("errors", {}).items()]
         return "; ".join([*failure.get("errorMessages", []), *fields])
 
@@ -153,7 +161,7 @@ class Jira(Api):
                 more = bool(page.issues) and query["startAt"] < page.total
             if not more:
                 return
-        raise endless()
+        raise too_many_pages()
 
     async def is_open(self, ticket: Ticket) -> bool | None:
         reply = await self.fetch(f"/issue/{ticket.id}", {"fields": "status"}, allow=(404,))
@@ -166,19 +174,19 @@ class Jira(Api):
         issue = await self.read(f"/issue/{ticket.id}", _Issue, {"fields": "status,description"})
         return mark in str(issue.fields.description)
 
-    async def create(self, tag: str, note: Note) -> Ticket:
+    async def create(self, tag: str, content: TicketText) -> Ticket:
         settings = self._settings
         fields = settings.fields | {
             "project": {"key": settings.project},
             "issuetype": {"id" if settings.issue_type.isdigit() else "name": settings.issue_type},
-            "summary": cut(note.title, _SUMMARY),
-            "description": self._text(note),
+            "summary": cut(content.title, _SUMMARY),
+            "description": self._text(content),
             "labels": [*settings.labels, tag],
         }
         return parse(await self.write("POST", "/issue", {"fields": fields}), _Reference).ticket()
 
-    async def comment(self, ticket: Ticket, note: Note) -> None:
-        await self.write("POST", f"/issue/{ticket.id}/comment", {"body": self._text(note)})
+    async def comment(self, ticket: Ticket, content: TicketText) -> None:
+        await self.write("POST", f"/issue/{ticket.id}/comment", {"body": self._text(content)})
 
     async def close(self, ticket: Ticket) -> None:
         path, wanted = f"/issue/{ticket.id}/transitions", self._settings.close_transition
@@ -196,30 +204,30 @@ class Jira(Api):
         fields = {"fields": self._settings.close_fields} if self._settings.close_fields else {}
         await self.write("POST", path, {"transition": {"id": chosen.id}} | fields)
 
-    def _text(self, note: Note) -> Any:
-        return msgspec.Raw(fit(note, _adf, _TEXT)) if self._cloud else fit(note, _wiki, _TEXT)
+    def _text(self, content: TicketText) -> Any:
+        return msgspec.Raw(fit(content, _adf, _TEXT)) if self._cloud else fit(content, _wiki, _TEXT)
 
 
-def _adf(note: Note) -> str:
+def _adf(content: TicketText) -> str:
     """Atlassian Document Format, as JSON. Nothing in a text node is markup."""
 
     def text(words: str, *marks: dict[str, Any]) -> dict[str, Any]:
         return {"type": "text", "text": words} | ({"marks": marks} if marks else {})
 
-    paragraphs = [[text(note.heading)]]
-    for section in note.sections:
+    paragraphs = [[text(content.heading)]]
+    for section in content.sections:
         lines = [
             ({"type": "hardBreak"}, text(f"{label}: ", {"type": "strong"}), text(value))
             for label, value in section.items()
         ]
         paragraphs.append([node for line in lines for node in line][1:])
-    if note.link:
-        paragraphs.append([text(note.link, {"type": "link", "attrs": {"href": note.link}})])
-    content = [{"type": "paragraph", "content": nodes} for nodes in [*paragraphs, [text(note.footer)]]]
-    return msgspec.json.encode({"type": "doc", "version": 1, "content": content}).decode()
+    if content.link:
+        paragraphs.append([text(content.link, {"type": "link", "attrs": {"href": content.link}})])
+    blocks = [{"type": "paragraph", "content": nodes} for nodes in [*paragraphs, [text(content.footer)]]]
+    return msgspec.json.encode({"type": "doc", "version": 1, "content": blocks}).decode()
 
 
-def _wiki(note: Note) -> str:
-    """Only the name of a macro can end a noformat block, and there is no escape for it."""
-    block = "{noformat}\n" + defuse(note.plain(), r"\{(?=\s*(noformat|code))") + "\n{noformat}"
-    return "\n\n".join(filter(None, [note.heading, block, note.link and f"[{note.link}]", note.footer]))
+def _wiki(content: TicketText) -> str:
+    """Wiki markup. Only a macro's name can end a noformat block, and it has no escape, so such names are broken."""
+    block = "{noformat}\n" + break_markup(content.plain(), r"\{(?=\s*(noformat|code))") + "\n{noformat}"
+    return "\n\n".join(filter(None, [content.heading, block, content.link and f"[{content.link}]", content.footer]))

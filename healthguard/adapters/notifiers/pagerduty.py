@@ -1,7 +1,7 @@
 """PagerDuty's Events API v2: a firing message triggers an alert, and a resolved one resolves it.
 
 The incident's key is the `dedup_key`, so a message that is sent twice pages once. A 202 means only that PagerDuty
-queued the event. A resolve that is sent with another routing key than its trigger is dropped without a word.
+queued the event. A resolve that is sent with another routing key than its trigger is silently dropped.
 """
 
 import hashlib
@@ -15,9 +15,8 @@ from pydantic import Field, model_validator
 from healthguard.adapters.http import redact
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Retry, Severities, Url
-from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.details import cut, describe, runbook_link
 from healthguard.adapters.notifiers.http import NotifierClient
-from healthguard.adapters.notifiers.markup import runbook_link
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
 from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.findings import Severity
@@ -83,15 +82,15 @@ class PagerDuty:
     async def send(self, message: Message) -> None:
         key = await secrets.reread(self._settings.routing_key, self._client.timeout)
         reply = await self._client.post(self._settings.url, msgspec.json.encode({"routing_key": key} | event(message)))
-        # PagerDuty blames the event for a wrong key, but it is the key that someone has to mend.
-        if reply.status == 400 and _ABOUT_THE_KEY.search(_complaint(reply.excerpt) or reply.excerpt):
+        # PagerDuty answers a wrong key with 400, as it does a bad event. A key can be fixed, so this is retried.
+        if reply.status == 400 and _ABOUT_THE_KEY.search(_error_text(reply.excerpt) or reply.excerpt):
             length = "" if len(key) == _KEY_LENGTH else f", which has {len(key)} characters instead of {_KEY_LENGTH}"
             raise Retry(f"HTTP 400: PagerDuty does not accept the routing key{length}")
-        reply.check(redact(_complaint(reply.excerpt), [key]) if reply.status == 400 else "")
+        reply.check(redact(_error_text(reply.excerpt), [key]) if reply.status == 400 else "")
 
 
 def event(message: Message) -> dict[str, Any]:
-    """The request's body, less the routing key."""
+    """The request's body, without the routing key."""
     dedup_key = message.key
     if len(dedup_key.encode()) > _FIELD:
         dedup_key = f"{_cut(dedup_key, _FIELD - 33)}-{hashlib.sha256(dedup_key.encode()).hexdigest()[:32]}"
@@ -134,8 +133,7 @@ def _details(message: Message, nodes: str) -> dict[str, Any]:
 
 def _cut(text: str, limit: int) -> str:
     """One line that fits whether PagerDuty counts characters or bytes."""
-    data = one_line(text, limit).encode()
-    return data.decode() if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "..."
+    return cut(one_line(text, limit), limit)
 
 
 class _Failure(msgspec.Struct):
@@ -143,8 +141,8 @@ class _Failure(msgspec.Struct):
     errors: list[str] = []
 
 
-def _complaint(body: str) -> str:
-    """PagerDuty's own words. A body of any other shape is from something in between, and may echo the request."""
+def _error_text(body: str) -> str:
+    """PagerDuty's own words. A body of any other shape may come from a proxy, and may echo the request."""
     try:
         failure = msgspec.json.decode(body, type=_Failure)
     except msgspec.DecodeError:

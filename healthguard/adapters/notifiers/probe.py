@@ -44,13 +44,13 @@ async def probe(name: str, settings: Probed) -> list[DoctorProblem]:
         return [unreachable(Level.ERROR, name, str(error))]
 
 
-def unreachable(level: Level, name: str, cause: str) -> DoctorProblem:
-    if cause.startswith(("HTTP 401", "HTTP 403")):
+def unreachable(level: Level, name: str, error: str) -> DoctorProblem:
+    if error.startswith(("HTTP 401", "HTTP 403")):
         return DoctorProblem(
-            level, "notifier.unauthorised", f"{name}: {cause}", "renew its credential, or give it access"
+            level, "notifier.unauthorised", f"{name}: {error}", "renew its credential, or give it access"
         )
     fix = "check its URL, `ca_file`, and the way there from this machine (firewall, HTTPS_PROXY)"
-    return DoctorProblem(level, "notifier.unreachable", f"{name}: {cause}", fix)
+    return DoctorProblem(level, "notifier.unreachable", f"{name}: {error}", fix)
 
 
 async def probe_connection(name: str, url: str, ca_file: Path | None, timeout: float) -> list[DoctorProblem]:
@@ -63,7 +63,7 @@ async def probe_connection(name: str, url: str, ca_file: Path | None, timeout: f
 
 
 def _connect(url: str, ca_file: Path | None, timeout: float) -> None:
-    """Raises Retry, with a cause that quotes no part of the URL."""
+    """Raises Retry, with a text that quotes no part of the URL."""
     target, proxy = urlsplit(url), proxy_for(url)
     first = urlsplit(proxy) if proxy else target
     host, port = first.hostname or "", first.port or (443 if first.scheme == "https" else 80)

@@ -1,16 +1,19 @@
 """Secrets from files and the environment.
 
-They are read again for every attempt, so a rotated one needs no restart. An error says where the secret should
+They are read again for every attempt, so rotating one needs no restart. An error says where the secret should
 be, never what is there.
 """
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from healthguard.adapters.notifiers.base import Retry
+from pydantic import AfterValidator
+
+from healthguard.adapters.notifiers.base import Retry, check_url
 from healthguard.model.errors import UserError
 from healthguard.model.text import decode
 
@@ -48,10 +51,30 @@ def _one_word(text: str, where: str) -> str:
 
 
 async def reread(read: Callable[[], T], timeout: float) -> T:
-    """Reads off the event loop, as a mount can hang. A secret that is missing now may be in the middle of rotation."""
+    """Reads on a thread, because a mount can hang. Raises Retry, because a missing secret may be in rotation."""
     try:
         return await asyncio.wait_for(asyncio.to_thread(read), timeout)
     except UserError as error:
         raise Retry(str(error)) from None
     except TimeoutError:
         raise Retry("reading a secret's file timed out") from None
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError("it takes the name of an environment variable, not the secret itself")
+    return name
+
+
+VariableName = Annotated[str, AfterValidator(_variable)]
+"""The name of an environment variable. Errors quote the name, so a secret that was pasted in its place is refused."""
+
+
+def secret_url(file: Path | None, variable: str | None) -> str:
+    """Reads a secret URL from `url_file`, or else from `url_env`. Raises UserError, without quoting the URL."""
+    url = from_file("url_file", file) if file else from_environment("url_env", variable or "")
+    try:
+        return check_url(url)
+    except ValueError as error:
+        where = f"url_file {file}" if file else f"the environment variable {variable} (url_env)"
+        raise UserError(f"{where}: {error}") from None

@@ -13,9 +13,17 @@ from msgspec import Struct
 from pydantic import Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers.base import Refused, Retry
-from healthguard.adapters.notifiers.ticket_api import MAX_PAGES, Api, TicketSettings, endless, not_ours, parse
-from healthguard.adapters.notifiers.ticket_text import Note, cut, defuse, fit
-from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, Tracker
+from healthguard.adapters.notifiers.details import cut
+from healthguard.adapters.notifiers.ticket_api import (
+    MAX_PAGES,
+    TicketApi,
+    TicketSettings,
+    check_not_reserved,
+    parse,
+    too_many_pages,
+)
+from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit
+from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, TicketSystem
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import RelativePath
 
@@ -50,7 +58,7 @@ class ServiceNowSettings(TicketSettings):
     @field_validator("fields", "close_fields")
     @classmethod
     def _extra(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return dict(not_ours(fields, {"short_description", "description", "correlation_id"}))
+        return dict(check_not_reserved(fields, {"short_description", "description", "correlation_id"}))
 
     @model_validator(mode="after")
     def _user_with_password(self) -> Self:
@@ -58,7 +66,7 @@ class ServiceNowSettings(TicketSettings):
             raise ValueError("give `user` with a password, and no `user` with an OAuth token")
         return self
 
-    def tracker(self, clock: Clock, sleep: Sleep) -> Tracker:
+    def system(self, clock: Clock, sleep: Sleep) -> TicketSystem:
         return ServiceNow(self, clock)
 
 
@@ -80,14 +88,14 @@ class _Many(Struct):
     result: list[_Row]
 
 
-class ServiceNow(Api):
+class ServiceNow(TicketApi):
     def __init__(self, settings: ServiceNowSettings, clock: Clock) -> None:
         instance = re.sub(r"/api/now/table/incident$", "", settings.url)
         super().__init__(settings, f"{instance}/api/now/table/incident", settings.user, clock)
         self._settings = settings
         self._over = sorted({*_OVER, str(settings.close_state)})
 
-    def complaint(self, failure: Any) -> str:
+    def error_text(self, failure: Any) -> str:
         return ": ".join(filter(None, [failure["error"]["message"], failure["error"].get("detail")]))
 
     async def find(self, tag: str) -> Ticket | None:
@@ -102,27 +110,27 @@ class ServiceNow(Api):
                     raise Retry("the account cannot read `correlation_id`, so it cannot tell which incidents are ours")
                 if row.correlation_id == tag and row.state not in self._over:
                     return row.ticket()
-            # Access control thins a page out after the limit, so a short one need not be the last.
+            # Access control removes rows after the limit is applied, so a short page need not be the last.
             total = reply.headers.get("x-total-count", "")
             if offset + _PAGE >= int(total) if total.isdecimal() else not rows:
                 return None
-        raise endless()
+        raise too_many_pages()
 
     async def is_open(self, ticket: Ticket) -> bool | None:
         reply = await self.fetch(f"/{ticket.id}", _ROW, allow=(404,))
         return None if reply.status == 404 else parse(reply, _One).result.state not in self._over
 
     async def mentions(self, ticket: Ticket, mark: str) -> bool:
-        # A journal has only a display value.
+        # `work_notes` is a journal field, which has only a display value.
         query = {"sysparm_fields": "description,work_notes", "sysparm_display_value": "true"}
         return mark.encode() in (await self.fetch(f"/{ticket.id}", query)).body
 
-    async def create(self, tag: str, note: Note) -> Ticket:
-        level = "2" if note.page else "3"
+    async def create(self, tag: str, content: TicketText) -> Ticket:
+        level = "2" if content.page else "3"
         fields = {"impact": level, "urgency": level} | self._settings.fields
         fields |= {
-            "short_description": cut(defuse(note.title, _MARKUP), _TITLE),
-            "description": fit(note, _text, _TEXT),
+            "short_description": cut(break_markup(content.title, _MARKUP), _TITLE),
+            "description": fit(content, _text, _TEXT),
             "correlation_id": tag,
         }
         row = parse(await self.write("POST", "", fields, _ROW), _One).result
@@ -132,8 +140,8 @@ class ServiceNow(Api):
             )
         return row.ticket()
 
-    async def comment(self, ticket: Ticket, note: Note) -> None:
-        await self.write("PATCH", f"/{ticket.id}", {"work_notes": fit(note, _text, _TEXT)}, _ROW)
+    async def comment(self, ticket: Ticket, content: TicketText) -> None:
+        await self.write("PATCH", f"/{ticket.id}", {"work_notes": fit(content, _text, _TEXT)}, _ROW)
 
     async def close(self, ticket: Ticket) -> None:
         settings = self._settings
@@ -143,5 +151,7 @@ class ServiceNow(Api):
             raise Refused("ServiceNow left its state as it was; check the account's roles and `close_state`")
 
 
-def _text(note: Note) -> str:
-    return "\n\n".join(filter(None, [note.heading, defuse(note.plain(), _MARKUP), note.link, note.footer]))
+def _text(content: TicketText) -> str:
+    return "\n\n".join(
+        filter(None, [content.heading, break_markup(content.plain(), _MARKUP), content.link, content.footer])
+    )

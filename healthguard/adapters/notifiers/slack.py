@@ -16,12 +16,11 @@ import msgspec
 from pydantic import model_validator
 
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Severities
-from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.details import describe, runbook_link, unmention
 from healthguard.adapters.notifiers.http import NotifierClient
-from healthguard.adapters.notifiers.markup import runbook_link, unmention
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.adapters.notifiers.secrets import VariableName, secret_url
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
@@ -35,9 +34,9 @@ _VALUE = 1200
 _LINK = 1000
 _FINDINGS = 3
 _WHEN_OVER = ("node", "cleared", "what healthguard did")
-"""A resolve's summary is that of the fault, so these say how it ended."""
+"""The lines that a resolve shows. Its summary still describes the fault, so these say how it ended."""
 _FINAL = {(403, "action_prohibited"), (404, "channel_not_found"), (410, "channel_is_archived")}
-"""A revoked or mistyped URL is not among them: mending its file delivers what waited."""
+"""The replies that refuse a message. A revoked or mistyped URL is retried, so fixing it delivers the waiting ones."""
 _ERROR_CODE = re.compile(r"[a-z]+(_[a-z]+){1,5}")
 
 
@@ -50,7 +49,7 @@ class SlackSettings(NotifierSettings):
     """The incidents that it gets: `ticket`, `page` or both."""
     url_file: RelativePath | None = None
     """A file with the incoming webhook's URL."""
-    url_env: Variable | None = None
+    url_env: VariableName | None = None
     """Or the name of an environment variable that holds it."""
 
     @model_validator(mode="after")
@@ -90,7 +89,7 @@ class Slack:
                 reply = await self._client.post(url, msgspec.json.encode(payload(message)))
             finally:
                 self._last = self._clock()
-        # Any other body is from something in between, and may echo the URL.
+        # Only Slack's own error codes are quoted. Any other body may come from a proxy, and may echo the URL.
         code = reply.excerpt.strip()
         code = code if _ERROR_CODE.fullmatch(code) and code not in url else ""
         if (reply.status, code) in _FINAL:
@@ -118,7 +117,7 @@ def payload(message: Message) -> dict[str, Any]:
 
 
 def escape(text: str, limit: int) -> str:
-    """One line that stays text, and is no longer than `limit` once escaped, even where an emoji counts as two."""
+    """One escaped line of at most `limit` UTF-16 units, in which an emoji counts as two."""
     text = unmention(one_line(text, limit)).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     units = text.encode("utf-16-le")
     if len(units) <= 2 * limit:

@@ -1,6 +1,6 @@
 """JSON calls to a ticket system, and the settings that all of them have.
 
-Only a write can be refused for good: a read that fails says nothing about the message. A service's complaint is
+Only a write can raise Refused, because a read that fails says nothing about the message. A service's error text is
 quoted only from the fields that it documents, and with the credential taken out.
 """
 
@@ -19,7 +19,7 @@ from healthguard.adapters.http import redact
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry, Severities, Url
 from healthguard.adapters.notifiers.http import NotifierClient, ServiceReply
-from healthguard.adapters.notifiers.tickets import Clock, NotTaken, Sleep, Tickets, Tracker, digest
+from healthguard.adapters.notifiers.tickets import Clock, NotCarriedOut, Sleep, TicketNotifier, TicketSystem, digest
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.findings import Severity
 from healthguard.yamlconf.fields import Duration, RelativePath
@@ -76,31 +76,31 @@ class TicketSettings(NotifierSettings):
         key = next(f"{stem}_env" for stem in self.SECRET if getattr(self, f"{stem}_env"))
         return secrets.from_environment(key, getattr(self, key))
 
-    def usual_lag(self) -> float:
+    def default_search_lag(self) -> float:
         return _SEARCH_LAG
 
     @abstractmethod
-    def tracker(self, clock: Clock, sleep: Sleep) -> Tracker: ...
+    def system(self, clock: Clock, sleep: Sleep) -> TicketSystem: ...
 
     async def probe(self, name: str) -> list[DoctorProblem]:
-        await self.tracker(time.time, asyncio.sleep).find("healthguard-doctor")  # No ticket has this tag.
+        await self.system(time.time, asyncio.sleep).find("healthguard-doctor")  # No ticket has this tag.
         return []
 
-    def build(self, clock: Clock = time.time, sleep: Sleep = asyncio.sleep) -> Tickets:
+    def build(self, clock: Clock = time.time, sleep: Sleep = asyncio.sleep) -> TicketNotifier:
         self.secret()
         place = digest(self.type, *(getattr(self, key) for key in self.DESTINATION))
-        settle = self.timeout + (self.usual_lag() if self.search_lag is None else self.search_lag)
-        return Tickets(self.tracker(clock, sleep), place, self.on_resolve == "close", settle, clock)
+        search_lag = self.timeout + (self.default_search_lag() if self.search_lag is None else self.search_lag)
+        return TicketNotifier(self.system(clock, sleep), place, self.on_resolve == "close", search_lag, clock)
 
 
-def not_ours(fields: Mapping[str, T], ours: set[str]) -> Mapping[str, T]:
+def check_not_reserved(fields: Mapping[str, T], ours: set[str]) -> Mapping[str, T]:
     if taken := sorted(ours & set(fields)):
         raise ValueError(f"the field '{taken[0]}' is written by healthguard, and cannot be set here")
     return fields
 
 
-class Api(ABC):
-    """A subclass says how its service words a failure, and may know more ways in which it asks for a pause."""
+class TicketApi(ABC):
+    """The HTTP calls to one ticket system. A subclass reads its error replies, and its requests for a pause."""
 
     HEADERS: ClassVar[dict[str, str]] = {"Accept": "application/json"}
 
@@ -111,8 +111,8 @@ class Api(ABC):
         self._paused = 0.0, ""
 
     @abstractmethod
-    def complaint(self, failure: Any) -> str:
-        """The service's own words, from a failure's JSON. It may raise if that has another shape."""
+    def error_text(self, failure: Any) -> str:
+        """The service's own words, from the JSON of an error reply. It may raise if the JSON has another shape."""
 
     def pause(self, reply: ServiceReply) -> float | None:
         return reply.retry_after
@@ -128,7 +128,7 @@ class Api(ABC):
         try:
             return await self._call("GET" if body is None else "POST", path, query, body, allow)
         except Refused as error:
-            raise Retry(error.cause) from None
+            raise Retry(str(error)) from None
 
     async def write(self, method: str, path: str, body: Any, query: Mapping[str, object] | None = None) -> ServiceReply:
         return await self._call(method, path, query, body, ())
@@ -136,14 +136,14 @@ class Api(ABC):
     async def _call(
         self, method: str, path: str, query: Mapping[str, object] | None, body: Any, allow: tuple[int, ...]
     ) -> ServiceReply:
-        # The courier waits only so long, and a limit can last an hour.
-        until, cause = self._paused
+        # A rate limit can last an hour, which is longer than the dispatcher waits between attempts.
+        until, text = self._paused
         if 0 < (left := until - self._clock()) <= _LONGEST_PAUSE:
-            raise NotTaken(cause, left)
+            raise NotCarriedOut(text, left)
         try:
             secret = await secrets.reread(self._secret, self._client.timeout)
         except Retry as error:
-            raise NotTaken(error.cause) from None
+            raise NotCarriedOut(str(error)) from None
         credential = b64encode(f"{self._user}:{secret}".encode()).decode() if self._user else secret
         headers = self.HEADERS | {"Authorization": f"{'Basic' if self._user else 'Bearer'} {credential}"}
         url = self._base + path + (f"?{urlencode(query)}" if query else "")
@@ -154,7 +154,7 @@ class Api(ABC):
 
     def _check(self, reply: ServiceReply, hidden: tuple[str, ...]) -> None:
         try:
-            words = self.complaint(msgspec.json.decode(reply.excerpt))
+            words = self.error_text(msgspec.json.decode(reply.excerpt))
         except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
             words = ""
         try:
@@ -162,9 +162,9 @@ class Api(ABC):
         except Retry as error:
             pause = self.pause(reply)
             if pause:
-                self._paused = self._clock() + min(pause, _LONGEST_PAUSE), error.cause
+                self._paused = self._clock() + min(pause, _LONGEST_PAUSE), str(error)
             # After a 5xx, the service behind a gateway may have done the work all the same.
-            raise (NotTaken if reply.status < 500 else Retry)(error.cause, pause or error.after) from None
+            raise (NotCarriedOut if reply.status < 500 else Retry)(str(error), pause or error.after) from None
 
 
 def parse(reply: ServiceReply, shape: type[T]) -> T:
@@ -174,5 +174,5 @@ def parse(reply: ServiceReply, shape: type[T]) -> T:
         raise Retry(f"HTTP {reply.status}, but not the service's usual answer; check `url`") from None
 
 
-def endless() -> Retry:
+def too_many_pages() -> Retry:
     return Retry(f"the search for an existing ticket had not ended after {MAX_PAGES} pages")

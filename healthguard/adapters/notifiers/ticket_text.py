@@ -21,15 +21,15 @@ _BREAK = "\u200b"
 
 
 @dataclass(frozen=True)
-class Note:
+class TicketText:
     title: str
     heading: str
     sections: list[dict[str, str]]
     """Values by label: the incident's, then each finding's."""
     link: str | None
-    """With no character that ends a link in any markup."""
+    """Percent-encoded, so that no character in it ends a link in any markup."""
     mark: str
-    """Tells this message from any other."""
+    """A digest of the message. It goes in the footer, so that a retry can see that the comment exists."""
     page: bool
     omitted: int = 0
 
@@ -39,11 +39,11 @@ class Note:
         return f"{more}Written by healthguard, message {self.mark}."
 
     def plain(self) -> str:
-        """The sections alone."""
+        """The sections as plain text."""
         return "\n\n".join("\n".join(f"{label}: {value}" for label, value in one.items()) for one in self.sections)
 
 
-def write_note(message: Message, mark: str, first: bool, follows: str | None = None) -> Note:
+def ticket_text(message: Message, mark: str, first: bool, follows: str | None = None) -> TicketText:
     """`follows` names the incident's earlier ticket."""
     if message.status == "resolved":
         heading = "Resolved: the incident is over."
@@ -65,11 +65,11 @@ def write_note(message: Message, mark: str, first: bool, follows: str | None = N
     sections = [incident, *(_section(finding, message) for finding in message.findings[:_FINDINGS])]
     link = quote(one_line(message.link, 1000), safe=":/?#&=%") if message.link else None
     omitted = max(len(message.findings) - _FINDINGS, 0)
-    return Note(title, heading, _clipped(sections, _WIDTHS[0]), link, mark, message.severity == "page", omitted)
+    return TicketText(title, heading, _clipped(sections, _WIDTHS[0]), link, mark, message.severity == "page", omitted)
 
 
 def _section(finding: Finding, message: Message) -> dict[str, str]:
-    """Nobody is told to repair what has cleared. The link is given once, at the end."""
+    """Leaves out the link, which is given once at the end, and the repair advice if the finding has cleared."""
     spare = ("link",) if finding.cleared is None else ("link", "what to do", "what clears it")
     return {label: text for label, text in describe(finding, message).items() if label not in spare}
 
@@ -78,22 +78,16 @@ def _clipped(sections: list[dict[str, str]], width: int) -> list[dict[str, str]]
     return [{label: line for label, text in one.items() if (line := one_line(text, width))} for one in sections]
 
 
-def fit(note: Note, render: Callable[[Note], str], limit: int) -> str:
-    """Renders it within `limit` bytes. Findings are left out and values shortened, so markup is never cut open."""
-    while len((text := render(note)).encode()) > limit and len(note.sections) > 2:
-        note = replace(note, sections=note.sections[:-1], omitted=note.omitted + 1)
+def fit(content: TicketText, render: Callable[[TicketText], str], limit: int) -> str:
+    """Renders within `limit` bytes. It drops findings and shortens values, and so never cuts through markup."""
+    while len((text := render(content)).encode()) > limit and len(content.sections) > 2:
+        content = replace(content, sections=content.sections[:-1], omitted=content.omitted + 1)
     for width in _WIDTHS[1:]:
         if len(text.encode()) > limit:
-            text = render(replace(note, sections=_clipped(note.sections, width)))
+            text = render(replace(content, sections=_clipped(content.sections, width)))
     return text
 
 
-def cut(text: str, limit: int) -> str:
-    """It fits whether the service counts characters or bytes."""
-    data = text.encode()
-    return text if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "..."
-
-
-def defuse(text: str, markup: str) -> str:
-    """Puts a space of no width after each match of the pattern, for markup that has no escape."""
+def break_markup(text: str, markup: str) -> str:
+    """Puts a zero-width space after each match of the pattern, for markup that has no escape."""
     return re.sub(markup, lambda found: found[0] + _BREAK, text, flags=re.IGNORECASE)

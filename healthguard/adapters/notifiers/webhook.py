@@ -15,10 +15,10 @@ import msgspec
 from pydantic import Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.address import Variable, secret_url
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Severities, Url
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
+from healthguard.adapters.notifiers.secrets import VariableName, secret_url
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Severity
@@ -46,7 +46,7 @@ class WebhookSettings(NotifierSettings):
     """A file with a bearer token."""
     secret_file: RelativePath | None = None
     """A file with the secret that signs each request."""
-    secret_env: Variable | None = None
+    secret_env: VariableName | None = None
     """Or the name of an environment variable that holds it."""
     ca_file: RelativePath | None = None
     """PEM certificates to trust in place of the system's."""
@@ -78,7 +78,7 @@ class WebhookSettings(NotifierSettings):
             raise ValueError("give only one of `token_file`, an Authorization header and a user in the URL")
 
     def request(self) -> tuple[str, dict[str, str]]:
-        """The URL and the headers, with their secrets as they are now."""
+        """The URL and the headers. Their secrets are read anew at each call."""
         url = self.url or ""
         if self.url_file:
             url = secret_url(self.url_file, None)
