@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-CAUSE = "this controller's term as the leader has expired"
+NOT_LEADER = "this controller's term as the leader has expired"
 CHECK_EVERY = 0.05
 """Seconds between checks during a call. A term ends at least 100 ms before another controller can begin one."""
 
@@ -26,7 +26,7 @@ class NotLeaderError(ConnectionAbortedError):
     """The term has ended. This is an OSError, so an adapter treats it as one more failed attempt."""
 
     def __init__(self, started: bool = False) -> None:
-        super().__init__(0, CAUSE)
+        super().__init__(0, NOT_LEADER)
         self.started = started
         """Whether the call was cancelled while it ran, so that its write may have been made."""
 
@@ -59,6 +59,7 @@ async def fenced(call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         return await call(*arguments)
     check()
     loop, cancelled = asyncio.get_running_loop(), False
+    timer: asyncio.TimerHandle
 
     def watch() -> None:
         # The timer cancels the task itself. After the process was frozen, this timer is due together with whatever

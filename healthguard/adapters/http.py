@@ -184,7 +184,7 @@ def _describe(error: Exception) -> HttpError:
     import aiohttp
 
     if isinstance(error, fencing.NotLeaderError) or isinstance(error.__cause__, fencing.NotLeaderError):
-        return HttpError("not_leader", fencing.CAUSE)
+        return HttpError("not_leader", fencing.NOT_LEADER)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         # After a comma, OpenSSL's reason goes on to name the host.
         reason = str(getattr(error.certificate_error, "verify_message", "not valid")).partition(",")[0]

@@ -89,7 +89,7 @@ async def send(notifier: Notifier, message: Message) -> None:
     except (Retry, Refused):
         raise
     except fencing.NotLeaderError:
-        raise Retry(fencing.CAUSE) from None
+        raise Retry(fencing.NOT_LEADER) from None
     except HttpError as error:
         raise Retry(str(error)) from None
     except Exception as error:

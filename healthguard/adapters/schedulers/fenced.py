@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from healthguard.adapters.fencing import CAUSE, NotLeaderError, fenced
+from healthguard.adapters.fencing import NOT_LEADER, NotLeaderError, fenced
 from healthguard.adapters.schedulers.base import JobSource, Observer, Rebooter, Scheduler
 from healthguard.model.drains import DrainRequest, DrainStatus
 from healthguard.model.report import Job
@@ -33,7 +33,7 @@ class FencedScheduler:
         try:
             return await fenced(self._scheduler.apply, intents)
         except NotLeaderError:
-            return {intent.node: CAUSE for intent in intents}
+            return {intent.node: NOT_LEADER for intent in intents}
 
     async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
         if not any(request.evict for request in requests):
@@ -41,7 +41,7 @@ class FencedScheduler:
         try:
             return await fenced(self._scheduler.empty, requests)
         except NotLeaderError:
-            return {request.node: DrainStatus(error=f"a leader, as {CAUSE}") for request in requests}
+            return {request.node: DrainStatus(error=f"a leader, as {NOT_LEADER}") for request in requests}
 
 
 async def _reboot(scheduler: Rebooter, node: str) -> str | None:
@@ -49,11 +49,11 @@ async def _reboot(scheduler: Rebooter, node: str) -> str | None:
         return await fenced(scheduler.reboot, node)
     except NotLeaderError as error:
         # An error means that no reboot was ordered, which is not certain once the call has started.
-        return None if error.started else CAUSE
+        return None if error.started else NOT_LEADER
 
 
 async def _end_job(scheduler: JobSource, job: Job) -> str | None:
     try:
         return await fenced(scheduler.end_job, job)
     except NotLeaderError:
-        return CAUSE
+        return NOT_LEADER

@@ -76,4 +76,4 @@ class PostgresDatabase:
             raise self._expired()
 
     def _expired(self) -> StoreError:
-        return StoreError(f"cannot use {self._term.address}: {fencing.CAUSE}")
+        return StoreError(f"cannot use {self._term.address}: {fencing.NOT_LEADER}")

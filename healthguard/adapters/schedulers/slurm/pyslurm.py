@@ -206,7 +206,7 @@ def _pyslurm_can_send(update: NodeUpdate) -> bool:
 async def _ask(worker: asyncio.subprocess.Process, call: str, argument: object) -> Any:
     assert worker.stdin and worker.stdout
     if call == "write" and not fencing.is_open():
-        raise SlurmError(fencing.CAUSE)
+        raise SlurmError(fencing.NOT_LEADER)
     worker.stdin.write(json.dumps([call, argument]).encode() + b"\n")
     line = await worker.stdout.readline()
     if not line.endswith(b"\n"):

@@ -205,7 +205,7 @@ class Scontrol:
             async with asyncio.timeout(self._timeout):
                 # The leader's term may have ended while the process started. It writes nothing until it has its script.
                 if script and not fencing.is_open():
-                    raise SlurmError(fencing.CAUSE)
+                    raise SlurmError(fencing.NOT_LEADER)
                 output, stderr = await process.communicate(script or None)
         except BaseException as error:
             # Kill the whole process group, because a site's scontrol may be a wrapper script.
