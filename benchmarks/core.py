@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from healthguard.config.policies import load_policy
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
 from healthguard.model.frames import Frame, FrameIndex
 from healthguard.model.report import Gpu, Job, Report
 from healthguard.model.signals import Scope
@@ -72,10 +73,9 @@ def history(steps: int) -> Iterator[float]:
         news = [report(n, f"{n // 8}-{age // 240}") for n, age in enumerate(ages) if not step or not age % 240]
         frame, began = Frame(now, lineup, NAMES, values(1000)), time.process_time()
         for one in news:
-            core.ingest(one, now)
-        core.ingest_frame(frame, now)
-        core.decide(now)
-        core.discard_changes()
+            core.apply(one, now)
+        core.apply(frame, now)
+        core.step(now)
         yield time.process_time() - began
     assert not core.engine.findings.findings
 
@@ -87,25 +87,24 @@ def fleet(steps: int) -> Iterator[float]:
     def send(nodes: range, now: float) -> None:
         for count, node in enumerate(nodes):
             now += 1e-5
-            core.ingest(DECODER.decode(msgspec.json.encode(report(node, str(node // 8)))), now)
+            core.apply(DECODER.decode(msgspec.json.encode(report(node, str(node // 8)))), now)
             if count % 256 == 255:
-                core.decide(now)
-                core.discard_changes()
-        core.decide(now + 1)
+                core.step(now)
+        core.step(now + 1)
 
     send(range(16_384), START)
     table = core.engine.fleet.tables[Scope.GPU]
     for minute in range(1, FILLING + 1):
         # Three hours of reports would take an hour, so the table is written directly.
         now = START + 60 * minute
-        core.decide(now)
+        core.step(now)
         for rows in np.split(np.arange(table.size), 64)[minute % 2 :: 2]:
             now += 0.123456
             table.take(rows, NAMES, values(len(rows)), now, "dcgm")
     for step in range(steps):
         now = START + 60 * FILLING + 10 * (step + 1)
         began = time.process_time()
-        core.decide(now)
+        core.step(now)
         yield time.process_time() - began
         send(range(step % 18, 16_384, 18), now + 0.123456)
     assert not core.engine.findings.findings

@@ -15,6 +15,7 @@ import structlog
 
 from healthguard.adapters.formats.reports import decode_report
 from healthguard.controller.http.report_limits import MAX_EVENTS, ReportLimits, work_of
+from healthguard.core.inputs import NodeChanged
 from healthguard.model.scheduling import NodeView
 from tests.controller.rig import running, until
 from tests.end_to_end.running import xid
@@ -54,7 +55,7 @@ async def measure(name, body, folder):
         times, cpu = [], []
         for node in (f"quiet{number}" for number in range(SAMPLES)):
             view = rig.scheduler.views[node] = NodeView(name=node, gpus=8)
-            rig.controller.core.node_sync.changed("fake", view, rig.clock())
+            rig.controller.core.apply(NodeChanged("fake", view), rig.clock())
             start, used = time.monotonic(), time.process_time()
             assert await rig.post(xid(node)) == 200
             await until(lambda node=node: node in rig.scheduler.out())

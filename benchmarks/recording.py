@@ -9,7 +9,8 @@ from healthguard.cli.recordings import read_recording
 from healthguard.controller.recording.files import RotatingWriter
 from healthguard.controller.recording.inputs import InputRecorder
 from healthguard.controller.recording.recorder import Recorder
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
 from healthguard.model.report import Gpu, Report
 from healthguard.policy.rules import Policy
 

@@ -15,11 +15,11 @@ def run(
     """Run the controller."""
 
     from healthguard.config.settings import load_config
-    from healthguard.controller import loop
+    from healthguard.controller import tuning
     from healthguard.controller.last_word import page_if_unusable
     from healthguard.controller.logs import configure_logging
     from healthguard.controller.service import serve
 
     configure_logging(as_json)
     loaded = load_config(config)
-    loop.run(page_if_unusable(serve(loaded, dry_run), loaded, dry_run))
+    tuning.run(page_if_unusable(serve(loaded, dry_run), loaded, dry_run))

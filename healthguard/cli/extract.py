@@ -29,7 +29,7 @@ def extract(
     """Turn a stretch of a recording into a policy test."""
     from healthguard.cli.inputs import chosen_policy
     from healthguard.cli.recordings import read_recording
-    from healthguard.core.core import CoreOptions
+    from healthguard.core.options import CoreOptions
     from healthguard.model.hosts import HostSet
     from healthguard.model.text import plural, utc
     from healthguard.tools.extract.extract import extract as make

@@ -23,7 +23,7 @@ def healthcheck(
     from healthguard.agent.settings import read_boot_id
     from healthguard.agent.snapshot import local_reports
     from healthguard.cli import inputs
-    from healthguard.core.planner.limits import Quota
+    from healthguard.core.options import Quota
     from healthguard.tools import check as snapshot
 
     try:

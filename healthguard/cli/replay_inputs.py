@@ -13,8 +13,7 @@ from pydantic import ValidationError
 
 from healthguard.cli import inputs
 from healthguard.cli.recordings import read_recording
-from healthguard.core.core import CoreOptions
-from healthguard.core.planner.limits import Quota
+from healthguard.core.options import CoreOptions, Quota
 from healthguard.model.durations import parse_duration
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Moment

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, model_validator
 
 from healthguard.adapters.notifiers.base import Url
-from healthguard.core.incidents.options import IncidentOptions, Racks, Switches
+from healthguard.core.options import IncidentOptions, Racks, Switches
 from healthguard.model.hosts import HostSet
 from healthguard.yamlconf.fields import OneOrMany, Section
 from healthguard.yamlconf.selectors import Hostlist, Pattern

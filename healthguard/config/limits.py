@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import PlainValidator, model_validator
 
-from healthguard.core.planner.groups import GroupLimit
-from healthguard.core.planner.limits import Quota
+from healthguard.core.options import GroupLimit, Quota
 from healthguard.model.hosts import HostSet
 from healthguard.model.selector import Selector
 from healthguard.yamlconf.fields import OneOrMany, Section

@@ -27,11 +27,7 @@ from healthguard.config.record import RecordSection
 from healthguard.config.security import ServiceAccountsSection, TlsSection
 from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, located
 from healthguard.config.teams import TeamName, TeamSection, UsageSection
-from healthguard.core.core import CoreOptions
-from healthguard.core.planner.limits import Quota
-from healthguard.core.planner.node_plan import Mode
-from healthguard.core.planner.planner import PlannerOptions
-from healthguard.core.remediation.options import RemediationOptions
+from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota, RemediationOptions
 from healthguard.model.durations import format_duration
 from healthguard.model.hosts import MAX_NODES
 from healthguard.model.selector import Selector
@@ -270,6 +266,8 @@ class Config:
                 _compiled(file.enforce_on),
                 {name: _compiled(entry.match) for name, entry in self.schedulers.items()},
                 tuple(limit for section in file.limits.per_group for limit in section.compile()),
+                {name: entry.capabilities for name, entry in self.schedulers.items()},
+                {name: entry.wording for name, entry in self.schedulers.items()},
             ),
             file.resolve_after,
             {notifier.channel: notifier.route for notifier in file.notify if notifier.takes_faults},

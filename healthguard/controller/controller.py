@@ -20,9 +20,8 @@ from healthguard.controller.clock import SteadyClock
 from healthguard.controller.committer import Committer, answer
 from healthguard.controller.dispatcher import Dispatcher
 from healthguard.controller.drill import Drills
-from healthguard.controller.head_start import BEFORE_MESSAGES
 from healthguard.controller.job_reconciler import JobReconciler
-from healthguard.controller.logs import DecisionLogger
+from healthguard.controller.logs import DecisionLogger, log_command
 from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.pruning import DOUBT_CLOCK_FOR, prune
 from healthguard.controller.reconciler import NodeReconciler
@@ -32,9 +31,11 @@ from healthguard.controller.remediation import RemediationRunner
 from healthguard.controller.self_alerts import DECISIONS, STORE, SelfAlert
 from healthguard.controller.stats import ControllerStats
 from healthguard.controller.supervisor import Supervisor
-from healthguard.core.core import Core, Decision
-from healthguard.core.planner.node_plan import Mode
-from healthguard.core.planner.writes import NodeWrite
+from healthguard.controller.tuning import MESSAGE_DELAY
+from healthguard.core.core import Core
+from healthguard.core.decision import CommandDone, Decision, NodeWrite, Request
+from healthguard.core.inputs import ClockSkewed, ControllerStalled, Input, PolicyChanged, RunCommand
+from healthguard.core.options import Mode
 from healthguard.core.traces import RecentSeries
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import MAX_NODES
@@ -71,18 +72,18 @@ class Adapters:
 
 
 class Controller:
+    """Owns the core and all tasks of one term as the leader. The HTTP server and the adapters call it."""
+
     def __init__(
         self, core: Core, store: Store, adapters: Adapters, clock: Callable[[], float], keep_history: float
     ) -> None:
         self.core, self.clock = core, clock
         self.supervisor = Supervisor()
         self.input_recorder = InputRecorder(core, adapters.recorder)
-        self.reconcilers = {
-            name: NodeReconciler(name, one, core, clock, self.wake, self.supervisor, self.input_recorder)
-            for name, one in adapters.schedulers.items()
-        }
+        self._woken = asyncio.Event()
+        self.reconcilers = {name: NodeReconciler(name, one, self) for name, one in adapters.schedulers.items()}
         self.job_reconcilers = {
-            name: JobReconciler(name, one, core, clock, self.wake, self.input_recorder)
+            name: JobReconciler(name, one, self)
             for name, one in adapters.schedulers.items()
             if isinstance(one, JobSource)
         }
@@ -92,7 +93,7 @@ class Controller:
         self._core_alarm = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
         alarm = self._store_alarm.set if adapters.pages_for_store else lambda cause: None
         self.committer = Committer(store, self._act, alarm, self.supervisor)
-        self._remediation_runner = RemediationRunner(core, adapters.schedulers, clock, self.stored, self.wake)
+        self._remediation_runner = RemediationRunner(self, adapters.schedulers)
         self.listeners: list[Callable[[Decision], None]] = [DecisionLogger(core).note]
         self.stats = ControllerStats(core, clock)
         self.listeners.append(self.stats.note)
@@ -107,7 +108,8 @@ class Controller:
         self._store, self._sources, self.keep_history = store, adapters.sources, keep_history
         self._channels = list(adapters.notifiers)
         self._waiters: list[asyncio.Future[None]] = []
-        self._woken = asyncio.Event()
+        self._stopping = False
+        self._clock_skew = 0.0
         self._judge_soon: asyncio.TimerHandle | None = None
         self._decided = clock()
         self._failed_decisions = 0
@@ -126,10 +128,10 @@ class Controller:
             group.create_task(self.committer.run())
             for link in self.reconcilers.values():
                 group.create_task(link.run())
-            for jobs in self.job_reconcilers.values():
-                group.create_task(jobs.watch(self.supervisor))
+            for name, jobs in self.job_reconcilers.items():
+                group.create_task(jobs.watch())
                 if self.mode is Mode.ENFORCE:
-                    ending = partial(jobs.end_jobs, self.dispatcher, self.stored)
+                    ending = partial(self._remediation_runner.end_jobs, name, jobs.source, self.dispatcher)
                     group.create_task(self.supervisor.keep_running("ending jobs", ending))
             if self.mode is not Mode.OBSERVE:
                 group.create_task(self.supervisor.keep_running("delivering messages", self.dispatcher.run))
@@ -138,7 +140,7 @@ class Controller:
                 group.create_task(self._core_alarm.run())
             if self.mode is Mode.ENFORCE:
                 group.create_task(
-                    self.supervisor.keep_running("starting repairs", self._remediation_runner.start_attempts)
+                    self.supervisor.keep_running("starting repairs", self._remediation_runner.start_repairs)
                 )
                 for name in self.reconcilers:
                     group.create_task(
@@ -162,7 +164,7 @@ class Controller:
 
     def no_room(self) -> str | None:
         """Why a report may not add a node. A scheduler always may."""
-        if len(self.core.engine.fleet.nodes) < self.max_nodes:
+        if self.core.queries.node_count < self.max_nodes:
             return None
         cause = f"no new node is taken: the controller knows {self.max_nodes:,} already; raise limits.max_nodes"
         if self.clock() >= self._warn_of_room_at:
@@ -170,32 +172,43 @@ class Controller:
             log.warning(cause)
         return cause
 
+    def apply(self, given: Input, doing: str, node: str | None = None) -> str | None:
+        """Gives the core an input, and records it. Returns the error if the core raised an exception."""
+        now = self.clock()
+        error = self.supervisor.call(doing, self.core.apply, given, now, node=node)
+        if not error and self.input_recorder.recorder:
+            self.supervisor.call("recording an input", self.input_recorder.note, given, now, node=node)
+        return error
+
+    def run_command(self, command: RunCommand) -> CommandDone:
+        """Raises UserError."""
+        self.decide()
+        done = self.core.apply(command, self.clock())
+        self.input_recorder.operated(command.command, done.nodes, command.request.seconds, done.entry.time)
+        log_command(done.entry)
+        return done
+
     def report(self, report: Report) -> None:
-        fleet = self.core.engine.fleet
-        if len(fleet.nodes) < self.max_nodes or fleet.find(report.node) or not self.no_room():
+        """For a source's report, which is dropped if its node would be one too many."""
+        queries = self.core.queries
+        if queries.node_count < self.max_nodes or queries.node_key(report.node) or not self.no_room():
             self.take(report)
 
     def take(self, report: Report) -> str | None:
-        """Returns the cause if the report could not be taken in whole."""
+        """Returns the error if the report could not be taken in."""
         self.reports += 1
-        engine, now = self.core.engine, self.clock()
-        self.input_recorder.report(report, now)
-        cause = self.supervisor.call("taking in a report", self.core.ingest, report, now, node=report.node)
-        if engine.findings.changed or report.outcome:
+        error = self.apply(report, "taking in a report", report.node)
+        if self.core.needs_step or report.outcome:
             self.wake()
         if self._judge_soon is None:
             self._judge_soon = asyncio.get_running_loop().call_later(GATHER, self.decide)
-        return cause
+        return error
 
     def job_report(self, report: JobReport) -> None:
-        now = self.clock()
-        self.input_recorder.job_report(report, now)
-        self.supervisor.call("taking in a job's metrics", self.core.ingest_job, report, now)
+        self.apply(report, "taking in a job's metrics")
 
     def samples(self, samples: Samples) -> None:
-        now = self.clock()
-        self.input_recorder.samples(samples, now)
-        self.supervisor.call("taking in a query's values", self.core.engine.ingest_samples, samples, now)
+        self.apply(samples, "taking in a query's values")
 
     def health(self, target: str, cause: str | None) -> None:
         if cause:
@@ -220,69 +233,64 @@ class Controller:
 
     async def finish(self) -> None:
         """Returns once all that has come in is stored, and no write or message that may yet work is on its way."""
-        self.core.stopping = True
+        self._stopping = True
         self.decide()
         await self.stored()
-        self.core.stopping = False
+        self._stopping = False
         while any(link.pending and not link.write_error for link in self.reconcilers.values()) or (
             self.mode is not Mode.OBSERVE and self.dispatcher.busy
         ):
             await asyncio.sleep(0.02)
 
     def set_policy(self, policy: Policy) -> None:
-        self.core.engine.set_policy(policy, self.clock())
+        self.core.apply(PolicyChanged(policy), self.clock())
         self.policy_error = None
         self.wake()
 
     def decide(self, judge: bool = True) -> None:
+        """Steps the core, and hands its decision to the committer. Without `judge`, signals wait for a later step."""
         now = self.clock()
-        if now - self._decided > self.core.options.timing.stale_after:
-            self.core.engine.staleness.restart(now)
-        self._decided = now
-        self._follow_clock()
+        self._follow_clock(now)
         self.input_recorder.tick(now)
         self._woken.clear()
         if judge and self._judge_soon:
             self._judge_soon.cancel()
             self._judge_soon = None
-        # Signals are judged apart from the rest, so that events are still acted on when judging them fails.
-        cause = self.supervisor.call("judging signals", self.core.engine.advance, now) if judge else None
-        cause = self._conclude(now) or cause
+        error = self._step(now, judge)
         self.stats.decisions.observe(self.clock() - now)
-        if judge and not cause:
+        if judge and not error:
             self.stats.decided = now
         if judge:
             self.supervisor.call("keeping traces", self.traces.sample, now)
-        if cause or judge:
-            self._failed_decisions = self._failed_decisions + 1 if cause else 0
-            self.broken = cause if self._failed_decisions >= BROKEN_AFTER else None
-            if self.broken or not cause:
+        if error or judge:
+            self._failed_decisions = self._failed_decisions + 1 if error else 0
+            self.broken = error if self._failed_decisions >= BROKEN_AFTER else None
+            if self.broken or not error:
                 self._core_alarm.set(self.broken)
 
-    def _follow_clock(self) -> None:
-        fleet = self.core.engine.fleet
-        if isinstance(self.clock, SteadyClock) and abs((skew := self.clock.skew) - fleet.skew) > 1:
+    def _follow_clock(self, now: float) -> None:
+        if now - self._decided > self.core.options.timing.stale_after:
+            self.apply(ControllerStalled(), "noting a stall")
+        self._decided = now
+        if isinstance(self.clock, SteadyClock) and abs((skew := self.clock.skew) - self._clock_skew) > 1:
             log.warning("the machine's clock was set; the controller keeps its own until it restarts", ahead_by=skew)
-            fleet.skew = skew
+            self._clock_skew = skew
+            self.apply(ClockSkewed(skew), "noting the clock's change")
 
-    def _conclude(self, now: float) -> str | None:
-        """Returns the cause of a failure, after which the next decision takes up the same changes."""
-        book, planner = self.core.engine.findings, self.core.planner
-        changed, touched = book.changed, planner.touched
+    def _step(self, now: float, judge: bool) -> str | None:
+        """Returns the error if the step, or a part of it, raised an exception. The core has then undone that part."""
         waiters, self._waiters = self._waiters, []
         try:
-            decision = self.core.decide(now, judge=False)
-            changes = self.core.take_changes(decision)
-        except Exception as error:
-            book.changed = changed | book.changed
-            planner.touched |= touched
-            cause = self.supervisor.note("deciding", error)
-            answer(waiters, StoreError(cause))
-            return cause
-        self.committer.add(changes, decision.writes, waiters)
-        for listener in [*(link.note_unseen for link in self.reconcilers.values()), *self.listeners]:
+            decision = self.core.step(now, judge, final=self._stopping)
+        except Exception as crash:
+            error = self.supervisor.note("deciding", crash)
+            answer(waiters, StoreError(error))
+            return error
+        self.committer.add_decision(decision, waiters)
+        for listener in self.listeners:
             self.supervisor.call("telling of a decision", listener, decision)
-        return None
+        errors = [self.supervisor.note(doing, crash) for doing, crash in decision.errors]
+        return errors[0] if errors else None
 
     async def _tick(self) -> None:
         interval = self.core.options.timing.interval
@@ -291,16 +299,18 @@ class Controller:
             # At least each second, for the incidents' timers.
             await asyncio.sleep(min(1.0, interval - self.clock() % interval + 0.001))
 
-    def _act(self, orders: list[NodeWrite], changes: Changes) -> None:
-        for name, link in self.reconcilers.items():
-            link.submit(order for order in orders if order.scheduler == name)
+    def _act(self, changes: Changes, writes: list[NodeWrite], requests: list[Request]) -> None:
+        """The committer calls this once the decisions behind these are stored."""
+        for reconciler in self.reconcilers.values():
+            reconciler.submit(writes)
+        self._remediation_runner.requests = requests
         if changes.deliveries:
-            asyncio.get_running_loop().call_later(BEFORE_MESSAGES if orders else 0, self.dispatcher.wake)
+            asyncio.get_running_loop().call_later(MESSAGE_DELAY if writes else 0, self.dispatcher.wake)
 
     async def _prune(self) -> None:
         started = self.clock()
         while True:
-            unproven = self.core.recovery.outage if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
+            unproven = self.core.recovery.downtime if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
             try:
                 await prune(self._store, self.clock() - unproven - self.keep_history, self._channels)
             except StoreError as error:

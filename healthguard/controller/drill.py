@@ -21,7 +21,7 @@ from healthguard.controller.drill_line import DrillSender
 from healthguard.core.core import Core
 from healthguard.core.drill import conclude, plan
 from healthguard.core.fleet.subjects import Node
-from healthguard.model.commands import AuditEntry, Command, CommandRequest
+from healthguard.model.commands import CommandRequest
 from healthguard.model.drill import DEFAULT_GAP, Drill, DrillRequest, Reach, Trial
 from healthguard.model.errors import UserError
 from healthguard.model.messages import Delivery, Message
@@ -58,7 +58,7 @@ class Drills:
                 delivery = msgspec.json.decode(record, type=Delivery)
                 self._owe(delivery.channel, delivery.message)
 
-    def start(self, request: DrillRequest, node: Node | None, who: str) -> tuple[Drill, AuditEntry]:
+    def start(self, request: DrillRequest, node: Node | None, who: str) -> tuple[Drill, CommandRequest]:
         """Raises UserError, having changed nothing."""
         if running := next((one for one in self.records.values() if one.finished is None), None):
             raise UserError(f"a drill by {running.who} is still running; wait for it to end")
@@ -66,10 +66,9 @@ class Drills:
         drill, messages = plan(self._core, request, node, secrets.token_hex(4), who, now)
         scope = (", ".join(request.rules) or "every rule") + (f" on {node.name}" if node else "")
         why = f"{request.reason} ({scope})" if request.reason else scope
-        entry, _ = self._core.commands.perform(Command.DRILL, CommandRequest(reason=why), who, now)
         self.records = dict([*self.records.items(), (drill.id, drill)][-KEPT:])
         self._asked.put_nowait((drill, messages, request))
-        return drill, entry
+        return drill, CommandRequest(reason=why)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:

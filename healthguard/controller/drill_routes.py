@@ -9,10 +9,12 @@ from aiohttp import web
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.explain import find_node
-from healthguard.controller.http.access.audit import record
+from healthguard.controller.http.access.audit import VISIT
 from healthguard.controller.http.access.tokens import Principal, Role
 from healthguard.controller.http.body_reader import BodyReader
 from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.core.inputs import RunCommand
+from healthguard.model.commands import Command
 from healthguard.model.drill import DrillRequest
 from healthguard.model.errors import UserError
 
@@ -30,10 +32,11 @@ def drill_routes(controller: Controller, admit: Callable[..., Principal | None])
             raise refusal(web.HTTPServiceUnavailable, f"no drill runs while the store fails: {cause}")
         try:
             node = None if asked.node is None else find_node(controller, asked.node)
-            drill, entry = controller.drills.start(asked, node, holder.name if holder else asked.user)
+            drill, audited = controller.drills.start(asked, node, holder.name if holder else asked.user)
         except UserError as error:
             raise refusal(web.HTTPBadRequest, str(error)) from None
-        record(controller, entry)
+        token = holder.token if holder else None
+        controller.run_command(RunCommand(Command.DRILL, audited, drill.who, token, VISIT.get().address))
         # If the store has just begun to fail, the drill's record says so.
         with suppress(StoreError):
             await controller.stored()

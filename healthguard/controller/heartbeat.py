@@ -12,7 +12,7 @@ from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.stats import Pulse
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 
 log = structlog.get_logger()
 

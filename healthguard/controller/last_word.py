@@ -10,7 +10,7 @@ from healthguard.config.settings import Config
 from healthguard.controller.dispatcher import DirectSender
 from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.self_alerts import STORE, SelfAlert
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 
 PATIENCE = 20.0
 REMIND_AFTER = 3600.0

@@ -6,8 +6,10 @@ import sys
 
 import structlog
 
-from healthguard.controller.head_start import BEFORE_TELLING
-from healthguard.core.core import Core, Decision
+from healthguard.controller.tuning import REPLY_DELAY
+from healthguard.core.core import Core
+from healthguard.core.decision import Decision
+from healthguard.core.planner.outcome import describe
 from healthguard.model.commands import AuditEntry
 from healthguard.model.text import one_line
 
@@ -40,7 +42,7 @@ class _Libraries(logging.Handler):
             say(record.getMessage(), logger=record.name, exc_info=error)
 
 
-def note_operation(entry: AuditEntry) -> None:
+def log_command(entry: AuditEntry) -> None:
     origin = {"who": entry.who, "token": entry.token, "address": entry.address}
     log.info("operator command", command=str(entry.command), **origin, why=entry.why, nodes=entry.nodes)
 
@@ -60,7 +62,7 @@ class DecisionLogger:
             # Lines left here by a crash would look as if they had a timer, and hold up all later ones.
             if self._lines and not waiting:
                 if decision.writes:
-                    asyncio.get_running_loop().call_later(BEFORE_TELLING, self._write)
+                    asyncio.get_running_loop().call_later(REPLY_DELAY, self._write)
                 else:
                     self._write()
 
@@ -91,9 +93,9 @@ class DecisionLogger:
                     "node placed",
                     node=move.node,
                     action=str(move.action),
-                    outcome=self._core.planner.describe(node),
+                    outcome=describe(self._core.planner, node),
                 )
-        for name, text in decision.steps:
+        for name, text in decision.remediation_log:
             self._add(logging.INFO, "life cycle", node=name, what=text)
         for finding in decision.unrouted:
             self._add(

@@ -8,8 +8,7 @@ from healthguard.config.settings import Config
 from healthguard.controller.dispatcher import DirectSender
 from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.self_alerts import STORE, SelfAlert
-from healthguard.core.core import CoreOptions
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import CoreOptions, Mode
 
 
 class Outage:

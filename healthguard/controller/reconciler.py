@@ -1,67 +1,65 @@
-"""One scheduler's tie to the core: its views go in, and stored orders go out until they have come true.
-
-This is the only caller of `Scheduler.apply`. A node has at most one write in flight, and the latest order wins.
-"""
+"""Connects one scheduler to the core: its node views go in, and stored writes go out until they succeed."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Protocol
 
 import structlog
 from tenacity import AsyncRetrying, retry_if_result, wait_exponential, wait_random
 
 from healthguard.adapters.schedulers.base import Scheduler
-from healthguard.controller.recording.inputs import InputRecorder
 from healthguard.controller.supervisor import Supervisor
-from healthguard.core.core import Core, Decision
-from healthguard.core.planner.writes import NodeWrite
+from healthguard.core.core import Core
+from healthguard.core.decision import NodeWrite
+from healthguard.core.inputs import Input, NodeChanged, NodeRemoved, NodesListed, SchedulerFailed
+from healthguard.core.write_queue import WriteQueue
 from healthguard.model.scheduling import Intent, NodeView
 
 log = structlog.get_logger()
 
 BACKOFF = wait_exponential(multiplier=0.1, max=5) + wait_random(0, 0.1)
-STUCK_AFTER = 5
-"""Failed attempts before those who were told of the node hear that it has not changed."""
+
+
+class Loop(Protocol):
+    """What the reconcilers need of the `Controller`."""
+
+    core: Core
+    clock: Callable[[], float]
+    supervisor: Supervisor
+
+    def apply(self, given: Input, doing: str, node: str | None = None) -> str | None: ...
+    def wake(self) -> None: ...
+    async def stored(self) -> None: ...
 
 
 class NodeReconciler:
-    def __init__(
-        self,
-        name: str,
-        scheduler: Scheduler,
-        core: Core,
-        clock: Callable[[], float],
-        wake: Callable[[], None],
-        guard: Supervisor,
-        input_recorder: InputRecorder | None = None,
-    ) -> None:
-        self.name = name
+    """The scheduler's observer, and the only caller of `Scheduler.apply`.
+
+    The controller calls `submit` after a commit.
+    """
+
+    def __init__(self, name: str, scheduler: Scheduler, loop: Loop) -> None:
+        self.name, self._scheduler, self._loop = name, scheduler, loop
         self.error: str | None = "not read yet"
         self.write_error: str | None = None
         self.answered = asyncio.Event()
         """Set once the first reading has worked or failed."""
-        self._scheduler, self._core, self._clock, self._wake = scheduler, core, clock, wake
-        self._supervisor, self._input_recorder = guard, input_recorder or InputRecorder(core)
-        self._orders: dict[str, NodeWrite] = {}
-        self._unseen: dict[str, NodeWrite] = {}
-        """Nodes that should go out, and get no order until the scheduler has been read."""
-        self._flying: set[str] = set()
+        self._queue = WriteQueue(loop.core, name)
         self._writing: set[str] = set()
-        """The same nodes, by the scheduler's names for them."""
-        self._failures: Counter[str] = Counter()
+        """The scheduler's names of the nodes that have a write in flight."""
         self._has_failures = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def pending(self) -> int:
-        return len(self._orders)
+        return len(self._queue.pending)
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 watch = partial(self._scheduler.watch, self)
-                group.create_task(self._supervisor.keep_running(f"reading {self.name}", watch, self.failed))
+                group.create_task(self._loop.supervisor.keep_running(f"reading {self.name}", watch, self.failed))
                 group.create_task(self._retry())
         finally:
             for task in self._tasks:
@@ -70,125 +68,85 @@ class NodeReconciler:
             await self._scheduler.close()
 
     def synced(self, views: Sequence[NodeView]) -> None:
-        now = self._clock()
-        cause = self._supervisor.call("taking in the nodes", self._core.node_sync.synced, self.name, views, now)
-        self._supervisor.call("recording the nodes", self._input_recorder.views, self.name, views, True, now)
-        if cause:
-            # One by one, so that the node that caused it hides no other.
+        if self._loop.apply(NodesListed(self.name, views), "taking in the nodes"):
+            # One by one, so that the node that caused the exception hides no other. The list still says which are gone.
             for view in views:
                 self.changed(view)
+            names = frozenset(view.name for view in views)
+            self._loop.apply(NodesListed(self.name, (), unchanged=names), "taking in the nodes")
         if self.error:
-            log.info(
-                "scheduler read", scheduler=self.name, nodes=len(views), managed_in_all=self._core.planner.fleet_size
-            )
-        while self._unseen:
-            self._core.set_stuck(self._unseen.popitem()[1], None)
+            managed = self._loop.core.queries.budget().managed
+            log.info("scheduler read", scheduler=self.name, nodes=len(views), managed_in_all=managed)
         self.error = None
         self.answered.set()
-        self._wake()
+        self._loop.wake()
 
     def changed(self, view: NodeView) -> None:
-        take, now = self._core.node_sync.changed, self._clock()
-        self._supervisor.call("taking in a node", take, self.name, view, now, node=view.name)
-        self._supervisor.call(
-            "recording a node", self._input_recorder.views, self.name, [view], False, now, node=view.name
-        )
-        # The echo of our own write is taken up with the rest of its batch, and not by a commit for each node.
+        self._loop.apply(NodeChanged(self.name, view), "taking in a node", view.name)
+        # The view that follows our own write waits for the rest of its batch, so that they share one commit.
         if view.name not in self._writing:
-            self._wake()
+            self._loop.wake()
 
     def removed(self, name: str) -> None:
-        self._supervisor.call(
-            "removing a node", self._core.node_sync.removed, self.name, name, self._clock(), node=name
-        )
-        self._input_recorder.removed(self.name, name, self._clock())
-        self._wake()
+        self._loop.apply(NodeRemoved(self.name, name), "removing a node", name)
+        self._loop.wake()
 
-    def failed(self, cause: str) -> None:
-        self.error = cause
-        self._core.node_sync.failed(self.name)
+    def failed(self, error: str) -> None:
+        self.error = error
+        self._loop.apply(SchedulerFailed(self.name, error), "noting a scheduler's failure")
         self.answered.set()
 
-    def note_unseen(self, decision: Decision) -> None:
-        """On-call must not believe that a node is out when no write can even be tried."""
-        if self.error is None:
-            return
-        planner = self._core.planner
-        for move in decision.action_changes:
-            node = self._core.engine.fleet.nodes.get(move.key)
-            if order := self._unseen.pop(move.key, None):
-                self._core.set_stuck(order, None)
-            unseen = node and self.name in node.record.schedulers and self.name not in planner.views.get(move.key, {})
-            if node and unseen and move.action.out and not planner.passive(node):
-                order = self._unseen[move.key] = NodeWrite(
-                    self.name, move.key, Intent(node=move.node, action=move.action)
-                )
-                self._core.set_stuck(order, self.error)
+    def submit(self, writes: Iterable[NodeWrite]) -> None:
+        self._send_soon(self._queue.add(writes))
 
-    def submit(self, orders: Iterable[NodeWrite]) -> None:
-        latest = {order.key: order for order in orders}
-        self._orders |= latest
-        self._launch(latest)
-
-    def _launch(self, keys: Iterable[str]) -> asyncio.Task[None] | None:
-        ready = [key for key in keys if key in self._orders and key not in self._flying]
-        if not ready:
+    def _send_soon(self, keys: list[str]) -> asyncio.Task[None] | None:
+        if not keys:
             return None
-        self._flying.update(ready)
-        task = asyncio.create_task(self._carry_out(ready))
+        task = asyncio.create_task(self._send(keys))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _carry_out(self, keys: list[str]) -> None:
-        orders = [self._orders[key] for key in keys]
-        intents: dict[str, Intent] = {}
-        names = [order.intent.node for order in orders]
-        self._writing.update(names)
+    async def _send(self, keys: list[str]) -> None:
+        """Sends one batch. Nothing is awaited between the queue's last check of a write and its sending."""
+        supervisor, started = self._loop.supervisor, dict[str, tuple[NodeWrite, Intent]]()
+        for key in keys:
+            supervisor.call("starting a write", self._start, key, started)
+        self._writing.update(started)
         try:
-            intents = {order.key: intent for order in orders if (intent := self._core.planner.prepare(order))}
-            causes = await self._scheduler.apply(list(intents.values())) if intents else {}
-        except Exception as error:
-            crash = self._supervisor.note(f"writing to {self.name}", error)
-            causes = {order.intent.node: crash for order in orders}
-        self._flying.difference_update(keys)
-        self._writing.difference_update(names)
-        newer = [order.key for order in orders if self._orders[order.key] is not order]
-        for order in orders:
-            node = order.intent.node
-            cause = causes.get(node)
-            if not cause and order.key in intents:
-                cause = self._supervisor.call(
-                    "noting a write", self._core.planner.applied, order, self._clock(), node=node
-                )
-            if cause:
-                self._note_failure(order, cause)
-                continue
-            if self._failures.pop(order.key, 0):
-                self._core.set_stuck(order, None)
-            if self._orders[order.key] is order:
-                del self._orders[order.key]
-        if not self._failures:
+            errors = await self._scheduler.apply([intent for _, intent in started.values()]) if started else {}
+        except Exception as crash:
+            errors = dict.fromkeys(started, supervisor.note(f"writing to {self.name}", crash))
+        self._writing.difference_update(started)
+        for name, (write, _) in started.items():
+            error, first = errors.get(name), write.key not in self._queue.failures
+            crash_text = supervisor.call(
+                "noting a write", self._queue.finish, write, error, self._loop.clock(), node=name
+            )
+            if error := error or crash_text:
+                self.write_error = error
+                if first:
+                    log.warning("scheduler write failed", scheduler=self.name, node=name, cause=error)
+        if self._queue.failures:
+            self._has_failures.set()
+        else:
             self.write_error = None
-        self._launch(newer)
-        self._wake()
+        self._send_soon(
+            [write.key for write, _ in started.values() if self._queue.pending.get(write.key, write) is not write]
+        )
+        self._loop.wake()
 
-    def _note_failure(self, order: NodeWrite, cause: str) -> None:
-        if order.key not in self._failures:
-            log.warning("scheduler write failed", scheduler=self.name, node=order.intent.node, cause=cause)
-        self.write_error = cause
-        self._failures[order.key] += 1
-        self._has_failures.set()
-        if self._failures[order.key] >= STUCK_AFTER:
-            self._core.set_stuck(order, cause)
+    def _start(self, key: str, started: dict[str, tuple[NodeWrite, Intent]]) -> None:
+        if sending := self._queue.start(key, self._loop.clock()):
+            started[sending[1].node] = sending
 
     async def _retry(self) -> None:
         """All failed writes are tried again together, so a scheduler that is down gets one batch for each pause."""
 
         async def again() -> bool:
-            if task := self._launch(list(self._failures)):
+            if task := self._send_soon(list(self._queue.failures)):
                 await asyncio.shield(task)
-            return bool(self._failures)
+            return bool(self._queue.failures)
 
         while True:
             await self._has_failures.wait()

@@ -14,7 +14,8 @@ from healthguard.core.core import Core
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT
 from healthguard.core.incidents.notifications import MAX_FINDINGS
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
+from healthguard.core.planner.outcome import describe
 from healthguard.model.findings import Finding, weight
 from healthguard.model.messages import Message
 
@@ -75,7 +76,7 @@ def _still_firing(core: Core, channel: str, now: float) -> Iterator[tuple[Messag
             nodes=nodes,
             findings=sorted(findings, key=weight, reverse=True)[:MAX_FINDINGS],
             actions={
-                node.name: core.planner.describe(node) for name in nodes if (node := core.engine.fleet.find(name))
+                node.name: describe(core.planner, node) for name in nodes if (node := core.engine.fleet.find(name))
             },
             link=core.options.incidents.link([] if incident.rule == LIMIT else nodes),
             time=now,

@@ -1,84 +1,95 @@
-"""Carries out what the life cycle has decided: asks schedulers about work, ends it, and starts repairs.
+"""Carries out the core's requests: asks schedulers what runs on a node, evicts it, starts repairs and ends jobs.
 
-Nothing is ended or started until the decision behind it is stored. A reboot is ordered at most once: if the controller
-dies between storing and ordering it, the step times out into a ticket.
+A request is carried out only after the decision behind it is stored. A reboot is ordered at most once: if the
+controller dies between storing and ordering it, the repair step times out, and that opens a ticket.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import structlog
 
-from healthguard.adapters.schedulers.base import Rebooter, Scheduler
+from healthguard.adapters.schedulers.base import JobSource, Rebooter, Scheduler
 from healthguard.adapters.store.store import StoreError
-from healthguard.core.core import Core
-from healthguard.core.remediation.drains import FRESH, DrainQuery
+from healthguard.controller.dispatcher import Dispatcher
+from healthguard.controller.reconciler import Loop
+from healthguard.core.decision import DrainQuery, EndJobRequest, RepairRequest, Request
+from healthguard.core.inputs import DrainAnswered, EndJobAnswered, NotifiersFailing, RepairRefused, StartRequest
 from healthguard.model.drains import DrainStatus
-from healthguard.model.remediation import Attempt
-from healthguard.model.repairs import Outcome
 
 log = structlog.get_logger()
 
 LOOK_EVERY = 0.25
+END_JOBS_EVERY = 1.0
+MAX_ASK_EVERY = 10.0
+"""The core trusts an answer about a node's work for three times as long."""
 
 
 class RemediationRunner:
-    def __init__(
-        self,
-        core: Core,
-        schedulers: Mapping[str, Scheduler],
-        clock: Callable[[], float],
-        stored: Callable[[], Awaitable[None]],
-        wake: Callable[[], None],
-    ) -> None:
-        self._core, self._life, self._schedulers = core, core.remediation, schedulers
-        self._clock, self._stored, self._wake = clock, stored, wake
-        self._ask_every = min(max(core.options.timing.interval, 1.0), FRESH / 3)
+    """The controller sets `requests` after each commit, and runs these methods as tasks until it cancels them."""
+
+    def __init__(self, loop: Loop, schedulers: Mapping[str, Scheduler]) -> None:
+        self._loop, self._schedulers = loop, schedulers
+        self.requests: list[Request] = []
+        self._ask_every = min(max(loop.core.options.timing.interval, 1.0), MAX_ASK_EVERY)
+
+    async def _store_works(self) -> bool:
+        with suppress(StoreError):
+            await self._loop.stored()
+            return True
+        return False
+
+    def _may_start(self, request: Request) -> bool:
+        return self._loop.core.apply(StartRequest(request), self._loop.clock())
 
     async def ask(self, name: str) -> None:
-        """Puts the open questions to one scheduler, all at once, until cancelled."""
-        workloads, last = self._life.drains, 0.0
-        asked: set[DrainQuery] = set()
+        """Sends one scheduler its new drain queries at once, and repeats the open ones every few seconds."""
+        loop, asked, last = self._loop, set[DrainQuery](), 0.0
         while True:
             await asyncio.sleep(LOOK_EVERY)
-            questions = {of_node[name] for of_node in workloads.questions.values() if name in of_node}
-            if self._clock() - last >= self._ask_every:
-                asked, last = set(), self._clock()
-            if not (due := questions - asked):
-                continue
+            if loop.clock() - last >= self._ask_every:
+                asked, last = set(), loop.clock()
+            due = {one for one in self.requests if isinstance(one, DrainQuery) and one.scheduler == name} - asked
             asked |= due
-            with suppress(StoreError):
-                await self._stored()
-                due = set(filter(self._life.may_put, due))
-                if not due:
-                    continue
-                began = self._clock()
-                answers = await self._schedulers[name].empty([question.request for question in due])
-                for question in due:
-                    unanswered = DrainStatus(error=f"{name} to say what runs there")
-                    workloads.answer(question, answers.get(question.request.node, unanswered), began)
-                    self._life.touched.add(question.key)
-                self._wake()
+            if not due or not await self._store_works() or not (due := set(filter(self._may_start, due))):
+                continue
+            began = loop.clock()
+            answers = await self._schedulers[name].empty([query.request for query in due])
+            for query in due:
+                status = answers.get(query.request.node, DrainStatus(error=f"{name} to say what runs there"))
+                loop.apply(DrainAnswered(query, status, began), "taking in a node's work", query.request.node)
+            loop.wake()
 
-    async def start_attempts(self) -> None:
+    async def start_repairs(self) -> None:
         async with asyncio.TaskGroup() as group:
             while True:
                 await asyncio.sleep(LOOK_EVERY)
-                if not (decided := self._life.startable()):
-                    continue
-                with suppress(StoreError):
-                    await self._stored()
-                    for key, attempt in decided.items():
-                        if self._life.start(key, attempt) and attempt.scheduler:
-                            group.create_task(self._reboot(key, attempt.scheduler, attempt))
+                requests = [one for one in self.requests if isinstance(one, RepairRequest)]
+                for request in requests if requests and await self._store_works() else ():
+                    if self._may_start(request) and request.scheduler:
+                        group.create_task(self._reboot(request.scheduler, request))
 
-    async def _reboot(self, key: str, name: str, attempt: Attempt) -> None:
-        scheduler, node = self._schedulers[name], self._core.engine.fleet.nodes[key]
-        refusal: str | None = f"{name} cannot reboot it"
-        if isinstance(scheduler, Rebooter) and name in node.record.schedulers:
-            refusal = await scheduler.reboot(node.record.schedulers[name])
-        if refusal:
-            log.warning("reboot refused", node=node.name, scheduler=name, cause=refusal)
-            self._life.take_outcome(node, Outcome(attempt.id, ok=False, note=refusal), self._clock())
-            self._wake()
+    async def _reboot(self, name: str, request: RepairRequest) -> None:
+        scheduler = self._schedulers[name]
+        error = await scheduler.reboot(request.node) if isinstance(scheduler, Rebooter) else f"{name} cannot reboot it"
+        if error:
+            log.warning("reboot refused", node=request.node, scheduler=name, cause=error)
+            self._loop.apply(RepairRefused(request, error), "noting a refused reboot", request.node)
+            self._loop.wake()
+
+    async def end_jobs(self, name: str, source: JobSource, dispatcher: Dispatcher) -> None:
+        loop = self._loop
+        while True:
+            await asyncio.sleep(END_JOBS_EVERY)
+            failing = frozenset(one.channel for one in dispatcher.status() if one.pending and one.last_error)
+            loop.apply(NotifiersFailing(failing), "noting the notifiers that fail")
+            for request in [one for one in self.requests if isinstance(one, EndJobRequest) and one.scheduler == name]:
+                if not await self._store_works() or not self._may_start(request):
+                    continue
+                if error := await source.end_job(request.job):
+                    log.warning("job not ended", job=request.job_id, rule=request.rule, cause=error)
+                else:
+                    log.info("job ended", job=request.job_id, rule=request.rule, user=request.job.user)
+                loop.apply(EndJobAnswered(request, error), "noting an ended job")
+                loop.wake()

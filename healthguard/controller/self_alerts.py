@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from healthguard.controller.dispatcher import DirectSender, Dispatcher
 from healthguard.controller.open_pages import OpenPages
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
 

@@ -18,7 +18,6 @@ from healthguard.config.policies import fingerprint
 from healthguard.config.settings import Config
 from healthguard.controller.controller import Adapters, Controller, steady_clock
 from healthguard.controller.election import Election
-from healthguard.controller.garbage import collect_on_growth
 from healthguard.controller.heartbeat import keep_beating
 from healthguard.controller.http.access.keys import Keys
 from healthguard.controller.http.listener import AppSwitch, Standby
@@ -30,7 +29,9 @@ from healthguard.controller.recording.recorder import Recorder
 from healthguard.controller.refresher import Refresher
 from healthguard.controller.reload import follow_policy
 from healthguard.controller.supervisor import Supervisor
+from healthguard.controller.tuning import collect_on_growth
 from healthguard.core.core import Core
+from healthguard.core.inputs import TookOver
 from healthguard.model.errors import UserError
 from healthguard.plugins import ignored_plugins
 
@@ -115,7 +116,7 @@ class _Service:
             application = Api(controller, self.keys, file.limits.reports_per_second).application()
             if self._shared and isinstance(state, Term):
                 election, standby = self._shared
-                core.node_sync.stale_writes.begin(clock())
+                core.apply(TookOver(), clock())
                 application.middlewares.insert(0, standby.unless(state.holds))
                 election.began(lambda: controller.committer.error)
             answering = await stack.enter_async_context(AsyncExitStack())

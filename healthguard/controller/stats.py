@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from prometheus_client import Histogram
 
-from healthguard.core.core import Core, Decision
+from healthguard.core.core import Core
+from healthguard.core.decision import Decision
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 

@@ -1,35 +1,37 @@
-"""Carries out what operators ask, ends silences and maintenance on time, and keeps the audit log.
+"""Runs operators' commands, ends silences and maintenance on time, and keeps the audit log."""
 
-A request is checked whole before anything changes.
-"""
-
-import heapq
 import math
-from collections.abc import Collection, Mapping
+from bisect import insort
 
 import msgspec
 
+from healthguard.core.changes import ChangeSet
+from healthguard.core.decision import CommandDone
 from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.incidents.manager import IncidentManager
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.inputs import RunCommand
+from healthguard.core.options import Mode
 from healthguard.core.planner.node_sync import NodeSync
+from healthguard.core.planner.outcome import describe
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation.manager import RemediationManager
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import HOLD, open_system_finding
+from healthguard.core.undo import Undoable, UndoDict, UndoList
 from healthguard.model.commands import AuditEntry, Command, CommandEffect, CommandRequest, Override
 from healthguard.model.errors import UserError
 from healthguard.model.hosts import expand, fold
+from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Owner
 from healthguard.model.text import one_line
 from healthguard.model.timing import EPSILON
 
 MAX_ENTRIES = 10_000
 MAX_SECONDS = 366 * 86_400.0
-PAUSE = "pause"
-"""The key of the pause among the stored records. The others are entries of the log."""
+PAUSE_KEY = "pause"
+"""The key of the pause among the stored records. The other keys are the ids of audit entries."""
 
-_TAKES = {
+_ARGUMENTS = {
     Command.HOLD: {"nodes"},
     Command.RELEASE: {"nodes"},
     Command.SILENCE: {"nodes", "seconds"},
@@ -38,52 +40,46 @@ _TAKES = {
 }
 
 
-class OperatorCommands:
+class OperatorCommands(Undoable):
+    """Owns the pause and the audit log. `Core` calls `run` for each `RunCommand`, and `expire` at each step."""
+
     def __init__(
         self,
         engine: RuleEngine,
         planner: Planner,
         node_sync: NodeSync,
         incidents: IncidentManager,
-        lifecycle: RemediationManager,
-        slurms: Collection[str],
+        remediation: RemediationManager,
+        changes: ChangeSet,
     ) -> None:
+        super().__init__(changes.undo)
         self._engine, self._planner, self._node_sync, self._incidents = engine, planner, node_sync, incidents
-        self._fleet, self._remediation, self._slurms = engine.fleet, lifecycle, slurms
-        self.kept: dict[str, AuditEntry | Override] = {}
-        self.unsaved: set[str] = set()
-        self._latest = 0
-        self._ends = sorted(
-            (override.until, key)
-            for key, node in self._fleet.nodes.items()
-            for override in (node.record.silence, node.record.maintenance)
-            if override and override.until
-        )
-
-    def restore(self, records: Mapping[str, bytes]) -> None:
-        for key, record in records.items():
-            self.kept[key] = msgspec.json.decode(record, type=Override if key == PAUSE else AuditEntry)
-        self._latest = max((entry.id for entry in self.log), default=0)
-        self._planner.paused = self._incidents.paused = PAUSE in self.kept
-
-    @property
-    def pause(self) -> Override | None:
-        override = self.kept.get(PAUSE)
-        return override if isinstance(override, Override) else None
+        self._fleet, self._remediation, self._changes = engine.fleet, remediation, changes
+        stored = dict(changes.stored.records.get(RecordKind.OPERATION, {}))
+        pause = stored.pop(PAUSE_KEY, None)
+        self.pause = msgspec.json.decode(pause, type=Override) if pause else None
+        planner.paused = incidents.paused = self.pause is not None
+        entries = (msgspec.json.decode(record, type=AuditEntry) for record in stored.values())
+        self._audit_log = UndoDict(changes.undo, {entry.id: entry for entry in entries})
+        self._last_id = max(self._audit_log, default=0)
+        overrides = ((key, one) for key, node in self._fleet.nodes.items() for one in _timed_overrides(node).values())
+        self._expiries = UndoList(changes.undo, sorted((one.until, key) for key, one in overrides if one and one.until))
+        """When a silence or maintenance ends, and its node's key; the earliest first."""
 
     @property
     def log(self) -> list[AuditEntry]:
         """The latest first."""
-        return sorted((one for one in self.kept.values() if isinstance(one, AuditEntry)), key=lambda entry: -entry.id)
+        return sorted(self._audit_log.values(), key=lambda entry: -entry.id)
 
-    def perform(self, command: Command, request: CommandRequest, who: str, now: float) -> tuple[AuditEntry, list[Node]]:
-        """Raises UserError, having changed nothing."""
-        _check(command, request)
+    def run(self, given: RunCommand, now: float) -> CommandDone:
+        """Raises UserError before it changes anything."""
+        command, request = given.command, given.request
+        _check_arguments(command, request)
         prefix = request.reason_prefix
-        drains = self._drains(prefix) if prefix is not None else {}
+        drains = self._drains_to_adopt(prefix) if prefix is not None else {}
         nodes = list(drains) if request.nodes is None else self._find(request.nodes)
         until = now + request.seconds if request.seconds is not None else None
-        override = Override(one_line(who, 64) or "unknown", one_line(request.reason, 300), now, until)
+        override = Override(one_line(given.who, 64) or "unknown", one_line(request.reason, 300), now, until)
         if command in (Command.PAUSE, Command.UNPAUSE):
             self._set_pause(override if command is Command.PAUSE else None)
         for node in nodes:
@@ -96,10 +92,9 @@ class OperatorCommands:
                 self._hold(node, override, f"{reason} (adopted {override.by})")
                 self._planner.adopt(node.key, scheduler, prefix, now)
             elif until is not None:
-                self._set_spell(command, node, override if until > now else None, now)
-        self._latest += 1
-        entry = self.kept[str(self._latest)] = AuditEntry(
-            id=self._latest,
+                self._set_override(command, node, override if until > now else None, now)
+        entry = AuditEntry(
+            id=self._last_id + 1,
             time=now,
             command=command,
             who=override.who,
@@ -107,17 +102,17 @@ class OperatorCommands:
             nodes=one_line(fold(node.name for node in nodes), 4000),
             until=until,
             reason_prefix=prefix and one_line(prefix),
+            token=given.token,
+            address=given.address,
         )
-        self.unsaved.add(str(entry.id))
-        if self.kept.pop(oldest := str(entry.id - MAX_ENTRIES), None):
-            self.unsaved.add(oldest)
-        return entry, nodes
+        self._audit(entry)
+        return CommandDone(entry, [node.name for node in nodes])
 
-    def trace(self, entry: AuditEntry, token: str | None, address: str) -> AuditEntry:
-        """Adds where a command came from."""
-        entry = self.kept[str(entry.id)] = msgspec.structs.replace(entry, token=token, address=address)
-        self.unsaved.add(str(entry.id))
-        return entry
+    def _audit(self, entry: AuditEntry) -> None:
+        self._last_id, self._audit_log[entry.id] = entry.id, entry
+        self._changes.put(RecordKind.OPERATION, str(entry.id), entry)
+        if oldest := self._audit_log.pop(entry.id - MAX_ENTRIES, None):
+            self._changes.put(RecordKind.OPERATION, str(oldest.id), None)
 
     def _find(self, hostlist: str) -> list[Node]:
         try:
@@ -130,43 +125,44 @@ class OperatorCommands:
             raise UserError(f"the hostlist '{hostlist}' names no host")
         return list(dict.fromkeys(node for node in found.values() if node))
 
-    def _drains(self, prefix: str) -> dict[Node, tuple[str, str]]:
-        """The scheduler and reason of each drain of someone else's that the prefix fits."""
+    def _drains_to_adopt(self, prefix: str) -> dict[Node, tuple[str, str]]:
+        """The scheduler and the reason of each drain that is someone else's, and whose reason starts with `prefix`."""
+        options = self._planner.options
+        schedulers = options.schedulers_that(lambda can: can.has_drain_reasons)
         if not prefix.strip():
             raise UserError("the reason prefix is empty, and would fit every drain in the cluster")
-        if (mode := self._planner.options.mode) is not Mode.ENFORCE:
-            raise UserError(f"adopting a drain rewrites its reason, and in mode {mode} nothing is written to Slurm")
-        if not self._slurms:
+        if options.mode is not Mode.ENFORCE:
+            raise UserError(
+                f"adopting a drain rewrites its reason, and in mode {options.mode} nothing is written to Slurm"
+            )
+        if not schedulers:
             raise UserError("only Slurm drains can be adopted, and no Slurm is configured")
-        if unread := self._fleet.stale_schedulers.intersection(self._slurms):
-            raise UserError(f"{min(unread)} cannot be read just now, so its drains are not known")
+        if stale := schedulers.intersection(self._fleet.stale_schedulers):
+            raise UserError(f"{min(stale)} cannot be read just now, so its drains are not known")
         return {
             self._fleet.nodes[key]: (scheduler, view.reason)
             for key, views in sorted(self._planner.views.items())
             for scheduler, view in views.items()
-            if scheduler in self._slurms and view.stopped_by is Owner.OTHERS
+            if scheduler in schedulers and view.stopped_by is Owner.OTHERS
             if view.reason and view.reason.startswith(prefix)
         }
 
     def _hold(self, node: Node, override: Override, summary: str) -> None:
         active = open_system_finding(self._engine.findings, HOLD, node, override.since)
-        active.finding.summary = one_line(summary)
-        self._engine.findings.update(active)
-        node.record.hold = override
-        self._fleet.unsaved.add(node.key)
+        self._engine.findings.update(active, summary=one_line(summary))
+        self._fleet.update(node, hold=override)
 
     def _release(self, node: Node, override: Override) -> None:
-        now, cases = override.since, list(node.findings.values())
-        true = {active for active in cases if self._is_true(active, now)}
-        self._node_sync.self_drains.release(node, now, [])
-        for active in cases:
-            if active.finding.cleared is None and active not in true:
-                self._engine.findings.close(active, now, "")
-            if active.finding.cleared is not None:
-                active.finding.cleared_because = f"the node was released {override.by}"
-        node.record.hold = None
-        if released := [(active.rule.name, active.finding.opened) for active in cases if active.finding.action.out]:
-            node.record.released = released
+        """Clears the node's findings. One whose condition is still true stays open, and rests for `release_rest`."""
+        now, findings = override.since, list(node.findings.values())
+        still_true = {active for active in findings if self._is_true(active, now)}
+        because = f"the node was released {override.by}"
+        self._node_sync.self_drains.release(node, now, [], because)
+        for active in findings:
+            if active.finding.cleared is None and active not in still_true:
+                self._engine.findings.close(active, now, because)
+        released = [(active.rule.name, active.finding.opened) for active in findings if active.finding.action.out]
+        self._fleet.update(node, hold=None, released=released or node.record.released)
         self._planner.invalidate_writes(node.key)
 
     def _is_true(self, active: ActiveFinding, now: float) -> bool:
@@ -175,42 +171,37 @@ class OperatorCommands:
         verdict, _ = self._fleet.conditions[active.subject.scope].look(active.rule.when, active.subject.row, now)
         return bool(verdict.true[0])
 
-    def _set_pause(self, override: Override | None) -> None:
-        self.kept.pop(PAUSE, None)
-        if override:
-            self.kept[PAUSE] = override
-        self.unsaved.add(PAUSE)
-        self._incidents.paused = override is not None
-        for key in self._planner.set_paused(override is not None):
-            self._incidents.revise(key)
+    def _set_pause(self, pause: Override | None) -> None:
+        self.pause = pause
+        self._changes.put(RecordKind.OPERATION, PAUSE_KEY, pause)
+        self._incidents.paused = pause is not None
+        self._planner.set_paused(pause is not None)
 
-    def _set_spell(self, command: Command, node: Node, override: Override | None, now: float) -> None:
-        self._fleet.unsaved.add(node.key)
+    def _set_override(self, command: Command, node: Node, override: Override | None, now: float) -> None:
+        """Begins a silence or maintenance, or ends it if `override` is None."""
         if override and override.until:
-            heapq.heappush(self._ends, (override.until, node.key))
+            insort(self._expiries, (override.until, node.key))
         if command is Command.MAINTENANCE:
             self._node_sync.set_maintenance(node, override, now)
             return
-        node.record.silence = override
+        self._fleet.update(node, silence=override)
+        # Findings that opened during the silence have no incident yet. This makes the next step give them one.
         for active in node.findings.values() if override is None else ():
             self._engine.findings.update(active)
 
     def next_deadline(self) -> float:
-        return self._ends[0][0] if self._ends else math.inf
+        return self._expiries[0][0] if self._expiries else math.inf
 
-    def advance(self, now: float) -> None:
+    def expire(self, now: float) -> None:
         while self.next_deadline() <= now + EPSILON:
-            until, key = heapq.heappop(self._ends)
+            until, key = self._expiries.pop(0)
             if node := self._fleet.nodes.get(key):
-                for command, override in (
-                    (Command.SILENCE, node.record.silence),
-                    (Command.MAINTENANCE, node.record.maintenance),
-                ):
+                for command, override in _timed_overrides(node).items():
                     if override and override.until == until:
-                        self._set_spell(command, node, None, now)
+                        self._set_override(command, node, None, now)
 
     def effect(self, command: Command, node: Node) -> CommandEffect:
-        """What came of a request for one node. Ask after the next decision."""
+        """What a command did to one node. Ask after the next step."""
         planner = self._planner
         if command is Command.SILENCE:
             words = ["silenced" if node.record.silence else "not silenced"]
@@ -221,7 +212,7 @@ class OperatorCommands:
         elif command is Command.ADOPT and planner.passive(node):
             words = [f"not adopted: {planner.passive(node)}"]
         else:
-            words = ["held" if command is Command.HOLD else "adopted", planner.describe(node)]
+            words = ["held" if command is Command.HOLD else "adopted", describe(planner, node)]
         return CommandEffect(node.name, node.key in planner.out and not planner.passive(node), "; ".join(words))
 
     def _left_after_release(self, node: Node) -> list[str]:
@@ -237,13 +228,17 @@ class OperatorCommands:
             words.append(f"the repair '{attempt.name}' was already ordered, so it may still run{drained}")
         plan = planner.plans.get(node.key)
         if plan and plan.written and (node.in_maintenance or planner.passive(node)):
-            words.append(planner.describe(node))
+            words.append(describe(planner, node))
         return words
 
 
-def _check(command: Command, request: CommandRequest) -> None:
+def _timed_overrides(node: Node) -> dict[Command, Override | None]:
+    return {Command.SILENCE: node.record.silence, Command.MAINTENANCE: node.record.maintenance}
+
+
+def _check_arguments(command: Command, request: CommandRequest) -> None:
     for name in ("nodes", "seconds", "reason_prefix"):
-        needed = name in _TAKES.get(command, ())
+        needed = name in _ARGUMENTS.get(command, ())
         if needed == (getattr(request, name) is None):
             raise UserError(f"{command} {'needs' if needed else 'takes no'} '{name}'")
     if request.seconds is not None and not 0 <= request.seconds <= MAX_SECONDS:

@@ -1,258 +1,358 @@
-"""Engine, planner and incidents as one machine: feed it, `decide`, store the changes, then carry out the orders."""
+"""The core's one way in and one way out: `apply` takes an input, and `step` gives a decision."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, overload
 
 import msgspec
 
+from healthguard.core import inputs
 from healthguard.core.accounting.accountant import Accountant
 from healthguard.core.accounting.capacity import Capacity
-from healthguard.core.accounting.options import UsageOptions
 from healthguard.core.commands import OperatorCommands
+from healthguard.core.decision import (
+    ActionChange,
+    CommandDone,
+    Decision,
+    DrainQuery,
+    EndJobRequest,
+    NodeWrite,
+    RepairRequest,
+    Request,
+    StepError,
+)
+from healthguard.core.directives import Directives
 from healthguard.core.fleet.subjects import ActiveFinding, NodeRecord
 from healthguard.core.incidents.downgrade import PageDowngrader
 from healthguard.core.incidents.incident import Incident
 from healthguard.core.incidents.manager import IncidentManager
-from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.options import CoreOptions, Mode
 from healthguard.core.planner.budget import is_sick
-from healthguard.core.planner.node_plan import Mode, NodePlan
 from healthguard.core.planner.node_sync import NodeSync
-from healthguard.core.planner.planner import ActionChange, Planner, PlannerOptions
-from healthguard.core.planner.writes import NodeWrite
+from healthguard.core.planner.outcome import describe
+from healthguard.core.planner.planner import Planner
+from healthguard.core.queries import Queries
 from healthguard.core.recovery import Recovery
 from healthguard.core.remediation.job_termination import JobTerminator
 from healthguard.core.remediation.manager import RemediationManager
-from healthguard.core.remediation.options import RemediationOptions
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.allocations import PendingJob
-from healthguard.model.findings import Finding, Severity
+from healthguard.model.directive import Directive
+from healthguard.model.findings import Finding
 from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
-from healthguard.model.messages import Delivery
-from healthguard.model.records import Changes, RecordKind, Snapshot
+from healthguard.model.records import RecordKind, Snapshot
 from healthguard.model.remediation import Remediation
+from healthguard.model.repairs import Outcome
 from healthguard.model.report import Report
-from healthguard.model.routes import Route
+from healthguard.model.samples import Samples
+from healthguard.model.scheduling import Intent
 from healthguard.model.signals import Scope
-from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
 
-SWEEP_EVERY = 3600.0
+FORGET_EVERY = 3600.0
 MAX_PASSES = 4
-"""The life cycle and the planner answer each other; what is left after this many turns waits for the next decision."""
+"""Remediation opens and closes findings, which needs new plans.
 
-
-@dataclass(frozen=True)
-class CoreOptions:
-    timing: TimingOptions = field(default_factory=TimingOptions)
-    planner: PlannerOptions = field(default_factory=PlannerOptions)
-    resolve_after: float = 300.0
-    channels: Mapping[str, Route | frozenset[Severity]] = field(default_factory=dict)
-    remediation: RemediationOptions = field(default_factory=RemediationOptions)
-    incidents: IncidentOptions = field(default_factory=IncidentOptions)
-    usage: UsageOptions = field(default_factory=UsageOptions)
-
-    @property
-    def routes(self) -> dict[str, Route]:
-        return {name: Route.of(channel) for name, channel in self.channels.items()}
-
-
-class Decision(NamedTuple):
-    findings: list[Finding]
-    """Those that opened, cleared or changed."""
-    action_changes: list[ActionChange]
-    writes: list[NodeWrite]
-    deliveries: list[Delivery]
-    steps: list[tuple[str, str]]
-    """What happened in life cycles, and the pages that reached nobody, by node name."""
-    unrouted: list[Finding]
-    """Paging findings that have just found no route."""
-
-
-def is_slurm(scheduler: str) -> bool:
-    """Schedulers are named after their type: `slurm`, `slurm-2`."""
-    return scheduler.partition("-")[0] == "slurm"
+After this many passes the rest waits for the next step.
+"""
+_DECODE_FINDINGS = msgspec.json.Decoder(list[Finding]).decode
 
 
 class Core:
-    def __init__(self, policy: Policy, options: CoreOptions, now: float, snapshot: Snapshot | None = None) -> None:
+    """Owns all of healthguard's logic and state. It does no I/O and reads no clock.
+
+    The controller, replay, policy tests and every other tool drive it in the same way:
+
+        core.apply(report, now)      # any number of inputs
+        decision = core.step(now)
+        ...                          # store decision.changes, then carry out its writes, messages and requests
+
+    Each input and each decision is one transaction: if it raises an exception, the core is left as it was before.
+    """
+
+    def __init__(self, policy: Policy, options: CoreOptions, now: float, stored: Snapshot | None = None) -> None:
+        """`stored` is what the database holds. Without a database, no records are made and nothing is undone."""
         self.options = options
-        self.engine = RuleEngine(policy, options.timing)
-        self.recovery = Recovery(self.engine, snapshot, now)
-        snapshot = self.recovery.snapshot
-        self.stopping = False
-        """From now on, each decision stores the timers and the time."""
-        self.planner = Planner(self.engine, options.planner)
-        channels = {} if options.planner.mode is Mode.OBSERVE else options.routes
-        cluster, version_counts = options.planner.cluster, self.engine.fleet.version_counts
-        self.incidents = IncidentManager(
-            cluster, channels, options.resolve_after, self.planner.describe, options.incidents, now, version_counts
+        self.recovery = Recovery(stored, options.timing, now)
+        self._changes = changes = self.recovery.changes
+        self.engine = engine = RuleEngine(policy, options.timing, changes)
+        for key, record in changes.stored.records.get(RecordKind.NODE, {}).items():
+            engine.fleet.restore_node(key, msgspec.json.decode(record, type=NodeRecord))
+        self.planner = planner = Planner(engine, options.planner, changes)
+        routes = {} if options.planner.mode is Mode.OBSERVE else options.routes
+        self.incidents = incidents = IncidentManager(
+            options.planner.cluster,
+            routes,
+            options.resolve_after,
+            partial(describe, planner),
+            options.incidents,
+            now,
+            engine.fleet.version_counts,
         )
-        slurms = {name for name in options.planner.schedulers if is_slurm(name)}
-        self.remediation = RemediationManager(self.engine, self.planner, options.remediation, slurms, now)
-        self.job_terminator = JobTerminator(
-            self.engine, self.planner, self.incidents, options.remediation.max_disrupting, self._note
-        )
-        self.job_terminator.restore(snapshot.records.get(RecordKind.ENDING, {}) if snapshot else {})
-        self.unresolved_tests = dict(snapshot.records.get(RecordKind.DRILL, {})) if snapshot else {}
-        """What a drill left when the last controller stopped."""
-        self.access_records = dict(snapshot.records.get(RecordKind.ACCESS, {})) if snapshot else {}
-        """The refused attempts and revoked tokens that it knew."""
-        gpus = self.engine.fleet.tables[Scope.GPU]
-        self._downgrader = PageDowngrader(self.incidents, self.planner, self.remediation.drains, gpus, options.timing)
-        self._swept = self._decided = now
+        self.remediation = RemediationManager(engine, planner, options.remediation, now)
+        self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, self._note)
+        gpus = engine.fleet.tables[Scope.GPU]
+        self._downgrader = PageDowngrader(incidents, planner, self.remediation.drains, gpus, options.timing)
+
+        self.unresolved_tests = dict(changes.stored.records.get(RecordKind.DRILL, {}))
+        self.access_records = dict(changes.stored.records.get(RecordKind.ACCESS, {}))
         self.demand: dict[str, list[PendingJob]] = {}
-        """What waits for GPUs, by scheduler. One whose jobs cannot be read is left out."""
         usage = replace(options.usage, channels={}) if options.planner.mode is Mode.OBSERVE else options.usage
         capacity = Capacity(usage, options.planner.cluster, options.incidents.link([]))
-        self.accountant = Accountant(self.engine, self.planner, usage, capacity, now)
+        self.accountant = Accountant(engine, planner, usage, capacity, now)
         self.keeps_accounts = True
-        """A replay has no use for GPU-hours by team."""
-        if snapshot:
-            self._restore(snapshot, now)
-        self.node_sync = NodeSync(self.engine, self.planner, now)
-        self.commands = OperatorCommands(
-            self.engine, self.planner, self.node_sync, self.incidents, self.remediation, slurms
-        )
-        self.commands.restore(snapshot.records.get(RecordKind.OPERATION, {}) if snapshot else {})
+        self.accountant.restore(changes.stored.records.get(RecordKind.USAGE, {}))
+
+        self._restore(changes.stored, now)
+        self.node_sync = NodeSync(engine, planner, changes.undo, now)
+        self.commands = OperatorCommands(engine, planner, self.node_sync, incidents, self.remediation, changes)
+        self._directives = Directives(engine, planner, self.remediation)
+        self.queries = Queries(engine, planner, self.remediation, incidents, self.commands, options.incidents)
+        self._handlers = self._input_handlers()
+        self._forgotten_at = now
+        changes.stored = Snapshot()
 
     def _note(self, node: str, text: str) -> None:
         self.remediation.records.news.append((node, text))
 
-    def _restore(self, snapshot: Snapshot, now: float) -> None:
-        for key, record in snapshot.records.get(RecordKind.NODE, {}).items():
-            self.engine.fleet.restore_node(key, msgspec.json.decode(record, type=NodeRecord))
-        for key, record in snapshot.records.get(RecordKind.PLACEMENT, {}).items():
-            plan = msgspec.json.decode(record, type=NodePlan)
-            self.planner.restore(key, plan)
+    def _restore(self, stored: Snapshot, now: float) -> None:
+        for key, plan in self.planner.plans.items():
             if plan.over_limit and not plan.limit_page_suppressed:
                 self.incidents.restore_over_limit(self.engine.fleet.nodes[key])
-        for record in snapshot.records.get(RecordKind.INCIDENT, {}).values():
+        for record in stored.records.get(RecordKind.INCIDENT, {}).values():
             self.incidents.restore(msgspec.json.decode(record, type=Incident))
-        for key, record in snapshot.records.get(RecordKind.JOURNEY, {}).items():
+        for key, record in stored.records.get(RecordKind.JOURNEY, {}).items():
             self.remediation.restore(key, msgspec.json.decode(record, type=Remediation))
-        self.accountant.restore(snapshot.records.get(RecordKind.USAGE, {}))
-        for finding in snapshot.findings:
+        self.job_terminator.restore(stored.records.get(RecordKind.ENDING, {}))
+        for finding in stored.findings:
             restore.restore(self.engine, finding, now)
-        self.recovery.go_on(self.incidents.incidents.values(), now)
+        self.recovery.resume(self.engine, self.incidents, now)
 
-    def ingest(self, report: Report, now: float) -> None:
-        # The outcome goes first, so that a fault in the same report counts as having survived the repair.
+    # The way in.
+
+    @overload
+    def apply(self, given: inputs.RunCommand, now: float) -> CommandDone: ...
+    @overload
+    def apply(self, given: inputs.IssueDirective, now: float) -> Directive: ...
+    @overload
+    def apply(self, given: inputs.StartRequest, now: float) -> bool: ...
+    @overload
+    def apply(self, given: inputs.Input, now: float) -> object: ...
+    def apply(self, given: inputs.Input, now: float) -> object:
+        """Takes one input. An event opens its finding here; all that follows from it comes with the next `step`."""
+        return self._changes.run(self._handlers[type(given)], given, now)
+
+    def _input_handlers(self) -> Mapping[type, Callable[[Any, float], object]]:
+        engine, planner, nodes, jobs = self.engine, self.planner, self.node_sync, self.engine.attribution
+        return {
+            Report: self._take_report,
+            Frame: engine.ingest_frame,
+            JobReport: engine.ingest_job,
+            Samples: engine.ingest_samples,
+            inputs.IssueDirective: lambda one, now: self._directives.of(engine.fleet.find(one.node)),
+            inputs.NodesListed: lambda one, now: nodes.listed(one, now),
+            inputs.NodeChanged: lambda one, now: nodes.changed(one.scheduler, one.view, now),
+            inputs.NodeRemoved: lambda one, now: nodes.removed(one.scheduler, one.name, now),
+            inputs.SchedulerFailed: lambda one, now: nodes.failed(one.scheduler, one.error),
+            inputs.JobsListed: lambda one, now: jobs.holdings(one.scheduler, one.by_node, one.complete, now),
+            inputs.JobsFailed: lambda one, now: jobs.failed(one.scheduler, now),
+            inputs.WriteSucceeded: lambda one, now: planner.write_succeeded(one.write, now),
+            inputs.WriteFailed: lambda one, now: planner.write_failed(one.write, one.error, one.attempts),
+            inputs.WriteDropped: lambda one, now: planner.write_dropped(one.write),
+            inputs.StartRequest: lambda one, now: self._start(one.request, now),
+            inputs.DrainAnswered: self._drain_answered,
+            inputs.RepairRefused: self._repair_refused,
+            inputs.EndJobAnswered: lambda one, now: self.job_terminator.carried_out(one.request.job_id, one.error, now),
+            inputs.NotifiersFailing: lambda one, now: setattr(self.job_terminator, "behind", one.channels),
+            inputs.RunCommand: self.commands.run,
+            inputs.PolicyChanged: lambda one, now: engine.set_policy(one.policy, now),
+            inputs.TookOver: lambda one, now: nodes.stale_writes.begin(now),
+            inputs.ControllerStalled: lambda one, now: engine.staleness.restart(now),
+            inputs.ClockSkewed: lambda one, now: setattr(engine.fleet, "skew", one.seconds),
+        }
+
+    def _take_report(self, report: Report, now: float) -> None:
+        # The repair's outcome goes first, so that a fault in the same report counts as a fault after the repair.
         if report.outcome and (node := self.engine.fleet.find(report.node)):
             self.remediation.take_outcome(node, report.outcome, now)
-        self.engine.ingest(report, now)
+        self.node_sync.self_drains.reported(self.engine.ingest(report, now), report, now)
 
-    def ingest_frame(self, frame: Frame, now: float) -> None:
-        """Call `engine.expect_frames` before the first report."""
-        self.engine.ingest_frame(frame, now)
+    def _start(self, request: Request, now: float) -> bool:
+        if isinstance(request, DrainQuery):
+            return self.remediation.may_put(request)
+        if isinstance(request, EndJobRequest):
+            return request.job_id in self.job_terminator.to_carry_out(now)
+        attempt = self.remediation.records.unstarted.get(request.key)
+        return attempt is not None and attempt.id == request.attempt and self.remediation.start(request.key, attempt)
 
-    def ingest_job(self, report: JobReport, now: float) -> None:
-        """A job that holds no known GPU is ignored."""
-        self.engine.ingest_job(report, now)
+    def _drain_answered(self, answer: inputs.DrainAnswered, now: float) -> None:
+        self.remediation.drains.answer(answer.query, answer.status, answer.asked)
+        self.remediation.touched.add(answer.query.key)
 
-    def decide(self, now: float, judge: bool = True) -> Decision:
-        """With `judge` off, queued signals wait; what events and schedulers have changed is still acted on."""
-        self._decided = now
-        self.commands.advance(now)
+    def _repair_refused(self, refused: inputs.RepairRefused, now: float) -> None:
+        if node := self.engine.fleet.nodes.get(refused.request.key):
+            self.remediation.take_outcome(node, Outcome(refused.request.attempt, ok=False, note=refused.error), now)
+
+    def _open_requests(self, now: float) -> list[Request]:
+        nodes, requests = self.engine.fleet.nodes, list[Request]()
+        requests += (one for of_node in self.remediation.drains.questions.values() for one in of_node.values())
+        for key, attempt in self.remediation.startable().items():
+            name = nodes[key].record.schedulers.get(attempt.scheduler or "", nodes[key].name)
+            requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id))
+        for key, one in self.job_terminator.kept.items():
+            if not one.done and now >= one.retry_at:
+                requests.append(EndJobRequest(one.scheduler, key, one.job, one.rule))
+        return requests
+
+    # When to step.
+
+    @property
+    def needs_step(self) -> bool:
+        """Whether a finding has changed since the last decision, so that the next step should come at once."""
+        return bool(self.engine.findings.changed)
+
+    @property
+    def has_unstored_findings(self) -> bool:
+        return bool(self._changes.findings)
+
+    @property
+    def has_unjudged_signals(self) -> bool:
+        return self.engine.has_news
+
+    def next_deadline(self) -> float:
+        """The earliest time at which a step could change anything, if no input comes before."""
+        return min(self.engine.next_deadline(), self.incidents.next_deadline(), self.commands.next_deadline())
+
+    # The way out.
+
+    def step(self, now: float, judge: bool = True, final: bool = False) -> Decision:
+        """Lets time pass until `now`, and decides what to do about all that has changed.
+
+        Without `judge`, signals wait for a later step, and only events, schedulers and commands are acted on. With
+        `final`, the controller is about to stop, so all timers are stored.
+
+        If the decision raises an exception, nothing has changed, and the next step starts from the same inputs.
+        """
+        # These are transactions of their own, so that one that keeps failing does not stop cordons and pages.
+        errors: list[StepError] = []
+        self._try("ending silences and maintenance", errors, self.commands.expire, now)
         if judge:
-            self.engine.advance(now)
+            self._try("judging signals", errors, self.engine.advance, now)
+        if now - self._forgotten_at >= FORGET_EVERY:
+            self._try("forgetting old nodes", errors, self._forget, now)
+            self._forgotten_at = now
+        if self._changes.has_store:
+            self._try("storing timers", errors, self.recovery.store_timers, self.engine, now, final)
+        return self._changes.run(self._decide, now, final, errors)
+
+    def _try(self, doing: str, errors: list[StepError], work: Callable[..., object], *arguments: object) -> None:
+        try:
+            self._changes.run(work, *arguments)
+        except Exception as error:
+            if not self._changes.has_store:
+                raise
+            errors.append(StepError(doing, error))
+
+    def _forget(self, now: float) -> None:
+        self.node_sync.forget_old_nodes(now)
+        self.remediation.records.sweep(now)
+
+    def _decide(self, now: float, final: bool, errors: list[StepError]) -> Decision:
+        changes = self._changes
         capacity = self.accountant.advance(self.demand.values(), now) if self.keeps_accounts else []
-        if now - self._swept >= SWEEP_EVERY:
-            self._swept = now
-            self.node_sync.sweep(now)
-            self.remediation.records.sweep(now)
-        book, records = self.engine.findings, self.remediation.records
-        self.remediation.rounds.make_room(now)
-        cases, writes, action_changes = self._plan(now)
-        news = cases, writes, action_changes
-        for _ in range(MAX_PASSES if self.options.timing.soak is not None else 0):
-            keys = [node.key for active in news[0] for node in active.nodes]
-            self.remediation.advance([*keys, *(write.key for write in news[1]), *(move.key for move in news[2])], now)
-            self.remediation.rounds.make_room(now)
-            if not book.changed:
-                break
-            news = self._plan(now)
-            cases, writes, action_changes = cases + news[0], writes + news[1], action_changes + news[2]
-        while self.node_sync.matched_late:
-            self.incidents.revise(self.node_sync.matched_late.pop())
+        findings, writes, action_changes = self._plan_and_remediate(now)
+        for key in sorted(self.planner.take_changed_outcomes()):
+            self.incidents.revise(key)
         if self.options.incidents.hand_over:
             self._downgrader.look(self.engine.fleet.nodes, now)
-        self.job_terminator.prepare(cases, now)
+        self.job_terminator.prepare(findings, now)
         deliveries = self.incidents.announce(now) + capacity
         self.job_terminator.note_warnings(deliveries, now)
         self.job_terminator.advance(now)
-        steps, records.news = records.news, []
-        unrouted, self.incidents.newly_unrouted = self.incidents.newly_unrouted, []
-        findings = [active.finding for active in dict.fromkeys(cases)]
-        return Decision(findings, action_changes, writes, deliveries, steps, unrouted)
+        changes.deliveries.extend(deliveries)
+        self._collect_flagged()
+        stored = changes.take()
+        if changes.has_store:
+            self.recovery.add_last_alive(stored, now, self.incidents.next_deadline() < math.inf, final)
+        return Decision(
+            stored,
+            writes,
+            self._open_requests(now),
+            _copied([active.finding for active in dict.fromkeys(findings)]),
+            action_changes,
+            changes.escalations.take(),
+            changes.remediation_log.take(),
+            _copied(changes.unrouted.take()),
+            errors,
+        )
+
+    def _plan_and_remediate(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:
+        all_findings, all_writes, all_action_changes = [], [], []
+        self.remediation.rounds.make_room(now)
+        for number in range(MAX_PASSES + 1):
+            findings, writes, action_changes = self._plan(now)
+            all_findings += findings
+            all_writes += writes
+            all_action_changes += action_changes
+            if number == MAX_PASSES or self.options.timing.soak is None:
+                break
+            keys = [node.key for active in findings for node in active.nodes]
+            self.remediation.advance([*keys, *(one.key for one in writes), *(one.key for one in action_changes)], now)
+            self.remediation.rounds.make_room(now)
+            if not self.engine.findings.changed:
+                break
+        return all_findings, all_writes, all_action_changes
 
     def _plan(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:
-        book = self.engine.findings
-        cases, book.changed = list(book.changed.values()), {}
-        self.incidents.assign(cases, now)
-        self.planner.touched.update(node.key for active in cases for node in active.nodes)
-        writes, action_changes = self.planner.plan(now)
-        for key in dict.fromkeys(
-            [move.key for move in action_changes] + [node.key for active in cases for node in active.nodes]
-        ):
-            self._tell_of_limit(key)
-        return cases, writes, action_changes
+        """Gives each changed finding its incident, and each of their nodes a new plan."""
+        findings = self.engine.findings.take_changed()
+        self.incidents.assign(findings, now)
+        keys = [node.key for active in findings for node in active.nodes]
+        writes, action_changes = self.planner.plan(keys, now)
+        for key in dict.fromkeys([change.key for change in action_changes] + keys):
+            self._page_for_limit(key)
+        return findings, writes, action_changes
 
-    def _tell_of_limit(self, key: str) -> None:
-        """The limit pages for a sick node that it keeps in: not for a mere hold, nor anew for a silenced node."""
+    def _page_for_limit(self, key: str) -> None:
+        """A sick node that the limit keeps in service pages. A held node does not, nor does one that is silenced."""
         node, plan = self.engine.fleet.nodes.get(key), self.planner.plans.get(key)
         pages = False
         if node and plan and plan.over_limit:
             pages = is_sick(node) and (node.record.silence is None or self.incidents.knows_over_limit(key))
-        if plan:
-            plan.limit_page_suppressed = plan.over_limit and not pages
+        self.planner.set_limit_page(key, pages)
         self.incidents.moved(key, node, pages)
 
-    def set_stuck(self, write: NodeWrite, cause: str | None) -> None:
-        """A write keeps failing for this cause, or (with None) no longer does. Whoever was told of the node hears."""
-        if self.planner.set_stuck(write, cause) and write.intent.action.out:
-            self.incidents.revise(write.key)
+    def intent_for(self, write: NodeWrite) -> Intent | None:
+        """What to send for a write just now, or None if it is out of date. Only `WriteQueue` asks this."""
+        return self.planner.intent_for(write)
 
-    def next_deadline(self) -> float:
-        return min(self.engine.next_deadline(), self.incidents.next_deadline(), self.commands.next_deadline())
-
-    def take_changes(self, decision: Decision) -> Changes:
-        """All that changed since the last call, copied, so that the store may take its time."""
-        fleet, book = self.engine.fleet, self.engine.findings
+    def _collect_flagged(self) -> None:
+        fleet, changes = self.engine.fleet, self._changes
         nodes = {key: node.record for key in fleet.unsaved if (node := fleet.nodes.get(key))}
-        records: dict[tuple[RecordKind, str], bytes | None] = {}
-        owners: list[tuple[RecordKind, set[str], Mapping[str, object]]] = [
+        owners: list[tuple[RecordKind, set[str], Mapping[str, Any]]] = [
             (RecordKind.NODE, fleet.unsaved, nodes),
-            (RecordKind.PLACEMENT, self.planner.unsaved, self.planner.plans),
             (RecordKind.INCIDENT, self.incidents.unsaved, self.incidents.incidents),
-            (RecordKind.OPERATION, self.commands.unsaved, self.commands.kept),
             (RecordKind.ENDING, self.job_terminator.unsaved, self.job_terminator.kept),
             (RecordKind.JOURNEY, self.remediation.records.unsaved, self.remediation.records.remediations),
         ]
         for kind, unsaved, kept in owners:
-            records |= {(kind, key): msgspec.json.encode(kept[key]) if key in kept else None for key in unsaved}
+            for key in unsaved:
+                changes.put(kind, key, kept.get(key))
             unsaved.clear()
-        records |= {(RecordKind.USAGE, key): record for key, record in self.accountant.take_unsaved().items()}
-        live, book.unsaved = (book.unsaved, decision.deliveries), {}
-        findings, deliveries = _COPIER.decode(msgspec.json.encode(live))
-        changes = Changes(records, findings, deliveries)
-        self.recovery.add_to(changes, self._decided, self.incidents.next_deadline() < math.inf, self.stopping)
-        return changes
-
-    def discard_changes(self) -> None:
-        """For a caller with no store."""
-        for unsaved in (
-            self.engine.fleet,
-            self.engine.findings,
-            self.planner,
-            self.incidents,
-            self.remediation.records,
-        ):
-            unsaved.unsaved.clear()
-        self.engine.distinct.unsaved.clear()
+        for key, record in self.accountant.take_unsaved().items():
+            changes.put(RecordKind.USAGE, key, record)
+        changes.remediation_log.extend(self.remediation.records.news)
+        changes.unrouted.extend(self.incidents.newly_unrouted)
+        self.remediation.records.news, self.incidents.newly_unrouted = [], []
 
 
-_COPIER = msgspec.json.Decoder(tuple[dict[str, Finding], list[Delivery]])
+def is_slurm(scheduler: str) -> bool:
+    return scheduler.partition("-")[0] == "slurm"
+
+
+def _copied(findings: list[Finding]) -> list[Finding]:
+    return _DECODE_FINDINGS(msgspec.json.encode(findings)) if findings else []

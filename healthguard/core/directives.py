@@ -1,14 +1,17 @@
-"""The directive for one node: its placement, and the part of the policy that it can apply alone.
+"""Makes the reply to an agent's report: whether its node should be out, and the rules that the node can judge alone.
 
-Rules with a guard, a count, a wait or a team are left to the controller, which has the history and the jobs.
+Rules with a guard, a count, a `for` or a team are left out. Only the controller has the history and the jobs for them.
 """
 
 from msgspec.structs import replace
 
-from healthguard.core.core import Core, is_slurm
 from healthguard.core.fleet.subjects import Node, facts_of
-from healthguard.core.planner.intents import MAX_MARKED, MAX_REASON
-from healthguard.core.planner.node_plan import Mode, NodePlan, acting_findings
+from healthguard.core.options import Mode
+from healthguard.core.planner.node_plan import NodePlan, acting_findings
+from healthguard.core.planner.planner import Planner
+from healthguard.core.planner.writes import MAX_MARKED, MAX_REASON
+from healthguard.core.remediation.manager import RemediationManager
+from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.restore import to_mark
 from healthguard.model.directive import LEFT_BEHIND, Cause, Directive, Trigger
 from healthguard.model.findings import weight
@@ -43,16 +46,19 @@ def _narrowed(rule: Rule, trigger: Trigger, node: Node) -> Trigger | None:
 
 
 class Directives:
-    def __init__(self, core: Core) -> None:
-        self._engine, self._planner, self._remediation = core.engine, core.planner, core.remediation
+    """Makes the directives. It owns only caches; `Core` calls `of` for each `IssueDirective`."""
+
+    def __init__(self, engine: RuleEngine, planner: Planner, remediation: RemediationManager) -> None:
+        self._engine, self._planner, self._remediation = engine, planner, remediation
+        self._with_hooks = planner.options.schedulers_that(lambda can: can.has_job_hooks)
         self._policy: Policy | None = None
         self._rules: list[tuple[Rule, Trigger]] = []
         self._moved: tuple[tuple[str, int, str], ...] = ()
         self._for_all: tuple[Trigger, ...] | None = None
-        """The table, if it is the same for every node."""
+        """The triggers, if they are the same for every node."""
         self._tables: dict[str, tuple[object, tuple[Trigger, ...]]] = {}
         self._limit = -1, 0
-        """A size of the fleet and its limit, which is worked out in fractions."""
+        """A size of the fleet, and the limit for that size. Working it out for each report would be slow."""
         self._drained: dict[str, tuple[int, int]] = {}
         self._elsewhere: dict[str, tuple[int, int]] = {}
 
@@ -62,22 +68,22 @@ class Directives:
             return Directive(cluster=planner.options.cluster)
         if self._engine.policy is not self._policy:
             self._read(self._engine.policy)
-        slurm = next((name for name in node.record.schedulers if is_slurm(name)), None)
+        scheduler = next((name for name in node.record.schedulers if name in self._with_hooks), None)
         mode = planner.options.mode
         if mode is Mode.ENFORCE and (not node.record.schedulers or planner.passive(node) or node.in_maintenance):
             mode = Mode.NOTIFY
         plan = planner.plans.get(node.key)
         stays_in = node.in_maintenance or planner.kept_in_by_pause(node.key)
-        causes = self._causes(node, plan, slurm) if plan and plan.action.out and not stays_in else ()
+        causes = self._causes(node, plan, scheduler) if plan and plan.action.out and not stays_in else ()
         resting = (active.finding for active in node.findings.values() if active.finding.rests_until)
         return Directive(
             cluster=planner.options.cluster,
             mode=mode,
-            slurm_name=node.record.schedulers[slurm] if slurm else None,
+            slurm_name=node.record.schedulers[scheduler] if scheduler else None,
             out=bool(causes),
             reason=causes[0].reason if causes else "",
             causes=causes,
-            max_out=self._max_out(node, slurm),
+            max_out=self._max_out(node, scheduler),
             over_limit=bool(plan and plan.over_limit),
             released=tuple((finding.rule, finding.subject) for finding in resting),
             triggers=() if planner.paused or node.in_maintenance else self._table(node),
@@ -104,10 +110,10 @@ class Directives:
             known = self._tables[node.key] = facts, tuple(filter(None, narrowed))
         return known[1]
 
-    def _causes(self, node: Node, plan: NodePlan, slurm: str | None) -> tuple[Cause, ...]:
-        view = self._planner.views.get(node.key, {}).get(slurm or "")
-        standing = plan.standing.get(slurm or "")
-        marked = view.mark.findings if view and view.mark and standing and standing.same_boot(view, node) else ()
+    def _causes(self, node: Node, plan: NodePlan, scheduler: str | None) -> tuple[Cause, ...]:
+        view = self._planner.views.get(node.key, {}).get(scheduler or "")
+        confirmed = plan.confirmed.get(scheduler or "")
+        marked = view.mark.findings if view and view.mark and confirmed and confirmed.same_boot(view, node) else ()
         shown = {(finding.rule, finding.opened) for finding in marked}
         findings = sorted((one for one in acting_findings(node) if one.action.out), key=weight, reverse=True)
         return tuple(
@@ -115,31 +121,34 @@ class Directives:
             for one in findings[:MAX_MARKED]
         )
 
-    def _max_out(self, node: Node, slurm: str | None) -> int:
-        """A hook counts the drains of its whole Slurm, so any new one must be taken to be in the node's own group."""
+    def _max_out(self, node: Node, scheduler: str | None) -> int:
+        """How many drains the node's hook may see in its scheduler.
+
+        The hook cannot tell which group a drained node is in, so we assume that each new drain is in this node's group.
+        """
         planner = self._planner
         spare = planner.groups.spare(node.key)
-        if planner.paused or spare == 0 or (slurm and planner.unread):
+        if planner.paused or spare == 0 or (scheduler and planner.unread):
             return 0
         if self._limit[0] != planner.fleet_size:
             self._limit = planner.fleet_size, planner.limit
-        limit = max(0, self._limit[1] - self._out_elsewhere(slurm))
-        if spare is None or slurm is None:
+        limit = max(0, self._limit[1] - self._out_elsewhere(scheduler))
+        if spare is None or scheduler is None:
             return limit
-        known = self._drained.get(slurm)
+        known = self._drained.get(scheduler)
         if known is None or known[0] != planner.round:
-            views = (planner.views.get(key, {}).get(slurm) for key in planner.out)
+            views = (planner.views.get(key, {}).get(scheduler) for key in planner.out)
             known = planner.round, sum(view is not None and view.stopped_by is Owner.US for view in views)
-            self._drained[slurm] = known
+            self._drained[scheduler] = known
         return min(limit, known[1] + spare)
 
-    def _out_elsewhere(self, slurm: str | None) -> int:
-        """The nodes out that a hook cannot count, as they are not in its Slurm."""
+    def _out_elsewhere(self, scheduler: str | None) -> int:
+        """The nodes out that a hook cannot count, because they are not in its scheduler."""
         planner, nodes = self._planner, self._engine.fleet.nodes
-        if slurm is None or len(planner.options.schedulers) == 1:
+        if scheduler is None or len(planner.options.schedulers) == 1:
             return 0
-        known = self._elsewhere.get(slurm)
+        known = self._elsewhere.get(scheduler)
         if known is None or known[0] != planner.round:
-            count = sum(key in nodes and slurm not in nodes[key].record.schedulers for key in planner.out)
-            known = self._elsewhere[slurm] = planner.round, count
+            count = sum(key in nodes and scheduler not in nodes[key].record.schedulers for key in planner.out)
+            known = self._elsewhere[scheduler] = planner.round, count
         return known[1]

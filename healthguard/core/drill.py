@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import Node, facts_of
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.drill import Drill, DrillRequest, Reach, RuleRecord, Trial, Verdict
 from healthguard.model.errors import UserError, did_you_mean

@@ -11,7 +11,7 @@ from healthguard.core.explain_return import asking_out, way_back
 from healthguard.core.explain_rules import idle_rules, span
 from healthguard.core.explain_timeline import timeline
 from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.explanation import Cause, Explanation, Fault, IdleRule, Remedy, Restraint, Shown, Told
 from healthguard.model.findings import Action, Finding, State, state_of, weight
 from healthguard.model.hosts import normal, short
@@ -152,7 +152,7 @@ def _restraints(core: Core, node: Node, troubles: Troubles, fresh: bool, now: fl
             limit = f"The fleet's limit is reached ({len(planner.out)} out, max_out is {planner.limit})"
         yield Cause.LIMIT, f"{limit}. It goes out when a place is free."
     for scheduler in record.schedulers:
-        if cause := planner.stuck.get((scheduler, node.key)):
+        if cause := planner.write_status.stuck.get((scheduler, node.key)):
             yield Cause.STUCK, f"The write to {scheduler} keeps failing, and is being retried: {cause}"
     findings = [case.finding for case in node.findings.values()]
     for rule, until in {one.rule: one.rests_until for one in findings if one.rests_until}.items():
@@ -176,7 +176,7 @@ def _fault(core: Core, case: ActiveFinding, now: float) -> Fault:
 
 def _shown(core: Core, node: Node, scheduler: str, troubles: Troubles) -> Shown:
     view, unread = core.planner.views.get(node.key, {}).get(scheduler), troubles.schedulers.get(scheduler)
-    stuck = core.planner.stuck.get((scheduler, node.key))
+    stuck = core.planner.write_status.stuck.get((scheduler, node.key))
     if view is None:
         text = one_line(f"unknown, as it has not been read{f': {unread}' if unread else ''}")
         return Shown(scheduler=scheduler, name=node.record.schedulers[scheduler], closed=None, stuck=stuck, text=text)

@@ -1,121 +1,172 @@
-"""What a controller makes of the time between its start and the last one's end.
+"""What a controller does about the time between the last controller's end and its own start.
 
-The store holds a pulse: when a controller was last known to run. A later clock is an outage, whether it was one or the
-clock was set forward, and an outage proves nothing about a node. An earlier clock moves every stored time back with it.
+The database holds the time at which a controller was last known to run. If the clock is now later, the difference is
+downtime, and downtime proves nothing about a node. If the clock is now earlier, it was set back, and every stored
+`Timestamp` is moved back by the same amount.
 """
 
 import math
-from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, inspect
 
+from healthguard.core.changes import ChangeSet
+from healthguard.core.commands import PAUSE_KEY
+from healthguard.core.fleet.subjects import NodeRecord
 from healthguard.core.incidents.incident import Incident
+from healthguard.core.incidents.manager import IncidentManager
+from healthguard.core.planner.node_plan import NodePlan
+from healthguard.core.remediation.job_termination import JobTermination
+from healthguard.core.rules import distinct, for_state
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.undo import Undoable
+from healthguard.model.commands import AuditEntry, Override, RefusedRequest
 from healthguard.model.findings import Finding
 from healthguard.model.records import Changes, RecordKind, Snapshot
-from healthguard.model.timing import Timestamp
+from healthguard.model.remediation import Remediation
+from healthguard.model.timing import Timestamp, TimingOptions
 
-PULSE = "pulse"
-PULSE_EVERY = 60.0
-"""At most; it is a fifth of `stale_after` if that is less."""
+LAST_ALIVE_KEY = "pulse"
+LAST_ALIVE_EVERY = 60.0
+"""At most. It is a fifth of `stale_after` if that is less."""
 MAX_OUTAGES = 32
-SLACK = 60.0
-"""A clock that is behind by less only makes things wait that much longer."""
-
-_TIMES = frozenset(
-    {"began", "calm", "carried", "checked", "counting", "decided", "eased", "ends_job", "evicting", "first", "handed"}
-    | {"last", "last_seen", "latest", "left", "missing", "opened", "outages", "quiet", "released", "removed"}
-    | {"repaired", "rests_until", "retry_at", "returned", "seen", "sent", "sightings", "since", "started", "time"}
-    | {"timed_from", "until", "warned"}
-)
-"""The fields that hold times by a controller's clock, however deep."""
-_NOT_OURS = frozenset({"job", "jobs", "values", "readings", "notes", "versions", "ledgers"})
-_EARLIEST = 1e8
-"""No count or duration is as large."""
+MIN_SET_BACK = 60.0
+"""If the clock is behind by less than this, nothing is moved: timers only take that much longer."""
 
 
 class LastAlive(Struct, omit_defaults=True):
     time: Timestamp
     outages: list[tuple[Timestamp, Timestamp]] = []
+    """From when to when no controller ran."""
 
 
-class Recovery:
-    def __init__(self, engine: RuleEngine, snapshot: Snapshot | None, now: float) -> None:
-        self._engine, self.snapshot = engine, snapshot
-        """The snapshot to restore from."""
-        self._moved = Changes()
-        self._every = min(PULSE_EVERY, engine.timing.stale_after / 5)
-        self._beat = self._batch = self._step = -math.inf
-        pulse = _pulse_of(snapshot) or LastAlive(now)
-        self.set_back = pulse.time - now if pulse.time - now > SLACK else 0.0
-        if snapshot and self.set_back:
-            self.snapshot = self._move(snapshot, -self.set_back)
-            pulse = _pulse_of(self.snapshot) or pulse
-        self.outage = max(now - pulse.time, 0.0)
-        self._stopped = pulse.time
-        outages = pulse.outages + ([(pulse.time, now)] if self.outage else [])
+RECORD_TYPES: list[tuple[RecordKind, str, Any]] = [
+    (RecordKind.NODE, "", NodeRecord),
+    (RecordKind.PLACEMENT, "", NodePlan),
+    (RecordKind.INCIDENT, "", Incident),
+    (RecordKind.JOURNEY, "", Remediation),
+    (RecordKind.ENDING, "", JobTermination),
+    (RecordKind.OPERATION, PAUSE_KEY, Override),
+    (RecordKind.OPERATION, "", AuditEntry),
+    (RecordKind.ACCESS, "", list[RefusedRequest]),
+    (RecordKind.TIMER, LAST_ALIVE_KEY, LastAlive),
+    (RecordKind.TIMER, for_state.DOUBTS, for_state.UnconfirmedTimers),
+    (RecordKind.TIMER, for_state.PREFIX, for_state.Wait),
+    (RecordKind.TIMER, distinct.PREFIX, distinct.StoredSpread),
+]
+"""The type of each record whose times follow the clock, by kind and by the start of its key. The first match counts.
+
+Usage and drills are left out on purpose: like the history, they keep their times.
+"""
+
+
+class Recovery(Undoable):
+    """Owns the `LastAlive` record, and decides when the rules' timers are stored. Only `Core` calls it."""
+
+    def __init__(self, stored: Snapshot | None, timing: TimingOptions, now: float) -> None:
+        ahead_by = _last_alive(stored, now).time - now
+        set_back = ahead_by if ahead_by > MIN_SET_BACK else 0.0
+        changes = ChangeSet(_move_times(stored, -set_back) if stored and set_back else stored)
+        super().__init__(changes.undo)
+        self.changes, self.set_back, self._timing = changes, set_back, timing
+        if set_back:
+            self._store_moved_records()
+        last = _last_alive(changes.stored, now)
+        self._stopped_at, self.downtime = last.time, max(now - last.time, 0.0)
+        self._outages = outages = last.outages + ([(last.time, now)] if self.downtime else [])
         if len(outages) > MAX_OUTAGES:
+            # The two oldest become one that is as long as both.
             outages[:2] = [(outages[1][0] - (outages[0][1] - outages[0][0]), outages[1][1])]
-        engine.clearer.outages = outages
+        self._every = min(LAST_ALIVE_EVERY, timing.stale_after / 5)
+        self._last_alive_at = self._timers_stored_at = self._timers_judged_at = -math.inf
+        self._timers_run: bool | None = None
+        """Whether any stored timer is running. None if the timers have not been looked at since the last decision."""
 
-    def _move(self, snapshot: Snapshot, by: float) -> Snapshot:
-        """The hours of usage stay where they are, and so does history."""
-        records = {kind: dict(kept) for kind, kept in snapshot.records.items()}
-        for kind in records.keys() - {RecordKind.USAGE, RecordKind.DRILL}:
-            for key, record in records[kind].items():
-                moved = msgspec.json.encode(_moved(msgspec.json.decode(record), by))
-                records[kind][key] = self._moved.records[kind, key] = moved
-        findings = msgspec.convert(
-            _moved(msgspec.json.decode(msgspec.json.encode(snapshot.findings)), by), list[Finding]
-        )
-        return Snapshot(records, findings)
+    def _store_moved_records(self) -> None:
+        for kind, records in self.changes.stored.records.items():
+            for key, record in records.items():
+                if _type_of(kind, key):
+                    self.changes.put(kind, key, record)
 
-    def go_on(self, incidents: Iterable[Incident], now: float) -> None:
-        """Call once all else is restored."""
-        assert self.snapshot
-        engine, timers, self.snapshot = self._engine, self.snapshot.records.get(RecordKind.TIMER, {}), None
-        # A shorter one may be no more than the time since the last pulse.
-        for incident in incidents if self.outage > self._every + engine.timing.interval else ():
-            if incident.downgrade_since is not None:
-                incident.downgrade_since = min(incident.downgrade_since + self.outage, now)
-        for active in engine.findings if self.outage > engine.timing.stale_after else ():
-            if active.finding.rests_until is not None:
-                active.finding.rests_until = min(
-                    active.finding.rests_until + self.outage, now + engine.timing.release_rest
-                )
-        engine.resume(timers, self._stopped, now)
+    def resume(self, engine: RuleEngine, incidents: IncidentManager, now: float) -> None:
+        """Takes the downtime off the timers that it must not count for. Call it once all else is restored."""
+        timing = self._timing
+        engine.clearer.outages = self._outages
+        # A shorter downtime may only be the time since `LastAlive` was last stored.
+        if self.downtime > self._every + timing.interval:
+            incidents.postpone_downgrades(self.downtime, now)
+        for active in engine.findings if self.downtime > timing.stale_after else ():
+            if (until := active.finding.rests_until) is not None:
+                engine.findings.update(active, rests_until=min(until + self.downtime, now + timing.release_rest))
+        engine.resume(self.changes.stored.records.get(RecordKind.TIMER, {}), self._stopped_at, now)
 
-    def add_to(self, changes: Changes, now: float, waiting: bool, last: bool) -> None:
-        """`waiting` says that an incident counts time. With `last`, the controller is about to stop."""
-        engine, records = self._engine, dict[str, bytes | None]()
-        stepped, behind = engine.judged > self._step, engine.for_state.behind or engine.distinct.unsaved
-        if last or stepped or (behind and engine.advanced >= self._batch + 1):
-            self._step, self._batch = engine.judged, now
-            records = engine.for_state.take_unsaved(now) | engine.distinct.take_unsaved(now)
-            waiting = waiting or engine.for_state.any_stored or bool(engine.findings.timed)
-        else:
-            waiting = False
-        if last or (now - self._beat >= self._every and (changes or records or waiting or self._moved)):
-            self._beat, records[PULSE] = now, msgspec.json.encode(LastAlive(now, engine.clearer.outages))
-        if self._moved:
-            changes.records, self._moved = self._moved.records | changes.records, Changes()
-        changes.records |= {(RecordKind.TIMER, key): record for key, record in records.items()}
+    def store_timers(self, engine: RuleEngine, now: float, final: bool) -> None:
+        """Stores them each time all rows have been judged, and once a second while some are left over."""
+        left_over = engine.for_state.behind or engine.distinct.unsaved
+        if (
+            final
+            or engine.judged > self._timers_judged_at
+            or (left_over and engine.advanced >= self._timers_stored_at + 1)
+        ):
+            self._timers_judged_at, self._timers_stored_at = engine.judged, now
+            for key, record in (engine.for_state.take_unsaved(now) | engine.distinct.take_unsaved(now)).items():
+                self.changes.put(RecordKind.TIMER, key, record)
+            self._timers_run = engine.for_state.any_stored or bool(engine.findings.timed)
 
-
-def _pulse_of(snapshot: Snapshot | None) -> LastAlive | None:
-    record = snapshot.records.get(RecordKind.TIMER, {}).get(PULSE) if snapshot else None
-    return msgspec.json.decode(record, type=LastAlive) if record else None
+    def add_last_alive(self, changes: Changes, now: float, incident_timer_runs: bool, final: bool) -> None:
+        """It is stored along with other changes, or while a timer runs. So an idle controller writes nothing."""
+        timer_runs = self._timers_run is not None and (self._timers_run or incident_timer_runs)
+        self._timers_run = None
+        if final or (now - self._last_alive_at >= self._every and (changes or timer_runs)):
+            self._last_alive_at = now
+            changes.records[RecordKind.TIMER, LAST_ALIVE_KEY] = msgspec.json.encode(LastAlive(now, self._outages))
 
 
-def _moved(value: Any, by: float, is_time: bool = False) -> Any:
-    if isinstance(value, list):
-        return [_moved(one, by, is_time) for one in value]
-    if not isinstance(value, dict):
-        return value + by if is_time and isinstance(value, int | float) and value > _EARLIEST else value
-    moved = {key: one if key in _NOT_OURS else _moved(one, by, is_time or key in _TIMES) for key, one in value.items()}
-    if isinstance(boots := value.get("boots"), dict) and "started" in boots:
-        # It is Slurm's, and is only compared with what Slurm says next.
-        moved["boots"]["started"] = boots["started"]
-    return moved
+def _last_alive(stored: Snapshot | None, now: float) -> LastAlive:
+    record = stored.records.get(RecordKind.TIMER, {}).get(LAST_ALIVE_KEY) if stored else None
+    return msgspec.json.decode(record, type=LastAlive) if record else LastAlive(now)
+
+
+def _type_of(kind: RecordKind, key: str) -> Any:
+    return next((found for one, prefix, found in RECORD_TYPES if one is kind and key.startswith(prefix)), None)
+
+
+def _move_times(stored: Snapshot, seconds: float) -> Snapshot:
+    type_info = cache(inspect.type_info)
+
+    def moved(text: bytes, record_type: Any) -> bytes:
+        if record_type is None:
+            return text
+        return msgspec.json.encode(_moved(msgspec.json.decode(text), type_info(record_type), seconds))
+
+    records = {
+        kind: {key: moved(text, _type_of(kind, key)) for key, text in of_kind.items()}
+        for kind, of_kind in stored.records.items()
+    }
+    findings = moved(msgspec.json.encode(stored.findings), list[Finding])
+    return Snapshot(records, msgspec.json.decode(findings, type=list[Finding]))
+
+
+def _moved(value: Any, info: inspect.Type, seconds: float) -> Any:
+    """A copy of decoded JSON, with each `Timestamp` moved. A time of 0 means "never", and stays."""
+    match info, value:
+        case inspect.Metadata(extra={"timestamp": True}), int() | float():
+            return value and value + seconds
+        case inspect.UnionType(types=types), _:
+            for one in types:
+                value = _moved(value, one, seconds)
+            return value
+        case inspect.StructType(fields=fields), dict():
+            moved = {
+                f.encode_name: _moved(value[f.encode_name], f.type, seconds) for f in fields if f.encode_name in value
+            }
+            return value | moved
+        case inspect.DictType(value_type=inner), dict():
+            return {key: _moved(one, inner, seconds) for key, one in value.items()}
+        case inspect.CollectionType(item_type=inner), list():
+            return [_moved(one, inner, seconds) for one in value]
+        case inspect.TupleType(item_types=types), list():
+            return [_moved(one, inner, seconds) for one, inner in zip(value, types, strict=True)]
+    return value

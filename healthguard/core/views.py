@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from healthguard.core.fleet.subjects import GpuSlot, Node, nodes_of
+from healthguard.core.planner.outcome import describe
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import HOLD, Action, Finding, state_of, weight
 from healthguard.model.report import Port, Signals
@@ -130,7 +131,7 @@ def placed(core: "Core", nodes: list[Node], now: float, detail: bool) -> list[Pl
                 action=plan.action if plan else Action.NONE,
                 since=plan.since if plan else None,
                 over_limit=bool(plan and plan.over_limit),
-                outcome=planner.describe(node),
+                outcome=describe(planner, node),
                 lifecycle=core.remediation.progress(node, now),
                 hold=node.record.hold if core.engine.findings.get(HOLD, node) else None,
                 silence=node.record.silence,

@@ -54,7 +54,7 @@ def run(world, minutes, *gpus, own=None):
     ]
     for _ in range(minutes):
         world.now += MINUTE
-        world.core.ingest(Report("gpu1", gpus=cards), world.now)
+        world.core.apply(Report("gpu1", gpus=cards), world.now)
         if own:
             world.core.engine.ingest_job(JobReport("1", own), world.now)
         world.settle()

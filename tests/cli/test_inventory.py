@@ -6,8 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from healthguard.controller.http.access.tokens import Role
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
 from healthguard.core.inventory import entry
+from healthguard.core.options import CoreOptions
 from healthguard.model.inventory import Inventory
 from healthguard.model.report import MigSlice, Report
 from healthguard.model.scheduling import NodeView
@@ -19,7 +20,7 @@ def inventory_of(*reports, **view):
     core = Core(builtin(), CoreOptions(), START)
     for report in reports:
         node = core.engine.ingest(report, START)
-        core.decide(START)
+        core.step(START)
     core.planner.views[node.key] = {"slurm": NodeView(name=node.name, **view)}
     return entry(core, node)
 

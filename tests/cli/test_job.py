@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from healthguard.controller.http.access.tokens import Role
-from healthguard.core.incidents.options import RACK_LABEL, SWITCH_LABELS
 from healthguard.core.job_view import find_job, job_view
+from healthguard.core.options import RACK_LABEL, SWITCH_LABELS
 from healthguard.model.report import Event, Gpu, Job, Port, Report
 from healthguard.model.signals import Scope
 from healthguard.terminal.client import ask
@@ -43,7 +43,7 @@ def run(world, nodes=2, odd=None, usual=BUSY, up=1, events=(), job_id=JOB):
             for index, one in enumerate(values)
         ]
         ports = [Port("mlx5_0/1", {"up": up if last else 1, "speed": 400})]
-        world.core.ingest(Report(node, gpus=gpus, ports=ports, events=list(events) if last else []), world.now)
+        world.core.apply(Report(node, gpus=gpus, ports=ports, events=list(events) if last else []), world.now)
     world.wait(10)
 
 

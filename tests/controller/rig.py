@@ -11,10 +11,8 @@ from healthguard.adapters.store.store import Store
 from healthguard.config.policies import load_policy
 from healthguard.controller.controller import Adapters, Controller
 from healthguard.controller.http.server import Api
-from healthguard.core.core import Core, CoreOptions
-from healthguard.core.planner.limits import Quota
-from healthguard.core.planner.node_plan import Mode
-from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota
 from healthguard.model.findings import Severity
 from healthguard.tools.demo.simulation import SimulatedScheduler
 

@@ -7,8 +7,7 @@ from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.core.drill import conclude, plan
-from healthguard.core.incidents.options import IncidentOptions
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import IncidentOptions, Mode
 from healthguard.model.drill import DEFAULT_GAP, DrillRequest, Reach
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import HostSet

@@ -7,7 +7,7 @@ import pytest
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller import committer, self_alerts
 from healthguard.controller.controller import BROKEN_AFTER
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.report import Event, Report
 from tests.controller.rig import Scheduler, running, until
 from tests.end_to_end.running import xid
@@ -115,7 +115,7 @@ async def test_events_are_acted_on_while_signals_cannot_be_judged(rig, monkeypat
 
 
 async def test_decisions_that_keep_failing_page_and_are_made_up_for(rig, monkeypatch):
-    sabotage(monkeypatch, rig.controller.core.planner, "_share_places")
+    sabotage(monkeypatch, rig.controller.core.planner, "_grant_slots")
     assert await rig.post(xid("gpu1")) == 503
     for _ in range(BROKEN_AFTER):
         rig.controller.decide()
@@ -128,14 +128,14 @@ async def test_decisions_that_keep_failing_page_and_are_made_up_for(rig, monkeyp
     assert await rig.status_of("/healthz") == 200
 
 
-@pytest.mark.parametrize("step", ["prepare", "apply", "applied"])
+@pytest.mark.parametrize("step", ["intent_for", "apply", "write_succeeded"])
 async def test_a_write_that_crashes_is_tried_again(rig, monkeypatch, step):
     failed = sabotage(monkeypatch, rig.scheduler if step == "apply" else rig.controller.core.planner, step)
     await rig.post(xid("gpu1"))
     await until(lambda: failed)
     monkeypatch.undo()
     await until(lambda: not rig.controller.reconcilers["fake"].pending)
-    assert rig.scheduler.out() == ["gpu1"] and rig.controller.core.planner.plans["gpu1"].standing
+    assert rig.scheduler.out() == ["gpu1"] and rig.controller.core.planner.plans["gpu1"].confirmed
 
 
 async def test_a_source_or_a_watch_that_crashes_is_started_again(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from healthguard.controller.logs import DecisionLogger
-from healthguard.core.core import Decision
+from healthguard.core.decision import Decision
 
 
 def test_a_crash_in_one_decision_holds_up_no_later_line():
@@ -12,9 +12,9 @@ def test_a_crash_in_one_decision_holds_up_no_later_line():
         yield "gpu1", "rebooting"
         raise RuntimeError
 
-    journal = DecisionLogger(SimpleNamespace(engine=SimpleNamespace(book=SimpleNamespace(cases={}))))
+    journal = DecisionLogger(SimpleNamespace(engine=SimpleNamespace(findings=SimpleNamespace(by_id={}))))
     with capture_logs() as lines:
         with pytest.raises(RuntimeError):
-            journal.note(Decision([], [], [], [], breaking(), []))
-        journal.note(Decision([], [], [], [], [("gpu2", "rebooting")], []))
+            journal.note(Decision(None, [], [], [], [], [], breaking(), [], []))
+        journal.note(Decision(None, [], [], [], [], [], [("gpu2", "rebooting")], [], []))
     assert [line["node"] for line in lines] == ["gpu1", "gpu2"]

@@ -70,9 +70,7 @@ async def test_failing_and_refusing_notifiers_are_told_apart(rig):
 
 async def test_a_failing_job_poll_shows_in_status_and_metrics(rig):
     (name,) = rig.controller.reconcilers
-    link = rig.controller.job_reconcilers[name] = JobReconciler(
-        name, None, rig.controller.core, rig.clock, rig.controller.wake
-    )
+    link = rig.controller.job_reconcilers[name] = JobReconciler(name, None, rig.controller)
     link.jobs_failed("no answer")
     samples = await scrape(rig)
     assert (samples["scheduler_jobs_ok", name], samples["scheduler_ok", name]) == (0, 1)

@@ -5,11 +5,11 @@ import gc
 import socket
 import weakref
 
-from healthguard.controller import garbage, loop
+from healthguard.controller import tuning
 
 
 def test_a_backlog_is_read_in_batches_and_a_reader_that_was_replaced_meanwhile_is_not_lost(monkeypatch):
-    monkeypatch.setattr(loop, "AT_ONCE", 4)
+    monkeypatch.setattr(tuning, "CONNECTIONS_AT_ONCE", 4)
     pairs, read = [socket.socketpair() for _ in range(20)], []
 
     async def work():
@@ -26,7 +26,7 @@ def test_a_backlog_is_read_in_batches_and_a_reader_that_was_replaced_meanwhile_i
         for _ in range(20):
             await asyncio.sleep(0)
 
-    loop.run(work())
+    tuning.run(work())
     for end in (end for pair in pairs for end in pair):
         end.close()
     assert sorted(read) == [b"X"] + [b"x"] * 19
@@ -38,9 +38,9 @@ async def test_old_cycles_are_collected_once_the_heap_has_grown(monkeypatch):
             self.itself = self
 
     blocks, before, cycle = [1000], gc.get_threshold(), Cycle()
-    monkeypatch.setattr(garbage, "LOOK_EVERY", 0)
-    monkeypatch.setattr(garbage.sys, "getallocatedblocks", lambda: blocks[0])
-    task, alive = asyncio.create_task(garbage.collect_on_growth()), weakref.ref(cycle)
+    monkeypatch.setattr(tuning, "LOOK_AT_HEAP_EVERY", 0)
+    monkeypatch.setattr(tuning.sys, "getallocatedblocks", lambda: blocks[0])
+    task, alive = asyncio.create_task(tuning.collect_on_growth()), weakref.ref(cycle)
     await asyncio.sleep(0)
     gc.collect(1)
     del cycle

@@ -8,9 +8,9 @@ import pytest
 
 from healthguard.adapters.store.store import Store
 from healthguard.controller.pruning import prune
-from healthguard.core.core import SWEEP_EVERY
+from healthguard.core.core import FORGET_EVERY
+from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.node_sync import FORGET_UNSCHEDULED_AFTER
-from healthguard.core.remediation.options import RemediationOptions
 from healthguard.model.messages import Delivery
 from healthguard.model.records import Changes
 from tests.core.cluster import Cluster
@@ -116,7 +116,7 @@ def test_without_a_scheduler_a_node_is_forgotten_after_a_month_of_silence():
     world.xid(79, "gpu2")
     world.wait(FORGET_UNSCHEDULED_AFTER - DAY, 10 * DAY)
     world.restart(listed=False)
-    world.wait(SWEEP_EVERY, SWEEP_EVERY)
+    world.wait(FORGET_EVERY, FORGET_EVERY)
     assert "fatal" in world.rules("gpu2")
     world.wait(DAY, DAY)
     assert list(world.store.records["node"]) == ["gpu1"] and not world.store.records["placement"]
@@ -129,5 +129,5 @@ def test_a_clock_set_forward_between_runs_closes_no_finding_of_a_silent_node():
     world.crash()
     world.now += 2 * FORGET_UNSCHEDULED_AFTER
     world.start(listed=False)
-    world.wait(2 * SWEEP_EVERY, SWEEP_EVERY)
+    world.wait(2 * FORGET_EVERY, FORGET_EVERY)
     assert "fatal" in world.rules("gpu2")

@@ -128,7 +128,7 @@ async def test_only_a_node_that_is_not_being_written_wakes_the_controller(rig):
     rig.scheduler.gate.clear()
     await rig.post(xid("gpu1"))
     await until(lambda: rig.scheduler.calls)
-    fake._wake = lambda: woken.append(True)
+    rig.controller.wake = lambda: woken.append(True)
     fake.changed(rig.scheduler.views["gpu1"])
     assert not woken
     fake.changed(rig.scheduler.views["gpu2"])

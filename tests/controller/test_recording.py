@@ -20,8 +20,9 @@ from healthguard.controller.recording import recorder as recorder_module
 from healthguard.controller.recording.files import RotatingWriter
 from healthguard.controller.recording.inputs import InputRecorder
 from healthguard.controller.recording.recorder import Recorder
-from healthguard.core.core import Core, CoreOptions
-from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.core import Core
+from healthguard.core.inputs import RunCommand
+from healthguard.core.options import CoreOptions, PlannerOptions
 from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.errors import InputError
@@ -236,7 +237,7 @@ class Site:
             self.findings.update(changes.findings),
         )
         self.link = self.controller.reconcilers["k"]
-        self.jobs = JobReconciler("k", None, self.core, self.clock, lambda: None, self.controller.input_recorder)
+        self.jobs = JobReconciler("k", None, self.controller)
         self.link.synced([self.view(name) for name in self.boots])
 
     def step(self):
@@ -253,10 +254,7 @@ class Site:
             self.link.changed(self.view(name))
         elif luck < 0.34:
             verb, seconds = self.dice.choice([(Command.RELEASE, None), (Command.MAINTENANCE, 200)])
-            _, nodes = self.core.commands.perform(
-                verb, CommandRequest(nodes=name, seconds=seconds), "ana", self.clock()
-            )
-            self.controller.input_recorder.operated(verb, nodes, seconds, self.clock())
+            self.controller.run_command(RunCommand(verb, CommandRequest(nodes=name, seconds=seconds), "ana"))
         busy = [name for name, state in self.states.items() if state in ("idle", "slow")]
         self.jobs.allocations({name: [Allocation(node=name, job=Job(f"j-{name}"), count=1)] for name in busy}, True)
         for name, state in self.states.items():

@@ -1,17 +1,19 @@
 """An operator at a `World`, and a fleet in racks."""
 
-from healthguard.core.planner.groups import GroupLimit
-from healthguard.core.planner.limits import Quota
+from healthguard.core.inputs import RunCommand
+from healthguard.core.options import GroupLimit, Quota
 from healthguard.model.commands import Command, CommandRequest
 from tests.core.cluster import Cluster
 
 
 def operate(world, verb, nodes=None, **fields):
     """Returns the outcome for each node."""
-    operations = world.core.commands
-    _, found = operations.perform(Command(verb), CommandRequest(nodes=nodes, **fields), "ana", world.now)
+    done = world.apply(RunCommand(Command(verb), CommandRequest(nodes=nodes, **fields), "ana"))
     world.settle()
-    return {node.name: operations.effect(Command(verb), node).outcome for node in found}
+    return {
+        name: world.core.commands.effect(Command(verb), world.core.engine.fleet.find(name)).outcome
+        for name in done.nodes
+    }
 
 
 def per_rack(max_out):

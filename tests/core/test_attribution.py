@@ -1,7 +1,8 @@
 import pytest
 
 from healthguard.adapters.notifiers.details import describe
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.inputs import RunCommand
+from healthguard.core.options import Mode
 from healthguard.core.remediation.job_termination import HOLDS_PLACE
 from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command, CommandRequest
@@ -38,7 +39,7 @@ class Site(World):
         ]
         for gpu in gpus:
             gpu.minor, gpu.jobs = 3 - gpu.index if minors else None, jobs and jobs.get(gpu.index, [])
-        self.core.ingest(Report(node, source=source, gpus=gpus), self.now)
+        self.core.apply(Report(node, source=source, gpus=gpus), self.now)
 
     def ids(self, node="gpu1"):
         return [gpu.jobs and [job.id for job in gpu.jobs] for gpu in self.core.engine.fleet.find(node).gpus]
@@ -74,7 +75,7 @@ def test_indexes_go_by_minor_or_else_by_index(minors, ids):
 def test_devices_go_by_uuid_address_or_slice():
     site = Site()
     site.tell()
-    site.core.ingest(Report("gpu1", gpus=[Gpu("GPU-gpu1-2", mig=[MigSlice(5, "MIG-a")])]), site.now)
+    site.core.apply(Report("gpu1", gpus=[Gpu("GPU-gpu1-2", mig=[MigSlice(5, "MIG-a")])]), site.now)
     site.hold(Allocation(node="gpu1", job=ANN, count=3, devices=("GPU-gpu1-0", "00000000:01:00.0", "MIG-a")))
     assert site.ids() == [["7"], ["7"], ["7"], []]
     assert site.core.engine.fleet.find("gpu1").gpus[2].jobs[0].instance == 5
@@ -136,7 +137,7 @@ def test_two_schedulers_on_one_machine():
 def test_an_event_names_the_job_though_no_report_has_listed_the_gpu():
     site = Site()
     site.hold(on(2))
-    site.core.ingest(Report("gpu1", events=[Event(code=79, index=2)]), site.now)
+    site.core.apply(Report("gpu1", events=[Event(code=79, index=2)]), site.now)
     site.settle()
     (message,) = site.firing()
     assert describe(message.findings[0], message)["jobs"] == "7 (team vision, user ann)"
@@ -181,7 +182,7 @@ def test_a_person_can_spare_a_job(verb):
     site.hold(on(0), on(0, node="gpu2"))
     site.run(20 * MINUTE)
     scope = {} if verb is Command.PAUSE else {"nodes": "gpu2", "seconds": HOUR}
-    site.core.commands.perform(verb, CommandRequest(reason="wait", **scope), "ann", site.now)
+    site.apply(RunCommand(verb, CommandRequest(reason="wait", **scope), "ann"))
     site.run(20 * MINUTE)
     assert not site.ended
 

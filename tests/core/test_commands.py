@@ -6,8 +6,7 @@ import pytest
 
 from healthguard.config.policies import load_policy
 from healthguard.core import commands
-from healthguard.core.directives import Directives
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.directive import BY_NODE
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
@@ -20,7 +19,7 @@ from tests.core.world import DAY, FATAL, HOUR, MINUTE, NOTED, WORN, World, names
 
 
 def directive(world, node):
-    return Directives(world.core).of(world.core.engine.fleet.find(node))
+    return world.directive(node)
 
 
 def slurm(**terms):
@@ -68,7 +67,7 @@ def test_a_bad_request_changes_nothing(verb, fields, cause):
     world = World()
     with pytest.raises(UserError, match=cause):
         operate(world, verb, **fields)
-    assert not world.core.take_changes(world.core.decide(world.now))
+    assert not world.core.step(world.now).changes
 
 
 def test_release_closes_what_is_over_rests_what_is_true_and_leaves_the_cordons_of_others():
@@ -191,7 +190,7 @@ def test_a_driver_upgrade_across_the_fleet_raises_nothing_if_the_scheduler_tells
             world.now += MINUTE
             for name in names(6) if gpus else ():
                 listed = [Gpu(uuid=f"GPU-{name}-{index}", index=index, signals=signals) for index in range(gpus)]
-                world.core.ingest(Report(name, gpus=listed, events=list(events)), world.now)
+                world.core.apply(Report(name, gpus=listed, events=list(events)), world.now)
             world.settle()
 
     run(10, gpus=4, errors=90_000)
@@ -263,8 +262,8 @@ def test_adopt_holds_matching_drains_past_the_limit_and_asks_until_they_are_ours
     assert "NHC: no scratch" in world.findings("gpu1")[0].summary
     world.restart()
     world.cluster.edit("gpu1", stopped_by=Owner.US, their_reason=None)
-    world.core.planner.touched.add("gpu2")
-    assert {order.key: order.intent.adopt for order in world.decide().orders} == {"gpu1": None, "gpu2": "NHC:"}
+    world.core.planner.replan("gpu2")
+    assert {order.key: order.intent.adopt for order in world.decide().writes} == {"gpu1": None, "gpu2": "NHC:"}
     operate(world, "release", "gpu1")
     assert world.cluster["gpu1"].stopped_by is Owner.NOBODY
 

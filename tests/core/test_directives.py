@@ -2,7 +2,6 @@
 
 import pytest
 
-from healthguard.core.directives import Directives
 from healthguard.model.directive import BY_NODE
 from healthguard.model.findings import Action, Severity
 from healthguard.model.hosts import HostSet
@@ -33,13 +32,13 @@ def on_slurm(**terms):
 
 
 def directive(world, name):
-    return Directives(world.core).of(world.core.engine.fleet.find(name))
+    return world.directive(name)
 
 
 def agent_reports(world, name, *codes, boot_id="boot-1"):
     events = [Event(code=code, index=0) for code in codes]
     report = Report(name, boot_id, source="agent", gpus=[Gpu(f"GPU-{name}", 0)], events=events)
-    world.core.node_sync.self_drains.reported(world.core.engine.ingest(report, world.now), report, world.now)
+    world.apply(report)
     world.settle()
 
 
@@ -51,15 +50,14 @@ def drains_itself(world, name):
 
 def test_the_table_has_the_rules_that_the_node_can_apply_alone():
     world = on_slurm(policy=POLICY)
-    directives, node = Directives(world.core), world.core.engine.fleet.find("gpu1")
-    assert [trigger.rule for trigger in directives.of(node).triggers] == ["plain", "left"]
+    assert [trigger.rule for trigger in world.directive("gpu1").triggers] == ["plain", "left"]
     gpus = [Gpu("GPU-a", 0, model="NVIDIA H100"), Gpu("GPU-b", 1, model="NVIDIA A10")]
     world.core.engine.ingest(Report("gpu1", gpus=gpus), world.now)
-    told = directives.of(node)
+    told = world.directive("gpu1")
     assert {one.rule: one.gpus for one in told.triggers} == {"plain": None, "by-model": ("GPU-a",), "left": None}
     assert told.xid_classes == (("xid", 13, "fatal"),)
     world.reload("{version: 1, rules: [{name: mild, xid: [92], severity: ticket}]}")
-    assert directives.of(node).triggers == ()
+    assert world.directive("gpu1").triggers == ()
 
 
 def test_the_mode_is_the_nodes_own():

@@ -6,7 +6,7 @@ import pytest
 from healthguard.cli.explain import render
 from healthguard.core.explain import Troubles, explain, nearest
 from healthguard.core.explain_timeline import MAX_MOMENTS
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Job

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.findings import UNREADABLE_MARK, Action, State
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Gpu, Job, Report
@@ -28,7 +28,7 @@ class TestActBeforeNewWorkLands:
     def test_an_event_is_judged_for_its_node_alone(self, world):
         world.xid(FATAL, "gpu1")
         world.report("gpu2", [Event(code=FATAL, index=0)])
-        assert [order.key for order in world.decide(judge=False).orders] == ["gpu2"]
+        assert [order.key for order in world.decide(judge=False).writes] == ["gpu2"]
 
 
 class TestUndoOnlyOurOwnChanges:

@@ -4,8 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from healthguard.core.planner.groups import GroupLimit
-from healthguard.core.planner.limits import Quota
+from healthguard.core.options import GroupLimit, Quota
 from healthguard.model.findings import HOLD, UNREADABLE_MARK, Action, State, strongest
 from healthguard.model.hosts import HostSet
 from healthguard.model.records import RecordKind
@@ -197,8 +196,8 @@ class History(RuleBasedStateMachine):
 
     def check_at_rest(self):
         world = self.world
-        decision = world.core.decide(world.now)
-        assert not decision.writes and not world.core.take_changes(decision)
+        decision = world.core.step(world.now)
+        assert not decision.writes and not decision.changes
         before = len(world.writes), len(world.sent)
         world.restart()
         assert (len(world.writes), len(world.sent)) == before

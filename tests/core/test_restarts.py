@@ -147,7 +147,7 @@ def test_the_wait_for_a_first_value_counts_no_more_than_the_outage(restarts):
 def holding(world, job, uuid="GPU-a", node="gpu1", events=()):
     gpu = Gpu(uuid, 0, signals={"util": 0}, jobs=[job])
     world.now += MINUTE
-    world.core.ingest(Report(node, gpus=[gpu], events=list(events)), world.now)
+    world.core.apply(Report(node, gpus=[gpu], events=list(events)), world.now)
     world.settle()
 
 
@@ -205,7 +205,7 @@ def test_health_and_flapping_write_no_timer_and_a_fleet_of_timers_goes_in_batche
             world.now += step
             for node in names(3):
                 gpus = [Gpu(f"GPU-{node}-{at}", at, signals={"temperature": temperature}) for at in range(250)]
-                world.core.ingest(Report(node, gpus=gpus), world.now)
+                world.core.apply(Report(node, gpus=gpus), world.now)
             world.decide()
 
     for temperature in (50, 85, 50, 85, 50):

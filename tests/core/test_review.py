@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 
+from healthguard.core.inputs import RunCommand
 from healthguard.core.review import Period, review
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.findings import Finding
@@ -17,7 +18,7 @@ def reviewed(world, since=30 * DAY, horizon=DAY):
 
 
 def operate(world, verb, nodes, **more):
-    world.core.commands.perform(verb, CommandRequest(nodes=nodes, **more), "ana", world.now)
+    world.apply(RunCommand(verb, CommandRequest(nodes=nodes, **more), "ana"))
     world.settle()
 
 

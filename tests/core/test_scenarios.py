@@ -3,7 +3,7 @@
 import pytest
 
 from healthguard.config.policies import load_policy
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.findings import Action
 from healthguard.model.report import Event
 from healthguard.model.scheduling import Owner

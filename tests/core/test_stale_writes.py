@@ -2,6 +2,7 @@
 
 import pytest
 
+from healthguard.core.inputs import TookOver
 from tests.core.cluster import Cluster
 from tests.core.world import FATAL, MINUTE, World, names
 
@@ -16,7 +17,7 @@ def take_over(world, node):
     _, intent, uid = world.links["k8s"].flying[node]
     world.cluster.slow = False
     world.restart(listed=False)
-    world.core.node_sync.stale_writes.begin(world.now)
+    world.apply(TookOver())
     world.list_nodes()
     world.settle()
 

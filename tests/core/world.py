@@ -1,18 +1,17 @@
 """A core with an in-memory store, schedulers and notifiers around it, on a virtual clock and without an event loop."""
 
-from collections import Counter
 from dataclasses import replace
 
 import msgspec
 
-from healthguard.controller.reconciler import STUCK_AFTER
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.core import views
-from healthguard.core.core import Core, CoreOptions
-from healthguard.core.incidents.options import IncidentOptions
-from healthguard.core.planner.limits import Quota
-from healthguard.core.planner.node_plan import Mode, NodePlan
-from healthguard.core.planner.planner import PlannerOptions
-from healthguard.core.remediation.options import RemediationOptions
+from healthguard.core.core import Core
+from healthguard.core.inputs import IssueDirective, NodeChanged, NodeRemoved, NodesListed, PolicyChanged
+from healthguard.core.options import CoreOptions, IncidentOptions, Mode, PlannerOptions, Quota, RemediationOptions
+from healthguard.core.planner.node_plan import NodePlan
+from healthguard.core.write_queue import WriteQueue
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.records import Changes, RecordKind, Snapshot
 from healthguard.model.report import Event, Gpu, Report
@@ -65,48 +64,33 @@ class Store:
 
 
 class Link:
-    """The protocol of `controller.link`: one write in flight for a node, and the latest order wins."""
+    """A scheduler's observer. It sends the writes of the real `WriteQueue`, and they stay in flight until `land`."""
 
     def __init__(self, world, cluster):
-        self.world, self.cluster, self.core = world, cluster, world.core
-        self.orders, self.flying, self.failures = {}, {}, Counter()
+        self.world, self.cluster = world, cluster
+        self.queue, self.flying = WriteQueue(world.core, cluster.name), {}
 
     def synced(self, views):
-        self.core.node_sync.synced(self.cluster.name, views, self.world.now)
+        self.world.apply(NodesListed(self.cluster.name, views))
 
     def changed(self, view):
-        self.core.node_sync.changed(self.cluster.name, view, self.world.now)
+        self.world.apply(NodeChanged(self.cluster.name, view))
 
     def removed(self, name):
-        self.core.node_sync.removed(self.cluster.name, name, self.world.now)
+        self.world.apply(NodeRemoved(self.cluster.name, name))
 
     def launch(self):
-        for key, order in list(self.orders.items()):
-            if key in self.flying:
-                continue
-            if intent := self.core.planner.prepare(order):
-                stored = self.world.store.plan(key).written[order.scheduler]
+        for key in list(self.queue.pending):
+            if started := self.queue.start(key, self.world.now):
+                write, intent = started
+                stored = self.world.store.plan(key).written[write.scheduler]
                 assert stored.rank >= intent.action.rank, "a write was begun before it was stored"
-                self.flying[key] = order, intent, self.cluster[intent.node].uid
-            else:
-                self._done(order)
+                self.flying[key] = write, intent, self.cluster[intent.node].uid
 
     def land(self, key):
-        order, intent, uid = self.flying.pop(key)
-        if cause := self.cluster.apply(intent, uid):
-            self.failures[key] += 1
-            if self.failures[key] >= STUCK_AFTER:
-                self.core.set_stuck(order, cause)
-        else:
-            self.core.planner.applied(order, self.world.now)
-            self._done(order)
+        write, intent, uid = self.flying.pop(key)
+        self.queue.finish(write, self.cluster.apply(intent, uid), self.world.now)
         self.world.after_write()
-
-    def _done(self, order):
-        if self.failures.pop(order.key, 0):
-            self.core.set_stuck(order, None)
-        if self.orders[order.key] is order:
-            del self.orders[order.key]
 
 
 class World:
@@ -117,6 +101,11 @@ class World:
         self.cluster = self.clusters[0]
         self.policy = parse_policy(policy) if isinstance(policy, str) else policy
         terms.setdefault("schedulers", {cluster.name: None for cluster in self.clusters})
+        declared = {
+            name: SlurmSettings if name.startswith("slurm") else KubernetesSettings for name in terms["schedulers"]
+        }
+        terms.setdefault("capabilities", {name: one.capabilities for name, one in declared.items()})
+        terms.setdefault("wording", {name: one.wording for name, one in declared.items()})
         timing = TimingOptions(boot_grace=0, soak=2 * MINUTE)
         self.options = CoreOptions(timing, PlannerOptions(max_out=Quota.parse(max_out), **terms), channels=channels)
         self.options = replace(
@@ -137,7 +126,7 @@ class World:
         self.options = replace(self.options, planner=replace(self.options.planner, **terms))
         self.core = Core(self.policy, self.options, self.now, self.store.snapshot())
         self.links = {cluster.name: Link(self, cluster) for cluster in self.clusters}
-        self._unstored, self._orders = Changes(), []
+        self._unstored, self._writes, self.requests = Changes(), [], []
         if listed:
             self.list_nodes()
         self.settle()
@@ -156,19 +145,28 @@ class World:
 
     def reload(self, policy):
         self.policy = parse_policy(policy)
-        self.core.engine.set_policy(self.policy, self.now)
+        self.apply(PolicyChanged(self.policy))
         self.settle()
+
+    def apply(self, given):
+        return self.core.apply(given, self.now)
+
+    def step_core(self, judge):
+        decision = self.core.step(self.now, judge)
+        for _, error in decision.errors:
+            raise error
+        return decision
 
     def decide(self, judge=True):
         """Decides, stores, and then begins the writes and sends the messages."""
-        decision = self.core.decide(self.now, judge)
-        self._unstored.absorb(self.core.take_changes(decision))
-        self._orders += decision.writes
+        decision = self.step_core(judge)
+        self._unstored.absorb(decision.changes)
+        self._writes += decision.writes
         if not self.store.down:
             self.store.commit(self._unstored)
-            for order in self._orders:
-                self.links[order.scheduler].orders[order.key] = order
-            self._unstored, self._orders = Changes(), []
+            for link in self.links.values():
+                link.queue.add(self._writes)
+            self._unstored, self._writes, self.requests = Changes(), [], decision.requests
         if self.options.planner.mode is not Mode.OBSERVE:
             self.sent += self.store.outbox
             self.store.outbox = []
@@ -184,7 +182,7 @@ class World:
             working = False
             for link, key in landing:
                 link.land(key)
-                working |= key not in link.failures
+                working |= key not in link.queue.failures
             if not working:
                 self.decide(judge)
                 return
@@ -200,7 +198,7 @@ class World:
 
     def report(self, node, events=(), boot_id=None, **gpu):
         gpus = [Gpu(uuid=f"GPU-{node.lower().partition('.')[0]}", index=0, **gpu)]
-        self.core.engine.ingest(Report(node, boot_id, gpus=gpus, events=list(events)), self.now)
+        self.apply(Report(node, boot_id, gpus=gpus, events=list(events)))
 
     def xid(self, code, *nodes):
         """An Xid on each node, with no poll and no time between it and the outcome."""
@@ -235,6 +233,9 @@ class World:
     @property
     def writes(self):
         return [intent for cluster in self.clusters for intent in cluster.writes]
+
+    def directive(self, node):
+        return self.apply(IssueDirective(node))
 
     def findings(self, node=None):
         return [case.finding for case in self.core.engine.findings if node in (None, case.finding.node)]

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from healthguard.controller.dispatcher import DirectSender
 from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.self_alerts import DECISIONS, SelfAlert
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from tests.controller.rig import Pager, until
 

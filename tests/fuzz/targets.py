@@ -26,12 +26,14 @@ from healthguard.agent.config import AgentFile
 from healthguard.agent.gate import wire
 from healthguard.config.policies import load_policy
 from healthguard.config.settings import ConfigFile
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.options import CoreOptions
 from healthguard.core.views import placed, visible
 from healthguard.model import hosts
 from healthguard.model.durations import format_duration, parse_duration
 from healthguard.model.errors import UserError
+from healthguard.model.records import Snapshot
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.text import decode
 from healthguard.policy.compiler import parse_policy
@@ -156,10 +158,10 @@ def reports_through_the_engine(data):
     reports, now = [report for _, report in read_lines(decode(data).split("\n"), "file")], 1.8e9
     if not reports:
         return
-    core = Core(_builtin(), CoreOptions(), now)
+    core = Core(_builtin(), CoreOptions(), now, Snapshot())
     for report in reports[:4]:
-        core.ingest(report, now := now + 10)
-        core.take_changes(core.decide(now))
+        core.apply(report, now := now + 10)
+        core.step(now)
     msgspec.json.encode(placed(core, visible(core), now, True))
     for node in core.engine.fleet.nodes.values():
         msgspec.json.decode(msgspec.json.encode(node.record), type=NodeRecord)

@@ -3,7 +3,7 @@ from pydantic import ValidationError
 
 from healthguard.adapters.notifiers.details import describe
 from healthguard.config.incidents import IncidentsSection
-from healthguard.core.incidents.options import SWITCH_LABELS
+from healthguard.core.options import SWITCH_LABELS
 from healthguard.model.report import Gpu, Port, Report
 from healthguard.model.selector import Facts
 from tests.core.cluster import Cluster
@@ -23,7 +23,7 @@ def fleet(leaves="aaabbbcc"):
 
 
 def fail(world, node, **signals):
-    world.core.ingest(Report(node, ports=[Port("mlx5_0/1", signals, firmware="28.1")]), world.now)
+    world.core.apply(Report(node, ports=[Port("mlx5_0/1", signals, firmware="28.1")]), world.now)
     world.wait(MINUTE)
 
 
@@ -81,7 +81,7 @@ def test_the_configuration_goes_before_slurm_and_slurm_before_the_default_label(
 def install(world, drivers):
     for node, driver in zip(names(len(drivers)), drivers, strict=True):
         gpus = [Gpu(f"GPU-{node}", 0, vbios="96.0")]
-        world.core.ingest(Report(node, versions={"driver": driver, "agent": "1"}, gpus=gpus), world.now)
+        world.core.apply(Report(node, versions={"driver": driver, "agent": "1"}, gpus=gpus), world.now)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.core.incidents.options import RACK_LABEL, IncidentOptions, Racks
+from healthguard.core.options import RACK_LABEL, IncidentOptions, Racks
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job
 from healthguard.model.selector import Facts

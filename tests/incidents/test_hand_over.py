@@ -1,9 +1,7 @@
 import pytest
 
-from healthguard.core.core import Core, CoreOptions
-from healthguard.core.incidents.options import IncidentOptions
-from healthguard.core.planner.limits import Quota
-from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions, IncidentOptions, PlannerOptions, Quota
 from healthguard.model.findings import Severity
 from healthguard.model.report import Event, Gpu, Job, Report
 from healthguard.model.timing import TimingOptions
@@ -124,8 +122,8 @@ def test_in_a_replay_the_page_is_handed_over_when_the_recorded_job_ends():
     core, seen = Core(parse_policy(RULES), options, 0), []
     for now, jobs in enumerate([None, [Job(id="1")], []], start=1):
         events = [Event(code=FATAL, index=0)] if now == 1 else []
-        core.ingest(Report("gpu1", gpus=[Gpu(uuid="GPU-1", index=0, jobs=jobs)], events=events), now)
-        core.decide(now)
+        core.apply(Report("gpu1", gpus=[Gpu(uuid="GPU-1", index=0, jobs=jobs)], events=events), now)
+        core.step(now)
         seen += [incident.severity for incident in core.incidents.incidents.values()]
     assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core.remediation.drains.questions
 

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from healthguard.adapters.notifiers.details import describe
 from healthguard.config.settings import load_config
 from healthguard.controller.self_alerts import SelfAlert
-from healthguard.core.core import CoreOptions
-from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.options import CoreOptions, IncidentOptions
 from healthguard.model.errors import InputError
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import HostSet

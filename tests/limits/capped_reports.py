@@ -11,6 +11,7 @@ from healthguard.controller.http import body_reader, report_limits
 from healthguard.controller.http.body_reader import LARGE, LARGE_AT_ONCE_EACH, MAX_BODY
 from healthguard.core.fleet.devices import MAX_PORTS
 from healthguard.core.fleet.identity import MAX_GPUS
+from healthguard.core.inputs import NodeChanged
 from healthguard.model.report import Report
 from tests.controller.rig import NAMES, running, until
 from tests.end_to_end.running import xid
@@ -128,5 +129,5 @@ async def test_a_full_fleet_takes_no_new_node_but_from_a_scheduler(rig):
     assert await post(rig, xid("gpu1")) == await post(rig, {"node": "last"}) == (200, "")
     assert await until(rig.scheduler.out) == ["gpu1"]
     joined = type(view := rig.scheduler.views["gpu2"])(name="extra", gpus=view.gpus)
-    controller.core.node_sync.changed("fake", joined, rig.clock())
+    controller.core.apply(NodeChanged("fake", joined), rig.clock())
     assert await post(rig, {"node": "extra"}) == (200, "")

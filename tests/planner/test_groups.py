@@ -3,9 +3,9 @@
 import pytest
 
 from healthguard.config.settings import load_config
-from healthguard.core.directives import Directives
+from healthguard.core.options import Quota
 from healthguard.core.planner.groups import Groups
-from healthguard.core.planner.limits import Quota
+from healthguard.core.undo import UndoLog
 from healthguard.model.errors import InputError
 from healthguard.model.findings import Action
 from healthguard.model.selector import Facts
@@ -71,7 +71,7 @@ def test_a_machine_in_both_schedulers_has_one_place_and_a_hook_gets_only_its_rac
     world = World(racked(), Cluster("slurm", list(racked().nodes), drains=True), max_out="6", per_group=per_rack("2"))
 
     def max_out(node):
-        return Directives(world.core).of(world.core.engine.fleet.find(node)).max_out
+        return world.directive(node).max_out
 
     world.xid(FATAL, "a1")
     assert (max_out("a3"), max_out("b1")) == (2, 3)
@@ -108,7 +108,10 @@ def load(tmp_path, entries):
 )
 def test_each_way_to_name_groups(tmp_path, way, values):
     facts = Facts("gpu2", {"rack": "r1"}, ("train", "debug"), ("h100", "rack7"))
-    assert sorted(value for _, value in Groups(load(tmp_path, f"{{{way}, max_out: 1}}")).matching(facts)) == values
+    assert (
+        sorted(value for _, value in Groups(load(tmp_path, f"{{{way}, max_out: 1}}"), UndoLog()).matching(facts))
+        == values
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from healthguard.core.planner.limits import Quota
+from healthguard.core.options import Quota
 from healthguard.model.findings import Action
 from healthguard.model.hosts import HostSet
 from healthguard.model.scheduling import Owner

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from healthguard.config.policies import load_policy
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Job, Report
@@ -57,11 +58,10 @@ class Fleet:
                 events = [Event(code=code, index=0, count=500) for at, code in xids if at == node and not minute]
                 self.core.engine.ingest(Report(f"gpu{node}", gpus=gpus, events=events), now)
             if metrics:
-                self.core.ingest_job(JobReport(JOB.id, metrics(minute)), now)
-            decision = self.core.decide(now)
-            self.core.discard_changes()
+                self.core.apply(JobReport(JOB.id, metrics(minute)), now)
+            decision = self.core.step(now)
             self.found |= {finding.id: finding for finding in decision.findings}
-            self.sent += decision.deliveries
+            self.sent += decision.changes.deliveries
             self.moves += decision.action_changes
             self.minute += 1
         return self

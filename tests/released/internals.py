@@ -18,7 +18,7 @@ from healthguard.core.incidents.incident import Incident
 from healthguard.core.planner.node_plan import NodePlan
 from healthguard.core.recovery import LastAlive
 from healthguard.core.remediation.job_termination import JobTermination
-from healthguard.core.rules.distinct import _StoredSpread
+from healthguard.core.rules.distinct import StoredSpread
 from healthguard.core.rules.for_state import UnconfirmedTimers, Wait
 from healthguard.model.commands import AuditEntry, Override, RefusedRequest
 from healthguard.model.findings import Finding
@@ -42,7 +42,7 @@ STORED_TYPES = {
     "usage/sampled": float,
     "access": list[RefusedRequest],
     "access/revoked": str,
-    "timer/spread": _StoredSpread,
+    "timer/spread": StoredSpread,
     "timer/for": Wait,
     "timer/doubts": UnconfirmedTimers,
     "timer/pulse": LastAlive,

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from healthguard.core.remediation.options import RemediationOptions
-from healthguard.model.repairs import REBOOT, Offers, Outcome, Purpose
+from healthguard.core.decision import DrainQuery, RepairRequest
+from healthguard.core.inputs import DrainAnswered, RunCommand, StartRequest
+from healthguard.core.options import RemediationOptions
+from healthguard.model.commands import Command, CommandRequest
+from healthguard.model.repairs import REBOOT, Offers, Outcome, Purpose, Task
 from healthguard.model.report import Event, Gpu, Job, Report
 from tests.core.cluster import Cluster
 from tests.core.world import HEALTHY, MINUTE, World, names
@@ -61,7 +64,7 @@ class Site(World):
         offers = Offers(agent.repairs, agent.checks)
         report = Report(name, f"boot-{agent.boot}", gpus=[gpu], events=list(events), offers=offers)
         report.outcome = agent.outcome
-        self.core.ingest(report, self.now)
+        self.core.apply(report, self.now)
 
     def xid(self, code, *nodes, text=None):
         for name in nodes:
@@ -84,7 +87,7 @@ class Site(World):
     def settle(self, judge=True):
         super().settle(judge)
         for _ in range(3):
-            if self.store.down or not self.core.remediation.drains.questions:
+            if self.store.down or not self.requests:
                 return
             self._ask()
             super().settle(judge)
@@ -93,24 +96,22 @@ class Site(World):
                 self._obey()
 
     def _ask(self):
-        life, clusters = self.core.remediation, {cluster.name: cluster for cluster in self.clusters}
-        for question in [one for of_node in life.drains.questions.values() for one in of_node.values()]:
-            cluster = clusters[question.scheduler]
-            if life.may_put(question) and not cluster.mute:
+        clusters = {cluster.name: cluster for cluster in self.clusters}
+        for query in [one for one in self.requests if isinstance(one, DrainQuery)]:
+            cluster = clusters[query.scheduler]
+            if self.apply(StartRequest(query)) and not cluster.mute:
                 self.asked += 1
-                life.drains.answer(question, cluster.empty(question.request), self.now)
-                life.touched.add(question.key)
+                self.apply(DrainAnswered(query, cluster.empty(query.request), self.now))
 
     def _start(self):
-        for key, attempt in self.core.remediation.startable().items():
-            if self.core.remediation.start(key, attempt) and attempt.scheduler:
-                next(one for one in self.clusters if one.name == attempt.scheduler).reboots.append(key)
-                self._run(key, attempt)
+        for request in [one for one in self.requests if isinstance(one, RepairRequest)]:
+            if self.apply(StartRequest(request)) and request.scheduler:
+                next(one for one in self.clusters if one.name == request.scheduler).reboots.append(request.node)
+                self._run(request.key, Task(request.attempt, Purpose.REPAIR, REBOOT, None))
 
     def _obey(self):
         for name, agent in self.agents.items():
-            node = self.core.engine.fleet.find(name)
-            if agent.down or not node or not (task := self.core.remediation.task_for(node)):
+            if agent.down or not (task := self.directive(name).task):
                 continue
             if task.id not in agent.outcomes and task.boot_id == f"boot-{agent.boot}":
                 agent.outcomes[task.id] = self._run(name, task)
@@ -143,7 +144,7 @@ class Site(World):
         return self.now - began
 
     def pause(self, paused=True):
-        self.core.planner.set_paused(paused)
+        self.apply(RunCommand(Command.PAUSE if paused else Command.UNPAUSE, CommandRequest(), "ana"))
 
     def ran(self, name="gpu1"):
         return [step for node, step in self.steps if node == name]

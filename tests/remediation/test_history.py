@@ -1,6 +1,6 @@
 """Repeat offenders, and checks on a schedule."""
 
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
 from healthguard.model.report import Event, Gpu, Report
 from healthguard.policy.compiler import parse_policy
 from healthguard.tools.replay import replay

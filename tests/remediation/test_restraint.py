@@ -2,7 +2,8 @@
 
 import pytest
 
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.inputs import SchedulerFailed
+from healthguard.core.options import Mode
 from healthguard.model.selector import Selector
 from tests.core.world import HOUR, MINUTE, names
 from tests.remediation.rig import BUDGET, CLEARING, MANUAL, OFF_BUS, PATIENT, RESETTABLE, TRIAL, Site, slurm
@@ -165,7 +166,7 @@ def test_an_earlier_answer_starts_nothing(doubt):
     site.cluster.mute = doubt == "stale"
     site.cluster.work = {"gpu1": ["ml/a"] if doubt == "work" else []}
     if doubt == "unread":
-        site.core.node_sync.failed("k8s")
+        site.apply(SchedulerFailed("k8s", "no answer"))
     site.foreman_stopped = False
     site.wait(5 * MINUTE)
     assert site.steps == []

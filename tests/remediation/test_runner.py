@@ -1,4 +1,4 @@
-"""The foreman, between a real core and a scheduler in memory."""
+"""The remediation runner, between a real core and a scheduler in memory."""
 
 import asyncio
 
@@ -18,9 +18,11 @@ class Bench:
         site.settle = lambda judge=True: World.settle(site, judge)
         site.cluster.work = {"gpu1": ["17"]}
         self.refusal, self.answers, self.on_store = None, True, lambda: None
-        self.foreman = remediation.RemediationRunner(
-            site.core, {"slurm": self}, lambda: site.now, self.stored, site.settle
-        )
+        self.core, self.clock, self.wake = site.core, lambda: site.now, site.settle
+        self.runner = remediation.RemediationRunner(self, {"slurm": self})
+
+    def apply(self, given, *_):
+        self.site.apply(given)
 
     async def stored(self):
         self.on_store()
@@ -37,9 +39,10 @@ class Bench:
 
     async def run(self, turns=60):
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self.foreman.ask("slurm")), group.create_task(self.foreman.start_attempts())]
+            tasks = [group.create_task(self.runner.ask("slurm")), group.create_task(self.runner.start_repairs())]
             for _ in range(turns):
                 self.site.wait(1)
+                self.runner.requests = self.site.requests
                 await asyncio.sleep(0)
             for task in tasks:
                 task.cancel()

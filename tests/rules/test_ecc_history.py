@@ -1,7 +1,8 @@
 import msgspec
 
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
 from healthguard.core.fleet.ecc_history import MAX_GONE, MAX_POINTS
+from healthguard.core.options import CoreOptions
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Gpu, Report
 from healthguard.policy.compiler import parse_policy
@@ -19,8 +20,8 @@ class Bench:
     def send(self, node="n1", uuid="GPU-a", events=(), boot_id="b1", after=10, **signals):
         self.now += after
         gpu = Gpu(uuid, 0, "0000:3b:00", "H100", f"S-{uuid}", signals, vbios=f"V-{uuid}")
-        self.core.ingest(Report(node, boot_id, gpus=[gpu], events=list(events), versions={"driver": "580"}), self.now)
-        changes = self.core.take_changes(self.core.decide(self.now))
+        self.core.apply(Report(node, boot_id, gpus=[gpu], events=list(events), versions={"driver": "580"}), self.now)
+        changes = self.core.step(self.now).changes
         self.writes += (RecordKind.NODE, node) in changes.records
         self.store.commit(changes)
 

@@ -1,7 +1,8 @@
 import pytest
 
 from healthguard.config.policies import load_policy
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
 from healthguard.model.report import Event, Gpu, Job, Report
 from healthguard.tools.replay import Spell, replay
 
@@ -57,14 +58,14 @@ def test_a_fault_and_its_repair_at_one_moment_leave_the_node_in():
 
 
 def test_idle_years_are_skipped_but_not_their_deadlines(monkeypatch):
-    decide, calls = Core.decide, []
+    decide, calls = Core.step, []
 
     def counted(*arguments):
         calls.append(arguments)
         assert len(calls) < 1000
         return decide(*arguments)
 
-    monkeypatch.setattr(Core, "decide", counted)
+    monkeypatch.setattr(Core, "step", counted)
     result = run(report("gpu1", 0, xid=13, util=1), report("gpu2", 0, xid=79), report("gpu2", 10 * YEAR, "b"))
     application = next(finding for finding in result.findings if finding.rule == "application-xid")
     assert application.cleared - START == pytest.approx(3600, abs=10)

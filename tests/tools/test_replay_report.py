@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from healthguard.config.policies import load_policy
-from healthguard.core.core import CoreOptions
-from healthguard.core.planner.limits import Quota
-from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.options import CoreOptions, PlannerOptions, Quota
 from healthguard.model.frames import Frame, FrameIndex
 from healthguard.model.recording import Listed
 from healthguard.model.report import Event, Gpu, Report

@@ -1,5 +1,6 @@
 from healthguard.config.policies import load_policy
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from healthguard.model.timing import TimingOptions
 from healthguard.tools.demo.workloads import Kind, MixedFleet
@@ -15,9 +16,8 @@ def healthy_day(seed):
         for report in reports:
             core.engine.ingest(report, now)
         for job in jobs:
-            core.ingest_job(job, now)
-        findings += core.decide(now).findings
-        core.discard_changes()
+            core.apply(job, now)
+        findings += core.step(now).findings
     return fleet, findings
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from healthguard.controller.http import webui
 from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.core.fleet_map import Flag
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from tests.controller.rig import running
 from tests.web.support import fallen, feed, report
 

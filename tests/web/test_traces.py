@@ -4,8 +4,9 @@ import pytest
 
 from healthguard.config.policies import load_policy
 from healthguard.core import traces
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
 from healthguard.core.fleet.fleet import parts_of
+from healthguard.core.options import CoreOptions
 from healthguard.core.plots import Threshold, plot
 from tests.web.support import fallen, report
 
@@ -19,8 +20,8 @@ class Traced:
     def step(self, *reports, after=60):
         self.now += after
         for one in reports:
-            self.core.ingest(one, self.now)
-        self.core.decide(self.now)
+            self.core.apply(one, self.now)
+        self.core.step(self.now)
         self.traces.sample(self.now)
 
     def plot(self, name, signal=None):

@@ -16,7 +16,7 @@ from healthguard.controller.controller import Controller
 from healthguard.controller.overview import overview
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import GpuSlot
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.findings import Finding, Severity, State, state_of
 from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus

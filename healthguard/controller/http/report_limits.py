@@ -15,7 +15,7 @@ from healthguard.controller.controller import Controller
 from healthguard.controller.http.body_reader import BodyReader, too_large, too_often
 from healthguard.controller.http.rate_limiter import RateLimiter
 from healthguard.controller.http.replies import refusal
-from healthguard.core.core import Decision
+from healthguard.core.decision import Decision
 from healthguard.core.fleet.devices import MAX_PORTS
 from healthguard.core.fleet.identity import MAX_GPUS
 from healthguard.core.fleet.subjects import Node

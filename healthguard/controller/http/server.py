@@ -12,7 +12,7 @@ from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.drill_routes import drill_routes
 from healthguard.controller.explain import explain_node
-from healthguard.controller.http.access.audit import record
+from healthguard.controller.http.access.audit import VISIT
 from healthguard.controller.http.access.auth import Authenticator
 from healthguard.controller.http.access.authz import drop_foreign_jobs, may_report
 from healthguard.controller.http.access.keys import Keys
@@ -27,8 +27,8 @@ from healthguard.controller.http.webui import WebUi
 from healthguard.controller.overview import overview
 from healthguard.controller.review import review_route
 from healthguard.controller.usage import TeamMetrics, usage_route
-from healthguard.core.directives import Directives
 from healthguard.core.evidence import gather, other_homes
+from healthguard.core.inputs import IssueDirective, RunCommand
 from healthguard.core.inventory import entry
 from healthguard.core.job_view import find_job, job_view
 from healthguard.core.views import placed, visible
@@ -48,7 +48,6 @@ class Api:
         self._admission = Authenticator(controller, self._keys)
         self._admit = self._admission.admit
         self._fleet = controller.core.engine.fleet
-        self._directives = Directives(controller.core)
         self._answer: tuple[Directive | None, bytes] = None, b""
         self._intake = ReportLimits(controller, reports_per_second)
         self._senders = LastReports(controller.clock)
@@ -118,16 +117,15 @@ class Api:
         self._senders.note(report)
         if cause := self._intake.take(report, node):
             raise _refusal(web.HTTPInternalServerError, cause)
-        if node := node or self._fleet.find(report.node):
-            self._controller.core.node_sync.self_drains.reported(node, report, self._controller.clock())
-        if report.events or self._controller.core.engine.findings.unsaved:
+        if report.events or self._controller.core.has_unstored_findings:
             try:
                 await self._controller.stored()
             except StoreError as error:
                 cause = f"the report could not be stored; send it again: {error}"
                 raise _refusal(web.HTTPServiceUnavailable, cause, Retry_After="1") from None
         # Most nodes get the same answer, and each connection holds on to its last.
-        if (directive := self._directives.of(node)) != self._answer[0]:
+        directive = self._controller.core.apply(IssueDirective(report.node), self._controller.clock())
+        if directive != self._answer[0]:
             self._answer = directive, msgspec.json.encode(directive)
         return web.Response(body=self._answer[1], content_type="application/json")
 
@@ -199,13 +197,12 @@ class Api:
             asked = msgspec.json.decode(await self._intake.bodies.read(request) or b"{}", type=CommandRequest)
         except (ValueError, RecursionError) as error:
             raise _refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
-        controller.decide()
+        who, token = (holder.name, holder.token) if holder else (asked.user, None)
         try:
-            entry, nodes = operations.perform(verb, asked, holder.name if holder else asked.user, controller.clock())
+            entry, names = controller.run_command(RunCommand(verb, asked, who, token, VISIT.get().address))
         except UserError as error:
             raise _refusal(web.HTTPBadRequest, str(error)) from None
-        entry = record(controller, entry)
-        controller.input_recorder.operated(verb, nodes, asked.seconds, entry.time)
+        nodes = list(filter(None, map(self._fleet.find, names)))
         try:
             await controller.stored()
         except StoreError as error:

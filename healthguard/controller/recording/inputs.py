@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from healthguard.controller.recording.recorder import Recorder
+from healthguard.core import inputs
 from healthguard.core.core import Core
-from healthguard.core.fleet.subjects import Node
-from healthguard.core.playback import bound
 from healthguard.model import recording as lines
 from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command
@@ -28,6 +27,25 @@ class InputRecorder:
     def tick(self, now: float) -> None:
         if self.recorder:
             self.recorder.tick(now)
+
+    def note(self, given: inputs.Input, now: float) -> None:
+        match given:
+            case Report():
+                self.report(given, now)
+            case JobReport():
+                self.job_report(given, now)
+            case Samples():
+                self.samples(given, now)
+            case inputs.NodesListed():
+                self.views(given.scheduler, given.views, given.complete and not given.unchanged, now)
+            case inputs.NodeChanged():
+                self.views(given.scheduler, [given.view], False, now)
+            case inputs.NodeRemoved():
+                self.removed(given.scheduler, given.name, now)
+            case inputs.JobsListed():
+                self.holdings(given.scheduler, given.by_node, given.complete, now)
+            case inputs.JobsFailed():
+                self.jobs_failed(given.scheduler, now)
 
     def report(self, report: Report, now: float) -> None:
         """A repair step's output and a process's name can hold anything, and no rule reads them."""
@@ -54,7 +72,7 @@ class InputRecorder:
             for name in sorted({name for one, name in known if one == scheduler} - {view.name for view in views}):
                 self.removed(scheduler, name, now)
         for view in views:
-            node = bound(self._core, scheduler, view.name)
+            node = self._core.node_sync.node_of(scheduler, view.name)
             if node is None or node.facts is None:
                 self.removed(scheduler, view.name, now)
                 continue
@@ -100,9 +118,9 @@ class InputRecorder:
         if self.recorder:
             self.recorder.add(lines.JobsUnread(now, scheduler))
 
-    def operated(self, verb: Command, nodes: Sequence[Node], seconds: float | None, now: float) -> None:
+    def operated(self, verb: Command, nodes: Sequence[str], seconds: float | None, now: float) -> None:
         """Holds, silences and pauses open and close no finding of a rule."""
-        names = tuple(node.name for node in nodes)
+        names = tuple(nodes)
         if self.recorder and verb is Command.RELEASE:
             self.recorder.add(lines.Released(now, names, command=True))
         elif self.recorder and verb is Command.MAINTENANCE:

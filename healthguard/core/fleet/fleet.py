@@ -4,10 +4,11 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.boots import Boots
 from healthguard.core.fleet.interning import share
 from healthguard.core.fleet.subjects import (
@@ -30,6 +31,7 @@ from healthguard.core.rules.peers import Groups
 from healthguard.core.rules.table import Table
 from healthguard.model.hosts import normal, same_host, short
 from healthguard.model.report import Job
+from healthguard.model.selector import Facts
 from healthguard.model.signals import DERIVED, Registry, Scope
 from healthguard.model.timing import TimingOptions
 
@@ -72,7 +74,8 @@ def _checksum(kind: object) -> int:
 
 
 class Fleet:
-    def __init__(self, registry: Registry, timing: TimingOptions) -> None:
+    def __init__(self, registry: Registry, timing: TimingOptions, changes: ChangeSet) -> None:
+        self._changes = changes
         self.tables = {scope: Table(scope, registry, timing.stale_after) for scope in Scope}
         self.subjects: dict[Scope, dict[int, Subject]] = {scope: {} for scope in Scope}
         self.parts = {scope: PartColumns(self.tables[scope]) for scope in (Scope.GPU, Scope.PORT)}
@@ -138,6 +141,18 @@ class Fleet:
         for port in record.ports:
             self._seat_port(node, port)
         return node
+
+    def update(self, node: Node, **fields: Any) -> None:
+        """Sets fields of a node's record."""
+        self._changes.undo.save(node.record)
+        for name, value in fields.items():
+            setattr(node.record, name, value)
+        self.unsaved.add(node.key)
+
+    def set_facts(self, node: Node, facts: Facts) -> None:
+        if facts != node.facts:
+            node.facts = facts
+            self.cover_node(node)
 
     def add_gpu(self, node: Node, record: GpuRecord) -> GpuSlot:
         node.record.gpus.append(record)

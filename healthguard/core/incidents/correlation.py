@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.fleet.versions import Version, VersionCounts
-from healthguard.core.incidents.options import Switches
+from healthguard.core.options import Switches
 from healthguard.model.findings import SYSTEM_RULES
 from healthguard.model.hosts import fold
 from healthguard.model.selector import Facts

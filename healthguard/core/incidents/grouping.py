@@ -9,7 +9,7 @@ from healthguard.core.fleet.subjects import ActiveFinding, jobs_of
 from healthguard.core.incidents.correlation import switches_of
 from healthguard.core.incidents.findings import IncidentFindings, fault_of, highest, member_of
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
-from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.options import IncidentOptions
 from healthguard.model.findings import SYSTEM_RULES, Finding, Severity
 from healthguard.model.selector import Facts
 

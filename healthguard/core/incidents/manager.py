@@ -15,8 +15,8 @@ from healthguard.core.incidents.findings import IncidentFinding, fault_of, membe
 from healthguard.core.incidents.grouping import Grouping
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
 from healthguard.core.incidents.notifications import MAX_FINDINGS, Evaluation, NotificationPlanner
-from healthguard.core.incidents.options import IncidentOptions
 from healthguard.core.incidents.routing import Routing
+from healthguard.core.options import IncidentOptions
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.messages import Delivery
 from healthguard.model.routes import Route
@@ -78,6 +78,11 @@ class IncidentManager:
 
     def restore(self, incident: Incident) -> None:
         self._touched.add(self._grouping.add(incident).key)
+
+    def postpone_downgrades(self, seconds: float, now: float) -> None:
+        for incident in self.incidents.values():
+            if incident.downgrade_since is not None:
+                incident.downgrade_since = min(incident.downgrade_since + seconds, now)
 
     def restore_over_limit(self, node: Node) -> None:
         self._over_limit[node.key] = node

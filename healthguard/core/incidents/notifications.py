@@ -17,9 +17,9 @@ from healthguard.core.fleet.versions import VersionCounts
 from healthguard.core.incidents.correlation import in_common
 from healthguard.core.incidents.findings import IncidentFinding, IncidentFindings, fault_of, highest, member_of, urgency
 from healthguard.core.incidents.incident import LIMIT, Incident, LastSent, RouteState
-from healthguard.core.incidents.options import IncidentOptions
 from healthguard.core.incidents.routing import Routing, View
 from healthguard.core.incidents.summary import headline, in_the_past, limit_headline
+from healthguard.core.options import IncidentOptions
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.messages import Delivery, Message
 from healthguard.model.timing import EPSILON

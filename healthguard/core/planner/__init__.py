@@ -1,1 +1,1 @@
-"""Findings, cluster state and limits to intents."""
+"""Turns findings into node plans, within the disruption budget, and node plans into writes."""

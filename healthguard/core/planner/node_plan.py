@@ -1,6 +1,4 @@
-"""What the planner has decided for one node, and what it has seen come true."""
-
-from enum import StrEnum
+"""The stored plan for one node: the action that it should have, and what has been written for it so far."""
 
 from msgspec import Struct, field
 
@@ -11,20 +9,19 @@ from healthguard.model.scheduling import NodeView
 from healthguard.model.timing import Timestamp
 
 
-class Mode(StrEnum):
-    OBSERVE = "observe"
-    NOTIFY = "notify"
-    ENFORCE = "enforce"
-
-
 class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
-    """The node and boot in which our cordon or drain was read back."""
+    """Our cordon or drain was read back from this node, in this boot.
+
+    If it is removed in that boot, a person did it.
+    """
 
     since: Timestamp
     uid: str | None = None
     boot_id: str | None = None
+    """As the scheduler shows it."""
     booted_at: float | None = None
     node_boot_id: str | None = None
+    """As the core knew it, from any source."""
 
     def same_boot(self, view: NodeView, node: Node) -> bool:
         moved = self.booted_at and view.booted_at and abs(self.booted_at - view.booted_at) > BOOT_TIME_JITTER
@@ -39,22 +36,27 @@ class NodePlan(Struct, omit_defaults=True):
     since: Timestamp
     """When `action` last changed."""
     wanted: Action = Action.NONE
-    """What the node's findings ask for."""
+    """The strongest action that the node's findings ask for."""
     action: Action = Action.NONE
-    """What it gets."""
+    """The action that it gets. It is weaker than `wanted` while the node waits for a slot."""
     over_limit: bool = False
     written: dict[str, Action] = {}
-    """For each scheduler, the strongest mark of ours that may be on the node. Stored before the write."""
-    standing: dict[str, ConfirmedCordon] = {}
+    """By scheduler: the strongest mark of ours that may be on the node. It is stored before the write is sent."""
+    confirmed: dict[str, ConfirmedCordon] = field(default_factory=dict, name="standing")
+    """By scheduler."""
     adopting: dict[str, str] = {}
-    """For each scheduler, the reason prefix of a drain that is yet to be read back as ours."""
+    """By scheduler: the reason prefix of another tool's drain, until that drain has been read back as ours."""
     withheld: bool = False
-    """It had a place when the pause began, but no scheduler showed it out yet."""
+    """It had a slot when a pause began, but no scheduler showed it out yet.
+
+    It stays in service until the pause ends.
+    """
     limit_page_suppressed: bool = field(default=False, name="hushed")
     """It is over the limit, and nobody is to be paged for that."""
 
     @property
     def out_written(self) -> bool:
+        """Whether a mark of ours may have the node out in any scheduler."""
         return any(action.out for action in self.written.values())
 
 

@@ -1,17 +1,20 @@
-"""Takes in what schedulers say: which nodes we manage, when they rebooted, and what people did to our marks."""
+"""Takes in what schedulers show: which nodes we manage, when they rebooted, and what people did to our marks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from healthguard.core.fleet.subjects import ActiveFinding, Node
-from healthguard.core.planner.intents import MAX_MARKED
+from healthguard.core.inputs import NodesListed
 from healthguard.core.planner.planner import Planner
-from healthguard.core.planner.self_drains import SelfDrainAdopter
+from healthguard.core.planner.self_drains import RELEASED, SelfDrainAdopter
 from healthguard.core.planner.stale_writes import StaleWriteDetector
+from healthguard.core.planner.writes import MAX_MARKED
 from healthguard.core.rules import maintenance, restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import open_system_finding, system_rule
+from healthguard.core.undo import UndoDict, UndoLog
 from healthguard.model.commands import Override
 from healthguard.model.findings import HOLD, UNREADABLE_MARK, Action, strongest
 from healthguard.model.hosts import normal, same_host, short
@@ -20,71 +23,94 @@ from healthguard.model.selector import Facts
 from healthguard.model.text import one_line
 
 FORGET_AFTER = 86_400.0
-"""How long a node that no scheduler has, and that sends nothing, is remembered."""
+"""How long a node is remembered when no scheduler has it and it sends nothing."""
 FORGET_UNSCHEDULED_AFTER = 30 * 86_400.0
-"""The same where no scheduler is configured, so that nothing tells a node that is gone from one that is down."""
+"""The same when no scheduler is configured. Then a node that is gone looks like one that is down."""
 QUIET_AFTER = 1800.0
+"""After this long without a report, the time of the last one is stored, so that a restart does not start the count
+again.
+"""
+
+V = TypeVar("V")
 
 
 class NodeSync:
-    def __init__(self, engine: RuleEngine, planner: Planner, now: float) -> None:
+    """Owns the match between the schedulers' node names and the fleet's nodes. `Core` gives it each node view.
+
+    A replay gives it the views of schedulers that are not configured. All their nodes count as managed.
+    """
+
+    def __init__(self, engine: RuleEngine, planner: Planner, undo: UndoLog, now: float) -> None:
         self._engine, self._fleet, self._planner = engine, engine.fleet, planner
-        self._matches = planner.options.schedulers
-        self._started = now
-        self.self_drains = SelfDrainAdopter(engine, planner)
-        self.stale_writes = StaleWriteDetector(planner)
-        self.matched_late: list[str] = []
-        """Keys of the nodes that a scheduler first listed when they already had findings."""
-        self._bound: dict[str, dict[str, Node]] = {scheduler: {} for scheduler in self._matches}
+        self._matches, self._started = planner.options.schedulers, now
+        self.self_drains = SelfDrainAdopter(engine, planner, undo)
+        self.stale_writes = StaleWriteDetector(planner, undo)
+        self._by_name = UndoDict[tuple[str, str], Node](undo)
+        """By scheduler, and the node's name there."""
         self._fleet.stale_schedulers.update(self._matches)
         engine.expects_all = not self._matches
         for node in self._fleet.nodes.values():
-            record = node.record
-            for gone in record.schedulers.keys() - self._matches.keys():
-                del record.schedulers[gone]
-                record.boots.shown.pop(gone, None)
-                record.scheduler_maintenance.pop(gone, None)
-                self._fleet.unsaved.add(node.key)
-            for scheduler, name in record.schedulers.items():
-                self._bound[scheduler][name] = node
-                planner.managed.add(node.key)
-            planner.groups.assign(node.key, record.groups if record.schedulers else ())
-            if node.in_maintenance:
-                maintenance.begin(engine, node)
-            if record.schedulers or (engine.expects_all and any(gpu.measured for gpu in record.gpus)):
-                engine.staleness.expect(node, now)
-        if not (planner.options.max_out.percent and planner.options.max_out.amount == 100) or planner.options.per_group:
-            planner.unknown = {scheduler for scheduler, nodes in self._bound.items() if not nodes}
+            self._restore(node, now)
+        max_out = planner.options.max_out
+        if not (max_out.percent and max_out.amount == 100) or planner.options.per_group:
+            planner.never_read.update(self._matches.keys() - {scheduler for scheduler, _ in self._by_name})
         planner.lost_database = any(restore.is_rebuilt(active.finding) for active in engine.findings)
 
-    def synced(self, scheduler: str, views: Sequence[NodeView], now: float) -> None:
-        self._fleet.stale_schedulers.discard(scheduler)
-        self._planner.note_read(scheduler)
-        for name in self._bound[scheduler].keys() - {view.name for view in views}:
-            self.removed(scheduler, name, now)
-        by_short: dict[str, list[str]] = {}
-        for view in views:
-            by_short.setdefault(short(normal(view.name)), []).append(normal(view.name))
-        for view in views:
-            self.changed(scheduler, view, now, namesakes=by_short[short(normal(view.name))])
+    def _restore(self, node: Node, now: float) -> None:
+        record = node.record
+        for gone in record.schedulers.keys() - self._matches.keys():
+            self._fleet.update(
+                node,
+                schedulers=_without(record.schedulers, gone),
+                scheduler_maintenance=_without(record.scheduler_maintenance, gone),
+                boots=replace(record.boots, shown=_without(record.boots.shown, gone)),
+            )
+        for scheduler, name in record.schedulers.items():
+            self._by_name[scheduler, name] = node
+            self._planner.managed.add(node.key)
+        self._planner.groups.assign(node.key, record.groups if record.schedulers else ())
+        if node.in_maintenance:
+            maintenance.begin(self._engine, node)
+        if record.schedulers or (self._engine.expects_all and any(gpu.measured for gpu in record.gpus)):
+            self._engine.staleness.expect(node, now)
 
-    def failed(self, scheduler: str) -> None:
+    def node_of(self, scheduler: str, name: str) -> Node | None:
+        """The managed node that a scheduler lists under this name."""
+        return self._by_name.get((scheduler, name))
+
+    def listed(self, listed: NodesListed, now: float) -> None:
+        scheduler, views = listed.scheduler, listed.views
+        if listed.complete:
+            self._fleet.stale_schedulers.discard(scheduler)
+            self._planner.scheduler_read(scheduler)
+            known = {name for one, name in self._by_name if one == scheduler}
+            for name in sorted(known - {view.name for view in views} - listed.unchanged):
+                self.removed(scheduler, name, now)
+        by_short_name: dict[str, list[NodeView]] = {}
+        for view in views:
+            by_short_name.setdefault(short(normal(view.name)), []).append(view)
+        for view in views:
+            self.changed(scheduler, view, now, namesakes=by_short_name[short(normal(view.name))])
+
+    def failed(self, scheduler: str, error: str) -> None:
         self._fleet.stale_schedulers.add(scheduler)
+        self._planner.write_status.read_errors[scheduler] = error
 
-    def changed(self, scheduler: str, view: NodeView, now: float, namesakes: Sequence[str] = ()) -> None:
-        """`namesakes` are the names in the scheduler's list that share this one's short form."""
-        node = self._bound[scheduler].get(view.name)
-        if not self._manages(scheduler, view, node):
+    def changed(self, scheduler: str, view: NodeView, now: float, namesakes: Sequence[NodeView] = ()) -> None:
+        """`namesakes` are the views in the same list whose short host name is the same as this one's."""
+        planner, node = self._planner, self.node_of(scheduler, view.name)
+        if not self._manages(scheduler, view):
             self.removed(scheduler, view.name, now)
             return
-        if view.mark and view.mark.cluster != self._planner.options.cluster:
-            # Another controller's findings are not ours to judge, so its mark is a hold.
+        if view.mark and view.mark.cluster != planner.options.cluster:
+            # We cannot judge another controller's findings, so its mark is treated as one that cannot be read.
             view = replace(view, mark=None, unreadable=True)
         joined = node is None
-        node = node or self._bind(scheduler, view, namesakes, now)
-        self._planner.views.setdefault(node.key, {})[scheduler] = view
+        node = node or self._join(scheduler, view, namesakes, now)
+        planner.views[node.key] = {**planner.views.get(node.key, {}), scheduler: view}
+        # Maintenance begins before the rest of the view is taken, and ends after it, so it covers this view too.
         if view.maintenance:
-            self.set_scheduler_maintenance(scheduler, node, view.maintenance, now)
+            self._set_scheduler_maintenance(scheduler, node, view.maintenance, now)
         self._take_facts(node, now)
         self._take_marks(scheduler, node, view, now)
         if view.boot_id:
@@ -93,99 +119,58 @@ class NodeSync:
             self._engine.clearer.see_boot_time(node, view.booted_at, now)
         self._notice_release(scheduler, node, view, now)
         if not view.maintenance:
-            self.set_scheduler_maintenance(scheduler, node, None, now)
-        if joined or node.findings or node.key in self._planner.plans:
-            self._planner.touched.add(node.key)
+            self._set_scheduler_maintenance(scheduler, node, None, now)
+        if joined or node.findings or node.key in planner.plans:
+            planner.replan(node.key)
 
     def removed(self, scheduler: str, name: str, now: float) -> None:
-        node = self._bound[scheduler].pop(name, None)
+        planner, node = self._planner, self._by_name.pop((scheduler, name), None)
         if node is None:
             return
-        del node.record.schedulers[scheduler]
+        self._fleet.update(node, schedulers=_without(node.record.schedulers, scheduler))
         self.self_drains.forget(node)
-        self._fleet.unsaved.add(node.key)
-        self._planner.views.get(node.key, {}).pop(scheduler, None)
-        if plan := self._planner.plans.get(node.key):
-            plan.written.pop(scheduler, None)
-            plan.standing.pop(scheduler, None)
-            plan.adopting.pop(scheduler, None)
-        self.set_scheduler_maintenance(scheduler, node, None, now)
-        self._planner.invalidate_writes(node.key)
+        planner.views[node.key] = _without(planner.views.get(node.key, {}), scheduler)
+        if plan := planner.edit(node.key):
+            for by_scheduler in (plan.written, plan.confirmed, plan.adopting):
+                by_scheduler.pop(scheduler, None)
+        self._set_scheduler_maintenance(scheduler, node, None, now)
+        planner.invalidate_writes(node.key)
         if not node.record.schedulers:
-            self._planner.managed.discard(node.key)
-            self._planner.views.pop(node.key, None)
-            self._planner.regroup(node.key, ())
-            node.record.groups = []
+            planner.managed.discard(node.key)
+            del planner.views[node.key]
+            planner.regroup(node.key, ())
+            self._fleet.update(node, groups=[])
             self._engine.staleness.stop_expecting(node)
             restore.retire(self._engine, node, now)
 
-    def set_maintenance(self, node: Node, override: Override | None, now: float) -> None:
-        before, node.record.maintenance = node.in_maintenance, override
-        self._follow_maintenance(node, before, now)
-
-    def set_scheduler_maintenance(self, scheduler: str, node: Node, what: str | None, now: float) -> None:
-        before, known = node.in_maintenance, node.record.scheduler_maintenance.get(scheduler)
-        what = what and one_line(what, 200)
-        if (known.why if known else None) == what:
-            return
-        if what:
-            node.record.scheduler_maintenance[scheduler] = Override(scheduler, what, known.since if known else now)
-        else:
-            node.record.scheduler_maintenance.pop(scheduler, None)
-            self._fleet.give_grace(node, now + self._engine.timing.boot_grace)
-        self._follow_maintenance(node, before, now)
-
-    def _follow_maintenance(self, node: Node, before: bool, now: float) -> None:
-        self._fleet.unsaved.add(node.key)
-        if node.in_maintenance == before:
-            return
-        self._planner.note_maintenance(node.key)
-        if node.in_maintenance:
-            maintenance.begin(self._engine, node)
-        else:
-            maintenance.end(self._engine, node, now)
-            self._review_unreadable(node, now)
-
-    def sweep(self, now: float) -> None:
-        """Forgets the nodes that nobody has heard of for long, however often the controller has restarted since."""
-        if self._fleet.stale_schedulers or (not self._matches and self._engine.timing.soak is None):
-            return
-        kept = self._planner.managed | self._planner.plans.keys() if self._matches else set()
-        for key in self._fleet.nodes.keys() - kept:
-            node = self._fleet.nodes[key]
-            last = max(node.reported or node.record.quiet or self._started, node.record.removed or 0)
-            quiet = last if now - last >= QUIET_AFTER else None
-            # An outage, which may be a clock set forward, closes no finding until the node has had a day to report.
-            outages = self._engine.clearer.outages if node.findings and now - self._started < FORGET_AFTER else ()
-            downtime = sum(end - max(start, last) for start, end in outages if end > last)
-            if now - last - downtime >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
-                restore.forget(self._engine, node, now)
-            elif quiet != node.record.quiet:
-                node.record.quiet = quiet
-                self._fleet.unsaved.add(key)
-
-    def _manages(self, scheduler: str, view: NodeView, node: Node | None) -> bool:
-        """A fault can take a node's GPUs or labels away, so neither ends our care of it while it has our marks."""
-        if (view.mark and view.mark.cluster == self._planner.options.cluster) or (
-            node and node.key in self._planner.plans
-        ):
+    def _manages(self, scheduler: str, view: NodeView) -> bool:
+        """A fault can remove a node's GPUs or labels. So a node with our mark or a plan stays managed without them."""
+        node = self.node_of(scheduler, view.name)
+        has_our_mark = view.mark and view.mark.cluster == self._planner.options.cluster
+        if has_our_mark or (node and node.key in self._planner.plans) or scheduler not in self._matches:
             return True
         if match := self._matches[scheduler]:
             return match.covers(_facts(view.name, [view]))
         return view.gpus is not None or view.unreadable or node is not None
 
-    def _bind(self, scheduler: str, view: NodeView, namesakes: Sequence[str], now: float) -> Node:
-        free = [node for node in self._fleet.alike(view.name) if scheduler not in node.record.schedulers]
-        exact = [node for node in free if normal(node.name) == normal(view.name)]
-        certain = len(free) == 1 and sum(same_host(normal(free[0].name), name) for name in namesakes) <= 1
-        node = exact[0] if exact else free[0] if certain else self._fleet.add_node(view.name)
+    def _join(self, scheduler: str, view: NodeView, namesakes: Sequence[NodeView], now: float) -> Node:
+        """Finds or makes the node for a name that is new in this scheduler.
+
+        A node that is known as `gpu17` matches `gpu17.dc1`, but not if the scheduler also has `gpu17.dc2`.
+        """
+        unmatched = [node for node in self._fleet.alike(view.name) if scheduler not in node.record.schedulers]
+        node = next((node for node in unmatched if normal(node.name) == normal(view.name)), None)
+        if node is None and len(unmatched) == 1:
+            fitting = [one for one in namesakes if same_host(normal(unmatched[0].name), normal(one.name))]
+            node = unmatched[0] if sum(self._manages(scheduler, one) for one in fitting) <= 1 else None
+        node = node or self._fleet.add_node(view.name)
         if not node.record.schedulers:
-            node.record.name = view.name
-            self.matched_late += [node.key] if node.findings else []
-        node.record.schedulers[scheduler], node.record.quiet = view.name, None
-        self._bound[scheduler][view.name] = node
+            self._fleet.update(node, name=view.name)
+            if node.findings:
+                self._planner.outcome_changed(node.key)
+        self._fleet.update(node, schedulers={**node.record.schedulers, scheduler: view.name}, quiet=None)
+        self._by_name[scheduler, view.name] = node
         self._planner.managed.add(node.key)
-        self._fleet.unsaved.add(node.key)
         if node.record.removed is not None:
             restore.revive(self._engine, node, view.boot_id, now)
         for active in node.findings.values():
@@ -193,17 +178,14 @@ class NodeSync:
         return node
 
     def _take_facts(self, node: Node, now: float) -> None:
-        views = list(self._planner.views[node.key].values())
+        planner, views = self._planner, list(self._planner.views[node.key].values())
         facts = _facts(node.name, views)
-        if facts != node.facts:
-            node.facts = facts
-            self._fleet.cover_node(node)
-        if self._planner.options.per_group:
-            unread = len(views) < len(node.record.schedulers)
-            groups = self._planner.groups.matching(facts).union(node.record.groups if unread else ())
-            if self._planner.regroup(node.key, groups):
-                node.record.groups = list(self._planner.groups.of(node.key))
-                self._fleet.unsaved.add(node.key)
+        self._fleet.set_facts(node, facts)
+        if planner.options.per_group:
+            # Until all of its schedulers have been read, the node also stays in its stored groups.
+            stored = node.record.groups if len(views) < len(node.record.schedulers) else ()
+            if planner.regroup(node.key, planner.groups.matching(facts).union(stored)):
+                self._fleet.update(node, groups=list(planner.groups.of(node.key)))
         if any(view.powered_down for view in views):
             self._engine.staleness.stop_expecting(node)
         else:
@@ -213,57 +195,108 @@ class NodeSync:
         """Marks that the database does not explain become findings."""
         if self.self_drains.take(scheduler, node, view, now):
             return
-        plan = self._planner.plans.get(node.key)
-        written = plan.written.get(scheduler) if plan else None
+        planner, findings = self._planner, self._engine.findings
+        written = plan.written.get(scheduler) if (plan := planner.plans.get(node.key)) else None
         if view.marked and (written is None or (view.action.out and not written.out)):
             late = self.stale_writes.marked_late(node.key, view)
-            self._planner.found(node.key, scheduler, view.action, now, within_limit=late)
+            planner.found_mark(node.key, scheduler, view.action, now, within_limit=late)
             if late:
                 return
-            self._planner.lost_database = True
+            planner.lost_database = True
             if view.mark:
                 restore.rebuild(self._engine, node, view.mark, now)
-            elif hold := self._engine.findings.get(UNREADABLE_MARK, node):
+            elif hold := findings.get(UNREADABLE_MARK, node):
                 stronger = system_rule(UNREADABLE_MARK, strongest((hold.finding.action, view.action)))
-                self._engine.findings.follow(hold, stronger or hold.rule)
+                findings.follow(hold, stronger or hold.rule)
             else:
-                open_system_finding(self._engine.findings, UNREADABLE_MARK, node, now, action=view.action)
+                open_system_finding(findings, UNREADABLE_MARK, node, now, action=view.action)
         elif view.drift and written is None:
-            self._planner.plan_for(node.key, now).written[scheduler] = Action.NONE
-        self._review_unreadable(node, now)
+            planner.plan_for(node.key, now).written[scheduler] = Action.NONE
+        self._review_unreadable_mark(node, now)
 
-    def _review_unreadable(self, node: Node, now: float) -> None:
+    def _review_unreadable_mark(self, node: Node, now: float) -> None:
+        """The hold for a mark that cannot be read ends when a person removes or weakens that mark."""
         hold, views = self._engine.findings.get(UNREADABLE_MARK, node), self._planner.views.get(node.key, {}).values()
         if hold and views and len(views) == len(node.record.schedulers) and not node.in_maintenance:
             left = strongest(view.action for view in views)
             if left.rank < min(hold.finding.action.rank, Action.CORDON.rank) or not any(view.marked for view in views):
-                self._engine.findings.close(hold, now, "a person released the node")
+                self._engine.findings.close(hold, now, RELEASED)
 
     def _notice_release(self, scheduler: str, node: Node, view: NodeView, now: float) -> None:
-        plan = self._planner.plans.get(node.key)
-        prefix = plan.adopting.get(scheduler) if plan else None
-        if plan and prefix and not (view.stopped_by is Owner.OTHERS and (view.reason or "").startswith(prefix)):
+        """Releases the node if a person has removed our cordon or drain, or a drain that we were adopting."""
+        if (plan := self._planner.edit(node.key)) is None:
+            return
+        prefix = plan.adopting.get(scheduler)
+        if prefix and not (view.stopped_by is Owner.OTHERS and (view.reason or "").startswith(prefix)):
             del plan.adopting[scheduler]
             if view.stopped_by is Owner.NOBODY and not node.in_maintenance:
                 self._planner.invalidate_writes(node.key)
-                self.self_drains.release(
-                    node, now, [active for active in node.findings.values() if active.rule.name != HOLD]
-                )
-        if plan and scheduler in plan.standing and view.stopped_by is not Owner.US:
-            standing = plan.standing.pop(scheduler)
+                self.self_drains.release(node, now, [one for one in node.findings.values() if one.rule.name != HOLD])
+        if scheduler in plan.confirmed and view.stopped_by is not Owner.US:
+            confirmed = plan.confirmed.pop(scheduler)
             self._planner.invalidate_writes(node.key)
-            lifted = view.stopped_by is Owner.NOBODY and standing.same_boot(view, node)
+            lifted = view.stopped_by is Owner.NOBODY and confirmed.same_boot(view, node)
             if lifted and not self.stale_writes.lifted_late(scheduler, node.key, view, now):
-                self.self_drains.release(node, now, _unseen(node, view))
+                self.self_drains.release(node, now, _not_in_mark(node, view))
+
+    def set_maintenance(self, node: Node, override: Override | None, now: float) -> None:
+        """Begins or ends the maintenance that an operator asked for."""
+        before = node.in_maintenance
+        self._fleet.update(node, maintenance=override)
+        self._follow_maintenance(node, before, now)
+
+    def _set_scheduler_maintenance(self, scheduler: str, node: Node, why: str | None, now: float) -> None:
+        before, by_scheduler = node.in_maintenance, node.record.scheduler_maintenance
+        known, why = by_scheduler.get(scheduler), why and one_line(why, 200)
+        if (known.why if known else None) == why:
+            return
+        if why:
+            override = Override(scheduler, why, known.since if known else now)
+            self._fleet.update(node, scheduler_maintenance={**by_scheduler, scheduler: override})
+        else:
+            self._fleet.update(node, scheduler_maintenance=_without(by_scheduler, scheduler))
+            self._fleet.give_grace(node, now + self._engine.timing.boot_grace)
+        self._follow_maintenance(node, before, now)
+
+    def _follow_maintenance(self, node: Node, before: bool, now: float) -> None:
+        if node.in_maintenance == before:
+            return
+        self._planner.maintenance_changed(node.key)
+        if node.in_maintenance:
+            maintenance.begin(self._engine, node)
+        else:
+            maintenance.end(self._engine, node, now)
+            self._review_unreadable_mark(node, now)
+
+    def forget_old_nodes(self, now: float) -> None:
+        """Forgets the nodes that no scheduler has and that have sent nothing for long. A replay forgets none."""
+        if self._fleet.stale_schedulers or (not self._matches and self._engine.timing.soak is None):
+            return
+        kept = self._planner.managed | self._planner.plans.keys() if self._matches else set()
+        for key in self._fleet.nodes.keys() - kept:
+            node = self._fleet.nodes[key]
+            last = max(node.reported or node.record.quiet or self._started, node.record.removed or 0)
+            quiet = last if now - last >= QUIET_AFTER else None
+            # The downtime may only be a clock that was set forward. So a node with findings gets a day to report.
+            outages = self._engine.clearer.outages if node.findings and now - self._started < FORGET_AFTER else ()
+            downtime = sum(end - max(start, last) for start, end in outages if end > last)
+            if now - last - downtime >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
+                restore.forget(self._engine, node, now)
+            elif quiet != node.record.quiet:
+                self._fleet.update(node, quiet=quiet)
 
 
-def _unseen(node: Node, view: NodeView) -> list[ActiveFinding]:
-    """The findings that want the node out and never reached it: they may have come after the person acted."""
+def _without(by_scheduler: Mapping[str, V], scheduler: str) -> dict[str, V]:
+    return {name: value for name, value in by_scheduler.items() if name != scheduler}
+
+
+def _not_in_mark(node: Node, view: NodeView) -> list[ActiveFinding]:
+    """The findings that want the node out and are not in its mark. They may have opened after the person acted."""
     if view.mark is None or len(view.mark.findings) >= MAX_MARKED:
         return []
     marked = {(finding.rule, finding.opened) for finding in view.mark.findings}
-    asking = (active for active in node.findings.values() if active.finding.action.out)
-    return [active for active in asking if (active.finding.rule, active.finding.opened) not in marked]
+    wanting_out = (active for active in node.findings.values() if active.finding.action.out)
+    return [active for active in wanting_out if (active.finding.rule, active.finding.opened) not in marked]
 
 
 def _facts(name: str, views: list[NodeView]) -> Facts:

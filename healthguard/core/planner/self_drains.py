@@ -1,47 +1,52 @@
-"""Takes over the drains that nodes wrote themselves, and squares them with the events that arrive later.
+"""Takes over the drains that a node's own Slurm hook wrote while the controller could not be reached.
 
-A person may have resumed such a node before its agent could tell of the fault. The events that the agent then delivers
-are old news. Which faults are pardoned is kept in memory; the node's mark stays until the agent has caught up, so a
-restart learns it again.
+The node's agent still holds the events behind such a drain, and sends them later. If a person has resumed the node in
+between, those events must not take it out again, so their findings are suppressed. This is kept in memory only. The
+node's mark stays until the agent has caught up, so a restarted controller learns it again.
 """
 
 import math
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from healthguard.core.fleet.subjects import ActiveFinding, Node, Subject
 from healthguard.core.planner.planner import Planner
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.undo import UndoDict, UndoLog
 from healthguard.model.directive import BY_NODE
 from healthguard.model.report import Report
 from healthguard.model.scheduling import Mark, NodeView, Owner
 
 AGENT = "agent"
+RELEASED = "a person released the node"
 CATCH_UP = 5.0
-"""From an agent's first report, how long its events can still be a backlog."""
+"""For this long after an agent's first report, its events count as old ones that it had held back."""
 
 
-@dataclass
-class Backlog:
-    """Faults whose events the node's agent may still hold."""
+class _Backlog(NamedTuple):
+    """The faults of one node whose events its agent may still hold."""
 
     boot_id: str | None
-    awaited: set[str] = field(default_factory=set)
-    """Finding ids."""
-    suppressed: list[tuple[str, Subject]] = field(default_factory=list)
-    untidy: str | None = None
-    """The scheduler in which the node still bears its own mark."""
+    awaited: frozenset[str] = frozenset()
+    """The ids of the findings that are known from the mark alone."""
+    suppressed: frozenset[tuple[str, Subject]] = frozenset()
+    """The rule and subject of the findings that a person has released."""
+    marked_in: str | None = None
+    """The scheduler in which the node's own mark is still to be removed."""
     until: float = math.inf
 
 
 class SelfDrainAdopter:
-    def __init__(self, engine: RuleEngine, planner: Planner) -> None:
+    """Owns what is known of each node's backlog. `NodeSync` gives it the node views, and `Core` the reports."""
+
+    def __init__(self, engine: RuleEngine, planner: Planner, undo: UndoLog) -> None:
         self._engine, self._planner = engine, planner
-        self._taken: dict[str, tuple[Mark, bool]] = {}
-        self._backlogs: dict[str, Backlog] = {}
+        self._taken = UndoDict[str, tuple[Mark, bool]](undo)
+        """By node key: the last mark that was taken over, and whether its drain had been lifted."""
+        self._backlogs = UndoDict[str, _Backlog](undo)
 
     def take(self, scheduler: str, node: Node, view: NodeView, now: float) -> bool:
-        """Returns whether the view's mark is the node's own."""
+        """Returns whether the node wrote the view's mark itself."""
         mark, lifted = view.mark, view.stopped_by is Owner.NOBODY
         if mark is None or BY_NODE not in mark.boots:
             self._taken.pop(node.key, None)
@@ -49,66 +54,65 @@ class SelfDrainAdopter:
         if self._taken.get(node.key) == (mark, lifted):
             return True
         self._taken[node.key] = mark, lifted
-        boot_id = mark.boots[BY_NODE] or None
-        known = set(node.findings)
-        cases = restore.adopt(self._engine, node, mark, view.reason, now)
+        boot_id, known = mark.boots[BY_NODE] or None, set(node.findings)
+        marked = restore.adopt(self._engine, node, mark, view.reason, now)
+        rebooted = boot_id in node.record.boots.past or any((view.booted_at or 0) > one.opened for one in mark.findings)
+        released = lifted and not rebooted and not node.in_maintenance
         backlog = self._backlog(node, boot_id)
-        backlog.awaited |= {active.finding.id for active in cases if not active.finding.evidence.events}
-        faults = [(active.rule.name, active.subject) for active in cases]
-        backlog.suppressed = [fault for fault in backlog.suppressed if fault not in faults]
-        rebooted = boot_id in node.record.boots.past or any(
-            (view.booted_at or 0) > finding.opened for finding in mark.findings
+        self._backlogs[node.key] = backlog._replace(
+            awaited=backlog.awaited | {active.finding.id for active in marked if not active.finding.evidence.events},
+            suppressed=backlog.suppressed - {(active.rule.name, active.subject) for active in marked},
+            marked_in=scheduler if released else backlog.marked_in,
         )
-        for active in cases:
-            # A hook that could not ask the controller has drained for what a person has since released.
-            stale = (active.rule.name, active.finding.opened) in node.record.released and not active.finding.rests_until
-            if stale and active.finding.id not in known:
-                self._engine.findings.close(active, now, "a person released the node")
-        if lifted and not rebooted and not node.in_maintenance:
-            backlog.untidy = scheduler
+        for active in marked:
+            # A hook that could not ask the controller may drain for a finding that a person has already released.
+            finding = active.finding
+            was_released = (active.rule.name, finding.opened) in node.record.released and not finding.rests_until
+            if was_released and finding.id not in known:
+                self._engine.findings.close(active, now, RELEASED)
+        if released:
             self._planner.invalidate_writes(node.key)
-            self.release(node, now, [active for active in node.findings.values() if active not in cases])
+            self.release(node, now, [active for active in node.findings.values() if active not in marked])
         else:
-            self._planner.found(node.key, scheduler, view.action, now, within_limit=True)
+            self._planner.found_mark(node.key, scheduler, view.action, now, within_limit=True)
         return True
 
-    def release(self, node: Node, now: float, unseen: list[ActiveFinding]) -> None:
-        """A person put the node back to work."""
+    def release(self, node: Node, now: float, unseen: list[ActiveFinding], because: str = RELEASED) -> None:
+        """A person returned the node to service.
+
+        That does not clear the `unseen` findings, which they did not know of.
+        """
         for active in node.findings.values():
             if active.rule.events and active not in unseen:
                 backlog = self._backlogs.get(node.key)
                 if node.reported is None or (backlog and active.finding.id in backlog.awaited):
-                    backlog = backlog or self._backlog(node, active.finding.boot_id)
-                    backlog.suppressed.append((active.rule.name, active.subject))
-        self._engine.clearer.release(node, now, unseen)
+                    backlog = backlog or _Backlog(active.finding.boot_id)
+                    suppressed = backlog.suppressed | {(active.rule.name, active.subject)}
+                    self._backlogs[node.key] = backlog._replace(suppressed=suppressed)
+        self._engine.clearer.release(node, now, unseen, because)
 
     def reported(self, node: Node, report: Report, now: float) -> None:
-        """Call once the engine has taken a node's own report, and before the next decision."""
+        """Call it after the rule engine has taken the report, and before the next step."""
         if report.events:
             restore.confirm(self._engine, node)
-        backlog = self._backlogs.get(node.key)
+        backlog, findings = self._backlogs.get(node.key), self._engine.findings
         if backlog is None or report.source != AGENT:
             return
-        backlog.until = min(backlog.until, now + CATCH_UP)
+        backlog = self._backlogs[node.key] = backlog._replace(until=min(backlog.until, now + CATCH_UP))
         if report.events and report.boot_id == backlog.boot_id and now <= backlog.until:
             for rule, subject in backlog.suppressed:
-                if (
-                    active := self._engine.findings.get(rule, subject)
-                ) and active.finding.id in self._engine.findings.changed:
-                    self._engine.findings.close(active, now, "a person released the node")
+                if (active := findings.get(rule, subject)) and active.finding.id in findings.changed:
+                    findings.close(active, now, RELEASED)
             return
         del self._backlogs[node.key]
-        if backlog.untidy and (view := self._planner.views.get(node.key, {}).get(backlog.untidy)):
-            plan = self._planner.plan_for(node.key, now)
-            plan.written.setdefault(backlog.untidy, view.action)
-            self._planner.touched.add(node.key)
+        if backlog.marked_in and (view := self._planner.views.get(node.key, {}).get(backlog.marked_in)):
+            self._planner.plan_for(node.key, now).written.setdefault(backlog.marked_in, view.action)
+            self._planner.replan(node.key)
 
     def forget(self, node: Node) -> None:
         self._taken.pop(node.key, None)
         self._backlogs.pop(node.key, None)
 
-    def _backlog(self, node: Node, boot_id: str | None) -> Backlog:
+    def _backlog(self, node: Node, boot_id: str | None) -> _Backlog:
         backlog = self._backlogs.get(node.key)
-        if backlog is None or backlog.boot_id != boot_id:
-            backlog = self._backlogs[node.key] = Backlog(boot_id)
-        return backlog
+        return backlog if backlog and backlog.boot_id == boot_id else _Backlog(boot_id)

@@ -1,53 +1,81 @@
-"""What a plan asks of the schedulers, and what a placement learns once an order has been carried out."""
+"""Turns a node plan into writes, and updates the plan once a write has been read back."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
-from healthguard.core.fleet.subjects import Node
-from healthguard.core.planner.intents import intent_for
+from healthguard.core.decision import NodeWrite
+from healthguard.core.fleet.subjects import GpuSlot, Node
 from healthguard.core.planner.node_plan import ConfirmedCordon, NodePlan, acting_findings
-from healthguard.model.findings import UNREADABLE_MARK, Action, State, strongest
-from healthguard.model.scheduling import Intent, NodeView, Owner
+from healthguard.core.rules.restore import to_mark
+from healthguard.model.findings import UNREADABLE_MARK, Action, GpuIdentity, State, state_of, strongest, weight
+from healthguard.model.scheduling import MARK_VERSION, Intent, Mark, NodeView, Owner
+from healthguard.model.text import one_line
+
+MAX_MARKED = 16
+"""The most findings in one mark."""
+MAX_REASON = 200
 
 
-class NodeWrite(NamedTuple):
-    scheduler: str
-    key: str
-    intent: Intent
-    round: int = 0
-    """The plan that gave it."""
-
-
-def orders_for(
+def writes_for(
     node: Node, plan: NodePlan, views: Mapping[str, NodeView], cluster: str, plan_round: int
 ) -> Iterator[NodeWrite]:
-    """Notes in the placement what may be written, so that it is stored before the write."""
+    """It also notes each write in `plan.written`, so that this is stored before the write is sent."""
     rules = {finding.rule for finding in acting_findings(node)}
     for scheduler, view in views.items():
         written = plan.written.get(scheduler, Action.NONE)
-        # A hold leaves the node as it was found, unless we have since written more for another finding.
+        # A mark that cannot be read is left as it is, unless we have since written more for another finding.
         as_found = rules == {UNREADABLE_MARK} and view.mark is None and written.rank <= plan.action.rank
         if (rules or scheduler in plan.written) and not as_found:
             plan.written[scheduler] = strongest((written, plan.action))
-            intent = intent_for(node, view.name, plan, cluster, plan.adopting.get(scheduler))
+            intent = _intent(node, view.name, plan, cluster, plan.adopting.get(scheduler))
             yield NodeWrite(scheduler, node.key, intent, plan_round)
 
 
+def _intent(node: Node, name: str, plan: NodePlan, cluster: str, adopt: str | None) -> Intent:
+    findings = sorted(acting_findings(node), key=weight, reverse=True)
+    if not findings:
+        return Intent(node=name, action=Action.NONE)
+    worst = findings[0]
+    more = f" (and {len(findings) - 1} more)" if len(findings) > 1 else ""
+    mark = None
+    if plan.action is not Action.NONE:
+        marked = [to_mark(finding) for finding in findings if finding.action is not Action.NONE]
+        mark = Mark(MARK_VERSION, cluster, tuple(marked[:MAX_MARKED]), dict(node.record.boots.shown))
+    return Intent(
+        node=name,
+        action=plan.action,
+        reason=one_line(f"{worst.rule}: {worst.summary}", MAX_REASON - len(more)) + more,
+        rule=worst.rule,
+        mark=mark,
+        devices=_sick_gpus(node) if plan.action is Action.TAINT else (),
+        state=state_of(findings, fresh=True),
+        adopt=adopt if plan.action.out else None,
+    )
+
+
+def _sick_gpus(node: Node) -> tuple[GpuIdentity, ...]:
+    """Empty unless every finding that wants the node out needs only its own GPU out."""
+    wanting_out = [node.findings[finding.id] for finding in acting_findings(node) if finding.action.out]
+    gpus = [
+        one.subject.record.identity for one in wanting_out if one.rule.gpu_only and isinstance(one.subject, GpuSlot)
+    ]
+    return tuple(dict.fromkeys(gpus)) if len(gpus) == len(wanting_out) else ()
+
+
 def read_back(write: NodeWrite, node: Node, plan: NodePlan, view: NodeView, now: float) -> bool:
-    """`view` is from after the order was carried out. Returns whether the placement changed."""
+    """`view` is from after the write. Returns whether the plan changed."""
     scheduler, intent = write.scheduler, write.intent
-    before = dict(plan.written), dict(plan.standing)
+    before = dict(plan.written), dict(plan.confirmed)
     written = plan.written[scheduler] = strongest((view.action, intent.action, plan.action))
     if written is Action.NONE and intent.state is State.HEALTHY and not view.marked and not acting_findings(node):
         del plan.written[scheduler]
     ours = view.stopped_by is Owner.US and not node.in_maintenance
     if ours and intent.action.out and intent.action is plan.action:
-        standing = plan.standing.get(scheduler)
-        # A removal after a reboot is no release, unless the fault has shown again since.
+        confirmed = plan.confirmed.get(scheduler)
+        # After a reboot, removing our cordon does not release the node. It does again once the fault has come back.
         relapsed = node.rebooted and any(
             finding.repaired is None and finding.last_seen >= node.rebooted for finding in acting_findings(node)
         )
-        if standing is None or (relapsed and not standing.same_boot(view, node)):
+        if confirmed is None or (relapsed and not confirmed.same_boot(view, node)):
             boot_id = node.record.boots.current()
-            plan.standing[scheduler] = ConfirmedCordon(now, view.uid, view.boot_id, view.booted_at, boot_id)
-    return before != (plan.written, plan.standing)
+            plan.confirmed[scheduler] = ConfirmedCordon(now, view.uid, view.boot_id, view.booted_at, boot_id)
+    return before != (plan.written, plan.confirmed)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, gpus_of
-from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.options import IncidentOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries.status import listed_gpus, rack_of
 from healthguard.core.rules.engine import RuleEngine

@@ -14,7 +14,8 @@ from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT, Incident
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.incidents.notifications import MAX_FINDINGS
-from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.options import IncidentOptions
+from healthguard.core.planner.outcome import describe
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries import status
 from healthguard.core.queries.columns import ColumnQueries
@@ -162,7 +163,7 @@ class Queries:
                     action=plan.action if plan else Action.NONE,
                     since=plan.since if plan else None,
                     over_limit=bool(plan and plan.over_limit),
-                    outcome=planner.describe(node),
+                    outcome=describe(planner, node),
                     lifecycle=self._remediation.progress(node, now),
                     hold=record.hold if self._engine.findings.get(HOLD, node) else None,
                     silence=record.silence,
@@ -212,12 +213,14 @@ class Queries:
             halted=planner.halted(node),
             unread_schedulers=planner.awaited(key),
             full_group=planner.groups.full(key),
-            write_errors={name: error for name in node.record.schedulers if (error := planner.stuck.get((name, key)))},
+            write_errors={
+                name: error for name in node.record.schedulers if (error := planner.write_status.stuck.get((name, key)))
+            },
         )
 
     def outcome(self, key: str) -> str:
         """What has been done to the node, in one line for people."""
-        return self._planner.describe(self._fleet.nodes[key])
+        return describe(self._planner, self._fleet.nodes[key])
 
     def node_views(self, key: str) -> dict[str, NodeView]:
         """The node as each scheduler last showed it. Empty for an unknown key."""
@@ -328,7 +331,9 @@ class Queries:
                 summary=part.summary if part else incident.summary,
                 nodes=nodes,
                 findings=[copy_of(one) for one in sorted(findings, key=weight, reverse=True)[:MAX_FINDINGS]],
-                actions={node.name: self._planner.describe(node) for name in nodes if (node := self._fleet.find(name))},
+                actions={
+                    node.name: describe(self._planner, node) for name in nodes if (node := self._fleet.find(name))
+                },
                 link=self._options.link([] if incident.rule == LIMIT else nodes),
                 time=now,
             )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, JobSlot, Node, Subject, nodes_of
-from healthguard.core.incidents.options import IncidentOptions
+from healthguard.core.options import IncidentOptions
 from healthguard.core.queries.values import JobInfo, OpenFinding, SubjectInfo, copy_of
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import Finding, State, state_of, weight

@@ -10,10 +10,10 @@ for a node, so the life cycle's, which may be ending work, goes first.
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from itertools import count
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from healthguard.core.decision import DrainQuery
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.planner.planner import Planner
 from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
@@ -22,15 +22,6 @@ from healthguard.model.scheduling import Owner
 
 FRESH = 30.0
 CLOSING = "its schedulers to show it out"
-
-
-class DrainQuery(NamedTuple):
-    scheduler: str
-    key: str
-    request: DrainRequest
-    closed: bool
-    """What ran on a node while new work could land says nothing of it once none can."""
-    serial: int
 
 
 Questions = dict[str, dict[str, DrainQuery]]

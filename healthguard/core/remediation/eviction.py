@@ -1,8 +1,8 @@
 """Ends a node's work for the findings that ask for it, within a deadline."""
 
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, Node
+from healthguard.core.options import RemediationOptions
 from healthguard.core.remediation.drains import DrainTracker, in_words
-from healthguard.core.remediation.options import RemediationOptions
 from healthguard.core.remediation.reasons import reasons_of
 from healthguard.core.remediation.store import RemediationStore
 from healthguard.model.drains import SickGpu

@@ -5,15 +5,17 @@ takes a node out or puts it back: it opens and closes findings, and the planner 
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from healthguard.core.decision import DrainQuery
 from healthguard.core.fleet.subjects import ActiveFinding, Node
+from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
-from healthguard.core.remediation.drains import CLOSING, DrainQuery, DrainTracker, in_words
+from healthguard.core.remediation.drains import CLOSING, DrainTracker, in_words
 from healthguard.core.remediation.escalation import RepairStep, next_rung, nothing_left
 from healthguard.core.remediation.eviction import Eviction, evicting_cases
-from healthguard.core.remediation.options import PAUSE, RemediationOptions
 from healthguard.core.remediation.reasons import (
+    PAUSE,
     faults_of,
     keeps_out,
     reasons_of,
@@ -36,13 +38,12 @@ LOOK_EVERY = 1.0
 
 
 class RemediationManager:
-    def __init__(
-        self, engine: RuleEngine, planner: Planner, options: RemediationOptions, slurms: Collection[str], now: float
-    ) -> None:
-        """`slurms` are the schedulers that reboot their own nodes, and whose jobs end before any pod."""
+    def __init__(self, engine: RuleEngine, planner: Planner, options: RemediationOptions, now: float) -> None:
+        slurms = planner.options.schedulers_that(lambda can: can.reboots_nodes)
+        inner = planner.options.schedulers_that(lambda can: can.runs_inside_others)
         self._engine, self._planner, self._options, self._slurms = engine, planner, options, slurms
         self.records = RemediationStore(engine, options, planner.options.cluster, now)
-        self.drains = DrainTracker(planner, slurms, engine.fleet.stale_schedulers)
+        self.drains = DrainTracker(planner, inner, engine.fleet.stale_schedulers)
         self.rounds = ScheduledChecks(engine, planner, self.records, self.drains, options)
         self._verification = Verification(engine, planner, self.records, self.drains, options)
         self._eviction = Eviction(self.records, self.drains, options)

@@ -3,6 +3,8 @@
 from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.model.remediation import Attempt, Remediation
 
+PAUSE = "the end of the pause"
+
 
 def keeps_out(active: ActiveFinding) -> bool:
     finding = active.finding

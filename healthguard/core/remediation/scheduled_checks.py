@@ -1,9 +1,9 @@
 """Takes idle nodes out for their scheduled checks, using only places that no sick node wants."""
 
 from healthguard.core.fleet.subjects import Node
+from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation.drains import FRESH, DrainTracker
-from healthguard.core.remediation.options import RemediationOptions
 from healthguard.core.remediation.reasons import keeps_out
 from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules import system_rules

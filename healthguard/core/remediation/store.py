@@ -3,7 +3,7 @@
 import hashlib
 
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, Node
-from healthguard.core.remediation.options import RemediationOptions
+from healthguard.core.options import RemediationOptions
 from healthguard.core.remediation.reasons import faults_of, reasons_of, running, swapped_since
 from healthguard.core.rules import system_rules
 from healthguard.core.rules.engine import RuleEngine

@@ -1,10 +1,10 @@
 """Proves a node healthy: fresh telemetry from every GPU for the soak, and then its agent's active checks."""
 
 from healthguard.core.fleet.subjects import ActiveFinding, Node
+from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation.drains import CLOSING, DrainTracker, in_words
-from healthguard.core.remediation.options import PAUSE, RemediationOptions
-from healthguard.core.remediation.reasons import reasons_of, rebooted_under, running
+from healthguard.core.remediation.reasons import PAUSE, reasons_of, rebooted_under, running
 from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules import system_rules
 from healthguard.core.rules.engine import RuleEngine

@@ -135,20 +135,22 @@ class FindingClearer:
             finding.repaired, active.healthy_since, finding.boot_id = None, None, boot_id
             self._findings.update(active)
 
-    def release(self, node: Node, now: float, unseen: Container[ActiveFinding] = ()) -> None:
+    def release(
+        self, node: Node, now: float, unseen: Container[ActiveFinding] = (), because: str = "a person released the node"
+    ) -> None:
         """A person put the node back to work. That says nothing of the findings that they cannot have seen."""
         self.count_afresh(node)
         for active in [active for active in node.findings.values() if active not in unseen]:
             active.finding.released = now
             if active.rule.events or not active.rule.when or self._accept(active):
-                self._findings.close(active, now, "a person released the node")
+                self._findings.close(active, now, because)
             else:
                 active.finding.rests_until = now + self._timing.release_rest
                 self._findings.update(active)
         parts: list[Part] = [*node.gpus, *node.ports.values()]
         for part in parts:
             if part.record.missing is not None and not any(active in unseen for active in self._findings.of(part)):
-                self._forget(part, now)
+                self._forget(part, now, because)
 
     def _accept(self, active: ActiveFinding) -> bool:
         """Makes the next readings the baselines behind a finding. Returns whether it rests on nothing else."""
@@ -163,9 +165,9 @@ class FindingClearer:
         plain = all(isinstance(one, Read) for one in inputs(active.rule.when))
         return plain and read <= DERIVED[part.scope]
 
-    def _forget(self, part: Part, now: float) -> None:
+    def _forget(self, part: Part, now: float, because: str) -> None:
         for active in self._findings.of(part):
-            self._findings.close(active, now, "a person released the node")
+            self._findings.close(active, now, because)
         if isinstance(part, PortSlot):
             self._fleet.leave(part)
             return

@@ -34,7 +34,7 @@ class _Spread:
     within: float = 0.0
 
 
-class _StoredSpread(Struct):
+class StoredSpread(Struct):
     key: tuple[str, str, str]
     seen: list[tuple[str, str, Timestamp]]
     """A node's key, a GPU's name and a time."""
@@ -62,7 +62,7 @@ class DistinctCounter:
         self.unsaved: set[tuple[str, str, str]] = set()
 
     def restore(self, records: Mapping[str, bytes]) -> None:
-        kept = [msgspec.json.decode(one, type=_StoredSpread) for key, one in records.items() if key.startswith(PREFIX)]
+        kept = [msgspec.json.decode(one, type=StoredSpread) for key, one in records.items() if key.startswith(PREFIX)]
         for one in sorted(kept, key=lambda one: one.latest):
             nodes = self._fleet.nodes
             seen = ((nodes[key].gpus, name, time) for key, name, time in one.seen if key in nodes)
@@ -78,7 +78,7 @@ class DistinctCounter:
             records[PREFIX + ascii(key := self.unsaved.pop())] = None
             if spread := self._spreads.get(key):
                 seen = [(gpu.node.key, gpu.name, time) for gpu, time in list(spread.gpus.items())[-MAX_STORED_GPUS:]]
-                stored = _StoredSpread(key, seen, spread.latest, spread.blamed, spread.within)
+                stored = StoredSpread(key, seen, spread.latest, spread.blamed, spread.within)
                 records[PREFIX + ascii(key)] = msgspec.json.encode(stored)
         return records
 

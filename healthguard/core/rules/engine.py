@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.attribution import Attribution
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.devices import DeviceIngest
@@ -44,10 +45,11 @@ CONDITION_ENDED = "the condition no longer holds"
 
 
 class RuleEngine:
-    def __init__(self, policy: Policy, timing: TimingOptions) -> None:
+    def __init__(self, policy: Policy, timing: TimingOptions, changes: ChangeSet | None = None) -> None:
+        changes = changes or ChangeSet()
         self.timing = timing
-        self.fleet = Fleet(policy.registry, timing)
-        self.findings = FindingSet(self.fleet)
+        self.fleet = Fleet(policy.registry, timing, changes)
+        self.findings = FindingSet(self.fleet, changes)
         self.clearer = FindingClearer(self.fleet, self.findings, timing)
         self.identities = Identities(self.fleet, self.findings, self.clearer)
         self.attribution = Attribution(self.fleet, self.identities, timing.stale_after)

@@ -3,10 +3,13 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
+from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, JobSlot, Node, Subject, jobs_of, nodes_of
 from healthguard.core.fleet.versions import versions_of
+from healthguard.core.undo import UndoDict
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Evidence, Finding
 from healthguard.model.text import one_line
@@ -29,12 +32,12 @@ READINGS = (
 
 
 class FindingSet:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, changes: ChangeSet) -> None:
         self._fleet = fleet
         self.by_id: dict[str, ActiveFinding] = {}
         self._by_subject: dict[Subject, dict[str, ActiveFinding]] = {}
-        self.unsaved: dict[str, Finding] = {}
-        self.changed: dict[str, ActiveFinding] = {}
+        self.unsaved = changes.findings
+        self.changed = UndoDict[str, ActiveFinding](changes.undo)
         """Findings that opened, cleared, or changed in a way that matters to a scheduler or a person."""
         self.timed: dict[str, ActiveFinding] = {}
         """Findings that wait for a time: a quiet spell, a soak or the end of a rest."""
@@ -117,9 +120,17 @@ class FindingSet:
             finding.repaired = active.healthy_since = None
         self.update(active)
 
-    def update(self, active: ActiveFinding) -> None:
-        """Call after any change to an open finding."""
+    def take_changed(self) -> list[ActiveFinding]:
+        changed = list(self.changed.values())
+        if changed:
+            self.changed.clear()
+        return changed
+
+    def update(self, active: ActiveFinding, **fields: Any) -> None:
+        """Sets fields of an open finding."""
         finding = active.finding
+        for name, value in fields.items():
+            setattr(finding, name, value)
         if not isinstance(active.subject, JobSlot):
             finding.node = active.subject.node.name
         if not isinstance(active.subject, GpuSlot):

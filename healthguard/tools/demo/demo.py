@@ -17,10 +17,12 @@ from healthguard.adapters.store.store import Store
 from healthguard.config.policies import load_policy
 from healthguard.controller.controller import Adapters, Controller
 from healthguard.controller.http.server import Api
-from healthguard.core.core import Core, CoreOptions, Decision
-from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.core import Core
+from healthguard.core.decision import Decision
+from healthguard.core.options import CoreOptions, PlannerOptions
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
+from healthguard.model.records import Snapshot
 from healthguard.model.report import Signals
 from healthguard.model.timing import TimingOptions
 from healthguard.tools.demo.simulation import SimulatedFleet, SimulatedScheduler
@@ -106,7 +108,7 @@ class Demo:
         )
         scheduler = SimulatedScheduler(list(self._fleet.nodes))
         adapters = Adapters({"simulated": scheduler}, notifiers={"on-call": self._narrator})
-        core = Core(load_policy([]), options, start)
+        core = Core(load_policy([]), options, start, Snapshot())
         self.controller = Controller(core, store, adapters, lambda: start + self._narrator.minute * 60, 86400)
         self.controller.listeners = [self._narrator.decided]
         self.url = ""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.base import Observer
-from healthguard.core.incidents.options import RACK_LABEL
+from healthguard.core.options import RACK_LABEL
 from healthguard.model.drains import DrainRequest, DrainStatus
 from healthguard.model.findings import Action
 from healthguard.model.report import Event, Gpu, Job, Report, Signals

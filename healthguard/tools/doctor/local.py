@@ -17,7 +17,7 @@ from healthguard.config.trust import is_loopback
 from healthguard.controller.http.access.revoked import read_revoked
 from healthguard.controller.http.access.tls import Certificate
 from healthguard.controller.http.access.tokens import Tokens
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Severity

@@ -16,7 +16,7 @@ from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.adapters.sources.base import SourceSettings
 from healthguard.adapters.sources.http import FetchError
 from healthguard.config.settings import Config
-from healthguard.core.planner.node_plan import Mode
+from healthguard.core.options import Mode
 from healthguard.model.checkup import Coverage, DoctorProblem, DoctorReport, Level, Needs
 from healthguard.model.controllers import controller_urls
 from healthguard.model.durations import format_duration

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from healthguard.config.settings import Config
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import Node, Subject
+from healthguard.core.inputs import NodesListed
 from healthguard.model.report import Signals
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Policy
@@ -21,7 +22,7 @@ class FleetSnapshot:
         core = Core(Policy((), registry=policy.registry), config.options(dry_run=True), _NOW)
         engine, self.fleet, self.views = core.engine, core.engine.fleet, core.planner.views
         for name, views in survey.views.items():
-            core.node_sync.synced(name, views, _NOW)
+            core.apply(NodesListed(name, views), _NOW)
         self.heard: dict[Node, list[Heard]] = defaultdict(list)
         # Names are settled first, so that the engine can take the reports in batches: one for each node at a time.
         for one in survey.heard:

@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
 from healthguard.model.errors import UserError
 from healthguard.model.findings import SYSTEM_RULES, Action, Finding
 from healthguard.model.hosts import fold

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from healthguard.core.core import Core, CoreOptions
+from healthguard.core.core import Core
 from healthguard.core.fleet.fleet import parts_of
 from healthguard.core.fleet.identity import identity_of
 from healthguard.core.fleet.subjects import GpuSlot, Node, PortSlot, Subject
+from healthguard.core.options import CoreOptions
 from healthguard.core.playback import play
 from healthguard.model import recording as lines
 from healthguard.model.errors import UserError
@@ -184,8 +185,7 @@ class RecordingSlice:
                 raise UserError("that is too long for one test; choose a shorter time with --from and --to")
             if self._samples >= MAX_SAMPLES:
                 raise UserError("that is too much for one test; choose fewer nodes, a shorter time, or a --rule")
-            self.findings |= {finding.id: finding for finding in self._core.decide(now).findings}
-            self._core.discard_changes()
+            self.findings |= {finding.id: finding for finding in self._core.step(now).findings}
             self._sample(now)
             self.steps += 1
 

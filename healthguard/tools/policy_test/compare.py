@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
+from healthguard.core.planner.outcome import describe
 from healthguard.model import hosts
 from healthguard.model.findings import Action
 from healthguard.model.signals import Scope
@@ -100,7 +101,7 @@ def _why_action(name: str, expected: Action | None, stage: PolicyTestRunner) -> 
     if node is None or not node.findings:
         rules = [rule for rule in stage.core.engine.policy.rules if rule.action is expected]
         return [f"{name} has no open finding", *_nearest(rules, name, stage)]
-    lines = [f"{name}: {planner.describe(node)}"]
+    lines = [f"{name}: {describe(planner, node)}"]
     for case in node.findings.values():
         first, *rest = reasons.why_open(case.finding, stage)
         lines += [first, f"  its action is {case.finding.action}{', as a dry run' * case.finding.dry_run}", *rest]

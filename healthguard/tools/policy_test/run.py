@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from healthguard.config.settings import Config
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
 from healthguard.model.errors import InputError, Problem, did_you_mean
 from healthguard.model.signals import Registry, Scope, Signal
 from healthguard.model.text import one_line

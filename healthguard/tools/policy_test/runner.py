@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from healthguard.core.core import Core, CoreOptions
-from healthguard.core.planner.planner import PlannerOptions
-from healthguard.core.planner.writes import NodeWrite
+from healthguard.core.core import Core
+from healthguard.core.decision import NodeWrite
+from healthguard.core.inputs import NodesListed
+from healthguard.core.options import CoreOptions, PlannerOptions
 from healthguard.core.rules.conditions import Conditions
 from healthguard.model.catalogue import FAULT_KINDS
 from healthguard.model.drains import DrainStatus
@@ -79,7 +80,7 @@ class PolicyTestRunner:
         self._ahead = sorted({*self._steps, *scene.events, *(round(one.at, 6) for one in scene.case.expect)})[::-1]
         self._views = {name: node.view for name, node in scene.nodes.items()}
         if options.planner.schedulers:
-            self.core.node_sync.synced(SCHEDULER, list(self._views.values()), self.now)
+            self.core.apply(NodesListed(SCHEDULER, list(self._views.values())), self.now)
 
     def run_to(self, end: float) -> None:
         while self._ahead and self._ahead[-1] <= round(end, 6):
@@ -103,16 +104,15 @@ class PolicyTestRunner:
             reports += [scene.report(node, step) for node in scene.nodes.values() if node.shows(step)]
         for report in reports + [report for report in happenings if report.node not in rebooted]:
             report.offers = self._offers
-            self.core.ingest(report, self.now)
+            self.core.apply(report, self.now)
             self.faults += [(self.now, report.node, event) for event in report.events if event.kind in FAULT_KINDS]
 
     def _settle(self) -> None:
         core = self.core
         for _ in range(MAX_ROUNDS):
-            decision = core.decide(self.now)
-            core.discard_changes()
+            decision = core.step(self.now)
             self.findings |= {finding.id: finding for finding in decision.findings}
-            for delivery in decision.deliveries:
+            for delivery in decision.changes.deliveries:
                 message, key = delivery.message, (delivery.channel, delivery.message.key)
                 if self._told.get(key) != message.status:
                     self._told[key] = message.status
@@ -127,7 +127,7 @@ class PolicyTestRunner:
                 return
 
     def _carry_out(self, order: NodeWrite) -> bool:
-        intent = self.core.planner.prepare(order)
+        intent = self.core.intent_for(order)
         if intent is None:
             return False
         before, action = self._views[intent.node], min(intent.action, Action.CORDON, key=lambda one: one.rank)
@@ -136,7 +136,7 @@ class PolicyTestRunner:
         if view != before:
             self._views[intent.node] = view
             self.core.node_sync.changed(SCHEDULER, view, self.now)
-        self.core.planner.applied(order, self.now)
+        self.core.planner.write_succeeded(order, self.now)
         return view != before
 
     def _tell_of_work(self) -> None:

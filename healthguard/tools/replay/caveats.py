@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from healthguard.core.core import CoreOptions
+from healthguard.core.options import CoreOptions
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
 from healthguard.model.routes import Hours

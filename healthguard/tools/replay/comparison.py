@@ -16,7 +16,7 @@ from healthguard.tools.replay.tables import foreseen, forestalled
 
 _WORDS = {"summary", "template", "runbook", "rationale", "when_text"}
 """These change nothing that a replay counts."""
-_KEYS = {"events": "xid", "hold": "for", "gpu_only": "target"}
+_KEYS = {"events": "xid", "for_duration": "for", "gpu_only": "target"}
 
 
 class RuleChange(Struct):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from healthguard.core.core import Core, CoreOptions
-from healthguard.core.planner.planner import PlannerOptions
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions, PlannerOptions
 from healthguard.core.playback import play as play_note
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.frames import Frame, Moment
@@ -72,8 +72,7 @@ class Replay:
 
     def _decide(self, now: float, judge: bool = True) -> None:
         self._repairs.advance(now)
-        decision = self._core.decide(now, judge)
-        self._core.discard_changes()
+        decision = self._core.step(now, judge)
         self._scores.take(decision, now)
         if decision.findings:
             self._foresight.take(decision.findings)
@@ -90,6 +89,7 @@ class Replay:
         self._decide(self.now)
         self._coverage.look(self.now)
         engine, scores = self._core.engine, self._scores
+        scores.findings |= {one.finding.id: one.finding for one in engine.findings if one.finding.id in scores.findings}
         totals, limit = scores.finish(self.now)
         for rule in engine.policy.rules:
             self._coverage.grade(rule, scores.rules[rule.name])
@@ -98,7 +98,7 @@ class Replay:
             gpu.xid_feed and gpu.xid_feed.gauge_absent is None for node in nodes for gpu in node.gpus
         )
         return Result(
-            findings=sorted(scores.findings, key=lambda finding: finding.opened),
+            findings=sorted(scores.findings.values(), key=lambda finding: finding.opened),
             out=scores.spells,
             totals=totals,
             nodes=len(nodes),

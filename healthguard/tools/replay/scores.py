@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from healthguard.core.core import Core, Decision
+from healthguard.core.core import Core
+from healthguard.core.decision import Decision
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT, Incident
@@ -30,7 +31,7 @@ class Scores:
             for rule in core.engine.policy.rules
         }
         self._of_limit = RuleScore(LIMIT, Severity.PAGE, Action.NONE)
-        self.findings: list[Finding] = []
+        self.findings: dict[str, Finding] = {}
         self.spells: list[Spell] = []
         self.omitted: Counter[str] = Counter()
         self.out: dict[Node, Spell] = {}
@@ -88,9 +89,11 @@ class Scores:
                 score.findings += 1
                 score.flaps += fault in self._cleared and finding.opened - self._cleared[fault] <= FLAP_WITHIN
             if len(self.findings) < MAX_LISTED:
-                self.findings.append(finding)
+                self.findings[finding.id] = finding
             else:
                 self.omitted["findings"] += 1
+        elif finding.id in self.findings:
+            self.findings[finding.id] = finding
         if finding.cleared is not None:
             self._open.discard(finding.id)
             self._cleared.pop(fault, None)

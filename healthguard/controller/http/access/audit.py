@@ -17,8 +17,7 @@ from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.tokens import Principal, Role
 from healthguard.controller.http.rate_limiter import RateLimiter
 from healthguard.controller.http.replies import json_reply, refusal
-from healthguard.controller.logs import note_operation
-from healthguard.model.commands import AuditEntry, RefusedRequest
+from healthguard.model.commands import RefusedRequest
 from healthguard.model.records import Changes, RecordKind
 from healthguard.model.text import one_line
 
@@ -43,16 +42,8 @@ VISIT = ContextVar[Visit]("visit")
 """Of the request that this task serves."""
 
 
-def record(controller: Controller, entry: AuditEntry) -> AuditEntry:
-    """Call as soon as the command is carried out, before it is stored."""
-    visit = VISIT.get()
-    entry = controller.core.commands.trace(entry, visit.holder.token if visit.holder else None, visit.address)
-    note_operation(entry)
-    return entry
-
-
 def keep(controller: Controller, key: str, value: object) -> None:
-    controller.committer.add(Changes({(RecordKind.ACCESS, key): msgspec.json.encode(value)}), [], [])
+    controller.committer.add(Changes({(RecordKind.ACCESS, key): msgspec.json.encode(value)}))
 
 
 class Audit:
