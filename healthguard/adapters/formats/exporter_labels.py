@@ -156,8 +156,3 @@ def _in_own_pod(labels: Mapping[str, str]) -> bool:
         daemon_set in (labels.get("service"), labels.get("job", "").rpartition("/")[2])
         or pod in (labels.get(name) for name in _HOST)
     )
-
-
-# Old names, until the sources use the new ones.
-Place = GpuLabels
-place_of = gpu_labels

@@ -95,7 +95,3 @@ class MetricTable:
             if total != UNKNOWN and needed == self._needed[name]:
                 signals.setdefault(signal, total)
         return signals
-
-
-# Old names, until the sources use the new ones.
-Table = MetricTable

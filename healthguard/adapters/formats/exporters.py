@@ -106,8 +106,3 @@ def tidy(text: str) -> str:
     if text.startswith(">") or "\n>" in text:
         text = _QUOTE_MARKS.sub("", text)
     return _METER.sub("", text)
-
-
-# Old names, until the sources use the new ones.
-Table = MetricTable
-place_of = gpu_labels

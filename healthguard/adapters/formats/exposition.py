@@ -117,7 +117,3 @@ def _numbers(tail: str) -> tuple[float, float]:
         return float(value), float(time)
     except ValueError:
         raise ValueError(f"'{one_line(tail, 60)}' is not a number") from None
-
-
-# Old names, until the sources use the new ones.
-Group = SampleGroup

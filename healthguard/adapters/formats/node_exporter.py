@@ -83,8 +83,3 @@ def _port(name: str, values: Mapping[str, float], model: str | None) -> Port:
         return None if value is None else value / term.metric_divisor
 
     return Port(name, port_signals(read), model)
-
-
-# Old names, until the sources use the new ones.
-PortPlace = PortLabels
-port_place = port_labels

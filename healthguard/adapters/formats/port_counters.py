@@ -55,7 +55,3 @@ def port_signals(read: Callable[[PortCounter], float | None]) -> Signals:
     if not values["up"] or not values["speed"]:
         values["speed"] = None
     return plausible(Scope.PORT, values)
-
-
-# Old names, until the sources use the new ones.
-Term = PortCounter

@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from healthguard.adapters.formats.exporters import ScrapeReader, Table
+from healthguard.adapters.formats.exporters import MetricTable, ScrapeReader
 from healthguard.adapters.http import HttpReply
 from healthguard.adapters.sources.base import Sink, Source
 from healthguard.adapters.sources.http import (
@@ -82,7 +82,7 @@ class ExporterSettings(HttpSettings):
         return len({address for target in self.targets for address in expand_target(target)})
 
     def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
-        return ExporterSource(self, self.interval or interval, Table(extra))
+        return ExporterSource(self, self.interval or interval, MetricTable(extra))
 
 
 class _Target:
@@ -94,7 +94,7 @@ class _Target:
 
 
 class ExporterSource:
-    def __init__(self, settings: ExporterSettings, interval: float, table: Table) -> None:
+    def __init__(self, settings: ExporterSettings, interval: float, table: MetricTable) -> None:
         self._interval = interval
         self._timeout = settings.timeout
         self._fast_scrapes = asyncio.Semaphore(settings.concurrency)

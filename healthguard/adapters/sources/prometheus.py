@@ -19,7 +19,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS
-from healthguard.adapters.formats.exporters import Table, host_report
+from healthguard.adapters.formats.exporters import MetricTable, host_report
 from healthguard.adapters.sources.base import Period, Sink, Source, SourceSettings
 from healthguard.adapters.sources.http import (
     FetchError,
@@ -129,7 +129,7 @@ class PrometheusSettings(HttpSettings):
     def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
         if self.delay >= stale_after:
             raise UserError("a Prometheus source's `delay` must be shorter than `stale_after`")
-        return PrometheusSource(self, self.interval or interval, stale_after, Table(extra))
+        return PrometheusSource(self, self.interval or interval, stale_after, MetricTable(extra))
 
 
 class _Series(msgspec.Struct, gc=False):
@@ -150,7 +150,7 @@ async def _in_batches(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]
 
 
 class PrometheusSource:
-    def __init__(self, settings: PrometheusSettings, interval: float, stale_after: float, table: Table) -> None:
+    def __init__(self, settings: PrometheusSettings, interval: float, stale_after: float, table: MetricTable) -> None:
         self._interval = interval
         self._stale_after = stale_after
         self._settings = settings

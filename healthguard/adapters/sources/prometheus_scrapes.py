@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from healthguard.adapters.formats import node_exporter
-from healthguard.adapters.formats.exporters import Series, Table, place_of
-from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.formats.exporters import MetricTable, Series, gpu_labels
+from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.model.report import Report
 
 _SAME_SCRAPE = 0.05
@@ -53,8 +53,8 @@ class PortScrapes:
             key = labels.get("job", ""), labels.get("instance", "")
             self._targets.setdefault(key, _Target()).saw(samples)
             time, value = samples[-1]
-            place = node_exporter.port_place(labels, self._node_labels)
-            self._series.setdefault(key, []).append(Group(place, time, {labels["__name__"]: float(value)}))
+            place = node_exporter.port_labels(labels, self._node_labels)
+            self._series.setdefault(key, []).append(SampleGroup(place, time, {labels["__name__"]: float(value)}))
 
     def reports(self) -> Iterator[Report]:
         """For each node that has ports, its latest scrape by one target, with that scrape's time."""
@@ -76,7 +76,7 @@ class PortScrapes:
 class Scrapes:
     """The series of one reply, by node and target."""
 
-    def __init__(self, table: Table, node_labels: tuple[str, ...] | None) -> None:
+    def __init__(self, table: MetricTable, node_labels: tuple[str, ...] | None) -> None:
         self._table = table
         self._node_labels = node_labels
         self._nodes: dict[str, dict[tuple[str, str], _Target]] = {}
@@ -99,7 +99,7 @@ class Scrapes:
             values[name] = float(value)
 
     def _open(self, labels: dict[str, str], samples: Sequence[tuple[float, str]]) -> dict[str, float] | None:
-        place = place_of(labels, self._node_labels)
+        place = gpu_labels(labels, self._node_labels)
         if place is None:
             return None
         node = node_of(place.host, place.target, self._node_labels)
@@ -110,7 +110,7 @@ class Scrapes:
         if place.plain_pod:
             self.jobs_with_pods.add(job)
         target = self._nodes.setdefault(node, {}).setdefault((job, labels.get("instance", "")), _Target())
-        series: Series = Group(place, samples[-1][0], {})
+        series: Series = SampleGroup(place, samples[-1][0], {})
         target.series.append(series)
         target.saw(samples)
         return series.values

@@ -6,7 +6,7 @@ from statistics import median
 
 import msgspec
 
-from healthguard.adapters.formats.exporter_metrics import Table
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.http import HttpReply
 from healthguard.adapters.sources.http import FetchError, describe_status
 from healthguard.adapters.sources.prometheus_api import matchers_of
@@ -33,7 +33,7 @@ async def measure_scrape_intervals(
     post: Callable[[Mapping[str, str]], Awaitable[HttpReply]], selector: Mapping[str, str], amd_prefix: str
 ) -> dict[str, float]:
     """Seconds by scrape job. A job is left out if a faster job scrapes all of its targets too. Raises FetchError."""
-    names = "|".join(name for row in Table({}).rows if row.signal == "temperature" for name in row.names)
+    names = "|".join(name for row in MetricTable({}).rows if row.signal == "temperature" for name in row.names)
 
     def temperatures(**labels: str) -> str:
         matchers = [f'__name__=~"({amd_prefix})?({names})"', *matchers_of(selector), *matchers_of(labels)]

@@ -14,19 +14,15 @@ from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraD
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import MARK_VERSION, Mark, NodeView, Owner
 from healthguard.model.text import one_line
+from healthguard.vendors.registry import VENDORS
 
 NO_SCHEDULE = "NoSchedule"
 PREFER_NO_SCHEDULE = "PreferNoSchedule"
 
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)|amd\.com/gpu")
+_GPU_RESOURCE = re.compile("|".join(vendor.gpu_resources for vendor in VENDORS))
 _COUNT = re.compile(r"(\d+)(k|Ki|M|Mi)?")
 _SCALES = {None: 1, "k": 10**3, "Ki": 2**10, "M": 10**6, "Mi": 2**20}
-_GPU_LABELS = (
-    "nvidia.com/gpu.present",
-    "feature.node.kubernetes.io/pci-10de.present",
-    "feature.node.kubernetes.io/pci-0302_10de.present",
-    "feature.node.kubernetes.io/amd-gpu",
-)
+_GPU_LABELS = tuple(label for vendor in VENDORS for label in vendor.node_labels)
 _SHUTDOWN_TAINTS = frozenset(
     {
         "node.cloudprovider.kubernetes.io/shutdown",

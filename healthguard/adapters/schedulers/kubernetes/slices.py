@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, DraDevice
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import normal_pci
+from healthguard.vendors.registry import VENDORS
 
-GPU_DRIVERS = ("gpu.nvidia.com", "gpu.amd.com")
+GPU_DRIVERS = tuple(driver for vendor in VENDORS for driver in vendor.dra_drivers)
 _GPU_CLASS = re.compile(r"\b(gpus?|mig)\b")
 # The parent comes first: a MIG device or a partition is identified by the GPU that it is a part of.
 _UUIDS = ("parentUUID", "uuid")

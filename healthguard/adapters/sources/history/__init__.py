@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import closing
 from datetime import UTC, datetime
 
-from healthguard.adapters.formats.exporter_metrics import Table
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.history.chunks import Grid
 from healthguard.adapters.sources.history.fetch import ChunkFetcher
 from healthguard.adapters.sources.history.required_metrics import required_metrics
@@ -41,7 +41,7 @@ def read_history(
     `wanted` holds the signals that the policy uses, derived ones too. `extra` and `stale_after` are as for the live
     source. `progress` gets the share of the range that has been consumed, from 0 to 1.
     """
-    whole, table = _grid(start, end, step, stale_after), Table(extra)
+    whole, table = _grid(start, end, step, stale_after), MetricTable(extra)
     if not settings.exporters:
         raise UserError("a replay needs the exporters' series to know the fleet; this source has 'exporters: false'")
     required, server = required_metrics(settings, wanted, table), ServerUrl.parse(settings.url).name

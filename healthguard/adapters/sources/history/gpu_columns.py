@@ -11,9 +11,9 @@ import numpy as np
 from msgspec.json import encode
 
 from healthguard.adapters.formats.exporter_gpus import by_gpu
-from healthguard.adapters.formats.exporter_labels import Place, place_of
-from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.formats.exporter_labels import GpuLabels, gpu_labels
+from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.adapters.sources.history.arrays import (
     Floats,
     Indexes,
@@ -47,7 +47,7 @@ class GpuView(NamedTuple):
     """One set of labels: a GPU as one target showed it, with one job."""
 
     node: str
-    place: Place
+    place: GpuLabels
     target: tuple[str, str]
 
 
@@ -71,7 +71,7 @@ class GpuViewCache:
         return found
 
     def _view(self, labels: dict[str, str]) -> GpuView | None:
-        if (place := place_of(labels, self._node_labels)) is None:
+        if (place := gpu_labels(labels, self._node_labels)) is None:
             return None
         node = node_of(place.host, place.target, self._node_labels)
         self.unnamed |= node is None
@@ -91,7 +91,7 @@ def _placed(batch: SeriesBatch, names: list[str | None], views: GpuViewCache) ->
 
 class GpuColumns:
     def __init__(
-        self, batch: SeriesBatch, names: list[str | None], views: GpuViewCache, grid: Grid, table: Table
+        self, batch: SeriesBatch, names: list[str | None], views: GpuViewCache, grid: Grid, table: MetricTable
     ) -> None:
         """`names` has the table's name for each of the batch's metrics, or None. It modifies the batch's lines."""
         self.grid, self._table = grid, table
@@ -145,7 +145,7 @@ class GpuColumns:
 
     def _assign_gpus(self, node: str, numbers: list[int]) -> None:
         # A group's time carries the view's number through `by_gpu`.
-        for members in by_gpu([Group(self.views[number].place, number, {}) for number in numbers]):
+        for members in by_gpu([SampleGroup(self.views[number].place, number, {}) for number in numbers]):
             for place, number, _ in members:
                 self._gpu_of_view[int(number)] = self.gpus[key_of(node, place.gpu)] = len(self.keys)
             self.keys.append(key_of(node, members[0].labels.gpu))

@@ -6,8 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from healthguard.adapters.formats import node_exporter
-from healthguard.adapters.formats.exposition import Group
-from healthguard.adapters.formats.port_counters import ACTIVE, INACTIVE, METRIC_PREFIX, SIGNALS, STATE, WHILE_DOWN, Term
+from healthguard.adapters.formats.exposition import SampleGroup
+from healthguard.adapters.formats.port_counters import (
+    ACTIVE,
+    INACTIVE,
+    METRIC_PREFIX,
+    SIGNALS,
+    STATE,
+    WHILE_DOWN,
+    PortCounter,
+)
 from healthguard.adapters.sources.history.arrays import Floats, first_choice, fold, numbered, plausible
 from healthguard.adapters.sources.history.chunks import Grid, GridSeries
 from healthguard.adapters.sources.history.gpu_columns import Key
@@ -26,21 +34,21 @@ _BUILTIN = Registry()
 class _Line(NamedTuple):
     node: str
     name: str
-    place: node_exporter.PortPlace
+    place: node_exporter.PortLabels
 
 
 class HostColumns:
     def __init__(
         self, series: Sequence[tuple[str, GridSeries]], grid: Grid, node_labels: tuple[str, ...] | None
     ) -> None:
-        targets: dict[tuple[str, str], list[tuple[str, node_exporter.PortPlace, Floats]]] = {}
+        targets: dict[tuple[str, str], list[tuple[str, node_exporter.PortLabels, Floats]]] = {}
         for name, (labels, line) in series:
-            place = node_exporter.port_place(labels, node_labels)
+            place = node_exporter.port_labels(labels, node_labels)
             targets.setdefault((labels.get("job", ""), labels.get("instance", "")), []).append((name, place, line))
         self._lines: list[_Line] = []
         lines, ranks = [], []
         for rank, (_, own) in enumerate(sorted(targets.items())):
-            host = node_exporter.host_of(Group(place, 0, {}) for _, place, _ in own)
+            host = node_exporter.host_of(SampleGroup(place, 0, {}) for _, place, _ in own)
             if node := node_of(host, own[0][1].target, node_labels):
                 self._lines += [_Line(node, name, place) for name, place, _ in own]
                 lines += [line for _, _, line in own]
@@ -63,7 +71,7 @@ class HostColumns:
 
     def report(self, node: str, step: int) -> Report | None:
         shown = (self._lines[at].place for at in self.nodes[node] if self.shown[at, step])
-        report = node_exporter.ports_report(node, (Group(place, 0, {}) for place in shown))
+        report = node_exporter.ports_report(node, (SampleGroup(place, 0, {}) for place in shown))
         for port in (report and report.ports) or ():
             port.signals = {}
         return report
@@ -86,7 +94,7 @@ class HostColumns:
             signals[name] = np.where(unknown, np.nan, values)
         return signals
 
-    def _term(self, term: Term) -> Floats:
+    def _term(self, term: PortCounter) -> Floats:
         lines, ports = np.array(self._by_metric.get(METRIC_PREFIX + term.metric, []), np.int64).reshape(-1, 2).T
         return fold(np.fmax, self._values[lines], ports, len(self.ports), np.nan) / term.metric_divisor
 

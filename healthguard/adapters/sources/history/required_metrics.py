@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from healthguard.adapters.formats import port_counters
-from healthguard.adapters.formats.exporter_metrics import Table
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.queries import QuerySettings
 from healthguard.model.signals import DERIVED_FROM, Scope
@@ -26,7 +26,9 @@ class RequiredMetrics:
     queries: list[QuerySettings]
 
 
-def required_metrics(settings: PrometheusSettings, wanted: Mapping[Scope, Set[str]], table: Table) -> RequiredMetrics:
+def required_metrics(
+    settings: PrometheusSettings, wanted: Mapping[Scope, Set[str]], table: MetricTable
+) -> RequiredMetrics:
     signals = {
         scope: {behind for name in wanted.get(scope, ()) for behind in DERIVED_FROM.get((scope, name), (name,))}
         for scope in Scope

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_gpus import host_report
-from healthguard.adapters.formats.exporter_metrics import Table
-from healthguard.adapters.formats.exposition import Group
+from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.adapters.sources.history import hosts
 from healthguard.adapters.sources.history.answers import QueryColumns
 from healthguard.adapters.sources.history.arrays import Bools, Floats
@@ -31,7 +31,7 @@ SOURCE = "prometheus"
 
 class Timeline:
     def __init__(
-        self, settings: PrometheusSettings, required: RequiredMetrics, table: Table, stale_after: float
+        self, settings: PrometheusSettings, required: RequiredMetrics, table: MetricTable, stale_after: float
     ) -> None:
         node_labels, self._node_label = settings.node_labels, settings.node_label
         self._required, self._table, self._node_labels, self._stale_after = required, table, node_labels, stale_after
@@ -122,7 +122,7 @@ class Timeline:
         return due
 
     def _gpu_report(self, gpus: GpuColumns, node: str, step: int, counters: list[int], own_pods: set[str]) -> Report:
-        shown = {at: Group(gpus.views[at].place, 0, {}) for at in gpus.nodes[node] if gpus.shown[at, step]}
+        shown = {at: SampleGroup(gpus.views[at].place, 0, {}) for at in gpus.nodes[node] if gpus.shown[at, step]}
         for at in counters:
             if not np.isnan(count := gpus.value(at, step)):
                 shown[int(gpus.view_of[at])].values[gpus.name(at)] = count

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from healthguard.adapters.formats.exporter_metrics import Table
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.history.arrays import Floats, Indexes, converted
 from healthguard.adapters.sources.history.gpu_columns import GpuColumns, Key
 from healthguard.vendors.metrics import LAST_XID
@@ -31,7 +31,7 @@ class _Gauge:
 
 
 class XidHistory:
-    def __init__(self, table: Table, stale_after: float, rebooted: Callable[[str, int], bool]) -> None:
+    def __init__(self, table: MetricTable, stale_after: float, rebooted: Callable[[str, int], bool]) -> None:
         """`rebooted` says whether a node had only just booted at a time."""
         self._convert = next(row.convert for row in table.rows if row.signal == LAST_XID)
         self._stale_after, self._rebooted = round(stale_after * 1000), rebooted
