@@ -133,7 +133,7 @@ class Intent(Struct, frozen=True, kw_only=True):
     """With `taint`: only these GPUs need be out. A scheduler that cannot do that takes the node out."""
     adopt: str | None = None
     """Make someone else's drain ours, if its reason starts with this. Only the command `adopt` sets it."""
-    standing: bool = False
+    confirmed: bool = False
     """Whether a view has already shown our cordon or drain. If it is gone now, a person lifted it: write nothing."""
     fence: bool = False
     """Whether a former leader's write may still arrive. If the scheduler can, it makes that write fail."""

@@ -82,7 +82,7 @@ class Cluster:
         node = self.nodes.get(intent.node)
         if self.failing or node is None or node.uid != uid:
             return "the scheduler refused"
-        if intent.standing and intent.action is not Action.NONE and node.stopped_by is Owner.NOBODY:
+        if intent.confirmed and intent.action is not Action.NONE and node.stopped_by is Owner.NOBODY:
             return None
         stops = intent.action.out if self.drains else intent.action.rank >= Action.CORDON.rank
         wanted = replace(

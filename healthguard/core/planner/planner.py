@@ -376,7 +376,7 @@ class Planner(Undoable):
         if plan is None or not self.write_status.is_current(write):
             return None
         fence = (write.scheduler, write.key) in self.write_status.unfenced
-        return replace(write.intent, standing=write.scheduler in plan.confirmed, fence=fence)
+        return replace(write.intent, confirmed=write.scheduler in plan.confirmed, fence=fence)
 
     def write_succeeded(self, write: NodeWrite, now: float) -> None:
         key = write.key

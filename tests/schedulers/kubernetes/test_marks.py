@@ -88,7 +88,7 @@ async def test_a_node_that_matches_gets_no_write(kubernetes, guard, start):
     await first.stop()
     marked = version(kubernetes)
     restarted = await start(kubernetes.kubeconfig)
-    await restarted.apply(intent("cordon", standing=True))
+    await restarted.apply(intent("cordon", confirmed=True))
     await restarted.stop()
     assert (version(kubernetes), len(kubernetes.events("gpu1"))) == (marked, 1)
 
@@ -134,13 +134,13 @@ async def test_we_cordon_when_an_admin_lifts_theirs(kubernetes, guard):
     assert not kubernetes.is_cordoned("gpu1")
 
 
-async def test_a_standing_cordon_that_was_lifted_is_not_put_back(kubernetes, guard):
+async def test_a_confirmed_cordon_that_was_lifted_is_not_put_back(kubernetes, guard):
     await guard.apply(intent("cordon"))
     await condition_shows(kubernetes, status="False")
     await guard.stop_watching()
     kubernetes.uncordon("gpu1")
     lifted = version(kubernetes)
-    await guard.apply(intent("cordon", rule="another", reason="Another fault", standing=True))
+    await guard.apply(intent("cordon", rule="another", reason="Another fault", confirmed=True))
     assert guard.seen.views["gpu1"].stopped_by is Owner.NOBODY
     await guard.stop()
     assert version(kubernetes) == lifted
@@ -162,7 +162,7 @@ async def test_a_wiped_taint_is_put_back(kubernetes, guard):
     await condition_shows(kubernetes, status="False")
     await guard.stop_watching()
     kubernetes.remove_taint("gpu1", KEY)
-    await guard.apply(intent("cordon", standing=True))
+    await guard.apply(intent("cordon", confirmed=True))
     assert [taint["key"] for taint in kubernetes.taints("gpu1")] == [THEIRS["key"], KEY]
 
 
@@ -191,7 +191,7 @@ async def test_a_recreated_node_is_seen_as_new_and_marked_again(kubernetes, guar
     await guard.stop_watching()
     kubernetes.delete_node("gpu1")
     kubernetes.add_node("gpu1")
-    await guard.apply(intent("cordon", standing=True))
+    await guard.apply(intent("cordon", confirmed=True))
     view = guard.seen.views["gpu1"]
     assert (view.uid != old, view.marked) == (True, False)
     await guard.apply(intent("cordon"))

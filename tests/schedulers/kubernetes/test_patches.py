@@ -67,7 +67,7 @@ def test_any_rule_name_makes_a_valid_taint_value(rule):
 
 
 @pytest.mark.parametrize(
-    ("cordoned_first", "action", "standing", "expected"),
+    ("cordoned_first", "action", "confirmed", "expected"),
     [
         (False, "cordon", True, True),
         (False, "taint", True, True),
@@ -76,15 +76,15 @@ def test_any_rule_name_makes_a_valid_taint_value(rule):
         (True, "cordon", True, False),
     ],
 )
-def test_only_lifting_our_own_standing_cordon_is_a_release(cordoned_first, action, standing, expected):
+def test_only_lifting_our_own_confirmed_cordon_is_a_release(cordoned_first, action, confirmed, expected):
     document = applied(node_json(spec={"unschedulable": cordoned_first}), intent("cordon"))
-    assert not released_by_person(read(document), intent(action, standing=standing))
+    assert not released_by_person(read(document), intent(action, confirmed=confirmed))
     lifted = read(merged(document, {"spec": {"unschedulable": None}}))
-    assert released_by_person(lifted, intent(action, standing=standing)) is expected
+    assert released_by_person(lifted, intent(action, confirmed=confirmed)) is expected
 
 
 def test_wiping_every_mark_is_a_release_too():
-    assert released_by_person(read(node_json()), intent("cordon", standing=True))
+    assert released_by_person(read(node_json()), intent("cordon", confirmed=True))
 
 
 def test_the_transition_time_moves_only_with_the_status():

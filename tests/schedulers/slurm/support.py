@@ -18,8 +18,8 @@ def mark(subject="GPU-a1", action=Action.CORDON):
     return Mark(MARK_VERSION, "train", (finding,), {"agent": "6b1f"})
 
 
-def cordon(node="n1", reason="Xid 79 on GPU 0", subject="GPU-a1", standing=False):
-    return Intent(node=node, action=Action.CORDON, reason=reason, mark=mark(subject), standing=standing)
+def cordon(node="n1", reason="Xid 79 on GPU 0", subject="GPU-a1", confirmed=False):
+    return Intent(node=node, action=Action.CORDON, reason=reason, mark=mark(subject), confirmed=confirmed)
 
 
 def avoid(node="n1"):

@@ -95,7 +95,7 @@ async def test_a_drain_lets_the_running_job_go_on_and_sends_the_next_elsewhere(s
     assert slurm.started(slurm.sbatch()) != "n1"
     assert slurm.job(running) == Job("RUNNING", "n1")
 
-    assert await scheduler.apply([cordon(reason="GPU 3 is hot", subject="GPU-b2", standing=True)]) == {}
+    assert await scheduler.apply([cordon(reason="GPU 3 is hot", subject="GPU-b2", confirmed=True)]) == {}
     assert (slurm.node("n1").reason, heard.views["n1"].mark) == ("healthguard: GPU 3 is hot", mark("GPU-b2"))
 
     assert await scheduler.apply([release()]) == {}
@@ -160,12 +160,12 @@ async def test_an_admin_who_rewrites_our_reason_owns_the_drain(slurm, scheduler)
     assert (node.drained, node.reason, node.extra) == (True, "RMA 4711", "")
 
 
-async def test_a_standing_drain_that_a_person_lifted_stays_lifted(slurm, build):
+async def test_a_confirmed_drain_that_a_person_lifted_stays_lifted(slurm, build):
     scheduler = build(slurm, 3600)
     async with watching(scheduler) as heard:
         await scheduler.apply([cordon()])
         slurm.scontrol("update", "nodename=n1", "state=resume")
-        assert await scheduler.apply([cordon(standing=True)]) == {}
+        assert await scheduler.apply([cordon(confirmed=True)]) == {}
         view = heard.views["n1"]
         assert (view.action, view.stopped_by, view.mark) == (Action.NONE, Owner.NOBODY, mark())
         assert not slurm.node("n1").drained

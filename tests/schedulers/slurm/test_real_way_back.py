@@ -148,7 +148,7 @@ async def test_a_node_that_boots_after_slurms_time_out_stays_out_and_is_then_ret
         slurm.scontrol("reboot", "n2")
         wait_for(lambda: all("timed out" in slurm.node(name).reason for name in names), "the time-outs", 90)
         assert slurm.reboots == 3
-        assert await scheduler.apply([cordon("n1", standing=True), cordon("n2", standing=True), cordon("n3")]) == {}
+        assert await scheduler.apply([cordon("n1", confirmed=True), cordon("n2", confirmed=True), cordon("n3")]) == {}
         slurm.reboot("n1")
         await until(lambda: (heard.views["n1"].booted_at or 0) > booted)
         assert all(slurm.node(name).state >= {"DOWN", "DRAIN"} for name in names)

@@ -91,7 +91,7 @@ def test_a_reason_left_after_a_resume_is_no_drain():
     resumed = replace(after(node(), cordon()), state=flags("IDLE"))
     view = view_of(resumed)
     assert (view.action, view.stopped_by, view.reason, view.mark) == (Action.NONE, Owner.NOBODY, None, mark())
-    assert update_for(resumed, cordon(standing=True)) is None
+    assert update_for(resumed, cordon(confirmed=True)) is None
     assert update_for(resumed, cordon()).state == "DRAIN"
     cleaned = after(resumed, release())
     assert not view_of(cleaned).marked and not cleaned.reason.startswith("healthguard:")

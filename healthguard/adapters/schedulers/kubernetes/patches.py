@@ -49,7 +49,7 @@ def takes_out(node: CachedNode, intent: Intent) -> bool:
 
 def released_by_person(node: CachedNode, intent: Intent) -> bool:
     """Whether a person has lifted our cordon since the intent was made. Then only the action `none` is applied."""
-    if not intent.standing or intent.action is Action.NONE or node.view.stopped_by is not Owner.NOBODY:
+    if not intent.confirmed or intent.action is Action.NONE or node.view.stopped_by is not Owner.NOBODY:
         return False
     return node.record.cordoned if node.record else _cordons(intent.action)
 

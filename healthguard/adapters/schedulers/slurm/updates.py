@@ -57,7 +57,7 @@ def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
     if not node.readable:
         raise UnsafeUpdateError("its state cannot be read")
     owner = owner_of(node)
-    if intent.standing and owner is not Owner.US and intent.action is not Action.NONE:
+    if intent.confirmed and owner is not Owner.US and intent.action is not Action.NONE:
         return None
 
     found = read_note(node)
