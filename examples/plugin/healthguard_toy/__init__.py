@@ -1,0 +1,1 @@
+"""An example plug-in for healthguard. docs/plugins.md in healthguard's repository explains it."""
