@@ -16,7 +16,7 @@ KEPT_BYTES = 4096
 _EXIT_POLL_INTERVAL = 0.1
 
 
-class CommandResult(NamedTuple):
+class ProcessResult(NamedTuple):
     status: str
     """The exit code, `timeout` or `error`."""
     error: str = ""
@@ -45,18 +45,18 @@ class CommandRunner:
         env: Mapping[str, str] | None = None,
         keep: slice = slice(KEPT_BYTES),
         started: Callable[[int], None] = lambda _: None,
-    ) -> CommandResult:
+    ) -> ProcessResult:
         """`keep` selects the start or the end of each stream. `started` is called with the process id."""
         if self._process and self._process.poll() is None:
             # This happens on a dead mount, for example. Starting another run each time would fill the node.
-            return CommandResult("timeout", "its last run cannot be killed")
+            return ProcessResult("timeout", "its last run cannot be killed")
         try:
             pipe = subprocess.PIPE
             process = self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True, env=env
             )
         except OSError as error:
-            return CommandResult("error", one_line(f"cannot start {command[0]}: {error.strerror}"))
+            return ProcessResult("error", one_line(f"cannot start {command[0]}: {error.strerror}"))
         started(process.pid)
         assert process.stdout and process.stderr
         with process.stdout, process.stderr:
@@ -66,10 +66,10 @@ class CommandRunner:
             self.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
-            return CommandResult("timeout", f"timed out after {format_duration(timeout)}", stdout, stderr)
+            return ProcessResult("timeout", f"timed out after {format_duration(timeout)}", stdout, stderr)
         if code < 0:
-            return CommandResult("error", f"killed by signal {-code}", stdout, stderr, signalled=True)
-        return CommandResult(
+            return ProcessResult("error", f"killed by signal {-code}", stdout, stderr, signalled=True)
+        return ProcessResult(
             str(code), "", stdout, stderr, signalled=code - 128 in (signal.SIGHUP, signal.SIGKILL, signal.SIGTERM)
         )
 

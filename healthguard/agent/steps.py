@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from healthguard.agent.commands import KEPT_BYTES, CommandResult
+from healthguard.agent.commands import KEPT_BYTES, ProcessResult
 from healthguard.agent.settings import StepOptions
 from healthguard.model.repairs import RESET, Purpose, Task
 from healthguard.model.report import Gpu
@@ -79,7 +79,7 @@ def output_wanted(step: StepOptions) -> slice:
     return slice(_MAX_JSON) if step.format == "dcgmi" else slice(-KEPT_BYTES, None)
 
 
-def judge(step: StepOptions, result: CommandResult) -> StepResult:
+def judge(step: StepOptions, result: ProcessResult) -> StepResult:
     if step.format == "dcgmi" and not result.error:
         diagnostic = judge_diagnostic(result.stdout.strip() or result.stderr)
         return (

@@ -68,7 +68,3 @@ class TaskLog:
             return f"cannot write {self._path}: {error.strerror}"
         self.damaged = False
         return None
-
-
-# The old name, until the tests of released formats use the new one.
-Begun = TaskRecord

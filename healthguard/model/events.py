@@ -70,7 +70,7 @@ def kernel_pattern(text: str) -> re.Pattern[str]:
 
 def pci_in(found: re.Match[str]) -> str | None:
     """The address that a `kernel_pattern` has matched, if any."""
-    address = found.groupdict().get("pci")
+    address = found["pci"] if "pci" in found.re.groupindex else None
     return normal_pci(address) if address else None
 
 

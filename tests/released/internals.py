@@ -7,9 +7,9 @@ from healthguard.adapters.notifiers.tickets import _Record
 from healthguard.adapters.schedulers.kubernetes.nodes import MarkRecord
 from healthguard.adapters.schedulers.slurm.notes import NodeNote
 from healthguard.agent.config import AgentFile
-from healthguard.agent.gate.decision import Memory
+from healthguard.agent.gate.decision import GateState
 from healthguard.agent.spool import _Saved
-from healthguard.agent.task_log import Begun
+from healthguard.agent.task_log import TaskRecord
 from healthguard.config.settings import ConfigFile
 from healthguard.core.accounting.buckets import Bucket
 from healthguard.core.accounting.capacity import Shortage
@@ -54,8 +54,8 @@ STORED_TYPES = {
     "kubernetes mark": MarkRecord,
     "slurm mark": NodeNote,
     "agent spool": _Saved,
-    "agent tasks": list[Begun],
-    "agent directive": Memory,
+    "agent tasks": list[TaskRecord],
+    "agent directive": GateState,
     "report": Report,
     "recorded line": RecordedLine,
 }

@@ -60,7 +60,9 @@ class MessageParser:
         if not message.startswith(self._prefixes) and not self._unfinished:
             return None
         event = self._parse(one_line(_LINE_BREAK.sub(" ", message[: 4 * MAX_TEXT]), MAX_TEXT))
-        self._unfinished = any(parser.unfinished for parser in self._parsers)
+        self._unfinished = False
+        for parser in self._parsers:
+            self._unfinished |= parser.unfinished
         if event:
             event.id = event_id
             event.uuid = self.uuids.get(event.pci or "")

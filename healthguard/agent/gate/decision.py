@@ -225,7 +225,3 @@ def _covers(trigger: Trigger, gpu: GpuIdentity | None) -> bool:
     if gpu is None:
         return trigger.whole_node
     return trigger.gpus is None or gpu.uuid in trigger.gpus or gpu.pci in trigger.gpus
-
-
-# The old name, until the tests of released formats use the new one.
-Memory = GateState

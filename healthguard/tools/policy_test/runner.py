@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
+from healthguard.catalogue import kind_of
 from healthguard.core.core import Core
 from healthguard.core.decision import NodeWrite
 from healthguard.core.inputs import NodesListed
 from healthguard.core.options import CoreOptions, PlannerOptions
 from healthguard.core.rules.conditions import Conditions
-from healthguard.model.catalogue import FAULT_KINDS
 from healthguard.model.drains import DrainStatus
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.messages import Message
@@ -105,7 +105,7 @@ class PolicyTestRunner:
         for report in reports + [report for report in happenings if report.node not in rebooted]:
             report.offers = self._offers
             self.core.apply(report, self.now)
-            self.faults += [(self.now, report.node, event) for event in report.events if event.kind in FAULT_KINDS]
+            self.faults += [(self.now, report.node, event) for event in report.events if kind_of(event.kind).is_fault]
 
     def _settle(self) -> None:
         core = self.core
@@ -152,7 +152,9 @@ class PolicyTestRunner:
         fleet = self.core.engine.fleet
         for name, rule in list(self.unjudged.items()):
             if rule.events:
-                judged = any(tally.kind in FAULT_KINDS for node in fleet.nodes.values() for tally in node.record.recent)
+                judged = any(
+                    kind_of(tally.kind).is_fault for node in fleet.nodes.values() for tally in node.record.recent
+                )
             else:
                 assert rule.when
                 conditions = fleet.conditions[rule.scope]

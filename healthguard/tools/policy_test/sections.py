@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 from healthguard.catalogue import KINDS, kind_of
 from healthguard.config.limits import MaxOut
 from healthguard.config.settings import Period, SignalSection
+from healthguard.model.events import Effect
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import normal_pci
 from healthguard.tools.policy_test import series
@@ -163,7 +164,7 @@ class EventSection(Section):
             raise ValueError("an event takes either 'xid', or 'kind' and perhaps 'code'")
         if self.kind and kind_of(self.kind).codes and self.code is None:
             raise ValueError(f"an event of the kind {self.kind} needs a 'code'")
-        if self.kind == "gpu_reset" and self.gpu is None:
+        if self.kind and kind_of(self.kind).effect is Effect.GPU_RESET and self.gpu is None:
             raise ValueError("a gpu_reset needs a 'gpu'")
         if self.kind != "reboot" and (self.kind == "versions") != bool(self.versions):
             raise ValueError("'versions' goes with the kinds reboot and versions, and the second needs it")
