@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import did_you_mean
 from healthguard.model.signals import Registry, Scope
+from healthguard.model.text import format_bytes, format_duration, format_number, format_percent
 from healthguard.policy.conditions import compile_value
 from healthguard.policy.expressions import Read, Value
 from healthguard.policy.grammar import ExpressionError
@@ -25,23 +25,14 @@ _REASONS = {
 _PIECE = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 
 
-def show_number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
-
-
-def _bytes(value: float) -> str:
-    power = sum(abs(value) >= 1024**step for step in range(1, 5))
-    return f"{show_number(value / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
 # How each unit shows a value, and what stands in its place where there is no subject.
 UNITS: dict[str, tuple[Callable[[float], str], str]] = {
     "duration": (lambda seconds: format_duration(seconds) if seconds >= 0 else UNKNOWN, "some time"),
-    "bytes": (_bytes, "N GiB"),
-    "percent": (lambda ratio: f"{show_number(ratio * 100)}%", "N%"),
-    "hours": (lambda seconds: show_number(seconds / 3600), "N"),
+    "bytes": (format_bytes, "N GiB"),
+    "percent": (format_percent, "N%"),
+    "hours": (lambda seconds: format_number(seconds / 3600), "N"),
 }
-_BARE = (show_number, "N")
+_BARE = (format_number, "N")
 
 
 @dataclass(frozen=True)

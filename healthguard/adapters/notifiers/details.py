@@ -5,7 +5,6 @@ Every line is plain text of bounded length, so the whole has a bounded size. Esc
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from healthguard.catalogue import kind_of
 from healthguard.model.findings import Finding, GpuIdentity, Tally, describe_versions
@@ -13,7 +12,7 @@ from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
-from healthguard.model.text import one_line, plural
+from healthguard.model.text import format_number, one_line, plural, utc
 
 _LINE = 1000
 _LISTED = 8
@@ -82,20 +81,14 @@ def _gpu(gpu: GpuIdentity) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return "unknown"
-    return f"{value:.0f}" if abs(value) >= 1e5 else f"{value:.6g}"
-
-
 def _value(name: str, value: float | None) -> str:
     """The value in the unit that the threshold is written in. A size in bytes is also given in GiB."""
     if value is None or not (found := _PLAIN.fullmatch(name)):
-        return _number(value)
+        return format_number(value, 6)
     signal = found[1] or found[2]
     if signal in ("memory_used", "memory_total"):
-        return f"{_number(value)} ({value / _GIB:.1f} GiB)"
-    return _number(value) + _UNITS.get(signal, "")
+        return f"{format_number(value, 6)} ({value / _GIB:.1f} GiB)"
+    return format_number(value, 6) + _UNITS.get(signal, "")
 
 
 def _readings(readings: dict[str, float]) -> str:
@@ -120,7 +113,7 @@ def _job(job: Job) -> str:
 
 
 def _utc(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{utc(time)} UTC"
 
 
 _LINK = re.compile(r"https?://[^\s<>\"]*[^\s<>\".,;:)]")

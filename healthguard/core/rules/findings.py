@@ -10,12 +10,10 @@ from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, JobSlot, Node, Subject, jobs_of, nodes_of
 from healthguard.core.fleet.versions import versions_of
 from healthguard.core.undo import UndoDict
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Evidence, Finding
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, format_number, one_line
 from healthguard.policy.expressions import inputs
 from healthguard.policy.rules import DEFAULT_CLEAR, Rule
-from healthguard.policy.summaries import show_number
 
 MAX_JOBS = 16
 READINGS = (
@@ -210,5 +208,5 @@ def _clears(rule: Rule) -> str:
 
 def explain(rule: Rule, values: dict[str, float | None]) -> str:
     """A `when` finding in one line, with the values that it was judged on."""
-    shown = ", ".join(f"{name} = {show_number(value)}" for name, value in values.items() if value is not None)
+    shown = ", ".join(f"{name} = {format_number(value)}" for name, value in values.items() if value is not None)
     return f"{rule.summary or rule.when_text} ({shown})"

@@ -7,7 +7,6 @@ jobs and exporters' Xid gauges come out as one value for each signal, one list o
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 
 from healthguard.core.core import Core
 from healthguard.core.fleet.fleet import parts_of
@@ -22,6 +21,7 @@ from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job, Report
 from healthguard.model.samples import is_measured
 from healthguard.model.signals import DERIVED_FROM, Scope
+from healthguard.model.text import iso_time
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.expressions import Window
 from healthguard.policy.rules import Policy, Rule
@@ -50,11 +50,6 @@ def leads(rules: Iterable[Rule], timing: TimingOptions) -> tuple[dict[tuple[Scop
             for name in (signal.name,) if is_measured(signal) else DERIVED_FROM.get((signal.scope, signal.name), ()):
                 signals[signal.scope, name] = max(lead, signals.get((signal.scope, name), 0))
     return signals, events
-
-
-def _moment(time: float) -> str:
-    """As --from and --to take it."""
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 @dataclass
@@ -110,8 +105,8 @@ class RecordingSlice:
         if first is None or last is None:
             raise UserError("the recording is empty")
         if last < self.start or self.origin == math.inf:
-            reach = f"; it ends at {_moment(last)}" if last < self.start else ""
-            reach += f"; it starts at {_moment(first)}" if first > self.end else ""
+            reach = f"; it ends at {iso_time(last)}" if last < self.start else ""
+            reach += f"; it starts at {iso_time(first)}" if first > self.end else ""
             raise UserError(f"the recording has no report of those nodes at that time{reach}")
         self.start, self.end = max(self.start, self.origin), min(self.end, last)
         self._run_until(self.end + self.timing.interval)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Finding, weight
 from healthguard.model.hosts import fold
-from healthguard.model.text import plural, utc
+from healthguard.model.text import format_duration, format_tenths, plural, utc
 from healthguard.tools.replay.comparison import Against, Pair, RuleChange, XidChange
 from healthguard.tools.replay.result import FatalXid, Result, RuleScore
 from healthguard.tools.replay.tables import Row, does, foreseen, forestalled
@@ -32,12 +31,8 @@ class Section(NamedTuple):
     detail: bool = False
 
 
-def _number(value: float, sign: str = "") -> str:
-    return f"{value:{sign},.1f}".removesuffix(".0")
-
-
 def _delta(old: float, new: float) -> str:
-    return _number(new - old, "+") if round(new - old, 1) else ""
+    return format_tenths(new - old, "+,") if round(new - old, 1) else ""
 
 
 def verdict(result: Result, against: Against) -> str:
@@ -72,7 +67,9 @@ def sections(result: Result, against: Against) -> Iterator[Section]:
         ("Fatal Xids with a warning", against.fatal_xids_warned, foreseen(result)),
         ("Fatal Xids on a node already out", against.fatal_xids_out, forestalled(result)),
     ]
-    totals: list[Row] = [(name, _number(was), _number(now), _delta(was, now)) for name, was, now in figures]
+    totals: list[Row] = [
+        (name, format_tenths(was, ","), format_tenths(now, ","), _delta(was, now)) for name, was, now in figures
+    ]
     yield Section("Totals", ("", "old", "new", "change"), totals)
     yield Section("Rules", ("rule", "change", *_FIGURES), list(map(_rule_row, against.rules)), frozenset({0}))
     nodes = (("Newly out", against.nodes_added), ("No longer out", against.nodes_removed))
@@ -90,7 +87,7 @@ def sections(result: Result, against: Against) -> Iterator[Section]:
 def _rule_row(change: RuleChange) -> Row:
     cells = []
     for figure in _FIGURES.values():
-        old, new = (_number(figure(score) if score else 0) for score in (change.old, change.new))
+        old, new = (format_tenths(figure(score) if score else 0, ",") for score in (change.old, change.new))
         cells.append(new if old == new else f"{old} → {new}")
     how = f"{change.change}: {', '.join(change.keys)}" if change.keys else change.change
     return change.rule, how + (" (no data)" if change.new and change.new.data == "none" else ""), *cells

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from xml.etree.ElementTree import Element, SubElement
 
-from healthguard.model.durations import format_duration
 from healthguard.model.signals import Unit
-from healthguard.model.text import one_line
+from healthguard.model.text import format_bytes, format_duration, format_percent, one_line, utc
 from healthguard.tools.replay.result import Level, Result, RuleScore, Threshold
 
 _SUFFIXES = {Unit.CELSIUS: " °C", Unit.WATTS: " W", Unit.MEGAHERTZ: " MHz"}
@@ -28,17 +26,17 @@ def add(parent: Element, tag: str, text: str | None = None, /, **attributes: obj
 def number(value: float, unit: str = "") -> str:
     if unit == Unit.SECONDS and value >= 60:
         return format_duration(value)
-    base, prefixes = (1024, (" B", " KiB", " MiB", " GiB", " TiB")) if unit == Unit.BYTES else (1000, ("", *"kMGTPE"))
-    power = sum(abs(value) >= base**step for step in range(1, len(prefixes)))
-    if unit != Unit.BYTES and abs(value) < 10_000:
-        power = 0
-    return f"{value / base**power + 0.0:.4g}{prefixes[power]}{_SUFFIXES.get(Unit(unit or Unit.NUMBER), '')}"
+    if unit == Unit.BYTES:
+        return format_bytes(value + 0.0, 4)
+    power = sum(abs(value) >= 1000**step for step in range(1, 7)) if abs(value) >= 10_000 else 0
+    prefix = ("", *"kMGTPE")[power]
+    return f"{value / 1000**power + 0.0:.4g}{prefix}{_SUFFIXES.get(Unit(unit or Unit.NUMBER), '')}"
 
 
 def percent(share: float) -> str:
     if 0 < share < 1e-5:
         return "< 0.001%"
-    return "> 99.9%" if 0.999 < share < 1 - 1e-9 else f"{share * 100:.3g}%"
+    return "> 99.9%" if 0.999 < share < 1 - 1e-9 else format_percent(share)
 
 
 def _svg(parent: Element, width: int, height: int, label: str) -> Element:
@@ -72,7 +70,7 @@ def nodes_out(parent: Element, result: Result) -> None:
     span = result.to - result.start
     step = next((one for one in _TIME_STEPS if span / one <= 9), math.ceil(span / 9 / 86400) * 86400)
     for time in range(math.ceil(result.start / step) * step, int(result.to) + 1, step):
-        label = datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d" if step >= 86400 else "%m-%d %H:%M")
+        label = utc(time, "%Y-%m-%d" if step >= 86400 else "%m-%d %H:%M")
         add(svg, "line", x1=x(time), x2=x(time), y1=bottom, y2=bottom + 5, kind="grid")
         add(svg, "text", label, x=x(time), y=bottom + 20, text_anchor="middle")
     if any(level.kept_in for level in levels):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import closing
-from datetime import UTC, datetime
 
 from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.history.chunks import Grid
@@ -13,12 +12,11 @@ from healthguard.adapters.sources.history.timeline import Timeline
 from healthguard.adapters.sources.http import FetchError, ServerUrl
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.prometheus_api import matchers_of
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame, Moment
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Scope
-from healthguard.model.text import plural
+from healthguard.model.text import format_duration, plural, utc
 
 MOST_LEAD = 30
 NO_XIDS = "no GPU has an Xid series, such as DCGM_FI_DEV_XID_ERRORS; some exporters have none before a first Xid"
@@ -122,4 +120,4 @@ class _Coverage:
 
 
 def _date(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M} UTC"
+    return utc(time, "%Y-%m-%d %H:%M UTC")
