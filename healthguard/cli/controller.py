@@ -16,8 +16,8 @@ def run(
 
     from healthguard.config.settings import load_config
     from healthguard.controller import tuning
-    from healthguard.controller.last_word import page_if_unusable
     from healthguard.controller.logs import configure_logging
+    from healthguard.controller.self_alerts import page_if_unusable
     from healthguard.controller.service import serve
 
     configure_logging(as_json)

@@ -22,13 +22,12 @@ from healthguard.controller.dispatcher import Dispatcher
 from healthguard.controller.drill import Drills
 from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.logs import DecisionLogger, log_command
-from healthguard.controller.open_pages import OpenPages
 from healthguard.controller.pruning import DOUBT_CLOCK_FOR, prune
 from healthguard.controller.reconciler import NodeReconciler
 from healthguard.controller.recording.inputs import InputRecorder
 from healthguard.controller.recording.recorder import Recorder
 from healthguard.controller.remediation import RemediationRunner
-from healthguard.controller.self_alerts import DECISIONS, STORE, SelfAlert
+from healthguard.controller.self_alerts import DECISIONS, STORE, OpenPages, SelfAlert
 from healthguard.controller.stats import ControllerStats
 from healthguard.controller.supervisor import Supervisor
 from healthguard.controller.tuning import MESSAGE_DELAY

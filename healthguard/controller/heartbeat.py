@@ -1,6 +1,6 @@
 """Calls the heartbeat's URL, but only just after the controller has shown that it still decides and stores.
 
-It says nothing of schedulers, sources or notifiers: the metrics tell of those.
+A heartbeat says nothing about schedulers, sources or notifiers. The metrics cover those.
 """
 
 import asyncio
@@ -17,37 +17,37 @@ from healthguard.core.options import Mode
 log = structlog.get_logger()
 
 STUCK_AFTER = 10.0
-"""Signals are judged every second, so this long without that means that it has stopped."""
+"""Signals are judged every second. After this many seconds without that, the controller is stuck."""
 TRY_AGAIN_AFTER = 10.0
 
 
 async def keep_beating(controller: Controller, call: Callable[[], Awaitable[None]], interval: float) -> None:
-    """A dry run makes no call: it would hide the death of the controller whose configuration it shares."""
+    """A dry run makes no call. Its calls would hide the death of a real controller with the same configuration."""
     if controller.mode is Mode.OBSERVE:
         return
-    pulse = controller.stats.pulse = controller.stats.pulse or Pulse()
+    status = controller.stats.pulse = controller.stats.pulse or Pulse()
     await controller.ready.wait()
     while True:
         began, pause = controller.clock(), 0.0
-        if cause := await _unfit(controller):
-            cause = f"withheld: {cause}"
+        if error := await _why_unhealthy(controller):
+            error = f"withheld: {error}"
         else:
             try:
                 await call()
-                pulse.calls, pulse.last = pulse.calls + 1, controller.clock()
-            except (Retry, Refused) as error:
-                cause = error.cause
-                pause = min(error.after or 0.0, interval) if isinstance(error, Retry) else 0.0
-        if cause and cause != pulse.error:
-            log.warning("no heartbeat went out", cause=cause)
-        elif pulse.error and not cause:
+                status.calls, status.last = status.calls + 1, controller.clock()
+            except (Retry, Refused) as failure:
+                error = str(failure)
+                pause = min(failure.after or 0.0, interval) if isinstance(failure, Retry) else 0.0
+        if error and error != status.error:
+            log.warning("no heartbeat went out", cause=error)
+        elif status.error and not error:
             log.info("the heartbeat works again")
-        pulse.error = cause
-        gap = min(interval, TRY_AGAIN_AFTER) if cause else interval
+        status.error = error
+        gap = min(interval, TRY_AGAIN_AFTER) if error else interval
         await asyncio.sleep(max(pause, began + gap - controller.clock()))
 
 
-async def _unfit(controller: Controller) -> str | None:
+async def _why_unhealthy(controller: Controller) -> str | None:
     try:
         await controller.stored()
     except StoreError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from healthguard.adapters.schedulers.fenced import FencedScheduler
 from healthguard.adapters.store.address import Address
 from healthguard.adapters.store.errors import InUse
 from healthguard.adapters.store.lease import Lease, Term
@@ -17,21 +18,21 @@ from healthguard.adapters.store.store import Store, StoreError
 from healthguard.config.policies import fingerprint
 from healthguard.config.settings import Config
 from healthguard.controller.controller import Adapters, Controller, steady_clock
+from healthguard.controller.dispatcher import resend_incidents
 from healthguard.controller.election import Election
 from healthguard.controller.heartbeat import keep_beating
 from healthguard.controller.http.access.keys import Keys
 from healthguard.controller.http.listener import AppSwitch, Standby
 from healthguard.controller.http.server import Api
-from healthguard.controller.open_pages import OpenPages
-from healthguard.controller.outage import Outage
 from healthguard.controller.recording.files import RotatingWriter
 from healthguard.controller.recording.recorder import Recorder
-from healthguard.controller.refresher import Refresher
 from healthguard.controller.reload import follow_policy
+from healthguard.controller.self_alerts import DatabaseAlert, OpenPages
 from healthguard.controller.supervisor import Supervisor
 from healthguard.controller.tuning import collect_on_growth
 from healthguard.core.core import Core
 from healthguard.core.inputs import TookOver
+from healthguard.core.options import Mode
 from healthguard.model.errors import UserError
 from healthguard.plugins import ignored_plugins
 
@@ -79,8 +80,8 @@ class _Service:
     async def take_turns(self, address: Address, stop: asyncio.Event) -> None:
         file = self._config.file
         self._adapters()  # A standby shows the mistakes in its configuration now, and not when it is needed.
-        outage = Outage(self._config, self._options)
-        election = Election(Lease(address, file.cluster, file.lease), outage.set)
+        alert = DatabaseAlert(self._config, self._options)
+        election = Election(Lease(address, file.cluster, file.lease), alert.set)
         standby = Standby(file.cluster, election.why_standby, lambda: election.error is None)
         self._shared = election, standby
         async with AsyncExitStack() as stack:
@@ -89,7 +90,7 @@ class _Service:
             stack.callback((await self._listen()).close)
             if (leader := await election.join()) and self._dry_run:
                 raise InUse(f"a controller on {leader} is using {address}; give a dry run a state of its own")
-            paging = asyncio.create_task(Supervisor().keep_running("paging about the database", outage.run))
+            paging = asyncio.create_task(Supervisor().keep_running("paging about the database", alert.run))
             stack.push_async_callback(_end, paging)
             await election.run(self.lead, stop)
 
@@ -112,7 +113,6 @@ class _Service:
                 raise StoreError(f"a record in {file.state} cannot be read ({error}); {advice}") from None
             controller = Controller(core, store, adapters, clock, file.keep_history)
             controller.max_nodes = file.limits.max_nodes
-            refresher = Refresher(controller, adapters.notifiers)
             application = Api(controller, self.keys, file.limits.reports_per_second).application()
             if self._shared and isinstance(state, Term):
                 election, standby = self._shared
@@ -129,7 +129,10 @@ class _Service:
                 stack.callback(recorder.stop)
                 stack.callback(lambda: recorder.tick(clock(), every=0))
             async with asyncio.TaskGroup() as group:
-                work = [controller.run(), follow_policy(controller, config, self._loaded), refresher.run()]
+                work = [controller.run(), follow_policy(controller, config, self._loaded)]
+                if controller.mode is not Mode.OBSERVE:
+                    errors, firing = controller.stats.refresh_errors, lambda name: core.queries.firing(name, clock())
+                    work.append(resend_incidents(adapters.notifiers, firing, errors, controller.supervisor))
                 tasks = [group.create_task(one) for one in work]
                 if heartbeat and file.heartbeat:
                     beat = partial(keep_beating, controller, heartbeat, file.heartbeat.interval)
@@ -147,7 +150,7 @@ class _Service:
         config, file = self._config, self._config.file
         reel = RotatingWriter(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
         return Adapters(
-            {name: entry.build(file.interval) for name, entry in config.schedulers.items()},
+            {name: FencedScheduler(entry.build(file.interval)) for name, entry in config.schedulers.items()},
             [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
             {entry.channel: entry.build() for entry in file.notify},
             Recorder(reel, file.cluster, list(config.schedulers)) if reel else None,

@@ -17,8 +17,10 @@ from healthguard.adapters.schedulers.fenced import FencedScheduler
 from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.api import Action, DrainRequest, DrainStatus, Intent, Job, Scheduler
+from healthguard.config.settings import load_config
 from healthguard.controller import dispatcher
 from healthguard.controller.dispatcher import resend_incidents
+from healthguard.controller.service import _Service
 from healthguard.controller.supervisor import Supervisor
 from tests.controller.rig import until
 from tests.standins.webhook import Webhook
@@ -183,3 +185,9 @@ def test_a_fenced_scheduler_offers_only_what_the_scheduler_inside_does():
 
     assert [isinstance(FencedScheduler(Plain()), extra) for extra in (Rebooter, JobSource)] == [False, False]
     assert [isinstance(FencedScheduler(Careless()), extra) for extra in (Rebooter, JobSource)] == [True, True]
+
+
+async def test_the_controller_fences_each_scheduler_that_it_builds(tmp_path):
+    (tmp_path / "hg.yaml").write_text(f"schedulers: [{{type: slurm, via: scontrol, scontrol: {sys.executable}}}]")
+    schedulers = _Service(load_config(tmp_path / "hg.yaml"), dry_run=False)._adapters().schedulers
+    assert [type(scheduler) for scheduler in schedulers.values()] == [FencedScheduler]

@@ -4,8 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from healthguard.controller.dispatcher import DirectSender
-from healthguard.controller.open_pages import OpenPages
-from healthguard.controller.self_alerts import DECISIONS, SelfAlert
+from healthguard.controller.self_alerts import DECISIONS, OpenPages, SelfAlert
 from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from tests.controller.rig import Pager, until

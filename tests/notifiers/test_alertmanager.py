@@ -105,7 +105,7 @@ async def test_it_fails_only_when_every_replica_does(pair):
     pair.one.recover()
     pair.two.recover()
     await pair.repeated()
-    await until(lambda: pair.notifier.trouble is None)
+    await until(lambda: pair.notifier.error is None)
 
 
 async def test_many_alerts_go_in_batches(pair):

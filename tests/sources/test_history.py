@@ -244,13 +244,13 @@ def test_the_sites_queries_give_values_of_gpus_nodes_and_jobs(server):
 
 
 def test_only_wanted_signals_and_those_behind_derived_ones_are_fetched(server, monkeypatch):
-    asked, fetch_once = [], fetch.Client.fetch
+    asked, fetch_once = [], fetch.SourceClient.fetch
 
-    def spy(self, session, address, timeout, form):
+    def spy(self, address, timeout, form):
         asked.append(form["query"])
-        return fetch_once(self, session, address, timeout, form)
+        return fetch_once(self, address, timeout, form)
 
-    monkeypatch.setattr(fetch.Client, "fetch", spy)
+    monkeypatch.setattr(fetch.SourceClient, "fetch", spy)
     moments = read(server, "wide", {Scope.GPU: {"pcie_narrow", "allocated"}})
     assert {name for signals in values(moments).values() for name in signals} == {"util", "temperature"}
     assert "PCIE_LINK_WIDTH" in asked[0]

@@ -158,7 +158,7 @@ async def test_a_server_that_hangs_or_crashes_is_an_error_until_it_is_back(store
 
 async def test_close_does_not_wait_for_a_hung_server(store, postgres, monkeypatch):
     monkeypatch.setattr("healthguard.adapters.store.postgres.TRANSACTION_SECONDS", 3600)
-    monkeypatch.setattr("healthguard.adapters.store.store.LAST_WORK", 0.1)
+    monkeypatch.setattr("healthguard.adapters.store.store.CLOSE_TIMEOUT", 0.1)
     postgres.freeze()
     failed, _ = await asyncio.gather(store.commit(A_RECORD), store.close(), return_exceptions=True)
     assert isinstance(failed, StoreError)

@@ -134,13 +134,12 @@ class Alertmanager:
         self, settings: AlertmanagerSettings, client: NotifierClient, clock: Callable[[], float] = time.time
     ) -> None:
         """`clock` is the wall clock, since Alertmanager compares our times with its own."""
-        self.refresh_every = min(settings.expire_after / 4, LONGEST_GAP)
         self._settings, self._client, self._clock = settings, client, clock
         self._incidents: dict[str, dict[Severity, _Alert]] = {}
         self._replicas = [_Replica(partial(self._post, endpoint(url))) for url in settings.url]
 
     @property
-    def trouble(self) -> str | None:
+    def error(self) -> str | None:
         """Why a replica did not take its last request."""
         errors = [
             f"replica {number}: {replica.failure}" if len(self._replicas) > 1 else str(replica.failure)
@@ -162,7 +161,7 @@ class Alertmanager:
                         return
         except TimeoutError:
             raise Retry(f"no answer within {format_duration(self._client.timeout)}") from None
-        text = self.trouble or str(failures[0])
+        text = self.error or str(failures[0])
         pauses = [failure.after for failure in failures if isinstance(failure, Retry)]
         if not pauses:
             raise Refused(text)
@@ -179,7 +178,7 @@ class Alertmanager:
                 self.refresh()
                 for _ in range(checks):
                     await asyncio.sleep(gap / checks)
-                    health(self.trouble)
+                    health(self.error)
         finally:
             await self.close()
 
