@@ -49,7 +49,7 @@ def fill(controller, nodes, fabric, go):
                 history.sample(timing.step(now), now)
         fleet.heard.data[:] = now
         if step > steps - TRACED:
-            controller.traces.sample(now)
+            controller.features["webui"].recent.sample(now)
 
 
 def _write(table, now):
@@ -65,11 +65,11 @@ def run_controller(nodes, fabric, go, arguments):
     """The real command, whose controller is filled as it is made. It starts to listen once the file `go` exists."""
     from healthguard.cli.main import main
     from healthguard.controller import service
+    from healthguard.features import base
 
     class Filled(service.Controller):
         def __init__(self, *parts):
             super().__init__(*parts)
-            fill(self, nodes, fabric, go.exists)
             self.unstored = set()
 
         def decide(self, judge=True):
@@ -83,7 +83,11 @@ def run_controller(nodes, fabric, go, arguments):
                     self.unstored = None
             super().decide(judge)
 
-    service.Controller, sys.argv[1:] = Filled, arguments
+    def install_and_fill(controller, *setup, install=base.install_features):
+        install(controller, *setup)
+        fill(controller, nodes, fabric, go.exists)
+
+    service.Controller, base.install_features, sys.argv[1:] = Filled, install_and_fill, arguments
     main()
 
 

@@ -48,9 +48,10 @@ async def measure(rig):
             series.stamp.data += 60
         controller.core.engine.advance(rig.clock())
         began = time.thread_time()
-        controller.traces.sample(rig.clock())
+        controller.features["webui"].recent.sample(rig.clock())
         costs.append(time.thread_time() - began)
-    print(f"traces: {controller.traces.size / 1e6:.0f} MB; a sample of the fleet takes {np.median(costs) * 1e3:.0f} ms")
+    size = controller.features["webui"].recent.size
+    print(f"traces: {size / 1e6:.0f} MB; a sample of the fleet takes {np.median(costs) * 1e3:.0f} ms")
 
     async def fetch(path):
         async with rig.client.get(path, raise_for_status=True) as reply:

@@ -69,10 +69,10 @@ def revoke(
     as_json: Json = False,
 ) -> None:
     """Revoke a token, or all that a holder has so far."""
-    from healthguard.cli.operate import local_user
     from healthguard.config.files import read_text
     from healthguard.config.settings import load_config
     from healthguard.controller.http.access.revoked import append, holder_line, id_in
+    from healthguard.terminal.options import local_user
 
     asked, now = _holders(node, operator, viewer), time.time()
     if len(asked) + (token_file is not None) + (by_id is not None) != 1:

@@ -19,7 +19,8 @@ def run(
     from healthguard.controller.logs import configure_logging
     from healthguard.controller.self_alerts import page_if_unusable
     from healthguard.controller.service import serve
+    from healthguard.features.base import install_features
 
     configure_logging(as_json)
     loaded = load_config(config)
-    tuning.run(page_if_unusable(serve(loaded, dry_run), loaded, dry_run))
+    tuning.run(page_if_unusable(serve(loaded, dry_run, install_features), loaded, dry_run))

@@ -46,9 +46,8 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
     import webbrowser
 
     from healthguard.controller.overview import overview
-    from healthguard.core.views import placed, visible
+    from healthguard.features.status.text import print_status
     from healthguard.model.status import FleetStatus
-    from healthguard.terminal.printing import print_status
     from healthguard.tools.demo import demo as story
     from healthguard.tools.demo.simulation import GPUS
 
@@ -66,7 +65,8 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
             threading.Thread(target=webbrowser.open, args=[running.url], daemon=True).start()
         await running.play(speed)
         controller = running.controller
-        nodes = placed(controller.core, visible(controller.core), controller.clock(), detail=False)
+        queries = controller.core.queries
+        nodes = queries.node_status(queries.node_keys(), controller.clock(), detail=False)
         if as_json:
             print_json({"simulated": True, "timeline": lines, "nodes": nodes})
         else:

@@ -67,7 +67,7 @@ def _span(start: str | None, end: str | None) -> tuple[float, float]:
     import math
     import time
 
-    from healthguard.model.usage import read_moment
+    from healthguard.model.durations import read_moment
 
     now = time.time()
     first = 0.0 if start is None else read_moment("--from", start, now)

@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
@@ -16,35 +17,28 @@ from healthguard.cli import (
     controller,
     demo,
     doctor,
-    drill,
-    evidence,
-    explain,
     healthcheck,
     install,
-    inventory,
-    job,
     operate,
     policy,
-    status,
     streams,
-    usage,
 )
+from healthguard.features import FEATURES
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
 from healthguard.terminal.options import new_group
 
 app = new_group("Keeps Kubernetes and Slurm work off sick GPUs.")
-for command in (demo.demo, check.check, controller.run, agent.agent, access.token, status.status):
+for command in (demo.demo, check.check, controller.run, agent.agent, access.token):
     app.command()(command)
 app.command(hidden=True)(healthcheck.healthcheck)
-app.command()(inventory.inventory)
-app.command()(usage.usage)
-app.command()(explain.explain)
-app.command()(evidence.evidence)
-app.command()(job.job)
+for folder, words in FEATURES.items():
+    if words:
+        group, _, name = words.rpartition(" ")
+        module = import_module(f"healthguard.features.{folder}.command")
+        {"": app, "policy": policy.app}[group].command()(getattr(module, name))
 for operation in operate.COMMANDS:
     app.command()(operation)
-app.command()(drill.drill)
 app.command()(access.revoke)
 app.command()(access.audit)
 app.command()(doctor.doctor)

@@ -6,10 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from healthguard.model.errors import UserError
-from healthguard.terminal.options import DEFAULT_CONTROLLER, CaFile, ControllerUrl, Json, TokenFile, print_json
+from healthguard.terminal.options import (
+    DEFAULT_CONTROLLER,
+    CaFile,
+    ControllerUrl,
+    Json,
+    Reason,
+    TokenFile,
+    duration_option,
+    local_user,
+    print_json,
+)
 
 Nodes = Annotated[list[str], typer.Argument(metavar="NODES", help="A hostlist, such as 'gpu[01-08]'.")]
-Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for the record.")]
 Lasting = Annotated[str | None, typer.Option("--for", metavar="DURATION", help="How long from now, such as 2h.")]
 End = Annotated[bool, typer.Option("--end", help="End it now.")]
 
@@ -114,44 +123,23 @@ _WITHOUT_NODES = {
 
 
 def _seconds(lasting: str | None, end: bool) -> float:
-    from healthguard.model.durations import parse_duration
 
     if end == (lasting is not None):
         raise UserError("give either --for with a duration, such as --for 2h, or --end")
-    try:
-        return 0.0 if lasting is None else parse_duration(lasting)
-    except ValueError as error:
-        raise UserError(f"--for: {error}") from None
-
-
-def local_user() -> str:
-    import getpass
-
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return ""
+    return 0.0 if lasting is None else duration_option("--for", lasting)
 
 
 def _send(
     verb: str, controller: list[str], token_file: Path | None, ca_file: Path | None, as_json: bool, **fields: Any
 ) -> None:
-    import msgspec
 
     from healthguard.model.commands import CommandRequest, CommandResult
     from healthguard.model.hosts import fold
     from healthguard.model.text import one_line, utc
-    from healthguard.terminal.client import ask
+    from healthguard.terminal.client import ask_for
 
-    try:
-        request = msgspec.json.encode(CommandRequest(user=local_user(), **fields))
-    except UnicodeEncodeError:
-        raise UserError("the arguments are not valid UTF-8") from None
-    body = ask(controller, token_file, f"/v1/{verb}", request, ca_file)
-    try:
-        answer = msgspec.json.decode(body, type=CommandResult)
-    except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
+    request = CommandRequest(user=local_user(), **fields)
+    answer, _ = ask_for(CommandResult, controller, token_file, ca_file, f"/v1/{verb}", request)
     if as_json:
         print_json(answer)
         return

@@ -8,7 +8,6 @@ import typer
 from healthguard.cli.extract import extract
 from healthguard.cli.policy_test import run_policy_tests
 from healthguard.cli.replay import replay
-from healthguard.cli.review import review
 from healthguard.terminal.options import Json, new_group, print_json
 
 app = new_group("Work on policies: lint, test, replay, schema.")
@@ -49,7 +48,6 @@ def lint(
 
 app.command("test")(run_policy_tests)
 app.command()(replay)
-app.command()(review)
 app.command()(extract)
 
 

@@ -284,7 +284,6 @@ class Config:
                 check_every=file.check_every,
             ),
             file.incidents.compile(file.external_url),
-            usage=file.usage.compile(file.teams, file.notify),
         )
 
 

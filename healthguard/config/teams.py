@@ -1,18 +1,14 @@
 """The configuration's `teams` and `usage`."""
 
-from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from healthguard.adapters.notifiers.base import NotifierSettings
-from healthguard.core.accounting.mfu import words_of
-from healthguard.core.accounting.options import UsageOptions
 from healthguard.yamlconf.fields import Duration, Section
 
 
 def _model(name: str) -> str:
-    if not words_of(name):
+    if not any(letter.isalnum() for letter in name):
         raise ValueError("write words from the GPU's model name, such as 'H100 PCIe'")
     return name
 
@@ -27,12 +23,7 @@ class TeamSection(Section):
 
 
 class UsageSection(Section):
-    quota_for: Duration = UsageOptions.quota_for
+    quota_for: Duration = 600.0
     """How long a team must be at its quota before the capacity routes are told."""
     peak_tflops: dict[ModelName, Annotated[float, Field(gt=0, le=1e6)]] = {}
     """One GPU's dense BF16 peak, by words of its model's name."""
-
-    def compile(self, teams: Mapping[str, TeamSection], notify: Iterable[NotifierSettings]) -> UsageOptions:
-        owned = {name: team.gpus for name, team in teams.items()}
-        channels = {notifier.channel: notifier.route for notifier in notify if notifier.capacity}
-        return UsageOptions(owned, self.peak_tflops, self.quota_for, channels)

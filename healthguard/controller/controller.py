@@ -19,7 +19,7 @@ from healthguard.adapters.store.store import Store, StoreError
 from healthguard.controller.clock import SteadyClock
 from healthguard.controller.committer import Committer, answer
 from healthguard.controller.dispatcher import Dispatcher
-from healthguard.controller.drill import Drills
+from healthguard.controller.feature import ControllerFeature
 from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.logs import DecisionLogger, log_command
 from healthguard.controller.pruning import DOUBT_CLOCK_FOR, prune
@@ -35,8 +35,6 @@ from healthguard.core.core import Core
 from healthguard.core.decision import CommandDone, Decision, NodeWrite, Request
 from healthguard.core.inputs import ClockSkewed, ControllerStalled, Input, PolicyChanged, RunCommand
 from healthguard.core.options import Mode
-from healthguard.core.traces import RecentSeries
-from healthguard.model.findings import Finding
 from healthguard.model.hosts import MAX_NODES
 from healthguard.model.jobs import JobReport
 from healthguard.model.records import Changes
@@ -87,7 +85,6 @@ class Controller:
             if isinstance(one, JobSource)
         }
         self.dispatcher = Dispatcher(store, adapters.notifiers)
-        self.drills = Drills(core, store, self.dispatcher, adapters.notifiers, clock)
         self._store_alarm = SelfAlert(*STORE, self.dispatcher, core.options, clock, adapters.open_pages)
         self._core_alarm = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
         alarm = self._store_alarm.set if adapters.pages_for_store else lambda cause: None
@@ -96,7 +93,8 @@ class Controller:
         self.listeners: list[Callable[[Decision], None]] = [DecisionLogger(core).note]
         self.stats = ControllerStats(core, clock)
         self.listeners.append(self.stats.note)
-        self.traces = RecentSeries(core.engine)
+        self.features: dict[str, ControllerFeature] = {}
+        """By name. `features.base.install_features` adds them before `run` is called."""
         self.failing_targets: dict[str, str] = {}
         self.policy_error: str | None = None
         self.broken: str | None = None
@@ -104,8 +102,8 @@ class Controller:
         self.reports = 0
         self.max_nodes, self._warn_of_room_at = MAX_NODES, 0.0
         self.ready = asyncio.Event()
-        self._store, self._sources, self.keep_history = store, adapters.sources, keep_history
-        self._channels = list(adapters.notifiers)
+        self.store, self._sources, self.keep_history = store, adapters.sources, keep_history
+        self.notifiers = adapters.notifiers
         self._waiters: list[asyncio.Future[None]] = []
         self._stopping = False
         self._clock_skew = 0.0
@@ -132,9 +130,11 @@ class Controller:
                 if self.mode is Mode.ENFORCE:
                     ending = partial(self._remediation_runner.end_jobs, name, jobs.source, self.dispatcher)
                     group.create_task(self.supervisor.keep_running("ending jobs", ending))
+            for feature in self.features.values():
+                for name, work in feature.tasks().items():
+                    group.create_task(self.supervisor.keep_running(name, work))
             if self.mode is not Mode.OBSERVE:
                 group.create_task(self.supervisor.keep_running("delivering messages", self.dispatcher.run))
-                group.create_task(self.supervisor.keep_running("running drills", self.drills.run))
                 group.create_task(self._store_alarm.run())
                 group.create_task(self._core_alarm.run())
             if self.mode is Mode.ENFORCE:
@@ -222,14 +222,6 @@ class Controller:
         self.wake()
         await waiter
 
-    async def history(self, node: str | None, limit: int) -> list[Finding]:
-        """The stored findings that have cleared, of a node or of the fleet, the latest first. Raises StoreError."""
-        return await self._store.history(node, limit)
-
-    async def history_since(self, since: float) -> tuple[list[bytes], float | None]:
-        """As `Store.findings_since`."""
-        return await self._store.findings_since(since)
-
     async def finish(self) -> None:
         """Returns once all that has come in is stored, and no write or message that may yet work is on its way."""
         self._stopping = True
@@ -260,7 +252,8 @@ class Controller:
         if judge and not error:
             self.stats.decided = now
         if judge:
-            self.supervisor.call("keeping traces", self.traces.sample, now)
+            for name, feature in self.features.items():
+                self.supervisor.call(f"sampling for {name}", feature.sample, now)
         if error or judge:
             self._failed_decisions = self._failed_decisions + 1 if error else 0
             self.broken = error if self._failed_decisions >= BROKEN_AFTER else None
@@ -311,7 +304,7 @@ class Controller:
         while True:
             unproven = self.core.recovery.downtime if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
             try:
-                await prune(self._store, self.clock() - unproven - self.keep_history, self._channels)
+                await prune(self.store, self.clock() - unproven - self.keep_history, list(self.notifiers))
             except StoreError as error:
                 log.warning("history was not pruned", cause=str(error))
             await asyncio.sleep(PRUNE_EVERY)

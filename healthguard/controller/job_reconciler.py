@@ -19,6 +19,8 @@ class JobReconciler:
         self._name, self.source, self._loop = name, source, loop
         self.error: str | None = None
         """Why the jobs cannot be read, if they cannot."""
+        self.pending: list[PendingJob] = []
+        """The jobs that wait for GPUs. Empty while the jobs cannot be read."""
         loop.apply(JobsFailed(name), "taking in the jobs")
 
     async def watch(self) -> None:
@@ -35,11 +37,11 @@ class JobReconciler:
             self._loop.wake()
 
     def pending_jobs(self, pending: Sequence[PendingJob]) -> None:
-        self._loop.core.demand[self._name] = list(pending)
+        self.pending = list(pending)
 
     def jobs_failed(self, error: str) -> None:
         if error != self.error:
             log.warning("cannot read the jobs", scheduler=self._name, cause=error)
         self.error = error
-        self._loop.core.demand.pop(self._name, None)
+        self.pending = []
         self._loop.apply(JobsFailed(self._name), "taking in the jobs")

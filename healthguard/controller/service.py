@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import signal
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -34,15 +35,18 @@ from healthguard.core.core import Core
 from healthguard.core.inputs import TookOver
 from healthguard.core.options import Mode
 from healthguard.model.errors import UserError
+from healthguard.model.records import RecordKind
 from healthguard.plugins import ignored_plugins
 
 log = structlog.get_logger()
+
+InstallFeatures = Callable[[Controller, Config, Mapping[RecordKind, Mapping[str, bytes]]], None]
 
 LAST_WORK = 3.0
 """How long a stop waits for the writes and messages that are on their way. The next start takes up the rest."""
 
 
-async def serve(config: Config, dry_run: bool) -> None:
+async def serve(config: Config, dry_run: bool, install_features: InstallFeatures) -> None:
     """Runs until SIGTERM or SIGINT. Marks stay on their nodes."""
     file, stop = config.file, asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -52,7 +56,7 @@ async def serve(config: Config, dry_run: bool) -> None:
     for error in ignored_plugins():
         log.warning("a plug-in is ignored", cause=error)
     _allow_many_connections()
-    service = _Service(config, dry_run)
+    service = _Service(config, dry_run, install_features)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(service.keys.close)
         following = asyncio.create_task(Supervisor().keep_running("following the secrets", service.keys.follow))
@@ -68,8 +72,8 @@ async def serve(config: Config, dry_run: bool) -> None:
 class _Service:
     """What lasts as long as the process. All else is made anew for each term, as it is at a restart."""
 
-    def __init__(self, config: Config, dry_run: bool) -> None:
-        file = config.file
+    def __init__(self, config: Config, dry_run: bool, install_features: InstallFeatures) -> None:
+        file, self._install_features = config.file, install_features
         self._config, self._dry_run, self._options = config, dry_run, config.options(dry_run)
         self._loaded = fingerprint(file.policies, config.folder)
         self._policy = config.policy()
@@ -106,14 +110,18 @@ class _Service:
             stack.push_async_callback(store.close)
             clock = steady_clock()
             try:
-                core = Core(self._policy, self._options, clock(), await store.load())
+                snapshot = await store.load()
+                core = Core(self._policy, self._options, clock(), snapshot)
+                controller = Controller(core, store, adapters, clock, file.keep_history)
+                self._install_features(controller, config, snapshot.records)
             except msgspec.DecodeError as error:
                 afresh = "name an empty database" if self._shared else "move the folder aside"
                 advice = f"restore a backup, or {afresh} to start afresh"
                 raise StoreError(f"a record in {file.state} cannot be read ({error}); {advice}") from None
-            controller = Controller(core, store, adapters, clock, file.keep_history)
             controller.max_nodes = file.limits.max_nodes
-            application = Api(controller, self.keys, file.limits.reports_per_second).application()
+            access_records = snapshot.records.get(RecordKind.ACCESS)
+            application = Api(controller, self.keys, file.limits.reports_per_second, access_records).application()
+            del snapshot  # It is large, and this function runs for the whole term.
             if self._shared and isinstance(state, Term):
                 election, standby = self._shared
                 core.apply(TookOver(), clock())

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
 import msgspec
 
 from healthguard.core import inputs
-from healthguard.core.accounting.accountant import Accountant
-from healthguard.core.accounting.capacity import Capacity
 from healthguard.core.commands import OperatorCommands
 from healthguard.core.decision import (
     ActionChange,
@@ -39,7 +36,6 @@ from healthguard.core.remediation.job_termination import JobTerminator
 from healthguard.core.remediation.manager import RemediationManager
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.model.allocations import PendingJob
 from healthguard.model.directive import Directive
 from healthguard.model.findings import Finding
 from healthguard.model.frames import Frame
@@ -97,15 +93,6 @@ class Core:
         self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, self._note)
         gpus = engine.fleet.tables[Scope.GPU]
         self._downgrader = PageDowngrader(incidents, planner, self.remediation.drains, gpus, options.timing)
-
-        self.unresolved_tests = dict(changes.stored.records.get(RecordKind.DRILL, {}))
-        self.access_records = dict(changes.stored.records.get(RecordKind.ACCESS, {}))
-        self.demand: dict[str, list[PendingJob]] = {}
-        usage = replace(options.usage, channels={}) if options.planner.mode is Mode.OBSERVE else options.usage
-        capacity = Capacity(usage, options.planner.cluster, options.incidents.link([]))
-        self.accountant = Accountant(engine, planner, usage, capacity, now)
-        self.keeps_accounts = True
-        self.accountant.restore(changes.stored.records.get(RecordKind.USAGE, {}))
 
         self._restore(changes.stored, now)
         self.node_sync = NodeSync(engine, planner, changes.undo, now)
@@ -263,14 +250,13 @@ class Core:
 
     def _decide(self, now: float, final: bool, errors: list[StepError]) -> Decision:
         changes = self._changes
-        capacity = self.accountant.advance(self.demand.values(), now) if self.keeps_accounts else []
         findings, writes, action_changes = self._plan_and_remediate(now)
         for key in sorted(self.planner.take_changed_outcomes()):
             self.incidents.revise(key)
         if self.options.incidents.hand_over:
             self._downgrader.look(self.engine.fleet.nodes, now)
         self.job_terminator.prepare(findings, now)
-        deliveries = self.incidents.announce(now) + capacity
+        deliveries = self.incidents.announce(now)
         self.job_terminator.note_warnings(deliveries, now)
         self.job_terminator.advance(now)
         changes.deliveries.extend(deliveries)
@@ -343,8 +329,6 @@ class Core:
             for key in unsaved:
                 changes.put(kind, key, kept.get(key))
             unsaved.clear()
-        for key, record in self.accountant.take_unsaved().items():
-            changes.put(RecordKind.USAGE, key, record)
         changes.remediation_log.extend(self.remediation.records.news)
         changes.unrouted.extend(self.incidents.newly_unrouted)
         self.remediation.records.news, self.incidents.newly_unrouted = [], []

@@ -8,7 +8,6 @@ from enum import StrEnum
 from fractions import Fraction
 from urllib.parse import quote
 
-from healthguard.core.accounting.options import UsageOptions
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import HostSet
 from healthguard.model.routes import Route
@@ -166,7 +165,6 @@ class CoreOptions:
     channels: Mapping[str, Route | frozenset[Severity]] = field(default_factory=dict)
     remediation: RemediationOptions = field(default_factory=RemediationOptions)
     incidents: IncidentOptions = field(default_factory=IncidentOptions)
-    usage: UsageOptions = field(default_factory=UsageOptions)
 
     @property
     def routes(self) -> dict[str, Route]:

@@ -2,6 +2,10 @@
 
 import math
 import re
+from datetime import UTC, datetime
+
+from healthguard.model.errors import UserError
+from healthguard.model.text import one_line
 
 _SECONDS = {"w": 604800.0, "d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _PART = re.compile(r"(?<!\d)(\d++(?:\.\d++)?)(ms|[smhdw])")
@@ -32,3 +36,22 @@ def format_duration(seconds: float) -> str:
         if count:
             parts.append(f"{count}{unit}")
     return "".join(parts[:2]) or "0s"
+
+
+def read_moment(name: str, text: str, now: float) -> float:
+    """A duration before now, an ISO 8601 date or time (UTC unless it names a zone), epoch seconds, or `now`."""
+    text = text.strip()
+    try:
+        if text == "now":
+            return now
+        if re.fullmatch(r"[0-9]{9,11}(\.[0-9]+)?", text):
+            return float(text)
+        if re.match(r"[0-9]{4}-", text):
+            moment = datetime.fromisoformat(text)
+            return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+        return max(0.0, now - parse_duration(text))
+    except (ValueError, OverflowError):
+        raise UserError(
+            f"'{name}' cannot be '{one_line(text, 60)}'; write how long ago (7d), a date (2026-03-01) or a time "
+            "(2026-03-01T08:00Z)"
+        ) from None

@@ -8,12 +8,18 @@ import urllib.request
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
 
 from healthguard.config.files import read_text
 from healthguard.config.trust import exposure, in_words, trusting
 from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
+
+T = TypeVar("T")
 
 TIMEOUT = 60.0
 PROBE_TIMEOUTS = (2.0, 10.0)
@@ -53,6 +59,39 @@ def ask(
                 _working[:] = [base]
                 return body
     raise UserError(f"no controller leads: {'; '.join(causes.values())}")
+
+
+def ask_for(
+    kind: type[T],
+    controller: Sequence[str],
+    token_file: Path | None,
+    ca_file: Path | None,
+    path: str,
+    posted: object = None,
+) -> tuple[T, bytes]:
+    """Like `ask`, but it encodes `posted` and decodes the answer. It also returns the answer as it was sent.
+
+    `--json` prints the answer as it was sent, so that it keeps the keys which only a newer controller has.
+    """
+    if posted is None:
+        body = ask(controller, token_file, path, ca_file=ca_file)
+    else:
+        try:
+            request = msgspec.json.encode(posted)
+        except UnicodeEncodeError:
+            raise UserError("the arguments are not valid UTF-8") from None
+        body = ask(controller, token_file, path, request, ca_file)
+    try:
+        return msgspec.json.decode(body, type=kind), body
+    except msgspec.DecodeError as error:
+        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
+
+
+def path_segment(name: str, what: str) -> str:
+    """A name that a person typed, quoted for a URL's path."""
+    if not name.strip(". "):
+        raise UserError(f"name a {what}")
+    return quote(name.strip(), safe="", errors="replace")
 
 
 def _base(url: str) -> str:

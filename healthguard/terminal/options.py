@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from healthguard.model.errors import UserError
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Policies = Annotated[
     list[str] | None,
@@ -26,6 +28,8 @@ CaFile = Annotated[
     typer.Option("--ca-file", metavar="FILE", envvar="HEALTHGUARD_CA_FILE", help="The controller's authority, in PEM."),
 ]
 
+Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for the record.")]
+
 DEFAULT_CONTROLLER = ["http://127.0.0.1:9470"]
 
 
@@ -40,6 +44,25 @@ def new_group(help_text: str) -> typer.Typer:
 
 
 def print_json(value: object) -> None:
+    """Bytes are taken to be JSON already."""
     import msgspec
 
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    print(msgspec.json.format(value if isinstance(value, bytes) else msgspec.json.encode(value)).decode())
+
+
+def local_user() -> str:
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return ""
+
+
+def duration_option(option: str, text: str) -> float:
+    from healthguard.model.durations import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{option}: {error}") from None

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
 from healthguard.core.fleet.subjects import Node
+from healthguard.core.queries.status import node_fields
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.views import node_fields
 from healthguard.model.errors import UserError
 from healthguard.model.findings import State
 from healthguard.model.hosts import fold, normal, same_host

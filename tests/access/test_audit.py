@@ -41,7 +41,7 @@ async def test_commands_and_refusals_say_who_and_from_where_and_outlast_a_restar
 
 
 async def test_a_flood_is_bounded_and_pushes_out_nobody_elses_rows(rig):
-    audit = Audit(rig.controller)
+    audit = Audit(rig.controller, {})
     audit.refused(Visit("first", TOKENS.holder(VIEWER)), "POST /v1/pause", 403, "not an operator")
     for number in range(3 * MAX_ROWS):
         audit.refused(Visit(f"stranger-{number}"), "POST /v1/pause", 401, "no token")

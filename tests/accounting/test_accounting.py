@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -8,19 +9,21 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from healthguard.config.settings import load_config
-from healthguard.controller.usage import TeamMetrics
-from healthguard.core.accounting.buckets import MAX_TEAMS, Buckets, Sum
-from healthguard.core.accounting.mfu import mfu, peak_flops
-from healthguard.core.accounting.statement import statement
 from healthguard.core.fleet.subjects import GpuRecord, GpuSlot
 from healthguard.core.queries.columns import split_of
+from healthguard.features.base import FeatureSetup
+from healthguard.features.usage.buckets import MAX_TEAMS, Buckets, Measure
+from healthguard.features.usage.mfu import mfu, peak_flops
+from healthguard.features.usage.options import UsageOptions
+from healthguard.features.usage.query import team_usage
+from healthguard.features.usage.route import UsageFeature
 from healthguard.model.allocations import PendingJob
+from healthguard.model.durations import read_moment
 from healthguard.model.errors import InputError, UserError
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.jobs import JobReport
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Gpu, Job, MigSlice, Report
-from healthguard.model.usage import read_moment
 from tests.core.world import DAY, FATAL, HOUR, MINUTE, RULES, World
 
 POLICY = f"""{RULES}
@@ -32,9 +35,30 @@ BUSY = {"util": 1, "sm_active": 0.5}
 VISION, SPEECH = Job("1", "vision"), Job("2", "speech")
 
 
+class AccountedWorld(World):
+    """It also stands in for the controller of a `UsageFeature`."""
+
+    config = None
+
+    def start(self, *arguments, **options):
+        self.usage, self.job_reconcilers = None, {"k8s": SimpleNamespace(pending=[])}
+        super().start(*arguments, **options)
+        self.committer = SimpleNamespace(add=self.store.commit)
+        self.usage = UsageFeature(self, FeatureSetup(self.config, self.store.records))
+
+    def settle(self, *arguments, **options):
+        super().settle(*arguments, **options)
+        if self.usage:
+            self.usage.sample(self.now)
+            super().settle(*arguments, **options)
+
+    def clock(self):
+        return self.now
+
+
 @pytest.fixture
 def world():
-    return World(policy=POLICY)
+    return AccountedWorld(policy=POLICY)
 
 
 @pytest.fixture
@@ -61,7 +85,7 @@ def run(world, minutes, *gpus, own=None):
 
 
 def usage(world):
-    return statement(world.core.accountant, world.now - DAY, world.now, world.now)
+    return team_usage(world.usage.accountant, world.now - DAY, world.now, world.now)
 
 
 def teams(world):
@@ -149,19 +173,19 @@ def test_buckets_stay_bounded_and_keep_their_sums():
     buckets = Buckets()
     for start in range(0, 500 * DAY, DAY):
         buckets.cover(start, start + DAY)
-        buckets.add(Sum.ALLOCATED, {"a": 2}, start, start + DAY)
+        buckets.add(Measure.ALLOCATED, {"a": 2}, start, start + DAY)
         buckets.fold(start + DAY)
     assert len(buckets.kept) <= 15 * 24 + 400
     start, _, covered, sums = buckets.total(400.5 * DAY, 500 * DAY)
-    assert (start, covered, sums["a"][Sum.ALLOCATED]) == (400 * DAY, 100 * DAY, 200 * DAY)
-    buckets.add(Sum.LOST, {str(number): 1 for number in range(900)}, 500 * DAY - 1, 500 * DAY)
+    assert (start, covered, sums["a"][Measure.ALLOCATED]) == (400 * DAY, 100 * DAY, 200 * DAY)
+    buckets.add(Measure.LOST, {str(number): 1 for number in range(900)}, 500 * DAY - 1, 500 * DAY)
     sums = buckets.total(500 * DAY - 1, 500 * DAY)[3]
-    assert (len(sums), sum(one[Sum.LOST] for one in sums.values())) == (MAX_TEAMS + 1, 900)
+    assert (len(sums), sum(one[Measure.LOST] for one in sums.values())) == (MAX_TEAMS + 1, 900)
 
 
 def test_metrics_name_a_bounded_number_of_teams(world):
     run(world, 2, *(([Job(f"{at}{side}", f"t{at}{side}") for side in "abcdefghij"], BUSY) for at in range(8)))
-    families = {family.name: family.samples for family in TeamMetrics(world.core).collect()}
+    families = {family.name: family.samples for family in world.usage.collect()}
     allocated = {one.labels["team"]: one.value for one in families["healthguard_team_gpus_allocated"]}
     assert (len(allocated), allocated["other"], sum(allocated.values())) == approx((51, 3, 8))
 
@@ -185,24 +209,25 @@ def test_an_unknown_model_has_no_mfu_until_it_is_configured():
 
 
 def test_a_team_at_its_quota_is_told_to_its_capacity_route_alone(world, config):
-    options = config("""
+    world.config = config("""
 teams: {vision: {gpus: 1}, speech: {gpus: 2}}
 notify:
   - {type: webhook, name: planning, url: "http://a.example", capacity: true}
   - {type: webhook, name: both, url: "http://b.example", capacity: true, severity: page, match: {team: speech}}
   - {type: webhook, name: desk, url: "http://c.example"}
-""").options()
+""")
+    options = world.config.options()
     assert options.channels.keys() == {"both", "desk"}
-    world.options = replace(world.options, usage=options.usage, channels=options.channels)
+    world.options = replace(world.options, channels=options.channels)
     held = ([VISION], BUSY), ([SPEECH], BUSY)
     for minutes, told in ((9, 0), (20, 1), (3, 2)):
         world.restart()
-        world.core.demand["k8s"] = [PendingJob("vision", 8, 1), PendingJob("speech", 8, 1)]
+        world.job_reconcilers["k8s"].pending = [PendingJob("vision", 8, 1), PendingJob("speech", 8, 1)]
         run(world, minutes, *held)
         assert len(world.sent) == told
     assert (teams(world)["vision"].at_quota, teams(world)["vision"].pending) == (True, 8)
     assert "team vision is at its quota: it holds 1 of the 1 GPUs" in world.firing("planning")[0].summary
-    world.core.demand.clear()
+    world.job_reconcilers["k8s"].pending = []
     run(world, 7, *held)
     assert world.alerts("planning") == (1, {})
     assert {delivery.channel for delivery in world.sent} == {"planning"}
@@ -218,7 +243,7 @@ def test_mistakes_are_refused_with_their_line(config, text):
 
 def test_the_manuals_example_loads(config):
     (example,) = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/usage.md").read_text(), re.DOTALL)
-    assert config(example).options().usage.owned == {"vision": 64}
+    assert UsageOptions.of(config(example)).owned == {"vision": 64}
 
 
 @given(st.text() | st.from_regex(r"[0-9]{4}-[0-9T:+Z-]{0,20}", fullmatch=True))

@@ -5,13 +5,13 @@ import msgspec
 import pytest
 
 from healthguard.controller.http.access.tokens import Role
-from healthguard.core.evidence import gather
+from healthguard.features.evidence.query import gather_evidence
+from healthguard.features.status.text import print_status
 from healthguard.model.findings import Finding
 from healthguard.model.remediation import Progress, Step
 from healthguard.model.repairs import Purpose
 from healthguard.model.report import Event
 from healthguard.model.status import FleetStatus
-from healthguard.terminal.printing import print_status
 from tests.cli.test_status import controller, token  # noqa: F401
 from tests.rules.test_ecc_history import Bench
 
@@ -34,8 +34,8 @@ def moved(monkeypatch):
     stored = [msgspec.json.decode(one, type=Finding) for one in bench.store.findings.values()]
 
     def ask(controller, token_file, path, ca_file=None):  # noqa: F811
-        node = bench.core.engine.fleet.find(path.split("/")[3])
-        return msgspec.json.encode(gather(bench.core, node, [one for one in stored if one.cleared], bench.now))
+        key = bench.core.queries.node_key(path.split("/")[3])
+        return msgspec.json.encode(gather_evidence(bench.core, key, [one for one in stored if one.cleared], bench.now))
 
     monkeypatch.setattr("healthguard.terminal.client.ask", ask)
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from healthguard.controller.http.access.tokens import Role
 from healthguard.core.core import Core
-from healthguard.core.inventory import entry
 from healthguard.core.options import CoreOptions
-from healthguard.model.inventory import Inventory
+from healthguard.features.inventory.query import inventory_node
+from healthguard.features.inventory.schema import Inventory
 from healthguard.model.report import MigSlice, Report
 from healthguard.model.scheduling import NodeView
 from tests.cli.test_status import controller, token  # noqa: F401
@@ -22,7 +22,7 @@ def inventory_of(*reports, **view):
         node = core.engine.ingest(report, START)
         core.step(START)
     core.planner.views[node.key] = {"slurm": NodeView(name=node.name, **view)}
-    return entry(core, node)
+    return inventory_node(core.queries, node.key)
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from healthguard.controller.http.access.tokens import Role
-from healthguard.core.job_view import find_job, job_view
 from healthguard.core.options import RACK_LABEL, SWITCH_LABELS
+from healthguard.features.job.query import job_view
 from healthguard.model.report import Event, Gpu, Job, Port, Report
 from healthguard.model.signals import Scope
 from healthguard.terminal.client import ask
@@ -24,8 +24,8 @@ def world(monkeypatch):
     world.cluster.edit("gpu1", labels={RACK_LABEL: "r7", SWITCH_LABELS[0]: "leaf3"})
 
     def answer(_controller, _token, path, ca_file=None):
-        job = find_job(world.core, unquote(path.removeprefix("/v1/jobs/")))
-        return msgspec.json.encode(job_view(world.core, job, world.now))
+        name = unquote(path.removeprefix("/v1/jobs/"))
+        return msgspec.json.encode(job_view(world.core.queries, name, world.now))
 
     monkeypatch.setattr("healthguard.terminal.client.ask", answer)
     return world

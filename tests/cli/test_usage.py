@@ -5,17 +5,17 @@ import json
 import msgspec
 import pytest
 
-from healthguard.core.accounting.statement import statement
+from healthguard.features.usage.query import team_usage
 from healthguard.model.report import Job
-from tests.accounting.test_accounting import BUSY, run
-from tests.core.world import HOUR, World
+from tests.accounting.test_accounting import BUSY, AccountedWorld, run
+from tests.core.world import HOUR
 
 
 @pytest.fixture
 def counted(monkeypatch):
-    world = World()
+    world = AccountedWorld()
     run(world, 30, ([Job("1", "=cmd()\x1b[2J")], BUSY), ([Job("2")], {"util": 1}))
-    answer = statement(world.core.accountant, world.now - HOUR, world.now, world.now)
+    answer = team_usage(world.usage.accountant, world.now - HOUR, world.now, world.now)
     monkeypatch.setattr("healthguard.terminal.client.ask", lambda *_, **__: msgspec.json.encode(answer))
 
 

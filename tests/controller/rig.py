@@ -13,7 +13,9 @@ from healthguard.controller.controller import Adapters, Controller
 from healthguard.controller.http.server import Api
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota
+from healthguard.features.base import install_features
 from healthguard.model.findings import Severity
+from healthguard.model.records import RecordKind
 from healthguard.tools.demo.simulation import SimulatedScheduler
 
 NAMES = ["gpu1", "gpu2", "gpu3"]
@@ -97,13 +99,16 @@ async def running(folder, scheduler=None, sources=(), tokens=None, mode=Mode.ENF
     terms = PlannerOptions("train", mode, Quota.parse("100%"), schedulers={"fake": None})
     options = CoreOptions(planner=terms, channels=dict.fromkeys(pagers, frozenset({Severity.PAGE})))
     store = await Store.open(folder)
-    core = Core(load_policy([]), options, clock(), await store.load())
+    snapshot = await store.load()
+    core = Core(load_policy([]), options, clock(), snapshot)
     controller = Controller(core, store, Adapters({"fake": scheduler}, sources, pagers), clock, keep_history=86400)
+    install_features(controller, records=snapshot.records)
+    api = Api(controller, tokens, per_second, snapshot.records.get(RecordKind.ACCESS))
     if prepare:
         prepare(controller)
     task = asyncio.create_task(controller.run())
     try:
-        async with TestClient(TestServer(Api(controller, tokens, per_second).application())) as client:
+        async with TestClient(TestServer(api.application())) as client:
             await until(lambda: controller.ready.is_set() or task.done())
             yield Rig(controller, store, scheduler, list(pagers.values()), clock, client)
     finally:

@@ -6,9 +6,9 @@ import pytest
 from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.http.access.tokens import Role, Tokens
-from healthguard.core.drill import conclude, plan
 from healthguard.core.options import IncidentOptions, Mode
-from healthguard.model.drill import DEFAULT_GAP, DrillRequest, Reach
+from healthguard.features.drill.plan import conclude, plan
+from healthguard.features.drill.schema import DEFAULT_GAP, DrillOutcome, DrillRequest
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import HostSet
 from healthguard.model.records import RecordKind
@@ -32,7 +32,7 @@ class Naps:
         await (self.wake.wait() if seconds == self.blocked else asyncio.sleep(0.001))
 
     def install(self, controller):
-        controller.drills.sleep = self
+        controller.features["drill"].runner.sleep = self
 
 
 async def begin(rig, **body):
@@ -41,7 +41,7 @@ async def begin(rig, **body):
 
 
 async def ended(rig, drill_id):
-    await until(lambda: rig.controller.drills.records[drill_id].finished)
+    await until(lambda: rig.controller.features["drill"].runner.records[drill_id].finished)
     return await rig.get(f"/v1/drill/{drill_id}")
 
 
@@ -189,7 +189,9 @@ async def test_explain_answers_without_the_history(rig, monkeypatch):
 @pytest.mark.parametrize(("node", "page"), [(None, "/"), ("gpu1", "/#/node/gpu1")])
 def test_a_test_links_to_the_web_page(node, page):
     world = World(incidents=IncidentOptions(external_url="https://guard.example"))
-    _, messages = plan(world.core, DrillRequest(), node and world.core.engine.fleet.find(node), "1", "ana", world.now)
+    _, messages = plan(
+        world.core, DrillRequest(), node and world.core.queries.find_node(node, world.now), "1", "ana", world.now
+    )
     assert {message.link for message in messages.values()} == {f"https://guard.example{page}"}
 
 
@@ -204,9 +206,11 @@ def test_node_groups_and_hours():
 
     def run(node):
         request = DrillRequest(rules=["fatal", "worn", "hot"])
-        drill, _ = plan(world.core, request, node and world.core.engine.fleet.find(node), "1", "ana", world.now)
-        for trial in (trial for rule in drill.rules for trial in rule.trials if trial.outcome is Reach.PENDING):
-            trial.outcome = Reach.DELIVERED
+        drill, _ = plan(
+            world.core, request, node and world.core.queries.find_node(node, world.now), "1", "ana", world.now
+        )
+        for trial in (trial for rule in drill.rules for trial in rule.trials if trial.outcome is DrillOutcome.PENDING):
+            trial.outcome = DrillOutcome.DELIVERED
         conclude(drill, world.now)
         return [(rule.ok, [trial.outcome for trial in rule.trials]) for rule in drill.rules]
 

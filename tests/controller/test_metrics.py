@@ -4,8 +4,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from healthguard.adapters.notifiers.base import Refused
 from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.overview import overview
+from healthguard.features.status.text import warnings
 from healthguard.model.report import Report
-from healthguard.terminal.printing import _troubles
 from tests.controller.rig import until
 from tests.end_to_end.running import xid
 
@@ -74,6 +74,6 @@ async def test_a_failing_job_poll_shows_in_status_and_metrics(rig):
     link.jobs_failed("no answer")
     samples = await scrape(rig)
     assert (samples["scheduler_jobs_ok", name], samples["scheduler_ok", name]) == (0, 1)
-    assert list(_troubles(overview(rig.controller))) == [f"the jobs of {name} cannot be read: no answer"]
+    assert list(warnings(overview(rig.controller))) == [f"the jobs of {name} cannot be read: no answer"]
     link.allocations({}, complete=True)
     assert (await scrape(rig))["scheduler_jobs_ok", name] == 1

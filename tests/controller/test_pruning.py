@@ -65,8 +65,8 @@ class Site:
 
 def test_every_table_and_kind_of_record_levels_off(tmp_path, monkeypatch):
     monkeypatch.setattr("healthguard.core.commands.MAX_ENTRIES", 4)
-    monkeypatch.setattr("healthguard.core.accounting.buckets.KEEP_HOURS", DAY)
-    monkeypatch.setattr("healthguard.core.accounting.buckets.KEEP_DAYS", 2 * DAY)
+    monkeypatch.setattr("healthguard.features.usage.buckets.KEEP_HOURS", DAY)
+    monkeypatch.setattr("healthguard.features.usage.buckets.KEEP_DAYS", 2 * DAY)
 
     async def churn():
         site, store, sizes = Site(), await Store.open(tmp_path), []

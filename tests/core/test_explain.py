@@ -3,10 +3,11 @@ from datetime import UTC
 import msgspec
 import pytest
 
-from healthguard.cli.explain import render
-from healthguard.core.explain import Troubles, explain, nearest
-from healthguard.core.explain_timeline import MAX_MOMENTS
 from healthguard.core.options import Mode
+from healthguard.features.explain.query import AdapterErrors, explain
+from healthguard.features.explain.text import render
+from healthguard.features.explain.timeline import MAX_ENTRIES_SHOWN
+from healthguard.features.lookup import similar_hosts
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Job
@@ -30,10 +31,12 @@ rules:
 """
 
 
-def ask(world, name="gpu1", **troubles):
+def ask(world, name="gpu1", **errors):
     stored = [msgspec.json.decode(one, type=Finding) for one in world.store.findings.values()]
     cleared = [one for one in stored if one.cleared is not None and one.node == name]
-    found = explain(world.core, world.core.engine.fleet.find(name), cleared, Troubles(**troubles), world.now)
+    found = explain(
+        world.core, world.core.queries.find_node(name, world.now), cleared, AdapterErrors(**errors), world.now
+    )
     for everything in (False, True):
         assert max(map(len, render(found, everything).splitlines())) <= 80
     return found
@@ -56,7 +59,7 @@ def test_a_node_that_is_out():
     world.report("gpu1", serial="1650", jobs=[Job("4711", team="vision")])
     world.measure("gpu1", temperature=97)
     world.measure("gpu1", temperature=93)
-    found = ask(world, channels={"pager": "HTTP 503"})
+    found = ask(world, notifiers={"pager": "HTTP 503"})
     text = render(found)
     print(text)
     assert found.out
@@ -95,11 +98,11 @@ def test_the_way_back_from_a_repair_and_the_timeline():
 
 def test_the_timeline_keeps_the_latest():
     world = World()
-    for number in range(MAX_MOMENTS + 5):
+    for number in range(MAX_ENTRIES_SHOWN + 5):
         operate(world, "silence", "gpu1", seconds=60, reason=str(number))
     found = ask(world)
-    assert (len(found.timeline), found.timeline_cut) == (MAX_MOMENTS, True)
-    assert found.timeline[-1].text.endswith(f": {MAX_MOMENTS + 4}")
+    assert (len(found.timeline), found.timeline_cut) == (MAX_ENTRIES_SHOWN, True)
+    assert found.timeline[-1].text.endswith(f": {MAX_ENTRIES_SHOWN + 4}")
 
 
 def test_rules_without_a_finding():
@@ -216,8 +219,8 @@ def test_only_the_channels_that_heard_of_this_node_are_named():
 
 def test_names():
     world = World(Cluster("k8s", [f"gpu{number:03}" for number in range(400)]))
-    assert nearest("GPU0317.example", world.core.engine.fleet.nodes.values())[0] == "gpu317"
-    assert nearest("login", world.core.engine.fleet.nodes.values()) == []
+    assert similar_hosts("GPU0317.example", world.core.queries.node_names())[0] == "gpu317"
+    assert similar_hosts("login", world.core.queries.node_names()) == []
     world.xid(FATAL, "gpu-317")
     assert "Nearest: gpu317" in ask(world, "gpu-317").verdict
     world.xid(FATAL, "a;b")

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from healthguard.core.inputs import RunCommand
-from healthguard.core.review import Period, review
+from healthguard.features.review.query import ReviewPeriod, review
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.findings import Finding
 from tests.core.world import DAY, FATAL, HOUR, NOTED, RULES, WORN, World
@@ -12,7 +12,7 @@ POLICY = RULES + "  - {name: trial, xid: [94], severity: page, action: cordon, d
 
 def reviewed(world, since=30 * DAY, horizon=DAY):
     findings = [msgspec.json.decode(body, type=Finding) for body in world.store.findings.values()]
-    period = Period(world.now - since, world.now, horizon, 90 * DAY)
+    period = ReviewPeriod(world.now - since, world.now, horizon, 90 * DAY)
     answer = review(findings, world.core.commands.log, world.policy, period)
     return answer, {row.rule: row for row in answer.rules}
 

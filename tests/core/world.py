@@ -6,7 +6,6 @@ import msgspec
 
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
-from healthguard.core import views
 from healthguard.core.core import Core
 from healthguard.core.inputs import IssueDirective, NodeChanged, NodeRemoved, NodesListed, PolicyChanged
 from healthguard.core.options import CoreOptions, IncidentOptions, Mode, PlannerOptions, Quota, RemediationOptions
@@ -244,7 +243,8 @@ class World:
         return {finding.rule for finding in self.findings(node)}
 
     def status(self):
-        return {node.node: node for node in views.placed(self.core, views.visible(self.core), self.now, detail=True)}
+        queries = self.core.queries
+        return {node.node: node for node in queries.node_status(queries.node_keys(), self.now)}
 
     def messages(self, channel):
         return [delivery.message for delivery in self.sent if delivery.channel == channel]

@@ -29,7 +29,6 @@ from healthguard.config.settings import ConfigFile
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import NodeRecord
 from healthguard.core.options import CoreOptions
-from healthguard.core.views import placed, visible
 from healthguard.model import hosts
 from healthguard.model.durations import format_duration, parse_duration
 from healthguard.model.errors import UserError
@@ -162,7 +161,7 @@ def reports_through_the_engine(data):
     for report in reports[:4]:
         core.apply(report, now := now + 10)
         core.step(now)
-    msgspec.json.encode(placed(core, visible(core), now, True))
+    msgspec.json.encode(core.queries.node_status(core.queries.node_keys(), now))
     for node in core.engine.fleet.nodes.values():
         msgspec.json.decode(msgspec.json.encode(node.record), type=NodeRecord)
 

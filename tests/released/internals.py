@@ -3,6 +3,9 @@
 Never change the keys on the left, nor a fixture.
 """
 
+from healthguard.core.accounting.buckets import Bucket
+from healthguard.core.accounting.capacity import Shortage
+
 from healthguard.adapters.notifiers.tickets import _Record
 from healthguard.adapters.schedulers.kubernetes.nodes import MarkRecord
 from healthguard.adapters.schedulers.slurm.notes import NodeNote
@@ -11,8 +14,6 @@ from healthguard.agent.gate.decision import GateState
 from healthguard.agent.spool import _Saved
 from healthguard.agent.task_log import TaskRecord
 from healthguard.config.settings import ConfigFile
-from healthguard.core.accounting.buckets import Bucket
-from healthguard.core.accounting.capacity import Shortage
 from healthguard.core.fleet.subjects import NodeRecord
 from healthguard.core.incidents.incident import Incident
 from healthguard.core.planner.node_plan import NodePlan

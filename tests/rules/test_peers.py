@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
-from healthguard.core.explain_rules import idle_rules
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
+from healthguard.core.queries.status import node_fields
 from healthguard.core.rules import maintenance
-from healthguard.core.views import node_fields
+from healthguard.features.explain.rules import idle_rules
 from healthguard.model.report import Job, Report
 from healthguard.model.signals import Scope
-from tests.rules.rig import Rig, gpu, policy, xid
+from tests.rules.rig import START, Rig, gpu, policy, xid
 
 A, B = [Job("a")], [Job("b")]
 SLOW = "when: 'sm_clock < 0.8 * median(sm_clock by job)'"
@@ -98,9 +100,11 @@ def test_a_snapshot_has_pending_findings_for_peers_and_jobs():
 
 
 def test_explain_says_why_a_job_is_unknown():
-    rig = Rig(policy("scope: job, when: 'all(sm_clock > 1)'"))
+    rules = policy("scope: job, when: 'all(sm_clock > 1)'")
+    rig, core = Rig(rules), Core(rules, CoreOptions(), START)
+    rig.engine = core.engine
     rig.send(*clocks(1900, 1900), gpu(2, jobs=A))
-    (idle,) = idle_rules(rig.engine, rig.node, rig.now)
+    (idle,) = idle_rules(core.queries, rig.node.key, rig.now)
     assert "one of its GPUs" in idle.text
 
 

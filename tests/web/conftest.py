@@ -1,8 +1,8 @@
 import pytest
 
-from healthguard.controller.http import webui
+from healthguard.features.webui import route as webui
 
 
 @pytest.fixture(autouse=True)
 def uncached(monkeypatch):
-    monkeypatch.setattr(webui, "PICTURE_LASTS", 0)
+    monkeypatch.setattr(webui, "STATE_LASTS", 0)

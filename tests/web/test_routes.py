@@ -6,10 +6,10 @@ from base64 import b64decode
 
 import numpy as np
 
-from healthguard.controller.http import webui
 from healthguard.controller.http.access.tokens import Role, Tokens
-from healthguard.core.fleet_map import Flag
 from healthguard.core.options import Mode
+from healthguard.features.webui import route as webui
+from healthguard.features.webui.fleet_map import NodeFlag
 from tests.controller.rig import running
 from tests.web.support import fallen, feed, report
 
@@ -37,7 +37,7 @@ async def test_columns_follow_racks_and_then_blocks_in_natural_order(tmp_path):
         assert layout["racks"] == [["rack-1", 3], ["x9 – x10", 2]]
         assert (layout["names"], layout["gpus"]) == (["gpu1", "gpu2", "gpu3", "x9", "x10"], [2, 2, 0, 1, 1])
         assert fleet["layout"] == layout["version"]
-        assert list(b64decode(fleet["nodes"])) == [0, 3 | Flag.OUT, 1, 0, 0]
+        assert list(b64decode(fleet["nodes"])) == [0, 3 | NodeFlag.OUT, 1, 0, 0]
         assert list(b64decode(fleet["gpus"])) == [0, 0, 0, 3, 0, 0]
         assert np.frombuffer(b64decode(fleet["values"]), "<f4").tolist() == [1980, 1980, 1400, 1980, 1980, 1980]
         assert [(one["severity"], one["nodes"]) for one in fleet["incidents"]] == [("page", ["gpu2"])]
@@ -46,7 +46,7 @@ async def test_columns_follow_racks_and_then_blocks_in_natural_order(tmp_path):
 
 
 async def test_viewers_share_one_picture(tmp_path, monkeypatch):
-    monkeypatch.setattr(webui, "PICTURE_LASTS", 3600)
+    monkeypatch.setattr(webui, "STATE_LASTS", 3600)
     async with running(tmp_path) as rig:
         first = await rig.get("/v1/fleet")
         feed(rig, report("gpu1"), after=1)

@@ -3,11 +3,11 @@ import math
 import pytest
 
 from healthguard.config.policies import load_policy
-from healthguard.core import traces
 from healthguard.core.core import Core
 from healthguard.core.fleet.fleet import parts_of
 from healthguard.core.options import CoreOptions
-from healthguard.core.plots import Threshold, plot
+from healthguard.features.webui import recent_series as traces
+from healthguard.features.webui.plots import Threshold, plot
 from tests.web.support import fallen, report
 
 
@@ -15,7 +15,7 @@ class Traced:
     def __init__(self, *policies):
         self.now = 1_800_000_000.0
         self.core = Core(load_policy(list(policies)), CoreOptions(), self.now)
-        self.traces = traces.RecentSeries(self.core.engine)
+        self.traces = traces.RecentSeries(self.core.queries)
 
     def step(self, *reports, after=60):
         self.now += after
@@ -25,8 +25,8 @@ class Traced:
         self.traces.sample(self.now)
 
     def plot(self, name, signal=None):
-        node = self.core.engine.fleet.find(name)
-        return plot(self.core.engine, node, self.traces.view(node, self.now), signal, self.now)
+        key = self.core.queries.node_key(name)
+        return plot(self.core.queries, key, self.traces.view(key, self.now), signal, self.now)
 
 
 def test_the_lead_up_to_a_fault_outlasts_the_fleets_short_memory(monkeypatch):
@@ -89,7 +89,7 @@ def test_a_new_node_does_not_inherit_the_past_of_a_row():
 
 
 def test_memory_stays_bounded_through_a_storm_and_a_viewed_node_still_gets_a_trail(monkeypatch):
-    for name, value in {"COARSE_BYTES": 2000, "TRAIL_ROWS": 27, "TRAIL_LENGTH": 24}.items():
+    for name, value in {"COARSE_BYTES": 2000, "WATCHED_ROWS": 27, "MAX_SAMPLES": 24}.items():
         monkeypatch.setattr(traces, name, value)
     world, names = Traced(), [f"n{number}" for number in range(10)]
     world.step(*(report(name, events=fallen(0)) for name in names))

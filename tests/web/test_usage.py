@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from playwright.async_api import expect
 
@@ -11,7 +13,7 @@ from tests.web.test_browser import HOSTILE, TOKENS, visiting
 
 
 def work(rig):
-    rig.controller.core.demand["fake"] = [PendingJob("vision", 16, 2)]
+    rig.controller.job_reconcilers["fake"] = SimpleNamespace(pending=[PendingJob("vision", 16, 2)], error=None)
     signals, jobs = {"util": 1, "sm_active": 0.75}, [Job("1", "vision")] * 4 + [Job("2", HOSTILE)] * 3 + [Job("3")]
     gpus = [Gpu(f"GPU-gpu1-{at}", at, model="H100", signals=signals, jobs=[job]) for at, job in enumerate(jobs)]
     for _ in range(10):

@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 
 from healthguard.controller.http.rate_limiter import RateLimiter
@@ -27,6 +29,7 @@ BODY_TIMEOUT = 30.0
 IDLE_TIMEOUT = 300.0
 """For a connection that is between requests, or has yet to finish a request's headers."""
 
+T = TypeVar("T")
 _BOM = b"\xef\xbb\xbf"
 _Sender = tuple[str | None, str | None]
 
@@ -72,6 +75,13 @@ class BodyReader:
         except (web.RequestPayloadError, ConnectionError, zlib.error):
             raise refusal(web.HTTPBadRequest, "the body is cut short, or does not match its encoding") from None
         return b"".join(body.parts).removeprefix(_BOM)
+
+    async def read_json(self, request: web.Request, kind: type[T]) -> T:
+        """An empty body counts as `{}`."""
+        try:
+            return msgspec.json.decode(await self.read(request) or b"{}", type=kind)
+        except (ValueError, RecursionError) as error:
+            raise refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
 
     def wasted(self, request: web.Request, size: int) -> None:
         """Call when a body that was read is refused."""

@@ -36,6 +36,8 @@ class Metrics(Collector):
         yield from self._fleet(status)
         yield from self._notifications()
         yield from self._itself(status)
+        for feature in self._controller.features.values():
+            yield from feature.collect()
 
     def _fleet(self, status: ControllerStatus) -> Iterator[Metric]:
         core, gauge = self._controller.core, self._gauge

@@ -1,6 +1,6 @@
 """The HTTP API. Every refusal is JSON with an `error` that names its cause."""
 
-import asyncio
+from collections.abc import Mapping
 from functools import partial
 
 import msgspec
@@ -10,8 +10,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.drill_routes import drill_routes
-from healthguard.controller.explain import explain_node
 from healthguard.controller.http.access.audit import VISIT
 from healthguard.controller.http.access.auth import Authenticator
 from healthguard.controller.http.access.authz import drop_foreign_jobs, may_report
@@ -23,29 +21,22 @@ from healthguard.controller.http.metrics import Metrics
 from healthguard.controller.http.replies import json_reply as _json
 from healthguard.controller.http.replies import refusal as _refusal
 from healthguard.controller.http.report_limits import ReportLimits
-from healthguard.controller.http.webui import WebUi
-from healthguard.controller.overview import overview
-from healthguard.controller.review import review_route
-from healthguard.controller.usage import TeamMetrics, usage_route
-from healthguard.core.evidence import gather, other_homes
 from healthguard.core.inputs import IssueDirective, RunCommand
-from healthguard.core.inventory import entry
-from healthguard.core.job_view import find_job, job_view
-from healthguard.core.views import placed, visible
 from healthguard.model.commands import Command, CommandRequest, CommandResult
 from healthguard.model.directive import Directive
 from healthguard.model.errors import UserError
-from healthguard.model.status import PlacedNode
-
-MAX_CLEARED = 1000
-NODES_AT_ONCE = 200
-"""A long list is put together in parts, so that an event never waits for all of it."""
 
 
 class Api:
-    def __init__(self, controller: Controller, keys: Keys | Tokens | None, reports_per_second: float) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        keys: Keys | Tokens | None,
+        reports_per_second: float,
+        access_records: Mapping[str, bytes] | None = None,
+    ) -> None:
         self._controller, self._keys = controller, keys if isinstance(keys, Keys) else Keys(keys)
-        self._admission = Authenticator(controller, self._keys)
+        self._admission = Authenticator(controller, self._keys, access_records or {})
         self._admit = self._admission.admit
         self._fleet = controller.core.engine.fleet
         self._answer: tuple[Directive | None, bytes] = None, b""
@@ -53,39 +44,28 @@ class Api:
         self._senders = LastReports(controller.clock)
         self._metrics = CollectorRegistry()
         self._metrics.register(Metrics(controller))
-        self._metrics.register(TeamMetrics(controller.core))
         self._metrics.register(self._admission)
         ProcessCollector(registry=self._metrics)
 
-    def application(self, simulated: bool = False) -> web.Application:
+    def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY, middlewares=[self._serve], handler_args=handler_args())
         self._admission.guard(application)
         application.add_routes(
             [
                 web.post("/v1/reports", self._report),
-                web.get("/v1/nodes", self._nodes),
-                web.get("/v1/nodes/{name}", self._node),
-                web.get("/v1/nodes/{name}/evidence", self._evidence),
-                web.get("/v1/nodes/{name}/explain", self._explain),
-                web.get("/v1/jobs/{id:.+}", self._job),
-                web.get("/v1/inventory", self._inventory),
                 self._admission.audit.route(self._admit),
                 *(
                     web.post(f"/v1/{verb}", partial(self._operate, verb))
                     for verb in Command
                     if verb is not Command.DRILL
                 ),
-                *drill_routes(self._controller, self._admit),
-                usage_route(self._controller, self._admit),
-                review_route(self._controller, self._admit),
                 self._senders.route(self._admit),
                 web.get("/healthz", self._alive),
                 web.get("/readyz", self._ready),
                 web.get("/metrics", self._expose),
+                *(route for feature in self._controller.features.values() for route in feature.routes()),
             ]
         )
-        guarded = self._keys.tokens is not None
-        application.add_routes(WebUi(self._controller, self._admit, guarded, simulated).routes())
         return application
 
     @web.middleware
@@ -129,67 +109,6 @@ class Api:
             self._answer = directive, msgspec.json.encode(directive)
         return web.Response(body=self._answer[1], content_type="application/json")
 
-    async def _nodes(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        controller, detail = self._controller, request.query.get("signals") != "false"
-        controller.decide()
-        nodes, parts = visible(controller.core), []
-        for start in range(0, len(nodes), NODES_AT_ONCE):
-            await asyncio.sleep(0)
-            part = [node for node in nodes[start : start + NODES_AT_ONCE] if self._fleet.nodes.get(node.key) is node]
-            parts += [_raw(status) for status in placed(controller.core, part, controller.clock(), detail)]
-        return _json({"nodes": parts, "controller": overview(controller)})
-
-    async def _node(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        controller, name = self._controller, request.match_info["name"]
-        controller.decide()
-        node = self._fleet.find(name)
-        if node is None or not node.present:
-            raise _refusal(web.HTTPNotFound, f"no node is called '{name}'")
-        return _json(placed(controller.core, [node], controller.clock(), detail=True)[0])
-
-    async def _evidence(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        controller, name = self._controller, request.match_info["name"]
-        node, cleared = self._fleet.find(name), []
-        try:
-            if node:
-                await controller.stored()
-                for home in (None, node.name, *(other.name for other in other_homes(controller.core, node))):
-                    cleared += await controller.history(home, MAX_CLEARED)
-        except StoreError as error:
-            raise _refusal(web.HTTPServiceUnavailable, f"the history cannot be read: {error}") from None
-        if node is None or self._fleet.nodes.get(node.key) is not node:
-            raise _refusal(web.HTTPNotFound, f"no node is called '{name}'")
-        return _json(gather(controller.core, node, cleared, controller.clock()))
-
-    async def _explain(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        try:
-            return _json(await explain_node(self._controller, request.match_info["name"]))
-        except UserError as error:
-            raise _refusal(web.HTTPNotFound, str(error)) from None
-
-    async def _job(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        controller = self._controller
-        controller.decide()
-        try:
-            job = find_job(controller.core, request.match_info["id"])
-        except UserError as error:
-            raise _refusal(web.HTTPNotFound, str(error)) from None
-        return _json(job_view(controller.core, job, controller.clock()))
-
-    async def _inventory(self, request: web.Request) -> web.Response:
-        self._admit(request, Role.OPERATOR, Role.VIEWER)
-        core, entries = self._controller.core, []
-        for number, node in enumerate(visible(core)):
-            if number % NODES_AT_ONCE == 0:
-                await asyncio.sleep(0)
-            entries.append(msgspec.Raw(msgspec.json.encode(entry(core, node))))
-        return _json({"nodes": entries})
-
     async def _operate(self, verb: Command, request: web.Request) -> web.Response:
         holder = self._admit(request, Role.OPERATOR)
         controller, operations = self._controller, self._controller.core.commands
@@ -226,7 +145,3 @@ class Api:
 
     async def _expose(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-
-def _raw(status: PlacedNode) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(status))

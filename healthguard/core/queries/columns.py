@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from healthguard.core.fleet.fleet import parts_of
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, gpus_of
 from healthguard.core.options import IncidentOptions
 from healthguard.core.planner.planner import Planner
@@ -126,6 +127,11 @@ class ColumnQueries:
         table = self._tables[scope]
         table.flush()
         return table.told.data[table.everything] > now - table.stale_after
+
+    def rows_of(self, key: str) -> list[tuple[Scope, int]]:
+        """The scope and row of a node, and of each of its GPUs and ports. Empty for an unknown key."""
+        node = self._fleet.nodes.get(key)
+        return [(subject.scope, subject.row) for subject in parts_of(node)] if node else []
 
     def node_rows(self, keys: Iterable[str]) -> list[NodeRows]:
         """Unknown keys are skipped."""

@@ -35,6 +35,7 @@ from healthguard.core.queries.values import (
 from healthguard.core.remediation.manager import RemediationManager
 from healthguard.core.rules.conditions import Probe
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.commands import AuditEntry, Override
 from healthguard.model.findings import HOLD, Action, Finding, Severity, weight
 from healthguard.model.hardware import Hardware
@@ -79,6 +80,10 @@ class Queries:
     @property
     def policy(self) -> Policy:
         return self._engine.policy
+
+    def rule(self, name: str) -> Rule | None:
+        """A rule of the policy, or a system rule."""
+        return self._engine.rules.get(name) or system_rule(name)
 
     @property
     def pause(self) -> Override | None:
@@ -259,6 +264,10 @@ class Queries:
         jobs = dict.fromkeys(self._fleet.jobs.get(job.id) for gpu in node.gpus for job in gpu.jobs or ())
         return [status.subject_info(subject) for subject in (*parts_of(node), *filter(None, jobs))]
 
+    def is_open(self, rule: Rule, subject: SubjectInfo) -> bool:
+        """Whether the rule has an open finding for the subject."""
+        return self._engine.findings.get(rule.name, self._subject(subject)) is not None
+
     def facts(self, subject: SubjectInfo) -> Facts:
         """What a `match` or an `exclude` is compared with."""
         return _facts(self._subject(subject))
@@ -284,9 +293,10 @@ class Queries:
 
     # Incidents.
 
-    def incidents(self, limit: int | None = None) -> list[IncidentInfo]:
-        """The open incidents. The most severe come first, and among those the latest."""
-        found = sorted(self._incidents.incidents.values(), key=lambda one: (-one.severity.rank, -one.opened))
+    def incidents(self, node: str | None = None, limit: int | None = None) -> list[IncidentInfo]:
+        """The open incidents, or those of the node with this name. The most severe, and then the latest, are first."""
+        found = [one for one in self._incidents.incidents.values() if node is None or node in _node_names(one)]
+        found.sort(key=lambda one: (-one.severity.rank, -one.opened))
         return [
             IncidentInfo(
                 key=one.key,

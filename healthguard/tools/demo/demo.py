@@ -20,6 +20,7 @@ from healthguard.controller.http.server import Api
 from healthguard.core.core import Core
 from healthguard.core.decision import Decision
 from healthguard.core.options import CoreOptions, PlannerOptions
+from healthguard.features.base import install_features
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
 from healthguard.model.records import Snapshot
@@ -110,6 +111,7 @@ class Demo:
         adapters = Adapters({"simulated": scheduler}, notifiers={"on-call": self._narrator})
         core = Core(load_policy([]), options, start, Snapshot())
         self.controller = Controller(core, store, adapters, lambda: start + self._narrator.minute * 60, 86400)
+        install_features(self.controller, simulated=True)
         self.controller.listeners = [self._narrator.decided]
         self.url = ""
 
@@ -151,7 +153,7 @@ async def running_demo(tell: Callable[[Line], None]) -> AsyncIterator[Demo]:
         demo = Demo(store, tell)
         group = await stack.enter_async_context(asyncio.TaskGroup())
         stack.callback(group.create_task(demo.controller.run()).cancel)
-        application = Api(demo.controller, None, reports_per_second=1).application(simulated=True)
+        application = Api(demo.controller, None, reports_per_second=1).application()
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

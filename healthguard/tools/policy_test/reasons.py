@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from healthguard.catalogue import describe
-from healthguard.core.explain_rules import idle_rules, label
 from healthguard.core.fleet.subjects import GpuSlot, JobSlot, PortSlot, Subject, nodes_of
+from healthguard.core.queries.status import subject_info
 from healthguard.core.rules.logic import estimate
+from healthguard.features.explain.rules import idle_rules, label
 from healthguard.model import hosts
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Message
@@ -98,10 +99,18 @@ def standing(rule: Rule, wanted: FindingSection, stage: PolicyTestRunner) -> lis
     groups = list(alike.items())[:MAX_SUBJECTS] if rule.when else [((), [one]) for one in subjects[:MAX_COUNTERS]]
     for values, (subject, *others) in groups:
         node = next(iter(nodes_of(subject)), None)
-        idle = [one for one in idle_rules(engine, node, stage.now) if one.rule == rule.name] if node else []
-        text = next((one.text for one in idle if label(subject) in one.subjects), None)
+        idle = (
+            [one for one in idle_rules(stage.core.queries, node.key, stage.now) if one.rule == rule.name]
+            if node
+            else []
+        )
+        text = next((one.text for one in idle if label(subject_info(subject)) in one.subjects), None)
         if text or rule.when:
-            where = label(subject) if isinstance(subject, JobSlot) else f"{subject.node.name}, {label(subject)}"
+            where = (
+                label(subject_info(subject))
+                if isinstance(subject, JobSlot)
+                else f"{subject.node.name}, {label(subject_info(subject))}"
+            )
             where += f" (and {len(others)} more)" if others else ""
             lines.append(f"  {where}: {text or ('its guard now' if rule.events else 'the condition is false')}")
             lines += [f"    {words}" for words in values]

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from healthguard.catalogue import code_of, describe
 from healthguard.core.fleet.subjects import GpuSlot, Node
-from healthguard.core.review import silence_rules
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.features.review.query import silence_rules
 from healthguard.model.events import EventClass
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.report import Event

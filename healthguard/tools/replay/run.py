@@ -37,7 +37,6 @@ class Replay:
         self._core = Core(
             policy, CoreOptions(timing, limits, options.resolve_after, incidents=options.incidents), start
         )
-        self._core.keeps_accounts = False
         engine = self._core.engine
         engine.expect_frames()
         self._start = self.now = start

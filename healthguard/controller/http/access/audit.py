@@ -5,7 +5,7 @@ flood of one pushes out another. Repeats are counted in one row.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -47,9 +47,12 @@ def keep(controller: Controller, key: str, value: object) -> None:
 
 
 class Audit:
-    def __init__(self, controller: Controller) -> None:
-        self._controller, stored = controller, controller.core.access_records
+    def __init__(self, controller: Controller, stored: Mapping[str, bytes]) -> None:
+        self._controller = controller
         self._pools = {pool: msgspec.json.decode(stored.get(pool, b"[]"), type=list[RefusedRequest]) for pool in _POOLS}
+        if set_back := controller.core.recovery.set_back:
+            for row in (row for rows in self._pools.values() for row in rows):
+                row.first, row.time = row.first - set_back, row.time - set_back
         self._unsaved: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._logging = RateLimiter(1)

@@ -5,7 +5,7 @@ Every `/v1` route is closed by its method alone: reading needs a viewer, and any
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import msgspec
@@ -25,6 +25,7 @@ from healthguard.model.text import one_line, utc
 
 log = structlog.get_logger()
 
+USES_TOKENS = web.AppKey("uses_tokens", bool)
 REPORTS = "/v1/reports"
 NAME_AGAIN_AFTER = 3600.0
 _NODES, _READERS, _OPERATORS = (Role.NODE,), (Role.OPERATOR, Role.VIEWER), (Role.OPERATOR,)
@@ -40,16 +41,17 @@ def _unauthorized(cause: str) -> web.HTTPError:
 
 
 class Authenticator(Collector):
-    def __init__(self, controller: Controller, keys: Keys) -> None:
+    def __init__(self, controller: Controller, keys: Keys, records: Mapping[str, bytes]) -> None:
         self._controller, self._keys = controller, keys
-        self.audit = Audit(controller)
+        self.audit = Audit(controller, records)
         self._refusals = Counter({401: 0, 403: 0})
         self._old_uses = 0
         self._named: dict[str, float] = {}
-        stored = controller.core.access_records.get(_REVOKED)
+        stored = records.get(_REVOKED)
         keys.remember(msgspec.json.decode(stored, type=str) if stored else None, partial(keep, controller, _REVOKED))
 
     def guard(self, application: web.Application) -> None:
+        application[USES_TOKENS] = self._keys.tokens is not None
         application.middlewares.append(self._serve)
         application.on_cleanup.append(self._store)
 

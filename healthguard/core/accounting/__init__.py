@@ -1,1 +1,0 @@
-"""GPU-hours by team."""

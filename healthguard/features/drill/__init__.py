@@ -1,0 +1,1 @@
+"""`healthguard drill`: sends a test of each rule through its real routes."""

@@ -1,0 +1,1 @@
+"""`healthguard evidence`: what a vendor asks for in an RMA request."""

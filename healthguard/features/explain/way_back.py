@@ -1,0 +1,79 @@
+"""Says what will return a node to service. Its commands are only shown, never run, and are quoted for a shell."""
+
+import shlex
+from collections.abc import Iterator
+
+from healthguard.core.core import Core
+from healthguard.core.queries.values import NodeInfo, OpenFinding
+from healthguard.features.explain.rules import label, span
+from healthguard.features.explain.schema import ReturnStep, SchedulerState
+from healthguard.model.findings import SCHEDULED_CHECK, weight
+from healthguard.model.remediation import Step
+from healthguard.model.scheduling import Owner, Wording
+
+
+def asking_out(findings: list[OpenFinding]) -> list[OpenFinding]:
+    """The findings that want the node out, the most important first."""
+    ranked = sorted(findings, key=lambda one: weight(one.finding), reverse=True)
+    return [one for one in ranked if one.finding.action.out and not (one.finding.dry_run or one.finding.rests_until)]
+
+
+def way_back(
+    core: Core, node: NodeInfo, findings: list[OpenFinding], schedulers: list[SchedulerState], now: float
+) -> Iterator[ReturnStep]:
+    """If no finding wants the node out, this says what clears its other findings."""
+    asking = asking_out(findings)
+    findings = asking or [one for one in findings if not one.finding.dry_run]
+    name, progress = shlex.quote(node.name), core.queries.progress(node.key, now)
+    if findings and node.maintenance:
+        yield ReturnStep("Nothing clears during maintenance. To end it:", f"healthguard maintenance {name} --end")
+    elif findings and node.in_maintenance:
+        yield ReturnStep(f"Nothing clears until the end of {core.queries.plan(node.key).halted}.")
+    if progress and progress.step is not Step.BACK:
+        lasted = span(now - progress.since)
+        yield ReturnStep(f"Its step is '{progress.step}', for {lasted}. It waits for {progress.waits_for}.")
+        if core.queries.pause and progress.step in (Step.EMPTYING, Step.REPAIRING, Step.VERIFYING):
+            yield ReturnStep("No eviction, repair or check starts during the pause. To end it:", "healthguard unpause")
+    alike: dict[tuple[str, str], list[str]] = {}
+    for one in findings:
+        alike.setdefault((one.rule.name, _clears(core, one, now)), []).append(label(one.subject))
+    for (rule, text), subjects in alike.items():
+        yield ReturnStep(f"{rule} on {', '.join(subjects)} {text}.")
+    if asking:
+        conditions = any(one.rule.when and not one.rule.events for one in findings)
+        rest = span(core.options.timing.release_rest)
+        caveat = f" (a condition that stays true acts again after {rest})" if conditions else ""
+        text = f"To have it in service as it is, with no checks{caveat}:"
+        yield ReturnStep(text, f"healthguard release {name} --reason WHY")
+    for state in schedulers:
+        if state.stopped_by is Owner.OTHERS:
+            command = core.options.planner.wording.get(state.scheduler, Wording()).resume(state.name)
+            text = f"healthguard never lifts someone else's cordon or drain in {state.scheduler}."
+            yield ReturnStep(f"{text} Once its owner agrees:" if command else text, command)
+
+
+def _clears(core: Core, one: OpenFinding, now: float) -> str:
+    finding, rule, soak = one.finding, one.rule, core.options.timing.soak or 0
+    if rule.name == SCHEDULED_CHECK:
+        return "clears when the checks have passed"
+    if rule.clear == "manual":
+        return "clears only when a person releases the node"
+    if rule.clear == "repair":
+        if finding.repaired is None:
+            return f"needs a reboot, a GPU reset or a new GPU, and then {span(soak)} of healthy telemetry"
+        if one.healthy_since is None:
+            return f"is repaired; its soak of {span(soak)} starts once every GPU sends healthy telemetry"
+        left = one.healthy_since + soak - now
+        return f"is repaired; its soak has {span(left)} left" if left > 0 else "has soaked, and waits for its checks"
+    if rule.events:
+        return f"clears in {span(finding.last_seen + rule.clear - now)} if no further event comes"
+    condition = core.queries.condition(rule, one.subject, now)
+    if condition.holds is False:
+        since = now if condition.false_since is None else condition.false_since
+        return f"clears in {span(since + rule.clear - now)} if its condition stays false"
+    state = (
+        "it is still true"
+        if condition.holds
+        else f"that cannot be told without {', '.join(condition.lacking) or 'more data'}"
+    )
+    return f"clears once its condition has been false for {span(rule.clear)}; {state}"

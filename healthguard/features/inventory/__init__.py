@@ -1,0 +1,1 @@
+"""`healthguard inventory`: each node's GPUs, ports and versions."""

@@ -1,0 +1,83 @@
+"""The inventory as tables, and as CSV."""
+
+import csv
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+
+from healthguard.features.inventory.schema import Inventory, InventoryNode
+from healthguard.model.text import csv_cell, utc
+from healthguard.terminal.printing import print_table
+
+COLUMNS = (
+    *("node", "kind", "index", "name", "uuid", "pci", "model", "serial", "vbios", "link_layer", "state", "since"),
+    *("replaced_by_uuid", "replaced_by_serial", "driver", "versions", "gpu_count", "mismatch"),
+)
+
+
+def _versions(node: InventoryNode) -> str:
+    return ", ".join(f"{name} {value}" for name, value in sorted(node.versions.items()) if name != "driver")
+
+
+def _mismatches(node: InventoryNode) -> list[str]:
+    return [
+        f"{scheduler} offers {offer.gpus or 0}, and the node has {offer.expected}"
+        for scheduler, offer in node.schedulers.items()
+        if offer.differs
+    ]
+
+
+def _parts(node: InventoryNode) -> Iterator[dict[str, object]]:
+
+    for kind, parts in (("gpu", node.gpus), ("port", node.ports)):
+        for part in parts:
+            state = "present" if part.missing_since is None else "missing"
+            yield asdict(part) | {"kind": kind, "state": state, "since": utc(part.missing_since)}
+    for swap in node.replacements:
+        heir = {"replaced_by_uuid": swap.new.uuid, "replaced_by_serial": swap.new.serial}
+        yield asdict(swap.old) | heir | {"kind": "gpu", "state": "replaced", "since": utc(swap.time)}
+
+
+def print_csv(inventory: Inventory) -> None:
+
+    # Every cell is quoted, so that a spreadsheet which also splits at semicolons finds no formula inside one.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    print(",".join(COLUMNS))
+    for node in inventory.nodes:
+        common = {
+            "node": node.node,
+            "driver": node.versions.get("driver"),
+            "versions": _versions(node),
+            "gpu_count": node.gpu_count,
+            "mismatch": ". ".join(_mismatches(node)),
+        }
+        for part in list(_parts(node)) or [{"kind": "node"}]:
+            writer.writerow(map(csv_cell, map((part | common).get, COLUMNS)))
+
+
+def print_inventory(inventory: Inventory) -> None:
+
+    if not inventory.nodes:
+        print("No node is known yet.")
+        return
+    nodes: list[list[object]] = []
+    parts = []
+    for node in inventory.nodes:
+        models = Counter(gpu.model or "unknown model" for gpu in node.gpus if gpu.missing_since is None)
+        missing = sum(part.missing_since is not None for parts in (node.gpus, node.ports) for part in parts)
+        remarks = ([f"{missing} missing"] if missing else []) + _mismatches(node)
+        gpus = ", ".join(f"{count} x {model}" for model, count in models.items())
+        ports = sum(port.missing_since is None for port in node.ports)
+        nodes.append([node.node, gpus, ports, node.versions.get("driver", ""), _versions(node), "; ".join(remarks)])
+        for part in _parts(node):
+            name = f"port {part['name']}" if "name" in part else f"GPU {'' if part['index'] is None else part['index']}"
+            state = " ".join(str(part[key]) for key in ("state", "since") if part[key])
+            heir = " ".join(str(part[key]) for key in ("replaced_by_uuid", "replaced_by_serial") if part.get(key))
+            cells = (part.get(key) or "" for key in ("model", "serial", "uuid", "pci", "vbios"))
+            parts.append([node.node, name, *cells, f"{state} by {heir}" if heir else state])
+    print_table(("node", "gpus", "ports", "driver", "versions", "remarks"), nodes)
+    if parts:
+        print()
+        print_table(("node", "part", "model", "serial", "uuid", "address", "vbios", "state"), parts)

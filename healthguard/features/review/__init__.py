@@ -1,0 +1,1 @@
+"""`healthguard policy review`: how each rule has fared in the stored history."""

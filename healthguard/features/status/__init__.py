@@ -1,0 +1,1 @@
+"""`healthguard status`: the state of each node, and of the controller."""

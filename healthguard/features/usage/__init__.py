@@ -1,0 +1,1 @@
+"""`healthguard usage`: GPU-hours by team, and tickets about teams that are at their quota."""

@@ -1,0 +1,44 @@
+"""`healthguard usage`."""
+
+from typing import Annotated
+
+import typer
+
+from healthguard.model.errors import UserError
+from healthguard.terminal.options import (
+    DEFAULT_CONTROLLER,
+    CaFile,
+    ControllerUrl,
+    Json,
+    TokenFile,
+    print_json,
+)
+
+
+def usage(
+    start: Annotated[str, typer.Option("--from", metavar="WHEN", help="How long ago, a date or a time.")] = "7d",
+    end: Annotated[str, typer.Option("--to", metavar="WHEN", help="Likewise.")] = "now",
+    team: Annotated[str | None, typer.Option("--team", metavar="NAME", help="Only this team.")] = None,
+    controller: ControllerUrl = DEFAULT_CONTROLLER,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a row for each team.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what each team owns, holds, uses, strands and loses to faults."""
+    from urllib.parse import urlencode
+
+    from healthguard.features.usage.schema import Usage
+    from healthguard.features.usage.text import print_csv, print_usage
+    from healthguard.terminal.client import ask_for
+
+    if as_csv and as_json:
+        raise UserError("give --csv or --json, not both")
+    query = urlencode({"from": start, "to": end} | ({} if team is None else {"team": team}), errors="replace")
+    answer, body = ask_for(Usage, controller, token_file, ca_file, f"/v1/usage?{query}")
+    if as_json:
+        print_json(body)
+    elif as_csv:
+        print_csv(answer)
+    else:
+        print_usage(answer)

@@ -1,0 +1,1 @@
+"""The web UI: its files, the fleet map and the plots."""
