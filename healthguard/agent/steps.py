@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from healthguard.agent.commands import KEPT_BYTES, ProcessResult
 from healthguard.agent.settings import StepOptions
-from healthguard.model.repairs import RESET, Purpose, Task
+from healthguard.model.repairs import RESET, Purpose, StepResult, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
-from healthguard.vendors.nvidia.dcgmi import StepResult, judge_diagnostic
+from healthguard.vendors.nvidia.dcgmi import judge_diagnostic
 
 PLACEHOLDER = re.compile(r"\{(gpu|pci|index)\}")
 _MAX_JSON = 2**20

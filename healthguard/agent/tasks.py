@@ -19,10 +19,9 @@ from healthguard.agent.settings import AgentOptions, StepOptions
 from healthguard.agent.shared_probe import SharedProbe
 from healthguard.agent.task_log import TaskLog, TaskRecord, start_time_of
 from healthguard.model.directive import DIRECTIVE_VERSION
-from healthguard.model.repairs import REBOOT, RESET, Offers, Outcome, Purpose, Task
+from healthguard.model.repairs import REBOOT, RESET, Offers, Outcome, Purpose, StepResult, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
-from healthguard.vendors.nvidia.dcgmi import StepResult
 
 SHUTDOWN_WAIT = 3.0
 """A shutdown can kill a command before it signals the agent. So a failure that may be due to a shutdown is held back

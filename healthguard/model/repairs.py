@@ -4,7 +4,7 @@ The controller sends only a name. What the name runs is in the agent's own confi
 """
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -43,3 +43,10 @@ class Outcome(Struct, omit_defaults=True, frozen=True):
     id: Name
     ok: bool
     note: Annotated[str, Meta(max_length=2000)] = ""
+
+
+class StepResult(NamedTuple):
+    """Whether a repair step or an active check succeeded, and a line for a person."""
+
+    ok: bool
+    note: str

@@ -95,7 +95,7 @@ class Port(Struct, omit_defaults=True, gc=False):
 
 class Event(Struct, gc=False):
     kind: Text = "xid"
-    """`xid`, `sxid`, `fallen_off_bus`, `init_failed` and `amd` are faults; `gpu_reset` and `driver_reload` are not."""
+    """The name of one of `healthguard.catalogue.KINDS`. An event of any other kind is only recorded."""
     id: Text | int | None = None
     """Unique within a boot. An event without one is always new."""
     code: Annotated[int, Meta(ge=0, le=2**32)] | None = None

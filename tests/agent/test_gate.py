@@ -39,7 +39,7 @@ class Rig:
         self.gate.direct(msgspec.json.encode(replace(ENFORCING, **changes)), acknowledged)
 
     def ask(self, *question, **more):
-        return wire.ask(self.state / "gate", wire.Request(*question, **more))
+        return wire.ask(self.state / "gate", wire.GateRequest(*question, **more))
 
     @property
     def closed(self):
@@ -197,8 +197,8 @@ SOAKING = replace(ORDER, finding=replace(ORDER.finding, repaired=True))
     [(ORDER, False, True), (replace(ORDER, shown=True), True, False), (SOAKING, False, False), (SOAKING, True, True)],
 )
 def test_an_order_needs_no_count_but_does_not_undo_a_return(cause, fresh, refused):
-    slurm, verdict = Racing(1), wire.Answer(ordered=[cause], fresh=fresh, max_out=0)
-    assert asyncio.run(hooks.keep_out(slurm, "n0", verdict, lambda request: wire.Answer())) is refused
+    slurm, verdict = Racing(1), wire.GateReply(ordered=[cause], fresh=fresh, max_out=0)
+    assert asyncio.run(hooks.keep_out(slurm, "n0", verdict, lambda request: wire.GateReply())) is refused
     assert ("DRAIN" in slurm.nodes["n0"].state) is refused
 
 

@@ -6,12 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from healthguard.adapters.formats.amd_smi import parse_amd_identities, parse_amd_smi
-from healthguard.adapters.formats.dcgmi import judge_diagnostic
 from healthguard.adapters.formats.exporters import parse_scrape
 from healthguard.adapters.formats.kernel_log import parse_kernel_log
 from healthguard.adapters.formats.kernel_messages import read_record
-from healthguard.adapters.formats.nvidia_smi import parse_nvidia_smi, why_unreadable
 from healthguard.adapters.formats.recording import read_entries
 from healthguard.adapters.formats.reports import read_lines
 from healthguard.adapters.formats.saved import parse_saved
@@ -41,6 +38,9 @@ from healthguard.policy.grammar import ExpressionError
 from healthguard.policy.summaries import compile_summary
 from healthguard.tools.policy_test import series
 from healthguard.tools.policy_test.sections import SuiteSection
+from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
+from healthguard.vendors.nvidia.dcgmi import judge_diagnostic
+from healthguard.vendors.nvidia.smi import parse_nvidia_smi, why_unreadable
 from healthguard.yamlconf.loader import load_document
 
 
@@ -273,8 +273,8 @@ def marks(data):
     refusals=(msgspec.DecodeError,),
 )
 def gate_wire(data):
-    wire.decode(data, wire.Request)
-    wire.decode(data, wire.Answer)
+    wire.decode(data, wire.GateRequest)
+    wire.decode(data, wire.GateReply)
 
 
 @target(b"\n\x17\n\x01p\x12\x01n\x1a\x0f\n\x01c\x12\x0a\n\x03gpu\x12\x03a-1", refusals=(CallError,))

@@ -23,19 +23,19 @@ def main(hook: str) -> int:
         left = hooks.left_behind(os.environ, ask) if hook == "epilog" else []
         if hook == "epilog" and not left:
             return 0
-        verdict = ask(wire.Request("verdict", left=left))
-        name = os.environ.get("SLURMD_NODENAME") or verdict.slurm_name
-        if not (verdict.ordered or verdict.local):
+        reply = ask(wire.GateRequest("verdict", left=left))
+        name = os.environ.get("SLURMD_NODENAME") or reply.slurm_name
+        if not (reply.ordered or reply.local):
             return _admit("the mode, the policy, the limit or a person keeps this node in")
-        if not name or name != verdict.slurm_name:
-            return _admit(f"Slurm calls this node '{name}', but the agent speaks for '{verdict.slurm_name}'")
-        with hooks.alone(folder):
-            refuse = asyncio.run(hooks.keep_out(hooks.scontrol(os.environ, verdict.scontrol), name, verdict, ask))
+        if not name or name != reply.slurm_name:
+            return _admit(f"Slurm calls this node '{name}', but the agent speaks for '{reply.slurm_name}'")
+        with hooks.one_at_a_time(folder):
+            refuse = asyncio.run(hooks.keep_out(hooks.scontrol(os.environ, reply.scontrol), name, reply, ask))
     except (OSError, ValueError, SlurmError) as error:
         return _admit(str(error))
-    reason = [*verdict.ordered, *verdict.local][0].reason
+    reason = [*reply.ordered, *reply.local][0].reason
     if not refuse:
-        return _admit(f"the limit of {verdict.max_out} out is reached, or the node was returned, despite {reason}")
+        return _admit(f"the limit of {reply.max_out} out is reached, or the node was returned, despite {reason}")
     print(f"{name} is drained: {reason}")
     return REFUSE
 

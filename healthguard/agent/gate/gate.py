@@ -159,17 +159,17 @@ class Gate:
     def _serve(self, connection: socket.socket) -> None:
         try:
             with connection, suppress(OSError, msgspec.DecodeError):
-                connection.settimeout(wire.PATIENCE)
-                request = wire.decode(wire.receive(connection), wire.Request)
+                connection.settimeout(wire.REPLY_TIMEOUT)
+                request = wire.decode(wire.receive(connection), wire.GateRequest)
                 wire.send(connection, self._answer(request))
         finally:
             self._callers.release()
 
-    def _answer(self, request: wire.Request) -> wire.Answer:
+    def _answer(self, request: wire.GateRequest) -> wire.GateReply:
         if request.ask == "gpus":
             gpus = self._read_gpus()
             self.annotate(gpus or [])
-            return wire.Answer(gpus=gpus)
+            return wire.GateReply(gpus=gpus)
         with self._lock:
             for left in request.left:
                 self._decision.add_leftover(left, time.time())
@@ -178,13 +178,13 @@ class Gate:
             replies = self._replies
         self._save()
         if request.ask == "nothing":
-            return wire.Answer()
+            return wire.GateReply()
         self._report_soon()
         with self._lock:
             fresh = self._lock.wait_for(lambda: self._replies > replies, wire.FRESH_WITHIN)
             ordered, local = self._decision.causes()
             directive, boot_id = self._decision.state.directive, self._decision.state.boot_id
-        return wire.Answer(
+        return wire.GateReply(
             ordered,
             local,
             fresh,

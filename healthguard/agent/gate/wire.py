@@ -20,7 +20,7 @@ FOLDER = "gate"
 MAX_LINE = 4 * 2**20
 FRESH_WITHIN = 1.5
 """How long the agent waits for a new directive from the controller before it answers a hook."""
-PATIENCE = 3.0
+REPLY_TIMEOUT = 3.0
 """An agent that takes this much longer to answer counts as frozen."""
 
 Key = tuple[str, float]
@@ -36,14 +36,14 @@ class Leftover(Struct, frozen=True):
     """Memory that no process accounts for."""
 
 
-class Request(Struct, omit_defaults=True):
+class GateRequest(Struct, omit_defaults=True):
     ask: Literal["verdict", "gpus", "nothing"] = "nothing"
     left: list[Leftover] = []
     drained: list[Key] = []
     released: list[Key] = []
 
 
-class Answer(Struct, omit_defaults=True):
+class GateReply(Struct, omit_defaults=True):
     ordered: list[Cause] = []
     """The causes for which the controller has given the node a slot in the disruption budget."""
     local: list[Cause] = []
@@ -58,7 +58,7 @@ class Answer(Struct, omit_defaults=True):
     gpus: list[Gpu] | None = None
 
 
-M = TypeVar("M", Request, Answer)
+M = TypeVar("M", GateRequest, GateReply)
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def address(folder: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
-def send(connection: socket.socket, message: Request | Answer) -> None:
+def send(connection: socket.socket, message: GateRequest | GateReply) -> None:
     connection.sendall(msgspec.json.encode(message) + b"\n")
 
 
@@ -88,14 +88,14 @@ def decode(line: bytes, kind: type[M]) -> M:
         raise msgspec.DecodeError(str(error)) from None
 
 
-def ask(folder: Path, request: Request) -> Answer:
+def ask(folder: Path, request: GateRequest) -> GateReply:
     """Raises OSError when the agent is dead or frozen."""
     with socket.socket(socket.AF_UNIX) as connection, address(folder) as name:
-        connection.settimeout(PATIENCE + (FRESH_WITHIN if request.ask == "verdict" else 0))
+        connection.settimeout(REPLY_TIMEOUT + (FRESH_WITHIN if request.ask == "verdict" else 0))
         try:
             connection.connect(name)
             send(connection, request)
-            return decode(receive(connection), Answer)
+            return decode(receive(connection), GateReply)
         except msgspec.DecodeError:
             raise OSError("the agent gave no answer") from None
         except OSError as error:

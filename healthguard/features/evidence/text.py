@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from healthguard.catalogue import kind_of
 from healthguard.features.evidence.schema import GpuEvidence, NodeEvidence
 from healthguard.model.findings import Finding, GpuIdentity, Tally
 from healthguard.model.remediation import Attempt
@@ -82,6 +83,7 @@ def _finding(finding: Finding, node: str) -> Iterator[str]:
     if finding.evidence.gpu:
         yield f"  {_named(finding.evidence.gpu)}"
     for tally in finding.evidence.events:
-        name = {"xid": "Xid", "sxid": "SXid"}.get(tally.kind, tally.kind)
+        kind = kind_of(tally.kind)
+        name = kind.label if kind.codes and kind.label else tally.kind
         yield from (f"  {line}" for line in _tally(tally, name if tally.code is None else f"{name} {tally.code}"))
     yield "  Still open" if finding.cleared is None else f"  Cleared {utc(finding.cleared)}: {finding.cleared_because}"

@@ -8,18 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from healthguard.model.repairs import StepResult
 from healthguard.model.text import one_line, plural
 
 _ROOTS = ("DCGM GPU Diagnostic", "DCGM Diagnostic")
 _DOCUMENT = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _NOT_RUN = ("skip", "skipped", "not run")
-
-
-class StepResult(NamedTuple):
-    """Whether a repair step or an active check succeeded, and a line for a person."""
-
-    ok: bool
-    note: str
 
 
 class _Result(NamedTuple):
