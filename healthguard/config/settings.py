@@ -2,16 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    Field,
     ValidationError,
     ValidationInfo,
     field_validator,
-    model_validator,
 )
 from pydantic_core import InitErrorDetails
 
@@ -20,18 +18,27 @@ from healthguard.adapters.notifiers.heartbeat import HeartbeatSettings
 from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.adapters.sources.base import SourceSettings
 from healthguard.config.files import read_text
-from healthguard.config.incidents import ExternalUrl, IncidentsSection
-from healthguard.config.limits import GroupSection, MaxOut
 from healthguard.config.policies import BUILTIN, load_policy
-from healthguard.config.record import RecordSection
-from healthguard.config.security import ServiceAccountsSection, TlsSection
+from healthguard.config.sections import (
+    ExternalUrl,
+    IncidentsSection,
+    LimitsSection,
+    Period,
+    RecordSection,
+    RelapsesSection,
+    ServiceAccountsSection,
+    SignalSection,
+    TeamName,
+    TeamSection,
+    TimeoutsSection,
+    TlsSection,
+    UsageSection,
+)
 from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, located
-from healthguard.config.teams import TeamName, TeamSection, UsageSection
-from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota, RemediationOptions
+from healthguard.core.options import CoreOptions, Mode, PlannerOptions, RemediationOptions
 from healthguard.model.durations import format_duration
-from healthguard.model.hosts import MAX_NODES
 from healthguard.model.selector import Selector
-from healthguard.model.signals import Registry, Scope, Signal, Unit
+from healthguard.model.signals import Registry, Signal
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
 from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
@@ -39,7 +46,7 @@ from healthguard.yamlconf.loader import load_document
 from healthguard.yamlconf.selectors import SelectorSection
 
 POLLS_TO_STALE = 3
-"""Unless `stale_after` is given, a value stands for at least this many polls."""
+"""Unless `stale_after` is given, a value stays fresh for at least this many polls."""
 
 _LISTEN = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.\-]*)):(?P<port>\d{1,5})")
 
@@ -62,71 +69,14 @@ def _cluster(name: str) -> str:
     return name
 
 
-def _signal_name(name: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
-        raise ValueError("a signal's name is lower-case letters, digits and underscores")
-    return name
-
-
-def _period(seconds: float) -> float:
-    if seconds < 0.01:
-        raise ValueError("it must be at least 10ms")
-    return seconds
-
-
 def _about_nodes(selector: SelectorSection | None, key: str) -> None:
     if selector and (selector.model or selector.team):
         raise ValueError(f"'{key}' chooses among a scheduler's nodes, so it takes nodes, labels, partition and feature")
 
 
-Period = Annotated[Duration, AfterValidator(_period)]
-
-
-class LimitsSection(Section):
-    max_out: MaxOut = Quota.parse("10%")
-    """How many nodes healthguard has out at once: a count, or a share of the managed nodes, rounded up."""
-    per_group: list[GroupSection] = []
-    """Further limits, for each rack, pool or partition."""
-    max_disrupting: int = Field(default=2, ge=0)
-    """How many nodes are evicted, reset or rebooted at once."""
-    reports_per_second: float = Field(default=50, gt=0)
-    """For each node, with a burst of ten seconds' worth."""
-    max_nodes: int = Field(default=MAX_NODES, ge=1)
-    """Past this many nodes, only schedulers add more."""
-
-
-class TimeoutsSection(Section):
-    """How long each step of a node's life cycle may take before it opens a ticket."""
-
-    out: Period = RemediationOptions.out_timeout
-    emptying: Period = RemediationOptions.emptying_timeout
-    evict: Period = RemediationOptions.evict_deadline
-    repairing: Period = RemediationOptions.repairing_timeout
-    verifying: Period = RemediationOptions.verifying_timeout
-
-
-class RelapsesSection(Section):
-    probation: Duration = RemediationOptions.probation
-    remember: Duration = RemediationOptions.remember
-    hold_after: int = Field(default=RemediationOptions.hold_after, ge=0)
-
-
-class SignalSection(Section):
-    name: Annotated[str, AfterValidator(_signal_name)]
-    scope: Scope = Scope.GPU
-    unit: Unit = Unit.NUMBER
-    help: str = ""
-    metric: str | None = None
-    """The exporter's metric that carries it, for a GPU signal."""
-
-    @model_validator(mode="after")
-    def _metric_is_for_gpus(self) -> Self:
-        if self.metric and self.scope is not Scope.GPU:
-            raise ValueError("only a gpu signal can come from an exporter's metric")
-        return self
-
-
 class ConfigFile(Section):
+    """The top-level keys. `plugins` chooses the class of each entry under `sources`, `schedulers` and `notify`."""
+
     version: Literal[1] = 1
     cluster: Annotated[str, AfterValidator(_cluster)] = "default"
     mode: Mode = Mode.ENFORCE
@@ -157,7 +107,7 @@ class ConfigFile(Section):
     signals: list[SignalSection] = []
     sources: list[Annotated[SourceSettings, BeforeValidator(SourceSettings.from_entry)]] = []
     stale_after: Period = TimingOptions.stale_after
-    """It comes after the intervals, which it is checked against."""
+    """It is checked against `interval` and `sources`, so it must be declared after them."""
     schedulers: list[Annotated[SchedulerSettings, BeforeValidator(SchedulerSettings.from_entry)]] = []
     limits: LimitsSection = LimitsSection()
     notify: list[Annotated[NotifierSettings, BeforeValidator(NotifierSettings.from_entry)]] = []
@@ -235,7 +185,7 @@ def _compiled(section: SelectorSection | None) -> Selector | None:
 
 
 class Config:
-    """A checked configuration file, and what follows from it."""
+    """A checked configuration file. The controller and the tools take their policy and options from it."""
 
     def __init__(self, file: ConfigFile, folder: Path) -> None:
         if "stale_after" not in file.model_fields_set:
@@ -247,7 +197,7 @@ class Config:
         self.registry = _registry(file.signals)
         self.metrics = {signal.metric: signal.name for signal in file.signals if signal.metric}
         self.schedulers: dict[str, SchedulerSettings] = {}
-        """By name: the type, numbered from the second of a type on."""
+        """By name. The name is the type, with a number from the second of a type on: `slurm`, `slurm-2`."""
         for scheduler in file.schedulers:
             before = sum(other.type == scheduler.type for other in self.schedulers.values())
             self.schedulers[f"{scheduler.type}-{before + 1}" if before else scheduler.type] = scheduler

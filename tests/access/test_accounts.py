@@ -9,7 +9,7 @@ import pytest
 from healthguard.adapters.schedulers.kubernetes.identity import TokenIdentity
 from healthguard.adapters.schedulers.kubernetes.probe import probe_reviews
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
-from healthguard.config.security import ServiceAccountsSection
+from healthguard.config.sections import ServiceAccountsSection
 from healthguard.controller.http.access import accounts
 from healthguard.controller.http.access.accounts import Accounts, CannotTell, Unproven
 from healthguard.controller.http.access.keys import Keys

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from healthguard.config.settings import ConfigFile, LimitsSection, SignalSection, load_config, split_address
+from healthguard.config.sections import LimitsSection, SignalSection
+from healthguard.config.settings import ConfigFile, load_config, split_address
 from healthguard.model.errors import InputError
 from healthguard.model.selector import Facts
 from healthguard.model.signals import Scope

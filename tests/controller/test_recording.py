@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from healthguard.adapters.store.store import Store
 from healthguard.cli.recordings import read_recording
 from healthguard.config.policies import load_policy
-from healthguard.config.record import read_size
+from healthguard.config.sections import read_size
 from healthguard.controller.controller import Adapters, Controller
 from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.recording import recorder as recorder_module

@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from healthguard.adapters.notifiers.details import describe
-from healthguard.config.incidents import IncidentsSection
+from healthguard.config.sections import IncidentsSection
 from healthguard.core.options import SWITCH_LABELS
 from healthguard.model.report import Gpu, Port, Report
 from healthguard.model.selector import Facts

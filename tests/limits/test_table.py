@@ -5,7 +5,7 @@ from healthguard.adapters.sources import exporter, prometheus
 from healthguard.agent.sender import BATCH
 from healthguard.cli.inputs import MAX_SAVED
 from healthguard.config.files import MAX_BYTES
-from healthguard.config.settings import LimitsSection
+from healthguard.config.sections import LimitsSection
 from healthguard.controller.http import body_reader, report_limits
 from healthguard.core.fleet.attribution import MAX_JOBS_PER_GPU
 from healthguard.model.durations import parse_duration

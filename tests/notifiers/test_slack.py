@@ -107,8 +107,8 @@ async def test_errors_are_final_or_not_and_never_show_the_url(service, chat, sta
     service.fail(status, body=body.encode())
     with pytest.raises(kind) as caught:
         await chat.send(message())
-    assert (body in caught.value.cause) == quoted
-    assert "hunter2" not in caught.value.cause
+    assert (body in str(caught.value)) == quoted
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_misplaced_url_is_refused_unquoted(tmp_path):

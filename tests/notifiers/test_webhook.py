@@ -34,8 +34,8 @@ def hook(**settings):
 async def failure(notifier, kind=Retry):
     with pytest.raises(kind) as caught:
         await notifier.send(message())
-    assert "hunter2" not in caught.value.cause
-    assert "127.0.0.1" not in caught.value.cause
+    assert "hunter2" not in str(caught.value)
+    assert "127.0.0.1" not in str(caught.value)
     return caught.value
 
 
@@ -57,7 +57,7 @@ async def test_rotated_secrets_need_no_restart(desk, tmp_path):
     url.write_text(f"{desk.url}/old\n")
     notifier = hook(url_file=url, token_file=token)
     desk.token = "new"
-    assert (await failure(notifier)).cause == "HTTP 401 Unauthorized"
+    assert str(await failure(notifier)) == "HTTP 401 Unauthorized"
 
     token.write_text("new\r\n", encoding="utf-16")
     url.write_text(f"{desk.url}/new\r\n", encoding="utf-8-sig")
@@ -72,7 +72,7 @@ async def test_rotated_secrets_need_no_restart(desk, tmp_path):
 )
 async def test_only_an_answer_that_blames_the_message_is_final(desk, status, kind):
     desk.fail(status, body=b"Cannot POST /hook/hunter2" * 1000)
-    assert (await failure(hook(url=f"{desk.url}/hunter2"), kind)).cause.startswith(f"HTTP {status}")
+    assert str(await failure(hook(url=f"{desk.url}/hunter2"), kind)).startswith(f"HTTP {status}")
 
 
 async def test_any_2xx_is_a_delivery(desk):
@@ -84,7 +84,7 @@ async def test_any_2xx_is_a_delivery(desk):
 @pytest.mark.parametrize("status", [301, 302, 307])
 async def test_a_redirect_is_reported_and_not_followed(desk, status):
     desk.fail(status, times=1, headers={"Location": f"{desk.url}/hunter2"})
-    assert "redirects are not followed" in (await failure(hook(url=desk.url))).cause
+    assert "redirects are not followed" in str(await failure(hook(url=desk.url)))
     assert len(desk.requests) == 1
 
 
@@ -104,14 +104,14 @@ def test_retry_after_is_seconds_or_a_date(header, seconds):
 
 async def test_a_hung_service_times_out(desk):
     desk.hang()
-    assert (await failure(hook(url=f"{desk.url}/hunter2", timeout="200ms"))).cause == "no answer within 200ms"
+    assert str(await failure(hook(url=f"{desk.url}/hunter2", timeout="200ms"))) == "no answer within 200ms"
 
 
 async def test_a_closed_port_is_retried():
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         error = await failure(hook(url=f"http://127.0.0.1:{unheard.getsockname()[1]}/hunter2"))
-    assert error.cause == "cannot connect: Connection refused"
+    assert str(error) == "cannot connect: Connection refused"
 
 
 def self_signed(folder):
@@ -135,7 +135,7 @@ def self_signed(folder):
 
 async def test_a_private_certificate_needs_its_ca_file(tmp_path):
     with Webhook(tls=self_signed(tmp_path)) as desk:
-        assert "certificate is not trusted" in (await failure(hook(url=desk.url))).cause
+        assert "certificate is not trusted" in str(await failure(hook(url=desk.url)))
         await hook(url=desk.url, ca_file=tmp_path / "ca.pem").send(message())
         assert len(desk.received) == 1
 

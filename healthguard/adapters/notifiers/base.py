@@ -36,16 +36,11 @@ class Retry(Exception):
 
     def __init__(self, error: str, after: float | None = None) -> None:
         super().__init__(error)
-        self.cause = error
         self.after = after
 
 
 class Refused(Exception):
     """The service will never take this message, so it is not sent again."""
-
-    def __init__(self, error: str) -> None:
-        super().__init__(error)
-        self.cause = error
 
 
 class Notifier(Protocol):

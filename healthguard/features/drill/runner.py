@@ -99,7 +99,7 @@ class DrillRunner:
                 await line.send(replace(message, time=self._clock()), request.gap)
                 trial.outcome = DrillOutcome.DELIVERED
             except Refused as error:
-                trial.outcome, trial.cause = DrillOutcome.REFUSED, error.cause
+                trial.outcome, trial.cause = DrillOutcome.REFUSED, str(error)
             except (Retry, StoreError) as error:
                 trial.outcome = DrillOutcome.FAILED
                 trial.cause = failure = str(error) if isinstance(error, Retry) else f"the store fails: {error}"
@@ -116,7 +116,7 @@ class DrillRunner:
                     trial.resolved = trial.resolve_error is None
                     continue
                 except Retry as error:
-                    failure = error.cause
+                    failure = str(error)
             trial.resolve_error = f"{failure}; the controller keeps trying"
             self._owe(channel, message)
 
@@ -127,7 +127,7 @@ class DrillRunner:
         try:
             await self._lines[channel].send(replace(message, status="resolved", findings=findings, time=now), gap)
         except Refused as error:
-            refusal = error.cause
+            refusal = str(error)
             log.warning("a drill's test must be resolved by hand", channel=channel, key=message.key, cause=refusal)
         self._lines[channel].doubtful.discard(message.key)
         await self._forget(channel, message.key)
@@ -146,7 +146,7 @@ class DrillRunner:
                     await self._resolve(channel, message, DEFAULT_GAP)
                     del owed[key]
                 except Retry as error:
-                    log.warning("a drill's test is not resolved yet", channel=channel, key=key, cause=error.cause)
+                    log.warning("a drill's test is not resolved yet", channel=channel, key=key, cause=str(error))
                     pause = max(RESOLVE_AGAIN_AFTER, line.rest)
                     await self.sleep(pause)
                     line.rested(pause)

@@ -6,7 +6,7 @@ They go past the outbox, so no real message ever queues behind one, or behind it
 import asyncio
 from collections.abc import Callable
 
-from healthguard.adapters.notifiers.base import Notifier, Refused, Retry
+from healthguard.adapters.notifiers.base import Notifier, Refused, Retry, send
 from healthguard.controller.dispatcher import ChannelStatus, Sleep
 from healthguard.features.drill.schema import DEFAULT_GAP
 from healthguard.model.messages import Message
@@ -64,13 +64,8 @@ class DrillSender:
         known = message.key in self.doubtful
         self.doubtful.add(message.key)
         try:
-            await self._notifier.send(message)
+            await send(self._notifier, message)
         except Refused:
             if not known:
                 self.doubtful.discard(message.key)
             raise
-        except Retry:
-            raise
-        except Exception as error:
-            # The error's own text might hold a secret.
-            raise Retry(f"the notifier failed with {type(error).__name__}") from None

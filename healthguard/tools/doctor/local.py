@@ -10,8 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from healthguard.config.record import RecordSection
-from healthguard.config.security import TlsSection
+from healthguard.config.sections import RecordSection, TlsSection
 from healthguard.config.settings import Config, split_address
 from healthguard.config.trust import is_loopback
 from healthguard.controller.http.access.revoked import read_revoked

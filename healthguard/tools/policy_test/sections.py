@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from healthguard.catalogue import KINDS, kind_of
-from healthguard.config.limits import MaxOut
-from healthguard.config.settings import Period, SignalSection
+from healthguard.config.sections import MaxOut, Period, SignalSection
 from healthguard.model.events import Effect
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import normal_pci

@@ -17,7 +17,7 @@ from typing import NamedTuple, Protocol
 import jwt
 
 from healthguard.adapters.schedulers.kubernetes.identity import TokenIdentity
-from healthguard.config.security import ServiceAccountsSection
+from healthguard.config.sections import ServiceAccountsSection
 from healthguard.controller.http.access.tokens import Principal, Role, token_id
 from healthguard.controller.http.rate_limiter import RateLimiter
 from healthguard.model.errors import UserError

@@ -5,7 +5,7 @@ import ssl
 from contextlib import suppress
 
 from healthguard.config.files import read_bytes
-from healthguard.config.security import TlsSection
+from healthguard.config.sections import TlsSection
 from healthguard.model.errors import UserError
 
 READ_BUFFER = 17 * 1024
