@@ -1,5 +1,6 @@
 """What the controller measures of its own work, for `status`, the metrics and the heartbeat."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from prometheus_client import Histogram
 
 from healthguard.core.core import Core
 from healthguard.core.decision import Decision
+from healthguard.model.findings import Severity
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 
@@ -29,6 +31,8 @@ class ControllerStats:
         """None while no heartbeat is meant to go out."""
         self.refresh_errors: dict[str, str | None] = {}
         """By channel: why open alerts do not reach every replica."""
+        self.escalations: Counter[Severity] = Counter()
+        """How often an incident has opened at each severity, or risen to it."""
         self.histograms: list[Histogram] = []
         self.decisions = self._histogram("decision_duration_seconds", "How long a decision held the event loop.")
         self._writes = self._histogram(
@@ -46,6 +50,7 @@ class ControllerStats:
     def note(self, decision: Decision) -> None:
         """Times the nodes that a new finding takes out at once. A wait for the limit or a pause is no latency."""
         now, planner = self._clock(), self._core.planner
+        self.escalations.update(one.severity for one in decision.escalations)
         for (scheduler, key), since in list(self._awaited.items()):
             plan, shown = planner.plans.get(key), self._shown_out(scheduler, key)
             if shown:

@@ -88,6 +88,7 @@ class Core:
             options.incidents,
             now,
             engine.fleet.version_counts,
+            changes,
         )
         self.remediation = RemediationManager(engine, planner, options.remediation, now)
         self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, self._note)

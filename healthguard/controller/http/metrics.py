@@ -59,7 +59,7 @@ class Metrics(Collector):
         yield gauge("findings", "Open findings.", findings, "rule")
         incidents = Counter(incident.severity for incident in core.incidents.incidents.values())
         yield gauge("incidents", "Open incidents.", {one.value: incidents[one] for one in _TOLD}, "severity")
-        raised = {one.value: core.incidents.raised[one] for one in _TOLD}
+        raised = {one.value: self._controller.stats.escalations[one] for one in _TOLD}
         yield self._counter(
             "incidents_raised", "Incidents that opened at a severity, or rose to it.", raised, "severity"
         )

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 
+from healthguard.core.changes import ChangeSet
+from healthguard.core.decision import Escalation
 from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.fleet.versions import VersionCounts
 from healthguard.core.incidents.findings import IncidentFinding, fault_of, member_of, urgency
@@ -34,15 +36,14 @@ class IncidentManager:
         options: IncidentOptions,
         now: float,
         version_counts: VersionCounts,
+        changes: ChangeSet,
     ) -> None:
         """`outcome` says in words what became of a node."""
         self.routes, self._resolve_after = routes, resolve_after
         self._grouping, self._routing = Grouping(cluster, options, resolve_after), Routing(routes, now)
         self.incidents, self._rosters = self._grouping.incidents, self._grouping.rosters
         self.unsaved: set[str] = set()
-        self.raised = {Severity.TICKET: 0, Severity.PAGE: 0}
-        """How often an incident has risen to each severity."""
-        self.on_raise: Callable[[Incident, Severity, float], None] = lambda incident, severity, now: None
+        self._changes = changes
         self.unrouted: dict[str, list[Finding]] = {}
         """By incident: the paging findings that no pager has heard of, for want of a route that is in its hours."""
         self.newly_unrouted: list[Finding] = []
@@ -253,7 +254,6 @@ class IncidentManager:
         incident.downgrade_since = None
         if level is not incident.severity:
             if level.rank > incident.severity.rank:
-                self.raised[level] += 1
-                self.on_raise(incident, level, now)
+                self._changes.escalations.append(Escalation(incident.key, incident.rule, level))
             incident.severity = level
             incident.revision += 1

@@ -107,8 +107,7 @@ class Queries:
         )
         findings = Counter(dict.fromkeys(self._engine.rules, 0))
         findings.update(active.rule.name for active in self._engine.findings)
-        raised = Counter(self._incidents.raised)
-        return FleetCounts(nodes=nodes, gpus=gpus, steps=steps, findings=findings, incidents_raised=raised)
+        return FleetCounts(nodes=nodes, gpus=gpus, steps=steps, findings=findings)
 
     # Nodes.
 

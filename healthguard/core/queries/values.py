@@ -144,4 +144,3 @@ class FleetCounts(Struct, frozen=True, kw_only=True):
     steps: Counter[Step]
     findings: Counter[str]
     """By rule. Every rule of the policy is listed."""
-    incidents_raised: Counter[Severity]

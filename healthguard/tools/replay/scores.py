@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from healthguard.core.core import Core
-from healthguard.core.decision import Decision
+from healthguard.core.decision import Decision, Escalation
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.incidents.findings import fault_of
-from healthguard.core.incidents.incident import LIMIT, Incident
+from healthguard.core.incidents.incident import LIMIT
 from healthguard.core.planner.node_plan import acting_findings
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.routes import Hours
@@ -50,17 +50,20 @@ class Scores:
         self._level = Level(start, 0, 0, core.planner.limit)
         self._levels = [self._level]
         self._counted, self._over_limit, self._peak = start, 0.0, 0
-        core.incidents.on_raise = self._raised
+        self._escalations: Counter[Severity] = Counter()
 
-    def _raised(self, incident: Incident, severity: Severity, now: float) -> None:
-        score = self.rules.get(incident.rule, self._of_limit)
-        if severity is Severity.PAGE:
+    def _count_escalation(self, escalation: Escalation, now: float) -> None:
+        self._escalations[escalation.severity] += 1
+        score = self.rules.get(escalation.rule, self._of_limit)
+        if escalation.severity is Severity.PAGE:
             score.pages += 1
             score.night_pages += self._night.next_open(now) <= now
         else:
             score.tickets += 1
 
     def take(self, decision: Decision, now: float) -> None:
+        for escalation in decision.escalations:
+            self._count_escalation(escalation, now)
         limit = self._core.planner.limit
         if not decision.findings and not decision.action_changes and limit == self._level.limit:
             return
@@ -156,7 +159,7 @@ class Scores:
         for name, score in self.rules.items():
             score.nodes_out, score.gpu_hours_out = len(self._seconds[name]), self._gpu_hours(name)
             score.nodes_kept_in, score.hours_at_limit = len(self._refused[name]), round(score.hours_at_limit, 6)
-        raised, own = self._core.incidents.raised, self._of_limit
+        raised, own = self._escalations, self._of_limit
         hours = round(own.hours_at_limit, 6), round(self._over_limit, 6)
         return (
             Totals(raised[Severity.PAGE], raised[Severity.TICKET], self._gpu_hours(None), self._peak),
