@@ -65,7 +65,7 @@ def report(node: int, job: str) -> Report:
 
 def history(steps: int) -> Iterator[float]:
     """Each job has 8 nodes for 4 hours. A step's time includes taking its reports and its frame."""
-    core = Core(load_policy([]), CoreOptions(TimingOptions(interval=60, soak=None)), START)
+    core = Core(load_policy([]), CoreOptions(TimingOptions(interval=60, offline=True)), START)
     core.engine.expect_frames()
     lineup = FrameIndex(Scope.GPU, "dcgm", [(f"node{node}", at) for node in range(125) for at in range(8)])
     for step in range(steps):

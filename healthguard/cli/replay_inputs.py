@@ -203,7 +203,7 @@ def options_for(config: "Config | None", history: History | None, max_out: str |
     options = config.options() if config else CoreOptions()
     if history:
         stale_after = max(options.timing.stale_after, STEPS_TO_STALE * history.step)
-        options = replace(options, timing=replace(options.timing, interval=history.step, stale_after=stale_after))
+        options = replace(options, timing=options.timing._replace(interval=history.step, stale_after=stale_after))
     try:
         quota = options.planner.max_out if max_out is None else Quota.parse(max_out)
     except ValueError as error:

@@ -285,7 +285,7 @@ class Core:
             all_findings += findings
             all_writes += writes
             all_action_changes += action_changes
-            if number == MAX_PASSES or self.options.timing.soak is None:
+            if number == MAX_PASSES or self.options.timing.offline:
                 break
             keys = [node.key for active in findings for node in active.nodes]
             self.remediation.advance([*keys, *(one.key for one in writes), *(one.key for one in action_changes)], now)

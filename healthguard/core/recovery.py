@@ -52,8 +52,8 @@ RECORD_TYPES: list[tuple[RecordKind, str, Any]] = [
     (RecordKind.OPERATION, "", AuditEntry),
     (RecordKind.ACCESS, "", list[RefusedRequest]),
     (RecordKind.TIMER, LAST_ALIVE_KEY, LastAlive),
-    (RecordKind.TIMER, for_state.DOUBTS, for_state.UnconfirmedTimers),
-    (RecordKind.TIMER, for_state.PREFIX, for_state.Wait),
+    (RecordKind.TIMER, for_state.UNCONFIRMED_KEY, for_state.UnconfirmedTimers),
+    (RecordKind.TIMER, for_state.PREFIX, for_state.StoredTimer),
     (RecordKind.TIMER, distinct.PREFIX, distinct.StoredSpread),
 ]
 """The type of each record whose times follow the clock, by kind and by the start of its key. The first match counts.

@@ -49,7 +49,7 @@ def _has_readings(node: NodeStatus) -> bool:
 
 
 def check(reports: Sequence[Report], policy: Policy, now: float) -> list[NodeStatus]:
-    engine = RuleEngine(policy, TimingOptions(boot_grace=0, soak=None))
+    engine = RuleEngine(policy, TimingOptions(boot_grace=0, offline=True))
     events: dict[Node, list[Event]] = {}
     with_log: set[Node] = set()
     # Logs go last, so that their events find the GPUs and values that the other files tell of.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from healthguard.config.settings import load_config
-from healthguard.core.fleet.subjects import GpuRecord, GpuSlot
+from healthguard.core.fleet.subjects import GpuRecord, GpuSubject
 from healthguard.core.queries.columns import split_of
 from healthguard.features.base import FeatureSetup
 from healthguard.features.usage.buckets import MAX_TEAMS, Buckets, Measure
@@ -108,7 +108,7 @@ def test_a_gpu_follows_its_jobs_and_counts_once(world):
 
 
 def slot(jobs, mig):
-    return GpuSlot(None, 0, GpuRecord(identity=GpuIdentity("a")), jobs=jobs, mig=mig)
+    return GpuSubject(None, 0, GpuRecord(identity=GpuIdentity("a")), jobs=jobs, mig=mig)
 
 
 SLICES = [MigSlice(1, profile="3g.40gb"), MigSlice(2, profile="2g.20gb"), MigSlice(3, profile="2g.20gb")]

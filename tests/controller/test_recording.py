@@ -208,7 +208,7 @@ rules:
   - {name: slow, scope: job, when: tokens_per_second < 10, for: 30s, clear: 1m, severity: ticket}
   - {name: silent, scope: node, when: silent, clear: 1m, severity: ticket}
 """)
-TIMING = TimingOptions(boot_grace=60, stale_after=60, soak=None)
+TIMING = TimingOptions(boot_grace=60, stale_after=60, offline=True)
 
 
 class Site:

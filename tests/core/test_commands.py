@@ -181,7 +181,7 @@ def test_a_reboot_during_maintenance_is_verified_after_it():
 @pytest.mark.parametrize("announced", [True, False])
 def test_a_driver_upgrade_across_the_fleet_raises_nothing_if_the_scheduler_tells_of_it(announced):
     world = World(policy=load_policy([]))
-    world.options = replace(world.options, timing=replace(world.options.timing, boot_grace=5 * MINUTE))
+    world.options = replace(world.options, timing=world.options.timing._replace(boot_grace=5 * MINUTE))
     world.restart()
 
     def run(minutes, gpus, errors=0, events=()):

@@ -24,7 +24,7 @@ def rules(*bodies):
 
 
 def in_steps_of(world, interval):
-    world.options = replace(world.options, timing=replace(world.options.timing, interval=interval))
+    world.options = replace(world.options, timing=world.options.timing._replace(interval=interval))
     world.restart()
 
 
@@ -222,7 +222,7 @@ def test_health_and_flapping_write_no_timer_and_a_fleet_of_timers_goes_in_batche
     assert len(timers(world)) == 250
     world.restart()
     run(10, 85)
-    assert np.nanmin(world.core.engine.fleet.conditions["gpu"].timers["r0"].true_since.data) == world.now
+    assert np.nanmin(world.core.engine.conditions["gpu"].timers["r0"].true_since.data) == world.now
 
 
 RELEASING = rules(

@@ -115,7 +115,7 @@ def test_watching_leaves_an_eviction_alone():
 
 def test_in_a_replay_the_page_is_handed_over_when_the_recorded_job_ends():
     options = CoreOptions(
-        TimingOptions(boot_grace=0, soak=None),
+        TimingOptions(boot_grace=0, offline=True),
         PlannerOptions(max_out=Quota.parse("1")),
         incidents=IncidentOptions(hand_over=True),
     )

@@ -20,7 +20,7 @@ from healthguard.core.planner.node_plan import NodePlan
 from healthguard.core.recovery import LastAlive
 from healthguard.core.remediation.job_termination import JobTermination
 from healthguard.core.rules.distinct import StoredSpread
-from healthguard.core.rules.for_state import UnconfirmedTimers, Wait
+from healthguard.core.rules.for_state import StoredTimer, UnconfirmedTimers
 from healthguard.model.commands import AuditEntry, Override, RefusedRequest
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery, Message
@@ -44,7 +44,7 @@ STORED_TYPES = {
     "access": list[RefusedRequest],
     "access/revoked": str,
     "timer/spread": StoredSpread,
-    "timer/for": Wait,
+    "timer/for": StoredTimer,
     "timer/doubts": UnconfirmedTimers,
     "timer/pulse": LastAlive,
     # The other tables.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.logic import judge
-from healthguard.core.rules.windows import Reading
+from healthguard.core.rules.windows import ValueRange
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Gpu, Job, Report
 from healthguard.model.signals import Registry, Scope
@@ -163,7 +163,7 @@ def readings(window, reports, seconds):
         if now % 10 == 0:
             model.step(now)
             if engine.fleet.nodes:
-                yield now, model, engine.fleet.conditions[Scope.GPU].look(when, 0, now)[1][str(window)]
+                yield now, model, engine.conditions[Scope.GPU].look(when, 0, now)[1][str(window)]
 
 
 @settings(max_examples=25)
@@ -204,7 +204,7 @@ def test_a_verdict_on_ranges_holds_for_every_value_in_them(condition, seed):
     actual = {name: chance.integers(-4, 5, rows) / 2 for name in SIGNALS}
     slack = [0, 0, 0.5, 3, np.inf]
     ranges = {
-        name: Reading(values - chance.choice(slack, rows), values + chance.choice(slack, rows), values)
+        name: ValueRange(values - chance.choice(slack, rows), values + chance.choice(slack, rows), values)
         for name, values in actual.items()
     }
     true, false = judge(condition, lambda part: ranges[part.signal.name])

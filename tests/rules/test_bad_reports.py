@@ -5,11 +5,11 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.core.fleet.attribution import MAX_JOBS_PER_GPU
-from healthguard.core.fleet.devices import MAX_PORTS
-from healthguard.core.fleet.identity import MAX_GPUS
 from healthguard.core.fleet.subjects import NodeRecord
-from healthguard.core.rules.table import MAX_SIGNALS
+from healthguard.core.fleet.table import MAX_SIGNALS
+from healthguard.core.rules.ingest.attribution import MAX_JOBS_PER_GPU
+from healthguard.core.rules.ingest.devices import MAX_PORTS
+from healthguard.core.rules.ingest.identity import MAX_GPUS
 from healthguard.model.findings import Finding
 from healthguard.model.report import Event, Gpu, Job, Port, Report
 from healthguard.model.signals import Scope
@@ -72,7 +72,7 @@ reports = st.builds(
 @settings(max_examples=40)
 @given(st.lists(st.tuples(some(0, 4, 10, 400), reports), min_size=4, max_size=10), some(None, 10))
 def test_odd_reports_leave_the_engine_consistent_and_storable(steps, soak):
-    rig = Rig(POLICY, boot_grace=0, soak=soak)
+    rig = Rig(POLICY, boot_grace=0, soak=soak or 0, offline=soak is None)
     for wait, report in steps:
         rig.now += wait
         rig.engine.ingest(report, rig.now)

@@ -178,6 +178,6 @@ def test_what_a_driver_shows_as_it_unloads_takes_nothing_out_until_it_is_seen_ag
     rig.run(30, *last)
     rig.run(280, signals={"driver_hung": 0})
     assert not rig.findings
-    assert all(conditions.next_deadline() > rig.now for conditions in rig.engine.fleet.conditions.values())
+    assert all(conditions.next_deadline() > rig.now for conditions in rig.engine.conditions.values())
     rig.send(*last)
     assert rig.rules == [rule]

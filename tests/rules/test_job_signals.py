@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from healthguard.adapters.formats.reports import decode_report
-from healthguard.core.rules.job_signals import MAX_RANKS
+from healthguard.core.fleet.job_signals import MAX_RANKS
 from healthguard.model.jobs import JobReport
 from healthguard.model.report import Job
 from healthguard.model.samples import Combine, Sample, Samples

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.table import SignalTable
 from healthguard.core.rules import rings, search, windows
 from healthguard.core.rules.conditions import Conditions
 from healthguard.core.rules.logic import judge
-from healthguard.core.rules.table import Table
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.timing import TimingOptions
 from tests.rules.rig import START, policy
@@ -30,7 +30,7 @@ def test_a_ring_holds_exactly_what_was_put_in_while_rows_come_and_are_wiped(draw
     monkeypatch.setattr(rings, "PACK_FROM", pack_from)
     chance, table, fill = (
         np.random.default_rng(1),
-        Table(Scope.GPU, Registry(), 300),
+        SignalTable(Scope.GPU, Registry(), 300),
         0 if combine is np.add else np.nan,
     )
     ring, model = rings.Ring(table, 5, combine), np.full((5, 400), fill, np.float64)

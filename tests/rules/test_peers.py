@@ -41,7 +41,7 @@ def test_peers_wait_for_the_step_and_are_pending_meanwhile():
     rig.send(*clocks(1900, 1900, 1900))
     rig.now += 1
     rig.send(*clocks(1900, 1900, 900))
-    conditions = rig.engine.fleet.conditions[Scope.GPU]
+    conditions = rig.engine.conditions[Scope.GPU]
     assert rig.findings == []
     assert [change.row for change in conditions.pending(np.array([2]), rig.now)] == [2]
     assert list(conditions.pending(np.array([], np.intp), rig.now)) == []

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from healthguard.core.fleet.identity import MAX_REPLACEMENTS
+from healthguard.core.rules.ingest.identity import MAX_REPLACEMENTS
 from healthguard.model.findings import Severity
 from healthguard.model.report import Gpu, Job, Report
 from tests.rules.rig import Rig, gpu, pci, port, xid

@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from healthguard.config.policies import load_policy
-from healthguard.core.fleet.report_cache import ReportCache
 from healthguard.core.fleet.subjects import NodeRecord
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.ingest.report_cache import ReportCache
 from healthguard.model.report import Event, Gpu, Job, MigSlice, Process, Report
 from healthguard.model.signals import Scope
 from healthguard.model.timing import TimingOptions

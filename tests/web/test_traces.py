@@ -4,7 +4,7 @@ import pytest
 
 from healthguard.config.policies import load_policy
 from healthguard.core.core import Core
-from healthguard.core.fleet.fleet import parts_of
+from healthguard.core.fleet.fleet import subjects_in
 from healthguard.core.options import CoreOptions
 from healthguard.features.webui import recent_series as traces
 from healthguard.features.webui.plots import Threshold, plot
@@ -82,7 +82,7 @@ def test_a_new_node_does_not_inherit_the_past_of_a_row():
     world = Traced()
     world.step(report("a", odd={0: {"temperature": 77}}))
     fleet = world.core.engine.fleet
-    for subject in reversed(list(parts_of(fleet.find("a")))):
+    for subject in reversed(list(subjects_in(fleet.find("a")))):
         fleet.leave(subject)
     world.step(report("b"))
     assert {value for line in world.plot("b").lines for value in line.values} == {60}

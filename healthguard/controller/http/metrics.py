@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from healthguard.controller.controller import Controller
 from healthguard.controller.overview import overview
 from healthguard.core.core import Core
-from healthguard.core.fleet.subjects import GpuSlot
+from healthguard.core.fleet.subjects import GpuSubject
 from healthguard.core.options import Mode
 from healthguard.model.findings import Finding, Severity, State, state_of
 from healthguard.model.remediation import Step
@@ -140,7 +140,7 @@ def _states(core: Core, now: float) -> tuple[Counter[State], Counter[State]]:
         nodes[state_of((case.finding for case in node.findings.values()), is_fresh)] += 1
         by_gpu: dict[int, list[Finding]] = {}
         for case in node.findings.values():
-            if isinstance(case.subject, GpuSlot):
+            if isinstance(case.subject, GpuSubject):
                 by_gpu.setdefault(case.subject.row, []).append(case.finding)
         for findings in by_gpu.values():
             gpus[unless_sick] -= 1

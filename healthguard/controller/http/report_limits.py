@@ -16,11 +16,11 @@ from healthguard.controller.http.body_reader import BodyReader, too_large, too_o
 from healthguard.controller.http.rate_limiter import RateLimiter
 from healthguard.controller.http.replies import refusal
 from healthguard.core.decision import Decision
-from healthguard.core.fleet.devices import MAX_PORTS
-from healthguard.core.fleet.identity import MAX_GPUS
 from healthguard.core.fleet.subjects import Node
+from healthguard.core.fleet.table import MAX_SIGNALS as MAX_COLUMNS
 from healthguard.core.rules.engine import CONDITION_ENDED
-from healthguard.core.rules.table import MAX_SIGNALS as MAX_COLUMNS
+from healthguard.core.rules.ingest.devices import MAX_PORTS
+from healthguard.core.rules.ingest.identity import MAX_GPUS
 from healthguard.model.hosts import normal
 from healthguard.model.report import Report
 from healthguard.model.signals import Scope

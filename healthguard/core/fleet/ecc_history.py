@@ -6,7 +6,7 @@ It is no time series: a GPU whose counts are all 0 has no points, and one in an 
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import GpuSlot
+from healthguard.core.fleet.subjects import GpuSubject
 from healthguard.model.hardware import MEMORY_SIGNALS, GpuPast, MemoryPoint
 from healthguard.model.signals import Scope
 
@@ -38,7 +38,7 @@ class EccHistory:
         self._grave_at.data[rows][grave] = now + GRAVE_GAP
         for row in np.flatnonzero(grave | (creeping & (self._creeping_at.data[rows] <= now))).tolist():
             gpu = self._fleet.subjects[Scope.GPU][row]
-            assert isinstance(gpu, GpuSlot)
+            assert isinstance(gpu, GpuSubject)
             point = MemoryPoint(now, {name: int(one[row]) for name, one in values.items() if np.isfinite(one[row])})
             past = past_of(gpu)
             past.points = _thinned([*past.points, point])
@@ -52,13 +52,13 @@ class EccHistory:
                 for point in node.record.pasts.get(gpu.name, GpuPast()).points:
                     self._follow(gpu, point)
 
-    def _follow(self, gpu: GpuSlot, point: MemoryPoint) -> None:
+    def _follow(self, gpu: GpuSubject, point: MemoryPoint) -> None:
         self._creeping_at.data[gpu.row] = point.time + CREEPING_GAP
         for name in point.values.keys() & self._kept.keys():
             self._kept[name].data[gpu.row] = point.values[name]
 
 
-def past_of(gpu: GpuSlot) -> GpuPast:
+def past_of(gpu: GpuSubject) -> GpuPast:
     """The GPU's entry in its node's record, made if need be."""
     pasts = gpu.node.record.pasts
     past = pasts.pop(gpu.name, GpuPast())

@@ -13,22 +13,22 @@ from healthguard.core.fleet.boots import Boots
 from healthguard.core.fleet.interning import share
 from healthguard.core.fleet.subjects import (
     Baseline,
+    Device,
     GpuRecord,
-    GpuSlot,
-    JobSlot,
-    Latest,
+    GpuSubject,
+    JobSubject,
     Node,
     NodeRecord,
-    Part,
     PortRecord,
-    PortSlot,
+    PortSubject,
+    ReportTimes,
     Subject,
     facts_of,
 )
+from healthguard.core.fleet.table import SignalTable
 from healthguard.core.fleet.versions import VersionCounts
 from healthguard.core.rules.conditions import Conditions
-from healthguard.core.rules.peers import Groups
-from healthguard.core.rules.table import Table
+from healthguard.core.rules.peers import PeerGroups
 from healthguard.model.hosts import normal, same_host, short
 from healthguard.model.report import Job
 from healthguard.model.selector import Facts
@@ -36,14 +36,14 @@ from healthguard.model.signals import DERIVED, Registry, Scope
 from healthguard.model.timing import TimingOptions
 
 S = TypeVar("S", bound=Subject)
-P = TypeVar("P", GpuSlot, PortSlot)
+P = TypeVar("P", GpuSubject, PortSubject)
 _NO_BASELINE = Baseline()
 
 
-class PartColumns:
+class DeviceColumns:
     """What the records of GPUs or of ports say, in the form that the derived signals are worked out from."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: SignalTable) -> None:
         names = DERIVED[table.scope] - {"missing"}
         self.best = {name: table.column(lasting=True) for name in names}
         self.accepted = {name: table.column(False, np.bool_, lasting=True) for name in names}
@@ -52,7 +52,7 @@ class PartColumns:
         self.family = table.column(-1, np.int64, lasting=True)
         """The same for siblings: the parts of one node that are of one model."""
 
-    def load(self, part: Part) -> None:
+    def load(self, part: Device) -> None:
         share(part.record)
         row = part.row
         for name, column in self.best.items():
@@ -60,7 +60,7 @@ class PartColumns:
             column.data[row] = np.nan if baseline.best is None else baseline.best
             self.accepted[name].data[row] = baseline.accepted
         self.absent.data[row] = part.record.missing is not None
-        if isinstance(part, GpuSlot):
+        if isinstance(part, GpuSubject):
             self.partitioned.data[row] = part.record.slices is not None
             kind: object = part.record.identity.model
         else:
@@ -76,25 +76,25 @@ def _checksum(kind: object) -> int:
 class Fleet:
     def __init__(self, registry: Registry, timing: TimingOptions, changes: ChangeSet) -> None:
         self._changes = changes
-        self.tables = {scope: Table(scope, registry, timing.stale_after) for scope in Scope}
+        self.tables = {scope: SignalTable(scope, registry, timing.stale_after) for scope in Scope}
         self.subjects: dict[Scope, dict[int, Subject]] = {scope: {} for scope in Scope}
-        self.parts = {scope: PartColumns(self.tables[scope]) for scope in (Scope.GPU, Scope.PORT)}
-        self.groups = Groups(self.tables[Scope.GPU], self.tables[Scope.JOB], self.parts[Scope.GPU].family)
+        self.parts = {scope: DeviceColumns(self.tables[scope]) for scope in (Scope.GPU, Scope.PORT)}
+        self.groups = PeerGroups(self.tables[Scope.GPU], self.tables[Scope.JOB], self.parts[Scope.GPU].family)
         self.conditions: dict[Scope, Conditions] = {}
         for scope, table in self.tables.items():
             self.conditions[scope] = Conditions(table, timing, self.groups, self.conditions)
         self.nodes: dict[str, Node] = {}
-        self.jobs: dict[str, JobSlot] = {}
-        self.regrouped: set[JobSlot] = set()
+        self.jobs: dict[str, JobSubject] = {}
+        self.regrouped: set[JobSubject] = set()
         """The jobs that may have gained a GPU or a pod since they were counted."""
-        self.altered: set[JobSlot] = set()
+        self.altered: set[JobSubject] = set()
         """The jobs that may have lost a GPU, or ended, since the last step."""
         self.node_row = self.tables[Scope.GPU].column(0, np.intp, lasting=True)
         self.heard = self.tables[Scope.NODE].column(-np.inf)
         """When each node last gave a usable value of a GPU, or any report if no GPU of it has had signals."""
         self.reassigned = self.tables[Scope.GPU].column(True, np.bool_, lasting=True)
         """The GPUs that are new, or whose jobs or slicing may have changed, since the accounts last looked."""
-        self.latest = Latest(self.tables[Scope.NODE])
+        self.latest = ReportTimes(self.tables[Scope.NODE])
         self.revision = self.tables[Scope.NODE].column(0, np.int64, lasting=True)
         """Differs after any change to a node that a repeat of its last report may have to answer."""
         self._revisions = itertools.count(1)
@@ -154,13 +154,13 @@ class Fleet:
             node.facts = facts
             self.cover_node(node)
 
-    def add_gpu(self, node: Node, record: GpuRecord) -> GpuSlot:
+    def add_gpu(self, node: Node, record: GpuRecord) -> GpuSubject:
         node.record.gpus.append(record)
         self.unsaved.add(node.key)
         return self._seat(node, record)
 
-    def _seat(self, node: Node, record: GpuRecord) -> GpuSlot:
-        gpu = GpuSlot(node, self.tables[Scope.GPU].add_row(), record)
+    def _seat(self, node: Node, record: GpuRecord) -> GpuSubject:
+        gpu = GpuSubject(node, self.tables[Scope.GPU].add_row(), record)
         node.gpus.append(gpu)
         self.touch(node)
         node.jobs_outdated = True
@@ -169,7 +169,7 @@ class Fleet:
         self.node_row.data[gpu.row] = node.row
         return self._enter_part(gpu, node)
 
-    def port(self, node: Node, name: str) -> PortSlot:
+    def port(self, node: Node, name: str) -> PortSubject:
         if name not in node.ports:
             node.record.ports.append(PortRecord(name))
             self.unsaved.add(node.key)
@@ -177,13 +177,13 @@ class Fleet:
         return node.ports[name]
 
     def _seat_port(self, node: Node, record: PortRecord) -> None:
-        port = self._enter_part(PortSlot(node, self.tables[Scope.PORT].add_row(), record), node)
+        port = self._enter_part(PortSubject(node, self.tables[Scope.PORT].add_row(), record), node)
         node.ports[record.name] = port
 
     def touch(self, node: Node) -> None:
         self.revision.data[node.row] = next(self._revisions)
 
-    def changed(self, part: Part) -> None:
+    def changed(self, part: Device) -> None:
         """Call after a change to a part's model, baselines, slices or presence."""
         self.parts[part.scope].load(part)
         self.unsaved.add(part.node.key)
@@ -191,13 +191,13 @@ class Fleet:
         part.node.jobs_outdated = True
         self.version_counts.changed.add(part.node)
 
-    def job(self, job: Job) -> JobSlot:
+    def job(self, job: Job) -> JobSubject:
         if job.id not in self.jobs:
-            self.jobs[job.id] = self._enter(JobSlot(self.tables[Scope.JOB].add_row(), job))
+            self.jobs[job.id] = self._enter(JobSubject(self.tables[Scope.JOB].add_row(), job))
         self.regrouped.add(self.jobs[job.id])
         return self.jobs[job.id]
 
-    def regroup(self, gpu: GpuSlot, before: list[Job], now: float) -> None:
+    def regroup(self, gpu: GpuSubject, before: list[Job], now: float) -> None:
         """Call after a change to the jobs that hold a GPU."""
         self.reassigned.data[gpu.row] = True
         holders = {job.id for job in gpu.jobs or ()}
@@ -222,7 +222,7 @@ class Fleet:
         """The caller has closed its findings and, for a node, removed its GPUs."""
         del self.subjects[subject.scope][subject.row]
         self.tables[subject.scope].free_row(subject.row)
-        if isinstance(subject, JobSlot):
+        if isinstance(subject, JobSubject):
             del self.jobs[subject.name]
             self.altered.add(subject)
             return
@@ -232,12 +232,12 @@ class Fleet:
         self.version_counts.changed.add(node)
         for listing in (one for key, one in node.listings.items() if key[0] is subject.scope):
             listing.rows, listing.settled = [row for row in listing.rows if row != subject.row], False
-        if isinstance(subject, GpuSlot):
+        if isinstance(subject, GpuSubject):
             node.gpus.remove(subject)
             node.jobs_outdated = True
             node.record.gpus = [gpu.record for gpu in node.gpus]
             node.by_uuid = {uuid: gpu for uuid, gpu in node.by_uuid.items() if gpu is not subject}
-        elif isinstance(subject, PortSlot):
+        elif isinstance(subject, PortSubject):
             del node.ports[subject.name]
             node.record.ports = [port.record for port in node.ports.values()]
         else:
@@ -260,7 +260,7 @@ class Fleet:
 
     def cover_node(self, node: Node) -> None:
         self.touch(node)
-        for subject in parts_of(node):
+        for subject in subjects_in(node):
             self.cover(subject)
 
     def wipe(self, node: Node) -> None:
@@ -273,19 +273,19 @@ class Fleet:
 
     def give_grace(self, node: Node, until: float) -> None:
         node.grace_owed = max(node.grace_owed, until)
-        for subject in parts_of(node):
+        for subject in subjects_in(node):
             grace = self.tables[subject.scope].grace.data
             grace[subject.row] = max(grace[subject.row], until)
 
     def set_grace(self, node: Node, until: float) -> None:
-        for subject in parts_of(node):
+        for subject in subjects_in(node):
             self.tables[subject.scope].grace.data[subject.row] = until
 
     def boot_of(self, node: Node) -> str | None:
         return node.record.boots.current(self.stale_schedulers)
 
 
-def parts_of(node: Node) -> Iterator[Subject]:
+def subjects_in(node: Node) -> Iterator[Subject]:
     yield node
     yield from node.gpus
     yield from node.ports.values()

@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 
 from healthguard.core.fleet.boots import Boots
 from healthguard.core.fleet.dedup import SeenEventIds
-from healthguard.core.rules.table import Indexes, Table
+from healthguard.core.fleet.table import Indexes, SignalTable
 from healthguard.model.commands import Override
 from healthguard.model.findings import Finding, GpuIdentity, Tally
 from healthguard.model.hardware import GpuPast, Replacement
@@ -34,7 +34,7 @@ class Baseline(Struct, omit_defaults=True, frozen=True, gc=False):
     """A person has accepted that it has less than its siblings."""
 
 
-class PartRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
+class DeviceRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
     sources: Sequence[str] = []
     """The sources that are expected to list it."""
     missing: Timestamp | None = None
@@ -43,7 +43,7 @@ class PartRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
     """By the name of the derived signal."""
 
 
-class PortRecord(PartRecord, omit_defaults=True, gc=False):
+class PortRecord(DeviceRecord, omit_defaults=True, gc=False):
     name: str
     model: str | None = None
     link_layer: str | None = None
@@ -54,7 +54,7 @@ class PortRecord(PartRecord, omit_defaults=True, gc=False):
         return bool(self.baselines.get("down", Baseline()).best)
 
 
-class GpuRecord(PartRecord, omit_defaults=True, gc=False):
+class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
     identity: GpuIdentity
     listed: bool = False
     """A report has listed it, rather than only an event naming its address."""
@@ -109,7 +109,7 @@ class NodeRecord(Struct, omit_defaults=True):
 
 
 @dataclass(slots=True)
-class Listing:
+class DeviceList:
     """The GPUs, or the ports, in a source's latest report."""
 
     rows: list[int]
@@ -118,10 +118,10 @@ class Listing:
     """Whether the same rows again would change nothing."""
 
 
-class Latest:
+class ReportTimes:
     """When each node last reported, and through which source. In columns, so that a frame sets them all at once."""
 
-    def __init__(self, nodes: Table) -> None:
+    def __init__(self, nodes: SignalTable) -> None:
         self.time = nodes.column(lasting=True)
         self.source = nodes.column(None, object, lasting=True)
 
@@ -138,13 +138,13 @@ class ReportedJobs:
 
 
 @dataclass(slots=True)
-class Routine:
+class CachedMatch:
     """What a report's GPUs came to, for as long as the same ones would come to the same."""
 
     digest: int
     revision: int
     time: float
-    slots: list[GpuSlot]
+    slots: list[GpuSubject]
     named: list[bool]
     words: list[ReportedJobs]
     detailed: bool
@@ -152,7 +152,7 @@ class Routine:
 
 
 @dataclass(slots=True)
-class XidFeed:
+class XidSource:
     """The source whose Xid gauge and counts a GPU follows."""
 
     source: str
@@ -184,10 +184,10 @@ class Node:
     """Never changes, though the name does when a scheduler spells it otherwise."""
     row: int
     record: NodeRecord
-    latest: Latest
-    gpus: list[GpuSlot] = field(default_factory=list)
-    by_uuid: dict[str, GpuSlot] = field(default_factory=dict)
-    ports: dict[str, PortSlot] = field(default_factory=dict)
+    latest: ReportTimes
+    gpus: list[GpuSubject] = field(default_factory=list)
+    by_uuid: dict[str, GpuSubject] = field(default_factory=dict)
+    ports: dict[str, PortSubject] = field(default_factory=dict)
     findings: dict[str, ActiveFinding] = field(default_factory=dict)
     """The open findings of the node and of all that is in it, by id."""
     facts: Facts | None = None
@@ -198,7 +198,7 @@ class Node:
     """A boot taken to be over that is the only one to report, and since when."""
     drivers: dict[str, str] = field(default_factory=dict)
     """The driver version that each source last gave."""
-    listings: dict[tuple[Scope, str], Listing] = field(default_factory=dict)
+    listings: dict[tuple[Scope, str], DeviceList] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     """As they were sent; cleaned when shown."""
     uptime: float | None = None
@@ -207,7 +207,7 @@ class Node:
     unplaced: list[Job] = field(default_factory=list)
     """The jobs that hold GPUs here, when it cannot be told which."""
     jobs_outdated: bool = True
-    routine: Routine | None = None
+    routine: CachedMatch | None = None
 
     @property
     def reported(self) -> float | None:
@@ -238,7 +238,7 @@ class Node:
 
 
 @dataclass(eq=False, slots=True)
-class GpuSlot:
+class GpuSubject:
     scope: ClassVar[Scope] = Scope.GPU
     node: Node
     row: int
@@ -247,7 +247,7 @@ class GpuSlot:
     former_jobs: Sequence[Job] = ()
     freed: float = 0.0
     """When `former_jobs` let go of it."""
-    xid_feed: XidFeed | None = None
+    xid_feed: XidSource | None = None
     index_told: float = 0.0
     """When it was last found at its index. A lost GPU keeps the index that a neighbour has since moved into."""
     detailed_by: str | None = None
@@ -279,7 +279,7 @@ class GpuSlot:
 
 
 @dataclass(eq=False, slots=True)
-class PortSlot:
+class PortSubject:
     scope: ClassVar[Scope] = Scope.PORT
     node: Node
     row: int
@@ -291,11 +291,11 @@ class PortSlot:
 
 
 @dataclass(eq=False, slots=True)
-class JobSlot:
+class JobSubject:
     scope: ClassVar[Scope] = Scope.JOB
     row: int
     job: Job
-    gpus: dict[GpuSlot, None] = field(default_factory=dict)
+    gpus: dict[GpuSubject, None] = field(default_factory=dict)
     ranks: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each signal that is measured by rank, the standing values, the slowest rank first."""
 
@@ -304,24 +304,24 @@ class JobSlot:
         return self.job.id
 
 
-Part = GpuSlot | PortSlot
-Subject = Node | GpuSlot | PortSlot | JobSlot
+Device = GpuSubject | PortSubject
+Subject = Node | GpuSubject | PortSubject | JobSubject
 
 
 def nodes_of(subject: Subject) -> list[Node]:
-    if isinstance(subject, JobSlot):
+    if isinstance(subject, JobSubject):
         return list(dict.fromkeys(gpu.node for gpu in subject.gpus))
     return [subject.node]
 
 
-def gpus_of(subject: Subject) -> list[GpuSlot]:
-    if isinstance(subject, GpuSlot):
+def gpus_of(subject: Subject) -> list[GpuSubject]:
+    if isinstance(subject, GpuSubject):
         return [subject]
-    return list(subject.gpus if isinstance(subject, JobSlot) else subject.node.gpus)
+    return list(subject.gpus if isinstance(subject, JobSubject) else subject.node.gpus)
 
 
 def jobs_of(subject: Subject) -> list[Job]:
-    if isinstance(subject, JobSlot):
+    if isinstance(subject, JobSubject):
         return [subject.job]
     jobs = [job for gpu in gpus_of(subject) for job in gpu.jobs or ()]
     return list({job.id: job for job in jobs + (subject.unplaced if isinstance(subject, Node) else [])}.values())
@@ -339,3 +339,7 @@ def facts_of(subject: Subject) -> Facts:
         models=tuple(model for gpu in gpus_of(subject) if (model := gpu.record.identity.model)),
         teams=tuple(job.team for job in jobs_of(subject) if job.team),
     )
+
+
+GpuSlot = GpuSubject
+JobSlot = JobSubject

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from healthguard.core.fleet.subjects import GpuSlot, Node, PortSlot, Subject, nodes_of
+from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject, Subject, nodes_of
 from healthguard.model.text import one_line
 
 Version = tuple[str, str]
@@ -13,7 +13,7 @@ _NO_CAUSE = ("agent", "cuda")
 """The agent only watches, and the CUDA version follows from the driver's."""
 
 
-def _of_node(node: Node, gpus: Iterable[GpuSlot], ports: Iterable[PortSlot]) -> frozenset[Version]:
+def _of_node(node: Node, gpus: Iterable[GpuSubject], ports: Iterable[PortSubject]) -> frozenset[Version]:
     found = {
         *(pair for pair in node.record.versions.items() if pair[0] not in _NO_CAUSE),
         *(("vbios", gpu.record.vbios) for gpu in gpus),
@@ -24,9 +24,9 @@ def _of_node(node: Node, gpus: Iterable[GpuSlot], ports: Iterable[PortSlot]) -> 
 
 def versions_of(subject: Subject) -> dict[str, str]:
     """A part has its node's and its own firmware's. A job has those that all of its nodes share."""
-    if isinstance(subject, GpuSlot):
+    if isinstance(subject, GpuSubject):
         found = _of_node(subject.node, [subject], ())
-    elif isinstance(subject, PortSlot):
+    elif isinstance(subject, PortSubject):
         found = _of_node(subject.node, (), [subject])
     else:
         each = {_of_node(node, node.gpus, node.ports.values()) for node in nodes_of(subject)}

@@ -4,10 +4,10 @@ The schedulers are asked. Telemetry's jobs stand in only where no answer comes. 
 """
 
 from healthguard.core.fleet.subjects import Node
+from healthguard.core.fleet.table import SignalTable
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation.drains import DrainTracker
-from healthguard.core.rules.table import Table
 from healthguard.model.timing import TimingOptions
 
 ANSWER_WITHIN = 60.0
@@ -16,11 +16,16 @@ ALLOCATED = "allocated"
 
 class PageDowngrader:
     def __init__(
-        self, incidents: IncidentManager, planner: Planner, drains: DrainTracker, gpus: Table, timing: TimingOptions
+        self,
+        incidents: IncidentManager,
+        planner: Planner,
+        drains: DrainTracker,
+        gpus: SignalTable,
+        timing: TimingOptions,
     ) -> None:
         self._incidents, self._planner, self._drains, self._timing = incidents, planner, drains, timing
         self._gpus = gpus
-        self._simulated = timing.soak is None
+        self._simulated = timing.offline
         """In a replay, a node is out as soon as that is decided, and there is no scheduler to ask."""
         self._doubt: dict[str, float] = {}
         """Since when each node has been out with no work known on it."""

@@ -270,7 +270,7 @@ class NodeSync:
 
     def forget_old_nodes(self, now: float) -> None:
         """Forgets the nodes that no scheduler has and that have sent nothing for long. A replay forgets none."""
-        if self._fleet.stale_schedulers or (not self._matches and self._engine.timing.soak is None):
+        if self._fleet.stale_schedulers or (not self._matches and self._engine.timing.offline):
             return
         kept = self._planner.managed | self._planner.plans.keys() if self._matches else set()
         for key in self._fleet.nodes.keys() - kept:

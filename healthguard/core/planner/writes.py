@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from healthguard.core.decision import NodeWrite
-from healthguard.core.fleet.subjects import GpuSlot, Node
+from healthguard.core.fleet.subjects import GpuSubject, Node
 from healthguard.core.planner.node_plan import ConfirmedCordon, NodePlan, acting_findings
 from healthguard.core.rules.restore import to_mark
 from healthguard.model.findings import UNREADABLE_MARK, Action, GpuIdentity, State, state_of, strongest, weight
@@ -56,7 +56,7 @@ def _sick_gpus(node: Node) -> tuple[GpuIdentity, ...]:
     """Empty unless every finding that wants the node out needs only its own GPU out."""
     wanting_out = [node.findings[finding.id] for finding in acting_findings(node) if finding.action.out]
     gpus = [
-        one.subject.record.identity for one in wanting_out if one.rule.gpu_only and isinstance(one.subject, GpuSlot)
+        one.subject.record.identity for one in wanting_out if one.rule.gpu_only and isinstance(one.subject, GpuSubject)
     ]
     return tuple(dict.fromkeys(gpus)) if len(gpus) == len(wanting_out) else ()
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from healthguard.core.fleet.fleet import parts_of
-from healthguard.core.fleet.subjects import GpuSlot, JobSlot, gpus_of
+from healthguard.core.fleet.fleet import subjects_in
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject, gpus_of
+from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows
 from healthguard.core.options import IncidentOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries.status import listed_gpus, rack_of
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.table import Bools, Floats, Indexes, Rows
 from healthguard.model.findings import Action, State, state_of, weight
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope, Signal
@@ -107,7 +107,7 @@ class ColumnQueries:
 
     def measure(self, quantity: Read | Window, rows: Rows, now: float) -> Floats:
         """A signal, or a window that the policy uses, with NaN where it is unknown."""
-        seen = self._fleet.conditions[quantity.signal.scope].reader(rows, now)(quantity).seen
+        seen = self._engine.conditions[quantity.signal.scope].reader(rows, now)(quantity).seen
         return np.where(np.isfinite(seen), seen, np.nan)
 
     def any_fresh(self, signal: Signal, rows: Rows | None, now: float) -> bool:
@@ -131,7 +131,7 @@ class ColumnQueries:
     def rows_of(self, key: str) -> list[tuple[Scope, int]]:
         """The scope and row of a node, and of each of its GPUs and ports. Empty for an unknown key."""
         node = self._fleet.nodes.get(key)
-        return [(subject.scope, subject.row) for subject in parts_of(node)] if node else []
+        return [(subject.scope, subject.row) for subject in subjects_in(node)] if node else []
 
     def node_rows(self, keys: Iterable[str]) -> list[NodeRows]:
         """Unknown keys are skipped."""
@@ -169,12 +169,12 @@ class ColumnQueries:
         for active in islice(reversed(self._engine.findings.by_id.values()), findings):
             yield from (node.key for node in active.nodes[:nodes_each])
         for scope in (Scope.GPU, Scope.NODE, Scope.PORT):
-            for timers in self._fleet.conditions[scope].timers.values():
+            for timers in self._engine.conditions[scope].timers.values():
                 if not timers.true_since.used:
                     continue
                 since = timers.true_since.data[self._tables[scope].everything]
                 for row in np.flatnonzero(since == since)[:timers_each].tolist():
-                    if (subject := self._fleet.subjects[scope].get(row)) and not isinstance(subject, JobSlot):
+                    if (subject := self._fleet.subjects[scope].get(row)) and not isinstance(subject, JobSubject):
                         yield subject.node.key
 
     def finding_rows(self, key: str | None = None, rules: Container[str] | None = None) -> list[FindingRows]:
@@ -204,7 +204,7 @@ class ColumnQueries:
     def job_at(self, row: int) -> tuple[Job, list[str | None]] | None:
         """The job in a row of the scope `job`, and the model of each of its GPUs."""
         slot = self._fleet.subjects[Scope.JOB].get(row)
-        return (slot.job, [gpu.record.identity.model for gpu in slot.gpus]) if isinstance(slot, JobSlot) else None
+        return (slot.job, [gpu.record.identity.model for gpu in slot.gpus]) if isinstance(slot, JobSubject) else None
 
     def gpu_splits(self) -> tuple[list[Split], Indexes]:
         """The distinct ways in which GPUs are divided among teams, and for each GPU row an index into that list.
@@ -216,13 +216,13 @@ class ColumnQueries:
         if len(self._splits) > len(gpus) + SPARE_SPLITS:
             self._splits, changed[:], numbers[:] = {(): 0}, True, 0
         for row in np.flatnonzero(changed).tolist():
-            if isinstance(gpu := gpus.get(row), GpuSlot):
+            if isinstance(gpu := gpus.get(row), GpuSubject):
                 changed[row] = False
                 numbers[row] = self._splits.setdefault(split_of(gpu), len(self._splits))
         return list(self._splits), numbers.copy()
 
 
-def split_of(gpu: GpuSlot) -> Split:
+def split_of(gpu: GpuSubject) -> Split:
     """The shares add up to at most 1. A MIG slice counts by its profile. Jobs that share one count equally."""
     jobs = gpu.jobs or []
     holders = Counter(job.instance for job in jobs)

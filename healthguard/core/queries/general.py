@@ -8,8 +8,8 @@ from functools import cached_property
 import msgspec
 
 from healthguard.core.commands import OperatorCommands
-from healthguard.core.fleet.fleet import parts_of
-from healthguard.core.fleet.subjects import GpuSlot, Node, Subject, facts_of
+from healthguard.core.fleet.fleet import subjects_in
+from healthguard.core.fleet.subjects import GpuSubject, Node, Subject, facts_of
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT, Incident
 from healthguard.core.incidents.manager import IncidentManager
@@ -33,7 +33,7 @@ from healthguard.core.queries.values import (
     copy_of,
 )
 from healthguard.core.remediation.manager import RemediationManager
-from healthguard.core.rules.conditions import Probe
+from healthguard.core.rules.conditions import ConditionStatus
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.commands import AuditEntry, Override
@@ -47,7 +47,7 @@ from healthguard.model.selector import Facts
 from healthguard.model.status import InScheduler, PlacedNode
 from healthguard.policy.rules import Policy, Rule
 
-ConditionState = Probe
+ConditionState = ConditionStatus
 """Where one rule's condition stands for one subject."""
 
 
@@ -261,7 +261,7 @@ class Queries:
         """The node, and then its GPUs, its ports and the jobs on its GPUs."""
         node = self._fleet.nodes[key]
         jobs = dict.fromkeys(self._fleet.jobs.get(job.id) for gpu in node.gpus for job in gpu.jobs or ())
-        return [status.subject_info(subject) for subject in (*parts_of(node), *filter(None, jobs))]
+        return [status.subject_info(subject) for subject in (*subjects_in(node), *filter(None, jobs))]
 
     def is_open(self, rule: Rule, subject: SubjectInfo) -> bool:
         """Whether the rule has an open finding for the subject."""
@@ -277,12 +277,12 @@ class Queries:
 
     def condition(self, rule: Rule, subject: SubjectInfo, now: float) -> ConditionState:
         """Why a rule's `when` is or is not true. The rule must have one, and be of the subject's scope."""
-        return self._fleet.conditions[subject.scope].probe(rule, subject.row, now)
+        return self._engine.conditions[subject.scope].probe(rule, subject.row, now)
 
     def event_count(self, rule: Rule, subject: SubjectInfo, now: float) -> int:
         """How many events count toward the rule's `count` so far."""
         found = self._subject(subject)
-        if not rule.events or not rule.events.within or not isinstance(found, Node | GpuSlot):
+        if not rule.events or not rule.events.within or not isinstance(found, Node | GpuSubject):
             return 0
         counted = found.record.counting.get(rule.name, ())
         return sum(count for time, count in counted if now - time <= rule.events.within)

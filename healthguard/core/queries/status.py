@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, JobSlot, Node, Subject, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, JobSubject, Node, Subject, nodes_of
 from healthguard.core.options import IncidentOptions
 from healthguard.core.queries.values import JobInfo, OpenFinding, SubjectInfo, copy_of
 from healthguard.core.rules.engine import RuleEngine
@@ -24,12 +24,12 @@ def freshness(engine: RuleEngine, nodes: list[Node], now: float) -> list[bool]:
 
 
 def subject_info(subject: Subject) -> SubjectInfo:
-    gpu = subject.record if isinstance(subject, GpuSlot) else None
+    gpu = subject.record if isinstance(subject, GpuSubject) else None
     return SubjectInfo(
         scope=subject.scope,
         name=subject.name,
         label=gpu.identity.label if gpu else subject.name,
-        node=None if isinstance(subject, JobSlot) else subject.node.name,
+        node=None if isinstance(subject, JobSubject) else subject.node.name,
         row=subject.row,
         listed=gpu.listed if gpu else True,
     )
@@ -52,7 +52,7 @@ def standing_signals(
     return dict(zip(rows, found, strict=True))
 
 
-def listed_gpus(node: Node) -> list[GpuSlot]:
+def listed_gpus(node: Node) -> list[GpuSubject]:
     listed = (gpu for gpu in node.gpus if gpu.record.listed)
     return sorted(listed, key=lambda gpu: (gpu.record.identity.index is None, gpu.record.identity.index or 0))
 
@@ -64,7 +64,7 @@ def listed_ports(node: Node, signals: dict[int, Signals]) -> list[Port]:
     ]
 
 
-def gpu_status(gpu: GpuSlot, signals: Signals, detail: bool = False, fresh: bool = False) -> GpuStatus:
+def gpu_status(gpu: GpuSubject, signals: Signals, detail: bool = False, fresh: bool = False) -> GpuStatus:
     record, known = gpu.record, gpu.record.identity
     return GpuStatus(
         uuid=known.uuid,
@@ -96,7 +96,7 @@ def rack_and_switch(options: IncidentOptions, node: Node) -> dict[str, Any]:
 def _add_pending_of_jobs(engine: RuleEngine, nodes: list[Node], pending: dict[str, list[Finding]], now: float) -> None:
     """Adds each pending finding of a job to all of the job's nodes."""
     rows = {engine.fleet.jobs[job.id].row for node in nodes for gpu in node.gpus for job in gpu.jobs or ()}
-    for change in engine.fleet.conditions[Scope.JOB].pending(np.array(sorted(rows), np.intp), now):
+    for change in engine.conditions[Scope.JOB].pending(np.array(sorted(rows), np.intp), now):
         finding = copy_of(engine.draft(change, now))
         for node in nodes_of(engine.fleet.subjects[Scope.JOB][change.row]):
             pending.setdefault(node.key, []).append(finding)
@@ -112,7 +112,7 @@ def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool)
     signals = {scope: standing_signals(engine, scope, rows[scope], now, detail) for scope in rows}
     pending: dict[str, list[Finding]] = {}
     for scope in rows if detail else ():
-        for change in engine.fleet.conditions[scope].pending(np.array(rows[scope], np.intp), now):
+        for change in engine.conditions[scope].pending(np.array(rows[scope], np.intp), now):
             node = nodes_of(engine.fleet.subjects[scope][change.row])[0]
             pending.setdefault(node.key, []).append(copy_of(engine.draft(change, now)))
     if detail:
@@ -170,7 +170,7 @@ def hardware(node: Node, unlisted: bool) -> Hardware:
     return Hardware(node=node.name, versions=versions, gpus=gpus, ports=ports, replacements=replacements)
 
 
-def job_info(engine: RuleEngine, options: IncidentOptions, slot: JobSlot, now: float) -> JobInfo:
+def job_info(engine: RuleEngine, options: IncidentOptions, slot: JobSubject, now: float) -> JobInfo:
     gpus = sorted(slot.gpus, key=lambda gpu: (gpu.node.key, gpu.record.identity.index or 0))
     nodes = sorted(nodes_of(slot), key=lambda node: node.key)
     ports = [port for node in nodes for port in node.ports.values()]
@@ -211,7 +211,7 @@ def count_states(engine: RuleEngine, now: float) -> tuple[Counter[State], Counte
         nodes[state_of((active.finding for active in node.findings.values()), is_fresh)] += 1
         by_gpu: dict[int, list[Finding]] = {}
         for active in node.findings.values():
-            if isinstance(active.subject, GpuSlot):
+            if isinstance(active.subject, GpuSubject):
                 by_gpu.setdefault(active.subject.row, []).append(active.finding)
         for findings in by_gpu.values():
             gpus[counted_as] -= 1

@@ -10,12 +10,12 @@ from collections.abc import Callable, Container, Iterable, Mapping
 import msgspec
 from msgspec import Struct
 
-from healthguard.core.fleet.attribution import GpuOwner
-from healthguard.core.fleet.subjects import ActiveFinding, JobSlot, jobs_of, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, JobSubject, jobs_of, nodes_of
 from healthguard.core.incidents.findings import member_of
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.planner.planner import Planner
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.ingest.attribution import GpuOwner
 from healthguard.model.messages import Delivery
 from healthguard.model.report import Job
 from healthguard.model.timing import EPSILON, Timestamp
@@ -153,13 +153,13 @@ class JobTerminator:
 
     def _holds(self, active: ActiveFinding, now: float) -> bool:
         """A finding stays open for a while after its job has gone back to work, so the condition is asked."""
-        timers = self._engine.fleet.conditions[active.subject.scope].timers.get(active.rule.name)
+        timers = self._engine.conditions[active.subject.scope].timers.get(active.rule.name)
         if not timers or active.finding.id not in self._cases or active.finding.rests_until is not None:
             return False
         return bool(timers.true_since.data[active.subject.row] <= now - (active.rule.end_job or 0) + EPSILON)
 
 
-def _names(active: ActiveFinding, job: JobSlot) -> bool:
+def _names(active: ActiveFinding, job: JobSubject) -> bool:
     """Whether the warning was about this run of this job, rather than an earlier holder of the GPU."""
     runs = {None, *(one.started for gpu in job.gpus for one in gpu.jobs or () if one.id == job.name)}
     return any(told.id == job.name and told.started in runs for told in active.finding.evidence.jobs)

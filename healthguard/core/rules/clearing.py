@@ -5,7 +5,16 @@ from collections.abc import Callable, Container
 
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import ActiveFinding, Baseline, GpuSlot, JobSlot, Node, Part, PortSlot, gpus_of
+from healthguard.core.fleet.subjects import (
+    ActiveFinding,
+    Baseline,
+    Device,
+    GpuSubject,
+    JobSubject,
+    Node,
+    PortSubject,
+    gpus_of,
+)
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.signals import DERIVED, Scope
 from healthguard.model.timing import EPSILON, TimingOptions
@@ -101,13 +110,13 @@ class FindingClearer:
             self._fleet.give_grace(node, now - uptime + self._timing.boot_grace)
         node.uptime = uptime
 
-    def count_afresh(self, subject: Node | GpuSlot) -> None:
+    def count_afresh(self, subject: Node | GpuSubject) -> None:
         subject.record.counting = {}
         for gpu in gpus_of(subject):
             gpu.record.counting, gpu.record.sightings = {}, {}
         self._fleet.unsaved.add(subject.node.key)
 
-    def reset_gpu(self, gpu: GpuSlot, now: float, because: str) -> None:
+    def reset_gpu(self, gpu: GpuSubject, now: float, because: str) -> None:
         table, rows = self._fleet.tables[Scope.GPU], [other.row for other in gpu.node.gpus]
         until = now + min(RESET_GRACE, self._timing.boot_grace)
         table.grace.data[rows] = table.grace.data[rows].clip(min=until)
@@ -117,10 +126,14 @@ class FindingClearer:
             self.repair(active, now, because)
 
     def repair(self, active: ActiveFinding, now: float, because: str) -> None:
-        if active.rule.clear != "repair" or active.finding.repaired is not None or isinstance(active.subject, JobSlot):
+        if (
+            active.rule.clear != "repair"
+            or active.finding.repaired is not None
+            or isinstance(active.subject, JobSubject)
+        ):
             return
         active.finding.repaired, active.healthy_since = now, None
-        if self._timing.soak is None:
+        if self._timing.offline:
             self._findings.close(active, now, because)
         else:
             self._findings.update(active)
@@ -147,7 +160,7 @@ class FindingClearer:
             else:
                 active.finding.rests_until = now + self._timing.release_rest
                 self._findings.update(active)
-        parts: list[Part] = [*node.gpus, *node.ports.values()]
+        parts: list[Device] = [*node.gpus, *node.ports.values()]
         for part in parts:
             if part.record.missing is not None and not any(active in unseen for active in self._findings.of(part)):
                 self._forget(part, now, because)
@@ -155,7 +168,7 @@ class FindingClearer:
     def _accept(self, active: ActiveFinding) -> bool:
         """Makes the next readings the baselines behind a finding. Returns whether it rests on nothing else."""
         part = active.subject
-        if not isinstance(part, GpuSlot | PortSlot) or not active.rule.when:
+        if not isinstance(part, GpuSubject | PortSubject) or not active.rule.when:
             return False
         read = {one.signal.name for one in inputs(active.rule.when)}
         for name in (read & DERIVED[part.scope]) - {"missing"}:
@@ -165,10 +178,10 @@ class FindingClearer:
         plain = all(isinstance(one, Read) for one in inputs(active.rule.when))
         return plain and read <= DERIVED[part.scope]
 
-    def _forget(self, part: Part, now: float, because: str) -> None:
+    def _forget(self, part: Device, now: float, because: str) -> None:
         for active in self._findings.of(part):
             self._findings.close(active, now, because)
-        if isinstance(part, PortSlot):
+        if isinstance(part, PortSubject):
             self._fleet.leave(part)
             return
         # The slot stays, so that an exporter's old Xid is no news if the GPU comes back.
@@ -215,7 +228,7 @@ class FindingClearer:
             return False
         if active.healthy_since is None:
             active.healthy_since = now
-        return now >= active.healthy_since + (self._timing.soak or 0) - EPSILON
+        return now >= active.healthy_since + self._timing.soak - EPSILON
 
     def next_deadline(self) -> float:
         times = [math.inf]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from healthguard.core.rules.logic import Reader, Verdict, estimate, judge
-from healthguard.core.rules.peers import Groups
+from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows, SignalTable, any_of, count_of, numbers_of
+from healthguard.core.rules.logic import Reader, Truth, estimate, judge
+from healthguard.core.rules.peers import PeerGroups
 from healthguard.core.rules.search import search_for, where
-from healthguard.core.rules.table import Bools, Floats, Indexes, Rows, Table, any_of, count_of, numbers_of
-from healthguard.core.rules.windows import History, Reading, history_for
+from healthguard.core.rules.windows import ValueRange, WindowHistory, history_for
 from healthguard.model.signals import DERIVED, Scope
 from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.expressions import (
@@ -34,7 +34,7 @@ SEEN_WITHIN = 60.0
 """A rule on a derived signal needs a reading from this close to the end of its `for`, or from later."""
 
 
-class Change(NamedTuple):
+class DueChange(NamedTuple):
     """A rule's finding for one row is due to open, with these values, or (with None) to clear."""
 
     rule: Rule
@@ -44,7 +44,7 @@ class Change(NamedTuple):
     """The rule's summary with its placeholders filled, if it has any."""
 
 
-class Probe(NamedTuple):
+class ConditionStatus(NamedTuple):
     """Where one rule's condition stands for one row."""
 
     holds: bool | None
@@ -60,10 +60,10 @@ class Probe(NamedTuple):
     """It also waits for a reading from near the end of its `for`."""
 
 
-class Timers:
+class RuleTimers:
     """One `when` rule's columns."""
 
-    def __init__(self, table: Table, rule: Rule) -> None:
+    def __init__(self, table: SignalTable, rule: Rule) -> None:
         assert rule.when
         self.when, self.search = rule.when, search_for(rule.when)
         self.on_steps = any(isinstance(term, Peers | Aggregate | Quantifier) for term in terms(rule.when))
@@ -109,11 +109,11 @@ class _Reader:
         self, conditions: "Conditions", rows: Rows, now: float, lasting: bool, wary: Wary | None = None
     ) -> None:
         self._conditions, self._rows, self._now, self._lasting, self._wary = conditions, rows, now, lasting, wary
-        self._read: dict[str, Reading] = {}
+        self._read: dict[str, ValueRange] = {}
         self.size = count_of(rows)
         self._tables: dict[Scope, _Reader] = {}
 
-    def __call__(self, term: Term) -> Reading:
+    def __call__(self, term: Term) -> ValueRange:
         if (reading := self._read.get(term.key)) is None:
             reading = self._read[term.key] = self._work_out(term)
         return reading
@@ -121,7 +121,7 @@ class _Reader:
     def among(self, places: Indexes) -> "_Reader":
         return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting, self._wary)
 
-    def _work_out(self, term: Term) -> Reading:
+    def _work_out(self, term: Term) -> ValueRange:
         assert not isinstance(term, Held)
         conditions, rows, now, lasting = self._conditions, self._rows, self._now, self._lasting
         if not isinstance(term, Read | Window):
@@ -136,8 +136,8 @@ class _Reader:
             values = values * 0
         elif lasting and (term.signal.scope, term.signal.name) == (Scope.JOB, "age"):
             # A job whose state lasts grows older than any limit.
-            return Reading(values + np.inf, values + np.inf, values)
-        return Reading.exactly(values)
+            return ValueRange(values + np.inf, values + np.inf, values)
+        return ValueRange.exactly(values)
 
     def _elsewhere(self, scope: Scope, rows: Rows) -> Reader:
         """A slice is a whole table, whose readings are shared."""
@@ -152,13 +152,13 @@ class _Reader:
 
 class Conditions:
     def __init__(
-        self, table: Table, timing: TimingOptions, groups: Groups, scopes: Mapping[Scope, "Conditions"]
+        self, table: SignalTable, timing: TimingOptions, groups: PeerGroups, scopes: Mapping[Scope, "Conditions"]
     ) -> None:
         self.table = table
         self.groups, self.scopes = groups, scopes
         self._timing = timing
-        self.histories: dict[Window, History] = {}
-        self.timers: dict[str, Timers] = {}
+        self.histories: dict[Window, WindowHistory] = {}
+        self.timers: dict[str, RuleTimers] = {}
         self.rules: list[Rule] = []
         self._resumed = False
 
@@ -177,7 +177,7 @@ class Conditions:
         for rule in self.rules:
             if not rule.events:
                 kept = rule.name in old and old[rule.name].rule.when == rule.when
-                self.timers[rule.name] = old.pop(rule.name) if kept else Timers(self.table, rule)
+                self.timers[rule.name] = old.pop(rule.name) if kept else RuleTimers(self.table, rule)
                 self.timers[rule.name].follow(rule)
         for timers in old.values():
             self.table.drop(timers.true_since, timers.false_since, timers.covered, timers.clear_after, timers.carried)
@@ -196,7 +196,7 @@ class Conditions:
         for history in self.histories.values():
             history.mark_lost()
 
-    def in_doubt(self, timers: Timers, row: int, now: float) -> bool:
+    def in_doubt(self, timers: RuleTimers, row: int, now: float) -> bool:
         """Whether the condition might be true, but for the windows that a restart emptied."""
         rows = np.array([row])
         own = (part for part in inputs(timers.when) if isinstance(part, Window) and part in self.histories)
@@ -223,7 +223,7 @@ class Conditions:
     def reader(self, rows: Rows, now: float, lasting: bool = False) -> "_Reader":
         return _Reader(self, rows, now, lasting)
 
-    def run(self, rows: Rows, now: float) -> Iterator[Change]:
+    def run(self, rows: Rows, now: float) -> Iterator[DueChange]:
         """Moves the timers of these rows on. A slice is a step's whole table."""
         read = self.reader(rows, now)
         for timers in self.timers.values():
@@ -235,14 +235,14 @@ class Conditions:
                 # Unknown for every row, so a rule whose signals nobody sends costs next to nothing.
                 timers.restart(rows)
 
-    def _has_data(self, timers: Timers, rows: Rows, now: float) -> bool:
+    def _has_data(self, timers: RuleTimers, rows: Rows, now: float) -> bool:
         for scope, name in timers.signals:
             table = self.scopes[scope].table
             if table.series[name].any_fresh(rows if table is self.table else table.everything, now):
                 return True
         return False
 
-    def _run(self, timers: Timers, read: "_Reader", rows: Rows, now: float) -> Iterator[Change]:
+    def _run(self, timers: RuleTimers, read: "_Reader", rows: Rows, now: float) -> Iterator[DueChange]:
         rule, when, true = timers.rule, timers.when, timers.search(read)
         if now <= timers.carried_until:
             self._take_up(timers, true, rows, now)
@@ -253,7 +253,7 @@ class Conditions:
             if any_of(due):
                 summary, numbers = _summaries(rule, read, now - timers.true_since.data[rows]), numbers_of(rows)
                 for place in np.flatnonzero(due):
-                    yield Change(rule, int(numbers[place]), _values(when, read, place), summary(place))
+                    yield DueChange(rule, int(numbers[place]), _values(when, read, place), summary(place))
         else:
             timers.true_since.reset(rows)
         if not timers.clear_after.used or not any_of(found := ~np.isnan(timers.clear_after.data[rows])):
@@ -265,9 +265,9 @@ class Conditions:
         calm = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
         timers.false_since.data[rows] = calm
         for row in numbers_of(rows)[now - calm >= timers.clear_after.data[rows] - EPSILON].tolist():
-            yield Change(rule, row, None)
+            yield DueChange(rule, row, None)
 
-    def _take_up(self, timers: Timers, true: Bools, rows: Rows, now: float) -> None:
+    def _take_up(self, timers: RuleTimers, true: Bools, rows: Rows, now: float) -> None:
         """A carried timer runs on where the condition is true, and is dropped where it is false."""
         if not any_of(carried := ~np.isnan(timers.carried.data[rows])):
             return
@@ -277,7 +277,7 @@ class Conditions:
         false = where(carried, lambda some: judge(timers.when, some).false, _Reader(self, rows, now, False, _reads_low))
         timers.carried.data[numbers[true | false]] = np.nan
 
-    def _opens(self, timers: Timers, rows: Rows) -> Floats:
+    def _opens(self, timers: RuleTimers, rows: Rows) -> Floats:
         """When each row's finding is due. NaN where no timer runs, or where it waits for another reading.
 
         A driver that is being unloaded shows too few GPUs or links, and then nothing. Such a last reading stands for
@@ -289,7 +289,7 @@ class Conditions:
         seen = np.maximum.reduce([self.table.series[name].stamp.data[rows] for name in timers.own])
         return np.where(seen >= opens - SEEN_WITHIN, opens, np.nan)
 
-    def look(self, condition: Condition, row: int, now: float) -> tuple[Verdict, Values]:
+    def look(self, condition: Condition, row: int, now: float) -> tuple[Truth, Values]:
         """One row's verdict now, with no effect on the timers."""
         self.table.flush()
         read = self.reader(np.array([row]), now)
@@ -300,7 +300,7 @@ class Conditions:
         self.table.flush()
         return _summaries(rule, self.reader(np.array([row]), now), np.zeros(1))(0)
 
-    def probe(self, rule: Rule, row: int, now: float) -> Probe:
+    def probe(self, rule: Rule, row: int, now: float) -> ConditionStatus:
         """For showing. It moves no timer."""
         assert rule.when
         verdict, values = self.look(rule.when, row, now)
@@ -314,7 +314,7 @@ class Conditions:
         over_gpus = any(isinstance(term, Aggregate | Quantifier) for term in terms(rule.when))
         if over_gpus and not (verdict.true[0] or verdict.false[0] or lacking):
             lacking = ["verdict on one of its GPUs (no data, too little history, shared, in grace or in maintenance)"]
-        return Probe(
+        return ConditionStatus(
             holds=True if verdict.true[0] else False if verdict.false[0] else None,
             values=values,
             lacking=list(dict.fromkeys(lacking)),
@@ -330,7 +330,7 @@ class Conditions:
             return not self.table.series[part.signal.name].fresh(rows, now)[0]
         return bool(np.isnan(read(part).seen[0]))
 
-    def pending(self, rows: Indexes, now: float) -> Iterator[Change]:
+    def pending(self, rows: Indexes, now: float) -> Iterator[DueChange]:
         """The findings that would open if the standing values lasted."""
         read = self.reader(rows, now, lasting=True)
         for timers in self.timers.values():
@@ -341,7 +341,7 @@ class Conditions:
             held = np.fmax(now - timers.true_since.data[rows], timers.rule.for_duration)
             summary = _summaries(timers.rule, read, held)
             for place in np.flatnonzero(true & free):
-                yield Change(timers.rule, int(rows[place]), _values(timers.rule.when, read, place), summary(place))
+                yield DueChange(timers.rule, int(rows[place]), _values(timers.rule.when, read, place), summary(place))
 
     def next_deadline(self) -> float:
         """When a running timer ends, if no verdict changes."""
@@ -379,7 +379,9 @@ def _summaries(rule: Rule, read: Reader, held: Floats) -> Callable[[int | np.int
 
     def column(value: Value) -> Floats:
         if value not in columns:
-            values = estimate(value, lambda term: Reading(held, held, held) if isinstance(term, Held) else read(term))
+            values = estimate(
+                value, lambda term: ValueRange(held, held, held) if isinstance(term, Held) else read(term)
+            )
             columns[value] = np.broadcast_to(values, held.shape)
         return columns[value]
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject, Node
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.report import Event, Job
 from healthguard.model.timing import Timestamp
@@ -28,7 +28,7 @@ PREFIX = "spread "
 class _Spread:
     """Where one job has had one kind of event."""
 
-    gpus: dict[GpuSlot, float] = field(default_factory=dict)
+    gpus: dict[GpuSubject, float] = field(default_factory=dict)
     latest: float = 0.0
     blamed: bool = False
     within: float = 0.0
@@ -43,7 +43,7 @@ class StoredSpread(Struct):
     within: float
 
 
-def job_behind(gpu: GpuSlot, now: float) -> Job | None:
+def job_behind(gpu: GpuSubject, now: float) -> Job | None:
     """None where several jobs share the GPU."""
     jobs = gpu.jobs or (gpu.former_jobs if now - gpu.freed <= MOMENTS else [])
     return jobs[0] if len({job.id for job in jobs}) == 1 else None
@@ -58,7 +58,7 @@ class DistinctCounter:
         self._fleet, self._findings = fleet, book
         self._spreads: dict[tuple[str, str, str], _Spread] = {}
         """By rule, job and kind of event; the one with the latest event last."""
-        self._revived: list[JobSlot] = []
+        self._revived: list[JobSubject] = []
         self.unsaved: set[tuple[str, str, str]] = set()
 
     def restore(self, records: Mapping[str, bytes]) -> None:
@@ -82,7 +82,7 @@ class DistinctCounter:
                 records[PREFIX + ascii(key)] = msgspec.json.encode(stored)
         return records
 
-    def nodes(self, rule: Rule, job: Job, gpu: GpuSlot, event: Event, now: float) -> list[Node]:
+    def nodes(self, rule: Rule, job: Job, gpu: GpuSubject, event: Event, now: float) -> list[Node]:
         """The job's nodes that have had this event within the rule's span; only this one once it has a finding."""
         assert rule.events and rule.events.within
         key = rule.name, job.id, _what(event)
@@ -105,7 +105,7 @@ class DistinctCounter:
                 self._acquit(one, job, event, now)
         return nodes
 
-    def _acquit(self, gpu: GpuSlot, job: Job, event: Event, now: float) -> None:
+    def _acquit(self, gpu: GpuSubject, job: Job, event: Event, now: float) -> None:
         """The job's first events came before it was known to be at fault, and were counted against their GPUs."""
         for name, sightings in gpu.record.sightings.items():
             mine = [one for one in sightings if one[1:] == (job.id, _what(event))]
@@ -119,7 +119,7 @@ class DistinctCounter:
                 if left < active.rule.events.count:
                     self._findings.close(active, now, "the job turned out to be at fault")
 
-    def jobs(self, rule: Rule, rules: tuple[Rule, ...], job: Job, gpu: GpuSlot, event: Event, now: float) -> int:
+    def jobs(self, rule: Rule, rules: tuple[Rule, ...], job: Job, gpu: GpuSubject, event: Event, now: float) -> int:
         """How many jobs have had this event on the GPU within the rule's span. 0 if this job is itself to blame."""
         assert rule.events and rule.events.within
         what = _what(event)
@@ -132,7 +132,7 @@ class DistinctCounter:
         self._fleet.unsaved.add(gpu.node.key)
         return sum(one[2] == what for one in kept)
 
-    def slot(self, job: Job) -> JobSlot:
+    def slot(self, job: Job) -> JobSubject:
         """A job that has just crashed is a subject again, for as long as it has a finding."""
         jobs, revived, self._revived = self._fleet.jobs, self._revived, []
         for old in (old for old in revived if jobs.get(old.name) is old and not old.gpus):

@@ -10,26 +10,26 @@ from collections.abc import Mapping
 import numpy as np
 
 from healthguard.core.changes import ChangeSet
-from healthguard.core.fleet.attribution import Attribution
+from healthguard.core.fleet.baselines import DerivedSignals
 from healthguard.core.fleet.boots import REPORTS
-from healthguard.core.fleet.devices import DeviceIngest
 from healthguard.core.fleet.ecc_history import EccHistory
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import Identities
 from healthguard.core.fleet.interning import shared
-from healthguard.core.fleet.presence import MAX_SOURCES, Presence
+from healthguard.core.fleet.job_signals import JobSignals
+from healthguard.core.fleet.samples import SampleWriter
+from healthguard.core.fleet.staleness import SIGNAL, StalenessTracker
 from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of, nodes_of
-from healthguard.core.rules.baselines import Baselines
+from healthguard.core.fleet.table import Rows
 from healthguard.core.rules.clearing import FindingClearer
-from healthguard.core.rules.conditions import Change
-from healthguard.core.rules.events import Events, FaultWatcher
+from healthguard.core.rules.conditions import DueChange
+from healthguard.core.rules.events import EventJudge, FaultWatcher
 from healthguard.core.rules.findings import FindingSet, explain
 from healthguard.core.rules.for_state import ForStateStore
-from healthguard.core.rules.frames import Frames
-from healthguard.core.rules.job_signals import JobSignals
-from healthguard.core.rules.samples import SampleWriter
-from healthguard.core.rules.staleness import SIGNAL, StalenessTracker
-from healthguard.core.rules.table import Rows
+from healthguard.core.rules.ingest.attribution import JobAttribution
+from healthguard.core.rules.ingest.devices import DeviceIngest
+from healthguard.core.rules.ingest.frames import FrameIngest
+from healthguard.core.rules.ingest.identity import GpuResolver
+from healthguard.core.rules.ingest.presence import MAX_SOURCES, PresenceTracker
 from healthguard.model.findings import SYSTEM_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
@@ -49,16 +49,17 @@ class RuleEngine:
         changes = changes or ChangeSet()
         self.timing = timing
         self.fleet = Fleet(policy.registry, timing, changes)
+        self.conditions = self.fleet.conditions
         self.findings = FindingSet(self.fleet, changes)
         self.clearer = FindingClearer(self.fleet, self.findings, timing)
-        self.identities = Identities(self.fleet, self.findings, self.clearer)
-        self.attribution = Attribution(self.fleet, self.identities, timing.stale_after)
-        self._baselines = Baselines(self.fleet)
+        self.identities = GpuResolver(self.fleet, self.findings, self.clearer)
+        self.attribution = JobAttribution(self.fleet, self.identities, timing.stale_after)
+        self._baselines = DerivedSignals(self.fleet)
         self._wear = EccHistory(self.fleet)
         self.job_signals = JobSignals(self.fleet, policy.registry)
         self._samples = SampleWriter(self.fleet)
-        self._events = Events(self.fleet, self.findings, self.clearer, self.identities, self.attribution, timing)
-        presence = Presence(self.fleet, self.findings, self.identities)
+        self._events = EventJudge(self.fleet, self.findings, self.clearer, self.identities, self.attribution, timing)
+        presence = PresenceTracker(self.fleet, self.findings, self.identities)
         self._parts = DeviceIngest(self.fleet, self.identities, self.attribution, presence, self._events)
         self.distinct = self._events.distinct
         self.for_state = ForStateStore(self.fleet, timing)
@@ -69,7 +70,7 @@ class RuleEngine:
         """Whether every node that has sent signals owes telemetry. With schedulers, only their nodes do."""
         self.rules: dict[str, Rule] = {}
         self._queued: set[Node] = set()
-        self._frames: Frames | None = None
+        self._frames: FrameIngest | None = None
         self._framed = False
         self._turned: int | None = None
         self._sampled: int | None = None
@@ -129,7 +130,7 @@ class RuleEngine:
 
     def expect_frames(self) -> None:
         """Call before the first report of a history. Frames need the reports kept, which a live fleet cannot afford."""
-        self._frames = self._frames or Frames(self.fleet, self.identities, self._take)
+        self._frames = self._frames or FrameIngest(self.fleet, self.identities, self._take)
 
     def ingest_frame(self, frame: Frame, now: float) -> None:
         """As if each node that has a value repeated its latest report's part for this scope, with these values."""
@@ -301,7 +302,7 @@ class RuleEngine:
             self._wear.sample(now)
             self.clearer.advance(now)
 
-    def _enact(self, change: Change, now: float) -> None:
+    def _enact(self, change: DueChange, now: float) -> None:
         subject = self.fleet.subjects[change.rule.scope][change.row]
         if any(node.in_maintenance for node in nodes_of(subject)):
             return
@@ -310,7 +311,7 @@ class RuleEngine:
         elif active := self.findings.get(change.rule.name, subject):
             self.findings.close(active, now, CONDITION_ENDED)
 
-    def draft(self, change: Change, now: float) -> Finding:
+    def draft(self, change: DueChange, now: float) -> Finding:
         rule, values = change.rule, change.values or {}
         subject = self.fleet.subjects[rule.scope][change.row]
         what = change.summary or explain(rule, values)

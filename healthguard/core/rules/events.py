@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from healthguard.catalogue import code_of, describe, first_repair, is_recovery, is_recovery_code, kind_of
-from healthguard.core.fleet.attribution import Attribution
+from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import Identities, identity_of
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, Node, Subject, facts_of, nodes_of
-from healthguard.core.rules import xid_gauge
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node, Subject, facts_of, nodes_of
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.distinct import DistinctCounter, job_behind
 from healthguard.core.rules.findings import FindingSet
+from healthguard.core.rules.ingest.attribution import JobAttribution
+from healthguard.core.rules.ingest.identity import GpuResolver, identity_of
 from healthguard.model.durations import format_duration
 from healthguard.model.events import DeviceType, Effect
 from healthguard.model.findings import Evidence, Finding, Tally
@@ -25,18 +25,18 @@ from healthguard.policy.rules import Policy, Rule
 MAX_TALLIES = 32
 MAX_LEDGERS = 3
 
-FaultWatcher = Callable[[Node, GpuSlot | None, Event, int, float], None]
-"""Takes what `Events.judge` does."""
+FaultWatcher = Callable[[Node, GpuSubject | None, Event, int, float], None]
+"""Takes what `EventJudge.judge` does."""
 
 
-class Events:
+class EventJudge:
     def __init__(
         self,
         fleet: Fleet,
         book: FindingSet,
         repairs: FindingClearer,
-        identities: Identities,
-        attribution: Attribution,
+        identities: GpuResolver,
+        attribution: JobAttribution,
         timing: TimingOptions,
     ) -> None:
         self._fleet, self._findings, self._clearer, self._identities = fleet, book, repairs, identities
@@ -65,7 +65,7 @@ class Events:
                 new = xid_gauge.note_logged(gpu.record, event.code, event.count)
             self.judge(node, gpu, event, new, now)
 
-    def judge(self, node: Node, gpu: GpuSlot | None, event: Event, new: int, now: float) -> None:
+    def judge(self, node: Node, gpu: GpuSubject | None, event: Event, new: int, now: float) -> None:
         """`new` is the part of the event's count that no other source has told of."""
         _tally(node.record.recent, event, self._fleet.boot_of(node), now)
         effect = kind_of(event.kind).effect
@@ -92,13 +92,13 @@ class Events:
                 for rule in sorted(distinct, key=lambda rule: rule.scope is not Scope.JOB):
                     self._apply_distinct(rule, gpu, event, new, now)
 
-    def _recovered(self, gpu: GpuSlot, now: float) -> None:
+    def _recovered(self, gpu: GpuSubject, now: float) -> None:
         """The driver withdraws its call for a recovery. That answers the findings which hold the call."""
         for active in self._findings.of(gpu):
             if any(is_recovery_code(tally.kind, tally.code) for tally in active.finding.evidence.events):
                 self._clearer.repair(active, now, "the driver recovered the GPU")
 
-    def _apply(self, rule: Rule, subject: Node | GpuSlot, event: Event, count: int, now: float) -> None:
+    def _apply(self, rule: Rule, subject: Node | GpuSubject, event: Event, count: int, now: float) -> None:
         assert rule.events
         values: dict[str, float | None] = {}
         if rule.when:
@@ -120,7 +120,7 @@ class Events:
             active = self._findings.enter(self._draft(rule, subject, what, values, now), rule, subject)
         self._note(active, event, count, now)
 
-    def _apply_distinct(self, rule: Rule, gpu: GpuSlot, event: Event, count: int, now: float) -> None:
+    def _apply_distinct(self, rule: Rule, gpu: GpuSubject, event: Event, count: int, now: float) -> None:
         assert rule.events
         job = job_behind(gpu, now)
         if job is None:
@@ -167,7 +167,7 @@ class Events:
         _tally(active.finding.evidence.events, event, None, now)
         self._clearer.relapse(active, now)
 
-    def _open_case(self, rule: Rule, subject: Node | GpuSlot, event: Event) -> ActiveFinding | None:
+    def _open_case(self, rule: Rule, subject: Node | GpuSubject, event: Event) -> ActiveFinding | None:
         if active := self._findings.get(rule.name, subject):
             return active
         if isinstance(subject, Node):
@@ -209,7 +209,7 @@ def _asks_the_same(tally: Tally, text: str | None) -> bool:
     return new is known
 
 
-def _add_up(rule: Rule, subject: Node | GpuSlot, count: int, now: float) -> int:
+def _add_up(rule: Rule, subject: Node | GpuSubject, count: int, now: float) -> int:
     """The events within the rule's span, this one included. Those of one 1,000th of the span share an entry."""
     assert rule.events and rule.events.within
     within, counting = rule.events.within, dict(subject.record.counting)

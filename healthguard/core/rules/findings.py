@@ -7,7 +7,7 @@ from typing import Any
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, JobSlot, Node, Subject, jobs_of, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, JobSubject, Node, Subject, jobs_of, nodes_of
 from healthguard.core.fleet.versions import versions_of
 from healthguard.core.undo import UndoDict
 from healthguard.model.findings import Evidence, Finding
@@ -52,11 +52,11 @@ class FindingSet:
     def draft(self, rule: Rule, subject: Subject, now: float, what: str, evidence: Evidence) -> Finding:
         """A finding that is not in the book yet."""
         nodes = nodes_of(subject)
-        is_job = isinstance(subject, JobSlot)
-        evidence.gpu = subject.record.identity if isinstance(subject, GpuSlot) else None
+        is_job = isinstance(subject, JobSubject)
+        evidence.gpu = subject.record.identity if isinstance(subject, GpuSubject) else None
         evidence.jobs = jobs_of(subject)[:MAX_JOBS]
         evidence.versions = versions_of(subject)
-        if isinstance(subject, GpuSlot):
+        if isinstance(subject, GpuSubject):
             evidence.readings = self._readings(subject, now)
         if evidence.gpu:
             what = f"{evidence.gpu.label}: {what}"
@@ -90,7 +90,7 @@ class FindingSet:
             boot_id=None if is_job else self._fleet.boot_of(nodes[0]),
         )
 
-    def _readings(self, gpu: GpuSlot, now: float) -> dict[str, float]:
+    def _readings(self, gpu: GpuSubject, now: float) -> dict[str, float]:
         table = self._fleet.tables[gpu.scope]
         table.flush()
         columns = ((name, table.series[name]) for name in READINGS if name in table.series)
@@ -129,9 +129,9 @@ class FindingSet:
         finding = active.finding
         for name, value in fields.items():
             setattr(finding, name, value)
-        if not isinstance(active.subject, JobSlot):
+        if not isinstance(active.subject, JobSubject):
             finding.node = active.subject.node.name
-        if not isinstance(active.subject, GpuSlot):
+        if not isinstance(active.subject, GpuSubject):
             finding.subject = active.subject.name
         elif finding.repaired is None:
             # After a repair another GPU may fill the slot, and the fault was not that one's.

@@ -15,18 +15,18 @@ import numpy as np
 from msgspec import Struct
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import same_run
-from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Subject, jobs_of
-from healthguard.core.rules.conditions import Timers
-from healthguard.core.rules.staleness import SIGNAL
-from healthguard.core.rules.table import Floats, Indexes
+from healthguard.core.fleet.staleness import SIGNAL
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject, Subject, jobs_of
+from healthguard.core.fleet.table import Floats, Indexes
+from healthguard.core.rules.conditions import RuleTimers
+from healthguard.core.rules.ingest.identity import same_run
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
 from healthguard.model.timing import Timestamp, TimingOptions
 from healthguard.policy.expressions import Window
 
 PREFIX = "for "
-DOUBTS = "doubts"
+UNCONFIRMED_KEY = "doubts"
 MAX_WRITES = 500
 """Records in one batch. There is at most a batch a second."""
 RETURN_WITHIN = 60.0
@@ -35,7 +35,7 @@ YOUNGEST = 60.0
 """A timer is stored after this long, or a tenth of its `for`, so a value that flaps costs no write."""
 
 
-class Wait(Struct, omit_defaults=True, frozen=True):
+class StoredTimer(Struct, omit_defaults=True, frozen=True):
     rule: str
     condition: int
     """A checksum."""
@@ -61,8 +61,8 @@ class _Stored:
     since: Floats = field(default_factory=lambda: np.empty(0))
     """By row; 0 where nothing is stored."""
     keys: dict[int, str] = field(default_factory=dict)
-    restored: dict[int, Wait] = field(default_factory=dict)
-    unplaced: dict[str, tuple[str, Wait, float]] = field(default_factory=dict)
+    restored: dict[int, StoredTimer] = field(default_factory=dict)
+    unplaced: dict[str, tuple[str, StoredTimer, float]] = field(default_factory=dict)
     """The key, record and start of the timers of jobs that have yet to be named."""
     known: float = 0.0
     unseen: float = 0.0
@@ -76,8 +76,8 @@ class _Stored:
 class ForStateStore:
     def __init__(self, fleet: Fleet, timing: TimingOptions) -> None:
         self._fleet, self._timing = fleet, timing
-        self._stored: dict[Timers, _Stored] = {}
-        self._carrying: list[Timers] = []
+        self._stored: dict[RuleTimers, _Stored] = {}
+        self._carrying: list[RuleTimers] = []
         self._void: dict[str, str] = {}
         """Keys to delete, with their rule."""
         self._doubts = UnconfirmedTimers()
@@ -88,15 +88,15 @@ class ForStateStore:
     def any_stored(self) -> bool:
         return any(one.keys or one.unplaced for one in self._stored.values())
 
-    def _running(self) -> dict[Timers, Scope]:
+    def _running(self) -> dict[RuleTimers, Scope]:
         return {one: scope for scope, of in self._fleet.conditions.items() for one in of.timers.values()}
 
     def restore(self, records: Mapping[str, bytes], stopped: float, now: float) -> None:
         """Call once the nodes and findings are restored. `stopped` is when a controller was last known to run."""
         self._stored, self._void, self._carrying = {}, {}, []
-        self._doubts = msgspec.json.decode(records.get(DOUBTS, b"{}"), type=UnconfirmedTimers)
+        self._doubts = msgspec.json.decode(records.get(UNCONFIRMED_KEY, b"{}"), type=UnconfirmedTimers)
         stale_after, outage = self._timing.stale_after, max(now - stopped, 0.0)
-        usable: dict[tuple[str, int], Timers] = {}
+        usable: dict[tuple[str, int], RuleTimers] = {}
         for timers in self._running():
             rule = timers.rule
             bearable = max(stale_after, rule.for_duration / 4)
@@ -113,7 +113,7 @@ class ForStateStore:
                 timers.counts_until = now + standing + refill + max(RETURN_WITHIN, 2 * self._timing.interval)
                 timers.carried_until, timers.vouch = now + patience, partial(self._is_same, timers)
         for key in (key for key in records if key.startswith(PREFIX)):
-            wait = msgspec.json.decode(records[key], type=Wait)
+            wait = msgspec.json.decode(records[key], type=StoredTimer)
             found = usable.get((wait.rule, wait.condition))
             subject = found and self._find(found.rule.scope, wait)
             if not found or (not subject and found.rule.scope is not Scope.JOB):
@@ -130,7 +130,7 @@ class ForStateStore:
             else:
                 timers.drop_carried()
 
-    def _find(self, scope: Scope, wait: Wait) -> Subject | None:
+    def _find(self, scope: Scope, wait: StoredTimer) -> Subject | None:
         if scope is Scope.JOB:
             return self._fleet.jobs.get(wait.subject)
         node = self._fleet.nodes.get(wait.node)
@@ -140,16 +140,16 @@ class ForStateStore:
             return node.ports.get(wait.subject)
         return next((gpu for gpu in node.gpus if gpu.name == wait.subject), None)
 
-    def _set_aside(self, timers: Timers, row: int, key: str, wait: Wait, since: float) -> None:
+    def _set_aside(self, timers: RuleTimers, row: int, key: str, wait: StoredTimer, since: float) -> None:
         stored = self._stored[timers]
         stored.fit(self._fleet.tables[timers.rule.scope].size)
         stored.since[row], stored.keys[row], stored.restored[row] = wait.since, key, wait
         timers.carried.data[row] = since
 
-    def _is_same(self, timers: Timers, row: int) -> bool:
+    def _is_same(self, timers: RuleTimers, row: int) -> bool:
         """Whether a restored timer is about the boot and the job that the row has now."""
         wait, subject = self._stored[timers].restored[row], self._fleet.subjects[timers.rule.scope][row]
-        if not isinstance(subject, JobSlot) and wait.boot_id in subject.node.record.boots.past:
+        if not isinstance(subject, JobSubject) and wait.boot_id in subject.node.record.boots.past:
             return False
         return not wait.jobs or any(same_run(old, new) for old in wait.jobs for new in jobs_of(subject))
 
@@ -188,13 +188,13 @@ class ForStateStore:
                 self._stored[timers].since[row], self._stored[timers].keys[row] = start, key
         carried = {timers.rule.name: self._stored[timers].known for timers in self._carrying}
         if (doubts := UnconfirmedTimers(sorted(set(self._void.values())), carried)) != self._doubts:
-            self._doubts, records[DOUBTS] = (
+            self._doubts, records[UNCONFIRMED_KEY] = (
                 doubts,
                 None if doubts == UnconfirmedTimers() else msgspec.json.encode(doubts),
             )
         return records
 
-    def _compare(self, timers: Timers, now: float) -> tuple[Indexes, Floats]:
+    def _compare(self, timers: RuleTimers, now: float) -> tuple[Indexes, Floats]:
         """Notes the stored timers that have stopped. Returns the rows to store, and their starts."""
         rule, table = timers.rule, self._fleet.tables[timers.rule.scope]
         stored, rows = self._stored.setdefault(timers, _Stored()), table.everything
@@ -212,11 +212,11 @@ class ForStateStore:
         new = np.flatnonzero(differs & (wanted != 0))
         return new, wanted[new]
 
-    def _describe(self, timers: Timers, row: int, since: float) -> tuple[str, Wait]:
+    def _describe(self, timers: RuleTimers, row: int, since: float) -> tuple[str, StoredTimer]:
         subject = self._fleet.subjects[timers.rule.scope][row]
-        node = None if isinstance(subject, JobSlot) else subject.node
-        held = node is None or (timers.on_allocation and isinstance(subject, GpuSlot))
-        wait = Wait(
+        node = None if isinstance(subject, JobSubject) else subject.node
+        held = node is None or (timers.on_allocation and isinstance(subject, GpuSubject))
+        wait = StoredTimer(
             timers.rule.name,
             _checksum(timers),
             node.key if node else "",
@@ -228,5 +228,5 @@ class ForStateStore:
         return PREFIX + ascii((wait.rule, wait.node, wait.subject)), wait
 
 
-def _checksum(timers: Timers) -> int:
+def _checksum(timers: RuleTimers) -> int:
     return zlib.crc32(ascii((timers.rule.scope.value, timers.rule.when_text.split())).encode())

@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.core.rules.table import Bools, Floats, Indexes, Rows, all_of
+from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows, all_of
 
 _BLANK = np.array([np.nan])
 
 
-class Layout:
+class GroupLayout:
     def __init__(self, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> None:
         """`keys` has each GPU's group, negative for none. With `whole`, values are given for all GPUs of the table."""
         self.keys = keys

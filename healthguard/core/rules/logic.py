@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from healthguard.core.rules.table import Bools, Floats
-from healthguard.core.rules.windows import Reading
+from healthguard.core.fleet.table import Bools, Floats
+from healthguard.core.rules.windows import ValueRange
 from healthguard.policy.expressions import (
     Arithmetic,
     Comparison,
@@ -23,31 +23,31 @@ from healthguard.policy.expressions import (
     terms,
 )
 
-Reader = Callable[[Term], Reading]
+Reader = Callable[[Term], ValueRange]
 _Range = tuple[Floats, Floats]
 _OPERATIONS: dict[str, np.ufunc] = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 
 
-class Verdict(NamedTuple):
+class Truth(NamedTuple):
     """Where neither holds, the condition is unknown."""
 
     true: Bools
     false: Bools
 
 
-def judge(condition: Condition, read: Reader) -> Verdict:
+def judge(condition: Condition, read: Reader) -> Truth:
     if isinstance(condition, Comparison):
         return _compare(condition.operator, span(condition.left, read), span(condition.right, read))
     if isinstance(condition, Quantifier):
         reading = read(condition)
-        return Verdict(reading.low == 1, reading.high == 0)
+        return Truth(reading.low == 1, reading.high == 0)
     if isinstance(condition, Not):
         true, false = judge(condition.operand, read)
-        return Verdict(false, true)
+        return Truth(false, true)
     left, right = judge(condition.left, read), judge(condition.right, read)
     if condition.operator == "and":
-        return Verdict(left.true & right.true, left.false | right.false)
-    return Verdict(left.true | right.true, left.false & right.false)
+        return Truth(left.true & right.true, left.false | right.false)
+    return Truth(left.true | right.true, left.false & right.false)
 
 
 def holds(condition: Condition) -> Callable[[Reader], Bools]:
@@ -68,11 +68,11 @@ def holds(condition: Condition) -> Callable[[Reader], Bools]:
     return lambda read: exceeds(span(more, read)[0], span(less, read)[1])
 
 
-def _unread(term: Term) -> Reading:
+def _unread(term: Term) -> ValueRange:
     raise AssertionError(f"{term} is no constant")
 
 
-def _compare(operator: str, left: _Range, right: _Range) -> Verdict:
+def _compare(operator: str, left: _Range, right: _Range) -> Truth:
     if operator in ("<", ">="):
         left, right = right, left
     (low, high), (other_low, other_high) = left, right
@@ -80,14 +80,14 @@ def _compare(operator: str, left: _Range, right: _Range) -> Verdict:
         yes, no = (low == other_high) & (high == other_low), (high < other_low) | (low > other_high)
     else:
         yes, no = low > other_high, high <= other_low
-    return Verdict(yes, no) if operator in ("<", ">", "==") else Verdict(no, yes)
+    return Truth(yes, no) if operator in ("<", ">", "==") else Truth(no, yes)
 
 
 def estimate(value: Value, read: Reader) -> Floats:
     """The value over the data that there is, for showing."""
     if not isinstance(value, (Number, Arithmetic)):
         return read(value).seen
-    return span(value, lambda term: Reading.exactly(read(term).seen))[0]
+    return span(value, lambda term: ValueRange.exactly(read(term).seen))[0]
 
 
 @lru_cache(1024)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.core.rules.layout import Layout
+from healthguard.core.fleet.table import Column, Floats, Rows, SignalTable, all_of, any_of, numbers_of
+from healthguard.core.rules.layout import GroupLayout
 from healthguard.core.rules.logic import Reader, estimate, judge, span
-from healthguard.core.rules.table import Column, Floats, Rows, Table, all_of, any_of, numbers_of
-from healthguard.core.rules.windows import Reading
+from healthguard.core.rules.windows import ValueRange
 from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Aggregate, OfJob, Peers, Quantifier
 
@@ -26,17 +26,17 @@ Open = Callable[[Scope, Rows], Reader]
 """Gives a reader of some rows of any scope."""
 
 
-class Groups:
-    def __init__(self, gpus: Table, jobs: Table, family: Column) -> None:
+class PeerGroups:
+    def __init__(self, gpus: SignalTable, jobs: SignalTable, family: Column) -> None:
         """`family` has each GPU's node row in its high half, and a checksum of its model in the low one."""
         self._gpus, self._jobs, self._family = gpus, jobs, family
         self.job_row = gpus.column(-1, np.int64, lasting=True)
         """The row of the one job that holds each GPU, or -1."""
         self.job_size = jobs.column(0, np.int64, lasting=True)
         """How many GPUs each job holds, shared ones included."""
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, GroupLayout] = {}
 
-    def read(self, term: Peers | OfJob | Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
+    def read(self, term: Peers | OfJob | Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> ValueRange:
         """GPUs whose grace ends after `now` are not believed."""
         with np.errstate(all="ignore"):
             if isinstance(term, OfJob):
@@ -45,7 +45,7 @@ class Groups:
                 return self._peers(term, rows, opener, now)
             return self._over_gpus(term, rows, opener, now)
 
-    def _of_job(self, term: OfJob, rows: Rows, opener: Open) -> Reading:
+    def _of_job(self, term: OfJob, rows: Rows, opener: Open) -> ValueRange:
         jobs = self.job_row.data[rows]
         reading = opener(Scope.JOB, np.maximum(jobs, 0))(term.value)
         return reading.only(jobs >= 0)
@@ -60,34 +60,34 @@ class Groups:
             return jobs << 32 | family & _MODEL
         return np.where((family < 0) | (family & _MODEL == _NO_MODEL), -1, family & _MODEL)
 
-    def _layout(self, name: str, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> Layout:
+    def _layout(self, name: str, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> GroupLayout:
         """That of a whole table serves for as long as no GPU changes its group."""
         if not whole:
-            return Layout(keys, asked, whole)
+            return GroupLayout(keys, asked, whole)
         layout = self._layouts.get(name)
         if not layout or len(layout.places) != len(asked) or not _equal(layout.keys, keys):
-            layout = self._layouts[name] = Layout(keys.copy(), asked, whole)
+            layout = self._layouts[name] = GroupLayout(keys.copy(), asked, whole)
         return layout
 
-    def _peers(self, term: Peers, rows: Rows, opener: Open, now: float) -> Reading:
+    def _peers(self, term: Peers, rows: Rows, opener: Open, now: float) -> ValueRange:
         keys = self._keys(term.by)
         layout = self._layout(term.by, keys, keys[rows], isinstance(rows, slice))
         read = opener(Scope.GPU, layout.members)
         (low, high), seen = span(term.value, read), estimate(term.value, read)
         settled = self._gpus.grace.data[layout.members] <= now
         known = (low <= high) & (np.isfinite(low) | np.isfinite(high)) & settled
-        low, high, _ = Reading(low, high, low).only(known)
+        low, high, _ = ValueRange(low, high, low).only(known)
         parts = low, high, seen if all_of(settled) else np.where(settled, seen, np.nan)
-        return Reading(*layout.medians(parts, MIN_PEERS)).map(lambda part: part[layout.places])
+        return ValueRange(*layout.medians(parts, MIN_PEERS)).map(lambda part: part[layout.places])
 
-    def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> Reading:
+    def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> ValueRange:
         keys = self.job_row.data[self._gpus.everything]
         layout = self._layout("holder", keys, numbers_of(rows), isinstance(rows, slice))
         read, size = opener(Scope.GPU, layout.members), self.job_size.data[layout.wanted]
         if isinstance(term, Quantifier):
             true, false = (layout.total(where) for where in judge(term.condition, read))
             low, high = (true == size, false == 0) if term.function == "all" else (true > 0, false < size)
-            reading = Reading(low.astype(np.float64), high.astype(np.float64), true)
+            reading = ValueRange(low.astype(np.float64), high.astype(np.float64), true)
         else:
             reading = _aggregate(term, read, layout, size)
         usable = size > 0
@@ -100,7 +100,7 @@ def _equal(one: NDArray[np.int64], other: NDArray[np.int64]) -> bool:
     return len(one) == len(other) and all_of(one == other)
 
 
-def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.int64]) -> Reading:
+def _aggregate(term: Aggregate, read: Reader, layout: GroupLayout, size: NDArray[np.int64]) -> ValueRange:
     """A GPU whose value is unknown may have any: that leaves a sum unknown, and a median within a range."""
     (low, high), seen = span(term.value, read), estimate(term.value, read)
     whole = layout.sizes == size
@@ -113,9 +113,9 @@ def _aggregate(term: Aggregate, read: Reader, layout: Layout, size: NDArray[np.i
         count: Floats = layout.sizes.astype(np.float64)
         if any_of(unknown):
             seen, count = np.where(unknown, 0.0, seen), count - layout.total(unknown)
-        totals = Reading(low, high, seen).map(layout.total)
+        totals = ValueRange(low, high, seen).map(layout.total)
         seen = totals.seen / count if term.function == "mean" else np.where(count == size, totals.seen, np.nan)
         # Rounded, so that the mean of many 0.8s is not above 0.8.
-        low, high, _ = Reading(totals.low, totals.high, totals.low).map(lambda part: (part / share).round(_DIGITS))
-    low, high, _ = Reading(low, high, low).only(whole)
-    return Reading(low, high, seen)
+        low, high, _ = ValueRange(totals.low, totals.high, totals.low).map(lambda part: (part / share).round(_DIGITS))
+    low, high, _ = ValueRange(low, high, low).only(whole)
+    return ValueRange(low, high, seen)

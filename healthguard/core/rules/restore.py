@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from healthguard.catalogue import describe
 from healthguard.core.fleet.boots import REPORTS
-from healthguard.core.fleet.subjects import ActiveFinding, JobSlot, Node, Subject, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, JobSubject, Node, Subject, nodes_of
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.directive import BY_NODE
@@ -85,14 +85,14 @@ def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[Acti
         if not rule or not subject:
             continue
         if active := engine.findings.get(rule.name, subject):
-            if isinstance(subject, JobSlot):
+            if isinstance(subject, JobSubject):
                 engine.findings.spread(active, node)
             cases.append(active)
             continue
         what = f"{rule.summary or rule.name}{_FROM_MARK}"
         finding = engine.findings.draft(rule, subject, marked.opened, what, Evidence(rule.when_text or None))
         finding.boot_id, finding.incident = marked.boot_id, marked.incident
-        if isinstance(subject, JobSlot) and node.name not in finding.nodes:
+        if isinstance(subject, JobSubject) and node.name not in finding.nodes:
             finding.nodes.append(node.name)
         finding.repaired = now if marked.repaired and rule.clear == "repair" else None
         if marked.opened > now or (rule.events and not isinstance(rule.clear, str)):

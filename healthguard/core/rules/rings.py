@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.core.rules.table import Floats, Indexes, Rows, Table, any_of
+from healthguard.core.fleet.table import Floats, Indexes, Rows, SignalTable, any_of
 
 PACK_FROM = 4096
 """In a table with fewer rows, packing costs more time than the memory is worth."""
@@ -121,7 +121,7 @@ def _as_decimal(values: Floats, sample: Floats) -> _Decimal | None:
 
 
 class Buckets:
-    def __init__(self, table: Table, depth: int, combine: np.ufunc, dtype: type = np.float64) -> None:
+    def __init__(self, table: SignalTable, depth: int, combine: np.ufunc, dtype: type = np.float64) -> None:
         self._table, self._combine = table, combine
         self._fill = 0 if combine is np.add else np.nan
         self.current = table.column(self._fill, dtype)
@@ -195,7 +195,7 @@ class Buckets:
 class Ring(Buckets):
     """Buckets that are read as their sum, their least or their most."""
 
-    def __init__(self, table: Table, depth: int, combine: np.ufunc, dtype: type = np.float64) -> None:
+    def __init__(self, table: SignalTable, depth: int, combine: np.ufunc, dtype: type = np.float64) -> None:
         super().__init__(table, depth, combine, dtype)
         self._together = table.column(self._fill, dtype)
         """The closed buckets, combined."""
@@ -232,7 +232,7 @@ class Ring(Buckets):
 class Earliest(Ring):
     """For values that never fall, whose least is the first."""
 
-    def __init__(self, table: Table, depth: int) -> None:
+    def __init__(self, table: SignalTable, depth: int) -> None:
         super().__init__(table, depth, np.fmin)
 
     def _redo(self, rows: Indexes) -> None:

@@ -9,9 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
+from healthguard.core.fleet.table import Bools, Indexes, any_of
 from healthguard.core.rules.logic import holds
-from healthguard.core.rules.table import Bools, Indexes, any_of
-from healthguard.core.rules.windows import Reading
+from healthguard.core.rules.windows import ValueRange
 from healthguard.policy.expressions import Aggregate, Condition, Logic, Peers, Quantifier, Read, Term, inputs, terms
 
 NARROW_FROM = 4096
@@ -21,7 +21,7 @@ NARROW_FROM = 4096
 class Readings(Protocol):
     size: int
 
-    def __call__(self, term: Term, /) -> Reading: ...
+    def __call__(self, term: Term, /) -> ValueRange: ...
 
     def among(self, places: Indexes) -> "Readings": ...
 

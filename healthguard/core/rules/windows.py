@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from healthguard.core.fleet.table import Bools, Column, Floats, Indexes, Rows, SignalTable, all_of, any_of, as_run
 from healthguard.core.rules.rings import Buckets, Earliest, Ring
-from healthguard.core.rules.table import Bools, Column, Floats, Indexes, Rows, Table, all_of, any_of, as_run
 from healthguard.model.signals import Unit
 from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.expressions import Window
@@ -25,7 +25,7 @@ _BATCH = 8192
 B = TypeVar("B", bound=Buckets)
 
 
-class Reading(NamedTuple):
+class ValueRange(NamedTuple):
     """For each row, the least and the most that a value can be. NaN where nothing is known."""
 
     low: Floats
@@ -34,24 +34,24 @@ class Reading(NamedTuple):
     """The value over the data that there is."""
 
     @classmethod
-    def exactly(cls, values: Floats) -> "Reading":
+    def exactly(cls, values: Floats) -> "ValueRange":
         """The parts are one array, which spares those who use it the work on the other two."""
         return cls(values, values, values)
 
-    def map(self, change: Callable[[Floats], Floats]) -> "Reading":
+    def map(self, change: Callable[[Floats], Floats]) -> "ValueRange":
         low = change(self.low)
         high = low if self.high is self.low else change(self.high)
-        return Reading(low, high, low if self.seen is self.low else change(self.seen))
+        return ValueRange(low, high, low if self.seen is self.low else change(self.seen))
 
-    def only(self, known: Bools) -> "Reading":
+    def only(self, known: Bools) -> "ValueRange":
         """Unknown in the other rows."""
         return self if all_of(known) else self.map(lambda part: np.where(known, part, np.nan))
 
 
-class History(ABC):
+class WindowHistory(ABC):
     """The past that one window function needs."""
 
-    def __init__(self, table: Table, window: Window, timing: TimingOptions) -> None:
+    def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         self._table, self._window = table, window
         self._interval = timing.interval
         self._series = table.track(window.signal)
@@ -105,23 +105,23 @@ class History(ABC):
     @abstractmethod
     def _sample(self, rows: slice, step: int, now: float) -> None: ...
 
-    def read(self, rows: Rows, now: float) -> Reading:
+    def read(self, rows: Rows, now: float) -> ValueRange:
         """Unknown wherever the signal is stale: old data neither opens nor clears."""
         fresh = self._series.fresh(rows, now)
         if not (count := np.count_nonzero(fresh)):
-            return Reading.exactly(np.full(len(fresh), np.nan))
+            return ValueRange.exactly(np.full(len(fresh), np.nan))
         with np.errstate(all="ignore"):
             reading = self._read(rows, now)
         return reading if count == len(fresh) else reading.map(lambda part: np.where(fresh, part, np.nan))
 
     @abstractmethod
-    def _read(self, rows: Rows, now: float) -> Reading: ...
+    def _read(self, rows: Rows, now: float) -> ValueRange: ...
 
 
-class _Growth(History):
+class _Growth(WindowHistory):
     """`increase` and `rate`: the counter now against its oldest value in the window."""
 
-    def __init__(self, table: Table, window: Window, timing: TimingOptions) -> None:
+    def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
         assert self._series.total
         self._total = self._series.total
@@ -140,7 +140,7 @@ class _Growth(History):
         self._first.add(rows, np.where(fresh, self._total.data[rows], np.nan))
         self._first_stamp.add(rows, np.where(fresh, self._series.stamp.data[rows], np.nan))
 
-    def _read(self, rows: Rows, now: float) -> Reading:
+    def _read(self, rows: Rows, now: float) -> ValueRange:
         length = self._window.seconds
         growth = self._total.data[rows] - self._first.read(rows)
         first = self._first_stamp.read(rows)
@@ -154,13 +154,13 @@ class _Growth(History):
             low = np.where(longer, np.minimum(growth, np.ceil(growth * length / elapsed)), growth)
         else:
             low = growth
-        return Reading(low, low if all_of(enough) else np.where(enough, low, np.inf), low)
+        return ValueRange(low, low if all_of(enough) else np.where(enough, low, np.inf), low)
 
 
-class _Sampled(History):
+class _Sampled(WindowHistory):
     """The functions of a gauge, which count the steps at which it was known."""
 
-    def __init__(self, table: Table, window: Window, timing: TimingOptions) -> None:
+    def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
         self._count = self._own(Ring(table, self._depth, np.add, _holding(2 * self._steps)))
         bounded = window.signal.unit in (Unit.RATIO, Unit.FLAG)
@@ -178,14 +178,14 @@ class _Sampled(History):
     def _enough(self, count: Floats) -> Bools:
         return count >= (self._steps + 1) // 2
 
-    def _or_bounds(self, count: Floats, value: Floats, low: Floats | float, high: Floats | float) -> Reading:
+    def _or_bounds(self, count: Floats, value: Floats, low: Floats | float, high: Floats | float) -> ValueRange:
         if all_of(enough := self._enough(count)):
-            return Reading.exactly(value)
-        return Reading(np.where(enough, value, low), np.where(enough, value, high), value)
+            return ValueRange.exactly(value)
+        return ValueRange(np.where(enough, value, low), np.where(enough, value, high), value)
 
 
 class _Average(_Sampled):
-    def __init__(self, table: Table, window: Window, timing: TimingOptions) -> None:
+    def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
         self._sum = self._own(Ring(table, self._depth, np.add))
 
@@ -195,19 +195,19 @@ class _Average(_Sampled):
             values = values.round(_DIGITS)
         self._sum.add(rows, _or_zero(values, known))
 
-    def _read(self, rows: Rows, now: float) -> Reading:
+    def _read(self, rows: Rows, now: float) -> ValueRange:
         total, count = self._sum.read(rows), self._count.read(rows)
         # Rounded, so that the mean of many 0.8s is not above 0.8.
         mean = (total / count).round(_DIGITS)
         if all_of(self._enough(count)):
-            return Reading.exactly(mean)
+            return ValueRange.exactly(mean)
         missing = float(self._steps) - count
         low, high = (((total + missing * bound) / self._steps).round(_DIGITS) for bound in (self._least, self._most))
         return self._or_bounds(count, mean, low, high)
 
 
 class _Extreme(_Sampled):
-    def __init__(self, table: Table, window: Window, timing: TimingOptions) -> None:
+    def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
         self._extreme = self._own(Ring(table, self._depth, np.fmax if window.function == "max" else np.fmin))
         self._series.listeners[self] = self._observe
@@ -218,7 +218,7 @@ class _Extreme(_Sampled):
     def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
         self._extreme.add(rows, values)
 
-    def _read(self, rows: Rows, now: float) -> Reading:
+    def _read(self, rows: Rows, now: float) -> ValueRange:
         count, value = self._count.read(rows), self._extreme.read(rows)
         if self._window.function == "max":
             return self._or_bounds(count, value, value, self._most)
@@ -228,7 +228,7 @@ class _Extreme(_Sampled):
 class _Slope(_Sampled):
     """Least squares through the buckets' means. Closed buckets are summed up once a turn, for rows that are read."""
 
-    def __init__(self, table: Table, window: Window, timing: TimingOptions) -> None:
+    def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
         self._sum = self._own(Buckets(table, self._depth, np.add))
         self._offsets = Buckets(table, self._depth, np.add, _holding(self._width**2))
@@ -265,7 +265,7 @@ class _Slope(_Sampled):
             column.data[run] = moment
         self._summed.data[run] = True
 
-    def _read(self, rows: Rows, now: float) -> Reading:
+    def _read(self, rows: Rows, now: float) -> ValueRange:
         if not all_of(summed := self._summed.data[rows]):
             wanted = (~summed).nonzero()[0] + rows.start if isinstance(rows, slice) else np.unique(rows[~summed])
             for start in range(0, len(wanted), _BATCH):
@@ -293,7 +293,7 @@ def _holding(most: int) -> type:
     return np.min_scalar_type(most).type
 
 
-_KINDS: dict[str, type[History]] = {
+_KINDS: dict[str, type[WindowHistory]] = {
     "increase": _Growth,
     "rate": _Growth,
     "avg": _Average,
@@ -303,5 +303,5 @@ _KINDS: dict[str, type[History]] = {
 }
 
 
-def history_for(table: Table, window: Window, timing: TimingOptions) -> History:
+def history_for(table: SignalTable, window: Window, timing: TimingOptions) -> WindowHistory:
     return _KINDS[window.function](table, window, timing)

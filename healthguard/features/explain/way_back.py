@@ -53,7 +53,7 @@ def way_back(
 
 
 def _clears(core: Core, one: OpenFinding, now: float) -> str:
-    finding, rule, soak = one.finding, one.rule, core.options.timing.soak or 0
+    finding, rule, soak = one.finding, one.rule, core.options.timing.soak
     if rule.name == SCHEDULED_CHECK:
         return "clears when the checks have passed"
     if rule.clear == "manual":

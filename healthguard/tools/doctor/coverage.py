@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from healthguard.core.core import is_slurm
-from healthguard.core.fleet.subjects import GpuSlot, Node, Subject, facts_of, gpus_of, jobs_of, nodes_of
+from healthguard.core.fleet.subjects import GpuSubject, Node, Subject, facts_of, gpus_of, jobs_of, nodes_of
 from healthguard.model.checkup import Coverage, DoctorProblem, Level
 from healthguard.model.signals import Scope, Signal
 from healthguard.policy.expressions import Condition, Logic, Not, Quantifier, inputs
@@ -78,9 +78,9 @@ class _Coverer:
         if signal.name in picture.signals(holder):
             return None
         if key not in self._remedies:
-            if isinstance(holder, GpuSlot) and signal.name == "left_behind" and holder.node in picture.with_agent:
+            if isinstance(holder, GpuSubject) and signal.name == "left_behind" and holder.node in picture.with_agent:
                 self._remedies[key] = None
-            elif isinstance(holder, GpuSlot | Node) and holder.node in self._silent:
+            elif isinstance(holder, GpuSubject | Node) and holder.node in self._silent:
                 self._remedies[key] = NO_TELEMETRY
             else:
                 self._remedies[key] = remedies.for_signal(picture, signal, holder)
@@ -103,7 +103,7 @@ class _Coverer:
     def _applies(self, rule: Rule, names: set[str], subject: Subject) -> bool:
         """A rule on one vendor's verdict, or on Slurm's epilog alone, has nothing to do elsewhere."""
         if names == {"vendor_unhealthy"}:
-            amd = isinstance(subject, GpuSlot) and remedies.is_amd(self._picture, subject)
+            amd = isinstance(subject, GpuSubject) and remedies.is_amd(self._picture, subject)
             return amd and rule.covers(facts_of(subject))
         if names == {"left_behind"} and not self._slurm:
             return False

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from healthguard.core.fleet.subjects import GpuSlot, Node, Subject
+from healthguard.core.fleet.subjects import GpuSubject, Node, Subject
 from healthguard.model.checkup import Level
 from healthguard.model.signals import Registry, Scope, Signal
 from healthguard.tools.doctor.counters import fields_for, with_release
@@ -37,11 +37,11 @@ _ADD_FIELDS = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}), or run the a
 _ADD_PROFILING = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}); GPUs that cannot profile never have them"
 
 
-def is_amd(picture: FleetSnapshot, gpu: GpuSlot) -> bool:
+def is_amd(picture: FleetSnapshot, gpu: GpuSubject) -> bool:
     return "vendor_unhealthy" in picture.signals(gpu) or bool(_AMD_MODEL.search(gpu.record.identity.model or ""))
 
 
-def for_xids(picture: FleetSnapshot, gpu: GpuSlot, has_gauge: bool) -> Remedy:
+def for_xids(picture: FleetSnapshot, gpu: GpuSubject, has_gauge: bool) -> Remedy:
     if is_amd(picture, gpu):
         return _AGENT
     if has_gauge:
@@ -63,14 +63,14 @@ def for_signal(picture: FleetSnapshot, signal: Signal, subject: Subject) -> Reme
     if signal.scope is Scope.JOB:
         fix = "jobs must export {}, for a Prometheus source's `queries` to read: docs/job-metrics.md"
         return Remedy(Level.NOTE, fix, (name,))
-    if isinstance(subject, GpuSlot):
+    if isinstance(subject, GpuSubject):
         return _for_gpu(picture, name, subject)
     if isinstance(subject, Node):
         return _AGENT
     return Remedy(Level.NOTE, "none: these ports are not active, or their adapter has no such counter")
 
 
-def _for_gpu(picture: FleetSnapshot, name: str, gpu: GpuSlot) -> Remedy:
+def _for_gpu(picture: FleetSnapshot, name: str, gpu: GpuSubject) -> Remedy:
     if name in ("allocated", "standby"):
         fix = "add a scheduler whose jobs can be read, or turn on the exporter's pod or job labels"
         return Remedy(Level.WARNING, fix)

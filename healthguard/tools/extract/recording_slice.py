@@ -6,14 +6,14 @@ jobs and exporters' Xid gauges come out as one value for each signal, one list o
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from healthguard.core.core import Core
-from healthguard.core.fleet.fleet import parts_of
-from healthguard.core.fleet.identity import identity_of
-from healthguard.core.fleet.subjects import GpuSlot, Node, PortSlot, Subject
+from healthguard.core.fleet.fleet import subjects_in
+from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject, Subject
 from healthguard.core.options import CoreOptions
 from healthguard.core.playback import play
+from healthguard.core.rules.ingest.identity import identity_of
 from healthguard.model import recording as lines
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Finding
@@ -57,7 +57,7 @@ class RecordedEvent:
     time: float
     node: Node
     event: Event
-    gpu: GpuSlot | None = None
+    gpu: GpuSubject | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -79,14 +79,14 @@ class RecordingSlice:
         self.origin = math.inf
         self.steps = 0
         self.series: dict[Subject, dict[str, dict[int, float]]] = {}
-        self.jobs: dict[GpuSlot, list[tuple[int, Sequence[Job] | None]]] = {}
+        self.jobs: dict[GpuSubject, list[tuple[int, Sequence[Job] | None]]] = {}
         """Each change, with its step."""
         self.events: list[RecordedEvent] = []
         self.findings: dict[str, Finding] = {}
         self.left_out: set[str] = set()
         """What happened, and a test cannot say."""
         self.first_versions: dict[Node, dict[str, str]] = {}
-        self._core = Core(policy, CoreOptions(replace(options.timing, soak=None)), 0.0)
+        self._core = Core(policy, CoreOptions(options.timing._replace(offline=True)), 0.0)
         self._core.engine.watch_faults(self._fault)
         self._known: dict[Node, tuple[float | None, str | None]] = {}
         self._repairs: set[tuple[Node, str | None, str | int]] = set()
@@ -166,7 +166,7 @@ class RecordingSlice:
             if gpu or event.kind != "gpu_reset":
                 self._fault(node, gpu, event, 1, now)
 
-    def _fault(self, node: Node, gpu: GpuSlot | None, event: Event, new: int, now: float) -> None:
+    def _fault(self, node: Node, gpu: GpuSubject | None, event: Event, new: int, now: float) -> None:
         if len(self.events) >= MAX_EVENTS:
             raise UserError(f"that stretch has over {MAX_EVENTS:,} events; choose fewer nodes or a shorter time")
         if new > 0:
@@ -186,7 +186,7 @@ class RecordingSlice:
 
     def _sample(self, now: float) -> None:
         fleet, since = self._core.engine.fleet, now - self.timing.interval
-        subjects = [*(part for node in fleet.nodes.values() for part in parts_of(node)), *fleet.jobs.values()]
+        subjects = [*(part for node in fleet.nodes.values() for part in subjects_in(node)), *fleet.jobs.values()]
         names = [key for key, lead in self._leads.items() if now >= self.start - lead]
         for subject in subjects:
             table, kept = fleet.tables[subject.scope], self.series.setdefault(subject, {})
@@ -197,10 +197,10 @@ class RecordingSlice:
                     self._samples += 1
             if isinstance(subject, Node) and (subject.reported or 0) > since:
                 kept.setdefault(PRESENT, {})[self.steps] = 1
-            elif isinstance(subject, GpuSlot | PortSlot) and subject.record.missing is None:
+            elif isinstance(subject, GpuSubject | PortSubject) and subject.record.missing is None:
                 kept.setdefault(PRESENT, {})[self.steps] = 1
                 self._samples += 1
-            if isinstance(subject, GpuSlot):
+            if isinstance(subject, GpuSubject):
                 changes = self.jobs.setdefault(subject, [(0, None)])
                 if changes[-1][1] != subject.jobs:
                     changes.append((self.steps, subject.jobs))

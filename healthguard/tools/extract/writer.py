@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from healthguard.catalogue import depends_on_text
-from healthguard.core.fleet.subjects import GpuSlot, JobSlot, Node, PortSlot, Subject
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject, Node, PortSubject, Subject
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Unit
 from healthguard.model.text import one_line
@@ -53,7 +53,7 @@ def _number(value: float) -> str:
     return repr(value).removesuffix(".0")
 
 
-def gpu_name(gpu: GpuSlot) -> str | int:
+def gpu_name(gpu: GpuSubject) -> str | int:
     identity = gpu.record.identity
     alone = sum(other.record.identity.index == identity.index for other in gpu.node.gpus) == 1
     return identity.index if identity.index is not None and alone else identity.subject
@@ -65,7 +65,7 @@ class PolicyTestWriter:
         self.step = grain.every * stretch.timing.interval
         self._selectors = [one for rule in stretch.rules for one in (rule.match, rule.exclude) if one]
         self._nodes = sorted((one for one in stretch.series if isinstance(one, Node)), key=lambda node: node.name)
-        self._gpus = [one for one in stretch.series if isinstance(one, GpuSlot)]
+        self._gpus = [one for one in stretch.series if isinstance(one, GpuSubject)]
 
     def sections(self) -> Section:
         alike: dict[str, tuple[Section, list[str]]] = {}
@@ -110,13 +110,13 @@ class PolicyTestWriter:
         return None if all(values) else _plain(series_text(list(values), self.step))
 
     def _first_report(self, part: Subject) -> int:
-        assert isinstance(part, GpuSlot | PortSlot)
+        assert isinstance(part, GpuSubject | PortSubject)
         return min(self._stretch.series[part.node].get(PRESENT, {}), default=0)
 
     def _node(self, node: Node) -> Section:
         facts, selectors = node.facts, self._selectors
         keys = {key for one in selectors for key in one.labels}
-        parts = [one for one in self._stretch.series if isinstance(one, PortSlot) and one.node is node]
+        parts = [one for one in self._stretch.series if isinstance(one, PortSubject) and one.node is node]
         gpus = [gpu for gpu in self._gpus if gpu.node is node]
         changes = self._stretch.jobs
         known = any(jobs is not None for gpu in gpus for _, jobs in changes[gpu])
@@ -132,7 +132,7 @@ class PolicyTestWriter:
             ports=[self._port(port) for port in parts],
         )
 
-    def _grouped(self, gpus: Iterable[GpuSlot]) -> list[Section]:
+    def _grouped(self, gpus: Iterable[GpuSubject]) -> list[Section]:
         """What several GPUs share is written once, with a range."""
         odd, shared = [], dict[tuple[str, str, Any], list[int]]()
         for gpu in gpus:
@@ -151,14 +151,14 @@ class PolicyTestWriter:
                 (entry.setdefault(group, {}) if group else entry)[key] = value
         return [*entries.values(), *odd]
 
-    def _port(self, port: PortSlot) -> Section:
+    def _port(self, port: PortSubject) -> Section:
         layer = port.record.link_layer if port.record.link_layer in ("infiniband", "ethernet") else None
         keys = given(model=port.record.model, link_layer=layer, listed=self._presence(port))
         return given(name=port.name, **keys, signals=self._signals(port))
 
     def _jobs(self) -> list[Section]:
         """Users and jobs' names are left out: no rule reads them, and a test is shared more widely than a recording."""
-        stretch, spans = self._stretch, dict[tuple[str, str | None, bool, int, int | None, str], list[GpuSlot]]()
+        stretch, spans = self._stretch, dict[tuple[str, str | None, bool, int, int | None, str], list[GpuSubject]]()
         for gpu in self._gpus:
             since: dict[tuple[str, str | None, bool], int] = {}
             for step, jobs in [*stretch.jobs[gpu], (None, None)]:
@@ -166,7 +166,7 @@ class PolicyTestWriter:
                 for job in sorted(since.keys() - held, key=str):
                     spans.setdefault((*job, since.pop(job), step, gpu.node.name), []).append(gpu)
                 since |= dict.fromkeys(held - since.keys(), step or 0)
-        signals = {one.name: self._signals(one) for one in stretch.series if isinstance(one, JobSlot)}
+        signals = {one.name: self._signals(one) for one in stretch.series if isinstance(one, JobSubject)}
         return [
             given(id=job, team=team, standby=standby or None, nodes=node, gpus=[gpu_name(gpu) for gpu in gpus])
             | ({"from": clock(first * stretch.timing.interval)} if first else {})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from healthguard.catalogue import describe
-from healthguard.core.fleet.subjects import GpuSlot, JobSlot, PortSlot, Subject, nodes_of
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject, PortSubject, Subject, nodes_of
 from healthguard.core.queries.status import subject_info
 from healthguard.core.rules.logic import estimate
 from healthguard.features.explain.rules import idle_rules, label
@@ -108,7 +108,7 @@ def standing(rule: Rule, wanted: FindingSection, stage: PolicyTestRunner) -> lis
         if text or rule.when:
             where = (
                 label(subject_info(subject))
-                if isinstance(subject, JobSlot)
+                if isinstance(subject, JobSubject)
                 else f"{subject.node.name}, {label(subject_info(subject))}"
             )
             where += f" (and {len(others)} more)" if others else ""
@@ -118,11 +118,11 @@ def standing(rule: Rule, wanted: FindingSection, stage: PolicyTestRunner) -> lis
 
 
 def _is_meant(subject: Subject, wanted: FindingSection, nodes: list[str] | None) -> bool:
-    if isinstance(subject, JobSlot):
+    if isinstance(subject, JobSubject):
         return wanted.job in (None, subject.name)
-    if isinstance(subject, GpuSlot) and wanted.gpu and not names_gpu(wanted.gpu, subject.record.identity):
+    if isinstance(subject, GpuSubject) and wanted.gpu and not names_gpu(wanted.gpu, subject.record.identity):
         return False
-    if isinstance(subject, PortSlot) and wanted.port not in (None, subject.name):
+    if isinstance(subject, PortSubject) and wanted.port not in (None, subject.name):
         return False
     return nodes is None or subject.node.name in nodes
 
@@ -142,7 +142,7 @@ def _events(rule: Rule, nodes: list[str] | None, stage: PolicyTestRunner) -> lis
 
 def _parts(rule: Rule, subject: Subject, stage: PolicyTestRunner) -> Iterator[tuple[bool | None, str]]:
     """Each comparison's verdict, with its values."""
-    conditions = stage.core.engine.fleet.conditions[rule.scope]
+    conditions = stage.core.engine.conditions[rule.scope]
     for leaf in dict.fromkeys(leaves(rule.when)) if rule.when else ():
         verdict, values = conditions.look(leaf, subject.row, stage.now)
         for side in (leaf.left, leaf.right) if isinstance(leaf, Comparison) else ():

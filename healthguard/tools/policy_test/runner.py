@@ -32,10 +32,10 @@ _TIMING = ("interval", "boot_grace", "stale_after", "soak")
 def options_for(base: CoreOptions, *layers: Settings) -> CoreOptions:
     """A test always enforces, and has one channel for each severity."""
     given: dict[str, Any] = {key: value for layer in layers for key, value in layer if value is not None}
-    timing = replace(base.timing, **{key: given[key] for key in _TIMING if key in given})
+    timing = base.timing._replace(**{key: given[key] for key in _TIMING if key in given})
     terms = PlannerOptions(base.planner.cluster, max_out=given.get("max_out", base.planner.max_out))
     if given.get("as_replay"):
-        timing = replace(timing, soak=None)
+        timing = timing._replace(offline=True)
     else:
         terms = replace(terms, schedulers={SCHEDULER: None}, per_group=base.planner.per_group)
     channels = {str(severity): frozenset({severity}) for severity in (Severity.PAGE, Severity.TICKET)}

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 
 from healthguard.core.fleet.interning import without
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSlot, Node
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Finding
@@ -58,17 +58,17 @@ class AssumedRepairs:
                 self._repair(cases[key], now)
 
     def _is_true(self, case: ActiveFinding) -> bool:
-        timers = self._engine.fleet.conditions[case.subject.scope].timers.get(case.rule.name)
+        timers = self._engine.conditions[case.subject.scope].timers.get(case.rule.name)
         return timers is not None and not math.isnan(timers.true_since.data[case.subject.row])
 
     def _is_false(self, case: ActiveFinding, now: float) -> bool:
         if self._is_true(case) or not case.rule.when:
             return False
-        verdict, _ = self._engine.fleet.conditions[case.subject.scope].look(case.rule.when, case.subject.row, now)
+        verdict, _ = self._engine.conditions[case.subject.scope].look(case.rule.when, case.subject.row, now)
         return bool(verdict.false[0])
 
     def _repair(self, case: ActiveFinding, now: float) -> None:
-        if case.rule.events and isinstance(case.subject, Node | GpuSlot):
+        if case.rule.events and isinstance(case.subject, Node | GpuSubject):
             case.subject.record.counting = without(case.subject.record.counting, case.rule.name)
         case.finding.repaired = now
         self._engine.findings.close(case, now, f"a repair is assumed after {format_duration(self._after or 0)}")

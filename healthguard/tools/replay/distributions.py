@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from healthguard.core.fleet.table import Floats
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.logic import Reader, estimate, span
-from healthguard.core.rules.table import Floats
-from healthguard.core.rules.windows import Reading
+from healthguard.core.rules.windows import ValueRange
 from healthguard.model.signals import Scope, Signal, Unit
 from healthguard.policy.expressions import (
     Aggregate,
@@ -70,7 +70,7 @@ class Histogram:
         return values, self._weights[used] / self._weights.sum()
 
 
-def _nothing(term: Term) -> Reading:
+def _nothing(term: Term) -> ValueRange:
     raise AssertionError("a constant reads nothing")
 
 

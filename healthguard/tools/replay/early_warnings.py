@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from healthguard.catalogue import code_of, describe
-from healthguard.core.fleet.subjects import GpuSlot, Node
+from healthguard.core.fleet.subjects import GpuSubject, Node
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.features.review.query import silence_rules
 from healthguard.model.events import EventClass
@@ -31,7 +31,7 @@ class _Fault:
 
     start: float
     last: float
-    xids: dict[tuple[GpuSlot | None, object], FatalXid] = field(default_factory=dict)
+    xids: dict[tuple[GpuSubject | None, object], FatalXid] = field(default_factory=dict)
 
 
 class EarlyWarnings:
@@ -54,7 +54,7 @@ class EarlyWarnings:
             elif _warns(finding):
                 self._past[node].append(finding)
 
-    def _see(self, node: Node, gpu: GpuSlot | None, event: Event, new: int, now: float) -> None:
+    def _see(self, node: Node, gpu: GpuSubject | None, event: Event, new: int, now: float) -> None:
         self.saw_events = True
         if new <= 0 or self._engine.policy.classify(event) is not EventClass.FATAL:
             return
@@ -90,7 +90,9 @@ class EarlyWarnings:
         else:
             self._scores.omitted["fatal_xids"] += 1
 
-    def _warnings(self, node: Node, gpu: GpuSlot | None, by: float, repaired: float, now: float) -> Iterator[Finding]:
+    def _warnings(
+        self, node: Node, gpu: GpuSubject | None, by: float, repaired: float, now: float
+    ) -> Iterator[Finding]:
         recent = [f for f in self._past.get(node, ()) if (f.cleared or 0) > max(repaired, now - REMEMBER)]
         for finding in [case.finding for case in node.findings.values()] + recent:
             about_it = (finding.scope is Scope.NODE and finding.rule not in self._of_silence) or (

@@ -33,7 +33,7 @@ class Replay:
     ) -> None:
         self._options, self._terms = options, terms
         limits = PlannerOptions(options.planner.cluster, max_out=options.planner.max_out)
-        timing = replace(options.timing, soak=None)
+        timing = options.timing._replace(offline=True)
         self._core = Core(
             policy, CoreOptions(timing, limits, options.resolve_after, incidents=options.incidents), start
         )

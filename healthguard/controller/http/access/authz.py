@@ -1,10 +1,10 @@
 """How far a node's token reaches: to its own nodes, and to the jobs that run on them."""
 
 from healthguard.controller.http.access.tokens import Principal
-from healthguard.core.fleet.attribution import qualified
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.ingest.attribution import qualified
 from healthguard.model.hosts import normal
 from healthguard.model.report import Report
 

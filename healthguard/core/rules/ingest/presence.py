@@ -7,16 +7,16 @@ expected afterwards, and a part that another source still lists is not missing.
 from collections.abc import Sequence
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import Identities
-from healthguard.core.fleet.subjects import GpuSlot, Listing, Node, Part, PortSlot
+from healthguard.core.fleet.subjects import Device, DeviceList, GpuSubject, Node, PortSubject
 from healthguard.core.rules.findings import FindingSet
+from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.model.signals import Scope
 
 MAX_SOURCES = 8
 
 
-class Presence:
-    def __init__(self, fleet: Fleet, book: FindingSet, identities: Identities) -> None:
+class PresenceTracker:
+    def __init__(self, fleet: Fleet, book: FindingSet, identities: GpuResolver) -> None:
         self._fleet, self._findings, self._identities = fleet, book, identities
 
     def see(self, node: Node, scope: Scope, source: str, rows: list[int], now: float) -> None:
@@ -42,7 +42,7 @@ class Presence:
                 self._fleet.changed(part)
         missing = []
         for part in gone:
-            if isinstance(part, PortSlot) and not part.record.was_up:
+            if isinstance(part, PortSubject) and not part.record.was_up:
                 self._drop(part, now, "the port is no longer listed")
                 continue
             missing.append(part.row)
@@ -51,11 +51,11 @@ class Presence:
                 self._fleet.changed(part)
                 for other in node.listings.values():
                     other.settled = False
-            elif isinstance(part, GpuSlot) and part.jobs and now - part.record.missing >= table.stale_after:
+            elif isinstance(part, GpuSubject) and part.jobs and now - part.record.missing >= table.stale_after:
                 self._identities.assign(part, None, now)
         table.queue(missing, [{}] * len(missing), now, source)
         node.listings.pop((scope, source), None)
-        node.listings[scope, source] = Listing(rows, now, settled=not absent and not in_grace)
+        node.listings[scope, source] = DeviceList(rows, now, settled=not absent and not in_grace)
         if len(node.listings) > 2 * MAX_SOURCES:
             del node.listings[next(iter(node.listings))]
 
@@ -64,7 +64,9 @@ class Presence:
         others = (one for key, one in node.listings.items() if key[0] is scope and key[1] != source)
         return {row for listing in others if listing.time >= since for row in listing.rows}
 
-    def _without_successors(self, gone: list[Part], present: list[Part], rebooted: bool, now: float) -> list[Part]:
+    def _without_successors(
+        self, gone: list[Device], present: list[Device], rebooted: bool, now: float
+    ) -> list[Device]:
         """A boot can bring other addresses and port names, or another machine. A newcomer then stands for a loss."""
         new = [part for part in present if not part.record.sources]
         if not gone or not new:
@@ -79,27 +81,27 @@ class Presence:
             if heir:
                 new.remove(heir)
                 heir.record.sources = list(old.record.sources)
-            if isinstance(old, GpuSlot) and isinstance(heir, GpuSlot):
+            if isinstance(old, GpuSubject) and isinstance(heir, GpuSubject):
                 self._identities.succeed(old, heir, now)
             else:
                 self._drop(old, now, "the node has other hardware now")
         return left
 
-    def _drop(self, part: Part, now: float, because: str) -> None:
+    def _drop(self, part: Device, now: float, because: str) -> None:
         for active in self._findings.of(part):
             self._findings.close(active, now, because)
-        if isinstance(part, GpuSlot):
+        if isinstance(part, GpuSubject):
             self._identities.remove(part, now)
         else:
             self._fleet.leave(part)
 
 
-def _parts(node: Node, scope: Scope) -> Sequence[Part]:
+def _parts(node: Node, scope: Scope) -> Sequence[Device]:
     return node.gpus if scope is Scope.GPU else list(node.ports.values())
 
 
-def _same_place(old: Part, new: Part) -> bool:
-    if not isinstance(old, GpuSlot) or not isinstance(new, GpuSlot):
+def _same_place(old: Device, new: Device) -> bool:
+    if not isinstance(old, GpuSubject) or not isinstance(new, GpuSubject):
         return False
     one, other = old.record.identity, new.record.identity
     return one.index is not None and (one.index, one.model) == (other.index, other.model)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from healthguard.core.rules.pending import Pending
+from healthguard.core.fleet.pending import PendingValues
 from healthguard.model.report import Signals
 from healthguard.model.signals import BLANKS, DERIVED, Registry, Scope, Signal, Unit
 
@@ -78,10 +78,10 @@ def _usable(values: Floats, least: float, most: float) -> Bools:
     return usable
 
 
-class Series:
+class SignalSeries:
     """One signal's columns."""
 
-    def __init__(self, table: "Table", signal: Signal) -> None:
+    def __init__(self, table: "SignalTable", signal: Signal) -> None:
         self.signal = signal
         self._stale_after = table.stale_after
         self._grace = table.grace
@@ -137,7 +137,7 @@ class Series:
             listener(rows)
 
 
-class Table:
+class SignalTable:
     def __init__(self, scope: Scope, registry: Registry, stale_after: float) -> None:
         self.scope = scope
         self.stale_after = stale_after
@@ -148,14 +148,14 @@ class Table:
         self._capacity = 64
         self._free: list[int] = []
         self._columns: dict[Column, bool] = {}
-        self.series: dict[str, Series] = {}
+        self.series: dict[str, SignalSeries] = {}
         self.heard = self.column(-np.inf)
         """When each row last had a usable value."""
         self.told = self.column(-np.inf)
         """When a report last listed each row, or left it out."""
         self.grace = self.column(-np.inf, lasting=True)
         """Until when `when` rules open nothing."""
-        self._pending = Pending()
+        self._pending = PendingValues()
         self._sources: dict[str, int] = {}
         self._written: list[Indexes] = []
 
@@ -169,9 +169,9 @@ class Table:
         for column in columns:
             del self._columns[column]
 
-    def track(self, signal: Signal) -> Series:
+    def track(self, signal: Signal) -> SignalSeries:
         if signal.name not in self.series:
-            self.series[signal.name] = Series(self, signal)
+            self.series[signal.name] = SignalSeries(self, signal)
         return self.series[signal.name]
 
     def track_name(self, name: str) -> None:
@@ -238,7 +238,7 @@ class Table:
     def flush(self) -> None:
         if not self._pending.rows:
             return
-        pending, self._pending = self._pending, Pending()
+        pending, self._pending = self._pending, PendingValues()
         rows, stamps, sources = np.array(pending.rows), np.array(pending.stamps), np.array(pending.sources, np.int16)
         names, values = pending.columns(self._accepts)
         self.told.data[rows] = stamps

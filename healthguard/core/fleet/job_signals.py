@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import JobSlot
-from healthguard.core.rules.table import Floats, Indexes
+from healthguard.core.fleet.subjects import JobSubject
+from healthguard.core.fleet.table import Floats, Indexes
 from healthguard.model.jobs import JobReport, least_is_slowest, usual_combine
 from healthguard.model.samples import Combine, is_measured
 from healthguard.model.signals import Registry, Scope, Signal
@@ -62,23 +62,23 @@ class JobSignals:
             self._table.track_name(name)
         self._counts = {name: self._table.column(lasting=True) for name in ("gpus", "nodes")}
         self._started, self._first_seen = self._table.column(lasting=True), self._table.column(lasting=True)
-        self._states: dict[JobSlot, _State] = {}
-        self._pods: dict[str, JobSlot] = {}
-        self._news: dict[JobSlot, set[str]] = {}
+        self._states: dict[JobSubject, _State] = {}
+        self._pods: dict[str, JobSubject] = {}
+        self._news: dict[JobSubject, set[str]] = {}
         """The jobs to write, each with the signals that have new values."""
 
     @property
     def has_news(self) -> bool:
         return bool(self._news or self._fleet.regrouped)
 
-    def find(self, name: str, now: float) -> JobSlot | None:
+    def find(self, name: str, now: float) -> JobSubject | None:
         """By its id, or by `namespace/name` of one of its pods."""
         if name not in self._fleet.jobs and self._fleet.regrouped:
             self._regroup(now)
         job = self._fleet.jobs.get(name) or self._pods.get(name)
         return job if job and self._lives(job) else None
 
-    def _lives(self, job: JobSlot) -> bool:
+    def _lives(self, job: JobSubject) -> bool:
         return self._fleet.jobs.get(job.name) is job
 
     def take(self, report: JobReport, now: float) -> bool:
@@ -135,7 +135,7 @@ class JobSignals:
             if self._lives(job := self._fleet.regrouped.pop()):
                 self._count(job, now)
 
-    def _count(self, job: JobSlot, now: float) -> _State:
+    def _count(self, job: JobSubject, now: float) -> _State:
         gpu_rows = np.array([gpu.row for gpu in job.gpus], np.intp)
         if job not in self._states:
             self._states[job] = _State(gpu_rows)
@@ -155,12 +155,12 @@ class JobSignals:
         self._started.data[job.row] = min((held.started for held in holders if held.started), default=np.nan)
         return state
 
-    def _forget_pods(self, job: JobSlot, pods: set[str]) -> None:
+    def _forget_pods(self, job: JobSubject, pods: set[str]) -> None:
         for pod in pods:
             if self._pods.get(pod) is job:
                 del self._pods[pod]
 
-    def _combine(self, job: JobSlot, name: str, now: float) -> None:
+    def _combine(self, job: JobSubject, name: str, now: float) -> None:
         feeds, stale = self._states[job].feeds, now - self._table.stale_after
         feed = feeds[name]
         feed.senders = {key: sender for key, sender in feed.senders.items() if sender.time > stale}
@@ -184,7 +184,7 @@ class JobSignals:
         series.set(np.array([job.row]), np.array([of(sender.value for sender in senders)]), np.array([newest]))
         self._table.heard.data[job.row] = max(self._table.heard.data[job.row], newest)
 
-    def _stand(self, jobs: list[JobSlot], now: float) -> Indexes:
+    def _stand(self, jobs: list[JobSubject], now: float) -> Indexes:
         """`gpus`, `nodes` and `age` stand while a scheduler names the job, or anything is heard of it or its GPUs."""
         rows = np.array([job.row for job in jobs], np.intp)
         if not jobs:

@@ -2,28 +2,33 @@
 
 from collections.abc import Sequence
 
-from healthguard.core.fleet.attribution import Attribution, flags_of
+from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import Identities
 from healthguard.core.fleet.interning import without
-from healthguard.core.fleet.presence import Presence
-from healthguard.core.fleet.report_cache import GpuMatch, ReportCache
-from healthguard.core.fleet.subjects import GpuSlot, Node
-from healthguard.core.rules import xid_gauge
-from healthguard.core.rules.events import Events
+from healthguard.core.fleet.subjects import GpuSubject, Node
+from healthguard.core.rules.events import EventJudge
+from healthguard.core.rules.ingest.attribution import JobAttribution, flags_of
+from healthguard.core.rules.ingest.identity import GpuResolver
+from healthguard.core.rules.ingest.presence import PresenceTracker
+from healthguard.core.rules.ingest.report_cache import GpuMatch, ReportCache
 from healthguard.model.report import Event, Gpu, Port, Report
 from healthguard.model.signals import Scope
 
 MAX_PORTS = 256
 
-_Xids = Sequence[tuple[GpuSlot, int, int]]
+_Xids = Sequence[tuple[GpuSubject, int, int]]
 """The code and count of each that an exporter shows anew."""
 _NO_XIDS: _Xids = ()
 
 
 class DeviceIngest:
     def __init__(
-        self, fleet: Fleet, identities: Identities, attribution: Attribution, presence: Presence, events: Events
+        self,
+        fleet: Fleet,
+        identities: GpuResolver,
+        attribution: JobAttribution,
+        presence: PresenceTracker,
+        events: EventJudge,
     ) -> None:
         self._fleet, self._identities, self._attribution = fleet, identities, attribution
         self._presence, self._events = presence, events

@@ -7,8 +7,8 @@ Siblings are looked for among those rows, since one report lists a node's parts 
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import Baseline, GpuSlot, PortSlot
-from healthguard.core.rules.table import Bools, Floats, Indexes, any_of
+from healthguard.core.fleet.subjects import Baseline, GpuSubject, PortSubject
+from healthguard.core.fleet.table import Bools, Floats, Indexes, any_of
 from healthguard.model.signals import DERIVED, Scope
 
 IDLE_BELOW = 0.01
@@ -18,7 +18,7 @@ _READINGS = {
 }
 
 
-class Baselines:
+class DerivedSignals:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         for scope, names in _READINGS.items():
@@ -60,7 +60,7 @@ class _Batch:
             stamps = self._table.series[reading].stamp.data[rows[risen]]
             for place in risen[stamps >= self._table.grace.data[rows[risen]]]:
                 part = self._fleet.subjects[self._table.scope][rows[place]]
-                assert isinstance(part, GpuSlot | PortSlot)
+                assert isinstance(part, GpuSubject | PortSubject)
                 before = part.record.baselines.get(name)
                 accepted = bool(before and before.accepted and before.best is None)
                 part.record.baselines = {**part.record.baselines, name: Baseline(float(values[place]), accepted)}

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from healthguard.core.fleet.subjects import GpuSlot, Node
+from healthguard.core.fleet.subjects import GpuSubject, Node
 from healthguard.model.allocations import Allocation
 from healthguard.model.report import normal_pci
 
 
 class GpuRef(NamedTuple):
-    gpu: GpuSlot
+    gpu: GpuSubject
     instance: int | None = None
 
 
-def seats_of(
+def gpus_of_allocation(
     node: Node, holding: Allocation, of_node: Sequence[Allocation], named: list[GpuRef]
 ) -> tuple[list[GpuRef], bool]:
     """The GPUs that are found, and whether that is all of them. `named` is where telemetry shows the job."""
@@ -46,9 +46,9 @@ def _device(node: Node, name: str) -> GpuRef | None:
     return None
 
 
-def _indexed(gpus: list[GpuSlot], holding: Allocation, of_node: Sequence[Allocation]) -> list[GpuRef]:
+def _indexed(gpus: list[GpuSubject], holding: Allocation, of_node: Sequence[Allocation]) -> list[GpuRef]:
     if gpus and all(gpu.record.minor is not None for gpu in gpus):
-        order: dict[int | None, GpuSlot] = dict(enumerate(sorted(gpus, key=lambda gpu: gpu.record.minor or 0)))
+        order: dict[int | None, GpuSubject] = dict(enumerate(sorted(gpus, key=lambda gpu: gpu.record.minor or 0)))
         # Slurm has a GPU that no report has listed, so every place after it would be off by one.
         sound = all(index in order for one in of_node for index in one.indexes)
         sound &= len({gpu.record.minor for gpu in gpus}) == len(gpus)

@@ -13,11 +13,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.gpu_matching import GpuRef, seats_of
-from healthguard.core.fleet.identity import Identities
 from healthguard.core.fleet.interning import shared
-from healthguard.core.fleet.presence import MAX_SOURCES
-from healthguard.core.fleet.subjects import GpuSlot, Node, ReportedJobs
+from healthguard.core.fleet.subjects import GpuSubject, Node, ReportedJobs
+from healthguard.core.rules.ingest.gpu_matching import GpuRef, gpus_of_allocation
+from healthguard.core.rules.ingest.identity import GpuResolver
+from healthguard.core.rules.ingest.presence import MAX_SOURCES
 from healthguard.model.allocations import Allocation
 from healthguard.model.report import Job, Signals
 from healthguard.model.signals import Scope
@@ -56,8 +56,8 @@ def flags_of(jobs: Sequence[Job]) -> Signals:
     return _STANDBY if jobs[0].standby and all(job.standby for job in jobs) else _HELD
 
 
-class Attribution:
-    def __init__(self, fleet: Fleet, identities: Identities, stale_after: float) -> None:
+class JobAttribution:
+    def __init__(self, fleet: Fleet, identities: GpuResolver, stale_after: float) -> None:
         self._fleet, self._identities, self._stale_after = fleet, identities, stale_after
         self._held: dict[str, dict[str, tuple[Allocation, ...]]] = {}
         """By scheduler whose word stands, then by its name for the node."""
@@ -94,7 +94,7 @@ class Attribution:
                 self._held.pop(scheduler, None)
                 self._rework(self._nodes_of(scheduler), now)
 
-    def hear(self, gpu: GpuSlot, jobs: list[Job] | None, source: str, now: float) -> None:
+    def hear(self, gpu: GpuSubject, jobs: list[Job] | None, source: str, now: float) -> None:
         """One report's word on a GPU. Call `settle` after the last."""
         words = gpu.words
         if jobs is not None:
@@ -161,14 +161,14 @@ class Attribution:
                 values = np.array([flags_of(gpu.jobs or ())[name] for gpu in known], np.float64)
                 table.series[name].set(rows, values, np.full(len(rows), now))
 
-    def _withdraw(self, changed: list[GpuSlot]) -> None:
+    def _withdraw(self, changed: list[GpuSubject]) -> None:
         table = self._fleet.tables[Scope.GPU]
         if rows := [gpu.row for gpu in changed if gpu.jobs is None]:
             table.flush()
             for name in _FREE.keys() & table.series.keys():
                 table.series[name].stamp.data[rows] = -np.inf
 
-    def _work_out(self, node: Node, now: float) -> list[GpuSlot]:
+    def _work_out(self, node: Node, now: float) -> list[GpuSubject]:
         """Returns the GPUs whose jobs changed."""
         self._fleet.touch(node)
         bound = node.record.schedulers
@@ -229,10 +229,10 @@ def _renamed(job: Job, known: Job | None, scheduler: str) -> Job:
 
 
 def _place(
-    node: Node, holdings: list[Allocation], told: Mapping[GpuSlot, list[Job] | None]
-) -> tuple[dict[GpuSlot, list[Job]], list[Job]]:
+    node: Node, holdings: list[Allocation], told: Mapping[GpuSubject, list[Job] | None]
+) -> tuple[dict[GpuSubject, list[Job]], list[Job]]:
     """The jobs on each GPU, and those of which a GPU cannot be told."""
-    held: dict[GpuSlot, list[Job]] = {}
+    held: dict[GpuSubject, list[Job]] = {}
     unplaced: dict[str, Job] = {}
     for holding in holdings:
         named = [
@@ -241,7 +241,7 @@ def _place(
             for job in jobs or ()
             if (job.pod or job.id) in holding.aliases
         ]
-        seats, whole = seats_of(node, holding, holdings, named)
+        seats, whole = gpus_of_allocation(node, holding, holdings, named)
         for gpu, instance in dict.fromkeys(seats):
             job = holding.job if instance is None else replace(holding.job, instance=instance)
             held.setdefault(gpu, []).append(job)

@@ -6,7 +6,7 @@ import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
-from healthguard.core.rules.table import Floats, Indexes, Rows
+from healthguard.core.fleet.table import Floats, Indexes, Rows
 from healthguard.model.signals import Signal
 
 SIGNAL = "silent"

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from healthguard.core.fleet.ecc_history import past_of
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import shared
-from healthguard.core.fleet.subjects import GpuRecord, GpuSlot, JobSlot, Node
+from healthguard.core.fleet.subjects import GpuRecord, GpuSubject, JobSubject, Node
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.findings import GpuIdentity
@@ -32,13 +32,13 @@ def identity_of(
     return GpuIdentity(uuid, index, pci, model, serial)
 
 
-class Identities:
+class GpuResolver:
     def __init__(self, fleet: Fleet, book: FindingSet, repairs: FindingClearer) -> None:
         self._fleet, self._findings, self._clearer = fleet, book, repairs
 
-    def listed(self, node: Node, gpus: list[Gpu], now: float) -> list[tuple[GpuSlot, Gpu]]:
+    def listed(self, node: Node, gpus: list[Gpu], now: float) -> list[tuple[GpuSubject, Gpu]]:
         """The slot of each GPU in a report. Known UUIDs are placed first, so that a GPU that moved is no stranger."""
-        placed: dict[GpuSlot, Gpu] = {}
+        placed: dict[GpuSubject, Gpu] = {}
         strangers: dict[GpuIdentity, Gpu] = {}
         for gpu in gpus:
             slot = node.by_uuid.get(gpu.uuid) if gpu.uuid else None
@@ -58,10 +58,10 @@ class Identities:
         for identity, gpu in strangers.items():
             if _has_address(identity) and (slot := self._seat(node, identity, placed, now)):
                 placed[slot] = gpu
-        seated = self._fleet.subjects[GpuSlot.scope]
+        seated = self._fleet.subjects[GpuSubject.scope]
         return [(slot, gpu) for slot, gpu in placed.items() if seated.get(slot.row) is slot]
 
-    def named(self, node: Node, identity: GpuIdentity, now: float) -> GpuSlot | None:
+    def named(self, node: Node, identity: GpuIdentity, now: float) -> GpuSubject | None:
         """The GPU that an event or a mark names, which no report may have listed yet."""
         if not _has_address(identity):
             return None
@@ -72,14 +72,14 @@ class Identities:
             self._learn(slot, identity, now, listed=slot.record.listed)
         return slot
 
-    def _add(self, node: Node, record: GpuRecord) -> GpuSlot | None:
+    def _add(self, node: Node, record: GpuRecord) -> GpuSubject | None:
         if len(node.gpus) >= MAX_GPUS:
             return None
         slot = self._fleet.add_gpu(node, record)
         self._fleet.cover(node)
         return slot
 
-    def _seat(self, node: Node, identity: GpuIdentity, taken: Container[GpuSlot], now: float) -> GpuSlot | None:
+    def _seat(self, node: Node, identity: GpuIdentity, taken: Container[GpuSubject], now: float) -> GpuSubject | None:
         slot = node.by_uuid.get(identity.uuid or "") or _in_place(node, identity, taken)
         if slot is None:
             return self._add(node, GpuRecord(identity, listed=True))
@@ -91,14 +91,14 @@ class Identities:
             node.by_uuid[identity.uuid] = slot
         return slot
 
-    def _replace(self, old: GpuSlot, record: GpuRecord, now: float) -> GpuSlot:
+    def _replace(self, old: GpuSubject, record: GpuRecord, now: float) -> GpuSubject:
         """Another GPU fills the slot, and is expected to have the links that the slot had."""
         record.sources = list(old.record.sources)
         if record.identity.model == old.record.identity.model:
             record.baselines = dict(old.record.baselines)
         return self.succeed(old, self._fleet.add_gpu(old.node, record), now)
 
-    def succeed(self, old: GpuSlot, new: GpuSlot, now: float) -> GpuSlot:
+    def succeed(self, old: GpuSubject, new: GpuSubject, now: float) -> GpuSubject:
         """What waited for a repair has had one; all else was about the old GPU."""
         record = old.node.record
         swap = Replacement(now, old.record.identity, new.record.identity)
@@ -115,7 +115,7 @@ class Identities:
         self._fleet.cover(new.node)
         return new
 
-    def _learn(self, slot: GpuSlot, told: GpuIdentity, now: float, listed: bool) -> None:
+    def _learn(self, slot: GpuSubject, told: GpuIdentity, now: float, listed: bool) -> None:
         node, known = slot.node, slot.record.identity
         if told.index is not None:
             slot.index_told = now
@@ -140,7 +140,7 @@ class Identities:
         self._fleet.cover(slot)
         self._fleet.cover(node)
 
-    def detail(self, slot: GpuSlot, gpu: Gpu, source: str) -> None:
+    def detail(self, slot: GpuSubject, gpu: Gpu, source: str) -> None:
         """Takes what only some sources know. Processes and the slices' memory are shown, and not stored."""
         record, mig, processes = slot.record, gpu.mig, gpu.processes
         slot.detailed_by = shared(source)
@@ -160,7 +160,7 @@ class Identities:
             record.nvlink_peers, record.nic = wiring
             self._fleet.changed(slot)
 
-    def _merge(self, twin: GpuSlot, slot: GpuSlot, now: float) -> None:
+    def _merge(self, twin: GpuSubject, slot: GpuSubject, now: float) -> None:
         """Two slots turn out to be one GPU. What either has handled stays handled."""
         for active in self._findings.of(twin):
             if self._findings.get(active.rule.name, slot):
@@ -175,11 +175,11 @@ class Identities:
         kept.log_lead, kept.counting = kept.log_lead or other.log_lead, {**other.counting, **kept.counting}
         self.remove(twin, now)
 
-    def remove(self, slot: GpuSlot, now: float) -> None:
+    def remove(self, slot: GpuSubject, now: float) -> None:
         self.assign(slot, None, now)
         self._fleet.leave(slot)
 
-    def assign(self, slot: GpuSlot, jobs: list[Job] | None, now: float) -> None:
+    def assign(self, slot: GpuSubject, jobs: list[Job] | None, now: float) -> None:
         """Notes which jobs hold a GPU. A job that holds none any more has ended."""
         before, slot.jobs = slot.jobs or [], jobs
         if before and jobs and not any(same_run(old, new) for old in before for new in jobs):
@@ -204,12 +204,12 @@ class Identities:
         """A job known only from a restored finding has ended once all its nodes have named their jobs without it."""
         for active in list(node.findings.values()):
             job = active.subject
-            if not isinstance(job, JobSlot) or job.gpus or active.finding.cleared is not None:
+            if not isinstance(job, JobSubject) or job.gpus or active.finding.cleared is not None:
                 continue
             if all(any(gpu.jobs is not None for gpu in other.gpus) for other in active.nodes):
                 self._end(job, now)
 
-    def _end(self, job: JobSlot, now: float, because: str = "the job ended") -> None:
+    def _end(self, job: JobSubject, now: float, because: str = "the job ended") -> None:
         for active in self._findings.of(job):
             self._findings.close(active, now, because)
         self._fleet.leave(job)
@@ -232,7 +232,7 @@ def _bare(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-")
 
 
-def _in_place(node: Node, told: GpuIdentity, taken: Container[GpuSlot]) -> GpuSlot | None:
+def _in_place(node: Node, told: GpuIdentity, taken: Container[GpuSubject]) -> GpuSubject | None:
     """Indexes shift when a GPU is lost, so they count only where an address is missing."""
     free = [(slot, slot.record.identity) for slot in node.gpus if slot not in taken]
     for slot, known in free:

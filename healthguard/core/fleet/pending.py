@@ -21,7 +21,7 @@ class _Block:
         self.lines: list[bytes] = []
 
 
-class Pending:
+class PendingValues:
     def __init__(self) -> None:
         self.rows: list[int] = []
         self.stamps: list[float] = []

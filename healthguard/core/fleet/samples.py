@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import GpuSlot, Subject
+from healthguard.core.fleet.subjects import GpuSubject, Subject
 from healthguard.model.samples import Sample, Samples, is_measured
 from healthguard.model.signals import Scope
 
@@ -24,7 +24,7 @@ class SampleWriter:
         signal, table = samples.signal, self._fleet.tables[samples.signal.scope]
         if not is_measured(signal):
             return 0
-        anywhere: dict[str, GpuSlot] = {}
+        anywhere: dict[str, GpuSubject] = {}
         if any(sample.uuid for sample in samples.values):
             for node in self._fleet.nodes.values():
                 anywhere |= node.by_uuid
@@ -40,7 +40,7 @@ class SampleWriter:
             table.track(signal).write(rows, line, np.full(count, now, np.float64), np.full(count, source, np.int16))
         return len(combined)
 
-    def _subject(self, scope: Scope, sample: Sample, anywhere: Mapping[str, GpuSlot]) -> Subject | None:
+    def _subject(self, scope: Scope, sample: Sample, anywhere: Mapping[str, GpuSubject]) -> Subject | None:
         node = self._fleet.find(sample.node) if sample.node else None
         if scope is Scope.GPU and sample.uuid:
             # A GPU that was moved is in two nodes' records. An unknown UUID is another GPU, whatever its index.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import MAX_DETAILS
-from healthguard.core.fleet.subjects import GpuSlot, Node, Routine
+from healthguard.core.fleet.subjects import CachedMatch, GpuSubject, Node
+from healthguard.core.rules.ingest.identity import MAX_DETAILS
 from healthguard.model.report import Gpu, Report
 
 _LASTING = attrgetter(*(name for name in Gpu.__struct_fields__ if name not in ("signals", "processes")))
@@ -22,7 +22,7 @@ class GpuMatch(NamedTuple):
     """A report's GPUs, their slots, and whether it tells of each one's jobs."""
 
     gpus: list[Gpu]
-    slots: list[GpuSlot]
+    slots: list[GpuSubject]
     named: list[bool]
 
 
@@ -69,10 +69,10 @@ class ReportCache:
             return
         if (digest := digest_of(report, gpus)) is not None:
             words = [word for slot in seating.slots for word in slot.words.values()]
-            node.routine = Routine(digest, revision, now, seating.slots, seating.named, words, detailed.pop())
+            node.routine = CachedMatch(digest, revision, now, seating.slots, seating.named, words, detailed.pop())
 
 
-def _is_plain(gpu: Gpu, slot: GpuSlot, named: bool, source: str, now: float) -> bool:
+def _is_plain(gpu: Gpu, slot: GpuSubject, named: bool, source: str, now: float) -> bool:
     """Whether neither time nor a reading can make the same word on this GPU mean more."""
     record = slot.record
     return (

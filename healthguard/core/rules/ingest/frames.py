@@ -12,13 +12,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from msgspec.structs import replace
 
-from healthguard.core.fleet.attribution import flags_of
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.identity import Identities
-from healthguard.core.fleet.subjects import GpuSlot, Listing, Node, ReportedJobs, XidFeed
-from healthguard.core.rules.staleness import SIGNAL
-from healthguard.core.rules.table import Bools, Column, Floats, Indexes, any_of, as_run
+from healthguard.core.fleet.staleness import SIGNAL
+from healthguard.core.fleet.subjects import DeviceList, GpuSubject, Node, ReportedJobs, XidSource
+from healthguard.core.fleet.table import Bools, Column, Floats, Indexes, any_of, as_run
+from healthguard.core.rules.ingest.attribution import flags_of
+from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.model.frames import Frame, FrameIndex
 from healthguard.model.report import Gpu, Report, Signals
 from healthguard.model.signals import Scope
@@ -33,8 +33,8 @@ class _Standing:
     """A node's latest report from one source on one scope, and what a repeat of it keeps fresh."""
 
     report: Report
-    dated: list[Listing | ReportedJobs] = field(default_factory=list)
-    feeds: list[XidFeed] = field(default_factory=list)
+    dated: list[DeviceList | ReportedJobs] = field(default_factory=list)
+    feeds: list[XidSource] = field(default_factory=list)
 
 
 class _Plan:
@@ -63,8 +63,8 @@ class _Plan:
         self.flags, self.unmeasured = seats[3:5], seats[5] == 1
 
 
-class Frames:
-    def __init__(self, fleet: Fleet, identities: Identities, ingest: Callable[[Report, float], Node]) -> None:
+class FrameIngest:
+    def __init__(self, fleet: Fleet, identities: GpuResolver, ingest: Callable[[Report, float], Node]) -> None:
         self._fleet, self._identities, self._ingest = fleet, identities, ingest
         self._stale_after = fleet.tables[Scope.NODE].stale_after
         self._standing: dict[str, dict[tuple[Scope, str], _Standing]] = {}
@@ -175,7 +175,7 @@ class Frames:
         plan.node_row[number], plan.revision[number] = node.row, self._fleet.revision.data[node.row]
         plan.steady_until[number], plan.measured[number] = until, any(gpu.record.measured for gpu in node.gpus)
 
-    def _word_lapses(self, standing: _Standing, slot: GpuSlot, named: bool) -> float:
+    def _word_lapses(self, standing: _Standing, slot: GpuSubject, named: bool) -> float:
         """When a repeat may first find that a source's word on the GPU's jobs has gone stale."""
         own = slot.words.get(standing.report.source or "") if named else None
         if own:
@@ -183,7 +183,7 @@ class Frames:
         others = (word.time for word in slot.words.values() if word is not own and (named or slot.vouched))
         return min(others, default=math.inf) + self._stale_after
 
-    def _feed_lapses(self, standing: _Standing, slot: GpuSlot, gpu: Gpu) -> float:
+    def _feed_lapses(self, standing: _Standing, slot: GpuSubject, gpu: Gpu) -> float:
         """When a repeat may first take the Xid feed over, or take an absent series for gone."""
         record, feed = slot.record, slot.xid_feed
         shows = gpu.last_xid is not None or gpu.xid_counts is not None

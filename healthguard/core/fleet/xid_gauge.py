@@ -7,7 +7,7 @@ with the node, so a restart of the controller repeats nothing.
 from collections.abc import Mapping
 
 from healthguard.core.fleet.interning import without
-from healthguard.core.fleet.subjects import GpuRecord, GpuSlot, XidFeed
+from healthguard.core.fleet.subjects import GpuRecord, GpuSubject, XidSource
 from healthguard.model.report import Gpu
 from healthguard.model.signals import BLANKS
 
@@ -27,12 +27,12 @@ def _set_lead(record: GpuRecord, code: int, lead: int) -> None:
     record.log_lead = dict(list(leads.items())[-MAX_CODES:])
 
 
-def new_xids(slot: GpuSlot, gpu: Gpu, source: str, now: float, stale_after: float) -> dict[int, int] | None:
+def new_xids(slot: GpuSubject, gpu: Gpu, source: str, now: float, stale_after: float) -> dict[int, int] | None:
     """How many of each Xid are new, or None when nothing that is stored has changed."""
     record, feed = slot.record, slot.xid_feed
     # Two sources lag each other, and taking turns would look like changes. So one is followed until it goes stale.
     if feed is None or (feed.source != source and now - feed.shown >= stale_after):
-        feed = slot.xid_feed = XidFeed(source, now)
+        feed = slot.xid_feed = XidSource(source, now)
     if feed.source != source:
         return None
     if gpu.last_xid is not None or gpu.xid_counts is not None:
@@ -82,7 +82,7 @@ def _absent_since(since: float | None, value: object, now: float) -> float | Non
     return now if since is None else since
 
 
-def _gone(slot: GpuSlot, absent_since: float | None, now: float, stale_after: float) -> bool:
+def _gone(slot: GpuSubject, absent_since: float | None, now: float, stale_after: float) -> bool:
     """Whether a missing series means an exporter that has seen no Xid. A short gap may only be a blank."""
     if absent_since is None:
         return False
