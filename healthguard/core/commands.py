@@ -22,7 +22,7 @@ from healthguard.model.commands import AuditEntry, Command, CommandEffect, Comma
 from healthguard.model.errors import UserError
 from healthguard.model.hosts import expand, fold
 from healthguard.model.records import RecordKind
-from healthguard.model.scheduling import Owner
+from healthguard.model.scheduling import Owner, Wording
 from healthguard.model.text import one_line
 from healthguard.model.timing import EPSILON
 
@@ -222,7 +222,8 @@ class OperatorCommands(Undoable):
         for scheduler, view in planner.views.get(node.key, {}).items():
             if view.stopped_by is Owner.OTHERS:
                 reason = f" ({one_line(view.reason, 100)})" if view.reason else ""
-                words.append(f"someone else's cordon or drain in {scheduler} stays{reason}")
+                stop = planner.options.wording.get(scheduler, Wording()).stop
+                words.append(f"someone else's {stop} in {scheduler} stays{reason}")
         if attempt := self._remediation.outstanding(node):
             drained = f", and {attempt.scheduler} keeps it drained until then" if attempt.scheduler else ""
             words.append(f"the repair '{attempt.name}' was already ordered, so it may still run{drained}")

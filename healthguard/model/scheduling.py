@@ -33,6 +33,8 @@ class Wording(Struct, frozen=True, kw_only=True):
     """What a node that takes no new work is called, as in "cordoned by healthguard"."""
     tainted: str = "taken out"
     """The same, for a node that is out although its view says that nobody has stopped it."""
+    stop: str = "cordon or drain"
+    """The noun, as in "someone else's cordon or drain"."""
     resume_command: tuple[str, ...] = ()
     """How a person returns a stopped node to service. `{node}` stands for the node's name. It is never run."""
     gpu_sharing: str = ""

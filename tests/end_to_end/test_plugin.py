@@ -78,6 +78,13 @@ def test_run_explain_doctor_and_uninstall(toy):
     assert toy.nodes()["gpu1"]["parked_by"] == "healthguard"
     assert toy.nodes()["gpu1"]["mark"]["cluster"] == "train"
 
+    # explain: it uses the toy's words, and those of no other scheduler.
+    ours, theirs = (" ".join(toy.command("explain", node).split()) for node in ("gpu1", "gpu3"))
+    assert "parked by healthguard" in ours
+    assert "parked by someone else" in theirs and "toyctl unpark gpu3" in theirs
+    for word in ("kubectl", "scontrol", "kubernetes", "slurm", "cordoned", "drained"):
+        assert word not in (ours + theirs + json.dumps(toy.messages("firing"))).lower()
+
     # run: a release returns the node, and resolves the page.
     assert guard.request("POST", "/v1/release", {"nodes": "gpu1", "reason": "reseated"})[0] == 200
     guard.wait(lambda: toy.nodes() == NODES, "the node to return")

@@ -99,7 +99,7 @@ class ToyScheduler(Scheduler):
 class ToySettings(SchedulerSettings):
     """The entry `{type: toy, file: nodes.json}` under `schedulers`."""
 
-    wording = Wording(stopped="parked", resume_command=("toyctl", "unpark", "{node}"))
+    wording = Wording(stopped="parked", stop="parking", resume_command=("toyctl", "unpark", "{node}"))
 
     file: RelativePath
 
