@@ -42,7 +42,7 @@ def failing(*errors):
 
 
 class Rig:
-    """A store and a courier whose sleeps are noted, and take no time unless they are longer than `endless_from`."""
+    """A store and a dispatcher whose sleeps are noted. They take no time unless longer than `endless_from`."""
 
     def __init__(self, store):
         self.store = store

@@ -15,9 +15,9 @@ KEY = "default-controller"
 @asynccontextmanager
 async def run(pager, *folders):
     options = CoreOptions(channels={"pager": frozenset({Severity.PAGE})})
-    alarm = SelfAlert(*DECISIONS, DirectSender({"pager": pager}), options, lambda: 0.0, OpenPages(folders, "me"))
-    task = asyncio.create_task(alarm.run())
-    yield alarm
+    alert = SelfAlert(*DECISIONS, DirectSender({"pager": pager}), options, lambda: 0.0, OpenPages(folders, "me"))
+    task = asyncio.create_task(alert.run())
+    yield alert
     task.cancel()
 
 
@@ -28,15 +28,15 @@ async def turns():
 
 async def test_the_next_run_resolves_it_once_it_knows_and_the_one_after_says_nothing(tmp_path):
     pager, folders = Pager(), (tmp_path / "missing", tmp_path)
-    async with run(pager, *folders) as alarm:
-        alarm.set("a bug")
+    async with run(pager, *folders) as alert:
+        alert.set("a bug")
         await until(lambda: pager.messages)
-    async with run(pager, *folders) as alarm:
+    async with run(pager, *folders) as alert:
         await turns()
         assert pager.told(KEY) == ["firing"]
-        alarm.set(None)
+        alert.set(None)
         await until(lambda: not list(tmp_path.iterdir()))
-    async with run(pager, *folders) as alarm:
-        alarm.set(None)
+    async with run(pager, *folders) as alert:
+        alert.set(None)
         await turns()
     assert pager.told(KEY) == ["firing", "resolved"]

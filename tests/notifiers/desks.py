@@ -1,4 +1,4 @@
-"""A ticket system's stand-in with a notifier and a courier for it, on one virtual clock."""
+"""A ticket system's stand-in with a notifier and a dispatcher for it, on one virtual clock."""
 
 import asyncio
 import json
@@ -46,7 +46,7 @@ class Desk:
         self.options |= options
         self.clock.now += 1
         self.notifier = self.build()
-        self.courier = Dispatcher(self.store, {"desk": self.notifier}, self._sleep)
+        self.dispatcher = Dispatcher(self.store, {"desk": self.notifier}, self._sleep)
 
     async def lose_database(self):
         await self.store.close()
@@ -63,14 +63,14 @@ class Desk:
 
     async def post(self, *messages, channel="desk"):
         await self.store.commit(sending(*messages, channel=channel))
-        self.courier.wake()
+        self.dispatcher.wake()
 
     def start(self):
-        self._running = asyncio.create_task(self.courier.run())
+        self._running = asyncio.create_task(self.dispatcher.run())
 
     async def stop(self):
         if self._running:
-            await self.courier.close()
+            await self.dispatcher.close()
             await self._running
             self._running = None
 
@@ -81,7 +81,7 @@ class Desk:
                 await asyncio.sleep(0.001)
 
     async def drained(self):
-        await self.until(lambda: not self.courier.status()[0].pending)
+        await self.until(lambda: not self.dispatcher.status()[0].pending)
 
     async def _sleep(self, seconds):
         self.clock.now += seconds

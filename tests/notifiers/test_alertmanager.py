@@ -126,7 +126,7 @@ async def test_a_drill_is_marked_and_mentions_are_harmless(pair):
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
+    ("changes", "expected"),
     [
         ({"url": []}, "the list is empty"),
         ({"url": ["am:9093"]}, "not a URL"),
@@ -136,6 +136,6 @@ async def test_a_drill_is_marked_and_mentions_are_harmless(pair):
         ({"url": "http://me:pw@127.0.0.1:1", "token_file": "token"}, "only one of"),
     ],
 )
-def test_mistakes_are_named(changes, cause):
-    with pytest.raises(ValidationError, match=cause):
+def test_mistakes_are_named(changes, expected):
+    with pytest.raises(ValidationError, match=expected):
         AlertmanagerSettings(**{"type": "alertmanager", "url": "http://127.0.0.1:1"} | changes)

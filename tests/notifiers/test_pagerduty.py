@@ -115,10 +115,10 @@ async def test_a_lost_reply_is_retried_and_pages_once(service, pager):
     assert (len(service.events), len(service.pages)) == (2, 1)
 
 
-@pytest.mark.parametrize(("wrong", "cause"), [("0" * 32, "routing key$"), ("short", "5 characters instead of 32")])
-async def test_a_wrong_key_keeps_the_page_until_the_file_is_mended(service, pager, key_file, wrong, cause):
+@pytest.mark.parametrize(("wrong", "expected"), [("0" * 32, "routing key$"), ("short", "5 characters instead of 32")])
+async def test_a_wrong_key_keeps_the_page_until_the_file_is_mended(service, pager, key_file, wrong, expected):
     key_file.write_text(wrong)
-    with pytest.raises(Retry, match=cause):
+    with pytest.raises(Retry, match=expected):
         await pager.send(message())
     key_file.unlink()
     with pytest.raises(Retry, match="cannot read routing_key_file"):

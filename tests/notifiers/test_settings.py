@@ -30,7 +30,7 @@ def test_one_severity_needs_no_list():
 
 
 @pytest.mark.parametrize(
-    ("entry", "changes", "cause"),
+    ("entry", "changes", "expected"),
     [
         (HOOK, {"severity": ["page", "info"]}, "nobody is told about `info`"),
         (HOOK, {"severity": []}, "would get nothing"),
@@ -51,8 +51,8 @@ def test_one_severity_needs_no_list():
         (PAGER, {"routing_key_file": None, "routing_key_env": "0f" * 16}, "not the key itself"),
     ],
 )
-def test_mistakes_are_named(entry, changes, cause):
-    with pytest.raises(ValidationError, match=cause):
+def test_mistakes_are_named(entry, changes, expected):
+    with pytest.raises(ValidationError, match=expected):
         read(entry, **changes)
 
 
@@ -90,7 +90,7 @@ def test_different_destinations_are_different_channels():
 
 
 @pytest.mark.parametrize(
-    ("entry", "content", "cause"),
+    ("entry", "content", "expected"),
     [
         (PAGER | {"routing_key_file": "file"}, None, "cannot read routing_key_file .*: No such file"),
         (PAGER | {"routing_key_file": "file"}, "\ufeff \r\n", "is empty"),
@@ -104,10 +104,10 @@ def test_different_destinations_are_different_channels():
     ],
     ids=lambda value: str(value)[-20:],
 )
-def test_an_unusable_secret_stops_the_build_and_is_not_shown(tmp_path, entry, content, cause):
+def test_an_unusable_secret_stops_the_build_and_is_not_shown(tmp_path, entry, content, expected):
     if content is not None:
         (tmp_path / "file").write_text(content)
-    with pytest.raises(UserError, match=cause) as caught:
+    with pytest.raises(UserError, match=expected) as caught:
         read(entry, tmp_path).build()
     assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")
 

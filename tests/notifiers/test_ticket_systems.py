@@ -55,17 +55,17 @@ async def test_jira_closes_by_the_named_transition_or_a_fitting_one(desk, named,
 
 @jira
 @pytest.mark.parametrize(
-    ("quirk", "cause", "still_open"),
+    ("quirk", "expected", "still_open"),
     [
         ({"transitions": []}, "OPS-1 could not be closed: no transition.*lack permission", True),
         ({"needs_resolution": True}, "resolution: Resolution is required", True),
         ({"comment_limit": 0}, "HTTP 413", False),
     ],
 )
-async def test_jira_says_why_a_resolve_was_refused(desk, quirk, cause, still_open):
+async def test_jira_says_why_a_resolve_was_refused(desk, quirk, expected, still_open):
     await desk.tell()
     vars(desk.service).update(quirk)
-    with pytest.raises(Refused, match=cause):
+    with pytest.raises(Refused, match=expected):
         await desk.tell(status="resolved")
     assert desk.service.tickets[0].open == still_open
 
@@ -165,7 +165,7 @@ GITHUB = URL | {"type": "github", "repository": "lab/gpus"}
 
 
 @pytest.mark.parametrize(
-    ("entry", "cause"),
+    ("entry", "expected"),
     [
         (JIRA | {"project": 'OPS" OR 1'}, "project's key"),
         (JIRA | {"user": None}, "needs `user`"),
@@ -180,8 +180,8 @@ GITHUB = URL | {"type": "github", "repository": "lab/gpus"}
         (URL | {"type": "servicenow", "password_file": "secret"}, "`user` with a password"),
     ],
 )
-def test_a_mistake_in_the_settings_is_named(tmp_path, entry, cause):
-    with pytest.raises(InputError, match=cause) as error:
+def test_a_mistake_in_the_settings_is_named(tmp_path, entry, expected):
+    with pytest.raises(InputError, match=expected) as error:
         read_settings(tmp_path, entry)
     assert "config.yaml:3" in str(error.value) and "hunter2" not in str(error.value)
 

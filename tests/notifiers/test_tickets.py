@@ -87,8 +87,8 @@ async def test_a_write_whose_reply_is_lost_is_not_repeated_even_after_a_crash(de
 async def test_a_create_that_never_arrived_is_made_once_the_search_would_have_shown_it(desk):
     desk.service.on_write(lambda work: None)
     message = desk.news()
-    for cause in ("connection was lost", "may have been made already"):
-        with pytest.raises(Retry, match=cause):
+    for expected in ("connection was lost", "may have been made already"):
+        with pytest.raises(Retry, match=expected):
             await desk.notifier.send(message)
     desk.clock.now += LAG
     await desk.notifier.send(message)
@@ -228,7 +228,7 @@ async def test_a_final_refusal_shows_in_status_and_required_fields_mend_it(desk)
     desk.start()
     await desk.post(desk.news())
     await desk.drained()
-    (status,) = desk.courier.status()
+    (status,) = desk.dispatcher.status()
     assert status.refused == 1 and "assignees" in status.last_error
     await desk.stop()
     extra = {"assignees": ["ops"]}
@@ -239,13 +239,13 @@ async def test_a_final_refusal_shows_in_status_and_required_fields_mend_it(desk)
 
 async def test_an_outage_delays_no_other_channel_and_is_made_up_in_order(desk, tmp_path_factory):
     async with open_desk("servicenow", tmp_path_factory.mktemp("other")) as other:
-        desk.courier = Dispatcher(desk.store, {"desk": desk.notifier, "other": other.notifier}, desk.clock.sleep)
+        desk.dispatcher = Dispatcher(desk.store, {"desk": desk.notifier, "other": other.notifier}, desk.clock.sleep)
         desk.service.hang()
         messages = [desk.news(key, key=key) for key in "abc"] + [desk.news(status="resolved")]
         desk.start()
         await desk.post(*messages)
         await desk.post(*messages, channel="other")
-        await desk.until(lambda: desk.courier.status()[1].delivered == 4)
+        await desk.until(lambda: desk.dispatcher.status()[1].delivered == 4)
         assert desk.service.tickets == []
         desk.service.recover()
         await desk.drained()
@@ -260,7 +260,7 @@ async def test_nothing_is_created_unrecorded_except_the_news_that_the_store_has_
     with pytest.raises(Retry, match="the disk is full"):
         await desk.tell()
     for status in ("firing", "resolved"):
-        assert await desk.courier.send_now("desk", desk.news(key="train-store", status=status))
+        assert await desk.dispatcher.send_now("desk", desk.news(key="train-store", status=status))
     assert states(desk) == [(True, 1)]
 
 
@@ -299,8 +299,8 @@ async def test_no_ticket_is_lost_or_doubled_under_faults_and_restarts(desk, seed
     ]
 
     async def crash():
-        """The courier dies while it waits for this answer, so no later request of its own is on the way."""
-        crashes.append(asyncio.ensure_future(desk.courier.close()))
+        """The dispatcher dies while it waits for this answer, so no later request of its own is on the way."""
+        crashes.append(asyncio.ensure_future(desk.dispatcher.close()))
         await crashes[-1]
 
     def fault(request, work):
@@ -311,15 +311,15 @@ async def test_no_ticket_is_lost_or_doubled_under_faults_and_restarts(desk, seed
     desk.restart(on_resolve="close")
     for step, status in enumerate(["firing", "firing", "resolved"]):
         await desk.post(*(desk.news(f"{key} step {step}", status, key) for key in keys))
-        while desk.courier.status()[0].pending:
+        while desk.dispatcher.status()[0].pending:
             desk.start()
-            await desk.until(lambda: crashes or not desk.courier.status()[0].pending)
+            await desk.until(lambda: crashes or not desk.dispatcher.status()[0].pending)
             await desk.stop()
             while crashes:
                 await crashes.pop()
             desk.restart()
 
-    assert desk.courier.status()[0].refused == 0
+    assert desk.dispatcher.status()[0].refused == 0
     assert sorted(ticket.title for ticket in service.tickets) == [f"{key} step 0" for key in keys]
     for ticket in service.tickets:
         assert not ticket.open

@@ -1,4 +1,4 @@
-"""Findings and messages for the tests of the store, the notifiers and the courier."""
+"""Findings and messages for the tests of the store, the notifiers and the dispatcher."""
 
 from msgspec.structs import replace
 

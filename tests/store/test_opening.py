@@ -50,10 +50,10 @@ async def used(tmp_path):
     return tmp_path
 
 
-async def assert_refused_and_untouched(folder, cause):
+async def assert_refused_and_untouched(folder, expected):
     before = (folder / FILE_NAME).read_bytes()
     for _ in range(2):
-        with pytest.raises(UserError, match=cause) as caught:
+        with pytest.raises(UserError, match=expected) as caught:
             await Store.open(folder)
         assert str(folder) in str(caught.value)
     assert (folder / FILE_NAME).read_bytes() == before
@@ -137,10 +137,10 @@ async def test_a_migration_that_fails_leaves_nothing_behind(tmp_path):
     await assert_refused_and_untouched(tmp_path, "outbox already exists")
 
 
-@pytest.mark.parametrize(("state", "cause"), [("file", "is not a folder"), ("file/state", "Not a directory")])
-async def test_a_file_in_the_folders_place_is_refused(tmp_path, state, cause):
+@pytest.mark.parametrize(("state", "expected"), [("file", "is not a folder"), ("file/state", "Not a directory")])
+async def test_a_file_in_the_folders_place_is_refused(tmp_path, state, expected):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match=cause):
+    with pytest.raises(UserError, match=expected):
         await Store.open(tmp_path / state)
 
 

@@ -11,7 +11,7 @@ from healthguard.model.records import Changes
 from tests.store.samples import message, queued, sending
 
 
-async def first_letter(store):
+async def first_entry(store):
     return await store.entry((await store.waiting("pager"))[0][0])
 
 
@@ -30,19 +30,19 @@ async def test_nothing_is_replaced_across_a_resolve(store):
     assert await queued(store) == story
 
 
-@pytest.mark.parametrize("refusal", [None, "HTTP 400"])
-async def test_the_answer_to_an_older_message_does_not_finish_the_newer(store, refusal):
+@pytest.mark.parametrize("error", [None, "HTTP 400"])
+async def test_the_answer_to_an_older_message_does_not_finish_the_newer(store, error):
     await store.commit(sending(message(summary="older")))
-    in_flight = await first_letter(store)
+    in_flight = await first_entry(store)
     await store.commit(sending(message(summary="newer")))
-    await store.finish([DeliveryResult(in_flight, refusal)])
+    await store.finish([DeliveryResult(in_flight, error)])
     assert await queued(store) == [message(summary="newer")]
     assert (store.backlogs["pager"].pending, store.backlogs["pager"].total) == (1, 2)
 
 
 async def test_a_delivered_message_is_not_replaced(store):
     await store.commit(sending(message(summary="older")))
-    await store.finish([DeliveryResult(await first_letter(store))])
+    await store.finish([DeliveryResult(await first_entry(store))])
     await store.commit(sending(message(summary="newer")))
     assert await queued(store) == [message(summary="newer")]
 
@@ -55,8 +55,8 @@ async def test_one_commit_can_replace_more_messages_than_a_query_names(store):
 
 async def test_counts_and_the_last_refusal_survive_a_restart(store, state):
     await store.commit(sending(*map(message, "abcd")))
-    for refusal in ("HTTP 400", "HTTP 413", None):
-        await store.finish([DeliveryResult(await first_letter(store), refusal)])
+    for error in ("HTTP 400", "HTTP 413", None):
+        await store.finish([DeliveryResult(await first_entry(store), error)])
     await store.close()
     again = await Store.open(state)
     assert store.backlogs == again.backlogs == {"pager": Backlog(1, 1, 2, "HTTP 413")}

@@ -205,8 +205,8 @@ def test_the_url_and_password_are_read_from_files_at_each_connection(url, new_le
 def test_doctor_names_what_is_wrong_and_changes_nothing(postgres, url, lease, new_lease):
     assert list(check_database(lease.address, "train")) == []
     assert postgres.sql("SELECT to_regclass('lease')", url) == [(None,)]
-    (trouble,) = check_database(new_lease(f"{url}_missing").address, "train")
-    assert "may create no tables" in trouble.summary
+    (problem,) = check_database(new_lease(f"{url}_missing").address, "train")
+    assert "may create no tables" in problem.summary
     lease.take()
-    (trouble,) = check_database(lease.address, "serve")
-    assert "the cluster 'train'" in trouble.summary
+    (problem,) = check_database(lease.address, "serve")
+    assert "the cluster 'train'" in problem.summary

@@ -4,7 +4,7 @@ from healthguard.model.errors import UserError
 
 
 class StoreError(UserError):
-    """The state cannot be read or written. The text names the cause, and holds no SQL."""
+    """The state cannot be read or written. The text says why, and holds no SQL."""
 
 
 class InUse(StoreError):
