@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from healthguard.catalogue import kind_of
 from healthguard.core.core import Core
 from healthguard.core.fleet.fleet import subjects_in
 from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject, Subject
@@ -16,6 +17,7 @@ from healthguard.core.playback import play
 from healthguard.core.rules.ingest.identity import identity_of
 from healthguard.model import recording as lines
 from healthguard.model.errors import UserError
+from healthguard.model.events import Effect
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job, Report
@@ -33,7 +35,7 @@ MAX_EVENTS = 20_000
 MARGIN = 120.0
 PRESENT = "<present>"
 """Among a subject's series: whether a node reports, or a part is listed."""
-_REPAIRS = ("gpu_reset", "driver_reload")
+_REPAIRS = (Effect.GPU_RESET, Effect.DRIVER_RELOAD)
 
 
 def leads(rules: Iterable[Rule], timing: TimingOptions) -> tuple[dict[tuple[Scope, str], float], float]:
@@ -156,14 +158,15 @@ class RecordingSlice:
 
     def _take_repairs(self, node: Node, report: Report, now: float) -> None:
         for event in report.events:
-            if event.kind not in _REPAIRS or event.boot_id not in (None, report.boot_id):
+            effect = kind_of(event.kind).effect
+            if effect not in _REPAIRS or event.boot_id not in (None, report.boot_id):
                 continue
             if event.id is not None:
                 if (node, report.boot_id, event.id) in self._repairs:
                     continue
                 self._repairs.add((node, report.boot_id, event.id))
             gpu = self._core.engine.identities.named(node, identity_of(event.uuid, event.index, event.pci), now)
-            if gpu or event.kind != "gpu_reset":
+            if gpu or effect is not Effect.GPU_RESET:
                 self._fault(node, gpu, event, 1, now)
 
     def _fault(self, node: Node, gpu: GpuSubject | None, event: Event, new: int, now: float) -> None:
