@@ -335,9 +335,5 @@ class Core:
         self.remediation.records.news, self.incidents.newly_unrouted = [], []
 
 
-def is_slurm(scheduler: str) -> bool:
-    return scheduler.partition("-")[0] == "slurm"
-
-
 def _copied(findings: list[Finding]) -> list[Finding]:
     return _DECODE_FINDINGS(msgspec.json.encode(findings)) if findings else []

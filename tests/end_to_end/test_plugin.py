@@ -81,8 +81,9 @@ def test_run_explain_doctor_and_uninstall(toy):
     # explain: it uses the toy's words, and those of no other scheduler.
     ours, theirs = (" ".join(toy.command("explain", node).split()) for node in ("gpu1", "gpu3"))
     assert "parked by healthguard" in ours
-    assert "parked by someone else" in theirs and "toyctl unpark gpu3" in theirs
-    for word in ("kubectl", "scontrol", "kubernetes", "slurm", "cordoned", "drained"):
+    assert "parked by someone else" in theirs and "someone else's parking" in theirs
+    assert "toyctl unpark gpu3" in theirs
+    for word in ("kubectl", "scontrol", "kubernetes", "slurm", "cordoned", "drain"):
         assert word not in (ours + theirs + json.dumps(toy.messages("firing"))).lower()
 
     # run: a release returns the node, and resolves the page.

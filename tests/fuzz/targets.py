@@ -15,8 +15,8 @@ from healthguard.adapters.formats.saved import parse_saved
 from healthguard.adapters.schedulers.kubernetes.nodes import read_node
 from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
 from healthguard.adapters.schedulers.slurm import gres, job_listing, notes, rest_replies, topology
-from healthguard.adapters.schedulers.slurm.listing import Listing
-from healthguard.adapters.schedulers.slurm.nodes import Node, SlurmError
+from healthguard.adapters.schedulers.slurm.listing import NodeListing
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.adapters.sources import pod_resources
 from healthguard.adapters.sources.pod_resources_grpc import CallError
 from healthguard.agent.config import AgentFile
@@ -242,7 +242,7 @@ def recordings(data):
 def slurm_listings(data):
     """The first byte picks the listing."""
     parsers = (
-        Listing().parse,
+        NodeListing().parse,
         job_listing.parse_queue,
         lambda rest: job_listing.gpu_indexes(decode(rest)),
         topology.parse_topology,
@@ -260,7 +260,7 @@ def slurm_listings(data):
 )
 def marks(data):
     text = decode(data)
-    for node in (Node("n1", extra=text), Node("n1", comment=text)):
+    for node in (SlurmNode("n1", extra=text), SlurmNode("n1", comment=text)):
         notes.place_note(node, notes.read_note(node))
     source = msgspec.convert({"metadata": {"name": "n1", "uid": "a", "resourceVersion": 1}}, NodeObject)
     annotations = msgspec.structs.replace(source.metadata.annotations, record=text)

@@ -39,6 +39,7 @@ class Api:
         self._admission = Authenticator(controller, self._keys, access_records or {})
         self._admit = self._admission.admit
         self._fleet = controller.core.engine.fleet
+        self._token_issuers = controller.core.options.planner.schedulers_that(lambda can: can.has_service_accounts)
         self._answer: tuple[Directive | None, bytes] = None, b""
         self._intake = ReportLimits(controller, reports_per_second)
         self._senders = LastReports(controller.clock)
@@ -85,7 +86,7 @@ class Api:
             return _json({"error": self._controller.supervisor.note("answering a request", crash)}, 500)
 
     def _authorize(self, holder: Principal | None, name: str) -> None:
-        if holder and not may_report(holder, self._fleet, name, self._fleet.find(name)):
+        if holder and not may_report(holder, self._fleet, name, self._fleet.find(name), self._token_issuers):
             raise _refusal(web.HTTPForbidden, f"this token is not for the node '{name}'")
 
     async def _report(self, request: web.Request) -> web.Response:

@@ -47,8 +47,9 @@ def way_back(
         yield ReturnStep(text, f"healthguard release {name} --reason WHY")
     for state in schedulers:
         if state.stopped_by is Owner.OTHERS:
-            command = core.options.planner.wording.get(state.scheduler, Wording()).resume(state.name)
-            text = f"healthguard never lifts someone else's cordon or drain in {state.scheduler}."
+            wording = core.options.planner.wording.get(state.scheduler, Wording())
+            command = wording.resume(state.name)
+            text = f"healthguard never lifts someone else's {wording.stop} in {state.scheduler}."
             yield ReturnStep(f"{text} Once its owner agrees:" if command else text, command)
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from healthguard.core.core import is_slurm
 from healthguard.core.fleet.subjects import GpuSubject, Node, Subject, facts_of, gpus_of, jobs_of, nodes_of
 from healthguard.model.checkup import Coverage, DoctorProblem, Level
 from healthguard.model.signals import Scope, Signal
@@ -49,7 +48,7 @@ class _Coverer:
     def __init__(self, picture: FleetSnapshot) -> None:
         self._picture = picture
         self._silent = set(picture.silent) - picture.with_agent
-        self._slurm = any(map(is_slurm, picture.config.schedulers))
+        self._has_job_hooks = any(one.capabilities.has_job_hooks for one in picture.config.schedulers.values())
         self._remedies: dict[tuple[str, Scope, int], Remedy | None] = {}
         self._xids = {node: self._xid_feed(node) for node in picture.nodes}
         self.gaps: dict[tuple[Level, str], _Gap] = {}
@@ -105,7 +104,7 @@ class _Coverer:
         if names == {"vendor_unhealthy"}:
             amd = isinstance(subject, GpuSubject) and remedies.is_amd(self._picture, subject)
             return amd and rule.covers(facts_of(subject))
-        if names == {"left_behind"} and not self._slurm:
+        if names == {"left_behind"} and not self._has_job_hooks:
             return False
         return not (rule.match or rule.exclude) or rule.covers(facts_of(subject))
 

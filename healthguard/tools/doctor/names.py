@@ -179,9 +179,10 @@ def _gpus(picture: FleetSnapshot, node: Node, found: _Grouped) -> None:
     for scheduler, view in picture.views.get(node.key, {}).items():
         if view.gpus is not None and view.gpus != len(most):
             summary = f"{scheduler} offers {view.gpus} GPUs where telemetry shows {len(most)}"
-            shared = view.gpus > len(most) and view.gpus % len(most) == 0 and scheduler.startswith("kubernetes")
+            sharing = picture.config.schedulers[scheduler].wording.gpu_sharing
+            shared = view.gpus > len(most) and view.gpus % len(most) == 0 and bool(sharing)
             fix = "look for a lost GPU, a wrong Gres, or an exporter that is limited to some devices"
-            fix = f"none with {'time-slicing or ' * shared}MIG; otherwise {fix}"
+            fix = f"none with {f'{sharing} or ' * shared}MIG; otherwise {fix}"
             found.add(Level.NOTE if shared else Level.WARNING, "gpus.count", summary, fix, node.name)
 
 

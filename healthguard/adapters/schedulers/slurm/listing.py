@@ -140,7 +140,3 @@ def _flags(state: str) -> frozenset[str]:
 @lru_cache(maxsize=1024)
 def _items(text: str) -> tuple[str, ...]:
     return tuple(text.split(",")) if text else ()
-
-
-Listing = NodeListing
-"""The former name, which the fuzz targets still import."""

@@ -131,7 +131,3 @@ class Transport(Protocol):
         """
 
     async def close(self) -> None: ...
-
-
-Node = SlurmNode
-"""The former name, which the fuzz targets still import."""

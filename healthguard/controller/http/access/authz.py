@@ -1,5 +1,7 @@
 """How far a node's token reaches: to its own nodes, and to the jobs that run on them."""
 
+from collections.abc import Collection
+
 from healthguard.controller.http.access.tokens import Principal
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
@@ -9,15 +11,15 @@ from healthguard.model.hosts import normal
 from healthguard.model.report import Report
 
 
-def may_report(holder: Principal, fleet: Fleet, name: str, node: Node | None) -> bool:
-    """`node` is the one that `name` leads to."""
+def may_report(holder: Principal, fleet: Fleet, name: str, node: Node | None, issuers: Collection[str]) -> bool:
+    """`node` is the one that `name` leads to. `issuers` are the schedulers that have ServiceAccounts."""
     names = holder.nodes.matching(name) if holder.nodes else []
     if node is None:
         # A name in a token makes one node, however many domains it is sent with.
         return normal(name) in names or (not fleet.alike(name) and any(not fleet.alike(one) for one in names))
     if holder.from_kubernetes:
         # There, names are exact: `a` and `a.b` are two machines.
-        listed = [listed for one, listed in node.record.schedulers.items() if one.startswith("kubernetes")]
+        listed = [listed for one, listed in node.record.schedulers.items() if one in issuers]
         if listed and holder.name not in listed:
             return False
     # A short name in a token fits several domains, so it must lead to the very node that the report does.
