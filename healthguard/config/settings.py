@@ -93,12 +93,12 @@ class ConfigFile(Section):
     old_secret_file: RelativePath | None = None
     revoked_file: RelativePath | None = None
     service_accounts: ServiceAccountsSection | None = None
-    interval: Period = TimingOptions.interval
-    boot_grace: Duration = TimingOptions.boot_grace
+    interval: Period = TimingOptions().interval
+    boot_grace: Duration = TimingOptions().boot_grace
     resolve_after: Duration = CoreOptions.resolve_after
     incidents: IncidentsSection = IncidentsSection()
     soak: Duration = 600.0
-    release_rest: Duration = TimingOptions.release_rest
+    release_rest: Duration = TimingOptions().release_rest
     timeouts: TimeoutsSection = TimeoutsSection()
     relapses: RelapsesSection = RelapsesSection()
     check_every: Period | None = None
@@ -106,7 +106,7 @@ class ConfigFile(Section):
     record: RecordSection | None = None
     signals: list[SignalSection] = []
     sources: list[Annotated[SourceSettings, BeforeValidator(SourceSettings.from_entry)]] = []
-    stale_after: Period = TimingOptions.stale_after
+    stale_after: Period = TimingOptions().stale_after
     """It is checked against `interval` and `sources`, so it must be declared after them."""
     schedulers: list[Annotated[SchedulerSettings, BeforeValidator(SchedulerSettings.from_entry)]] = []
     limits: LimitsSection = LimitsSection()
