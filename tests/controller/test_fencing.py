@@ -189,5 +189,5 @@ def test_a_fenced_scheduler_offers_only_what_the_scheduler_inside_does():
 
 async def test_the_controller_fences_each_scheduler_that_it_builds(tmp_path):
     (tmp_path / "hg.yaml").write_text(f"schedulers: [{{type: slurm, via: scontrol, scontrol: {sys.executable}}}]")
-    schedulers = _Service(load_config(tmp_path / "hg.yaml"), dry_run=False)._adapters().schedulers
+    schedulers = _Service(load_config(tmp_path / "hg.yaml"), False, lambda *_: None)._adapters().schedulers
     assert [type(scheduler) for scheduler in schedulers.values()] == [FencedScheduler]
