@@ -75,7 +75,7 @@ def counting(controller):
     report, intake = decode_report(json.dumps({"node": "gpu2", "gpus": gpus})), ReportLimits(controller, 1e9)
     start = time.process_time()
     for _ in range(2000):
-        intake._charge(report, work_of(report))
+        intake._charge(report, controller.core.queries.node_key(report.node), work_of(report))
     return (time.process_time() - start) / 2000
 
 

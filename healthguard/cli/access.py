@@ -16,6 +16,7 @@ from healthguard.terminal.options import (
     ControllerUrl,
     Json,
     TokenFile,
+    local_user,
     print_json,
 )
 
@@ -39,7 +40,7 @@ def token(
     from healthguard.controller.http.access.revoked import read_revoked
     from healthguard.controller.http.access.tokens import Tokens, token_id
 
-    asked = _holders(node, operator, viewer)
+    asked = _principals(node, operator, viewer)
     if len(asked) != 1:
         raise UserError("give exactly one of --node, --operator and --viewer")
     role, name = _checked(*asked[0])
@@ -49,8 +50,8 @@ def token(
         raise UserError(f"{config}: there is no 'secret_file' to sign a token with")
     tokens = Tokens.from_file(file.secret_file)
     signed = tokens.issue(role, name, expires)
-    holder = tokens.holder(signed)
-    if holder and file.revoked_file and read_revoked(file.revoked_file).covers(holder):
+    principal = tokens.principal(signed)
+    if principal and file.revoked_file and read_revoked(file.revoked_file).covers(principal):
         raise UserError(f"{file.revoked_file} revokes this holder's new tokens too; give its line a past `before` time")
     if as_json:
         print_json({"token": signed, "role": role, "name": name, "id": token_id(signed), "expires": expires})
@@ -71,20 +72,19 @@ def revoke(
     """Revoke a token, or all that a holder has so far."""
     from healthguard.config.files import read_text
     from healthguard.config.settings import load_config
-    from healthguard.controller.http.access.revoked import append, holder_line, id_in
-    from healthguard.terminal.options import local_user
+    from healthguard.controller.http.access.revoked import append, id_in, principal_line
 
-    asked, now = _holders(node, operator, viewer), time.time()
+    asked, now = _principals(node, operator, viewer), time.time()
     if len(asked) + (token_file is not None) + (by_id is not None) != 1:
         raise UserError("give exactly one of --token-file, --id, --node, --operator and --viewer")
     if asked:
         role, name = _checked(*asked[0])
-        line = holder_line(role, name, now)
+        line = principal_line(role, name, now)
         whose = f"that fits any of {name}, also for its other nodes" if node else f"of the {role} {name}"
-        told = f"every token so far {whose}"
+        revoked = f"every token so far {whose}"
     else:
         try:
-            told = line = f"token {id_in((read_text(token_file) if token_file else by_id or '').strip())}"
+            revoked = line = f"token {id_in((read_text(token_file) if token_file else by_id or '').strip())}"
         except ValueError as error:
             raise UserError(f"{token_file or '--id'}: {error}") from None
     path = load_config(config).file.revoked_file
@@ -95,10 +95,10 @@ def revoke(
     if as_json:
         print_json({"file": str(path), "line": line})
     else:
-        print(f"Revoked {told}. A controller that reads {path} takes it up in about a second.")
+        print(f"Revoked {revoked}. A controller that reads {path} takes it up in about a second.")
 
 
-def _holders(*names: str | None) -> list[tuple["Role", str]]:
+def _principals(*names: str | None) -> list[tuple["Role", str]]:
     from healthguard.controller.http.access.tokens import Role
 
     return [(role, name) for role, name in zip(Role, names, strict=True) if name is not None]
@@ -139,17 +139,12 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Show who did what, and what was refused."""
-    import msgspec
 
     from healthguard.model.commands import AuditLog
-    from healthguard.terminal.client import ask
+    from healthguard.terminal.client import ask_for
 
     start = time.time() - _seconds("--since", since) if since is not None else 0.0
-    body = ask(controller, token_file, f"/v1/audit?refused=true&limit={_EVERYTHING}", ca_file=ca_file)
-    try:
-        log = msgspec.json.decode(body, type=AuditLog)
-    except msgspec.DecodeError as error:
-        raise UserError(f"the answer from {', '.join(controller)} is not a healthguard controller's: {error}") from None
+    log, _ = ask_for(AuditLog, controller, token_file, ca_file, f"/v1/audit?refused=true&limit={_EVERYTHING}")
 
     def wanted(row: "AuditEntry | RefusedRequest") -> bool:
         return row.time >= start and (who is None or who.casefold() in ((row.who or "").casefold(), row.token))

@@ -66,7 +66,7 @@ def _complain(text: str) -> None:
 
 
 def _narrowed(word: str) -> typer.Typer:
-    """The app with only the command of this name, if it has one. typer would build every command to run one."""
+    """The app with only the command of this name, if there is one. Otherwise typer builds all commands to run one."""
     named = [one for one in app.registered_commands if one.callback and one.callback.__name__ == word]
     narrow = copy.copy(app)
     if named:
@@ -75,7 +75,7 @@ def _narrowed(word: str) -> typer.Typer:
 
 
 def invoke(arguments: list[str]) -> int:
-    """The exit code. For `check`, 1 and 2 are verdicts, so its failures are 3."""
+    """Returns the exit code. For `check`, 1 and 2 are verdicts, so its failures are 3."""
     failure = 3 if arguments[:1] == ["check"] else 1
     try:
         arguments = arguments or ["--help"]
@@ -104,8 +104,8 @@ def main() -> None:
     if sys.argv[1:2] == ["check"]:
         # pydantic would read every installed package's metadata to look for plugins.
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-        # Most of its short life goes into imports, which leave no garbage to look for.
+        # Most of the time of `check` goes into imports, which leave no garbage to collect.
         gc.disable()
     code = invoke(sys.argv[1:])
-    gc.freeze()  # Spares the interpreter a walk over every object as it exits.
+    gc.freeze()  # Keeps the interpreter from visiting every object as it exits.
     sys.exit(code)

@@ -1,4 +1,4 @@
-"""The commands by which a person overrules the controller."""
+"""The operators' commands: hold, release, silence, maintenance, pause, unpause and adopt."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -130,7 +130,7 @@ def _seconds(lasting: str | None, end: bool) -> float:
 
 
 def _send(
-    verb: str, controller: list[str], token_file: Path | None, ca_file: Path | None, as_json: bool, **fields: Any
+    command: str, controller: list[str], token_file: Path | None, ca_file: Path | None, as_json: bool, **fields: Any
 ) -> None:
 
     from healthguard.model.commands import CommandRequest, CommandResult
@@ -139,7 +139,7 @@ def _send(
     from healthguard.terminal.client import ask_for
 
     request = CommandRequest(user=local_user(), **fields)
-    answer, _ = ask_for(CommandResult, controller, token_file, ca_file, f"/v1/{verb}", request)
+    answer, _ = ask_for(CommandResult, controller, token_file, ca_file, f"/v1/{command}", request)
     if as_json:
         print_json(answer)
         return
@@ -148,4 +148,4 @@ def _send(
         alike.setdefault(effect.outcome, []).append(effect.node)
     until = f" until {utc(answer.entry.until)} UTC" if fields.get("seconds") else ""
     lines = [f"{one_line(fold(names), 1000)}: {one_line(outcome)}{until}" for outcome, names in alike.items()]
-    print(*lines or [_WITHOUT_NODES.get(verb, "")], sep="\n")
+    print(*lines or [_WITHOUT_NODES.get(command, "")], sep="\n")

@@ -1,4 +1,4 @@
-"""Standard streams that a script has closed, or stopped reading, must not change an exit code: it may be a verdict."""
+"""Keeps a closed or unread standard stream from changing the exit code, which for `check` is the verdict."""
 
 import io
 import os
@@ -9,7 +9,7 @@ from healthguard.model.errors import UserError
 
 
 class _Output(io.FileIO):
-    """After a write has failed, the rest is dropped. A reader that has left, as `head` does, is no error."""
+    """After a write has failed, the rest is dropped. It is no error if the reader has exited, as `head` does."""
 
     failed = False
 

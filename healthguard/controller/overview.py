@@ -1,4 +1,4 @@
-"""The controller's own state, for `status`."""
+"""The controller's own state, for `status`, the metrics and the web UI."""
 
 from itertools import islice
 
@@ -10,37 +10,36 @@ MAX_TARGETS = 100
 
 
 def overview(controller: Controller) -> ControllerStatus:
-    planner = controller.core.planner
-    jobs_errors = {name: link.error for name, link in controller.job_reconcilers.items()}
+    queries = controller.core.queries
+    budget = queries.budget()
+    jobs_errors = {name: reconciler.error for name, reconciler in controller.job_reconcilers.items()}
     return ControllerStatus(
         version=__version__,
-        cluster=planner.options.cluster,
+        cluster=controller.core.options.planner.cluster,
         mode=controller.mode,
         time=controller.clock(),
-        managed=planner.fleet_size,
-        out=len(planner.out),
-        max_out=planner.limit,
-        over_limit=planner.over_limit,
-        paused=planner.paused,
-        pause=controller.core.commands.pause,
-        rules=len(controller.core.engine.rules),
+        managed=budget.managed,
+        out=budget.out,
+        max_out=budget.max_out,
+        over_limit=budget.over_limit,
+        paused=queries.pause is not None,
+        pause=queries.pause,
+        rules=len(queries.policy.rules),
         policy_error=controller.policy_error,
         store_error=controller.committer.error,
         schedulers=[
-            SchedulerStatus(name, link.error, link.write_error, link.pending, jobs_errors.get(name))
-            for name, link in controller.reconcilers.items()
+            SchedulerStatus(name, reconciler.error, reconciler.write_error, reconciler.pending, jobs_errors.get(name))
+            for name, reconciler in controller.reconcilers.items()
         ],
         notifiers=_notifiers(controller),
         failing_targets=len(controller.failing_targets),
         target_errors=dict(islice(controller.failing_targets.items(), MAX_TARGETS)),
-        unrouted=sorted(
-            {one.node or one.subject for some in controller.core.incidents.unrouted.values() for one in some}
-        ),
+        unrouted=queries.unrouted(),
     )
 
 
 def _notifiers(controller: Controller) -> list[NotifierStatus]:
-    """The heartbeat is listed with them."""
+    """The heartbeat is listed as if it were a notifier."""
     errors, pulse = controller.stats.refresh_errors, controller.stats.pulse
     channels = [
         NotifierStatus(one.channel, one.pending, one.delivered, one.refused, errors.get(one.channel) or one.last_error)

@@ -26,7 +26,7 @@ class GpuStatus(Struct, omit_defaults=True, kw_only=True):
 
 
 class InScheduler(Struct):
-    """What the scheduler really shows, as against what was decided."""
+    """What the scheduler really shows, which may differ from the plan."""
 
     name: str
     action: Action
@@ -49,7 +49,7 @@ class NodeStatus(Struct, kw_only=True):
     events: list[Event] | list[Tally]
     findings: list[Finding]
     pending: list[Finding]
-    """What would open if the present values lasted."""
+    """The findings that would open if the present values lasted."""
 
 
 class PlacedNode(NodeStatus, kw_only=True):

@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 TIMEOUT = 60.0
 PROBE_TIMEOUTS = (2.0, 10.0)
-"""Several controllers are first asked whether they lead, so that a frozen one holds nothing up."""
+"""If there are several controllers, each is first asked whether it leads, so that a frozen one causes no long wait."""
 
-_working: list[str] = []
+_last_leader: list[str] = []
 """The controller that answered last, if any has."""
 
 
@@ -44,21 +44,21 @@ def ask(
     urls = controller_urls(controller)
     if any("@" in url for url in urls):
         raise UserError("the controller's URL must not hold a user or password; pass a token with --token-file")
-    bases = sorted(map(_base, urls or [""]), key=lambda base: base not in _working)
+    bases = sorted(map(_base, urls or [""]), key=lambda base: base not in _last_leader)
     if len(bases) == 1:
         return _request(bases[0], token_file, path, posted, ca_file)
-    causes: dict[str, str] = {}
+    errors: dict[str, str] = {}
     for timeout in PROBE_TIMEOUTS:
         for base in bases:
             try:
                 _probe(base, ca_file, timeout)
                 body = _request(base, token_file, path, posted, ca_file)
             except _NotTheLeader as error:
-                causes[base] = str(error)
+                errors[base] = str(error)
             else:
-                _working[:] = [base]
+                _last_leader[:] = [base]
                 return body
-    raise UserError(f"no controller leads: {'; '.join(causes.values())}")
+    raise UserError(f"no controller leads: {'; '.join(errors.values())}")
 
 
 def ask_for(
@@ -103,7 +103,7 @@ def _base(url: str) -> str:
 
 def _opener(base: str, ca_file: Path | None) -> urllib.request.OpenerDirector:
     tls = urllib.request.HTTPSHandler(context=trusting(ca_file) if _secure(base) else None)
-    # The controller is on the site's own network, and a proxy for the way out would see the token.
+    # The controller is on the site's own network, and an outbound proxy would see the token.
     return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
 
 
@@ -112,7 +112,7 @@ def _secure(base: str) -> bool:
 
 
 def _probe(base: str, ca_file: Path | None, timeout: float) -> None:
-    """A leader that is not ready passes: the request itself will say what is wrong."""
+    """Raises _NotTheLeader. A leader that is not ready passes, because the real request will say what is wrong."""
     try:
         _opener(base, ca_file).open(f"{base}/readyz", timeout=timeout).close()
     except urllib.error.HTTPError as error:
@@ -137,14 +137,14 @@ def _request(base: str, token_file: Path | None, path: str, posted: bytes | None
     except urllib.error.HTTPError as error:
         hint = "; pass it with --token-file or HEALTHGUARD_TOKEN_FILE" if error.code == 401 and not token_file else ""
         kind = _NotTheLeader if STANDBY_HEADER in error.headers else UserError
-        raise kind(f"the controller at {base} answered {error.code}: {_cause(error)}{hint}") from None
+        raise kind(f"the controller at {base} answered {error.code}: {_error_text(error)}{hint}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise (_NotTheLeader if posted is None else UserError)(_unreachable(base, error)) from None
 
 
 def _unreachable(base: str, error: BaseException) -> str:
-    cause = in_words(error.reason if isinstance(error, urllib.error.URLError) else error, _secure(base))
-    return f"cannot reach the controller at {base}: {cause}"
+    reason = in_words(error.reason if isinstance(error, urllib.error.URLError) else error, _secure(base))
+    return f"cannot reach the controller at {base}: {reason}"
 
 
 @cache
@@ -160,7 +160,7 @@ def _token(path: Path) -> str:
     return token
 
 
-def _cause(error: urllib.error.HTTPError) -> str:
+def _error_text(error: urllib.error.HTTPError) -> str:
     try:
         return one_line(str(json.loads(error.read(65536))["error"]))
     except (ValueError, KeyError, TypeError, OSError):

@@ -11,7 +11,7 @@ from healthguard.adapters.schedulers.kubernetes.probe import probe_reviews
 from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
 from healthguard.config.sections import ServiceAccountsSection
 from healthguard.controller.http.access import accounts
-from healthguard.controller.http.access.accounts import Accounts, CannotTell, Unproven
+from healthguard.controller.http.access.accounts import ReviewUnavailableError, ServiceAccounts, TokenRejectedError
 from healthguard.controller.http.access.keys import Keys
 from healthguard.controller.http.access.tokens import Role
 from healthguard.model.errors import UserError
@@ -122,7 +122,7 @@ def clock():
 
 @pytest.fixture
 def checker(server, clock):
-    return Accounts(ServiceAccountsSection(**SETTINGS), server, clock)
+    return ServiceAccounts(ServiceAccountsSection(**SETTINGS), server, clock)
 
 
 async def test_a_proven_token_lasts_through_an_outage_until_it_expires(tmp_path, server, clock, checker, monkeypatch):
@@ -141,12 +141,17 @@ async def test_a_proven_token_lasts_through_an_outage_until_it_expires(tmp_path,
 
 
 async def test_junk_neither_floods_the_server_nor_keeps_real_tokens_out(server, checker):
-    await checker.holder(server.issue("gpu1"), "noisy")
-    junk = [checker.holder(claiming("gpu9", serial), "noisy") for serial in range(500)]
-    *failures, holder = await asyncio.gather(*junk, checker.holder(server.issue("gpu2"), "b"), return_exceptions=True)
-    assert {type(failure) for failure in failures} == {Unproven, CannotTell} and holder.name == "gpu2"
+    await checker.principal(server.issue("gpu1"), "noisy")
+    junk = [checker.principal(claiming("gpu9", serial), "noisy") for serial in range(500)]
+    *failures, principal = await asyncio.gather(
+        *junk, checker.principal(server.issue("gpu2"), "b"), return_exceptions=True
+    )
+    assert {type(failure) for failure in failures} == {
+        TokenRejectedError,
+        ReviewUnavailableError,
+    } and principal.name == "gpu2"
     assert server.reviews < 2 * accounts.AT_ONCE
-    assert (await checker.holder(server.issue("gpu1", serial=1), "noisy")).name == "gpu1"
+    assert (await checker.principal(server.issue("gpu1", serial=1), "noisy")).name == "gpu1"
 
 
 async def test_without_a_secret_people_get_in_from_this_machine_only(tmp_path, checker, monkeypatch):

@@ -1,6 +1,6 @@
 import json
 
-from healthguard.controller.http.access.audit import MAX_ROWS, MAX_ROWS_EACH, Audit, Visit
+from healthguard.controller.http.access.audit import MAX_ROWS, MAX_ROWS_EACH, AccessLog, Caller
 from healthguard.controller.http.access.tokens import Role, token_id
 from tests.access.support import TOKENS, bearer, command, metric, reports
 from tests.controller.rig import running
@@ -41,11 +41,11 @@ async def test_commands_and_refusals_say_who_and_from_where_and_outlast_a_restar
 
 
 async def test_a_flood_is_bounded_and_pushes_out_nobody_elses_rows(rig):
-    audit = Audit(rig.controller, {})
-    audit.refused(Visit("first", TOKENS.holder(VIEWER)), "POST /v1/pause", 403, "not an operator")
+    audit = AccessLog(rig.controller, {})
+    audit.refused(Caller("first", TOKENS.principal(VIEWER)), "POST /v1/pause", 403, "not an operator")
     for number in range(3 * MAX_ROWS):
-        audit.refused(Visit(f"stranger-{number}"), "POST /v1/pause", 401, "no token")
-        audit.refused(Visit("second", TOKENS.holder(OPERATOR)), "POST /v1/hold", 400, f"no node {number}")
+        audit.refused(Caller(f"stranger-{number}"), "POST /v1/pause", 401, "no token")
+        audit.refused(Caller("second", TOKENS.principal(OPERATOR)), "POST /v1/hold", 400, f"no node {number}")
     audit.store()
     await rig.controller.stored()
     stored = {key: json.loads(rows) for key, rows in (await rig.store.load()).records["access"].items()}

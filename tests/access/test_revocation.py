@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jwt
 import pytest
 
-from healthguard.controller.http.access.revoked import Revoked, read_revoked
+from healthguard.controller.http.access.revoked import RevokedTokens, read_revoked
 from healthguard.controller.http.access.tokens import Role, Tokens, token_id
 from healthguard.model.errors import InputError
 from tests.access.support import SECRET, TOKENS, command, looks, metric, open_keys, reports
@@ -34,7 +34,7 @@ async def rig(tmp_path, keys):
 def run(tmp_path, capsys, keys):
     async def run(name, *arguments):
         code, out, err = await command(capsys, name, "--config", tmp_path / "healthguard.yaml", *arguments)
-        await keys.look()
+        await keys.refresh()
         return out.strip() if code == 0 else err
 
     return run
@@ -83,13 +83,13 @@ async def test_a_bad_or_lost_file_revokes_no_fewer_even_after_a_restart(tmp_path
         with pytest.raises(InputError, match="revoked:2"):
             open_keys(tmp_path)
         path.unlink()
-        await keys.look()
+        await keys.refresh()
         assert await looks(rig, token) == 401
         await rig.controller.stored()
     async with running(tmp_path / "state", tokens=(keys := open_keys(tmp_path))) as rig:
         assert await looks(rig, token) == 401
         path.write_text("")
-        await keys.look()
+        await keys.refresh()
         assert (await looks(rig, token), await metric(rig, "access_failing", key="revoked_file")) == (200, 0)
 
 
@@ -102,7 +102,7 @@ async def test_the_secret_is_rotated_with_no_gap(rig, keys, tmp_path):
     assert await metric(rig, "old_secret_requests_total") == 1
     (tmp_path / "secret").write_text("")
     (tmp_path / "old").unlink()
-    await keys.look()
+    await keys.refresh()
     assert [await looks(rig, new), await looks(rig, old)] == [200, 401]
     assert await metric(rig, "access_failing", key="secret_file") == 1
 
@@ -113,22 +113,22 @@ def test_the_file_reads_as_people_save_it(tmp_path, encoding):
     text = f"# ours\r\n\r\n  Token\t{token_id(token).upper()} # it's gone\r\nNODE gpu1 Before 2020-01-01\r\n"
     (tmp_path / "revoked").write_bytes(text.encode(encoding))
     revoked = read_revoked(tmp_path / "revoked")
-    holders = map(TOKENS.holder, (token, without_id("node", "gpu1"), TOKENS.issue(Role.NODE, "gpu1")))
-    assert [revoked.covers(holder) for holder in holders] == [True, True, False]
+    principals = map(TOKENS.principal, (token, without_id("node", "gpu1"), TOKENS.issue(Role.NODE, "gpu1")))
+    assert [revoked.covers(principal) for principal in principals] == [True, True, False]
 
 
 @pytest.mark.parametrize("line", ["version 2", "token 12", "node gpu[1-", "viewer 'a", "viewer a before soon", "ana"])
 def test_a_mistake_names_its_line(line):
     with pytest.raises(InputError, match=r"^revoked:2: "):
-        Revoked(f"version 1\n{line}", "revoked")
+        RevokedTokens(f"version 1\n{line}", "revoked")
 
 
 async def test_lines_that_a_new_file_lacks_are_logged(tmp_path, keys, run, monkeypatch):
     token, lines = TOKENS.issue(Role.VIEWER, "ana"), []
     (tmp_path / "revoked").write_text(f"token {token}\nviewer 'Ada L'  # left\n")
-    await keys.look()
+    await keys.refresh()
     (tmp_path / "revoked").unlink()
-    await keys.look()
+    await keys.refresh()
     log = SimpleNamespace(warning=lambda _, line: lines.append(line), info=lambda *_, **__: None)
     monkeypatch.setattr("healthguard.controller.http.access.keys.log", log)
     await run("revoke", "--viewer", "bo")

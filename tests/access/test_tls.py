@@ -90,12 +90,12 @@ async def test_a_bad_new_pair_keeps_the_old_one(tmp_path):
             ((tmp_path / "tls.crt").unlink, "no such file"),
         ]:
             spoil()
-            await keys.look()
+            await keys.refresh()
             assert cause in keys.errors["tls"] and await served() == before
         with pytest.raises(UserError, match="no such file"):
             open_keys(tmp_path, tls=TLS)
         authority.issue(tmp_path)
-        await keys.look()
+        await keys.refresh()
         assert not keys.errors and await served() != before
 
 

@@ -10,12 +10,12 @@ def test_a_token_says_who_holds_it(cli, write, role, name):
     write("secret", SECRET + "\n")
     arguments = "token", "--config", write("c.yaml", "secret_file: secret"), f"--{role}", name
     token = cli(*arguments).out.removesuffix("\n")
-    holder = Tokens(SECRET.encode()).holder(token)
-    assert (holder.role, holder.name) == (role, name)
+    principal = Tokens(SECRET.encode()).principal(token)
+    assert (principal.role, principal.name) == (role, name)
     told = cli(*arguments, "--json").json
-    again = Tokens(SECRET.encode()).holder(told.pop("token"))
+    again = Tokens(SECRET.encode()).principal(told.pop("token"))
     assert told == {"role": role, "name": name, "id": again.token, "expires": None}
-    assert again.token != holder.token
+    assert again.token != principal.token
 
 
 @pytest.mark.parametrize(

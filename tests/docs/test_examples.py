@@ -17,7 +17,7 @@ from healthguard.agent.config import read_config
 from healthguard.cli.main import invoke
 from healthguard.config.policies import lint
 from healthguard.config.settings import load_config
-from healthguard.controller.http.access.revoked import Revoked
+from healthguard.controller.http.access.revoked import RevokedTokens
 from healthguard.model.commands import CommandResult
 from healthguard.tools.replay.result import Result
 from tests.docs import shell
@@ -117,7 +117,7 @@ def replay_result(block, folder):
 
 
 def revoked_file(block, folder):
-    assert Revoked(block.text).entries == len(block.text.splitlines()) - 1
+    assert RevokedTokens(block.text).entries == len(block.text.splitlines()) - 1
 
 
 def slurm_conf(block, folder):

@@ -3,9 +3,6 @@
 Never change the keys on the left, nor a fixture.
 """
 
-from healthguard.core.accounting.buckets import Bucket
-from healthguard.core.accounting.capacity import Shortage
-
 from healthguard.adapters.notifiers.tickets import _Record
 from healthguard.adapters.schedulers.kubernetes.nodes import MarkRecord
 from healthguard.adapters.schedulers.slurm.notes import NodeNote
@@ -21,6 +18,8 @@ from healthguard.core.recovery import LastAlive
 from healthguard.core.remediation.job_termination import JobTermination
 from healthguard.core.rules.distinct import StoredSpread
 from healthguard.core.rules.for_state import StoredTimer, UnconfirmedTimers
+from healthguard.features.usage.buckets import Bucket
+from healthguard.features.usage.capacity import Shortage
 from healthguard.model.commands import AuditEntry, Override, RefusedRequest
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery, Message

@@ -1,7 +1,7 @@
 """Reads requests' bodies in bounded space and time.
 
-Whose report a body is shows only once it is read. So large ones are rationed by sender (an address and a token), and
-small ones never are: a whole fleet may share a token and a proxy.
+The node that a report is about is known only after the body is read. So large bodies are limited by sender, which is
+an address and a token. Small bodies are not, because a whole fleet may share one token and one proxy.
 """
 
 import asyncio
@@ -17,14 +17,14 @@ import msgspec
 from aiohttp import web
 
 from healthguard.controller.http.rate_limiter import RateLimiter
-from healthguard.controller.http.replies import refusal
+from healthguard.controller.http.replies import http_error
 
 MAX_BODY = 4 * 2**20
 LARGE = 512 * 2**10
 LARGE_AT_ONCE = 64
 LARGE_AT_ONCE_EACH = 4
 WASTE_PER_SECOND = 2 * 2**20
-"""Bytes of large bodies that are read and then refused."""
+"""How many bytes of large bodies a sender may have read and then refused."""
 BODY_TIMEOUT = 30.0
 IDLE_TIMEOUT = 300.0
 """For a connection that is between requests, or has yet to finish a request's headers."""
@@ -35,16 +35,16 @@ _Sender = tuple[str | None, str | None]
 
 
 def handler_args() -> dict[str, object]:
-    """For the application. aiohttp would go on unpacking a body after it is refused."""
+    """Arguments for `web.Application`. We decompress bodies ourselves, as aiohttp would go on after one is refused."""
     return {"auto_decompress": False, "keepalive_timeout": IDLE_TIMEOUT}
 
 
-def too_large(cause: str) -> web.HTTPError:
-    return refusal(partial(web.HTTPRequestEntityTooLarge, MAX_BODY), cause)
+def too_large(error: str) -> web.HTTPError:
+    return http_error(partial(web.HTTPRequestEntityTooLarge, MAX_BODY), error)
 
 
-def too_often(cause: str, wait: float) -> web.HTTPError:
-    return refusal(web.HTTPTooManyRequests, cause, Retry_After=str(math.ceil(wait)))
+def too_often(error: str, wait: float) -> web.HTTPError:
+    return http_error(web.HTTPTooManyRequests, error, Retry_After=str(math.ceil(wait)))
 
 
 class BodyReader:
@@ -54,7 +54,7 @@ class BodyReader:
         self._reading: Counter[_Sender] = Counter()
 
     async def read(self, request: web.Request) -> bytes:
-        """Unpacked, and without a BOM. Raises the refusal."""
+        """The body, decompressed and without a BOM. Raises the HTTP error."""
         if (request.content_length or 0) > MAX_BODY:
             raise _over_the_limit()
         content = request.content
@@ -65,15 +65,15 @@ class BodyReader:
         try:
             async with asyncio.timeout(None if content.is_eof() else BODY_TIMEOUT):
                 if not await body.fill(LARGE):
-                    with self._place(request):
+                    with self._large_slot(request):
                         if not await body.fill(MAX_BODY):
                             raise _over_the_limit()
         except TimeoutError:
-            reply = refusal(web.HTTPRequestTimeout, f"the body did not arrive within {BODY_TIMEOUT:g} s")
+            reply = http_error(web.HTTPRequestTimeout, f"the body did not arrive within {BODY_TIMEOUT:g} s")
             reply.force_close()
             raise reply from None
         except (web.RequestPayloadError, ConnectionError, zlib.error):
-            raise refusal(web.HTTPBadRequest, "the body is cut short, or does not match its encoding") from None
+            raise http_error(web.HTTPBadRequest, "the body is cut short, or does not match its encoding") from None
         return b"".join(body.parts).removeprefix(_BOM)
 
     async def read_json(self, request: web.Request, kind: type[T]) -> T:
@@ -81,7 +81,7 @@ class BodyReader:
         try:
             return msgspec.json.decode(await self.read(request) or b"{}", type=kind)
         except (ValueError, RecursionError) as error:
-            raise refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
+            raise http_error(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
 
     def wasted(self, request: web.Request, size: int) -> None:
         """Call when a body that was read is refused."""
@@ -89,7 +89,7 @@ class BodyReader:
             self._waste.charge(_sender(request), self._clock(), size)
 
     @contextmanager
-    def _place(self, request: web.Request) -> Iterator[None]:
+    def _large_slot(self, request: web.Request) -> Iterator[None]:
         sender = _sender(request)
         if wait := self._waste.wait(sender, self._clock()):
             raise too_often("too many large bodies from this sender were refused", wait)
@@ -111,7 +111,7 @@ class _Body:
         self._content, self._size, self._received = request.content, 0, 0
         encoding = request.headers.get("Content-Encoding", "").strip().lower()
         if encoding not in ("", "identity", "gzip", "deflate"):
-            raise refusal(web.HTTPUnsupportedMediaType, "a body must be plain, or packed with gzip or deflate")
+            raise http_error(web.HTTPUnsupportedMediaType, "a body must be plain, or packed with gzip or deflate")
         self._unpacker = zlib.decompressobj(32 + zlib.MAX_WBITS) if encoding in ("gzip", "deflate") else None
 
     async def fill(self, limit: int) -> bool:

@@ -1,4 +1,4 @@
-"""The latest values that each node posted, as it sent them. The engine keeps only what all sources add up to."""
+"""Each sender's latest report, for `doctor`. The core keeps only the values of all sources merged."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,12 +9,11 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from healthguard.controller.http.access.tokens import Role
 from healthguard.controller.http.replies import json_reply
 from healthguard.model.report import Report
 
 ROOM = 16 * 2**20
-"""Bytes of reports. Senders beyond it are known by their name and pace alone."""
+"""How many bytes of reports are kept. Of further senders, only the name and the time between reports are kept."""
 MAX_SENDERS = 65_536
 FORGET_AFTER = 3600.0
 _GAPS = 3
@@ -54,7 +53,7 @@ class LastReports:
         self._bytes += len(latest.body)
 
     async def listing(self) -> list[dict[str, object]]:
-        """Each has the keys of a `Sender`."""
+        """Each entry has the keys of a `Sender`. It yields to the event loop now and then."""
         found: list[dict[str, object]] = []
         for (node, source), one in list(self._latest.items()):
             age, gap = self._clock() - one.time, median_high(one.gaps) if one.gaps else None
@@ -64,9 +63,5 @@ class LastReports:
                 await asyncio.sleep(0)
         return found
 
-    def route(self, admit: Callable[..., object]) -> web.RouteDef:
-        async def answer(request: web.Request) -> web.Response:
-            admit(request, Role.OPERATOR, Role.VIEWER)
-            return json_reply({"senders": await self.listing()})
-
-        return web.get("/v1/senders", answer)
+    async def serve(self, request: web.Request) -> web.Response:
+        return json_reply({"senders": await self.listing()})

@@ -25,7 +25,7 @@ class AppSwitch:
 
     @asynccontextmanager
     async def serving(self, application: web.Application) -> AsyncIterator[None]:
-        """New connections go to it until the block ends, or an inner one begins. At the end its own are closed."""
+        """New connections go to this application until the block ends or an inner one begins. Its own then close."""
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         self._runners.append(runner)
@@ -37,6 +37,8 @@ class AppSwitch:
 
 
 class Standby:
+    """Answers while another controller leads. Only `/healthz` and `/metrics` succeed."""
+
     def __init__(self, cluster: str, why: Callable[[], str], store_ok: Callable[[], bool]) -> None:
         self._why = why
         self._metrics = CollectorRegistry()
@@ -53,7 +55,7 @@ class Standby:
         return application
 
     def unless(self, leads: Callable[[], bool]) -> Middleware:
-        """Makes a leader answer as a standby while its term has expired. The term may yet go on."""
+        """Makes a leader answer as a standby while its lease has expired. The lease may still be renewed."""
 
         @web.middleware
         async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -61,7 +63,7 @@ class Standby:
             # Reports are still taken in, so that an outage of the database leaves no gap in the windows.
             if led or request.path == "/v1/reports":
                 reply = await handler(request)
-                # Again, last of all: the reply may hold a directive, and the handler may have waited.
+                # Check again, because the handler may have waited, and only a leader may send a directive.
                 if leads():
                     return reply
             return self._answer(request, untouched=not led)
@@ -79,11 +81,11 @@ class Standby:
         elif request.path == "/metrics":
             reply = web.Response(body=generate_latest(self._metrics), headers={"Content-Type": CONTENT_TYPE_LATEST})
         else:
-            cause = f"this controller is a standby: {self._why()}"
-            reply = json_reply({"error": cause if untouched else f"{cause}; the request may have taken effect"}, 503)
+            error = f"this controller is a standby: {self._why()}"
+            reply = json_reply({"error": error if untouched else f"{error}; the request may have taken effect"}, 503)
         if untouched or request.path == "/v1/reports":
             reply.headers[STANDBY_HEADER] = "true"
-        # A connection that was kept would still lead here after a take-over.
+        # A connection that stayed open would still reach the standby's routes after this controller takes over.
         reply.force_close()
         reply.headers["Connection"] = "close"
         return reply

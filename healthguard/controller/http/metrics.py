@@ -1,32 +1,28 @@
 """What `/metrics` gives.
 
 No label holds a node, a GPU or an incident, so the number of series follows from the configuration and not from the
-fleet. A scrape runs on the event loop, so it makes one light pass over the nodes and looks closer only at the sick.
+fleet. A scrape runs on the event loop, so it must stay cheap on a large fleet.
 """
 
 import platform
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
-import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from healthguard.controller.controller import Controller
 from healthguard.controller.overview import overview
-from healthguard.core.core import Core
-from healthguard.core.fleet.subjects import GpuSubject
 from healthguard.core.options import Mode
-from healthguard.model.findings import Finding, Severity, State, state_of
+from healthguard.model.findings import Severity, State
 from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus
 
-_TOLD = (Severity.TICKET, Severity.PAGE)
+_SENT = (Severity.TICKET, Severity.PAGE)
 
 Values = float | Mapping[str, float]
 
 
-class Metrics(Collector):
+class ControllerMetrics(Collector):
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._cluster = controller.core.options.planner.cluster
@@ -40,26 +36,19 @@ class Metrics(Collector):
             yield from feature.collect()
 
     def _fleet(self, status: ControllerStatus) -> Iterator[Metric]:
-        core, gauge = self._controller.core, self._gauge
-        nodes, gpus = _states(core, status.time)
+        queries, gauge = self._controller.core.queries, self._gauge
+        counts = queries.counts(status.time)
+        nodes, gpus, steps = counts.nodes, counts.gpus, counts.steps
         yield gauge("nodes", "Nodes by state.", {state.value: nodes[state] for state in State}, "state")
         yield gauge("gpus", "GPUs by state.", {state.value: gpus[state] for state in State}, "state")
         yield gauge("nodes_out", "Nodes that healthguard has out.", status.out)
         yield gauge("nodes_max_out", "How many it may have out.", status.max_out)
         yield gauge("nodes_over_limit", "Nodes that the limit keeps in service.", status.over_limit)
-        records = core.remediation.records
-        steps = Counter(
-            one.step
-            for one in records.remediations.values()
-            if one.step and not records.past_probation(one, status.time)
-        )
         yield gauge("lifecycle_nodes", "Nodes by life-cycle step.", {step.value: steps[step] for step in Step}, "step")
-        findings = Counter(dict.fromkeys(core.engine.rules, 0))
-        findings.update(case.rule.name for case in core.engine.findings)
-        yield gauge("findings", "Open findings.", findings, "rule")
-        incidents = Counter(incident.severity for incident in core.incidents.incidents.values())
-        yield gauge("incidents", "Open incidents.", {one.value: incidents[one] for one in _TOLD}, "severity")
-        raised = {one.value: self._controller.stats.escalations[one] for one in _TOLD}
+        yield gauge("findings", "Open findings.", counts.findings, "rule")
+        incidents = queries.incident_counts()
+        yield gauge("incidents", "Open incidents.", {one.value: incidents[one] for one in _SENT}, "severity")
+        raised = {one.value: self._controller.stats.escalations[one] for one in _SENT}
         yield self._counter(
             "incidents_raised", "Incidents that opened at a severity, or rose to it.", raised, "severity"
         )
@@ -123,26 +112,3 @@ class Metrics(Collector):
         for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
             family.add_metric([self._cluster, key], value)
         return family
-
-
-def _states(core: Core, now: float) -> tuple[Counter[State], Counter[State]]:
-    """Of nodes, and of GPUs. A GPU goes by its own findings, and is fresh if its node is."""
-    present = [node for node in core.engine.fleet.nodes.values() if node.present]
-    fresh = core.engine.staleness.fresh(np.array([node.row for node in present], np.intp), now)
-    heard, sizes = np.array(fresh, np.bool_), np.array([len(node.gpus) for node in present], np.intp)
-    nodes = Counter({State.HEALTHY: int(heard.sum()), State.UNKNOWN: int((~heard).sum())})
-    gpus = Counter({State.HEALTHY: int(sizes[heard].sum()), State.UNKNOWN: int(sizes[~heard].sum())})
-    for node, is_fresh in zip(present, fresh, strict=True):
-        if not node.findings:
-            continue
-        unless_sick = State.HEALTHY if is_fresh else State.UNKNOWN
-        nodes[unless_sick] -= 1
-        nodes[state_of((case.finding for case in node.findings.values()), is_fresh)] += 1
-        by_gpu: dict[int, list[Finding]] = {}
-        for case in node.findings.values():
-            if isinstance(case.subject, GpuSubject):
-                by_gpu.setdefault(case.subject.row, []).append(case.finding)
-        for findings in by_gpu.values():
-            gpus[unless_sick] -= 1
-            gpus[state_of(findings, is_fresh)] += 1
-    return nodes, gpus

@@ -1,4 +1,4 @@
-"""How much each sender may ask for."""
+"""Rate limits by sender."""
 
 from collections.abc import Hashable
 
@@ -7,7 +7,7 @@ _TIDY_FROM = 4096
 
 
 class RateLimiter:
-    """A token bucket for each key, kept as the time at which it is full again. The last charge may overdraw it."""
+    """A token bucket for each key, stored as the time when it is full again. One charge may exceed what is left."""
 
     def __init__(self, per_second: float, burst_seconds: float = BURST_SECONDS) -> None:
         self._cost, self._burst = 1 / per_second, burst_seconds

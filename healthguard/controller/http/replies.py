@@ -1,4 +1,4 @@
-"""The API's answers. Every refusal is JSON with an `error` that names its cause."""
+"""The API's replies. Every error reply is JSON with the key `error`."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,8 @@ def json_reply(body: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
 
-def refusal(kind: Callable[..., web.HTTPError], cause: str, **headers: str) -> web.HTTPError:
-    text = msgspec.json.encode({"error": cause}).decode()
+def http_error(kind: Callable[..., web.HTTPError], error: str, **headers: str) -> web.HTTPError:
+    """An exception for a handler to raise. An underscore in a header's name stands for a hyphen."""
+    text = msgspec.json.encode({"error": error}).decode()
     named = {name.replace("_", "-"): value for name, value in headers.items()}
     return kind(text=text, content_type="application/json", headers=named)

@@ -1,26 +1,24 @@
 """What a pushed report may hold, and how much of the controller one node may take.
 
-Shares are counted, not timed, so that a busy controller does not refuse ordinary reports.
+A node's share is counted in units of work and not in time, so that a busy controller does not refuse ordinary reports.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Set
 
 from aiohttp import web
 
 from healthguard.adapters.formats.reports import TooLarge, decode_report
 from healthguard.controller.controller import Controller
+from healthguard.controller.http.access.authz import may_report
+from healthguard.controller.http.access.tokens import Principal
 from healthguard.controller.http.body_reader import BodyReader, too_large, too_often
 from healthguard.controller.http.rate_limiter import RateLimiter
-from healthguard.controller.http.replies import refusal
+from healthguard.controller.http.replies import http_error
 from healthguard.core.decision import Decision
-from healthguard.core.fleet.subjects import Node
-from healthguard.core.fleet.table import MAX_SIGNALS as MAX_COLUMNS
-from healthguard.core.rules.engine import CONDITION_ENDED
-from healthguard.core.rules.ingest.devices import MAX_PORTS
-from healthguard.core.rules.ingest.identity import MAX_GPUS
+from healthguard.core.queries.reports import CONDITION_ENDED, MAX_GPUS, MAX_PORTS
 from healthguard.model.hosts import normal
 from healthguard.model.report import Report
 from healthguard.model.signals import Scope
@@ -31,16 +29,16 @@ MAX_SIGNALS = 32_768
 WORK_PER_SECOND = 4000
 """Each GPU, port, job, event and KiB of a report is one unit of work."""
 RESERVE_PER_SECOND = 1
-"""Light reports with events that are taken from a node which is over its share. Its agent has a reserve of its own."""
-RESEATING = 16
-"""The work of a GPU or port that comes or goes."""
+"""How many light reports with events a node may still send when it is over its share. Its agent is counted apart."""
+DEVICE_CHANGE = 16
+"""The work of adding or removing a GPU or a port."""
 HEAVY = 1000
 REST = 3
-"""Reports of more work than HEAVY take turns. After each, all else has this many times as long as it took."""
+"""Reports of more work than HEAVY wait in a queue. After each, the next waits this many times as long as it took."""
 MAX_WAITING = 4
-"""A node's reports that wait for a turn."""
+"""How many reports of one node may wait in that queue."""
 CLOSINGS_PER_HOUR = 3600
-"""Findings closed by a boot, another GPU or a job's end. Each is a row of history."""
+"""How many of a node's findings may be closed by a boot, a new GPU or a job's end. Each adds a row to the history."""
 MAX_SOURCE_NAMES = 16
 MAX_CHECK_NAMES = 128
 _LONGEST_NAME = 256
@@ -68,8 +66,10 @@ def work_of(report: Report) -> int:
 
 
 class ReportLimits:
+    """Owns each node's rate limits. `Api` calls `receive` and then `take` for each report."""
+
     def __init__(self, controller: Controller, reports_per_second: float) -> None:
-        self._controller, self._fleet = controller, controller.core.engine.fleet
+        self._controller, self._queries = controller, controller.core.queries
         self.bodies = BodyReader(controller.clock)
         self._posts, self._work = RateLimiter(reports_per_second), RateLimiter(WORK_PER_SECOND)
         self._reserve = RateLimiter(RESERVE_PER_SECOND)
@@ -79,16 +79,17 @@ class ReportLimits:
         self._heavy: Report | None = None
         self._sources: dict[str, set[str]] = {}
         self._checks: dict[str, set[str]] = {}
-        self._parts = self._fleet.tables[Scope.GPU], self._fleet.tables[Scope.PORT]
         controller.listeners.append(self._count_closings)
 
-    async def receive(self, request: web.Request, authorize: Callable[[str], None]) -> Report:
-        """A report that may be taken. Raises the refusal, as `authorize` does for a node that is not the sender's."""
+    async def receive(self, request: web.Request, principal: Principal | None) -> Report:
+        """Reads a report, and checks that its sender may send it now. Raises the HTTP error if not."""
         body = await self.bodies.read(request)
         try:
             report, work = _decode(body)
-            authorize(report.node)
-            key = self._charge(report, work)
+            known = self._queries.node_key(report.node)
+            if principal and not may_report(principal, self._controller.core, report.node, known):
+                raise http_error(web.HTTPForbidden, f"this token is not for the node '{report.node}'")
+            key = self._charge(report, known, work)
         except web.HTTPError:
             self.bodies.wasted(request, len(body))
             raise
@@ -102,33 +103,31 @@ class ReportLimits:
             self._heavy = report
         return report
 
-    def take(self, report: Report, node: Node | None) -> str | None:
-        """As `Controller.take`."""
-        gpus, ports = self._parts
-        before, start = gpus.resets + ports.resets, time.monotonic()
-        cause = self._controller.take(report)
+    def take(self, report: Report, key: str | None) -> str | None:
+        """Calls `Controller.take`, and charges the node for the devices that the report added or removed."""
+        before, start = self._queries.reports.device_changes, time.monotonic()
+        error = self._controller.take(report)
         if report is self._heavy:
             self._heavy, self._next_turn = None, start + (1 + REST) * (time.monotonic() - start)
-        if node and (reseated := gpus.resets + ports.resets - before):
-            self._work.charge(node.key, self._controller.clock(), RESEATING * reseated)
-        return cause
+        if key and (changes := self._queries.reports.device_changes - before):
+            self._work.charge(key, self._controller.clock(), DEVICE_CHANGE * changes)
+        return error
 
-    def _charge(self, report: Report, work: int) -> str:
-        """Returns the node's key."""
-        node, now = self._fleet.find(report.node), self._controller.clock()
-        key = node.key if node else normal(report.node)
-        if node is None and (full := self._controller.no_room()):
+    def _charge(self, report: Report, known: str | None, work: int) -> str:
+        """`known` is the node's key, unless the node is new. Returns the key under which it was charged."""
+        key, now = known or normal(report.node), self._controller.clock()
+        if known is None and (full := self._controller.no_room()):
             raise too_often(full, 60)
         if wait := self._closings.wait(key, now):
             raise too_often("this node's boots, GPUs or jobs change so often that its findings flood the history", wait)
         reserve = (key, report.source == "agent") if report.events and work <= HEAVY else None
-        for throttle, cause in (
+        for limiter, error in (
             (self._posts, "this node reports too often"),
             (self._work, "this node sends more GPUs, ports, jobs, events and bytes a second than its share"),
         ):
-            if wait := throttle.wait(key, now):
+            if wait := limiter.wait(key, now):
                 if reserve is None or self._reserve.wait(reserve, now):
-                    raise too_often(cause, wait)
+                    raise too_often(error, wait)
                 self._reserve.charge(reserve, now)
                 break
         if work > HEAVY and self._waiting[key] >= MAX_WAITING:
@@ -136,25 +135,25 @@ class ReportLimits:
         self._posts.charge(key, now)
         self._work.charge(key, now, work)
         if report.source not in (None, "agent"):
-            self._ration_sources(key, report)
-        if not report.signals.keys() <= self._fleet.tables[Scope.NODE].series.keys():
-            self._ration_checks(key, report)
+            self._limit_sources(key, report)
+        if report.signals and (new := self._queries.reports.new_node_signals(report.signals.keys())):
+            self._limit_checks(key, report, new)
         return key
 
-    def _ration_sources(self, key: str, report: Report) -> None:
-        """The fleet shares the room for sources' names."""
-        if key not in self._sources and len(self._sources) > 2 * len(self._fleet.nodes) + 1024:
-            self._sources = {key: names for key, names in self._sources.items() if key in self._fleet.nodes}
+    def _limit_sources(self, key: str, report: Report) -> None:
+        """The core keeps a limited number of source names for the whole fleet, so each node may use only a few."""
+        if key not in self._sources and len(self._sources) > 2 * self._queries.node_count + 1024:
+            self._sources = {key: names for key, names in self._sources.items() if self._queries.has_node(key)}
         names = self._sources.setdefault(key, set())
         if len(names) < MAX_SOURCE_NAMES:
             names.add(report.source or "")
         elif report.source not in names:
             report.source = "other"
 
-    def _ration_checks(self, key: str, report: Report) -> None:
-        """And the room for checks' names. Those that a rule reads have a place already."""
-        known, registry = self._fleet.tables[Scope.NODE].series, self._controller.core.engine.policy.registry
-        for name in [name for name in report.signals if name not in known] if len(known) < MAX_COLUMNS else ():
+    def _limit_checks(self, key: str, report: Report, new: Set[str]) -> None:
+        """The same for the names of checks. A check that a rule reads is never new, so it is never dropped."""
+        registry = self._queries.policy.registry
+        for name in [name for name in report.signals if name in new]:
             if name.startswith("check.") and registry.find(Scope.NODE, name):
                 names = self._checks.setdefault(key, set())
                 if len(names) < MAX_CHECK_NAMES and len(name) <= _LONGEST_NAME:
@@ -166,8 +165,8 @@ class ReportLimits:
         for finding in decision.findings:
             if finding.cleared is not None and finding.cleared_because != CONDITION_ENDED and len(finding.nodes) < 2:
                 name = finding.node or "".join(finding.nodes)
-                if node := self._fleet.find(name):
-                    self._closings.charge(node.key, self._controller.clock())
+                if key := self._queries.node_key(name):
+                    self._closings.charge(key, self._controller.clock())
 
 
 def _decode(body: bytes) -> tuple[Report, int]:
@@ -177,4 +176,4 @@ def _decode(body: bytes) -> tuple[Report, int]:
     except TooLarge as error:
         raise too_large(str(error)) from None
     except ValueError as error:
-        raise refusal(web.HTTPBadRequest, str(error)) from None
+        raise http_error(web.HTTPBadRequest, str(error)) from None

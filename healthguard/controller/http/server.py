@@ -1,4 +1,4 @@
-"""The HTTP API. Every refusal is JSON with an `error` that names its cause."""
+"""The HTTP API. Every error reply is JSON with the key `error`."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -10,24 +10,28 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.access.audit import VISIT
+from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.access.auth import Authenticator
-from healthguard.controller.http.access.authz import drop_foreign_jobs, may_report
+from healthguard.controller.http.access.authz import drop_foreign_jobs
 from healthguard.controller.http.access.keys import Keys
-from healthguard.controller.http.access.tokens import Principal, Role, Tokens
+from healthguard.controller.http.access.tokens import Tokens
 from healthguard.controller.http.body_reader import MAX_BODY, handler_args
 from healthguard.controller.http.last_reports import LastReports
-from healthguard.controller.http.metrics import Metrics
-from healthguard.controller.http.replies import json_reply as _json
-from healthguard.controller.http.replies import refusal as _refusal
+from healthguard.controller.http.metrics import ControllerMetrics
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.controller.http.report_limits import ReportLimits
-from healthguard.core.inputs import IssueDirective, RunCommand
+from healthguard.core.inputs import IssueDirective
 from healthguard.model.commands import Command, CommandRequest, CommandResult
 from healthguard.model.directive import Directive
 from healthguard.model.errors import UserError
 
 
 class Api:
+    """Serves reports, operators' commands, health checks and metrics, and the routes of the controller's features.
+
+    The service makes one for each term as the leader. `access_records` are the stored records of the kind `access`.
+    """
+
     def __init__(
         self,
         controller: Controller,
@@ -35,32 +39,25 @@ class Api:
         reports_per_second: float,
         access_records: Mapping[str, bytes] | None = None,
     ) -> None:
-        self._controller, self._keys = controller, keys if isinstance(keys, Keys) else Keys(keys)
-        self._admission = Authenticator(controller, self._keys, access_records or {})
-        self._admit = self._admission.admit
-        self._fleet = controller.core.engine.fleet
-        self._token_issuers = controller.core.options.planner.schedulers_that(lambda can: can.has_service_accounts)
-        self._answer: tuple[Directive | None, bytes] = None, b""
-        self._intake = ReportLimits(controller, reports_per_second)
-        self._senders = LastReports(controller.clock)
+        self._controller, self._core = controller, controller.core
+        self._auth = Authenticator(controller, keys if isinstance(keys, Keys) else Keys(keys), access_records or {})
+        self._last_directive: tuple[Directive | None, bytes] = None, b""
+        self._limits = ReportLimits(controller, reports_per_second)
+        self._last_reports = LastReports(controller.clock)
         self._metrics = CollectorRegistry()
-        self._metrics.register(Metrics(controller))
-        self._metrics.register(self._admission)
+        self._metrics.register(ControllerMetrics(controller))
+        self._metrics.register(self._auth)
         ProcessCollector(registry=self._metrics)
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY, middlewares=[self._serve], handler_args=handler_args())
-        self._admission.guard(application)
+        self._auth.install(application)
         application.add_routes(
             [
                 web.post("/v1/reports", self._report),
-                self._admission.audit.route(self._admit),
-                *(
-                    web.post(f"/v1/{verb}", partial(self._operate, verb))
-                    for verb in Command
-                    if verb is not Command.DRILL
-                ),
-                self._senders.route(self._admit),
+                *(web.post(f"/v1/{one}", partial(self._command, one)) for one in Command if one is not Command.DRILL),
+                web.get("/v1/audit", self._auth.access_log.serve),
+                web.get("/v1/senders", self._last_reports.serve),
                 web.get("/healthz", self._alive),
                 web.get("/readyz", self._ready),
                 web.get("/metrics", self._expose),
@@ -72,7 +69,7 @@ class Api:
     @web.middleware
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if error := request.match_info.http_exception:
-            reply = _json({"error": f"there is no {request.method} {request.rel_url.raw_path}"}, error.status)
+            reply = json_reply({"error": f"there is no {request.method} {request.rel_url.raw_path}"}, error.status)
             if "Allow" in error.headers:
                 reply.headers["Allow"] = error.headers["Allow"]
             return reply
@@ -83,58 +80,44 @@ class Api:
         except web.HTTPException:
             raise
         except Exception as crash:
-            return _json({"error": self._controller.supervisor.note("answering a request", crash)}, 500)
-
-    def _authorize(self, holder: Principal | None, name: str) -> None:
-        if holder and not may_report(holder, self._fleet, name, self._fleet.find(name), self._token_issuers):
-            raise _refusal(web.HTTPForbidden, f"this token is not for the node '{name}'")
+            return json_reply({"error": self._controller.supervisor.note("answering a request", crash)}, 500)
 
     async def _report(self, request: web.Request) -> web.Response:
-        holder = self._admit(request, Role.NODE)
-        report = await self._intake.receive(request, partial(self._authorize, holder))
-        node = self._fleet.find(report.node)
-        if holder:
-            drop_foreign_jobs(self._controller.core.engine, report, node, self._controller.clock())
-        self._senders.note(report)
-        if cause := self._intake.take(report, node):
-            raise _refusal(web.HTTPInternalServerError, cause)
-        if report.events or self._controller.core.has_unstored_findings:
-            try:
-                await self._controller.stored()
-            except StoreError as error:
-                cause = f"the report could not be stored; send it again: {error}"
-                raise _refusal(web.HTTPServiceUnavailable, cause, Retry_After="1") from None
-        # Most nodes get the same answer, and each connection holds on to its last.
-        directive = self._controller.core.apply(IssueDirective(report.node), self._controller.clock())
-        if directive != self._answer[0]:
-            self._answer = directive, msgspec.json.encode(directive)
-        return web.Response(body=self._answer[1], content_type="application/json")
+        controller, principal = self._controller, CALLER.get().principal
+        report = await self._limits.receive(request, principal)
+        key = self._core.queries.node_key(report.node)
+        if principal:
+            drop_foreign_jobs(self._core.queries, report, key, controller.clock())
+        self._last_reports.note(report)
+        if error := self._limits.take(report, key):
+            raise http_error(web.HTTPInternalServerError, error)
+        if report.events or self._core.has_unstored_findings:
+            await self._stored("the report could not be stored; send it again")
+        directive = self._core.apply(IssueDirective(report.node), controller.clock())
+        # Most nodes get the same directive. They share its bytes, because each connection keeps its last reply alive.
+        if directive != self._last_directive[0]:
+            self._last_directive = directive, msgspec.json.encode(directive)
+        return web.Response(body=self._last_directive[1], content_type="application/json")
 
-    async def _operate(self, verb: Command, request: web.Request) -> web.Response:
-        holder = self._admit(request, Role.OPERATOR)
-        controller, operations = self._controller, self._controller.core.commands
+    async def _command(self, command: Command, request: web.Request) -> web.Response:
+        asked, queries = await self._limits.bodies.read_json(request, CommandRequest), self._core.queries
         try:
-            asked = msgspec.json.decode(await self._intake.bodies.read(request) or b"{}", type=CommandRequest)
-        except (ValueError, RecursionError) as error:
-            raise _refusal(web.HTTPBadRequest, f"the request cannot be read: {error}") from None
-        who, token = (holder.name, holder.token) if holder else (asked.user, None)
-        try:
-            entry, names = controller.run_command(RunCommand(verb, asked, who, token, VISIT.get().address))
+            entry, names = self._controller.run_command(CALLER.get().command(command, asked))
         except UserError as error:
-            raise _refusal(web.HTTPBadRequest, str(error)) from None
-        nodes = list(filter(None, map(self._fleet.find, names)))
+            raise http_error(web.HTTPBadRequest, str(error)) from None
+        await self._stored("it is not stored: it takes effect once the store works, and a restart before then loses it")
+        keys = filter(None, map(queries.node_key, names))
+        return json_reply(CommandResult(entry, [queries.command_effect(command, key) for key in keys]))
+
+    async def _stored(self, otherwise: str) -> None:
         try:
-            await controller.stored()
+            await self._controller.stored()
         except StoreError as error:
-            cause = (
-                f"it is not stored: it takes effect once the store works, and a restart before then loses it: {error}"
-            )
-            raise _refusal(web.HTTPServiceUnavailable, cause, Retry_After="1") from None
-        return _json(CommandResult(entry, [operations.effect(verb, node) for node in nodes]))
+            raise http_error(web.HTTPServiceUnavailable, f"{otherwise}: {error}", Retry_After="1") from None
 
     async def _alive(self, request: web.Request) -> web.Response:
-        if cause := self._controller.broken:
-            return web.Response(text=f"{cause}\n", status=503)
+        if error := self._controller.broken:
+            return web.Response(text=f"{error}\n", status=503)
         return web.Response(text="ok\n")
 
     async def _ready(self, request: web.Request) -> web.Response:

@@ -36,7 +36,7 @@ from healthguard.core.remediation.manager import RemediationManager
 from healthguard.core.rules.conditions import ConditionStatus
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import system_rule
-from healthguard.model.commands import AuditEntry, Override
+from healthguard.model.commands import AuditEntry, Command, CommandEffect, Override
 from healthguard.model.findings import HOLD, Action, Finding, Severity, weight
 from healthguard.model.hardware import Hardware
 from healthguard.model.messages import Message
@@ -92,6 +92,10 @@ class Queries:
     def audit_log(self) -> list[AuditEntry]:
         """The operators' commands, the latest first."""
         return self._commands.log
+
+    def command_effect(self, command: Command, key: str) -> CommandEffect:
+        """What a command did to one node. Ask after the step that follows the command."""
+        return self._commands.effect(command, self._fleet.nodes[key])
 
     def budget(self) -> BudgetInfo:
         planner = self._planner

@@ -1,6 +1,6 @@
-"""Plans a drill: each rule's test message, and the channels that the real routes give it.
+"""Plans a drill: each rule's test message, and the notifiers that the real routes give it.
 
-A test's finding never enters the book and its key is no incident's, so no scheduler or real incident is touched.
+The core never sees a test's finding, and no real incident has its key. So a drill changes no node and no incident.
 """
 
 import math
@@ -26,7 +26,7 @@ MAX_GAP = 60.0
 def plan(
     core: Core, request: DrillRequest, node: NodeInfo | None, drill_id: str, who: str, now: float
 ) -> tuple[Drill, dict[str, Message]]:
-    """The record to fill in, and each test's message by its key. Raises UserError."""
+    """Returns the drill, with its results still to be filled in, and each test's message by its key. Raises UserError."""
     if core.options.planner.mode is Mode.OBSERVE:
         raise UserError(
             "in mode observe (or with --dry-run) nothing reaches a notifier; a drill needs mode notify or enforce"
@@ -45,7 +45,7 @@ def plan(
         elif facts and not rule.covers(facts):
             record.verdict = RuleVerdict.NOT_COVERED
         else:
-            record.trials = _trials(core, message.findings[0], facts, now)
+            record.trials = _tests(core, message.findings[0], facts, now)
             record.verdict = RuleVerdict.ROUTED if record.trials else RuleVerdict.NO_ROUTE
         drill.rules.append(record)
         messages[message.key] = message
@@ -54,13 +54,13 @@ def plan(
 
 def conclude(drill: Drill, now: float) -> None:
     for record in drill.rules:
-        outcomes = {trial.outcome for trial in record.trials}
+        outcomes = {test.outcome for test in record.trials}
         # A ticket is meant to wait for working hours. A page that waits has reached nobody.
-        heard = DrillOutcome.DELIVERED in outcomes or (bool(outcomes) and record.severity is Severity.TICKET)
-        sound = outcomes <= {DrillOutcome.DELIVERED, DrillOutcome.OUTSIDE_HOURS} and not any(
+        reached = DrillOutcome.DELIVERED in outcomes or (bool(outcomes) and record.severity is Severity.TICKET)
+        no_errors = outcomes <= {DrillOutcome.DELIVERED, DrillOutcome.OUTSIDE_HOURS} and not any(
             t.resolve_error for t in record.trials
         )
-        record.ok = (heard and sound) or record.verdict not in (RuleVerdict.ROUTED, RuleVerdict.NO_ROUTE)
+        record.ok = (reached and no_errors) or record.verdict not in (RuleVerdict.ROUTED, RuleVerdict.NO_ROUTE)
     drill.finished, drill.ok = now, all(record.ok for record in drill.rules)
 
 
@@ -73,7 +73,7 @@ def _rule(core: Core, name: str) -> Rule:
     )
 
 
-def _trials(core: Core, finding: Finding, facts: Facts | None, now: float) -> list[DrillTest]:
+def _tests(core: Core, finding: Finding, facts: Facts | None, now: float) -> list[DrillTest]:
     routes = core.options.routes
     if facts:
         channels = core.queries.routes_for(finding, facts)
@@ -87,12 +87,12 @@ def _trials(core: Core, finding: Finding, facts: Facts | None, now: float) -> li
     trials = []
     for channel in channels:
         route = routes[channel]
-        trial = DrillTest(
+        test = DrillTest(
             channel=channel, outcome=DrillOutcome.PENDING, some_nodes=not facts and bool(route.match or route.exclude)
         )
         if (opens := route.next_open(now)) > now:
-            trial.outcome, trial.opens = DrillOutcome.OUTSIDE_HOURS, opens if opens < math.inf else None
-        trials.append(trial)
+            test.outcome, test.opens = DrillOutcome.OUTSIDE_HOURS, opens if opens < math.inf else None
+        trials.append(test)
     return trials
 
 
@@ -114,7 +114,7 @@ def _message(drill: Drill, rule: Rule, link: str | None) -> Message:
         runbook=f"Nothing, as this is a test. For a real one: {rule.runbook}" if rule.runbook else "",
         clears="by itself, when the drill ends",
     )
-    # An incident's key is the cluster's name and a finding's id, which is hexadecimal.
+    # A real incident's key ends in a hexadecimal id, so it cannot be equal to this one.
     finding.incident = f"{drill.cluster}-{finding.id}"
     return Message(
         key=finding.incident,

@@ -7,10 +7,9 @@ from aiohttp import web
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.access.audit import VISIT
+from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.body_reader import BodyReader
-from healthguard.controller.http.replies import json_reply, refusal
-from healthguard.core.inputs import RunCommand
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.core.options import Mode
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.drill.runner import DrillRunner
@@ -34,17 +33,16 @@ class DrillFeature(Feature):
         return {} if self.controller.mode is Mode.OBSERVE else {"running drills": self.runner.run}
 
     async def _start(self, request: web.Request) -> web.Response:
-        controller, principal = self.controller, VISIT.get().holder
+        controller, principal = self.controller, CALLER.get().principal
         asked = await self._bodies.read_json(request, DrillRequest)
         if store_error := controller.committer.error:
-            raise refusal(web.HTTPServiceUnavailable, f"no drill runs while the store fails: {store_error}")
+            raise http_error(web.HTTPServiceUnavailable, f"no drill runs while the store fails: {store_error}")
         try:
             node = None if asked.node is None else find_node(self.queries, asked.node, controller.clock())
             drill, audited = self.runner.start(asked, node, principal.name if principal else asked.user)
         except UserError as error:
-            raise refusal(web.HTTPBadRequest, str(error)) from None
-        token = principal.token if principal else None
-        controller.run_command(RunCommand(Command.DRILL, audited, drill.who, token, VISIT.get().address))
+            raise http_error(web.HTTPBadRequest, str(error)) from None
+        controller.run_command(CALLER.get().command(Command.DRILL, audited))
         # If the store has just begun to fail, the drill's results will say so.
         with suppress(StoreError):
             await controller.stored()
@@ -53,7 +51,7 @@ class DrillFeature(Feature):
     async def _follow(self, request: web.Request) -> web.Response:
         if drill := self.runner.records.get(request.match_info["id"]):
             return json_reply(drill)
-        raise refusal(web.HTTPNotFound, "no such drill is known; a restart ends a drill, and resolves its tests")
+        raise http_error(web.HTTPNotFound, "no such drill is known; a restart ends a drill, and resolves its tests")
 
 
 FEATURE = DrillFeature

@@ -12,9 +12,9 @@ DEFAULT_GAP = 2.0
 
 class DrillRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rules: list[str] = []
-    """With none, every rule of the policy."""
+    """If it is empty, every rule of the policy is tested."""
     node: str | None = None
-    """With none, each route is tried whatever nodes or teams it is for."""
+    """Without a node, every route is tested, whichever nodes or teams it is for."""
     seconds: float = 0.0
     """How long the tests stay open before they are resolved."""
     gap: float = DEFAULT_GAP
@@ -40,7 +40,7 @@ class RuleVerdict(StrEnum):
 
 
 class DrillTest(Struct, kw_only=True):
-    """One rule's test on one channel."""
+    """One rule's test on one notifier."""
 
     channel: str
     outcome: DrillOutcome
@@ -48,7 +48,7 @@ class DrillTest(Struct, kw_only=True):
     some_nodes: bool = False
     """The route is only for some nodes or teams, and no node was named."""
     opens: float | None = None
-    """When its hours begin."""
+    """When the route's hours begin."""
     resolved: bool = False
     resolve_error: str | None = None
 

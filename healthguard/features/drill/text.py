@@ -22,24 +22,24 @@ def lines(record: Drill) -> Iterator[str]:
     width = min(32, max((len(rule.rule) for rule in record.rules), default=0))
     for rule in record.rules:
         lead = f"{'ok' if rule.ok else 'FAIL':<4}  {rule.rule:<{width}}  {rule.severity:<6}  "
-        for text in [_trial(trial) for trial in rule.trials] or [_UNSENT[rule.verdict]]:
+        for text in [_test(test) for test in rule.trials] or [_UNSENT[rule.verdict]]:
             yield wrap(text, lead)
             lead = " " * len(lead)
     yield ""
-    if any(trial.some_nodes for rule in record.rules for trial in rule.trials):
+    if any(test.some_nodes for rule in record.rules for test in rule.trials):
         yield "* Only for some nodes or teams. --node shows what one node's faults reach."
     failed = sum(not rule.ok for rule in record.rules)
-    reached = sum(any(trial.outcome == "delivered" for trial in rule.trials) for rule in record.rules)
+    reached = sum(any(test.outcome == "delivered" for test in rule.trials) for rule in record.rules)
     counts = f"{reached} of {plural(len(record.rules), 'rule')} reached someone"
     yield f"FAILED for {plural(failed, 'rule')}; {counts}." if failed else f"Passed: {counts}."
 
 
-def _trial(trial: DrillTest) -> str:
+def _test(test: DrillTest) -> str:
 
-    if trial.outcome == "outside_hours":
-        text = "outside its hours" + (f", until {utc(trial.opens)[:-3]} UTC" if trial.opens else "")
-    elif trial.outcome == "delivered":
-        text = "delivered" + (f", NOT RESOLVED: {trial.resolve_error}" if trial.resolve_error else "")
+    if test.outcome == "outside_hours":
+        text = "outside its hours" + (f", until {utc(test.opens)[:-3]} UTC" if test.opens else "")
+    elif test.outcome == "delivered":
+        text = "delivered" + (f", NOT RESOLVED: {test.resolve_error}" if test.resolve_error else "")
     else:
-        text = f"{trial.outcome.upper()}: {trial.cause}"
-    return f"{trial.channel}{'*' if trial.some_nodes else ''}: {text}"
+        text = f"{test.outcome.upper()}: {test.cause}"
+    return f"{test.channel}{'*' if test.some_nodes else ''}: {text}"

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from healthguard.adapters.store.store import StoreError
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.features.base import Feature
 from healthguard.features.evidence.query import gather_evidence, other_nodes
 
@@ -26,9 +26,9 @@ class EvidenceFeature(Feature):
                 for one in (None, *names):
                     cleared += await controller.store.history(one, MAX_CLEARED)
         except StoreError as error:
-            raise refusal(web.HTTPServiceUnavailable, f"the history cannot be read: {error}") from None
+            raise http_error(web.HTTPServiceUnavailable, f"the history cannot be read: {error}") from None
         if key is None or not queries.has_node(key):
-            raise refusal(web.HTTPNotFound, f"no node is called '{name}'")
+            raise http_error(web.HTTPNotFound, f"no node is called '{name}'")
         return json_reply(gather_evidence(controller.core, key, cleared, controller.clock()))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from healthguard.core.core import Core
 from healthguard.core.options import Mode
 from healthguard.core.queries.values import NodeInfo, OpenFinding
-from healthguard.features.explain.rules import idle_rules, span
+from healthguard.features.explain.rules import idle_rules
 from healthguard.features.explain.schema import (
     ExplainedFinding,
     Explanation,
@@ -22,7 +22,7 @@ from healthguard.features.explain.way_back import asking_out, way_back
 from healthguard.features.lookup import similar_hosts
 from healthguard.model.findings import Action, Finding, state_of, weight
 from healthguard.model.scheduling import Capabilities, Owner, Wording
-from healthguard.model.text import one_line, plural
+from healthguard.model.text import format_elapsed, one_line, plural
 
 _NOT_BLOCKING = (ObstacleKind.RESTING, ObstacleKind.DRY_RUN, ObstacleKind.NO_DATA, ObstacleKind.SILENCED)
 """These do not explain why a scheduler differs from the plan."""
@@ -100,7 +100,7 @@ def _verdict(
         return f"{serving}, with {plural(len(findings), 'finding')}: {lead.summary}. {why}"
     if waiting := [rule for rule in idle if rule.due is not None]:
         first = min(waiting, key=lambda rule: rule.due or 0)
-        return f"{serving}, but {first.rule} opens in {span((first.due or 0) - now)} if nothing changes."
+        return f"{serving}, but {first.rule} opens in {format_elapsed((first.due or 0) - now)} if nothing changes."
     if node.in_maintenance:
         return f"{serving}. It is in maintenance, so nothing is judged."
     if not node.fresh:
@@ -125,7 +125,7 @@ def _obstacles(
     elif plan.passive:
         yield ObstacleKind.ENFORCE_ON, "It is outside enforce_on, so people are told and nothing is written."
     if override := node.maintenance or node.scheduler_maintenance:
-        left = f" for another {span(override.until - now)}" if override.until else ""
+        left = f" for another {format_elapsed(override.until - now)}" if override.until else ""
         yield ObstacleKind.MAINTENANCE, f"It is in maintenance{left} ({override.by}): nothing opens, clears or changes."
     if pause := queries.pause:
         text = f"healthguard is paused ({pause.by}), and takes nothing out until `healthguard unpause`."
@@ -142,14 +142,16 @@ def _obstacles(
     for scheduler, error in plan.write_errors.items():
         yield ObstacleKind.STUCK, f"The write to {scheduler} keeps failing, and is being retried: {error}"
     for rule, until in {one.finding.rule: end for one in findings if (end := one.finding.rests_until)}.items():
-        yield ObstacleKind.RESTING, f"A person released it, so {rule} rests for another {span(until - now)}."
+        yield ObstacleKind.RESTING, f"A person released it, so {rule} rests for another {format_elapsed(until - now)}."
     for rule in dict.fromkeys(one.finding.rule for one in findings if one.finding.dry_run):
         yield ObstacleKind.DRY_RUN, f"{rule} is a dry run: it changes nothing and tells nobody."
     if not node.fresh:
-        last = f"Its last report came {span(now - node.reported)} ago" if node.reported else "No report has come"
+        last = (
+            f"Its last report came {format_elapsed(now - node.reported)} ago" if node.reported else "No report has come"
+        )
         yield ObstacleKind.NO_DATA, f"{last}. Without fresh readings, no condition opens or clears."
     if override := node.silence:
-        left = f" for another {span(override.until - now)}" if override.until else ""
+        left = f" for another {format_elapsed(override.until - now)}" if override.until else ""
         yield (
             ObstacleKind.SILENCED,
             f"It is silenced{left} ({override.by}): nobody is told, and healthguard still acts.",

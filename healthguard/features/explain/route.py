@@ -6,7 +6,7 @@ from aiohttp import web
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.dispatcher import ChannelStatus
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.features.base import Feature
 from healthguard.features.explain.query import AdapterErrors, explain
 from healthguard.features.explain.schema import Explanation
@@ -27,7 +27,7 @@ class ExplainFeature(Feature):
         try:
             return json_reply(await self._explain(request.match_info["name"]))
         except UserError as error:
-            raise refusal(web.HTTPNotFound, str(error)) from None
+            raise http_error(web.HTTPNotFound, str(error)) from None
 
     async def _explain(self, name: str) -> Explanation:
         """It also answers while the store fails or hangs, because people need it most then."""

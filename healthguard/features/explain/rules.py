@@ -3,15 +3,10 @@
 from healthguard.core.queries import Queries
 from healthguard.core.queries.values import SubjectInfo
 from healthguard.features.explain.schema import IdleReason, IdleRule
-from healthguard.model.durations import format_duration
 from healthguard.model.signals import Scope
-from healthguard.model.text import one_line
+from healthguard.model.text import format_elapsed, one_line
 from healthguard.policy.expressions import inputs
 from healthguard.policy.rules import Rule
-
-
-def span(seconds: float) -> str:
-    return format_duration(max(0, round(seconds)))
 
 
 def label(subject: SubjectInfo) -> str:
@@ -63,7 +58,9 @@ def _idle(queries: Queries, rule: Rule, subject: SubjectInfo, in_maintenance: bo
         text = "its `match` does not fit" if unmatched else "its `exclude` leaves it out"
         return _entry(rule, subject, IdleReason.NOT_COVERED, text)
     if rule.events and (count := queries.event_count(rule, subject, now)):
-        text = f"{count} of the {rule.events.count} events that it needs within {span(rule.events.within or 0)}"
+        text = (
+            f"{count} of the {rule.events.count} events that it needs within {format_elapsed(rule.events.within or 0)}"
+        )
         return _entry(rule, subject, IdleReason.COUNTING, text)
     if not rule.when or subject.scope is not rule.scope:
         return None
@@ -78,14 +75,14 @@ def _idle(queries: Queries, rule: Rule, subject: SubjectInfo, in_maintenance: bo
         return None
     since = now if state.true_since is None else state.true_since
     due: float | None = max(since + rule.for_duration, state.grace, now)
-    reason, text = IdleReason.WAITING, f"true for {span(now - since)}"
+    reason, text = IdleReason.WAITING, f"true for {format_elapsed(now - since)}"
     if subject.scope is not Scope.JOB and in_maintenance:
         due, text = None, f"{text}, but nothing opens during maintenance"
     elif state.grace > max(now, since + rule.for_duration):
         reason = IdleReason.GRACE
-        text += f", but the grace after a boot, reset or driver reload has {span(state.grace - now)} left"
+        text += f", but the grace after a boot, reset or driver reload has {format_elapsed(state.grace - now)} left"
     elif since + rule.for_duration > now:
-        text += f" of the {span(rule.for_duration)} that it needs; {span(since + rule.for_duration - now)} left"
+        text += f" of the {format_elapsed(rule.for_duration)} that it needs; {format_elapsed(since + rule.for_duration - now)} left"
     else:
         text += "; it waits for another reading" if state.unconfirmed else "; it opens at the next step"
     entry = _entry(rule, subject, reason, text)

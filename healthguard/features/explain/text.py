@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from healthguard.features.explain.schema import ExplainedFinding, Explanation, IdleRule
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import describe_versions
-from healthguard.model.text import one_line, plural, utc
+from healthguard.model.text import format_elapsed, format_number, one_line, plural, utc
 from healthguard.terminal.printing import wrap
 
 MAX_FAULTS = 4
-MAX_MOMENTS = 15
+MAX_ENTRIES = 15
 MAX_NAMED = 6
 
 
@@ -29,23 +28,20 @@ def render(found: Explanation, everything: bool = False) -> str:
 
 
 def _values(values: Mapping[str, float | None]) -> str:
-    def number(value: float | None) -> str:
-        return "unknown" if value is None else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-    return ", ".join(f"{name} = {number(value)}" for name, value in values.items())
+    return ", ".join(f"{name} = {format_number(value, 4)}" for name, value in values.items())
 
 
 def _ago(time: float, now: float) -> str:
 
-    return f"{format_duration(max(0, round(now - time)))} ago"
+    return f"{format_elapsed(now - time)} ago"
 
 
 def _faults(found: Explanation, everything: bool) -> Iterator[str]:
     shown, runbooks = found.faults if everything else found.faults[:MAX_FAULTS], set()
     for fault in shown:
         finding = fault.finding
-        terms = ", ".join([finding.severity, finding.action, *(["dry run"] if finding.dry_run else [])])
-        yield wrap(f"{finding.rule} ({terms}), opened {_ago(finding.opened, found.time)}")
+        traits = ", ".join([finding.severity, finding.action, *(["dry run"] if finding.dry_run else [])])
+        yield wrap(f"{finding.rule} ({traits}), opened {_ago(finding.opened, found.time)}")
         rows = [*_details(fault, found.time), ("do", "" if finding.rule in runbooks else finding.runbook)]
         runbooks.add(finding.rule)
         yield from (wrap(text, f"    {title:<7}", 0) for title, text in rows if text)
@@ -76,10 +72,10 @@ def _details(fault: ExplainedFinding, now: float) -> Iterator[tuple[str, str]]:
 
 
 def _way_back(found: Explanation) -> Iterator[str]:
-    for remedy in found.way_back:
-        yield wrap(remedy.text)
-        if remedy.command:
-            yield f"      {one_line(remedy.command, 1000)}"
+    for step in found.way_back:
+        yield wrap(step.text)
+        if step.command:
+            yield f"      {one_line(step.command, 1000)}"
 
 
 def _told(found: Explanation) -> Iterator[str]:
@@ -87,7 +83,7 @@ def _told(found: Explanation) -> Iterator[str]:
         shared = f", shared with {plural(told.other_nodes, 'other node')}" if told.other_nodes else ""
         who = ", ".join(told.channels) or "nobody so far"
         yield wrap(f"{who}: {told.severity} {told.incident}, {_ago(told.opened, found.time)}{shared}")
-        yield from (wrap(f"{channel} may not have it: {cause}", "    ") for channel, cause in told.troubles.items())
+        yield from (wrap(f"{channel} may not have it: {error}", "    ") for channel, error in told.troubles.items())
         yield from (wrap(f"{channel} is told when its hours begin", "    ") for channel in told.outside_hours)
     if found.faults and not found.told:
         yield "  Nobody."
@@ -101,7 +97,7 @@ def _some(names: list[str], everything: bool) -> str:
 
 
 def _idle(rules: list[IdleRule], everything: bool) -> Iterator[str]:
-    """Rules that are not near a finding are summed up, since most nodes have some."""
+    """Rules that are not close to a finding are summarised, because most nodes have several."""
     summed = {"filling": "Still filling a window", "no_data": "Lacking data", "not_covered": "Not covering it"}
     for rule in rules:
         if everything or rule.standing not in summed:
@@ -120,12 +116,12 @@ def _idle(rules: list[IdleRule], everything: bool) -> Iterator[str]:
 
 def _timeline(found: Explanation, everything: bool) -> Iterator[str]:
 
-    shown = found.timeline if everything else found.timeline[-MAX_MOMENTS:]
+    shown = found.timeline if everything else found.timeline[-MAX_ENTRIES:]
     if found.history_error:
         yield wrap(f"Findings that have cleared are missing: {found.history_error}")
     if len(shown) < len(found.timeline):
         yield f"  ... {len(found.timeline) - len(shown)} earlier; --all lists them."
     elif found.timeline_cut:
         yield "  ... `healthguard evidence` has earlier findings."
-    for moment in shown:
-        yield wrap(moment.text, f"  {utc(moment.time)[5:]}  ", 0)
+    for entry in shown:
+        yield wrap(entry.text, f"  {utc(entry.time)[5:]}  ", 0)

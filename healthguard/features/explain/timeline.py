@@ -7,13 +7,12 @@ from functools import lru_cache
 from healthguard.catalogue import describe
 from healthguard.core.queries import Queries
 from healthguard.core.queries.values import NodeInfo
-from healthguard.features.explain.rules import span
 from healthguard.features.explain.schema import TimelineEntry
 from healthguard.model.commands import AuditEntry, Command, Override
 from healthguard.model.findings import HOLD, Finding, GpuIdentity
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event
-from healthguard.model.text import one_line
+from healthguard.model.text import format_elapsed, one_line
 
 MAX_ENTRIES_SHOWN = 100
 _KIND_ORDER = ("operator", "reboot", "replaced", "event", "opened", "repaired", "cleared", "step")
@@ -48,7 +47,7 @@ def _of_machine(queries: Queries, key: str) -> Iterator[TimelineEntry]:
     for tally in history.events:
         gpu = next((one.identity for one in hardware.gpus if one.pci == tally.pci), None)
         where = f"{gpu.label if gpu else tally.pci}: " if tally.pci else ""
-        times = f" ({tally.count} times in {span(tally.last - tally.first)})" if tally.count > 1 else ""
+        times = f" ({tally.count} times in {format_elapsed(tally.last - tally.first)})" if tally.count > 1 else ""
         yield TimelineEntry(
             tally.first, "event", where + describe(Event(tally.kind, code=tally.code, text=tally.text)) + times
         )
@@ -81,7 +80,7 @@ def _lists(hostlist: str, name: str) -> bool:
 def _of_operator(entry: AuditEntry) -> TimelineEntry:
     lasting = ""
     if entry.until is not None:
-        lasting = f" for {span(entry.until - entry.time)}" if entry.until > entry.time else " ended"
+        lasting = f" for {format_elapsed(entry.until - entry.time)}" if entry.until > entry.time else " ended"
     return TimelineEntry(
         entry.time, "operator", f"{entry.command}{lasting} {Override(entry.who, entry.why, entry.time).by}"
     )

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from healthguard.core.core import Core
 from healthguard.core.queries.values import NodeInfo, OpenFinding
-from healthguard.features.explain.rules import label, span
+from healthguard.features.explain.rules import label
 from healthguard.features.explain.schema import ReturnStep, SchedulerState
 from healthguard.model.findings import SCHEDULED_CHECK, weight
 from healthguard.model.remediation import Step
 from healthguard.model.scheduling import Owner, Wording
+from healthguard.model.text import format_elapsed
 
 
 def asking_out(findings: list[OpenFinding]) -> list[OpenFinding]:
@@ -30,7 +31,7 @@ def way_back(
     elif findings and node.in_maintenance:
         yield ReturnStep(f"Nothing clears until the end of {core.queries.plan(node.key).halted}.")
     if progress and progress.step is not Step.BACK:
-        lasted = span(now - progress.since)
+        lasted = format_elapsed(now - progress.since)
         yield ReturnStep(f"Its step is '{progress.step}', for {lasted}. It waits for {progress.waits_for}.")
         if core.queries.pause and progress.step in (Step.EMPTYING, Step.REPAIRING, Step.VERIFYING):
             yield ReturnStep("No eviction, repair or check starts during the pause. To end it:", "healthguard unpause")
@@ -41,7 +42,7 @@ def way_back(
         yield ReturnStep(f"{rule} on {', '.join(subjects)} {text}.")
     if asking:
         conditions = any(one.rule.when and not one.rule.events for one in findings)
-        rest = span(core.options.timing.release_rest)
+        rest = format_elapsed(core.options.timing.release_rest)
         caveat = f" (a condition that stays true acts again after {rest})" if conditions else ""
         text = f"To have it in service as it is, with no checks{caveat}:"
         yield ReturnStep(text, f"healthguard release {name} --reason WHY")
@@ -61,20 +62,24 @@ def _clears(core: Core, one: OpenFinding, now: float) -> str:
         return "clears only when a person releases the node"
     if rule.clear == "repair":
         if finding.repaired is None:
-            return f"needs a reboot, a GPU reset or a new GPU, and then {span(soak)} of healthy telemetry"
+            return f"needs a reboot, a GPU reset or a new GPU, and then {format_elapsed(soak)} of healthy telemetry"
         if one.healthy_since is None:
-            return f"is repaired; its soak of {span(soak)} starts once every GPU sends healthy telemetry"
+            return f"is repaired; its soak of {format_elapsed(soak)} starts once every GPU sends healthy telemetry"
         left = one.healthy_since + soak - now
-        return f"is repaired; its soak has {span(left)} left" if left > 0 else "has soaked, and waits for its checks"
+        return (
+            f"is repaired; its soak has {format_elapsed(left)} left"
+            if left > 0
+            else "has soaked, and waits for its checks"
+        )
     if rule.events:
-        return f"clears in {span(finding.last_seen + rule.clear - now)} if no further event comes"
+        return f"clears in {format_elapsed(finding.last_seen + rule.clear - now)} if no further event comes"
     condition = core.queries.condition(rule, one.subject, now)
     if condition.holds is False:
         since = now if condition.false_since is None else condition.false_since
-        return f"clears in {span(since + rule.clear - now)} if its condition stays false"
+        return f"clears in {format_elapsed(since + rule.clear - now)} if its condition stays false"
     state = (
         "it is still true"
         if condition.holds
         else f"that cannot be told without {', '.join(condition.lacking) or 'more data'}"
     )
-    return f"clears once its condition has been false for {span(rule.clear)}; {state}"
+    return f"clears once its condition has been false for {format_elapsed(rule.clear)}; {state}"

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.job.query import job_view
 from healthguard.model.errors import UserError
@@ -22,7 +22,7 @@ class JobFeature(Feature):
         try:
             view = job_view(self.queries, request.match_info["id"], self.controller.clock(), self._peak_tflops)
         except UserError as error:
-            raise refusal(web.HTTPNotFound, str(error)) from None
+            raise http_error(web.HTTPNotFound, str(error)) from None
         return json_reply(view)
 
 

@@ -7,7 +7,7 @@ from healthguard.model.durations import format_duration
 from healthguard.model.hosts import fold
 from healthguard.model.report import Signals
 from healthguard.model.status import JobNode
-from healthguard.model.text import one_line, plural
+from healthguard.model.text import format_number, one_line, plural
 from healthguard.terminal.printing import print_table
 
 MAX_GPUS = 64
@@ -47,7 +47,7 @@ def print_job(view: JobView, everything: bool = False) -> None:
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return format_number(value, 4, missing="")
 
 
 def _value(name: str, value: float | None) -> str:
@@ -75,7 +75,7 @@ def _heading(view: JobView) -> Iterator[str]:
         slowest = (f"rank {rank} {_number(time)} s" for rank, time in list(times.items())[:3])
         yield f"Highest {signal}: {', '.join(slowest)}"
     medians = [
-        f"{terms[0]} {_value(name, view.medians[name])}" for name, terms in _GPU_VALUES.items() if name in view.medians
+        f"{shown[0]} {_value(name, view.medians[name])}" for name, shown in _GPU_VALUES.items() if name in view.medians
     ]
     if medians:
         yield f"Median GPU: {', '.join(medians)}"
@@ -88,7 +88,7 @@ def _cut(lines: list[str], most: int | None) -> list[str]:
 def _outliers(view: JobView, most: int | None) -> Iterator[str]:
     for kind, titles in _TITLES.items():
         texts = [one.text for one in view.outliers if one.kind == kind]
-        yield from _cut([f"{titles[place > 0]}: {text}" for place, text in enumerate(texts)], most)
+        yield from _cut([f"{titles[position > 0]}: {text}" for position, text in enumerate(texts)], most)
     if not view.nodes:
         return
     if not view.outliers:
@@ -100,8 +100,8 @@ def _outliers(view: JobView, most: int | None) -> Iterator[str]:
 def _findings(view: JobView, most: int | None) -> list[str]:
     lines = []
     for one in view.findings:
-        terms = f"{one.severity}, dry run" if one.dry_run else one.severity
-        lines.append(f"Finding {one.rule} ({terms}): " + " ".join(filter(None, [one.node, one.summary])))
+        shown = f"{one.severity}, dry run" if one.dry_run else one.severity
+        lines.append(f"Finding {one.rule} ({shown}): " + " ".join(filter(None, [one.node, one.summary])))
     return _cut(lines, most)
 
 
@@ -112,7 +112,7 @@ def _throttles(signals: Signals) -> str:
 
 def _print_parts(nodes: list[JobNode], only: set[tuple[str | None, str]] | None = None) -> None:
 
-    places: list[list[object]] = [[node.node, node.state, node.rack or "", node.switch or ""] for node in nodes]
+    located: list[list[object]] = [[node.node, node.state, node.rack or "", node.switch or ""] for node in nodes]
     gpus: list[list[object]] = [
         [
             *(node.node, (gpu.pci or gpu.uuid) if gpu.index is None else gpu.index),
@@ -134,8 +134,8 @@ def _print_parts(nodes: list[JobNode], only: set[tuple[str | None, str]] | None 
         if only is None or (node.node, port.name) in only
     ]
     for headings, rows in (
-        (("node", "state", "rack", "switch"), places),
-        (("node", "gpu", *(terms[0] for terms in _GPU_VALUES.values()), "throttle", "nic", "nvlink"), gpus),
+        (("node", "state", "rack", "switch"), located),
+        (("node", "gpu", *(shown[0] for shown in _GPU_VALUES.values()), "throttle", "nic", "nvlink"), gpus),
         (("node", "port", "link", "Gb/s", "errors", "link downs", "firmware"), ports),
     ):
         if rows:

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.review.query import SAME_FAULT, ReviewPeriod, review
 from healthguard.features.review.schema import Review
@@ -35,12 +35,12 @@ class ReviewFeature(Feature):
             if start >= now:
                 raise UserError("'since' must be in the past")
         except UserError as error:
-            raise refusal(web.HTTPBadRequest, str(error)) from None
+            raise http_error(web.HTTPBadRequest, str(error)) from None
         try:
             async with self._lock:
                 return json_reply(await self._review(start, horizon))
         except (StoreError, msgspec.DecodeError) as error:
-            raise refusal(web.HTTPServiceUnavailable, f"the history cannot be read: {error}") from None
+            raise http_error(web.HTTPServiceUnavailable, f"the history cannot be read: {error}") from None
 
     async def _review(self, start: float, horizon: float) -> Review:
         controller = self.controller

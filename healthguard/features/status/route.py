@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.controller.overview import overview
 from healthguard.features.base import NODES_AT_ONCE, Feature
 
@@ -29,7 +29,7 @@ class StatusFeature(Feature):
         name, now = request.match_info["name"], self.controller.clock()
         node = self.queries.find_node(name, now)
         if node is None or not node.present:
-            raise refusal(web.HTTPNotFound, f"no node is called '{name}'")
+            raise http_error(web.HTTPNotFound, f"no node is called '{name}'")
         return json_reply(self.queries.node_status([node.key], now)[0])
 
 

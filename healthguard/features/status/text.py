@@ -10,12 +10,12 @@ from healthguard.model.findings import State
 from healthguard.model.hosts import fold
 from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus, FleetStatus, NotifierStatus
-from healthguard.model.text import one_line, plural, utc
+from healthguard.model.text import format_elapsed, one_line, plural, utc
 from healthguard.terminal.printing import finding_line, print_table
 
 
 def _notifier_warning(notifier: NotifierStatus) -> str:
-    """The heartbeat has no queue, and neither have Alertmanager's repeats."""
+    """The heartbeat and Alertmanager's repeats have no queue, so they can fail with no message waiting."""
     waiting = [f"has {plural(notifier.pending, 'message')} waiting"] if notifier.pending else []
     refused = [f"has refused {plural(notifier.refused, 'message')} for good"] if notifier.refused else []
     return f"{notifier.name} {' and '.join(waiting + refused) or 'is failing'}"
@@ -87,7 +87,7 @@ def print_status(status: FleetStatus, everything: bool) -> None:
         for position, finding in enumerate(node.findings):
             action = "over limit" if node.over_limit else node.action
             note = " [repaired, soaking]" if finding.repaired else " [released]" if finding.rests_until else ""
-            age = format_duration(max(0, round(controller.time - finding.opened)))
+            age = format_elapsed(controller.time - finding.opened)
             rows.append(
                 (*(("", "", "") if position else (node.node, node.state, action)), age, finding_line(finding) + note)
             )

@@ -7,7 +7,7 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.core.options import Mode
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.usage.accountant import Accountant
@@ -52,7 +52,7 @@ class UsageFeature(Feature):
             end = read_moment("to", query.get("to", "now"), now)
             return json_reply(team_usage(self.accountant, start, end, now, query.get("team")))
         except UserError as error:
-            raise refusal(web.HTTPBadRequest, str(error)) from None
+            raise http_error(web.HTTPBadRequest, str(error)) from None
 
     def collect(self) -> Iterator[Metric]:
         accountant, gpus = self.accountant, self.accountant.gpus

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from healthguard.features.usage.schema import TeamUsage, Usage
 from healthguard.model.durations import format_duration
-from healthguard.model.text import csv_cell, utc
+from healthguard.model.text import csv_cell, format_tenths, utc
 from healthguard.terminal.printing import print_table
 
 NO_TEAM = "(no team)"
@@ -22,7 +22,7 @@ def print_csv(answer: Usage) -> None:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}".removesuffix(".0")
+    return "-" if value is None else format_tenths(value)
 
 
 def _percent(ratio: float | None) -> str:

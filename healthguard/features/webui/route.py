@@ -14,10 +14,10 @@ import msgspec
 from aiohttp import web
 
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.access.audit import VISIT
+from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.access.auth import USES_TOKENS
 from healthguard.controller.http.access.tokens import Role
-from healthguard.controller.http.replies import json_reply, refusal
+from healthguard.controller.http.replies import http_error, json_reply
 from healthguard.controller.overview import overview
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.webui import fleet_map
@@ -79,7 +79,7 @@ class WebUiFeature(Feature):
         return await self._file(msgspec.json.encode(site), "application/json", request)
 
     async def _session(self, request: web.Request) -> web.Response:
-        principal = VISIT.get().holder
+        principal = CALLER.get().principal
         who = {"role": principal.role, "name": principal.name} if principal else {"role": Role.OPERATOR, "name": None}
         return json_reply({**who, "controller": self._status()})
 
@@ -119,7 +119,7 @@ class WebUiFeature(Feature):
         name, now = request.match_info["name"], self.controller.clock()
         node = self.queries.find_node(name, now)
         if node is None or not node.present:
-            raise refusal(web.HTTPNotFound, f"no node is called '{name}'")
+            raise http_error(web.HTTPNotFound, f"no node is called '{name}'")
         samples = self.recent.view(node.key, now)
         return json_reply(plot(self.queries, node.key, samples, request.query.get("signal"), now))
 

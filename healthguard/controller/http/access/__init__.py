@@ -1,1 +1,1 @@
-"""Who gets in: TLS, the proof of who asks, what each may do, and the record of it."""
+"""TLS, authentication, authorization and the log of refused requests."""

@@ -1,11 +1,11 @@
-"""The audit log: where each command came from, and the attempts that were refused.
+"""Who sent the current request, and the log of refused requests.
 
-Refusals are kept apart from commands, and those of people, nodes and strangers apart from each other, so that no
-flood of one pushes out another. Repeats are counted in one row.
+The refused requests of people, nodes and strangers are kept in three lists, so that a flood of one kind cannot push out
+the others. Repeats are counted in one row. The core keeps the log of commands, and `GET /v1/audit` gives both.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -16,8 +16,9 @@ from aiohttp import web
 from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.tokens import Principal, Role
 from healthguard.controller.http.rate_limiter import RateLimiter
-from healthguard.controller.http.replies import json_reply, refusal
-from healthguard.model.commands import RefusedRequest
+from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.core.inputs import RunCommand
+from healthguard.model.commands import Command, CommandRequest, RefusedRequest
 from healthguard.model.records import Changes, RecordKind
 from healthguard.model.text import one_line
 
@@ -31,46 +32,55 @@ _POOLS = ("people", "nodes", "strangers")
 
 
 @dataclass(slots=True)
-class Visit:
+class Caller:
     """Who a request is from, as far as that is known."""
 
     address: str
-    holder: Principal | None = None
+    principal: Principal | None = None
+    """None where no token is needed."""
+
+    def command(self, command: Command, request: CommandRequest) -> RunCommand:
+        """Without a token, the name in the request is believed."""
+        who, token = (self.principal.name, self.principal.token) if self.principal else (request.user, None)
+        return RunCommand(command, request, who, token, self.address)
 
 
-VISIT = ContextVar[Visit]("visit")
-"""Of the request that this task serves."""
+CALLER = ContextVar[Caller]("caller")
+"""The caller of the `/v1` request that the current task serves. `Authenticator` sets it."""
 
 
-def keep(controller: Controller, key: str, value: object) -> None:
+def store_record(controller: Controller, key: str, value: object) -> None:
     controller.committer.add(Changes({(RecordKind.ACCESS, key): msgspec.json.encode(value)}))
 
 
-class Audit:
+class AccessLog:
+    """Owns the refused requests, and stores them as records of the kind `access`. `Authenticator` adds to it."""
+
     def __init__(self, controller: Controller, stored: Mapping[str, bytes]) -> None:
         self._controller = controller
         self._pools = {pool: msgspec.json.decode(stored.get(pool, b"[]"), type=list[RefusedRequest]) for pool in _POOLS}
         if set_back := controller.core.recovery.set_back:
+            # The core has moved its own stored times back by this much.
             for row in (row for rows in self._pools.values() for row in rows):
                 row.first, row.time = row.first - set_back, row.time - set_back
         self._unsaved: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._logging = RateLimiter(1)
 
-    def refused(self, visit: Visit, request: str, status: int, cause: str) -> None:
-        holder, now = visit.holder, self._controller.clock()
-        pool = "strangers" if holder is None else "nodes" if holder.role is Role.NODE else "people"
-        who, token = (one_line(holder.name, 64), holder.token) if holder else (None, None)
-        rows, cause = self._pools[pool], one_line(cause, 200)
-        own = [row for row in rows if row.who == who and (holder or row.address == visit.address)]
-        same = token, visit.address, request, cause
+    def refused(self, caller: Caller, request: str, status: int, error: str) -> None:
+        principal, now = caller.principal, self._controller.clock()
+        pool = "strangers" if principal is None else "nodes" if principal.role is Role.NODE else "people"
+        who, token = (one_line(principal.name, 64), principal.token) if principal else (None, None)
+        rows, error = self._pools[pool], one_line(error, 200)
+        own = [row for row in rows if row.who == who and (principal or row.address == caller.address)]
+        same = token, caller.address, request, error
         row = next((row for row in own if (row.token, row.address, row.request, row.cause) == same), None)
         if row is None:
-            role = holder.role if holder else None
-            row = RefusedRequest(now, now, 0, request, status, cause, visit.address, who, role, token)
+            role = principal.role if principal else None
+            row = RefusedRequest(now, now, 0, request, status, error, caller.address, who, role, token)
             if not self._logging.wait(pool, now):
                 self._logging.charge(pool, now)
-                log.warning("request refused", request=request, who=who, token=token, address=row.address, cause=cause)
+                log.warning("request refused", request=request, who=who, token=token, address=row.address, cause=error)
             gone = own[0] if len(own) >= MAX_ROWS_EACH else rows[0] if len(rows) >= MAX_ROWS else None
         else:
             gone = row
@@ -85,18 +95,14 @@ class Audit:
         self._timer = None
         while self._unsaved:
             pool = self._unsaved.pop()
-            keep(self._controller, pool, self._pools[pool])
+            store_record(self._controller, pool, self._pools[pool])
 
-    def route(self, admit: Callable[..., object]) -> web.RouteDef:
-        async def answer(request: web.Request) -> web.Response:
-            admit(request, Role.OPERATOR, Role.VIEWER)
-            limit = request.query.get("limit", str(SHOWN))
-            if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
-                raise refusal(web.HTTPBadRequest, "'limit' must be a whole number")
-            body: dict[str, object] = {"entries": self._controller.core.commands.log[: int(limit)]}
-            if request.query.get("refused") == "true":
-                rows = [row for rows in self._pools.values() for row in rows]
-                body["refused"] = sorted(rows, key=lambda row: row.time)[::-1]
-            return json_reply(body)
-
-        return web.get("/v1/audit", answer)
+    async def serve(self, request: web.Request) -> web.Response:
+        limit = request.query.get("limit", str(SHOWN))
+        if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
+            raise http_error(web.HTTPBadRequest, "'limit' must be a whole number")
+        body: dict[str, object] = {"entries": self._controller.core.queries.audit_log()[: int(limit)]}
+        if request.query.get("refused") == "true":
+            rows = [row for rows in self._pools.values() for row in rows]
+            body["refused"] = sorted(rows, key=lambda row: row.time)[::-1]
+        return json_reply(body)

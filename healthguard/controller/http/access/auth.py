@@ -1,6 +1,7 @@
 """Decides who a request is from, and whether they may make it, before its body is read.
 
-Every `/v1` route is closed by its method alone: reading needs a viewer, and anything but a report an operator.
+The method decides which role a `/v1` route needs, so a new route cannot be left open by mistake. GET needs a viewer or
+an operator, a report needs a node, and all else needs an operator.
 """
 
 import time
@@ -16,11 +17,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.access.accounts import CannotTell, Unproven, is_from_kubernetes
-from healthguard.controller.http.access.audit import VISIT, Audit, Visit, keep
+from healthguard.controller.http.access.accounts import ReviewUnavailableError, TokenRejectedError, is_from_kubernetes
+from healthguard.controller.http.access.audit import CALLER, AccessLog, Caller, store_record
 from healthguard.controller.http.access.keys import FILES, Keys
 from healthguard.controller.http.access.tokens import Principal, Role
-from healthguard.controller.http.replies import refusal
+from healthguard.controller.http.replies import http_error
 from healthguard.model.text import one_line, utc
 
 log = structlog.get_logger()
@@ -30,33 +31,37 @@ REPORTS = "/v1/reports"
 NAME_AGAIN_AFTER = 3600.0
 _NODES, _READERS, _OPERATORS = (Role.NODE,), (Role.OPERATOR, Role.VIEWER), (Role.OPERATOR,)
 _HERE = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
-"""Not all of loopback: a service mesh passes on the network's requests from 127.0.0.6."""
+"""The other loopback addresses do not count, because a service mesh forwards outside requests from 127.0.0.6."""
 _PROXIED = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 _NEEDED = "a valid bearer token is needed; `healthguard token` makes one"
 _REVOKED = "revoked"
 
 
-def _unauthorized(cause: str) -> web.HTTPError:
-    return refusal(web.HTTPUnauthorized, cause, WWW_Authenticate="Bearer")
+def _unauthorized(message: str) -> web.HTTPError:
+    return http_error(web.HTTPUnauthorized, message, WWW_Authenticate="Bearer")
 
 
 class Authenticator(Collector):
+    """The middleware that `Api` puts before every route. It owns the access log and the metrics about tokens."""
+
     def __init__(self, controller: Controller, keys: Keys, records: Mapping[str, bytes]) -> None:
         self._controller, self._keys = controller, keys
-        self.audit = Audit(controller, records)
+        self.access_log = AccessLog(controller, records)
         self._refusals = Counter({401: 0, 403: 0})
         self._old_uses = 0
         self._named: dict[str, float] = {}
         stored = records.get(_REVOKED)
-        keys.remember(msgspec.json.decode(stored, type=str) if stored else None, partial(keep, controller, _REVOKED))
+        keys.remember(
+            msgspec.json.decode(stored, type=str) if stored else None, partial(store_record, controller, _REVOKED)
+        )
 
-    def guard(self, application: web.Application) -> None:
+    def install(self, application: web.Application) -> None:
         application[USES_TOKENS] = self._keys.tokens is not None
         application.middlewares.append(self._serve)
         application.on_cleanup.append(self._store)
 
     async def _store(self, application: web.Application) -> None:
-        self.audit.store()
+        self.access_log.store()
 
     @web.middleware
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -67,85 +72,81 @@ class Authenticator(Collector):
                 self._check_host(request)
             return await handler(request)
         roles = _NODES if route == REPORTS else _READERS if request.method in ("GET", "HEAD") else _OPERATORS
-        VISIT.set(visit := Visit(request.remote or ""))
+        CALLER.set(caller := Caller(request.remote or ""))
         try:
-            await self._identify(request, visit, roles is _NODES)
-            self.admit(request, *roles)
+            await self._identify(request, caller, roles is _NODES)
+            if caller.principal and caller.principal.role not in roles:
+                raise http_error(web.HTTPForbidden, f"this needs a token for: {' or '.join(roles)}")
             return await handler(request)
         except web.HTTPClientError as error:
             if error.status in self._refusals:
                 self._refusals[error.status] += 1
             if error.status in self._refusals or roles is _OPERATORS:
-                self.audit.refused(visit, f"{request.method} {route}", error.status, _cause(error))
+                self.access_log.refused(caller, f"{request.method} {route}", error.status, _error_text(error))
             raise
 
-    def admit(self, request: web.Request, *roles: Role) -> Principal | None:
-        """The token's holder, or None when no token is needed."""
-        visit = VISIT.get()
-        if visit.holder and visit.holder.role not in roles:
-            raise refusal(web.HTTPForbidden, f"this needs a token for: {' or '.join(roles)}")
-        return visit.holder
-
-    async def _identify(self, request: web.Request, visit: Visit, reporting: bool) -> None:
+    async def _identify(self, request: web.Request, caller: Caller, reporting: bool) -> None:
         keys = self._keys
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         if keys.tokens is None and not (keys.accounts and (token or reporting)):
-            self._check_local(request, visit)
+            self._check_local(request, caller)
             return
-        holder = visit.holder = await self._holder(token, visit.address)
-        if holder.expires <= time.time():
-            raise _unauthorized(f"this token expired at {utc(holder.expires)} UTC")
-        if keys.revoked.covers(holder):
+        principal = caller.principal = await self._principal(token, caller.address)
+        if principal.expires <= time.time():
+            raise _unauthorized(f"this token expired at {utc(principal.expires)} UTC")
+        if keys.revoked.covers(principal):
             raise _unauthorized("this token has been revoked")
-        if holder.old_secret:
-            self._note_old_secret(holder, visit.address)
+        if principal.old_secret:
+            self._note_old_secret(principal, caller.address)
 
-    async def _holder(self, token: str, address: str) -> Principal:
+    async def _principal(self, token: str, address: str) -> Principal:
         keys, accounts = self._keys, self._keys.accounts
         if not (accounts and accounts.knows(token)):
-            if keys.tokens and (holder := keys.tokens.holder(token)):
-                return holder
+            if keys.tokens and (principal := keys.tokens.principal(token)):
+                return principal
             if not (accounts and is_from_kubernetes(token)):
                 if keys.tokens is None:
                     raise _unauthorized("the ServiceAccount token of an agent's pod is needed")
-                # It may be signed with a secret that was written a moment ago.
+                # The token may be signed with a secret that was written a moment ago, so read the files again.
                 if token.startswith("eyJ"):
-                    await keys.look()
-                if holder := keys.tokens.holder(token):
-                    return holder
+                    await keys.refresh()
+                if principal := keys.tokens.principal(token):
+                    return principal
                 raise _unauthorized(_NEEDED)
         try:
-            return await accounts.holder(token, address)
-        except Unproven as error:
+            return await accounts.principal(token, address)
+        except TokenRejectedError as error:
             raise _unauthorized(str(error)) from None
-        except CannotTell as error:
-            cause = f"the token cannot be checked just now: {error}"
-            raise refusal(web.HTTPServiceUnavailable, cause, Retry_After="2") from None
+        except ReviewUnavailableError as error:
+            message = f"the token cannot be checked just now: {error}"
+            raise http_error(web.HTTPServiceUnavailable, message, Retry_After="2") from None
 
-    def _check_local(self, request: web.Request, visit: Visit) -> None:
-        if self._keys.accounts and (visit.address not in _HERE or any(name in request.headers for name in _PROXIED)):
-            cause = "without a `secret_file`, only the controller's own machine or pod may ask; forward a port to it"
-            raise refusal(web.HTTPForbidden, cause)
-        # Loopback is no barrier to a page from elsewhere that is open in a browser on this machine.
+    def _check_local(self, request: web.Request, caller: Caller) -> None:
+        if self._keys.accounts and (caller.address not in _HERE or any(name in request.headers for name in _PROXIED)):
+            message = "without a `secret_file`, only the controller's own machine or pod may ask; forward a port to it"
+            raise http_error(web.HTTPForbidden, message)
+        # A page from another site, open in a browser on this machine, can also reach loopback.
         self._check_host(request)
         origin = request.headers.get("Origin")
         if origin and origin.partition("://")[2] != request.host and origin != self._keys.own_origin:
-            raise refusal(web.HTTPForbidden, "requests from another site's page are refused")
+            raise http_error(web.HTTPForbidden, "requests from another site's page are refused")
 
     def _check_host(self, request: web.Request) -> None:
         host = request.headers.get("Host")
         if host and not self._keys.is_own(host):
-            cause = "without a `secret_file`, ask for localhost, an IP address or the host of `external_url`"
-            raise refusal(web.HTTPForbidden, cause)
+            message = "without a `secret_file`, ask for localhost, an IP address or the host of `external_url`"
+            raise http_error(web.HTTPForbidden, message)
 
-    def _note_old_secret(self, holder: Principal, address: str) -> None:
+    def _note_old_secret(self, principal: Principal, address: str) -> None:
         self._old_uses += 1
         now = self._controller.clock()
-        if now >= self._named.get(holder.token, now):
-            self._named[holder.token] = now + NAME_AGAIN_AFTER
-            who = one_line(holder.name, 200)
-            log.info("the old secret is in use", role=str(holder.role), who=who, token=holder.token, address=address)
+        if now >= self._named.get(principal.token, now):
+            self._named[principal.token] = now + NAME_AGAIN_AFTER
+            who = one_line(principal.name, 200)
+            log.info(
+                "the old secret is in use", role=str(principal.role), who=who, token=principal.token, address=address
+            )
 
     def collect(self) -> Iterator[Metric]:
         keys, cluster = self._keys, self._controller.core.options.planner.cluster
@@ -172,7 +173,7 @@ class Authenticator(Collector):
         yield from (refused, old, failing, expiry)
 
 
-def _cause(error: web.HTTPClientError) -> str:
+def _error_text(error: web.HTTPClientError) -> str:
     if error.content_type != "application/json":
         return error.reason
     return str(msgspec.json.decode(error.text or "{}").get("error"))

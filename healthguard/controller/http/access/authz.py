@@ -1,52 +1,37 @@
-"""How far a node's token reaches: to its own nodes, and to the jobs that run on them."""
-
-from collections.abc import Collection
+"""What a node's token allows: reports about its own nodes, and about the jobs that run on them."""
 
 from healthguard.controller.http.access.tokens import Principal
-from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import Node
-from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.ingest.attribution import qualified
+from healthguard.core.core import Core
+from healthguard.core.queries import Queries
 from healthguard.model.hosts import normal
 from healthguard.model.report import Report
 
 
-def may_report(holder: Principal, fleet: Fleet, name: str, node: Node | None, issuers: Collection[str]) -> bool:
-    """`node` is the one that `name` leads to. `issuers` are the schedulers that have ServiceAccounts."""
-    names = holder.nodes.matching(name) if holder.nodes else []
-    if node is None:
-        # A name in a token makes one node, however many domains it is sent with.
-        return normal(name) in names or (not fleet.alike(name) and any(not fleet.alike(one) for one in names))
-    if holder.from_kubernetes:
-        # There, names are exact: `a` and `a.b` are two machines.
-        listed = [listed for one, listed in node.record.schedulers.items() if one in issuers]
-        if listed and holder.name not in listed:
+def may_report(principal: Principal, core: Core, name: str, key: str | None) -> bool:
+    """`key` is that of the node which `name` means, or None for a new node."""
+    queries, names = core.queries, principal.nodes.matching(name) if principal.nodes else []
+    if key is None:
+        # One name in a token may add only one node, whatever domains the reports add to it.
+        known = queries.reports.could_name_a_node
+        return normal(name) in names or (not known(name) and not all(map(known, names)))
+    if principal.from_kubernetes:
+        # Kubernetes compares names exactly: `a` and `a.b` are two machines there.
+        capabilities, listed = core.options.planner.capabilities, queries.reports.scheduler_names(key)
+        exact = [listed[one] for one in listed if one in capabilities and capabilities[one].has_service_accounts]
+        if exact and principal.name not in exact:
             return False
-    # A short name in a token fits several domains, so it must lead to the very node that the report does.
-    return any(fleet.find(one) is node for one in names)
+    # A short name in a token fits nodes in several domains, so it must mean the same node as the report's name does.
+    return any(one == name or queries.node_key(one) == key for one in names)
 
 
-def drop_foreign_jobs(engine: RuleEngine, report: Report, node: Node | None, now: float) -> None:
-    """Takes out of a report the jobs that a scheduler has on other nodes only. Their findings would reach those."""
-    if not engine.attribution.knows_jobs:
+def drop_foreign_jobs(queries: Queries, report: Report, key: str | None, now: float) -> None:
+    """Removes the jobs that a scheduler has only on other nodes. Otherwise one node could open findings on those."""
+    if not queries.reports.knows_jobs:
         return
     named = {name for gpu in report.gpus or () for job in gpu.jobs or () for name in (job.id, job.pod) if name}
     named.update(report.job_signals)
-    if not named or not (foreign := {name for name in named if _is_foreign(engine, name, node, now)}):
+    if not named or not (foreign := queries.reports.foreign_jobs(named, key, now)):
         return
     report.job_signals = {name: values for name, values in report.job_signals.items() if name not in foreign}
     for gpu in report.gpus or ():
         gpu.jobs = gpu.jobs and [job for job in gpu.jobs if job.id not in foreign and job.pod not in foreign]
-
-
-def _is_foreign(engine: RuleEngine, name: str, node: Node | None, now: float) -> bool:
-    places = engine.attribution.places
-    if node and places(node, name):
-        return False
-    for spelling in {name, *(qualified(one, name) for one in (node.record.schedulers if node else ()))}:
-        job = engine.job_signals.find(spelling, now)
-        if job is None or (node and places(node, job.name)):
-            continue
-        if any(places(gpu.node, job.name) for gpu in job.gpus if gpu.vouched):
-            return True
-    return False

@@ -1,4 +1,4 @@
-"""The secrets, the revoked tokens and the certificate, as their files have them now. A bad file changes nothing."""
+"""Follows the files that hold the secrets, the revoked tokens and the certificate. A bad file changes nothing."""
 
 import asyncio
 import ipaddress
@@ -14,36 +14,38 @@ from healthguard.adapters.schedulers.kubernetes.identity import TokenReviewer
 from healthguard.config.files import read_bytes
 from healthguard.config.settings import Config, ConfigFile, split_address
 from healthguard.config.trust import is_loopback
-from healthguard.controller.http.access.accounts import Accounts
-from healthguard.controller.http.access.revoked import Revoked
-from healthguard.controller.http.access.tls import Tls
+from healthguard.controller.http.access.accounts import ServiceAccounts
+from healthguard.controller.http.access.revoked import RevokedTokens
+from healthguard.controller.http.access.tls import ServerTls
 from healthguard.controller.http.access.tokens import Tokens, secret_in
 from healthguard.model.errors import UserError
 from healthguard.model.text import decode
 
 log = structlog.get_logger()
 
-LOOK_EVERY = 0.5
+REFRESH_EVERY = 0.5
 SETTLE = 0.05
 """A changed file is read again after this long, in case it was half written."""
 FILES = ("secret_file", "old_secret_file", "revoked_file", "tls")
 
 
 class Keys:
-    def __init__(self, tokens: Tokens | None = None, accounts: Accounts | None = None) -> None:
+    """Owns what those files hold. The service runs `follow` for the life of the process; `Authenticator` reads it."""
+
+    def __init__(self, tokens: Tokens | None = None, accounts: ServiceAccounts | None = None) -> None:
         self.tokens, self.accounts = tokens, accounts
-        self.revoked = Revoked()
-        self.tls: Tls | None = None
+        self.revoked = RevokedTokens()
+        self.tls: ServerTls | None = None
         self.own_host: str | None = None
         self.own_origin: str | None = None
-        """Of our page behind a proxy, which may pass on another `Host`."""
+        """The web UI's origin behind a proxy, which may forward a different `Host`."""
         self.errors: dict[str, str] = {}
-        """By the key of each file whose present content is not in use."""
+        """Why a file's present content is not in use, by the file's key in the configuration."""
         self._file = ConfigFile()
         self._secret, self._old_secret = self._in_use = b"", b""
-        self._taken: dict[str, object] = {}
-        self._keep: Callable[[str], None] | None = None
-        self._looking, self._looked = asyncio.Lock(), -math.inf
+        self._contents: dict[str, object] = {}
+        self._store: Callable[[str], None] | None = None
+        self._reading, self._last_read = asyncio.Lock(), -math.inf
 
     @classmethod
     def open(cls, config: Config) -> "Keys":
@@ -55,18 +57,18 @@ class Keys:
             keys.own_host, keys.own_origin = outside.hostname, f"{outside.scheme}://{place}"
         if file.old_secret_file and not file.secret_file:
             raise UserError("`old_secret_file` needs a `secret_file`")
-        keys._taken = keys._read()
-        for name in keys._taken:
+        keys._contents = keys._read()
+        for name in keys._contents:
             keys._load(name)
         keys._use_secrets()
         if file.service_accounts:
             from healthguard.adapters.schedulers.kubernetes.settings import reviewing_cluster
 
-            keys.accounts = Accounts(file.service_accounts, TokenReviewer(reviewing_cluster(file.schedulers)))
+            keys.accounts = ServiceAccounts(file.service_accounts, TokenReviewer(reviewing_cluster(file.schedulers)))
         return keys
 
     def address(self, listen: str) -> tuple[str, int]:
-        """Where it is safe to listen. It logs what an operator should know of that."""
+        """The address to listen on, which is loopback if no token is needed. It logs warnings about unsafe set-ups."""
         host, port = split_address(listen)
         if self.tokens is None and self.accounts is None:
             log.warning("there is no secret_file, so no token is asked for and the controller listens on loopback only")
@@ -80,60 +82,60 @@ class Keys:
         return host, port
 
     def is_own(self, host_header: str) -> bool:
-        """Whether no stranger can have pointed this name at us."""
+        """Whether a `Host` header is safe from DNS rebinding: localhost, an IP address, or our external host."""
         try:
             host = (urlsplit(f"//{host_header}").hostname or "").rstrip(".")
             return host in ("localhost", self.own_host) or bool(ipaddress.ip_address(host))
         except ValueError:
             return False
 
-    def remember(self, stored: str | None, keep: Callable[[str], None]) -> None:
-        """The store has a copy of the revoked tokens, so that a lost file and a restart revoke no fewer."""
-        self._keep, path = keep, self._file.revoked_file
+    def remember(self, stored: str | None, store: Callable[[str], None]) -> None:
+        """Takes the store's copy of the revoked tokens, so that they stay revoked if the file is lost."""
+        self._store, path = store, self._file.revoked_file
         if path and stored and _absent(path):
-            self.revoked = Revoked(stored, str(path))
-            self._complain("revoked_file", f"{path}: there is no such file")
+            self.revoked = RevokedTokens(stored, str(path))
+            self._note_error("revoked_file", f"{path}: there is no such file")
         elif path and self.revoked.text != (stored or ""):
-            self._tell_undone(Revoked(stored or "", str(path)))
-            keep(self.revoked.text)
+            self._warn_of_removed_lines(RevokedTokens(stored or "", str(path)))
+            store(self.revoked.text)
 
     async def follow(self) -> None:
         failing = None
         while True:
-            await self.look()
+            await self.refresh()
             if self.accounts and self.accounts.error != failing and (failing := self.accounts.error):
                 log.error("new ServiceAccount tokens cannot be checked", cause=failing)
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(REFRESH_EVERY)
 
-    async def look(self) -> None:
-        """Takes up what has changed. Callers that come at once share one reading."""
+    async def refresh(self) -> None:
+        """Loads the files that have changed. Concurrent callers share one read."""
         asked = time.monotonic()
-        if not self._taken:
+        if not self._contents:
             return
-        async with self._looking:
-            if self._looked >= asked:
+        async with self._reading:
+            if self._last_read >= asked:
                 return
-            await asyncio.sleep(max(0.0, self._looked + SETTLE - time.monotonic()))
-            self._looked = time.monotonic()
+            await asyncio.sleep(max(0.0, self._last_read + SETTLE - time.monotonic()))
+            self._last_read = time.monotonic()
             seen = await asyncio.to_thread(self._read)
-            if seen == self._taken and "tls" not in self.errors:
+            if seen == self._contents and "tls" not in self.errors:
                 return
             await asyncio.sleep(SETTLE)
             if await asyncio.to_thread(self._read) != seen:
                 return
             revoked = self.revoked
-            # A certificate that was not valid yet becomes so with no change to its file.
-            for name in [name for name in seen if seen[name] != self._taken[name] or name in self.errors]:
+            # Files with errors are tried again, because a certificate can become valid while its file stays the same.
+            for name in [name for name in seen if seen[name] != self._contents[name] or name in self.errors]:
                 await self._reload(name)
-            self._taken = seen
+            self._contents = seen
             self._use_secrets()
             if self.revoked.text != revoked.text:
-                self._tell_undone(revoked)
-                if self._keep:
-                    self._keep(self.revoked.text)
+                self._warn_of_removed_lines(revoked)
+                if self._store:
+                    self._store(self.revoked.text)
 
-    def _tell_undone(self, before: Revoked) -> None:
-        """A file that takes the place of a lost one, or a standby's old copy, may lack lines that nobody removed."""
+    def _warn_of_removed_lines(self, before: RevokedTokens) -> None:
+        """A file that replaces a lost one, or a standby's old copy, may lack lines that nobody meant to remove."""
         for line in sorted(before.lines - self.revoked.lines):
             log.warning("a line has left revoked_file, and revokes nothing any more", line=line)
 
@@ -141,15 +143,15 @@ class Keys:
         try:
             await asyncio.to_thread(self._load, name)
         except UserError as error:
-            self._complain(name, str(error))
+            self._note_error(name, str(error))
         else:
             self.errors.pop(name, None)
             log.info("reloaded", key=name)
 
-    def _complain(self, name: str, cause: str) -> None:
-        if self.errors.get(name) != cause:
-            log.error("a file is bad; what it last held stays in force", key=name, cause=cause)
-        self.errors[name] = cause
+    def _note_error(self, name: str, error: str) -> None:
+        if self.errors.get(name) != error:
+            log.error("a file is bad; what it last held stays in force", key=name, cause=error)
+        self.errors[name] = error
 
     def _read(self) -> dict[str, object]:
         file = self._file
@@ -167,10 +169,10 @@ class Keys:
             if self.tls:
                 self.tls.renew()
             else:
-                self.tls = Tls(file.tls)
+                self.tls = ServerTls(file.tls)
         elif name == "revoked_file" and (path := file.revoked_file):
             if self.revoked.entries or not _absent(path):
-                self.revoked = Revoked(decode(read_bytes(path)), str(path))
+                self.revoked = RevokedTokens(decode(read_bytes(path)), str(path))
         elif name == "old_secret_file" and (path := file.old_secret_file):
             data = b"" if _absent(path) else read_bytes(path)
             self._old_secret = secret_in(data, path) if data.strip() else b""
@@ -178,7 +180,7 @@ class Keys:
             self._secret = secret_in(read_bytes(path), path)
 
     def _use_secrets(self) -> None:
-        """Both at once, so that a secret which moves from one file to the other is never in neither."""
+        """Switches both secrets at once, so that a secret stays valid while it moves from one file to the other."""
         if self._secret and (secrets := (self._secret, self._old_secret)) != self._in_use:
             self.tokens, self._in_use = Tokens(*secrets), secrets
 
@@ -188,7 +190,7 @@ class Keys:
 
 
 def _absent(path: Path) -> bool:
-    """Not so a file in a folder that we may not enter."""
+    """A file in a folder that we may not enter does not count as absent."""
     try:
         path.stat()
     except (OSError, ValueError) as error:

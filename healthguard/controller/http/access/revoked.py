@@ -1,4 +1,4 @@
-"""The file of revoked tokens: a line for each token, or for all that a holder got before some time.
+"""The file of revoked tokens: a line for each token, or for all tokens that a principal got before some time.
 
 version 1
 token 5d41402abc4b2a76
@@ -25,7 +25,7 @@ _REMEMBERED = 131_072
 
 
 def id_in(text: str) -> str:
-    """From a token or its id. Raises ValueError."""
+    """The id in a text that is either a token or a token's id. Raises ValueError."""
     if re.fullmatch(r"[0-9a-fA-F]{16}", text):
         return text.lower()
     if re.fullmatch(r"eyJ[\w\-]+\.[\w\-]+\.[\w\-=]+", text, re.ASCII):
@@ -33,12 +33,12 @@ def id_in(text: str) -> str:
     raise ValueError("this is neither a token nor a token's id, which is 16 hexadecimal digits")
 
 
-class Revoked:
+class RevokedTokens:
     def __init__(self, text: str = "", file: str = "") -> None:
         """Raises InputError."""
         self.text = text
         self.lines: set[str] = set()
-        """Each entry, with no comment and no whole token."""
+        """The entries, without comments. A whole token is replaced by its id."""
         self._ids: set[str] = set()
         self._people: dict[tuple[str, str], float] = {}
         self._nodes: dict[str, list[tuple[str, float]]] = {}
@@ -79,25 +79,25 @@ class Revoked:
             key = kind, name.strip().casefold()
             self._people[key] = max(before, self._people.get(key, 0.0))
 
-    def covers(self, holder: Principal) -> bool:
-        """A token for several nodes falls with any of them: each of those machines had it."""
+    def covers(self, principal: Principal) -> bool:
+        """A token for several nodes is revoked if any of them is, because each of those machines had it."""
         if not self.entries:
             return False
-        verdict = self._verdicts.get(holder.token)
+        verdict = self._verdicts.get(principal.token)
         if verdict is None:
             if len(self._verdicts) >= _REMEMBERED:
                 self._verdicts.clear()
-            verdict = self._verdicts[holder.token] = self._judge(holder)
+            verdict = self._verdicts[principal.token] = self._judge(principal)
         return verdict
 
-    def _judge(self, holder: Principal) -> bool:
-        if holder.token in self._ids:
+    def _judge(self, principal: Principal) -> bool:
+        if principal.token in self._ids:
             return True
-        if holder.nodes is None:
-            return holder.issued < self._people.get((holder.role, holder.name.strip().casefold()), 0.0)
+        if principal.nodes is None:
+            return principal.issued < self._people.get((principal.role, principal.name.strip().casefold()), 0.0)
         return any(
-            holder.issued < before and same_host(host, name)
-            for name in holder.nodes
+            principal.issued < before and same_host(host, name)
+            for name in principal.nodes
             for host, before in self._nodes.get(short(name), ())
         )
 
@@ -110,22 +110,22 @@ def _moment(text: str) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def read_revoked(path: Path) -> Revoked:
+def read_revoked(path: Path) -> RevokedTokens:
     """A file that is not there yet revokes nothing. Raises InputError."""
-    return Revoked(decode(read_bytes(path)), str(path)) if os.path.lexists(path) else Revoked()
+    return RevokedTokens(decode(read_bytes(path)), str(path)) if os.path.lexists(path) else RevokedTokens()
 
 
-def holder_line(role: Role, name: str, now: float) -> str:
+def principal_line(role: Role, name: str, now: float) -> str:
     return f"{role} {shlex.quote(name)} before {datetime.fromtimestamp(now, UTC).isoformat()}"
 
 
 def append(path: Path, line: str) -> None:
-    """In place, so that the file keeps its owner and mode. Raises UserError."""
-    Revoked(line, "the new line")
+    """Writes in place, so that the file keeps its owner and mode. Raises UserError."""
+    RevokedTokens(line, "the new line")
     try:
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            # The controller would ignore the new line along with the rest of a bad file.
+            # Fail on a bad file, because the controller would ignore all of it, and so the new line too.
             read_revoked(path)
             file.seek(0)
             before = file.read()

@@ -15,7 +15,7 @@ _NOT_YET_VALID, _EXPIRED = 9, 10
 
 
 class Certificate:
-    """A checked pair. Raises UserError."""
+    """A certificate and its key, both checked. Raises UserError."""
 
     def __init__(self, files: TlsSection) -> None:
         cert, key = files.cert_file, files.key_file
@@ -29,7 +29,7 @@ class Certificate:
         self.context.minimum_version = ssl.TLSVersion.TLSv1_2
         self.expires: float | None = None
         self.out_of_date: str | None = None
-        """Why no client would take it today."""
+        """Set if the certificate has expired, or is not valid yet."""
         try:
             self.context.load_cert_chain(cert, key, password="")
             self._try_out(files)
@@ -39,7 +39,7 @@ class Certificate:
             raise UserError(f"cannot use the certificate {cert} with the key {key}: {error}") from None
 
     def _try_out(self, files: TlsSection) -> None:
-        """The standard library reads a certificate's dates only in a handshake, so this has one in memory."""
+        """The standard library reads a certificate's dates only in a handshake, so this does one in memory."""
         trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         trusting.check_hostname = False
         trusting.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -64,20 +64,20 @@ def _shrink_buffers() -> None:
         protocol.max_size = READ_BUFFER
 
 
-class Tls:
+class ServerTls:
     def __init__(self, files: TlsSection) -> None:
         _shrink_buffers()
         self._files = files
         self.certificate = Certificate(files)
         self.context = self.certificate.context
-        """The one to listen with. It hands each new connection to the latest certificate."""
+        """The context to listen with. It hands each new connection to the latest certificate."""
         self.context.sni_callback = self._choose
 
     def _choose(self, connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, context: object) -> None:
         connection.context = self.certificate.context
 
     def renew(self) -> None:
-        """Raises UserError, and keeps the pair that it has."""
+        """Loads the files again. If they are bad, it raises UserError and keeps the old certificate."""
         certificate = Certificate(self._files)
         if certificate.out_of_date:
             raise UserError(certificate.out_of_date)

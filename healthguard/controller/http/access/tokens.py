@@ -1,4 +1,4 @@
-"""Bearer tokens: JWTs signed with the controller's secret, which say what their holder is."""
+"""Bearer tokens: JWTs signed with the controller's secret, which name a role and a principal."""
 
 import math
 import secrets
@@ -40,7 +40,7 @@ class Principal:
 
 
 def token_id(token: str) -> str:
-    """A digest of the signed part, which unlike the signature has one spelling only. It proves nothing."""
+    """A digest of the signed part. The signature is left out, as it can be encoded in several ways. It is no secret."""
     return sha256(token.rpartition(".")[0].encode(errors="replace")).hexdigest()[:16]
 
 
@@ -48,16 +48,19 @@ def secret_in(data: bytes, path: Path) -> bytes:
     """Raises InputError."""
     secret = data.removeprefix(b"\xef\xbb\xbf").strip()
     if len(secret) < SHORTEST_SECRET:
-        cause = "the secret is too short to sign tokens with; make one with `openssl rand -hex 32`"
-        raise InputError(Problem(str(path), None, cause))
+        error = "the secret is too short to sign tokens with; make one with `openssl rand -hex 32`"
+        raise InputError(Problem(str(path), None, error))
     return secret
 
 
 class Tokens:
-    """Its secrets never change, so what it remembers stays true. Expiry and revocation are for the caller to check."""
+    """Signs and verifies tokens, and caches the results, as its secrets never change.
+
+    The caller checks expiry and revocation.
+    """
 
     def __init__(self, secret: bytes, old_secret: bytes | None = None) -> None:
-        # A key of the hash's own size, whatever the secret's, which also keeps PyJWT from warning on every use.
+        # Hashing gives a key of the right size from any secret. PyJWT warns about a short key on every use.
         self._key = sha256(secret).digest()
         self._old_key = sha256(old_secret).digest() if old_secret else None
         self._signed = lru_cache(maxsize=131_072)(self._verify)
@@ -71,7 +74,7 @@ class Tokens:
         claims = {"aud": _AUDIENCE, "role": role, "sub": name, "iat": time.time(), "jti": secrets.token_urlsafe(6)}
         return jwt.encode(claims if expires is None else claims | {"exp": expires}, self._key, _ALGORITHM)
 
-    def holder(self, token: str) -> Principal | None:
+    def principal(self, token: str) -> Principal | None:
         try:
             return self._signed(token)
         except (jwt.InvalidTokenError, ValueError, TypeError, RecursionError):

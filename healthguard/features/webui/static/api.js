@@ -1,4 +1,4 @@
-// Talks to the controller. The token lives in this tab's sessionStorage and travels only in a header.
+// Calls the controller. The token is kept in this tab's sessionStorage, and is sent only in a header.
 
 const KEY = "healthguard-token";
 const TIMEOUT = 10_000;
@@ -16,7 +16,7 @@ export class Refusal extends Error {
   }
 }
 
-/** Paths are relative, so that the page also works under a proxy's prefix. With a body, it is a POST. */
+/** Paths are relative, so that the web UI also works under a proxy's prefix. With a body, it is a POST. */
 export async function ask(path, body) {
   const reply = await fetch(path, {
     method: body ? "POST" : "GET",

@@ -1,4 +1,4 @@
-// Builds elements and formats values. Strings only ever become text nodes.
+// Builds elements and formats values. Strings always become text nodes, so they cannot inject markup.
 
 function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -22,7 +22,7 @@ export function svg(tag, attributes, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** Changes only what differs, so that focus, selection and open folds outlive a poll. Listeners are not updated. */
+/** Changes only what differs, so that focus, selection and open <details> survive a poll. Listeners are not updated. */
 export function fill(parent, ...children) {
   patch(parent, [...h("div", children).childNodes]);
 }
@@ -57,7 +57,7 @@ export function span(seconds) {
   return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} days`;
 }
 
-/** In the browser's time zone, with the day unless it is that of `now`. */
+/** A time in the browser's time zone. The date is left out if it is that of `now`. */
 export function clock(time, now = time) {
   const date = new Date(time * 1000), today = date.toDateString() === new Date(now * 1000).toDateString();
   const day = today ? {} : { month: "short", day: "numeric" };
@@ -75,7 +75,7 @@ export function amount(value, unit) {
   return short(value) + (SUFFIXES[unit] ?? "");
 }
 
-/** Leaves an open list alone unless its options have changed. */
+/** Fills a <select> only if its options have changed, because that would close an open list. */
 export function offer(select, options, chosen) {
   fill(select, options.map(([value, label]) => h("option", { value }, label)));
   if (select.value !== chosen) select.value = chosen;

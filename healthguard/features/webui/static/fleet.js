@@ -1,4 +1,4 @@
-// The fleet page: counts, the map with its controls and legend, and the panels beside it.
+// The fleet view: counts, the map with its controls and legend, and the panels beside it.
 
 import { ask, bytes } from "./api.js";
 import { amount, badge, card, count, fill, glyph, h, nodeLink, nodeUrl, offer, plural, span, STATES } from "./dom.js";
@@ -6,7 +6,7 @@ import { AVOIDED, fleetMap, MAINTENANCE, OUT, OVER_LIMIT, SILENCED } from "./map
 import { scaleOf, STEPS } from "./scale.js";
 
 const COMPACT_FROM = 400, LISTED = 12;
-// These outlive a visit to a node's page.
+// These settings are kept while the user looks at a node.
 const chosen = { signal: "", relative: true, search: "", attention: false, compact: null };
 let fetched;
 

@@ -33,7 +33,7 @@ function showController(controller) {
   );
 }
 
-/** Only the latest call shows its result, so a slow answer never covers a newer one. */
+/** Only the latest call shows its result, so that a slow answer never replaces a newer one. */
 async function poll() {
   clearTimeout(timer);
   const mine = ++turn;

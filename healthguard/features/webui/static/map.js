@@ -1,4 +1,4 @@
-// The fleet on one canvas the size of its window. Only the racks in view are drawn.
+// The fleet map, on one canvas that is as large as its visible area. Only the racks in view are drawn.
 
 import { h, STATES } from "./dom.js";
 import { STEPS } from "./scale.js";
@@ -24,7 +24,7 @@ export function fleetMap(describe, open) {
     const [gap, pad, head, name] = compact ? [8, 0, 14, 9] : [10, 8, 22, Math.min(longest, 16) * 6.7 + 22];
     const tail = compact ? 0 : 26, frame = 2 * pad + name + tail;
     const fit = Math.max(1, Math.floor((width + gap) / (frame + columns * (compact ? 6 : 17) + gap)));
-    // Six racks are two rows of three, rather than four and two.
+    // Make the rows even: six racks are two rows of three, and not four and two.
     const across = compact || layout.racks.length <= fit ? fit : Math.ceil(layout.racks.length / Math.ceil(layout.racks.length / fit));
     const outer = (width + gap) / across - gap, pitch = Math.min(compact ? 8 : 32, Math.floor((outer - frame) / columns));
     size = { pad, head, name, pitch, outer, columns, row: Math.min(pitch, compact ? 6 : 21) };
@@ -98,7 +98,7 @@ export function fleetMap(describe, open) {
           const code = scale ? Number(Number.isNaN(scale.values[cell])) : fleet.gpus[cell];
           const step = scale && !code ? scale.step(cell) : null, odd = step === null ? 0 : scale.odd[cell];
           const shade = step === null ? STATES[code] : `${scale.ramp}-${step}`;
-          // Too small for a glyph, a cell that needs a look is drawn larger than the rest.
+          // Cells of this size have no room for a glyph, so one that needs attention is drawn larger.
           const inset = compact && (odd || code > 1) ? -1 : compact && code ? 1 : 0;
           block(shade, x + inset, y + inset, wide - 2 * inset, tall - 2 * inset, 3);
           const mark = odd ? (odd > 0 ? "▲" : "▼") : GLYPHS[code];

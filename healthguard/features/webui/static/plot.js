@@ -1,4 +1,4 @@
-// A line for each GPU against the rules' thresholds, with the timeline's moments marked above.
+// Plots a line for each GPU and the rules' thresholds. The timeline's entries are marked above.
 
 import { amount, clock, fill, h, svg } from "./dom.js";
 

@@ -19,7 +19,7 @@ export function scaleOf(values, starts, relative) {
   const odd = new Int8Array(values.length);
   const bar = (cell) => Math.max(NOISE * usual, SHARE * Math.abs(medians[cell]));
   gaps.forEach((gap, cell) => (odd[cell] = Math.abs(gap) > bar(cell) ? Math.sign(gap) : 0));
-  // The ends are not the extremes, so that one wild value does not wash out all others.
+  // The scale leaves out the extremes, so that one outlier does not give all other values the same colour.
   const reach = 1.5 * Math.max(NOISE * usual, SHARE * Math.abs(quantile(all, 0.5) ?? 0)) || 1;
   const trimmed = [quantile(all, 0.002), quantile(all, 0.998)];
   const [low, high] = relative ? [-reach, reach] : trimmed[0] < trimmed[1] ? trimmed : [all[0], all.at(-1)];

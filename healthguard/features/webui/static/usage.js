@@ -1,4 +1,4 @@
-// The usage page: a row for each team over a period, and the running jobs that have an MFU.
+// The usage view: a row for each team over a period, and the running jobs that have an MFU.
 
 import { ask } from "./api.js";
 import { amount, card, clock, count, fill, h, offer, span } from "./dom.js";
