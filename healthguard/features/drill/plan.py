@@ -26,7 +26,7 @@ MAX_GAP = 60.0
 def plan(
     core: Core, request: DrillRequest, node: NodeInfo | None, drill_id: str, who: str, now: float
 ) -> tuple[Drill, dict[str, Message]]:
-    """Returns the drill, with its results still to be filled in, and each test's message by its key. Raises UserError."""
+    """Returns the drill, without results so far, and each test's message by its key. Raises UserError."""
     if core.options.planner.mode is Mode.OBSERVE:
         raise UserError(
             "in mode observe (or with --dry-run) nothing reaches a notifier; a drill needs mode notify or enforce"

@@ -82,7 +82,8 @@ def _idle(queries: Queries, rule: Rule, subject: SubjectInfo, in_maintenance: bo
         reason = IdleReason.GRACE
         text += f", but the grace after a boot, reset or driver reload has {format_elapsed(state.grace - now)} left"
     elif since + rule.for_duration > now:
-        text += f" of the {format_elapsed(rule.for_duration)} that it needs; {format_elapsed(since + rule.for_duration - now)} left"
+        left = format_elapsed(since + rule.for_duration - now)
+        text += f" of the {format_elapsed(rule.for_duration)} that it needs; {left} left"
     else:
         text += "; it waits for another reading" if state.unconfirmed else "; it opens at the next step"
     entry = _entry(rule, subject, reason, text)
