@@ -155,7 +155,10 @@ def state(value, seen):
 
 
 def new_world():
-    return World(racked(), policy=POLICY)
+    cluster = racked()
+    for name, node in cluster.nodes.items():
+        node.uid = name
+    return World(cluster, policy=POLICY)
 
 
 def outcome(world):

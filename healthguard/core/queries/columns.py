@@ -83,15 +83,12 @@ class ColumnQueries:
 
     def serials(self, scope: Scope) -> Indexes:
         """A number for each row. When a row gets another subject, it gets a higher number than any given so far."""
-        serials = self._serials[scope].data[self._tables[scope].everything]
-        if len(new := np.flatnonzero(serials == 0)):
+        serials, subjects = self._serials[scope].data[self._tables[scope].everything], self._fleet.subjects[scope]
+        # Freeing a row resets its number to 0, and it stays 0 until the row is in use again.
+        if new := [row for row in np.flatnonzero(serials == 0).tolist() if row in subjects]:
             self._last_serial += 1
             serials[new] = self._last_serial
-        # A free row must get a new number when it is used, so it keeps none.
-        result = serials.copy()
-        if len(serials) > len(subjects := self._fleet.subjects[scope]):
-            serials[[row for row in new.tolist() if row not in subjects]] = 0
-        return result
+        return serials.copy()
 
     def signals(self, scope: Scope) -> dict[str, Signal]:
         """The signals that have a column, by name."""
