@@ -1,11 +1,11 @@
-"""The loop: take in reports and views, decide, store, then act.
+"""The controller's loop: apply inputs to the core, step it, store its decision, and then act on that.
 
 Everything that touches the core runs on one event loop, and none of it waits for I/O. Each source, scheduler and
 notifier, and the store, has tasks of its own, so a slow one delays only itself.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,7 +44,7 @@ from healthguard.policy.rules import Policy
 
 log = structlog.get_logger()
 
-GATHER = 0.1
+JUDGE_DELAY = 0.1
 """How long a report's signals wait for others, to be judged with them. Events do not wait."""
 FIRST_READING = 3.0
 """How long the start waits for schedulers, so that the first reports meet their nodes' names and labels."""
@@ -65,7 +65,7 @@ class Adapters:
     recorder: Recorder | None = None
     open_pages: OpenPages | None = None
     pages_for_store: bool = True
-    """A shared database has a page of its own, which outlasts a term."""
+    """False with PostgreSQL: then the election pages about the database, because a failure ends the term."""
 
 
 class Controller:
@@ -85,9 +85,9 @@ class Controller:
             if isinstance(one, JobSource)
         }
         self.dispatcher = Dispatcher(store, adapters.notifiers)
-        self._store_alarm = SelfAlert(*STORE, self.dispatcher, core.options, clock, adapters.open_pages)
-        self._core_alarm = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
-        alarm = self._store_alarm.set if adapters.pages_for_store else lambda cause: None
+        self._store_alert = SelfAlert(*STORE, self.dispatcher, core.options, clock, adapters.open_pages)
+        self._decisions_alert = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
+        alarm = self._store_alert.set if adapters.pages_for_store else lambda error: None
         self.committer = Committer(store, self._act, alarm, self.supervisor)
         self._remediation_runner = RemediationRunner(self, adapters.schedulers)
         self.listeners: list[Callable[[Decision], None]] = [DecisionLogger(core).note]
@@ -117,38 +117,22 @@ class Controller:
 
     async def run(self) -> None:
         """Runs until it is cancelled. By then it has stopped using the store."""
-        if behind := self.core.recovery.set_back:
+        if behind := self.core.set_back:
             log.warning(
                 "the clock is behind the last controller's, so stored times were moved back", seconds=round(behind)
             )
         async with asyncio.TaskGroup() as group:
             group.create_task(self.committer.run())
-            for link in self.reconcilers.values():
-                group.create_task(link.run())
-            for name, jobs in self.job_reconcilers.items():
+            for reconciler in self.reconcilers.values():
+                group.create_task(reconciler.run())
+            for jobs in self.job_reconcilers.values():
                 group.create_task(jobs.watch())
-                if self.mode is Mode.ENFORCE:
-                    ending = partial(self._remediation_runner.end_jobs, name, jobs.source, self.dispatcher)
-                    group.create_task(self.supervisor.keep_running("ending jobs", ending))
-            for feature in self.features.values():
-                for name, work in feature.tasks().items():
-                    group.create_task(self.supervisor.keep_running(name, work))
-            if self.mode is not Mode.OBSERVE:
-                group.create_task(self.supervisor.keep_running("delivering messages", self.dispatcher.run))
-                group.create_task(self._store_alarm.run())
-                group.create_task(self._core_alarm.run())
-            if self.mode is Mode.ENFORCE:
-                group.create_task(
-                    self.supervisor.keep_running("starting repairs", self._remediation_runner.start_repairs)
-                )
-                for name in self.reconcilers:
-                    group.create_task(
-                        self.supervisor.keep_running("emptying nodes", partial(self._remediation_runner.ask, name))
-                    )
+            for doing, work in self._tasks_for_mode():
+                group.create_task(self.supervisor.keep_running(doing, work))
             with suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_READING):
-                    for link in self.reconcilers.values():
-                        await link.answered.wait()
+                    for reconciler in self.reconcilers.values():
+                        await reconciler.answered.wait()
             for source in self._sources:
                 group.create_task(self.supervisor.keep_running("polling a source", partial(source.run, self)))
             group.create_task(self._prune())
@@ -158,18 +142,35 @@ class Controller:
                 await self._woken.wait()
                 self.decide(judge=False)
 
+    def _tasks_for_mode(self) -> Iterator[tuple[str, Callable[[], Awaitable[None]]]]:
+        """What each task is called in the log, and its work. A mode that forbids something does not start its task."""
+        for feature in self.features.values():
+            yield from feature.tasks().items()
+        if self.mode is not Mode.OBSERVE:
+            yield "delivering messages", self.dispatcher.run
+            yield "paging about the store", self._store_alert.run
+            yield "paging about decisions", self._decisions_alert.run
+        if self.mode is Mode.ENFORCE:
+            runner = self._remediation_runner
+            yield "starting repairs", runner.start_repairs
+            for name in self.reconcilers:
+                yield "emptying nodes", partial(runner.ask, name)
+            for name, jobs in self.job_reconcilers.items():
+                yield "ending jobs", partial(runner.end_jobs, name, jobs.source, self.dispatcher)
+
     def wake(self) -> None:
+        """Asks for a step as soon as the event loop is free."""
         self._woken.set()
 
     def no_room(self) -> str | None:
-        """Why a report may not add a node. A scheduler always may."""
+        """Why a report may not add a new node just now, if that is so. A scheduler may always add one."""
         if self.core.queries.node_count < self.max_nodes:
             return None
-        cause = f"no new node is taken: the controller knows {self.max_nodes:,} already; raise limits.max_nodes"
+        error = f"no new node is taken: the controller knows {self.max_nodes:,} already; raise limits.max_nodes"
         if self.clock() >= self._warn_of_room_at:
             self._warn_of_room_at = self.clock() + 600
-            log.warning(cause)
-        return cause
+            log.warning(error)
+        return error
 
     def apply(self, given: Input, doing: str, node: str | None = None) -> str | None:
         """Gives the core an input, and records it. Returns the error if the core raised an exception."""
@@ -200,7 +201,7 @@ class Controller:
         if self.core.needs_step or report.outcome:
             self.wake()
         if self._judge_soon is None:
-            self._judge_soon = asyncio.get_running_loop().call_later(GATHER, self.decide)
+            self._judge_soon = asyncio.get_running_loop().call_later(JUDGE_DELAY, self.decide)
         return error
 
     def job_report(self, report: JobReport) -> None:
@@ -209,9 +210,9 @@ class Controller:
     def samples(self, samples: Samples) -> None:
         self.apply(samples, "taking in a query's values")
 
-    def health(self, target: str, cause: str | None) -> None:
-        if cause:
-            self.failing_targets[target] = cause
+    def health(self, target: str, error: str | None) -> None:
+        if error:
+            self.failing_targets[target] = error
         else:
             self.failing_targets.pop(target, None)
 
@@ -228,7 +229,7 @@ class Controller:
         self.decide()
         await self.stored()
         self._stopping = False
-        while any(link.pending and not link.write_error for link in self.reconcilers.values()) or (
+        while any(one.pending and not one.write_error for one in self.reconcilers.values()) or (
             self.mode is not Mode.OBSERVE and self.dispatcher.busy
         ):
             await asyncio.sleep(0.02)
@@ -258,7 +259,7 @@ class Controller:
             self._failed_decisions = self._failed_decisions + 1 if error else 0
             self.broken = error if self._failed_decisions >= BROKEN_AFTER else None
             if self.broken or not error:
-                self._core_alarm.set(self.broken)
+                self._decisions_alert.set(self.broken)
 
     def _follow_clock(self, now: float) -> None:
         if now - self._decided > self.core.options.timing.stale_after:
@@ -302,7 +303,7 @@ class Controller:
     async def _prune(self) -> None:
         started = self.clock()
         while True:
-            unproven = self.core.recovery.downtime if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
+            unproven = self.core.downtime if self.clock() - started < DOUBT_CLOCK_FOR else 0.0
             try:
                 await prune(self.store, self.clock() - unproven - self.keep_history, list(self.notifiers))
             except StoreError as error:

@@ -11,7 +11,7 @@ import structlog
 from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.stats import Pulse
+from healthguard.controller.stats import HeartbeatStatus
 from healthguard.core.options import Mode
 
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ async def keep_beating(controller: Controller, call: Callable[[], Awaitable[None
     """A dry run makes no call. Its calls would hide the death of a real controller with the same configuration."""
     if controller.mode is Mode.OBSERVE:
         return
-    status = controller.stats.pulse = controller.stats.pulse or Pulse()
+    status = controller.stats.heartbeat = controller.stats.heartbeat or HeartbeatStatus()
     await controller.ready.wait()
     while True:
         began, pause = controller.clock(), 0.0

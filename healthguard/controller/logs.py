@@ -9,7 +9,6 @@ import structlog
 from healthguard.controller.tuning import REPLY_DELAY
 from healthguard.core.core import Core
 from healthguard.core.decision import Decision
-from healthguard.core.planner.outcome import describe
 from healthguard.model.commands import AuditEntry
 from healthguard.model.text import one_line
 
@@ -48,18 +47,21 @@ def log_command(entry: AuditEntry) -> None:
 
 
 class DecisionLogger:
+    """Logs what each decision changed. The controller gives it each decision."""
+
     def __init__(self, core: Core) -> None:
-        self._core = core
-        self._open = set(core.engine.findings.by_id)
+        self._queries = core.queries
+        self._open = {one.finding.id for one in core.queries.findings()}
         self._lines: list[tuple[int, str, dict[str, object]]] = []
 
     def note(self, decision: Decision) -> None:
-        """Lines keep their order, so those that follow a decision with orders wait with its own."""
+        """The lines of a decision with writes are put off for a moment. Later lines wait too, to keep the order."""
         waiting = bool(self._lines)
         try:
             self._gather(decision)
         finally:
-            # Lines left here by a crash would look as if they had a timer, and hold up all later ones.
+            # Also after an exception: lines that stayed here would make all later lines wait for a timer that is not
+            # set.
             if self._lines and not waiting:
                 if decision.writes:
                     asyncio.get_running_loop().call_later(REPLY_DELAY, self._write)
@@ -85,16 +87,13 @@ class DecisionLogger:
                 self._add(
                     logging.INFO, "finding opened", **about, severity=str(finding.severity), summary=finding.summary
                 )
-        for move in decision.action_changes:
-            if node := self._core.engine.fleet.nodes.get(move.key):
-                level = logging.WARNING if move.over_limit else logging.INFO
-                self._add(
-                    level,
-                    "node placed",
-                    node=move.node,
-                    action=str(move.action),
-                    outcome=describe(self._core.planner, node),
+        for change in decision.action_changes:
+            if self._queries.has_node(change.key):
+                level, outcome = (
+                    logging.WARNING if change.over_limit else logging.INFO,
+                    self._queries.outcome(change.key),
                 )
+                self._add(level, "node placed", node=change.node, action=str(change.action), outcome=outcome)
         for name, text in decision.remediation_log:
             self._add(logging.INFO, "life cycle", node=name, what=text)
         for finding in decision.unrouted:

@@ -40,7 +40,7 @@ def overview(controller: Controller) -> ControllerStatus:
 
 def _notifiers(controller: Controller) -> list[NotifierStatus]:
     """The heartbeat is listed as if it were a notifier."""
-    errors, pulse = controller.stats.refresh_errors, controller.stats.pulse
+    errors, pulse = controller.stats.refresh_errors, controller.stats.heartbeat
     channels = [
         NotifierStatus(one.channel, one.pending, one.delivered, one.refused, errors.get(one.channel) or one.last_error)
         for one in controller.dispatcher.status()

@@ -42,7 +42,7 @@ log = structlog.get_logger()
 
 InstallFeatures = Callable[[Controller, Config, Mapping[RecordKind, Mapping[str, bytes]]], None]
 
-LAST_WORK = 3.0
+STOP_TIMEOUT = 3.0
 """How long a stop waits for the writes and messages that are on their way. The next start takes up the rest."""
 
 
@@ -63,14 +63,14 @@ async def serve(config: Config, dry_run: bool, install_features: InstallFeatures
         stack.push_async_callback(_end, following)
         stack.push_async_callback(_end, asyncio.create_task(collect_on_growth()))
         if isinstance(file.state, Address):
-            await service.take_turns(file.state, stop)
+            await service.run_with_election(file.state, stop)
         else:
             await service.lead(file.state, stop)
     log.info("stopped")
 
 
 class _Service:
-    """What lasts as long as the process. All else is made anew for each term, as it is at a restart."""
+    """Owns what lasts as long as the process. Everything else is made again for each term, as at a restart."""
 
     def __init__(self, config: Config, dry_run: bool, install_features: InstallFeatures) -> None:
         file, self._install_features = config.file, install_features
@@ -78,19 +78,19 @@ class _Service:
         self._loaded = fingerprint(file.policies, config.folder)
         self._policy = config.policy()
         self.keys = Keys.open(config)
-        self._front = AppSwitch()
-        self._shared: tuple[Election, Standby] | None = None
+        self._app_switch = AppSwitch()
+        self._fail_over: tuple[Election, Standby] | None = None
 
-    async def take_turns(self, address: Address, stop: asyncio.Event) -> None:
+    async def run_with_election(self, address: Address, stop: asyncio.Event) -> None:
         file = self._config.file
-        self._adapters()  # A standby shows the mistakes in its configuration now, and not when it is needed.
+        self._adapters()  # So that a standby shows errors in its configuration now, and not at the take-over.
         alert = DatabaseAlert(self._config, self._options)
         election = Election(Lease(address, file.cluster, file.lease), alert.set)
         standby = Standby(file.cluster, election.why_standby, lambda: election.error is None)
-        self._shared = election, standby
+        self._fail_over = election, standby
         async with AsyncExitStack() as stack:
             stack.push_async_callback(election.close)
-            await stack.enter_async_context(self._front.serving(standby.application()))
+            await stack.enter_async_context(self._app_switch.serving(standby.application()))
             stack.callback((await self._listen()).close)
             if (leader := await election.join()) and self._dry_run:
                 raise InUse(f"a controller on {leader} is using {address}; give a dry run a state of its own")
@@ -99,9 +99,9 @@ class _Service:
             await election.run(self.lead, stop)
 
     async def lead(self, state: Path | Term, stop: asyncio.Event) -> None:
-        """Until `stop`, or until it is cancelled, after which it sends nothing more."""
+        """Runs one term as the leader, until `stop` is set. If it is cancelled, it sends nothing more."""
         config, file = self._config, self._config.file
-        if self._shared:
+        if self._fail_over:
             await self._read_policy_again()
         adapters = self._adapters()
         heartbeat = file.heartbeat.build() if file.heartbeat else None
@@ -115,21 +115,21 @@ class _Service:
                 controller = Controller(core, store, adapters, clock, file.keep_history)
                 self._install_features(controller, config, snapshot.records)
             except msgspec.DecodeError as error:
-                afresh = "name an empty database" if self._shared else "move the folder aside"
+                afresh = "name an empty database" if self._fail_over else "move the folder aside"
                 advice = f"restore a backup, or {afresh} to start afresh"
                 raise StoreError(f"a record in {file.state} cannot be read ({error}); {advice}") from None
             controller.max_nodes = file.limits.max_nodes
             access_records = snapshot.records.get(RecordKind.ACCESS)
             application = Api(controller, self.keys, file.limits.reports_per_second, access_records).application()
             del snapshot  # It is large, and this function runs for the whole term.
-            if self._shared and isinstance(state, Term):
-                election, standby = self._shared
+            if self._fail_over and isinstance(state, Term):
+                election, standby = self._fail_over
                 core.apply(TookOver(), clock())
                 application.middlewares.insert(0, standby.unless(state.holds))
                 election.began(lambda: controller.committer.error)
             answering = await stack.enter_async_context(AsyncExitStack())
-            await answering.enter_async_context(self._front.serving(application))
-            if not self._shared:
+            await answering.enter_async_context(self._app_switch.serving(application))
+            if not self._fail_over:
                 # Before anything runs, so that a controller which cannot listen has changed nothing.
                 answering.callback((await self._listen()).close)
             if recorder := adapters.recorder:
@@ -150,24 +150,24 @@ class _Service:
                 await stop.wait()
                 await answering.aclose()
                 with suppress(TimeoutError, StoreError):
-                    await asyncio.wait_for(controller.finish(), LAST_WORK)
+                    await asyncio.wait_for(controller.finish(), STOP_TIMEOUT)
                 for task in tasks:
                     task.cancel()
 
     def _adapters(self) -> Adapters:
         config, file = self._config, self._config.file
-        reel = RotatingWriter(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
+        writer = RotatingWriter(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
         return Adapters(
             {name: FencedScheduler(entry.build(file.interval)) for name, entry in config.schedulers.items()},
             [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
             {entry.channel: entry.build() for entry in file.notify},
-            Recorder(reel, file.cluster, list(config.schedulers)) if reel else None,
+            Recorder(writer, file.cluster, list(config.schedulers)) if writer else None,
             OpenPages.of(config),
-            pages_for_store=self._shared is None,
+            pages_for_store=self._fail_over is None,
         )
 
     async def _read_policy_again(self) -> None:
-        """Bad files do not hold up a take-over: it starts on the last good policy, and then complains of them."""
+        """Bad policy files do not stop a take-over. It starts with the last good policy, and then reports them."""
         seen = await asyncio.to_thread(fingerprint, self._config.file.policies, self._config.folder)
         if seen != self._loaded:
             with suppress(UserError):
@@ -177,7 +177,7 @@ class _Service:
         host, port = self.keys.address(self._config.file.listen)
         tls = self.keys.tls.context if self.keys.tls else None
         try:
-            server = await asyncio.get_running_loop().create_server(self._front, host, port, backlog=4096, ssl=tls)
+            server = await asyncio.get_running_loop().create_server(self._app_switch, host, port, backlog=4096, ssl=tls)
         except OSError as error:
             raise UserError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
         log.info("listening", host=host, port=server.sockets[0].getsockname()[1])

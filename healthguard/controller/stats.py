@@ -14,8 +14,8 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 
 
 @dataclass
-class Pulse:
-    """How the heartbeat fares."""
+class HeartbeatStatus:
+    """The calls to the heartbeat's URL: how many worked, when the last did, and why the latest failed."""
 
     calls: int = 0
     last: float = 0.0
@@ -23,11 +23,13 @@ class Pulse:
 
 
 class ControllerStats:
+    """Owns the controller's histograms and counters. The controller gives it each decision."""
+
     def __init__(self, core: Core, clock: Callable[[], float]) -> None:
         self._core, self._clock = core, clock
         self.decided = 0.0
         """When signals were last judged and acted on without an error."""
-        self.pulse: Pulse | None = None
+        self.heartbeat: HeartbeatStatus | None = None
         """None while no heartbeat is meant to go out."""
         self.refresh_errors: dict[str, str | None] = {}
         """By channel: why open alerts do not reach every replica."""
@@ -48,23 +50,25 @@ class ControllerStats:
         return histogram.labels(self._core.options.planner.cluster)
 
     def note(self, decision: Decision) -> None:
-        """Times the nodes that a new finding takes out at once. A wait for the limit or a pause is no latency."""
-        now, planner = self._clock(), self._core.planner
+        """Times the nodes that a new finding takes out at once. A wait for a slot, or a pause, is not counted."""
+        now, queries = self._clock(), self._core.queries
         self.escalations.update(one.severity for one in decision.escalations)
+        returned = {change.key for change in decision.action_changes if not change.action.out}
         for (scheduler, key), since in list(self._awaited.items()):
-            plan, shown = planner.plans.get(key), self._shown_out(scheduler, key)
-            if shown:
+            if shown_out := queries.shown_out(key, scheduler):
                 self._writes.observe(now - since)
-            if shown is not False or not plan or not plan.action.out:
+            if shown_out is not False or key in returned:
                 del self._awaited[scheduler, key]
-        for order in decision.writes:
-            node = self._core.engine.fleet.nodes.get(order.key)
-            if node and order.intent.action.out and self._shown_out(order.scheduler, order.key) is False:
-                findings = (case.finding for case in node.findings.values())
-                if new := [one.opened for one in findings if one.action.out and one.opened >= self._noted]:
-                    self._awaited.setdefault((order.scheduler, order.key), min(new))
+        opened: dict[str | None, float] = {}
+        for finding in decision.findings if decision.writes else ():
+            if finding.action.out and finding.cleared is None and finding.opened >= self._noted:
+                for key_or_none in map(queries.node_key, finding.nodes or [finding.node or ""]):
+                    opened[key_or_none] = min(finding.opened, opened.get(key_or_none, now))
+        for write in decision.writes:
+            if (
+                write.key in opened
+                and write.intent.action.out
+                and queries.shown_out(write.key, write.scheduler) is False
+            ):
+                self._awaited.setdefault((write.scheduler, write.key), opened[write.key])
         self._noted = now
-
-    def _shown_out(self, scheduler: str, key: str) -> bool | None:
-        view = self._core.planner.views.get(key, {}).get(scheduler)
-        return view.action.out if view else None

@@ -16,12 +16,17 @@ RESTART_BACKOFF = wait_exponential(multiplier=0.2, max=10)
 
 
 class Supervisor:
+    """Catches, counts and logs unexpected exceptions.
+
+    The controller's tasks and calls run through it.
+    """
+
     def __init__(self) -> None:
         self.caught = 0
         self._logged: dict[tuple[str, type], float] = {}
 
     def note(self, doing: str, error: BaseException, node: str | None = None) -> str:
-        """Counts the error, logs each kind once a minute, and returns a cause that is safe to show."""
+        """Counts the error, logs each kind once a minute, and returns a text that is safe to show."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         self.caught += 1
@@ -32,7 +37,7 @@ class Supervisor:
         return f"internal error while {doing} ({type(error).__name__}); see the log"
 
     def call(self, doing: str, work: Callable[..., object], *arguments: Any, node: str | None = None) -> str | None:
-        """Returns the cause if `work` raised."""
+        """Returns the error's text if `work` raised an exception."""
         try:
             work(*arguments)
         except Exception as error:
@@ -46,9 +51,9 @@ class Supervisor:
 
         def report(state: RetryCallState) -> None:
             if state.outcome and (error := state.outcome.exception()):
-                cause = self.note(doing, error)
+                text = self.note(doing, error)
                 if crashed:
-                    crashed(cause)
+                    crashed(text)
 
         async def once() -> None:
             # In a task of its own, so that a clean-up which fails cannot swallow our cancellation.

@@ -74,6 +74,10 @@ class Core:
         """`stored` is what the database holds. Without a database, no records are made and nothing is undone."""
         self.options = options
         self.recovery = Recovery(stored, options.timing, now)
+        self.downtime = self.recovery.downtime
+        """How long no controller ran before this one."""
+        self.set_back = self.recovery.set_back
+        """How far the clock is behind the last controller's. The stored times were moved back by this much."""
         self._changes = changes = self.recovery.changes
         self.engine = engine = RuleEngine(policy, options.timing, changes)
         for key, record in changes.stored.records.get(RecordKind.NODE, {}).items():

@@ -22,7 +22,7 @@ from healthguard.core.remediation.job_termination import JobTermination
 from healthguard.core.rules import distinct, for_state
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import Undoable
-from healthguard.model.commands import AuditEntry, Override, RefusedRequest
+from healthguard.model.commands import AuditEntry, Override
 from healthguard.model.findings import Finding
 from healthguard.model.records import Changes, RecordKind, Snapshot
 from healthguard.model.remediation import Remediation
@@ -50,7 +50,6 @@ RECORD_TYPES: list[tuple[RecordKind, str, Any]] = [
     (RecordKind.ENDING, "", JobTermination),
     (RecordKind.OPERATION, PAUSE_KEY, Override),
     (RecordKind.OPERATION, "", AuditEntry),
-    (RecordKind.ACCESS, "", list[RefusedRequest]),
     (RecordKind.TIMER, LAST_ALIVE_KEY, LastAlive),
     (RecordKind.TIMER, for_state.UNCONFIRMED_KEY, for_state.UnconfirmedTimers),
     (RecordKind.TIMER, for_state.PREFIX, for_state.StoredTimer),
@@ -58,7 +57,7 @@ RECORD_TYPES: list[tuple[RecordKind, str, Any]] = [
 ]
 """The type of each record whose times follow the clock, by kind and by the start of its key. The first match counts.
 
-Usage and drills are left out on purpose: like the history, they keep their times.
+These are the core's records. The access log moves its own times. Usage and drills keep theirs, like the history.
 """
 
 

@@ -32,7 +32,7 @@ async def stays_silent(rig, switch):
     await until(lambda: error(rig))
     before = len(switch.requests)
     for _ in range(3):
-        rig.controller.stats.pulse.error = None
+        rig.controller.stats.heartbeat.error = None
         await until(lambda: error(rig))
     assert len(switch.requests) == before and error(rig).startswith("withheld: ")
 

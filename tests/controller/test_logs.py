@@ -1,10 +1,11 @@
-from types import SimpleNamespace
-
 import pytest
 from structlog.testing import capture_logs
 
 from healthguard.controller.logs import DecisionLogger
+from healthguard.core.core import Core
 from healthguard.core.decision import Decision
+from healthguard.core.options import CoreOptions
+from healthguard.policy.rules import Policy
 
 
 def test_a_crash_in_one_decision_holds_up_no_later_line():
@@ -12,7 +13,7 @@ def test_a_crash_in_one_decision_holds_up_no_later_line():
         yield "gpu1", "rebooting"
         raise RuntimeError
 
-    journal = DecisionLogger(SimpleNamespace(engine=SimpleNamespace(findings=SimpleNamespace(by_id={}))))
+    journal = DecisionLogger(Core(Policy(()), CoreOptions(), 0))
     with capture_logs() as lines:
         with pytest.raises(RuntimeError):
             journal.note(Decision(None, [], [], [], [], [], breaking(), [], []))

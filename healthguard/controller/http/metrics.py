@@ -68,7 +68,7 @@ class ControllerMetrics(Collector):
             for one in channels
         }
         yield gauge("notifications_failing", "1 while a notifier, or a replica of it, is held up.", failing, "notifier")
-        if pulse := stats.pulse:
+        if pulse := stats.heartbeat:
             yield gauge("heartbeat_ok", "0 while the heartbeat fails or is withheld.", pulse.error is None)
             yield gauge("last_heartbeat_timestamp_seconds", "When a heartbeat was last taken.", pulse.last)
 

@@ -230,6 +230,11 @@ class Queries:
         """What has been done to the node, in one line for people."""
         return describe(self._planner, self._fleet.nodes[key])
 
+    def shown_out(self, key: str, scheduler: str) -> bool | None:
+        """Whether the scheduler shows our mark that takes the node out. None if it does not show the node."""
+        view = self._planner.views.get(key, {}).get(scheduler)
+        return view.action.out if view else None
+
     def node_views(self, key: str) -> dict[str, NodeView]:
         """The node as each scheduler last showed it. Empty for an unknown key."""
         return {

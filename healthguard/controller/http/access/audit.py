@@ -59,10 +59,12 @@ class AccessLog:
     def __init__(self, controller: Controller, stored: Mapping[str, bytes]) -> None:
         self._controller = controller
         self._pools = {pool: msgspec.json.decode(stored.get(pool, b"[]"), type=list[RefusedRequest]) for pool in _POOLS}
-        if set_back := controller.core.recovery.set_back:
+        if set_back := controller.core.set_back:
             # The core has moved its own stored times back by this much.
-            for row in (row for rows in self._pools.values() for row in rows):
-                row.first, row.time = row.first - set_back, row.time - set_back
+            for pool in self._pools.keys() & stored:
+                for row in self._pools[pool]:
+                    row.first, row.time = row.first - set_back, row.time - set_back
+                store_record(controller, pool, self._pools[pool])
         self._unsaved: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._logging = RateLimiter(1)
