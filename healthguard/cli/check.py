@@ -35,8 +35,8 @@ def check(
     from healthguard.terminal.printing import print_verdicts
     from healthguard.tools import check as snapshot
 
-    if node is not None and (mistake := node_name_error(node)):
-        raise UserError(f"--node {mistake}")
+    if node is not None and (error := node_name_error(node)):
+        raise UserError(f"--node {error}")
     rules, settings = inputs.chosen_policy(policy, config)
     if files:
         metrics = inputs.extra_metrics(settings)

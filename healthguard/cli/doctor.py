@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MAX_DETAILS = 3
 MAX_LIKE = 8
-"""Problems of one kind that are shown."""
+"""How many problems of one kind are shown."""
 _MAX_HOSTLIST = 200
 _COLOURS = {"error": "red", "warning": "yellow"}
 _INDENT = " " * 9
@@ -49,21 +49,21 @@ def doctor(
         raise UserError(f"--timeout: {error}") from None
     if seconds <= 0:
         raise UserError("--timeout must be longer than 0s")
-    with _examined(config, ",".join(controller or ()) or None, token_file, ca_file, seconds) as checkup:
+    with _doctor_report(config, ",".join(controller or ()) or None, token_file, ca_file, seconds) as report:
         if as_json:
-            print_json(checkup)
+            print_json(report)
         else:
-            print_checkup(checkup, everything)
+            print_report(report, everything)
         sys.stdout.flush()
-    if errors := [one for one in checkup.problems if one.severity == "error"]:
+    if errors := [one for one in report.problems if one.severity == "error"]:
         raise UserError(f"doctor found {plural(len(errors), 'error')}; the first: {one_line(errors[0].summary, 200)}")
 
 
 @contextmanager
-def _examined(
+def _doctor_report(
     path: Path, controller: str | None, token_file: Path | None, ca_file: Path | None, timeout: float
 ) -> Iterator["DoctorReport"]:
-    """The results come before the loop closes, which waits for any thread that is stuck on a mount or on DNS."""
+    """Gives the report before the event loop closes, because closing waits for threads stuck on a mount or on DNS."""
     import asyncio
     import logging
 
@@ -110,25 +110,25 @@ def _some(items: Sequence[str], most: int | None, between: str) -> str:
     return between.join([*items[:most], *more])
 
 
-def _print_trouble(trouble: "DoctorProblem", everything: bool) -> None:
+def _print_problem(problem: "DoctorProblem", everything: bool) -> None:
     from healthguard.model.hosts import fold
 
-    severity = trouble.severity
-    _say(typer.style(severity.upper().ljust(len(_INDENT)), fg=_COLOURS.get(severity), bold=True), trouble.summary)
-    if trouble.nodes:
-        hosts = fold(trouble.nodes)
+    severity = problem.severity
+    _say(typer.style(severity.upper().ljust(len(_INDENT)), fg=_COLOURS.get(severity), bold=True), problem.summary)
+    if problem.nodes:
+        hosts = fold(problem.nodes)
         _say(
-            _INDENT, f"{plural(len(trouble.nodes), 'node')}: {hosts if everything else one_line(hosts, _MAX_HOSTLIST)}"
+            _INDENT, f"{plural(len(problem.nodes), 'node')}: {hosts if everything else one_line(hosts, _MAX_HOSTLIST)}"
         )
-    if trouble.rules:
-        _say(_INDENT, f"{plural(len(trouble.rules), 'rule')}: {_some(trouble.rules, None if everything else 6, ', ')}")
-    if trouble.details:
-        _say(_INDENT, _some(trouble.details, None if everything else MAX_DETAILS, "; "))
-    _say(_INDENT, f"fix: {trouble.fix}")
+    if problem.rules:
+        _say(_INDENT, f"{plural(len(problem.rules), 'rule')}: {_some(problem.rules, None if everything else 6, ', ')}")
+    if problem.details:
+        _say(_INDENT, _some(problem.details, None if everything else MAX_DETAILS, "; "))
+    _say(_INDENT, f"fix: {problem.fix}")
 
 
 def _print_rules(rules: Sequence["Coverage"], everything: bool) -> None:
-    """Rules that fare alike share a row."""
+    """Rules with the same coverage share a row."""
     from healthguard.terminal.printing import print_table
 
     rows: dict[tuple[str, str, str], list[str]] = {}
@@ -145,18 +145,18 @@ def _print_rules(rules: Sequence["Coverage"], everything: bool) -> None:
     print(f"{whole} of {plural(len(rules), 'rule')} have all their data; {idle} have nothing to judge.\n")
 
 
-def print_checkup(checkup: "DoctorReport", everything: bool) -> None:
-    print(f"Cluster {checkup.cluster}: {plural(checkup.nodes, 'node')}, {plural(checkup.gpus, 'GPU')} reporting\n")
-    if checkup.gpus or everything:
-        _print_rules(checkup.rules, everything)
+def print_report(report: "DoctorReport", everything: bool) -> None:
+    print(f"Cluster {report.cluster}: {plural(report.nodes, 'node')}, {plural(report.gpus, 'GPU')} reporting\n")
+    if report.gpus or everything:
+        _print_rules(report.rules, everything)
     kinds = Counter[tuple[str, str]]()
-    for trouble in checkup.problems:
-        kinds[trouble.severity, trouble.check] += 1
-        if everything or kinds[trouble.severity, trouble.check] <= MAX_LIKE:
-            _print_trouble(trouble, everything)
+    for problem in report.problems:
+        kinds[problem.severity, problem.check] += 1
+        if everything or kinds[problem.severity, problem.check] <= MAX_LIKE:
+            _print_problem(problem, everything)
     if hidden := 0 if everything else sum(max(0, count - MAX_LIKE) for count in kinds.values()):
         print(f"... and {hidden} more like these; --all shows them")
-    if checkup.passed:
-        _say(typer.style("OK".ljust(len(_INDENT)), fg="green", bold=True), ", ".join(checkup.passed))
-    counts = Counter[str](one.severity for one in checkup.problems)
+    if report.passed:
+        _say(typer.style("OK".ljust(len(_INDENT)), fg="green", bold=True), ", ".join(report.passed))
+    counts = Counter[str](one.severity for one in report.problems)
     print("\n" + ", ".join(plural(counts[word], word) for word in ("error", "warning", "note")))

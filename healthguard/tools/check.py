@@ -1,13 +1,12 @@
-"""The verdict on a snapshot: the real engine, run for one moment."""
+"""The verdict of `healthguard check`. The real core judges the given reports once, with no history."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
-from healthguard.core.fleet.subjects import Node
-from healthguard.core.queries.status import node_fields
-from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.core import Core
+from healthguard.core.options import CoreOptions
 from healthguard.model.errors import UserError
 from healthguard.model.findings import State
 from healthguard.model.hosts import fold, normal, same_host
@@ -18,7 +17,7 @@ from healthguard.policy.rules import Policy
 
 UNNAMED = "unnamed"
 EXIT_CODES = {State.UNHEALTHY: 2, State.DEGRADED: 1, State.UNKNOWN: 3, State.HEALTHY: 0}
-"""As Nagios plugins exit. With several nodes, the first of these that any has."""
+"""The exit codes of Nagios plugins. With several nodes, the first state in this list that any node has counts."""
 
 
 def _one_host(names: Sequence[str]) -> bool:
@@ -27,10 +26,9 @@ def _one_host(names: Sequence[str]) -> bool:
 
 
 def name_nodes(reports: Sequence[Report], node: str | None) -> list[Report]:
-    """Reports that name no host are about the one node that the others name.
+    """Gives all reports about one node the same name. A report without a host name takes that of the others.
 
-    `node` names the node, whatever a scrape and a log each call it. Where one kind of input has several hosts, it
-    picks one of them.
+    If `node` is given, it replaces the names in the reports. If one kind of input has several hosts, `node` picks one.
     """
     named = [report for report in reports if report.node != UNNAMED]
     names = [report.node for report in named]
@@ -49,31 +47,35 @@ def _has_readings(node: NodeStatus) -> bool:
 
 
 def check(reports: Sequence[Report], policy: Policy, now: float) -> list[NodeStatus]:
-    engine = RuleEngine(policy, TimingOptions(boot_grace=0, offline=True))
-    events: dict[Node, list[Event]] = {}
-    with_log: set[Node] = set()
-    # Logs go last, so that their events find the GPUs and values that the other files tell of.
+    core = Core(policy, CoreOptions(TimingOptions(boot_grace=0, offline=True)), now)
+    events: dict[str, list[Event]] = {}
+    with_log: set[str] = set()
+    # Logs go last, so that their events find the GPUs and values that the other files have.
     for report in sorted(reports, key=lambda report: report.source == KERNEL_LOG):
         judged = report
         if report.source == KERNEL_LOG:
             # Two logs' boots cannot be put in order, so each one's last boot counts as the present one.
             judged = replace(report, boot_id=None, events=[event for event in report.events if not event.boot_id])
-        node = engine.ingest(judged, now)
-        events.setdefault(node, []).extend(report.events)
+        core.apply(judged, now)
+        key = core.queries.node_key(report.node)
+        assert key is not None
+        events.setdefault(key, []).extend(report.events)
         if report.source == KERNEL_LOG:
-            with_log.add(node)
-    engine.advance(now)
+            with_log.add(key)
+    core.step(now)
     verdicts = []
-    for node, fields in zip(events, node_fields(engine, list(events), now, detail=True), strict=True):
-        logged = {(event.kind, event.code, event.pci) for event in events[node]}
+    for key, status in zip(events, core.queries.node_status(events, now), strict=True):
+        logged = {(event.kind, event.code, event.pci) for event in events[key]}
         from_gauges = [
             Event(tally.kind, code=tally.code, pci=tally.pci, count=tally.count)
-            for tally in node.record.recent
+            for tally in status.events
             if tally.text is None and (tally.kind, tally.code, tally.pci) not in logged
         ]
-        fields["events"] = events[node] + from_gauges
-        verdict = NodeStatus(**fields)
-        if verdict.state is State.HEALTHY and not (node in with_log or verdict.events or _has_readings(verdict)):
+        verdict = NodeStatus(**{name: getattr(status, name) for name in NodeStatus.__struct_fields__})
+        verdict.events = events[key] + from_gauges
+        # `check` tells nobody, so its findings belong to no incident.
+        verdict.findings = [replace(finding, incident=None) for finding in status.findings]
+        if verdict.state is State.HEALTHY and not (key in with_log or verdict.events or _has_readings(verdict)):
             verdict.state = State.UNKNOWN
         verdicts.append(verdict)
     return verdicts

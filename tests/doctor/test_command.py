@@ -59,7 +59,7 @@ def test_one_failure_hides_no_other(doctor, exporter, nobody, tmp_path):
 
 def test_a_bug_in_one_check_is_a_result(doctor, exporter, monkeypatch):
     monkeypatch.delenv("HEALTHGUARD_DEBUG")
-    monkeypatch.setattr("healthguard.tools.doctor.run.check_names", lambda picture: 1 / 0)
+    monkeypatch.setattr("healthguard.tools.doctor.run.check_names", lambda snapshot: 1 / 0)
     result = doctor(sources=[scraping(exporter)])
     assert result.errors == ["doctor"] and result.rules["remap-failed"]["share"] == 1
 

@@ -1,15 +1,16 @@
-"""The analyses, over surveys that are made by hand."""
+"""The analyses, over collected data that is written in the tests."""
 
 import pytest
 
-from healthguard.cli.doctor import print_checkup
+from healthguard.adapters.sources.prometheus import PrometheusSettings
+from healthguard.cli.doctor import print_report
 from healthguard.config.settings import load_config
 from healthguard.controller.http import last_reports
 from healthguard.model.checkup import DoctorReport, Sender
 from healthguard.model.report import Gpu, Job, MigSlice, Port, Report
 from healthguard.model.scheduling import NodeView
 from healthguard.tools.doctor.agreement import check_agreement
-from healthguard.tools.doctor.collect import Collected, Heard
+from healthguard.tools.doctor.collect import Collected, SourceReport
 from healthguard.tools.doctor.coverage import cover_rules
 from healthguard.tools.doctor.names import check_names
 from healthguard.tools.doctor.pace import check_pace
@@ -19,42 +20,43 @@ from healthguard.tools.doctor.snapshot import FleetSnapshot
 def heard(source, node, count=2, home=None, model="NVIDIA L40S", jobs=None, **signals):
     signals = {"temperature": 50} | signals
     gpus = [Gpu(f"GPU-{home or node}-{n}", n, model=model, signals=dict(signals), jobs=jobs) for n in range(count)]
-    return Heard(source, Report(node, source=source, gpus=gpus))
+    return SourceReport(source, Report(node, source=source, gpus=gpus))
 
 
 @pytest.fixture
-def picture(configure, tmp_path):
-    def picture(*reports, nodes=None, config={}, **survey):  # noqa: B006
+def snapshot(configure, tmp_path):
+    def snapshot(*reports, nodes=None, config={}, **collected):  # noqa: B006
+        collected["naming_advice"] = {"prometheus": PrometheusSettings.NAMING_ADVICE}
         views = [NodeView(name=one, gpus=2) if isinstance(one, str) else one for one in nodes or ()]
         configure(**config, schedulers=[{"type": "slurm"}] if nodes else [])
         loaded = load_config(tmp_path / "config.yaml")
         return FleetSnapshot(
-            loaded, loaded.policy(), Collected(list(reports), views={"slurm": views} if nodes else {}, **survey)
+            loaded, loaded.policy(), Collected(list(reports), views={"slurm": views} if nodes else {}, **collected)
         )
 
-    return picture
+    return snapshot
 
 
-def covered(picture):
-    return {one.rule: one for one in cover_rules(picture)[0]}
+def covered(snapshot):
+    return {one.rule: one for one in cover_rules(snapshot)[0]}
 
 
-def brief(troubles):
-    return sorted((one.severity.value, one.check, *one.nodes) for one in troubles)
+def brief(problems):
+    return sorted((one.severity.value, one.check, *one.nodes) for one in problems)
 
 
-def test_a_share_counts_silent_nodes_and_not_those_that_are_off(picture):
+def test_a_share_counts_silent_nodes_and_not_those_that_are_off(snapshot):
     off = NodeView(name="d", gpus=2, powered_down=True)
-    fleet = picture(heard("exporter", "a", ecc_uncorrectable=0), heard("exporter", "b"), nodes=["a", "b", "c", off])
+    fleet = snapshot(heard("exporter", "a", ecc_uncorrectable=0), heard("exporter", "b"), nodes=["a", "b", "c", off])
     rule = covered(fleet)["uncorrectable-ecc"]
     assert (rule.covered, rule.total, rule.missing) == (2, 6, ["ecc_uncorrectable", "telemetry"])
     assert "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL" in rule.fixes[0]
     assert brief(check_names(fleet)) == [("warning", "names.silent", "c")]
 
 
-def test_the_fix_fits_the_source_and_the_vendor(picture):
-    exporter, agent = covered(picture(heard("exporter", "a"))), covered(picture(heard("agent", "a")))
-    amd = covered(picture(heard("exporter", "a", model="102-G30211", vendor_unhealthy=0)))
+def test_the_fix_fits_the_source_and_the_vendor(snapshot):
+    exporter, agent = covered(snapshot(heard("exporter", "a"))), covered(snapshot(heard("agent", "a")))
+    amd = covered(snapshot(heard("exporter", "a", model="102-G30211", vendor_unhealthy=0)))
     assert "run the agent" in exporter["gpu-lost"].fixes[0]
     assert "DCGM_FI_DEV_PCIE_LINK_WIDTH" in exporter["pcie-link-narrow"].fixes[0]
     assert "not supported on NVIDIA L40S" in agent["nvlink-errors"].fixes[0]
@@ -72,22 +74,22 @@ def test_the_fix_fits_the_source_and_the_vendor(picture):
         ("not (temperature > 90 and power > 5)", 2),
     ],
 )
-def test_a_rule_that_can_fire_without_a_signal_is_covered_in_part(picture, when, partly):
+def test_a_rule_that_can_fire_without_a_signal_is_covered_in_part(snapshot, when, partly):
     rules = [{"name": "ours", "when": when, "severity": "info"}]
-    rule = covered(picture(heard("exporter", "a"), config={"rules": rules}))["ours"]
+    rule = covered(snapshot(heard("exporter", "a"), config={"rules": rules}))["ours"]
     assert (rule.covered, rule.partly, rule.missing) == (0, partly, ["power"])
 
 
-def test_jobs_ports_nodes_and_matches(picture):
+def test_jobs_ports_nodes_and_matches(snapshot):
     rules = [
         {"name": "scratch", "scope": "node", "when": "check.scratch >= 2", "severity": "info"},
         {"name": "typo", "when": "temperature > 1", "match": {"model": "*H1000*"}, "severity": "info"},
     ]
     ports = Report("a", ports=[Port("mlx5_0/1", {"up": 1, "speed": 400}), Port("mlx5_1/1", {"up": 0})])
-    fleet = picture(
+    fleet = snapshot(
         heard("exporter", "a", jobs=[Job("1")], util=1, sm_active=1),
         heard("exporter", "b", jobs=[Job("2")], util=1),
-        Heard("exporter", ports),
+        SourceReport("exporter", ports),
         config={"rules": rules},
     )
     rules = covered(fleet)
@@ -100,26 +102,26 @@ def test_jobs_ports_nodes_and_matches(picture):
     ("spelt", "known"),
     [("gpu1", "gpu001"), ("gpu1-ib0", "gpu1"), ("gpu1.lab", "gpu1.prod"), ("10.0.0.7", "ip-10-0-0-7.ec2.internal")],
 )
-def test_a_name_that_misses_its_node_is_an_error_with_the_likely_match(picture, spelt, known):
-    (trouble,) = check_names(picture(heard("exporter", spelt), nodes=[known]))
-    assert (trouble.severity, trouble.details) == ("error", (f"{spelt} is likely {known} (a like name)",))
+def test_a_name_that_misses_its_node_is_an_error_with_the_likely_match(snapshot, spelt, known):
+    (problem,) = check_names(snapshot(heard("exporter", spelt), nodes=[known]))
+    assert (problem.severity, problem.details) == ("error", (f"{spelt} is likely {known} (a like name)",))
 
 
-def test_a_pods_name_is_traced_by_its_gpus(picture):
+def test_a_pods_name_is_traced_by_its_gpus(snapshot):
     reports = heard("agent", "n1"), heard("prometheus", "dcgm-exporter-x7k2p", home="n1")
-    (trouble,) = check_names(picture(*reports, nodes=["n1"]))
-    assert "pods'" in trouble.summary and "node_label" in trouble.fix and "likely n1" in trouble.details[0]
-    assert [one.check for one in check_names(picture(*reports))] == ["names.twice"]
+    (problem,) = check_names(snapshot(*reports, nodes=["n1"]))
+    assert "pods'" in problem.summary and "node_label" in problem.fix and "likely n1" in problem.details[0]
+    assert [one.check for one in check_names(snapshot(*reports))] == ["names.twice"]
 
 
-def test_names_that_match_or_are_left_out_on_purpose_are_notes(picture):
-    fleet = picture(heard("agent", "N1.lab"), heard("agent", "login"), nodes=["n1", NodeView(name="login")])
+def test_names_that_match_or_are_left_out_on_purpose_are_notes(snapshot):
+    fleet = snapshot(heard("agent", "N1.lab"), heard("agent", "login"), nodes=["n1", NodeView(name="login")])
     assert brief(check_names(fleet)) == [("note", "names.spelling", "n1"), ("note", "names.unmanaged", "login")]
 
 
-def test_gpu_counts_and_identities(picture):
+def test_gpu_counts_and_identities(snapshot):
     reports = [heard("agent", "a"), heard("exporter", "a", home="z"), heard("agent", "b", 1), heard("agent", "c")]
-    assert brief(check_names(picture(*reports, heard("exporter", "c", 1), nodes=["a", "b", "c"]))) == [
+    assert brief(check_names(snapshot(*reports, heard("exporter", "c", 1), nodes=["a", "b", "c"]))) == [
         ("warning", "gpus.count", "b"),
         ("warning", "gpus.count", "c"),
         ("warning", "gpus.identity", "a"),
@@ -139,16 +141,16 @@ def test_gpu_counts_and_identities(picture):
         ("power", (300, 2.0**47), "abc", False),
     ],
 )
-def test_disagreement_allows_for_values_that_move(picture, signal, values, nodes, reported):
+def test_disagreement_allows_for_values_that_move(snapshot, signal, values, nodes, reported):
     reports = [heard("agent", node, **{signal: values[0]}) for node in "abc"]
     reports += [heard("exporter", node, **{signal: values[node in nodes]}) for node in "abc"]
-    assert [one.nodes for one in check_agreement(picture(*reports))] == [tuple(nodes)] * reported
+    assert [one.nodes for one in check_agreement(snapshot(*reports))] == [tuple(nodes)] * reported
 
 
-def test_slices_need_not_fill_a_gpu(picture):
+def test_slices_need_not_fill_a_gpu(snapshot):
     agent, exporter = heard("agent", "a", memory_total=80e9), heard("exporter", "a", memory_total=68e9)
     agent.report.gpus[0].mig = [MigSlice(1)]
-    assert [one.details for one in check_agreement(picture(agent, exporter))] == [
+    assert [one.details for one in check_agreement(snapshot(agent, exporter))] == [
         ("a GPU 1: 80000000000 against 68000000000",)
     ]
 
@@ -162,19 +164,19 @@ def test_slices_need_not_fill_a_gpu(picture):
         (400, [("error", "pace.stale_after", "a"), ("warning", "pace.window", "a")]),
     ],
 )
-def test_a_slow_agent(picture, gap, expected):
+def test_a_slow_agent(snapshot, gap, expected):
     posting = [Sender("a", "agent", 1, gap, None), Sender("b", "agent", 1, 10.1, None)]
-    troubles = check_pace(picture(heard("agent", "a", ecc_correctable=0), senders=posting), {})
-    assert brief(troubles) == expected
-    assert all(one.rules == ("correctable-ecc-storm",) for one in troubles if one.check == "pace.window")
+    problems = check_pace(snapshot(heard("agent", "a", ecc_correctable=0), senders=posting), {})
+    assert brief(problems) == expected
+    assert all(one.rules == ("correctable-ecc-storm",) for one in problems if one.check == "pace.window")
 
 
-def test_a_thousand_nodes_fit_on_a_screen_or_two(picture, capsys):
+def test_a_thousand_nodes_fit_on_a_screen_or_two(snapshot, capsys):
     names = [f"gpu{number:04}" for number in range(1000)]
     reports = [heard("exporter", name + "-ib" * (number % 3 == 0)) for number, name in enumerate(names[:900])]
-    fleet = picture(*reports, heard("exporter", "evil\x1b[2J"), nodes=names)
-    rules, troubles = cover_rules(fleet)
-    print_checkup(DoctorReport(False, "train", 1000, 1800, check_names(fleet) + troubles, rules, []), everything=False)
+    fleet = snapshot(*reports, heard("exporter", "evil\x1b[2J"), nodes=names)
+    rules, problems = cover_rules(fleet)
+    print_report(DoctorReport(False, "train", 1000, 1800, check_names(fleet) + problems, rules, []), everything=False)
     out = capsys.readouterr().out
     assert "100 nodes: gpu[0900-0999]" in out and "and 297 more" in out and "\x1b" not in out
     assert out.count("\n") < 70 and len(out) < 8000

@@ -39,8 +39,8 @@ def conf(**changes):
     ],
 )
 def test_each_setting_is_found_alone(changes, severity, words):
-    (trouble,) = judge_settings(conf(**changes), EVERYTHING)
-    assert trouble.severity == severity and words in trouble.summary
+    (problem,) = judge_settings(conf(**changes), EVERYTHING)
+    assert problem.severity == severity and words in problem.summary
 
 
 def test_only_what_the_policy_uses_counts():

@@ -11,8 +11,7 @@ from healthguard.core.rules.ingest.attribution import MAX_JOBS_PER_GPU
 from healthguard.model.durations import parse_duration
 from healthguard.model.hosts import MAX_HOSTS
 from healthguard.policy import compiler, conditions, grammar
-from healthguard.tools.policy_test import fixture as scene
-from healthguard.tools.policy_test import series
+from healthguard.tools.policy_test import fixture, series
 from healthguard.vendors.nvidia import smi as nvidia_smi
 from healthguard.yamlconf import tree
 
@@ -54,11 +53,11 @@ ROWS = {
     "A Prometheus": prometheus.MAX_BYTES,
     "A file": MAX_SAVED,
     "A line": recording.MAX_LINE,
-    "Nodes in": scene.MAX_NODES,
-    "GPUs on": scene.MAX_GPUS,
+    "Nodes in": fixture.MAX_NODES,
+    "GPUs on": fixture.MAX_GPUS,
     "Steps": series.MAX_STEPS,
-    "Events in a policy": scene.MAX_EVENTS,
-    "Samples": scene.MAX_SAMPLES,
+    "Events in a policy": fixture.MAX_EVENTS,
+    "Samples": fixture.MAX_SAMPLES,
 }
 
 

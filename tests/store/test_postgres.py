@@ -13,7 +13,7 @@ from healthguard.adapters.store.outbox import DeliveryResult
 from healthguard.adapters.store.store import Backlog, Store, StoreError
 from healthguard.adapters.store.tables import metadata, records
 from healthguard.model.records import Changes, RecordKind
-from healthguard.tools.doctor.database import check_database
+from healthguard.tools.doctor.local import check_database
 from tests.clusters.postgres import PASSWORD
 from tests.store.samples import message, queued, sending
 

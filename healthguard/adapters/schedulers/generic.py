@@ -34,12 +34,12 @@ class _FirstList:
 
 
 @asynccontextmanager
-async def watching(scheduler: Scheduler) -> AsyncIterator[Sequence[NodeView]]:
+async def watching(scheduler: Scheduler, timeout: float | None = LIST_TIMEOUT) -> AsyncIterator[Sequence[NodeView]]:
     """Runs `watch` until the block ends, and gives its first list of nodes. Raises UserError if there is none."""
     observer = _FirstList()
     watch = asyncio.create_task(scheduler.watch(observer))
     try:
-        await asyncio.wait((watch, observer.result), timeout=LIST_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((watch, observer.result), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if watch.done() and (error := watch.exception()):
             raise UserError(str(error) or type(error).__name__) from error
         result = observer.result.result() if observer.result.done() else "it gave no list of nodes"

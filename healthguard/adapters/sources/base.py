@@ -50,6 +50,8 @@ class SourceSettings(PluginSettings):
     GROUP = "healthguard.sources"
     TARGETS_ARE_NODES: ClassVar[bool] = False
     """Whether each target is a URL whose host is a node, so that `doctor` can list failing targets as nodes."""
+    NAMING_ADVICE: ClassVar[str] = ""
+    """The fix that `doctor` shows when this source's node names match no scheduler's."""
 
     interval: Period | None = None
     """How often to poll. Default: the controller's `interval`."""

@@ -68,6 +68,9 @@ class ExporterSettings(HttpSettings):
     """Exporters that the controller scrapes itself."""
 
     TARGETS_ARE_NODES = True
+    NAMING_ADVICE = (
+        "set NODE_NAME in the exporter's environment, or `node_from: target` with the nodes' names as targets"
+    )
 
     type: Literal["exporter"]
     targets: list[Annotated[str, AfterValidator(_checked)]] = Field(min_length=1, repr=False)

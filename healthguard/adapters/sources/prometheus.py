@@ -64,6 +64,8 @@ def _url(text: str) -> str:
 class PrometheusSettings(HttpSettings):
     """A Prometheus that already scrapes the exporters."""
 
+    NAMING_ADVICE = "set NODE_NAME in the exporter's environment, or `node_label` to a label that holds the node's name"
+
     type: Literal["prometheus"]
     url: Annotated[str, AfterValidator(_url)] = Field(repr=False)
     """The server's address, without `/api/v1`."""

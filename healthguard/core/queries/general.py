@@ -19,6 +19,7 @@ from healthguard.core.planner.outcome import describe
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries import status
 from healthguard.core.queries.columns import ColumnQueries
+from healthguard.core.queries.offline import OfflineQueries
 from healthguard.core.queries.reports import ReportQueries
 from healthguard.core.queries.values import (
     BudgetInfo,
@@ -70,6 +71,7 @@ class Queries:
         self._engine, self._fleet, self._planner = engine, engine.fleet, planner
         self._remediation, self._incidents, self._commands, self._options = remediation, incidents, commands, options
         self.reports = ReportQueries(engine)
+        self.offline = OfflineQueries(engine, planner)
 
     @cached_property
     def columns(self) -> ColumnQueries:

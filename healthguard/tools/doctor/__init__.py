@@ -1,1 +1,1 @@
-"""`doctor`: what stands between a configuration and a fleet that is really guarded. It changes nothing."""
+"""`doctor`: finds what would keep a configuration from guarding its fleet. It changes nothing."""

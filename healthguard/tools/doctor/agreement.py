@@ -44,11 +44,11 @@ def _tolerance(signal: Signal) -> _Tolerance:
     return _BY_NAME.get(signal.name) or _BY_UNIT.get(signal.unit, _OTHERWISE)
 
 
-def check_agreement(picture: FleetSnapshot) -> list[DoctorProblem]:
-    signals = {signal.name: (signal, _tolerance(signal)) for signal in picture.policy.registry.of(Scope.GPU)}
+def check_agreement(snapshot: FleetSnapshot) -> list[DoctorProblem]:
+    signals = {signal.name: (signal, _tolerance(signal)) for signal in snapshot.policy.registry.of(Scope.GPU)}
     compared = Counter[tuple[str, str, str]]()
     apart: dict[tuple[str, str, str], list[tuple[str, bool, str]]] = {}
-    for node, heard in picture.heard.items():
+    for node, heard in snapshot.heard.items():
         for (one, ours), (other, theirs) in combinations(gpus_by_source(heard).items(), 2):
             for gpu, twin in same_gpus(ours, theirs):
                 for name in gpu.signals.keys() & twin.signals.keys() & signals.keys():
@@ -63,7 +63,7 @@ def check_agreement(picture: FleetSnapshot) -> list[DoctorProblem]:
                         label = gpu.index if gpu.index is not None else gpu.uuid or gpu.pci
                         detail = f"{node.name} GPU {label}: {first:.12g} against {second:.12g}"
                         apart.setdefault((name, one, other), []).append((node.name, first > second, detail))
-    troubles = []
+    problems = []
     for (name, one, other), cases in sorted(apart.items()):
         tolerance, total = signals[name][1], compared[name, one, other]
         one_way = max(Counter(higher for _, higher, _ in cases).values())
@@ -71,5 +71,5 @@ def check_agreement(picture: FleetSnapshot) -> list[DoctorProblem]:
             summary = f"{one} and {other} disagree on {name} for {len(cases)} of {total} GPUs"
             fix = "if a second run agrees, compare with nvidia-smi there: an exporter may be stuck, or in another unit"
             nodes, details = tuple(sorted({case[0] for case in cases})), tuple(sorted(case[2] for case in cases))
-            troubles.append(DoctorProblem(tolerance.severity, "values.disagree", summary, fix, nodes, details=details))
-    return troubles
+            problems.append(DoctorProblem(tolerance.severity, "values.disagree", summary, fix, nodes, details=details))
+    return problems

@@ -1,4 +1,4 @@
-"""One look at every source and scheduler of a configuration, and at its controller if one runs."""
+"""Reads each source and scheduler of a configuration once, and asks its controller if one runs."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ import msgspec
 from pydantic import SecretStr
 
 from healthguard.adapters.schedulers.base import JobSource
+from healthguard.adapters.schedulers.generic import watching
 from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.adapters.sources.base import SourceSettings
 from healthguard.adapters.sources.http import FetchError, HttpAccess, ServerUrl, SourceClient
@@ -28,11 +29,11 @@ from healthguard.model.signals import Scope
 from healthguard.model.status import ControllerStatus
 
 _NEVER_AGAIN = 1e8
-"""An interval that puts every second poll beyond the end of the survey."""
+"""An interval so long that a source is polled only once."""
 _MAX_ANSWER = 1 << 30
 
 
-class Heard(NamedTuple):
+class SourceReport(NamedTuple):
     source: str
     """Its name in the results, such as `prometheus-2` or `agent`."""
     report: Report
@@ -40,83 +41,72 @@ class Heard(NamedTuple):
 
 @dataclass
 class Collected:
-    heard: list[Heard] = field(default_factory=list)
+    """All that doctor has read. The functions of this module fill it in, side by side."""
+
+    heard: list[SourceReport] = field(default_factory=list)
     samples: list[Samples] = field(default_factory=list)
     job_reports: list[JobReport] = field(default_factory=list)
     queried: dict[str, set[tuple[Scope, str]]] = field(default_factory=dict)
     """By source, the signals of its samples and job reports."""
     failing: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By source, the cause for each target that gave nothing."""
+    """By source, the error of each target that gave nothing."""
     targets: dict[str, int] = field(default_factory=dict)
+    naming_advice: dict[str, str] = field(default_factory=dict)
+    """By source, how to make it give the right node names."""
     scrapes: dict[str, dict[str, float]] = field(default_factory=dict)
     """By Prometheus source, the interval of each scrape job."""
     views: dict[str, Sequence[NodeView]] = field(default_factory=dict)
     """Only of the schedulers that could be read."""
-    holdings: dict[str, Mapping[str, Sequence[Allocation]]] = field(default_factory=dict)
+    allocations: dict[str, Mapping[str, Sequence[Allocation]]] = field(default_factory=dict)
     jobs_failed: dict[str, str] = field(default_factory=dict)
     controller: ControllerStatus | None = None
     merged: list[Report] = field(default_factory=list)
-    """The controller's nodes, with what all their sources add up to."""
+    """The controller's nodes. Each report has the values of all of the node's sources."""
     senders: list[Sender] = field(default_factory=list)
 
 
 class _Sink:
-    def __init__(self, survey: Collected, name: str, targets: int) -> None:
-        self._survey, self._name, self._left = survey, name, targets
+    def __init__(self, collected: Collected, name: str, targets: int) -> None:
+        self._collected, self._name, self._left = collected, name, targets
         self.done = asyncio.Event()
-        survey.targets[name] = targets
-        self._queried = survey.queried.setdefault(name, set())
+        collected.targets[name] = targets
+        self._queried = collected.queried.setdefault(name, set())
 
     def report(self, report: Report) -> None:
-        self._survey.heard.append(Heard(self._name, report))
+        self._collected.heard.append(SourceReport(self._name, report))
 
     def job_report(self, report: JobReport) -> None:
-        self._survey.job_reports.append(report)
+        self._collected.job_reports.append(report)
         self._queried.update((Scope.JOB, signal) for signal in report.signals)
 
     def samples(self, samples: Samples) -> None:
-        self._survey.samples.append(samples)
+        self._collected.samples.append(samples)
         self._queried.add((samples.signal.scope, samples.signal.name))
 
-    def health(self, target: str, cause: str | None) -> None:
-        if cause:
-            self._survey.failing.setdefault(self._name, {})[target] = cause
+    def health(self, target: str, error: str | None) -> None:
+        if error:
+            self._collected.failing.setdefault(self._name, {})[target] = error
         self._left -= 1
         if not self._left:
             self.done.set()
 
 
-class _Observer:
-    def __init__(self, survey: Collected, name: str) -> None:
-        self._survey, self._name = survey, name
-        self.answered, self.jobs_answered = asyncio.Event(), asyncio.Event()
-        self.cause: str | None = None
-
-    def synced(self, views: Sequence[NodeView]) -> None:
-        self._survey.views[self._name] = list(views)
-        self.answered.set()
-
-    def changed(self, view: NodeView) -> None:
-        """The first list is enough."""
-
-    def removed(self, name: str) -> None:
-        """The first list is enough."""
-
-    def failed(self, cause: str) -> None:
-        self.cause = cause
-        self.answered.set()
+class _JobObserver:
+    def __init__(self, collected: Collected, name: str) -> None:
+        self._collected, self._name = collected, name
+        self.answered = asyncio.Event()
 
     def allocations(self, by_node: Mapping[str, Sequence[Allocation]], complete: bool) -> None:
         if complete:
-            self._survey.holdings[self._name] = dict(by_node)
-            self.jobs_answered.set()
+            self._collected.allocations[self._name] = dict(by_node)
+            self.answered.set()
 
     def pending_jobs(self, pending: Sequence[PendingJob]) -> None:
         """Waiting jobs have no signals."""
 
-    def jobs_failed(self, cause: str) -> None:
-        self._survey.jobs_failed[self._name] = cause
-        self.jobs_answered.set()
+    def jobs_failed(self, error: str) -> None:
+        self._collected.jobs_failed[self._name] = error
+        self.answered.set()
 
 
 async def _until(event: asyncio.Event, endless: Coroutine[Any, Any, None]) -> None:
@@ -131,27 +121,28 @@ async def _until(event: asyncio.Event, endless: Coroutine[Any, Any, None]) -> No
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def poll_source(survey: Collected, name: str, settings: SourceSettings, config: Config) -> None:
+async def poll_source(collected: Collected, name: str, settings: SourceSettings, config: Config) -> None:
     once = settings.model_copy(update={"interval": _NEVER_AGAIN})
     source = once.build(_NEVER_AGAIN, config.file.stale_after, config.metrics)
-    sink = _Sink(survey, name, settings.target_count)
+    collected.naming_advice[name] = settings.NAMING_ADVICE
+    sink = _Sink(collected, name, settings.target_count)
     await _until(sink.done, source.run(sink))
 
 
-async def read_scheduler(survey: Collected, name: str, settings: SchedulerSettings, interval: float) -> None:
+async def read_scheduler(collected: Collected, name: str, settings: SchedulerSettings, interval: float) -> None:
     """Raises UserError."""
-    scheduler, observer = await asyncio.to_thread(settings.build, interval), _Observer(survey, name)
+    scheduler = await asyncio.to_thread(settings.build, interval)
     try:
-        await _until(observer.answered, scheduler.watch(observer))
-        if name not in survey.views:
-            raise UserError(observer.cause or "it gave no list of nodes")
+        async with watching(scheduler, timeout=None) as views:
+            collected.views[name] = list(views)
         if isinstance(scheduler, JobSource):
-            await _until(observer.jobs_answered, scheduler.watch_jobs(observer))
+            observer = _JobObserver(collected, name)
+            await _until(observer.answered, scheduler.watch_jobs(observer))
     finally:
         await scheduler.close()
 
 
-class Absent(UserError):
+class NoControllerError(UserError):
     """Nothing listens at the controller's address."""
 
 
@@ -180,7 +171,7 @@ def own_address(config: Config) -> str | None:
 
 
 async def ask_controller(
-    survey: Collected, config: Config, url: str, token_file: Path | None, timeout: float, ca_file: Path | None = None
+    collected: Collected, config: Config, url: str, token_file: Path | None, timeout: float, ca_file: Path | None = None
 ) -> None:
     """Raises UserError."""
     headers, base = {}, (url if "://" in url else f"http://{url}").strip().rstrip("/")
@@ -190,7 +181,7 @@ async def ask_controller(
     client = SourceClient(HttpAccess(token_file=token_file, headers=headers), _MAX_ANSWER, 0, {})
     own = config.file.tls if url == own_address(config) and ca_file is None else None
     if trusted := own.cert_file if own else ca_file:
-        # The configuration's own certificate says who that controller is, and need not list its loopback address.
+        # The configuration's own certificate identifies that controller, and need not list its loopback address.
         client.tls = trusting(trusted)
         client.tls.check_hostname = own is None
 
@@ -202,25 +193,29 @@ async def ask_controller(
         return reply.body if reply.status == 200 else None
 
     try:
-        await _take_answers(survey, config, get)
+        await _take_answers(collected, config, get)
     except FetchError as error:
-        raise (Absent if str(error).startswith("cannot connect") else UserError)(str(error)) from None
+        raise (NoControllerError if str(error).startswith("cannot connect") else UserError)(str(error)) from None
     except msgspec.DecodeError:
         raise UserError("the answer is not a healthguard controller's") from None
     except ValueError as error:
         raise UserError(str(error)) from None
 
 
-async def _take_answers(survey: Collected, config: Config, get: Callable[[str], Awaitable[bytes | None]]) -> None:
+async def _take_answers(collected: Collected, config: Config, get: Callable[[str], Awaitable[bytes | None]]) -> None:
     answer = msgspec.json.decode(await get("/v1/nodes") or b"", type=_Nodes)
     if answer.controller.cluster != config.file.cluster:
         raise UserError(f"it guards the cluster '{answer.controller.cluster}', not '{config.file.cluster}'")
     listed = [msgspec.json.decode(node, type=_Listed) for node in answer.nodes]
     senders = msgspec.json.decode(await get("/v1/senders") or b'{"senders": []}', type=_Senders).senders
-    survey.controller, survey.senders = answer.controller, senders
+    collected.controller, collected.senders = answer.controller, senders
     for node in listed:
         if node.signals or any(part.signals for parts in (node.gpus, node.ports) for part in parts or ()):
-            survey.merged.append(Report(node.node, None, None, "controller", {}, node.signals, node.ports, node.gpus))
+            collected.merged.append(
+                Report(node.node, None, None, "controller", {}, node.signals, node.ports, node.gpus)
+            )
     for sender in senders:
         if sender.age < config.file.stale_after:
-            survey.heard.append(Heard(sender.source or "posted reports", sender.report or Report(sender.node)))
+            collected.heard.append(
+                SourceReport(sender.source or "posted reports", sender.report or Report(sender.node))
+            )

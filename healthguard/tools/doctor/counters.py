@@ -45,7 +45,7 @@ def rows(text: str) -> list[list[str]]:
 
 @cache
 def fields_for(signal: str) -> tuple[str, ...]:
-    """Those of the file; for a signal that it leaves out, the first of the mapping's. Empty if DCGM has none."""
+    """The signal's fields in the counters file, or else the first DCGM field that gives it. Empty if there is none."""
     listed = {row[0] for row in rows(_LATER.sub(r"\2", _shipped()))}
     names = [name for row in NVIDIA if row.signal == signal for name in row.names]
     return tuple([name for name in names if name in listed] or names[:1])
@@ -53,6 +53,6 @@ def fields_for(signal: str) -> tuple[str, ...]:
 
 @cache
 def with_release(field: str) -> str:
-    """For advice: a field that would stop an older exporter is never named without its first release."""
+    """The field's name, with the first release that has it if an older exporter would stop on it."""
     first = {row.partition(",")[0]: release for release, row in _LATER.findall(_shipped())}
     return f"{field} (only from release {first[field]})" if field in first else field

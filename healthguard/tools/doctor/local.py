@@ -1,4 +1,4 @@
-"""What can be told on this machine: the state folder, the secrets' files, and where pages would go."""
+"""The checks that need no other service than the database: the state, the secrets' files, and where pages go."""
 
 import os
 import shutil
@@ -10,6 +10,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from healthguard.adapters.store.address import Address
+from healthguard.adapters.store.errors import StoreError
 from healthguard.config.sections import RecordSection, TlsSection
 from healthguard.config.settings import Config, split_address
 from healthguard.config.trust import is_loopback
@@ -33,7 +35,7 @@ def _nearest(folder: Path) -> Path:
 
 
 def _unusable(place: Path) -> str | None:
-    """It asks the kernel, and makes no file."""
+    """Why the controller could not write in this folder, if so. It makes no file to find out."""
     if not os.path.isdir(place):
         return f"{place} is not a folder"
     return None if os.access(place, os.W_OK | os.X_OK) else f"this user cannot write to {place}"
@@ -41,9 +43,9 @@ def _unusable(place: Path) -> str | None:
 
 def check_record(record: RecordSection) -> Iterator[DoctorProblem]:
     folder, nearest = record.folder, _nearest(record.folder)
-    if cause := _unusable(nearest):
+    if error := _unusable(nearest):
         fix = "give it to the controller's user, or set `record.folder`; until then nothing is recorded"
-        yield DoctorProblem(Level.WARNING, "record", f"the recording folder {folder}: {cause}", fix)
+        yield DoctorProblem(Level.WARNING, "record", f"the recording folder {folder}: {error}", fix)
         return
     room = shutil.disk_usage(nearest).free
     for path in folder.glob("reports-*.jsonl.gz"):
@@ -57,8 +59,8 @@ def check_record(record: RecordSection) -> Iterator[DoctorProblem]:
 def check_state(folder: Path) -> Iterator[DoctorProblem]:
     nearest = _nearest(folder)
     fix = "give it to the controller's user, or set `state` to a folder that this user can write"
-    if cause := _unusable(nearest):
-        yield DoctorProblem(Level.ERROR, "state", f"the state folder {folder}: {cause}", fix)
+    if error := _unusable(nearest):
+        yield DoctorProblem(Level.ERROR, "state", f"the state folder {folder}: {error}", fix)
     else:
         own = [*folder.glob("healthguard.db*"), *folder.glob("lock")]
         if closed := sorted(path.name for path in own if not os.access(path, os.R_OK | os.W_OK)):
@@ -69,6 +71,21 @@ def check_state(folder: Path) -> Iterator[DoctorProblem]:
             yield DoctorProblem(
                 Level.WARNING, "state", summary, "make room: a controller that cannot store does not act"
             )
+
+
+def check_database(address: Address, cluster: str) -> Iterator[DoctorProblem]:
+    """Whether a controller could keep its state in the PostgreSQL database. It only reads."""
+    from healthguard.adapters.store.lease import Lease
+
+    lease = Lease(address, cluster, seconds=15)
+    try:
+        lease.examine()
+    except StoreError as error:
+        yield DoctorProblem(
+            Level.ERROR, "state", str(error), "check `state`, its password and the server: see docs/state.md"
+        )
+    finally:
+        lease.close()
 
 
 def _secret_files(section: object) -> Iterator[Path]:

@@ -5,23 +5,21 @@ import re
 from collections.abc import Iterator
 from itertools import combinations
 
-from healthguard.core.fleet.subjects import Node
+from healthguard.core.queries.offline import SubjectCopy
 from healthguard.model.checkup import DoctorProblem, Level
 from healthguard.model.hosts import normal, short
 from healthguard.model.report import Gpu, normal_pci
-from healthguard.tools.doctor.collect import Heard
+from healthguard.model.signals import Scope
+from healthguard.tools.doctor.collect import SourceReport
 from healthguard.tools.doctor.snapshot import FleetSnapshot
 
 _POD = re.compile(r"[0-9a-f]{12}|.*(exporter|dcgm|healthguard).*-[a-z0-9]{5}")
 _INTERFACE = re.compile(r"[-_](ib|eth|mgmt|bmc|hsn)\d*$")
-_FROM_SOURCE = {
-    "exporter": "set NODE_NAME in the exporter's environment, or `node_from: target` with the nodes' names as targets",
-    "prometheus": "set NODE_NAME in the exporter's environment, or `node_label` to a label that holds the node's name",
-}
+_NAMING_ADVICE = "start the agent with --node, or post reports, under the scheduler's name for the node"
 
 
-class _Grouped:
-    """Like troubles become one, with a list of nodes."""
+class _ProblemGroups:
+    """Merges problems that differ only in their node into one problem with a list of nodes."""
 
     def __init__(self) -> None:
         self._groups: dict[tuple[Level, str, str, str], tuple[set[str], dict[str, None]]] = {}
@@ -31,7 +29,7 @@ class _Grouped:
         nodes.add(node)
         details.update({detail: None} if detail else {})
 
-    def troubles(self) -> list[DoctorProblem]:
+    def problems(self) -> list[DoctorProblem]:
         groups = self._groups.items()
         return [
             DoctorProblem(*key, tuple(sorted(nodes)), details=tuple(sorted(details)))
@@ -47,51 +45,47 @@ def _is_address(name: str) -> bool:
 
 
 def _loose(name: str) -> str:
-    """Without domain, interface suffix, punctuation and leading zeros. `ip-10-0-0-7` gives what its address does."""
+    """The name without domain, interface suffix, punctuation and leading zeros. `ip-10-0-0-7` equals `10.0.0.7`."""
     stem = _INTERFACE.sub("", short(normal(name))).removeprefix("ip-")
     return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[a-z]+", stem))
 
 
-def _uuids(heard: list[Heard]) -> set[str]:
+def _uuids(heard: list[SourceReport]) -> set[str]:
     return {gpu.uuid for one in heard for gpu in one.report.gpus or () if gpu.uuid}
 
 
 class _Guesser:
     """Finds the node that an unmatched name likely means."""
 
-    def __init__(self, picture: FleetSnapshot) -> None:
-        self._picture = picture
-        self._by_clue: dict[str, list[Node]] = {}
-        for node in picture.fleet.nodes.values():
-            views = picture.views.get(node.key, {}).values()
+    def __init__(self, snapshot: FleetSnapshot) -> None:
+        self._snapshot = snapshot
+        self._by_clue: dict[str, list[SubjectCopy]] = {}
+        for node in snapshot.subjects[Scope.NODE]:
+            views = snapshot.views[node].values()
             names = {node.name, *(view.labels.get("kubernetes.io/hostname", node.name) for view in views)}
-            for clue in {*map(_loose, names if views else ()), *_uuids(picture.heard.get(node, []))}:
+            for clue in {*map(_loose, names if views else ()), *_uuids(snapshot.heard.get(node, []))}:
                 self._by_clue.setdefault(clue, []).append(node)
 
-    def guess(self, node: Node) -> tuple[Node, str] | None:
-        for uuid in sorted(_uuids(self._picture.heard[node])):
+    def guess(self, node: SubjectCopy) -> tuple[SubjectCopy, str] | None:
+        for uuid in sorted(_uuids(self._snapshot.heard[node])):
             if others := [other for other in self._by_clue[uuid] if other is not node]:
-                return max(others, key=lambda other: bool(other.record.schedulers)), "the same GPUs"
+                return max(others, key=lambda other: bool(other.schedulers)), "the same GPUs"
         alike = self._by_clue.get(_loose(node.name), [])
         return (alike[0], "a like name") if len(alike) == 1 else None
 
 
-def _fix(source: str) -> str:
-    usual = "start the agent with --node, or post reports, under the scheduler's name for the node"
-    return _FROM_SOURCE.get(source.partition("-")[0], usual)
-
-
-def _strangers(picture: FleetSnapshot, found: _Grouped) -> set[Node]:
-    """The names that lead to no managed node. Returns the nodes that they likely mean."""
-    survey, guesser, meant = picture.survey, _Guesser(picture), set[Node]()
-    all_read = bool(survey.views) and survey.views.keys() == picture.config.schedulers.keys()
-    unmanaged = {normal(view.name) for views in survey.views.values() for view in views}
-    for node, heard in picture.heard.items():
-        if node.record.schedulers:
+def _unmatched_names(snapshot: FleetSnapshot, found: _ProblemGroups) -> set[SubjectCopy]:
+    """Adds a problem for each name that matches no managed node. Returns the nodes that those names likely mean."""
+    collected, guesser, meant = snapshot.collected, _Guesser(snapshot), set[SubjectCopy]()
+    all_read = bool(collected.views) and collected.views.keys() == snapshot.config.schedulers.keys()
+    unmanaged = {normal(view.name) for views in collected.views.values() for view in views}
+    for node, heard in snapshot.heard.items():
+        if node.schedulers:
             continue
         guess, name = guesser.guess(node), normal(node.name)
         odd = "addresses" if _is_address(name) else "pods' or containers' names" if _POD.fullmatch(name) else ""
         for source in dict.fromkeys(one.source for one in heard):
+            advice = collected.naming_advice.get(source) or _NAMING_ADVICE
             detail = f"{node.name} is likely {guess[0].name} ({guess[1]})" if guess else ""
             if all_read and name in unmanaged:
                 summary = f"{source} reports nodes that their scheduler does not let healthguard manage"
@@ -99,29 +93,29 @@ def _strangers(picture: FleetSnapshot, found: _Grouped) -> set[Node]:
                 if node.gpus:
                     found.add(Level.NOTE, "names.unmanaged", summary, fix, node.name)
             elif all_read and (node.gpus or guess or odd):
-                if len(picture.fleet.alike(name)) > 1:
+                if snapshot.queries.offline.count_alike(name) > 1:
                     detail = f"{node.name} fits several of the schedulers' nodes"
                 summary = f"{source} gives {odd or 'names'} that no scheduler has: a fault there takes no node out"
                 level = Level.ERROR if detail or (odd and node.gpus) else Level.WARNING
-                found.add(level, "names.unmatched", summary, _fix(source), node.name, detail)
+                found.add(level, "names.unmatched", summary, advice, node.name, detail)
                 meant.update(guess[:1] if guess else ())
             elif guess and guess[1] == "the same GPUs":
                 summary = "the same GPUs are reported under two node names"
                 pair = " and ".join(sorted((node.name, guess[0].name)))
                 found.add(Level.WARNING, "names.twice", summary, "give every source the same name", node.name, pair)
             elif odd:
-                found.add(Level.WARNING, "names.odd", f"{source} gives {odd} as nodes' names", _fix(source), node.name)
+                found.add(Level.WARNING, "names.odd", f"{source} gives {odd} as nodes' names", advice, node.name)
     return meant
 
 
-def _silent(picture: FleetSnapshot, meant: set[Node], found: _Grouped) -> None:
-    survey = picture.survey
-    if not survey.heard and not survey.merged:
+def _silent(snapshot: FleetSnapshot, meant: set[SubjectCopy], found: _ProblemGroups) -> None:
+    collected = snapshot.collected
+    if not collected.heard and not collected.merged:
         return
-    for node in picture.silent:
-        if node.record.schedulers and node not in meant:
+    for node in snapshot.silent:
+        if node.schedulers and node not in meant:
             fix = "run an exporter or the agent on them, and check the sources' `targets` and `selector`"
-            if survey.controller is None:
+            if collected.controller is None:
                 fix += "; agents are seen only through a running controller"
             found.add(Level.WARNING, "names.silent", "a scheduler's GPU nodes have no GPU telemetry", fix, node.name)
 
@@ -150,7 +144,7 @@ def _index(gpu: Gpu) -> int | None:
     return gpu.index
 
 
-def gpus_by_source(heard: list[Heard]) -> dict[str, list[Gpu]]:
+def gpus_by_source(heard: list[SourceReport]) -> dict[str, list[Gpu]]:
     """A node can have several exporters, each for some of its GPUs."""
     found: dict[str, dict[object, Gpu]] = {}
     for source, report in sorted(heard, key=lambda one: one.source):
@@ -159,8 +153,8 @@ def gpus_by_source(heard: list[Heard]) -> dict[str, list[Gpu]]:
     return {source: list(gpus.values()) for source, gpus in found.items()}
 
 
-def _gpus(picture: FleetSnapshot, node: Node, found: _Grouped) -> None:
-    by_source = gpus_by_source(picture.heard[node])
+def _gpus(snapshot: FleetSnapshot, node: SubjectCopy, found: _ProblemGroups) -> None:
+    by_source = gpus_by_source(snapshot.heard[node])
     for (one, ours), (other, theirs) in combinations(by_source.items(), 2):
         if len(ours) != len(theirs):
             summary = f"{one} lists {len(ours)} GPUs where {other} lists {len(theirs)}"
@@ -176,29 +170,29 @@ def _gpus(picture: FleetSnapshot, node: Node, found: _Grouped) -> None:
     most = max(by_source.values(), key=len, default=[])
     if not most or any(gpu.mig is not None for gpus in by_source.values() for gpu in gpus):
         return
-    for scheduler, view in picture.views.get(node.key, {}).items():
+    for scheduler, view in snapshot.views[node].items():
         if view.gpus is not None and view.gpus != len(most):
             summary = f"{scheduler} offers {view.gpus} GPUs where telemetry shows {len(most)}"
-            sharing = picture.config.schedulers[scheduler].wording.gpu_sharing
+            sharing = snapshot.config.schedulers[scheduler].wording.gpu_sharing
             shared = view.gpus > len(most) and view.gpus % len(most) == 0 and bool(sharing)
             fix = "look for a lost GPU, a wrong Gres, or an exporter that is limited to some devices"
             fix = f"none with {f'{sharing} or ' * shared}MIG; otherwise {fix}"
             found.add(Level.NOTE if shared else Level.WARNING, "gpus.count", summary, fix, node.name)
 
 
-def check_names(picture: FleetSnapshot) -> list[DoctorProblem]:
-    found = _Grouped()
-    _silent(picture, _strangers(picture, found), found)
-    for node, heard in picture.heard.items():
-        _gpus(picture, node, found)
+def check_names(snapshot: FleetSnapshot) -> list[DoctorProblem]:
+    found = _ProblemGroups()
+    _silent(snapshot, _unmatched_names(snapshot, found), found)
+    for node, heard in snapshot.heard.items():
+        _gpus(snapshot, node, found)
         for source, report in heard:
             if report.node != node.name:
                 summary = f"{source} spells names with another case or domain, and they are matched all the same"
                 detail = f"{report.node} is {node.name}"
                 found.add(Level.NOTE, "names.spelling", summary, "none is needed", node.name, detail)
-    troubles = found.troubles()
-    for name in picture.survey.views:
-        if not any(name in node.record.schedulers for node in picture.fleet.nodes.values()):
+    problems = found.problems()
+    for name in snapshot.collected.views:
+        if not any(name in node.schedulers for node in snapshot.subjects[Scope.NODE]):
             fix = "have it offer the GPUs (the device plugin, or Gres), or name the nodes with `match`"
-            troubles.append(DoctorProblem(Level.ERROR, "scheduler.empty", f"{name}: it has no node to manage", fix))
-    return troubles
+            problems.append(DoctorProblem(Level.ERROR, "scheduler.empty", f"{name}: it has no node to manage", fix))
+    return problems

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from healthguard.core.fleet.subjects import GpuSubject, Node, Subject
+from healthguard.core.queries.offline import SubjectCopy
 from healthguard.model.checkup import Level
 from healthguard.model.signals import Registry, Scope, Signal
 from healthguard.tools.doctor.counters import fields_for, with_release
@@ -13,7 +13,7 @@ from healthguard.vendors.metrics import LAST_XID
 from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 XIDS = "Xid events"
-"""Stands for a signal in the rules on events."""
+"""Shown in place of a signal's name when a rule on events has no source of events."""
 
 _AMD_MODEL = re.compile(r"\bAMD\b|instinct|radeon|\bMI\d{2,3}", re.IGNORECASE)
 _PROFILING = ("sm_active", "sm_occupancy", "tensor_active", "dram_active")
@@ -23,71 +23,71 @@ _LATER_RELEASES = ("sram_threshold_exceeded", "reset_required", "reboot_required
 _BUILTIN = Registry()
 
 
-class Remedy(NamedTuple):
+class Advice(NamedTuple):
     severity: Level
     fix: str
-    """With `{}` where the items go."""
+    """The text has `{}` where the items go."""
     items: tuple[str, ...] = ()
 
 
-NO_TELEMETRY = Remedy(Level.WARNING, "get telemetry from these nodes, under the scheduler's names for them")
-_AGENT = Remedy(Level.WARNING, "run the agent on these nodes: no exporter has this")
+NO_TELEMETRY = Advice(Level.WARNING, "get telemetry from these nodes, under the scheduler's names for them")
+_AGENT = Advice(Level.WARNING, "run the agent on these nodes: no exporter has this")
 _COUNTERS = "`healthguard counters --exporter VERSION` prints a whole file"
 _ADD_FIELDS = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}), or run the agent"
 _ADD_PROFILING = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}); GPUs that cannot profile never have them"
 
 
-def is_amd(picture: FleetSnapshot, gpu: GpuSubject) -> bool:
-    return "vendor_unhealthy" in picture.signals(gpu) or bool(_AMD_MODEL.search(gpu.record.identity.model or ""))
+def is_amd(gpu: SubjectCopy) -> bool:
+    return "vendor_unhealthy" in gpu.signals or bool(_AMD_MODEL.search(gpu.model or ""))
 
 
-def for_xids(picture: FleetSnapshot, gpu: GpuSubject, has_gauge: bool) -> Remedy:
-    if is_amd(picture, gpu):
+def for_xids(gpu: SubjectCopy, has_gauge: bool) -> Advice:
+    if is_amd(gpu):
         return _AGENT
     if has_gauge:
         fix = "run the agent, which reads every Xid from the kernel log, or add {} to dcgm-exporter's counters: "
-        return Remedy(Level.NOTE, fix + "the Xid gauge alone hides repeats", XID_COUNTS[1:])
+        return Advice(Level.NOTE, fix + "the Xid gauge alone hides repeats", XID_COUNTS[1:])
     fix = "run the agent, or add {} to dcgm-exporter's counters; a listed gauge can be absent until the first Xid"
-    return Remedy(Level.WARNING, fix, (*fields_for(LAST_XID), *XID_COUNTS[1:]))
+    return Advice(Level.WARNING, fix, (*fields_for(LAST_XID), *XID_COUNTS[1:]))
 
 
-def for_signal(picture: FleetSnapshot, signal: Signal, subject: Subject) -> Remedy:
+def for_signal(snapshot: FleetSnapshot, signal: Signal, subject: SubjectCopy) -> Advice:
     name = signal.name
     if signal.scope is Scope.NODE and name.startswith("check."):
         fix = "run the agent with a site check called {} in its configuration"
-        return Remedy(Level.WARNING, fix, (name.removeprefix("check."),))
+        return Advice(Level.WARNING, fix, (name.removeprefix("check."),))
     if _BUILTIN.find(signal.scope, name) is None:
-        if metrics := tuple(metric for metric, mapped in picture.config.metrics.items() if mapped == name):
-            return Remedy(Level.WARNING, "have the exporter serve {}, which `signals` names", metrics)
-        return Remedy(Level.WARNING, "give {} an entry under a Prometheus source's `queries`, or post it", (name,))
+        if metrics := tuple(metric for metric, mapped in snapshot.config.metrics.items() if mapped == name):
+            return Advice(Level.WARNING, "have the exporter serve {}, which `signals` names", metrics)
+        return Advice(Level.WARNING, "give {} an entry under a Prometheus source's `queries`, or post it", (name,))
     if signal.scope is Scope.JOB:
         fix = "jobs must export {}, for a Prometheus source's `queries` to read: docs/job-metrics.md"
-        return Remedy(Level.NOTE, fix, (name,))
-    if isinstance(subject, GpuSubject):
-        return _for_gpu(picture, name, subject)
-    if isinstance(subject, Node):
+        return Advice(Level.NOTE, fix, (name,))
+    if subject.scope is Scope.GPU:
+        return _for_gpu(snapshot, name, subject)
+    if subject.scope is Scope.NODE:
         return _AGENT
-    return Remedy(Level.NOTE, "none: these ports are not active, or their adapter has no such counter")
+    return Advice(Level.NOTE, "none: these ports are not active, or their adapter has no such counter")
 
 
-def _for_gpu(picture: FleetSnapshot, name: str, gpu: GpuSubject) -> Remedy:
+def _for_gpu(snapshot: FleetSnapshot, name: str, gpu: SubjectCopy) -> Advice:
     if name in ("allocated", "standby"):
         fix = "add a scheduler whose jobs can be read, or turn on the exporter's pod or job labels"
-        return Remedy(Level.WARNING, fix)
+        return Advice(Level.WARNING, fix)
     if name == "left_behind":
-        return Remedy(Level.WARNING, "run the agent on these nodes, with Slurm's epilog: docs/slurm-gate.md")
-    agent, fields = gpu.node in picture.with_agent, tuple(map(with_release, fields_for(name)))
-    model = (gpu.record.identity.model or "this model") + (" under MIG" if gpu.record.slices is not None else "")
-    unsupported = Remedy(Level.NOTE, "none: not supported on {}, with its present driver and settings", (model,))
-    if is_amd(picture, gpu):
+        return Advice(Level.WARNING, "run the agent on these nodes, with Slurm's epilog: docs/slurm-gate.md")
+    agent, fields = gpu.node in snapshot.with_agent, tuple(map(with_release, fields_for(name)))
+    model = (gpu.model or "this model") + (" under MIG" if gpu.sliced else "")
+    unsupported = Advice(Level.NOTE, "none: not supported on {}, with its present driver and settings", (model,))
+    if is_amd(gpu):
         if metrics := next((row.names for row in AMD if row.signal == name), ()):
-            return Remedy(Level.WARNING, "have AMD's exporter serve {}, if the model has them", metrics)
-        return Remedy(Level.NOTE, "none: AMD's exporter has no such metric") if not agent else unsupported
-    full = all(other in picture.signals(gpu) for other in _NOT_STOCK)
+            return Advice(Level.WARNING, "have AMD's exporter serve {}, if the model has them", metrics)
+        return Advice(Level.NOTE, "none: AMD's exporter has no such metric") if not agent else unsupported
+    full = all(other in gpu.signals for other in _NOT_STOCK)
     if name in _PROFILING and (agent or not full):
-        return Remedy(Level.WARNING, _ADD_PROFILING, fields)
+        return Advice(Level.WARNING, _ADD_PROFILING, fields)
     if agent:
         return unsupported
     if not fields:
         return _AGENT
-    return unsupported if full and name not in _LATER_RELEASES else Remedy(Level.WARNING, _ADD_FIELDS, fields)
+    return unsupported if full and name not in _LATER_RELEASES else Advice(Level.WARNING, _ADD_FIELDS, fields)

@@ -18,11 +18,10 @@ from healthguard.model.errors import UserError
 from healthguard.model.findings import SYSTEM_RULES, Action, Finding
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Registry, Scope
-from healthguard.model.text import one_line
+from healthguard.model.text import format_exact_duration, one_line
 from healthguard.tools.extract.recording_slice import RecordingSlice
 from healthguard.tools.extract.writer import Grain, PolicyTestWriter, Section, given
 from healthguard.tools.policy_test.fixture import Fixture
-from healthguard.tools.policy_test.reasons import clock
 from healthguard.tools.policy_test.runner import PolicyTestRunner, options_for
 from healthguard.tools.policy_test.sections import SuiteSection
 from healthguard.yamlconf.loader import load_document
@@ -46,7 +45,7 @@ def extract(stretch: RecordingSlice, name: str, policies: Sequence[str] = ()) ->
     for grain in dict.fromkeys([Grain(stretch.every, 3), Grain(1, 4), Grain(1, 17)]):
         suite, case = _draft(stretch, grain, name, policies)
         stage = _stage(suite, stretch)
-        stage.run_to(stage.scene.end)
+        stage.run_to(stage.fixture.end)
         if (played := _opened(stage.findings.values(), stretch)) == recorded:
             break
     warnings = [f"a test cannot hold {what}, which this stretch has" for what in sorted(stretch.left_out)]
@@ -54,20 +53,25 @@ def extract(stretch: RecordingSlice, name: str, policies: Sequence[str] = ()) ->
     warnings += [f"the test has {one}, and the recording does not" for one in sorted(played - recorded)]
     if not played:
         warnings.append("nothing is found in this stretch, so the test only shows that the policy stays quiet")
-    case["expect"] = [{"at": clock(time), "findings": []} for time in _moments(stage, stretch)]
+    case["expect"] = [{"at": format_exact_duration(time), "findings": []} for time in _moments(stage, stretch)]
     # A near miss is worth stating where the test is about that rule, or about nothing having fired.
     fired = {finding.rule for finding in stage.findings.values()}
     quiet = [rule.name for rule in stretch.rules if rule.name not in fired] if "rules" in case or not fired else []
     case["expect"] = _expectations(_stage(suite, stretch, quiet), stretch, quiet)
-    lead_in, step = stretch.start - stretch.origin, stage.scene.case.step
+    lead_in, step = stretch.start - stretch.origin, stage.fixture.case.step
     head = "# Made by `healthguard policy extract`.\n"
-    head += f"# The first {clock(round(lead_in))} only fill windows and timers.\n" if lead_in >= 1 else ""
+    head += (
+        f"# The first {format_exact_duration(round(lead_in))} only fill windows and timers.\n" if lead_in >= 1 else ""
+    )
     return Extract(head + _dump(suite), stretch.start, stretch.end, lead_in, step, len(played), warnings)
 
 
 def _draft(stretch: RecordingSlice, grain: Grain, name: str, policies: Sequence[str]) -> tuple[Section, Section]:
     timing, transcript, builtin = stretch.timing, PolicyTestWriter(stretch, grain), Registry()
-    settings = {key: clock(getattr(timing, key) or 0) for key in ("interval", "boot_grace", "stale_after", "soak")}
+    settings = {
+        key: format_exact_duration(getattr(timing, key) or 0)
+        for key in ("interval", "boot_grace", "stale_after", "soak")
+    }
     own = [
         {"name": signal.name, "scope": str(scope), "unit": str(signal.unit)}
         for scope in Scope
@@ -79,10 +83,10 @@ def _draft(stretch: RecordingSlice, grain: Grain, name: str, policies: Sequence[
     case = given(
         name=one_line(name, 500),
         start=round(stretch.origin) if stretch.origin.is_integer() else stretch.origin,
-        step=clock(transcript.step),
+        step=format_exact_duration(transcript.step),
         rules=[rule.name for rule in stretch.rules] if some else None,
         **transcript.sections(),
-        expect=[{"at": clock(end), "findings": []}],
+        expect=[{"at": format_exact_duration(end), "findings": []}],
     )
     # The limit is a share of a fleet that the test does not have.
     suite = given(version=1, policies=list(policies), signals=own, settings=settings | {"max_out": "100%"})
@@ -91,10 +95,10 @@ def _draft(stretch: RecordingSlice, grain: Grain, name: str, policies: Sequence[
 
 def _stage(suite: Section, stretch: RecordingSlice, watched: Sequence[str] = ()) -> PolicyTestRunner:
     section = load_document(_dump(suite), "the extracted test", SuiteSection)
-    scene = Fixture(section.tests[0], stretch.policy.registry)
-    if scene.mistakes:
-        raise UserError(f"this stretch makes no test: {scene.mistakes[0][1]}")
-    return PolicyTestRunner(scene, stretch.policy, options_for(CoreOptions(), section.settings), watched)
+    fixture = Fixture(section.tests[0], stretch.policy.registry)
+    if fixture.errors:
+        raise UserError(f"this stretch makes no test: {fixture.errors[0][1]}")
+    return PolicyTestRunner(fixture, stretch.policy, options_for(CoreOptions(), section.settings), watched)
 
 
 def _opened(findings: Iterable[Finding], stretch: RecordingSlice) -> set[str]:
@@ -120,7 +124,7 @@ def _named(finding: Finding) -> Section:
 def _moments(stage: PolicyTestRunner, stretch: RecordingSlice) -> list[float]:
     """Each change and the step before it, so that a rule which fires sooner or later fails the test."""
     names, findings = {rule.name for rule in stretch.rules}, stage.findings.values()
-    interval, end, first = stretch.timing.interval, stage.scene.end, stretch.start - stretch.origin
+    interval, end, first = stretch.timing.interval, stage.fixture.end, stretch.start - stretch.origin
     changes = [time for one in findings if one.rule in names for time in (one.opened, one.cleared) if time is not None]
     steps = {math.ceil(round((time - stage.start) / interval, 4)) - back for time in changes for back in (0, 1)}
     return sorted({round(end, 3), *(round(n * interval, 3) for n in steps if first <= n * interval < end)})
@@ -130,7 +134,7 @@ def _expectations(stage: PolicyTestRunner, stretch: RecordingSlice, quiet: list[
     whole = len(stretch.rules) == len(stretch.policy.rules)
     names = {rule.name for rule in stretch.rules} | (SYSTEM_RULES if whole else frozenset())
     expected = []
-    for time in (one.at for one in stage.scene.case.expect):
+    for time in (one.at for one in stage.fixture.case.expect):
         stage.run_to(time)
         expected.append(_expectation(stage, names, time, whole))
     expected[-1] |= given(quiet=[name for name in quiet if name not in stage.unjudged])
@@ -143,8 +147,10 @@ def _expectation(stage: PolicyTestRunner, names: Iterable[str], time: float, wit
         for one in stage.open
         if one.rule in names
     ]
-    actions = {name: str(action) for name in stage.scene.nodes if (action := stage.action_on(name)) is not Action.NONE}
-    return {"at": clock(time), "findings": findings} | ({"actions": actions} if with_actions else {})
+    actions = {
+        name: str(action) for name in stage.fixture.nodes if (action := stage.action_on(name)) is not Action.NONE
+    }
+    return {"at": format_exact_duration(time), "findings": findings} | ({"actions": actions} if with_actions else {})
 
 
 def _styled(value: Any) -> Any:

@@ -10,9 +10,8 @@ from healthguard.catalogue import depends_on_text
 from healthguard.core.fleet.subjects import GpuSubject, JobSubject, Node, PortSubject, Subject
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Unit
-from healthguard.model.text import one_line
+from healthguard.model.text import format_exact_duration, one_line
 from healthguard.tools.extract.recording_slice import PRESENT, RecordedEvent, RecordingSlice
-from healthguard.tools.policy_test.reasons import clock
 
 Section = dict[str, Any]
 
@@ -43,7 +42,7 @@ def series_text(values: list[float | None], step: float) -> str:
         word = "_" if first is None else _number(first)
         if count > 1:
             word += f"{'+' * (change > 0)}{_number(change)}" if change else ""
-            word += f"x{clock(count * step)}"
+            word += f"x{format_exact_duration(count * step)}"
         words.append(word)
         at += count
     return " ".join(words)
@@ -169,8 +168,10 @@ class PolicyTestWriter:
         signals = {one.name: self._signals(one) for one in stretch.series if isinstance(one, JobSubject)}
         return [
             given(id=job, team=team, standby=standby or None, nodes=node, gpus=[gpu_name(gpu) for gpu in gpus])
-            | ({"from": clock(first * stretch.timing.interval)} if first else {})
-            | given(until=last and clock(last * stretch.timing.interval), signals=signals.pop(job, None))
+            | ({"from": format_exact_duration(first * stretch.timing.interval)} if first else {})
+            | given(
+                until=last and format_exact_duration(last * stretch.timing.interval), signals=signals.pop(job, None)
+            )
             for (job, team, standby, first, last, node), gpus in sorted(spans.items(), key=lambda item: item[0][3])
         ]
 
@@ -178,7 +179,7 @@ class PolicyTestWriter:
         events = []
         known = [one for one in self._stretch.events if one.node in self._nodes]
         for section, run in groupby(known, self._event):
-            times = [clock(one.time - self._stretch.origin) for one in run]
+            times = [format_exact_duration(one.time - self._stretch.origin) for one in run]
             events.append({"at": times if times[1:] else times[0], **section})
         return events
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from healthguard.core.options import CoreOptions
-from healthguard.core.planner.outcome import describe
 from healthguard.model import hosts
 from healthguard.model.findings import Action
 from healthguard.model.signals import Scope
-from healthguard.model.text import one_line
+from healthguard.model.text import format_exact_duration, one_line
 from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.policy_test import expectations as wanted
 from healthguard.tools.policy_test import reasons
@@ -21,17 +20,17 @@ MAX_EXPLAINED = 5
 MAX_LISTED = 40
 
 Difference = tuple[str, list[str], list[str], list[str]]
-"""The key, what was expected, what there is, and why."""
+"""The expectation's key, what was expected, what was found, and the reasons."""
 
 
-def play(scene: Fixture, policy: Policy, options: CoreOptions, line: Callable[[Route], int]) -> list[Failure]:
-    expectations = scene.case.expect
-    stage = PolicyTestRunner(scene, policy, options, {name for one in expectations for name in one.quiet or ()})
+def play(fixture: Fixture, policy: Policy, options: CoreOptions, line: Callable[[Route], int]) -> list[Failure]:
+    expectations = fixture.case.expect
+    runner = PolicyTestRunner(fixture, policy, options, {name for one in expectations for name in one.quiet or ()})
     failures = []
     for number, expectation in enumerate(expectations):
-        stage.run_to(expectation.at)
+        runner.run_to(expectation.at)
         for compare in (_findings, _quiet, _actions, _notifications):
-            for key, expected, actual, why in compare(expectation, stage):
+            for key, expected, actual, why in compare(expectation, runner):
                 place = line(("expect", number, key))
                 failures.append(Failure(place, expectation.at, key, _shown(expected), _shown(actual), _shown(why)))
     return failures
@@ -42,24 +41,24 @@ def _shown(lines: list[str]) -> list[str]:
     return [line[: len(line) - len(line.lstrip(" "))] + one_line(line, 1000) for line in lines[:MAX_LISTED]] + more
 
 
-def _findings(expectation: Expectation, stage: PolicyTestRunner) -> Iterator[Difference]:
+def _findings(expectation: Expectation, runner: PolicyTestRunner) -> Iterator[Difference]:
     if expectation.findings is None:
         return
-    only = stage.scene.case.rules
-    of_jobs = {rule.name for rule in stage.core.engine.policy.rules if rule.scope is Scope.JOB}
+    only = runner.fixture.case.rules
+    of_jobs = {rule.name for rule in runner.queries.policy.rules if rule.scope is Scope.JOB}
     expected = [one for entry in expectation.findings for one in wanted.each_finding(entry, entry.rule in of_jobs)]
-    actual = [finding for finding in stage.open if only is None or finding.rule in only]
-    missing, extra = wanted.unmatched(expected, actual, lambda one, other: wanted.is_finding(one, other, stage.start))
+    actual = [finding for finding in runner.open if only is None or finding.rule in only]
+    missing, extra = wanted.unmatched(expected, actual, lambda one, other: wanted.is_finding(one, other, runner.start))
     if missing or extra:
-        why = [line for one in missing[:MAX_EXPLAINED] for line in reasons.why_not(one, stage)]
-        strangers = [one for one in extra if not any(wanted.is_subject(want, one) for want in missing[:MAX_EXPLAINED])]
-        why += [line for one in strangers[:MAX_EXPLAINED] for line in reasons.why_open(one, stage)]
+        why = [line for one in missing[:MAX_EXPLAINED] for line in reasons.why_not(one, runner)]
+        unexpected = [one for one in extra if not any(wanted.is_subject(want, one) for want in missing[:MAX_EXPLAINED])]
+        why += [line for one in unexpected[:MAX_EXPLAINED] for line in reasons.why_open(one, runner)]
         lacking, surplus = set(map(id, missing)), set(map(id, extra))
         yield (
             "findings",
             [reasons.as_written(one) + "  <- missing" * (id(one) in lacking) for one in _first(expected, lacking)],
             [
-                reasons.finding_in_words(one, stage.start) + "  <- not expected" * (id(one) in surplus)
+                reasons.finding_in_words(one, runner.start) + "  <- not expected" * (id(one) in surplus)
                 for one in _first(actual, surplus)
             ],
             why,
@@ -70,24 +69,24 @@ def _first(entries: list[wanted.A], odd: set[int]) -> list[wanted.A]:
     return sorted(entries, key=lambda entry: id(entry) not in odd)
 
 
-def _quiet(expectation: Expectation, stage: PolicyTestRunner) -> Iterator[Difference]:
+def _quiet(expectation: Expectation, runner: PolicyTestRunner) -> Iterator[Difference]:
     for name in expectation.quiet or ():
         expected = [f"{name} has judged something, and opened nothing"]
-        if opened := [finding for finding in stage.findings.values() if finding.rule == name]:
-            actual = [reasons.finding_in_words(finding, stage.start) for finding in opened]
-            yield "quiet", expected, actual, reasons.why_open(opened[0], stage)
-        elif rule := stage.unjudged.get(name):
+        if opened := [finding for finding in runner.findings.values() if finding.rule == name]:
+            actual = [reasons.finding_in_words(finding, runner.start) for finding in opened]
+            yield "quiet", expected, actual, reasons.why_open(opened[0], runner)
+        elif rule := runner.unjudged.get(name):
             actual = [f"{name} has had nothing to judge, so its silence proves nothing"]
-            yield "quiet", expected, actual, reasons.standing(rule, FindingSection(rule=name), stage)
+            yield "quiet", expected, actual, reasons.rule_state(rule, FindingSection(rule=name), runner)
 
 
-def _actions(expectation: Expectation, stage: PolicyTestRunner) -> Iterator[Difference]:
+def _actions(expectation: Expectation, runner: PolicyTestRunner) -> Iterator[Difference]:
     if expectation.actions is None:
         return
     expected = {name: action for hostlist, action in expectation.actions.items() for name in hosts.expand(hostlist)}
-    actual = {name: stage.action_on(name) for name in stage.scene.nodes}
+    actual = {name: runner.action_on(name) for name in runner.fixture.nodes}
     if wrong := [name for name, action in actual.items() if action is not expected.get(name, Action.NONE)]:
-        why = [line for name in wrong[:MAX_EXPLAINED] for line in _why_action(name, expected.get(name), stage)]
+        why = [line for name in wrong[:MAX_EXPLAINED] for line in _why_action(name, expected.get(name), runner)]
         yield "actions", _by_action(expected), _by_action(actual), why
 
 
@@ -96,47 +95,50 @@ def _by_action(actions: dict[str, Action]) -> list[str]:
     return [f"{hosts.fold(names)}: {action}" for action, names in groups.items() if names and action is not Action.NONE]
 
 
-def _why_action(name: str, expected: Action | None, stage: PolicyTestRunner) -> list[str]:
-    node, planner = stage.core.engine.fleet.find(name), stage.core.planner
-    if node is None or not node.findings:
-        rules = [rule for rule in stage.core.engine.policy.rules if rule.action is expected]
-        return [f"{name} has no open finding", *_nearest(rules, name, stage)]
-    lines = [f"{name}: {describe(planner, node)}"]
-    for case in node.findings.values():
-        first, *rest = reasons.why_open(case.finding, stage)
-        lines += [first, f"  its action is {case.finding.action}{', as a dry run' * case.finding.dry_run}", *rest]
+def _why_action(name: str, expected: Action | None, runner: PolicyTestRunner) -> list[str]:
+    key = runner.queries.node_key(name)
+    if key is None or not (findings := [one.finding for one in runner.queries.findings(key)]):
+        rules = [rule for rule in runner.queries.policy.rules if rule.action is expected]
+        return [f"{name} has no open finding", *_nearest(rules, name, runner)]
+    lines = [f"{name}: {runner.queries.outcome(key)}"]
+    for finding in findings:
+        first, *rest = reasons.why_open(finding, runner)
+        lines += [first, f"  its action is {finding.action}{', as a dry run' * finding.dry_run}", *rest]
     return lines
 
 
-def _nearest(rules: list[Rule], node: str | None, stage: PolicyTestRunner) -> list[str]:
-    """Where those of the rules stand for which the test gives any input."""
-    scene = stage.scene
-    tracks = [track for one in scene.nodes.values() for track in (one, *one.gpus, *one.ports.values())]
-    given = {name for track in (*tracks, *scene.jobs.values()) for name in track.signals}
-    fed = [r for r in rules if (stage.faults if r.events else any(part.signal.name in given for part in r.reads))]
+def _nearest(rules: list[Rule], node: str | None, runner: PolicyTestRunner) -> list[str]:
+    """Explains the state of each of these rules that gets any input from the test."""
+    fixture = runner.fixture
+    tracks = [track for one in fixture.nodes.values() for track in (one, *one.gpus, *one.ports.values())]
+    given = {name for track in (*tracks, *fixture.jobs.values()) for name in track.signals}
+    fed = [r for r in rules if (runner.faults if r.events else any(part.signal.name in given for part in r.reads))]
     return [
         line
         for rule in fed[:MAX_EXPLAINED]
-        for line in reasons.standing(rule, FindingSection(rule=rule.name, node=node), stage)
+        for line in reasons.rule_state(rule, FindingSection(rule=rule.name, node=node), runner)
     ]
 
 
-def _notifications(expectation: Expectation, stage: PolicyTestRunner) -> Iterator[Difference]:
+def _notifications(expectation: Expectation, runner: PolicyTestRunner) -> Iterator[Difference]:
     if expectation.notifications is None:
         return
-    sent, stage.notices = stage.notices, []
-    missing, extra = wanted.unmatched(expectation.notifications, sent, wanted.is_notice)
+    sent, runner.messages = runner.messages, []
+    missing, extra = wanted.unmatched(expectation.notifications, sent, wanted.is_notification)
     if missing or extra:
         lacking, surplus = set(map(id, missing)), set(map(id, extra))
-        why = [f"open: {reasons.finding_in_words(one, stage.start)}" for one in stage.open] or ["no finding is open"]
+        why = [f"open: {reasons.finding_in_words(one, runner.start)}" for one in runner.open] or ["no finding is open"]
         if any(one.status == "resolved" for one in missing):
-            why.append(f"an incident is resolved {reasons.clock(stage.core.options.resolve_after)} after it is clear")
-        elif missing and not stage.open:
+            why.append(f"an incident is resolved {format_exact_duration(runner.resolve_after)} after it is clear")
+        elif missing and not runner.open:
             severities = {one.severity for one in missing}
-            why += _nearest([r for r in stage.core.engine.policy.rules if r.severity in severities], None, stage)
+            why += _nearest([r for r in runner.queries.policy.rules if r.severity in severities], None, runner)
         yield (
             "notifications",
             [reasons.as_written(one) + "  <- missing" * (id(one) in lacking) for one in expectation.notifications],
-            [reasons.notice_in_words(one, stage.start) + "  <- not expected" * (id(one) in surplus) for one in sent],
+            [
+                reasons.notification_in_words(one, runner.start) + "  <- not expected" * (id(one) in surplus)
+                for one in sent
+            ],
             why,
         )

@@ -1,4 +1,4 @@
-"""What expectations name: checked against the policy and the scene, and matched with what happened."""
+"""Checks the names in a test's expectations, and matches the expectations with what happened."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
@@ -17,59 +17,59 @@ W = TypeVar("W")
 A = TypeVar("A")
 
 
-def check_names(scene: Fixture, policy: Policy, builtin_rules: Callable[[], Collection[str]]) -> None:
-    """Adds to the scene's mistakes."""
-    case, rules = scene.case, {rule.name: rule for rule in policy.rules}
+def check_names(fixture: Fixture, policy: Policy, builtin_rules: Callable[[], Collection[str]]) -> None:
+    """Adds an error to the fixture for each rule, node, GPU, port or job that does not exist."""
+    case, rules = fixture.case, {rule.name: rule for rule in policy.rules}
 
     def check_rule(name: str, route: Route, own: Collection[str] = SYSTEM_RULES) -> None:
         if name not in rules and name not in own:
             hint = did_you_mean(name, rules)
             if name in builtin_rules():
                 hint = "; it is a built-in rule that these files remove or do not include (see 'policies')"
-            scene.mistakes.append((route, f"the policy has no rule '{name}'{hint}"))
+            fixture.errors.append((route, f"the policy has no rule '{name}'{hint}"))
 
-    hopes = any(one.findings or one.quiet or one.notifications for one in case.expect)
-    if not (hopes or scene.has_input):
-        scene.mistakes.append(((), "the test gives no series, job or event, so it would pass with any policy"))
+    expects_something = any(one.findings or one.quiet or one.notifications for one in case.expect)
+    if not (expects_something or fixture.has_input):
+        fixture.errors.append(((), "the test gives no series, job or event, so it would pass with any policy"))
     for name in case.rules or ():
         check_rule(name, ("rules",))
     for number, expectation in enumerate(case.expect):
         route: Route = ("expect", number)
         if number and expectation.at < case.expect[number - 1].at:
-            scene.mistakes.append(((*route, "at"), "this is earlier than the expectation before it; put them in order"))
+            fixture.errors.append(((*route, "at"), "this is earlier than the expectation before it; put them in order"))
         for name in expectation.quiet or ():
             check_rule(name, (*route, "quiet"), ())
         named = [
-            node for hostlist in expectation.actions or () for node in scene.nodes_in(hostlist, (*route, "actions"))
+            node for hostlist in expectation.actions or () for node in fixture.nodes_in(hostlist, (*route, "actions"))
         ]
         if len(set(named)) < len(named):
-            scene.mistakes.append(((*route, "actions"), "a node is named twice"))
+            fixture.errors.append(((*route, "actions"), "a node is named twice"))
         for place, finding in enumerate(expectation.findings or ()):
             check_rule(finding.rule, (*route, "findings", place, "rule"))
             if case.rules and finding.rule not in case.rules:
-                scene.mistakes.append(((*route, "findings", place), f"'{finding.rule}' is not in the test's 'rules'"))
-            _check_subject(scene, finding, (*route, "findings", place))
-        for place, notice in enumerate(expectation.notifications or ()):
-            scene.nodes_in(notice.nodes, (*route, "notifications", place, "nodes"))
-            if notice.rule:
-                check_rule(notice.rule, (*route, "notifications", place, "rule"))
+                fixture.errors.append(((*route, "findings", place), f"'{finding.rule}' is not in the test's 'rules'"))
+            _check_subject(fixture, finding, (*route, "findings", place))
+        for place, message in enumerate(expectation.notifications or ()):
+            fixture.nodes_in(message.nodes, (*route, "notifications", place, "nodes"))
+            if message.rule:
+                check_rule(message.rule, (*route, "notifications", place, "rule"))
 
 
-def _check_subject(scene: Fixture, finding: FindingSection, route: Route) -> None:
-    nodes = scene.nodes_in(finding.node, (*route, "node"))
+def _check_subject(fixture: Fixture, finding: FindingSection, route: Route) -> None:
+    nodes = fixture.nodes_in(finding.node, (*route, "node"))
     gpus = [gpu for node in nodes for gpu in (*(track.identity for track in node.gpus), *node.addressed)]
     for name in gpu_names(finding.gpu) if finding.gpu and nodes else ():
         if not any(names_gpu(name, gpu) for gpu in gpus):
-            scene.unknown((*route, "gpu"), "GPU", name, [gpu.subject for gpu in gpus])
+            fixture.unknown((*route, "gpu"), "GPU", name, [gpu.subject for gpu in gpus])
     ports = [port for node in nodes for port in node.ports]
     if finding.port and nodes and finding.port not in ports:
-        scene.unknown((*route, "port"), "port", finding.port, ports)
-    if finding.job and finding.job not in scene.jobs:
-        scene.unknown((*route, "job"), "job", finding.job, scene.jobs)
+        fixture.unknown((*route, "port"), "port", finding.port, ports)
+    if finding.job and finding.job not in fixture.jobs:
+        fixture.unknown((*route, "job"), "job", finding.job, fixture.jobs)
 
 
 def each_finding(section: FindingSection, of_job: bool) -> Iterator[FindingSection]:
-    """With one node and one GPU each, unless it is a job's."""
+    """Splits an expected finding into one for each node and GPU. A job's finding keeps all of its nodes."""
     for node in hosts.expand(section.node) if section.node and not of_job else [section.node]:
         for gpu in gpu_names(section.gpu) if section.gpu else [section.gpu]:
             yield section.model_copy(update={"node": node, "gpu": gpu})
@@ -99,7 +99,7 @@ def is_finding(wanted: FindingSection, finding: Finding, start: float) -> bool:
     )
 
 
-def is_notice(wanted: NotificationSection, message: Message) -> bool:
+def is_notification(wanted: NotificationSection, message: Message) -> bool:
     return (
         (wanted.severity, wanted.status) == (message.severity, message.status)
         and (wanted.rule is None or any(finding.rule == wanted.rule for finding in message.findings))
@@ -113,10 +113,13 @@ def _same_nodes(hostlist: str, names: list[str]) -> bool:
 
 
 def unmatched(wanted: Sequence[W], actual: Sequence[A], fits: Callable[[W, A], bool]) -> tuple[list[W], list[A]]:
-    """What is left on each side of the largest one-to-one match, so that a loose entry never robs a precise one."""
+    """What is left over on each side after the largest possible one-to-one matching.
+
+    With a greedy matching, a vague expectation could take the only finding that fits a precise one.
+    """
     options = [[place for place, one in enumerate(actual) if fits(want, one)] for want in wanted]
     owners: dict[int, int] = {}
-    seats: dict[int, int] = {}
+    matched: dict[int, int] = {}
     for first in range(len(wanted)):
         reached_from: dict[int, int] = {}
         queue, free = [first], None
@@ -128,6 +131,6 @@ def unmatched(wanted: Sequence[W], actual: Sequence[A], fits: Callable[[W, A], b
             queue += [owners[place] for place in new]
         while free is not None:
             want = owners[free] = reached_from[free]
-            seats[want], free = free, seats.get(want)
-    missing = [want for place, want in enumerate(wanted) if place not in seats]
+            matched[want], free = free, matched.get(want)
+    missing = [want for place, want in enumerate(wanted) if place not in matched]
     return missing, [one for place, one in enumerate(actual) if place not in owners]

@@ -46,13 +46,13 @@ class Suite:
 
 
 def read_suite(path: Path) -> Suite:
-    """Raises InputError with every mistake."""
+    """Raises InputError with every error in the file."""
     top, problems = parse(read_text(path), str(path))
     if "rules" in top.entries and "tests" not in top.entries:
-        cause = "this is a policy, not a test file; name its folder, or a *.test.yaml file"
-        raise InputError(Problem(str(path), None, cause))
-    section, mistakes = validate(top, SuiteSection, path.parent)
-    problems += [Problem(str(path), mistake.line, mistake.cause) for mistake in mistakes]
+        message = "this is a policy, not a test file; name its folder, or a *.test.yaml file"
+        raise InputError(Problem(str(path), None, message))
+    section, errors = validate(top, SuiteSection, path.parent)
+    problems += [Problem(str(path), error.line, error.cause) for error in errors]
     if problems or section is None:
         raise InputError(*in_order(problems))
     return Suite(path, top, section)
@@ -72,8 +72,8 @@ def find(entries: Sequence[str]) -> tuple[list[Path], list[Path]]:
             found = [file for file in files if file.name.lower().endswith(_TESTS)]
             others = [file for file in files if file not in found]
             if misnamed := [file for file in others if _has(file, _TESTS_KEY) and _has(file, re.compile("expect:"))]:
-                cause = "this looks like a test file, and would be read as a policy; end its name in .test.yaml"
-                raise InputError(*(Problem(str(file), None, cause) for file in misnamed))
+                message = "this looks like a test file, and would be read as a policy; end its name in .test.yaml"
+                raise InputError(*(Problem(str(file), None, message) for file in misnamed))
             policies += [file for file in others if _has(file, _POLICY_KEY)]
         if not found:
             raise InputError(Problem(entry, None, "the folder holds no tests (*.test.yaml)"))
@@ -102,15 +102,15 @@ def _has(path: Path, key: re.Pattern[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class Chosen:
+class ChosenPolicy:
     policy: Policy
     files: tuple[str, ...]
     origins: dict[str, tuple[str, ...]]
     """The rules that its tests should cover, each with the files that make it."""
 
 
-class Chooser:
-    """Reads each policy file once."""
+class PolicyChooser:
+    """Chooses and compiles the policy of each test file. It reads each policy file only once."""
 
     def __init__(self) -> None:
         self._layers: dict[str, Layer] = {}
@@ -118,7 +118,9 @@ class Chooser:
     def used(self, path: Path) -> bool:
         return os.path.realpath(path) in self._layers
 
-    def named(self, entries: Sequence[str], folder: Path, registry: Registry, builtin: Path | None = None) -> Chosen:
+    def named(
+        self, entries: Sequence[str], folder: Path, registry: Registry, builtin: Path | None = None
+    ) -> ChosenPolicy:
         """Raises InputError."""
         layers = []
         for entry in entries:
@@ -130,7 +132,7 @@ class Chooser:
                 raise InputError(Problem(str(folder / entry), None, "the folder holds no policy (*.yaml or *.yml)"))
         return self._chosen(layers, registry)
 
-    def for_suite(self, suite: Suite, registry: Registry) -> Chosen:
+    def for_suite(self, suite: Suite, registry: Registry) -> ChosenPolicy:
         """Raises InputError."""
         folder = suite.path.parent
         near = [folder, Path(os.path.normpath(folder / ".."))]
@@ -155,7 +157,7 @@ class Chooser:
             self._layers[key] = read_layer(read_text(path), name or os.path.normpath(path))
         return self._layers[key]
 
-    def _chosen(self, layers: list[Layer], registry: Registry) -> Chosen:
+    def _chosen(self, layers: list[Layer], registry: Registry) -> ChosenPolicy:
         compiled = compile_layers(layers, registry)
         if compiled.errors:
             raise InputError(*compile_layers(layers, registry, self.builtin_rules()).errors)
@@ -165,7 +167,7 @@ class Chooser:
         }
         if len(layers) > 1 and _is_builtin(layers[0]):
             origins = {name: files for name, files in origins.items() if files != (layers[0].file,)}
-        return Chosen(compiled.policy, tuple(layer.file for layer in layers), origins)
+        return ChosenPolicy(compiled.policy, tuple(layer.file for layer in layers), origins)
 
 
 def _is_builtin(layer: Layer) -> bool:
@@ -181,7 +183,7 @@ def _holds_only_tests(folder: Path) -> bool:
 
 
 def _policies_in(folder: Path) -> list[Path]:
-    """Other YAML, such as the controller's configuration, may lie there too."""
+    """The policy files of a folder. Other YAML files, such as the controller's configuration, are skipped."""
     try:
         paths = [path for path in sorted(folder.iterdir()) if _is_yaml(path) and not path.is_dir()]
     except OSError as error:

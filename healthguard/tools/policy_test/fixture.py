@@ -1,4 +1,4 @@
-"""One test's fleet over time: its names checked, its series expanded, and the reports that follow from them."""
+"""Turns one test into a fleet over time: checks its names, expands its series, and makes its reports."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ MAX_NODES = 1024
 MAX_EVENTS = 100_000
 MAX_SAMPLES = 10_000_000
 
-Samples = list[float | None]
+SeriesValues = list[float | None]
 
 _FOLLOWS_FROM = {
     "allocated": "'jobs'",
@@ -48,13 +48,15 @@ _FOLLOWS_FROM = {
 
 
 class TooLargeError(Exception):
-    """Nothing more of the test is worth reading."""
+    """The test is over a size limit, so the rest of it is not read."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Track:
-    signals: dict[str, Samples] = field(default_factory=dict)
-    present: Samples | None = None
+    """The values of one node, GPU, port or job at each step."""
+
+    signals: dict[str, SeriesValues] = field(default_factory=dict)
+    present: SeriesValues | None = None
 
     def shows(self, step: int) -> bool:
         return self.present is None or bool(self.present[step])
@@ -66,7 +68,7 @@ class Track:
 @dataclass(eq=False)
 class GpuTrack(Track):
     identity: GpuIdentity
-    last_xid: Samples | None = None
+    last_xid: SeriesValues | None = None
     jobs: list[tuple[Job, JobSection]] = field(default_factory=list)
 
 
@@ -92,7 +94,7 @@ def names_gpu(name: str, gpu: GpuIdentity) -> bool:
 
 
 def gpu_names(text: str) -> list[str]:
-    """A range as its indexes; any other name as it is."""
+    """Expands a range of indexes. A UUID or a PCI address is returned as it is."""
     try:
         return [str(index) for index in indexes(text)]
     except ValueError:
@@ -100,17 +102,20 @@ def gpu_names(text: str) -> list[str]:
 
 
 class Fixture:
-    """Its mistakes are in `mistakes`, each with its route from the test."""
+    """Owns the nodes, jobs and events of one test, and makes their reports for `PolicyTestRunner`.
+
+    What is wrong with the test is collected in `errors`, each with its place in the test.
+    """
 
     def __init__(self, case: CaseSection, registry: Registry) -> None:
         self.case, self._registry = case, registry
         self.end = max(expectation.at for expectation in case.expect)
         self.steps = int((self.end + EPSILON) // case.step) + 1
-        self.mistakes: list[tuple[Route, str]] = []
+        self.errors: list[tuple[Route, str]] = []
         self.nodes: dict[str, NodeTrack] = {}
         self.jobs: dict[str, Track] = {}
         self.events: dict[float, list[tuple[NodeTrack, EventSection, Event | None]]] = {}
-        self._expanded: dict[str, Samples] = {}
+        self._expanded: dict[str, SeriesValues] = {}
         self._checked: set[Route] = set()
         self._samples = self._events = self._boots = 0
         try:
@@ -122,32 +127,32 @@ class Fixture:
             for number, event in enumerate(case.events):
                 self._add_event(event, ("events", number))
         except TooLargeError as error:
-            self.mistakes = [((), str(error))]
-            self.whole = False
+            self.errors = [((), str(error))]
+            self.is_complete = False
         else:
-            self.whole = True
+            self.is_complete = True
 
     @property
     def has_input(self) -> bool:
-        return bool(self._expanded or self.case.jobs or self.case.events or self.mistakes)
+        return bool(self._expanded or self.case.jobs or self.case.events or self.errors)
 
     def _limit(self, count: int, limit: int, what: str) -> None:
         if count > limit:
             raise TooLargeError(f"the test is too large: the limit is {limit:,} {what}")
 
-    def _spend(self) -> None:
+    def _count_series(self) -> None:
         self._samples += self.steps
         self._limit(self._samples, MAX_SAMPLES, "samples")
 
-    def _series(self, text: str | None, route: Route) -> Samples | None:
+    def _series(self, text: str | None, route: Route) -> SeriesValues | None:
         if text is None:
             return None
-        self._spend()
+        self._count_series()
         if text not in self._expanded:
             try:
                 self._expanded[text] = series.expand(text, self.case.step, self.steps)
             except ValueError as error:
-                self.mistakes.append((route, str(error)))
+                self.errors.append((route, str(error)))
                 return None
         return self._expanded[text]
 
@@ -155,11 +160,11 @@ class Fixture:
         for name, text in given.items():
             place = (*route, "signals", name)
             track.signals[name] = self._series(text, place) or []
-            if place not in self._checked and (cause := self._unfit(scope, name, track.signals[name])):
-                self.mistakes.append((place, cause))
+            if place not in self._checked and (message := self._signal_error(scope, name, track.signals[name])):
+                self.errors.append((place, message))
             self._checked.add(place)
 
-    def _unfit(self, scope: Scope, name: str, samples: Samples) -> str | None:
+    def _signal_error(self, scope: Scope, name: str, samples: SeriesValues) -> str | None:
         signal = self._registry.find(scope, name)
         if signal is None:
             if other := next((other for other in Scope if self._registry.find(other, name)), None):
@@ -180,7 +185,7 @@ class Fixture:
     def _add_nodes(self, section: NodeSection, route: Route) -> None:
         for name in hosts.expand(section.name):
             if name not in self.nodes:
-                self._spend()
+                self._count_series()
                 self.nodes[name] = NodeTrack(NodeView(name=name), self.case.jobs is not None)
                 self._limit(len(self.nodes), MAX_NODES, "nodes")
             node = self.nodes[name]
@@ -192,7 +197,7 @@ class Fixture:
                 self._add_gpus(node, gpu, (*route, "gpus", number))
             for number, port in enumerate(section.ports):
                 for port_name in port.name:
-                    self._spend()
+                    self._count_series()
                     track = node.ports.setdefault(port_name, PortTrack(Port(port_name)))
                     track.port.model = port.model or track.port.model
                     track.port.link_layer = port.link_layer or track.port.link_layer
@@ -213,7 +218,7 @@ class Fixture:
             given = GpuIdentity(section.uuid, index, section.pci, section.model, section.serial)
             track = next((gpu for gpu in node.gpus if _same(gpu.identity, given)), None)
             if track is None:
-                self._spend()
+                self._count_series()
                 node.gpus.append(track := GpuTrack(given))
                 self._limit(len(node.gpus), MAX_GPUS, "GPUs on a node")
             changes = {key: value for key in given.__struct_fields__ if (value := getattr(given, key)) is not None}
@@ -225,13 +230,13 @@ class Fixture:
     def unknown(self, route: Route, what: str, name: str, known: Iterable[str], where: str = "the test") -> None:
         names = list(dict.fromkeys(known))
         hint = did_you_mean(name, names) or (f"; it has {', '.join(names[:8])}" if names else "")
-        self.mistakes.append((route, one_line(f"{where} has no {what} '{one_line(name, 64)}'{hint}")))
+        self.errors.append((route, one_line(f"{where} has no {what} '{one_line(name, 64)}'{hint}")))
 
     def nodes_in(self, hostlist: str | None, route: Route) -> list[NodeTrack]:
-        """Without a hostlist, all."""
+        """All nodes of the test, if there is no hostlist."""
         names = hosts.expand(hostlist) if hostlist else list(self.nodes)
-        if stranger := next((name for name in names if name not in self.nodes), None):
-            self.unknown(route, "node", stranger, self.nodes)
+        if unknown := next((name for name in names if name not in self.nodes), None):
+            self.unknown(route, "node", unknown, self.nodes)
         return [self.nodes[name] for name in names if name in self.nodes]
 
     def _gpus_in(self, node: NodeTrack, text: str, route: Route) -> list[GpuTrack]:
@@ -246,15 +251,15 @@ class Fixture:
     def _add_job(self, section: JobSection, route: Route) -> None:
         job = Job(section.id, section.team, section.user, section.name, standby=section.standby)
         self._add_signals(self.jobs.setdefault(section.id, Track()), Scope.JOB, section.signals, route)
-        nodes, mistakes = self.nodes_in(section.nodes, (*route, "nodes")), len(self.mistakes)
+        nodes, errors = self.nodes_in(section.nodes, (*route, "nodes")), len(self.errors)
         held = [
             gpu
             for node in nodes
             for text in section.gpus or [None]
             for gpu in (self._gpus_in(node, text, (*route, "gpus")) if text else node.gpus)
         ]
-        if nodes and not held and mistakes == len(self.mistakes):
-            self.mistakes.append((route, "the job holds no GPU, so no rule would see it; give its nodes 'gpus'"))
+        if nodes and not held and errors == len(self.errors):
+            self.errors.append((route, "the job holds no GPU, so no rule would see it; give its nodes 'gpus'"))
         for gpu in dict.fromkeys(held):
             gpu.jobs.append((job, section))
         self._samples += len(held)
@@ -262,10 +267,12 @@ class Fixture:
 
     def _add_event(self, section: EventSection, route: Route) -> None:
         if section.node is None and len(self.nodes) > 1:
-            self.mistakes.append((route, "the test has several nodes, so the event needs a 'node'"))
+            self.errors.append((route, "the test has several nodes, so the event needs a 'node'"))
         if max(section.at) > self.end:
-            cause = f"the event comes after the last expectation, at {format_duration(self.end)}, so nothing checks it"
-            self.mistakes.append(((*route, "at"), cause))
+            message = (
+                f"the event comes after the last expectation, at {format_duration(self.end)}, so nothing checks it"
+            )
+            self.errors.append(((*route, "at"), message))
         for node in self.nodes_in(section.node, (*route, "node")):
             events: list[Event | None] = [None]
             if section.kind not in ("reboot", "versions"):
@@ -293,8 +300,8 @@ class Fixture:
             self._gpus_in(node, text, route)
         return addresses
 
-    def happenings(self, time: float) -> list[Report]:
-        """The reports of a time's events, in the file's order. Reboots and new versions last."""
+    def event_reports(self, time: float) -> list[Report]:
+        """A report for each event at this time, in the file's order. A new boot id or version stays from now on."""
         reports = []
         for node, section, event in self.events.get(time, ()):
             if section.kind == "reboot":
@@ -335,6 +342,6 @@ def _is_index(name: str) -> bool:
 
 
 def _same(known: GpuIdentity, given: GpuIdentity) -> bool:
-    """By the most telling name that both have."""
+    """Compares by UUID if both have one, else by PCI address, else by index."""
     pairs = ((known.uuid, given.uuid), (known.pci, given.pci), (known.index, given.index))
     return next((one == other for one, other in pairs if one is not None and other is not None), False)

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from itertools import groupby
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from healthguard.model.text import one_line, plural
-from healthguard.tools.policy_test.reasons import clock
-from healthguard.tools.policy_test.results import CaseResult, Failure, Result
+from healthguard.model.text import format_exact_duration, one_line, plural
+from healthguard.tools.policy_test.results import CaseResult, Failure, PolicyTestResult
 
 _NOT_XML = re.compile("[\ufffe\uffff]")
 
 
 def _headline(test: CaseResult, failure: Failure) -> str:
-    return one_line(f"{test.file}:{failure.line}: {test.name}: '{failure.kind}' at {clock(failure.at)}", 2000)
+    return one_line(
+        f"{test.file}:{failure.line}: {test.name}: '{failure.kind}' at {format_exact_duration(failure.at)}", 2000
+    )
 
 
 def _failures(test: CaseResult) -> Iterator[str]:
@@ -26,8 +27,8 @@ def _failures(test: CaseResult) -> Iterator[str]:
         yield ""
 
 
-def as_text(result: Result) -> Iterator[str]:
-    """All but the mistakes."""
+def as_text(result: PolicyTestResult) -> Iterator[str]:
+    """Leaves out the errors in files, which go to standard error."""
     for file, group in groupby(result.tests, lambda test: test.file):
         tests = list(group)
         failed = [test for test in tests if not test.passed]
@@ -52,8 +53,8 @@ def as_text(result: Result) -> Iterator[str]:
     yield f"{'OK' if result.ok else 'FAILED'}: {', '.join(counts)}"
 
 
-def as_junit(result: Result) -> bytes:
-    """A mistake is a test case in error, and so is a lack of coverage that fails the run."""
+def as_junit(result: PolicyTestResult) -> bytes:
+    """Each error in a file becomes a test case with an error. So does missing coverage, if it fails the run."""
     root, suites = Element("testsuites", name="healthguard policy test"), dict[str, Element]()
 
     def add(file: str, name: str, line: int | None, seconds: float = 0.0) -> Element:

@@ -32,9 +32,10 @@ class RuleCoverage(Struct):
     fires: int = 0
     """Tests that expect a finding of it."""
     quiet: int = 0
+    """Tests that expect it to stay quiet."""
 
 
-class Result(Struct):
+class PolicyTestResult(Struct):
     ok: bool
     passed: int
     failed: int

@@ -1,4 +1,4 @@
-"""The real core on a virtual clock, fed by a scene, with a scheduler that does at once what it is told."""
+"""Runs the real core on a virtual clock, with the reports of a fixture and a scheduler that obeys at once."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -8,16 +8,18 @@ import msgspec
 
 from healthguard.catalogue import kind_of
 from healthguard.core.core import Core
-from healthguard.core.decision import NodeWrite
-from healthguard.core.inputs import NodesListed
+from healthguard.core.decision import DrainQuery, RepairRequest, Request
+from healthguard.core.inputs import DrainAnswered, NodeChanged, NodesListed, StartRequest
 from healthguard.core.options import CoreOptions, PlannerOptions
-from healthguard.core.rules.conditions import Conditions
+from healthguard.core.queries.values import SubjectInfo
+from healthguard.core.write_queue import WriteQueue
 from healthguard.model.drains import DrainStatus
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.messages import Message
 from healthguard.model.repairs import Offers
 from healthguard.model.report import Event
 from healthguard.model.scheduling import Owner
+from healthguard.model.signals import Scope
 from healthguard.model.timing import EPSILON
 from healthguard.policy.expressions import Comparison, Condition, Logic, Not, Quantifier, Window, inputs
 from healthguard.policy.rules import Policy
@@ -30,17 +32,17 @@ _TIMING = ("interval", "boot_grace", "stale_after", "soak")
 
 
 def options_for(base: CoreOptions, *layers: Settings) -> CoreOptions:
-    """A test always enforces, and has one channel for each severity."""
+    """A test always enforces, and has one notifier for each severity."""
     given: dict[str, Any] = {key: value for layer in layers for key, value in layer if value is not None}
     timing = base.timing._replace(**{key: given[key] for key in _TIMING if key in given})
-    terms = PlannerOptions(base.planner.cluster, max_out=given.get("max_out", base.planner.max_out))
+    planner = PlannerOptions(base.planner.cluster, max_out=given.get("max_out", base.planner.max_out))
     if given.get("as_replay"):
         timing = timing._replace(offline=True)
     else:
-        terms = replace(terms, schedulers={SCHEDULER: None}, per_group=base.planner.per_group)
+        planner = replace(planner, schedulers={SCHEDULER: None}, per_group=base.planner.per_group)
     channels = {str(severity): frozenset({severity}) for severity in (Severity.PAGE, Severity.TICKET)}
     resolve_after = given.get("resolve_after", base.resolve_after)
-    return CoreOptions(timing, terms, resolve_after, channels, base.remediation, base.incidents)
+    return CoreOptions(timing, planner, resolve_after, channels, base.remediation, base.incidents)
 
 
 def leaves(condition: Condition) -> Iterator[Comparison | Quantifier]:
@@ -53,39 +55,35 @@ def leaves(condition: Condition) -> Iterator[Comparison | Quantifier]:
         yield condition
 
 
-def _has_data(conditions: Conditions, condition: Condition, row: int, now: float) -> bool:
-    """Whether any comparison is decided. Growth counts before its window is full, as enough of it decides at once."""
-    for leaf in leaves(condition):
-        verdict, values = conditions.look(leaf, row, now)
-        grows = any(isinstance(part, Window) and part.function in ("increase", "rate") for part in inputs(leaf))
-        if verdict.true[0] or verdict.false[0] or (grows and None not in values.values()):
-            return True
-    return False
-
-
 class PolicyTestRunner:
-    def __init__(self, scene: Fixture, policy: Policy, options: CoreOptions, watched: Collection[str]) -> None:
-        """`watched` are the rules of which it is noted whether they ever had data."""
-        self.scene, self.start = scene, scene.case.start
+    """Owns the core of one test, and keeps all that it decided. `policy test` and `policy extract` call `run_to`."""
+
+    def __init__(self, fixture: Fixture, policy: Policy, options: CoreOptions, watched: Collection[str]) -> None:
+        """Each rule that is named in `watched` stays in `unjudged` until it has had data."""
+        self.fixture, self.start = fixture, fixture.case.start
         self.now = self.start
-        self.core = Core(policy, options, self.now)
+        self._core = Core(policy, options, self.now)
+        self._writes = WriteQueue(self._core, SCHEDULER)
+        self.queries, self.resolve_after = self._core.queries, options.resolve_after
         self.findings: dict[str, Finding] = {}
-        """All so far, open or not."""
-        self.notices: list[Message] = []
+        """All findings so far, open or cleared."""
+        self.messages: list[Message] = []
         self.faults: list[tuple[float, str, Event]] = []
         self.unjudged = {rule.name: rule for rule in policy.rules if rule.name in watched}
         self._offers = Offers(tuple(dict.fromkeys(step for rule in policy.rules for step in rule.repair)))
-        self._told: dict[tuple[str, str], str] = {}
-        self._steps = {round(step * scene.case.step, 6): step for step in range(scene.steps)}
-        self._ahead = sorted({*self._steps, *scene.events, *(round(one.at, 6) for one in scene.case.expect)})[::-1]
-        self._views = {name: node.view for name, node in scene.nodes.items()}
+        self._last_status: dict[tuple[str, str], str] = {}
+        self._steps = {round(step * fixture.case.step, 6): step for step in range(fixture.steps)}
+        self._remaining_times = sorted(
+            {*self._steps, *fixture.events, *(round(one.at, 6) for one in fixture.case.expect)}
+        )[::-1]
+        self._views = {name: node.view for name, node in fixture.nodes.items()}
         if options.planner.schedulers:
-            self.core.apply(NodesListed(SCHEDULER, list(self._views.values())), self.now)
+            self._core.apply(NodesListed(SCHEDULER, list(self._views.values())), self.now)
 
     def run_to(self, end: float) -> None:
-        while self._ahead and self._ahead[-1] <= round(end, 6):
-            time = self._ahead.pop()
-            while (deadline := max(self.core.next_deadline(), self.now + 10 * EPSILON)) < self.start + time - EPSILON:
+        while self._remaining_times and self._remaining_times[-1] <= round(end, 6):
+            time = self._remaining_times.pop()
+            while (deadline := max(self._core.next_deadline(), self.now + 10 * EPSILON)) < self.start + time - EPSILON:
                 self.now = deadline
                 self._settle()
             self.now = self.start + time
@@ -94,79 +92,85 @@ class PolicyTestRunner:
             self._note_judged()
 
     def _feed(self, time: float) -> None:
-        """An event sees the values and jobs of its own moment, and those values belong to the new boot."""
-        scene, step = self.scene, self._steps.get(time)
-        boots = {name: node.boot_id for name, node in scene.nodes.items()}
-        happenings = scene.happenings(time)
-        rebooted = {name for name, node in scene.nodes.items() if node.boot_id != boots[name]}
-        reports = [report for report in happenings if report.node in rebooted]
+        """Reboots go first, so that the values belong to the new boot. Events go last, so that they see the values."""
+        fixture, step = self.fixture, self._steps.get(time)
+        boots = {name: node.boot_id for name, node in fixture.nodes.items()}
+        event_reports = fixture.event_reports(time)
+        rebooted = {name for name, node in fixture.nodes.items() if node.boot_id != boots[name]}
+        reports = [report for report in event_reports if report.node in rebooted]
         if step is not None:
-            reports += [scene.report(node, step) for node in scene.nodes.values() if node.shows(step)]
-        for report in reports + [report for report in happenings if report.node not in rebooted]:
+            reports += [fixture.report(node, step) for node in fixture.nodes.values() if node.shows(step)]
+        for report in reports + [report for report in event_reports if report.node not in rebooted]:
             report.offers = self._offers
-            self.core.apply(report, self.now)
+            self._core.apply(report, self.now)
             self.faults += [(self.now, report.node, event) for event in report.events if kind_of(event.kind).is_fault]
 
     def _settle(self) -> None:
-        core = self.core
         for _ in range(MAX_ROUNDS):
-            decision = core.step(self.now)
+            decision = self._core.step(self.now)
             self.findings |= {finding.id: finding for finding in decision.findings}
             for delivery in decision.changes.deliveries:
                 message, key = delivery.message, (delivery.channel, delivery.message.key)
-                if self._told.get(key) != message.status:
-                    self._told[key] = message.status
-                    told = msgspec.json.decode(msgspec.json.encode(message), type=Message)
-                    told.severity = Severity(delivery.channel)
-                    self.notices.append(told)
-            written = [self._carry_out(order) for order in decision.writes]
-            self._tell_of_work()
-            for node, attempt in core.remediation.startable().items():
-                core.remediation.start(node, attempt)
-            if not any(written):
+                if self._last_status.get(key) != message.status:
+                    self._last_status[key] = message.status
+                    copy = msgspec.json.decode(msgspec.json.encode(message), type=Message)
+                    copy.severity = Severity(delivery.channel)
+                    self.messages.append(copy)
+            changed = [self._write(key) for key in self._writes.add(decision.writes)]
+            for request in decision.requests:
+                self._answer(request)
+            if not any(changed):
                 return
 
-    def _carry_out(self, order: NodeWrite) -> bool:
-        intent = self.core.intent_for(order)
-        if intent is None:
+    def _write(self, key: str) -> bool:
+        """Returns whether the node's view has changed."""
+        if not (started := self._writes.start(key, self.now)):
             return False
+        write, intent = started
         before, action = self._views[intent.node], min(intent.action, Action.CORDON, key=lambda one: one.rank)
         stopped_by = Owner.US if action is Action.CORDON else Owner.NOBODY
         view = msgspec.structs.replace(before, action=action, stopped_by=stopped_by, mark=intent.mark)
         if view != before:
             self._views[intent.node] = view
-            self.core.node_sync.changed(SCHEDULER, view, self.now)
-        self.core.planner.write_succeeded(order, self.now)
+            self._core.apply(NodeChanged(SCHEDULER, view), self.now)
+        self._writes.finish(write, None, self.now)
         return view != before
 
-    def _tell_of_work(self) -> None:
-        """A node runs the jobs that its reports show."""
-        life, nodes = self.core.remediation, self.core.engine.fleet.nodes
-        for key, questions in life.drains.questions.items():
-            work = tuple(dict.fromkeys(job.id for gpu in nodes[key].gpus for job in gpu.jobs or ()))
-            for question in questions.values():
-                life.drains.answer(question, DrainStatus(work=work), self.now)
-            life.touched.add(key)
+    def _answer(self, request: Request) -> None:
+        """A node runs the jobs that its reports show. A repair starts, and only the test's events can finish it."""
+        if isinstance(request, DrainQuery):
+            jobs = tuple(one.name for one in self.queries.subjects(request.key) if one.scope is Scope.JOB)
+            self._core.apply(DrainAnswered(request, DrainStatus(work=jobs), self.now), self.now)
+        elif isinstance(request, RepairRequest):
+            self._core.apply(StartRequest(request), self.now)
 
     def _note_judged(self) -> None:
-        fleet = self.core.engine.fleet
         for name, rule in list(self.unjudged.items()):
             if rule.events:
-                judged = any(
-                    kind_of(tally.kind).is_fault for node in fleet.nodes.values() for tally in node.record.recent
-                )
+                tallies = (tally for key in self.queries.node_keys() for tally in self.queries.history(key).events)
+                judged = any(kind_of(tally.kind).is_fault for tally in tallies)
             else:
                 assert rule.when
-                conditions = fleet.conditions[rule.scope]
-                judged = any(_has_data(conditions, rule.when, row, self.now) for row in fleet.subjects[rule.scope])
+                judged = any(self._has_data(rule.when, one) for one in self.queries.offline.subjects(rule.scope))
             if judged:
                 del self.unjudged[name]
 
+    def _has_data(self, condition: Condition, subject: SubjectInfo) -> bool:
+        """Whether any comparison is decided.
+
+        `increase` and `rate` count before their window is full, because enough growth would decide them at once.
+        """
+        for leaf in leaves(condition):
+            holds, values = self.queries.offline.verdict(leaf, subject, self.now)
+            grows = any(isinstance(part, Window) and part.function in ("increase", "rate") for part in inputs(leaf))
+            if holds is not None or (grows and None not in values.values()):
+                return True
+        return False
+
     @property
     def open(self) -> list[Finding]:
-        return [case.finding for case in self.core.engine.findings]
+        return [one.finding for one in self.queries.findings()]
 
     def action_on(self, name: str) -> Action:
-        node = self.core.engine.fleet.find(name)
-        plan = self.core.planner.plans.get(node.key) if node else None
-        return plan.action if plan else Action.NONE
+        key = self.queries.node_key(name)
+        return Action.NONE if key is None else self.queries.plan(key).action

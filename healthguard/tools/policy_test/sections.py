@@ -158,7 +158,7 @@ class EventSection(Section):
     """For `reboot` and `versions`: what the node reports from now on."""
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _is_consistent(self) -> Self:
         if (self.xid is None) == (self.kind is None) or (self.xid is not None and self.code is not None):
             raise ValueError("an event takes either 'xid', or 'kind' and perhaps 'code'")
         if self.kind and kind_of(self.kind).codes and self.code is None:
@@ -208,7 +208,7 @@ class Expectation(Section):
     quiet: OneOrMany[Name] | None = None
     """Rules that have had something to judge, and have opened nothing so far."""
     actions: dict[Hostlist, Action] | None = None
-    """What each node bears then. Nodes that are left out must bear nothing."""
+    """Each node's action at that time. Nodes that are left out must have none."""
     notifications: list[NotificationSection] | None = None
     """Every incident raised or resolved since the last expectation that has this key."""
 
