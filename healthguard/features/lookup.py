@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from healthguard.core.queries import Queries
-from healthguard.core.queries.values import NodeInfo
+from healthguard.core.queries.values import NodeSnapshot
 from healthguard.model.errors import UserError
 from healthguard.model.hosts import normal, short
 from healthguard.model.text import one_line
@@ -13,7 +13,7 @@ MAX_SUGGESTIONS = 3
 MAX_COMPARED = 200
 
 
-def find_node(queries: Queries, name: str, now: float) -> NodeInfo:
+def find_node(queries: Queries, name: str, now: float) -> NodeSnapshot:
     """Raises UserError if no such node is present."""
     if (node := queries.find_node(name, now)) and node.present:
         return node

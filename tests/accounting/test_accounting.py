@@ -12,7 +12,7 @@ from healthguard.config.settings import load_config
 from healthguard.core.fleet.subjects import GpuRecord, GpuSubject
 from healthguard.core.queries.columns import split_of
 from healthguard.features.base import FeatureSetup
-from healthguard.features.usage.buckets import MAX_TEAMS, Buckets, Measure
+from healthguard.features.usage.buckets import MAX_TEAMS, Measure, UsageBuckets
 from healthguard.features.usage.mfu import mfu, peak_flops
 from healthguard.features.usage.options import UsageOptions
 from healthguard.features.usage.query import team_usage
@@ -170,7 +170,7 @@ def test_buckets_are_written_every_few_minutes(world):
 
 
 def test_buckets_stay_bounded_and_keep_their_sums():
-    buckets = Buckets()
+    buckets = UsageBuckets()
     for start in range(0, 500 * DAY, DAY):
         buckets.cover(start, start + DAY)
         buckets.add(Measure.ALLOCATED, {"a": 2}, start, start + DAY)

@@ -209,10 +209,10 @@ def test_node_groups_and_hours():
         drill, _ = plan(
             world.core, request, node and world.core.queries.find_node(node, world.now), "1", "ana", world.now
         )
-        for trial in (trial for rule in drill.rules for trial in rule.trials if trial.outcome is DrillOutcome.PENDING):
+        for trial in (trial for rule in drill.rules for trial in rule.tests if trial.outcome is DrillOutcome.PENDING):
             trial.outcome = DrillOutcome.DELIVERED
         conclude(drill, world.now)
-        return [(rule.ok, [trial.outcome for trial in rule.trials]) for rule in drill.rules]
+        return [(rule.ok, [trial.outcome for trial in rule.tests]) for rule in drill.rules]
 
     waits, sent = "outside_hours", "delivered"
     assert run(None) == run("gpu1") == [(True, [waits, sent]), (True, [waits]), (True, [sent])]

@@ -43,7 +43,7 @@ def ask(world, name="gpu1", **errors):
 
 
 def causes(found):
-    return [one.cause for one in found.restraints if one.cause != "no_data"]
+    return [one.kind for one in found.obstacles if one.kind != "no_data"]
 
 
 def idle(world):
@@ -68,7 +68,7 @@ def test_a_node_that_is_out():
         assert part in text
     assert "k8s: cordoned by healthguard" in text
     assert "pager may not have it: HTTP 503" in text
-    assert [(told.incident, told.channels) for told in found.told] == [(world.firing()[0].key, ["pager"])]
+    assert [(told.incident, told.notifiers) for told in found.told] == [(world.firing()[0].key, ["pager"])]
     assert found.way_back[-1].command == "healthguard release gpu1 --reason WHY"
     world.measure("gpu1")
     world.wait(20)
@@ -112,7 +112,7 @@ def test_rules_without_a_finding():
     world.wait(2 * MINUTE)
     rules = idle(world)
     print(render(ask(world)))
-    assert {name: one.standing for name, one in rules.items()} == {
+    assert {name: one.reason for name, one in rules.items()} == {
         "hot": "waiting",
         "often": "counting",
         "busy": "filling",
@@ -133,7 +133,7 @@ def test_a_finding_opens_when_it_was_said_to():
     world.core.engine.fleet.give_grace(world.core.engine.fleet.find("gpu1"), world.now + 8 * MINUTE)
     world.measure("gpu1", temperature=95)
     hot = idle(world)["hot"]
-    assert hot.standing == "grace"
+    assert hot.reason == "grace"
     world.wait(hot.due - world.now - 10, step=10)
     assert not world.out
     world.wait(10)
@@ -214,7 +214,7 @@ def test_only_the_channels_that_heard_of_this_node_are_named():
     world = World(channels=routes)
     world.xid(FATAL, "gpu1", "gpu2")
     told = [one for name in ("gpu1", "gpu2") for one in ask(world, name).told]
-    assert [(one.channels, one.outside_hours) for one in told] == [(["rack"], ["late"]), ([], ["late"])]
+    assert [(one.notifiers, one.outside_hours) for one in told] == [(["rack"], ["late"]), ([], ["late"])]
 
 
 def test_names():

@@ -7,7 +7,7 @@ from healthguard.core.core import Core
 from healthguard.core.fleet.fleet import subjects_in
 from healthguard.core.options import CoreOptions
 from healthguard.features.webui import recent_series as traces
-from healthguard.features.webui.plots import Threshold, plot
+from healthguard.features.webui.plots import PlotThreshold, plot
 from tests.web.support import fallen, report
 
 
@@ -49,7 +49,7 @@ def test_the_default_is_the_window_behind_the_lead_finding_with_its_threshold():
         world.step(report("a", odd={6: {"ecc_correctable": 100 * minute}}))
     shown = world.plot("a", "no such signal")
     assert shown.signal.id == "increase(ecc_correctable[1h])"
-    assert shown.thresholds == [Threshold("correctable-ecc-rate", ">", 1000)]
+    assert shown.thresholds == [PlotThreshold("correctable-ecc-rate", ">", 1000)]
     assert shown.lines[6].values[:20] == [100 * minute for minute in range(20)]
     assert set(shown.lines[7].values) == {0}
 
@@ -67,7 +67,7 @@ def test_only_a_plain_comparison_of_a_rule_that_covers_the_node_is_a_threshold(t
     (tmp_path / "p.yaml").write_text(f"version: 1\nrules: [{{name: slow, severity: info, {rule}}}]")
     world = Traced(str(tmp_path / "p.yaml"))
     world.step(report("a"))
-    assert world.plot("a", "sm_clock").thresholds == [Threshold("slow", operator, 1500) for operator in expected]
+    assert world.plot("a", "sm_clock").thresholds == [PlotThreshold("slow", operator, 1500) for operator in expected]
 
 
 def test_silence_is_a_gap():

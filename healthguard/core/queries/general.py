@@ -27,7 +27,7 @@ from healthguard.core.queries.values import (
     IncidentInfo,
     JobInfo,
     NodeHistory,
-    NodeInfo,
+    NodeSnapshot,
     OpenFinding,
     PlanInfo,
     SubjectInfo,
@@ -140,9 +140,9 @@ class Queries:
             return [nodes[key].name for key in sorted(self._planner.managed)]
         return [node.name for node in nodes.values() if node.present]
 
-    def node(self, key: str, now: float) -> NodeInfo:
+    def node(self, key: str, now: float) -> NodeSnapshot:
         node = self._fleet.nodes[key]
-        return NodeInfo(
+        return NodeSnapshot(
             key=key,
             name=node.name,
             present=node.present,
@@ -155,7 +155,7 @@ class Queries:
             scheduler_maintenance=next(iter(node.record.scheduler_maintenance.values()), None),
         )
 
-    def find_node(self, name: str, now: float) -> NodeInfo | None:
+    def find_node(self, name: str, now: float) -> NodeSnapshot | None:
         key = self.node_key(name)
         return None if key is None else self.node(key, now)
 

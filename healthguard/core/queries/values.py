@@ -31,7 +31,7 @@ def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind)
 
 
-class NodeInfo(Struct, frozen=True, kw_only=True):
+class NodeSnapshot(Struct, frozen=True, kw_only=True):
     key: str
     """Names the node in other queries. It never changes, though a scheduler may change the spelling of `name`."""
     name: str

@@ -46,7 +46,7 @@ def drill(
     request = DrillRequest(rules=rules or [], node=node, seconds=seconds, gap=apart, reason=reason, user=local_user())
     record, _ = ask_for(Drill, controller, token_file, ca_file, "/v1/drill", request)
     if not as_json:
-        tests = sum(test.outcome != "outside_hours" for rule in record.rules for test in rule.trials)
+        tests = sum(test.outcome != "outside_hours" for rule in record.rules for test in rule.tests)
         print(f"Sending {plural(tests, 'test')}. The controller resolves them even if you leave.", file=sys.stderr)
     while record.finished is None:
         time.sleep(POLL_EVERY)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from healthguard.core.core import Core
 from healthguard.core.options import Mode
-from healthguard.core.queries.values import NodeInfo
+from healthguard.core.queries.values import NodeSnapshot
 from healthguard.features.drill.schema import Drill, DrilledRule, DrillOutcome, DrillRequest, DrillTest, RuleVerdict
 from healthguard.model.errors import UserError, did_you_mean
 from healthguard.model.findings import Evidence, Finding, Severity
@@ -24,7 +24,7 @@ MAX_GAP = 60.0
 
 
 def plan(
-    core: Core, request: DrillRequest, node: NodeInfo | None, drill_id: str, who: str, now: float
+    core: Core, request: DrillRequest, node: NodeSnapshot | None, drill_id: str, who: str, now: float
 ) -> tuple[Drill, dict[str, Message]]:
     """Returns the drill, without results so far, and each test's message by its key. Raises UserError."""
     if core.options.planner.mode is Mode.OBSERVE:
@@ -45,8 +45,8 @@ def plan(
         elif facts and not rule.covers(facts):
             record.verdict = RuleVerdict.NOT_COVERED
         else:
-            record.trials = _tests(core, message.findings[0], facts, now)
-            record.verdict = RuleVerdict.ROUTED if record.trials else RuleVerdict.NO_ROUTE
+            record.tests = _tests(core, message.findings[0], facts, now)
+            record.verdict = RuleVerdict.ROUTED if record.tests else RuleVerdict.NO_ROUTE
         drill.rules.append(record)
         messages[message.key] = message
     return drill, messages
@@ -54,11 +54,11 @@ def plan(
 
 def conclude(drill: Drill, now: float) -> None:
     for record in drill.rules:
-        outcomes = {test.outcome for test in record.trials}
+        outcomes = {test.outcome for test in record.tests}
         # A ticket is meant to wait for working hours. A page that waits has reached nobody.
         reached = DrillOutcome.DELIVERED in outcomes or (bool(outcomes) and record.severity is Severity.TICKET)
         no_errors = outcomes <= {DrillOutcome.DELIVERED, DrillOutcome.OUTSIDE_HOURS} and not any(
-            t.resolve_error for t in record.trials
+            t.resolve_error for t in record.tests
         )
         record.ok = (reached and no_errors) or record.verdict not in (RuleVerdict.ROUTED, RuleVerdict.NO_ROUTE)
     drill.finished, drill.ok = now, all(record.ok for record in drill.rules)

@@ -18,7 +18,7 @@ from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.dispatcher import ChannelStatus, Sleep
-from healthguard.core.queries.values import NodeInfo
+from healthguard.core.queries.values import NodeSnapshot
 from healthguard.features.drill.plan import conclude, plan
 from healthguard.features.drill.schema import DEFAULT_GAP, Drill, DrillOutcome, DrillRequest, DrillTest
 from healthguard.features.drill.sender import DrillSender
@@ -54,7 +54,7 @@ class DrillRunner:
                 delivery = msgspec.json.decode(record, type=Delivery)
                 self._resolve_later(delivery.channel, delivery.message)
 
-    def start(self, request: DrillRequest, node: NodeInfo | None, who: str) -> tuple[Drill, CommandRequest]:
+    def start(self, request: DrillRequest, node: NodeSnapshot | None, who: str) -> tuple[Drill, CommandRequest]:
         """Returns the drill, and the request to put in the audit log. Raises UserError, having changed nothing."""
         if running := next((one for one in self.records.values() if one.finished is None), None):
             raise UserError(f"a drill by {running.who} is still running; wait for it to end")
@@ -76,7 +76,7 @@ class DrillRunner:
     async def _run_drill(self, drill: Drill, messages: dict[str, Message], request: DrillRequest) -> None:
         tests: dict[str, list[tuple[DrillTest, Message]]] = {}
         for record in drill.rules:
-            for test in record.trials:
+            for test in record.tests:
                 if test.outcome is DrillOutcome.PENDING:
                     tests.setdefault(test.channel, []).append((test, messages[record.key]))
         try:
@@ -92,17 +92,17 @@ class DrillRunner:
         sender, failure = self._senders[channel], None
         for test, message in tests:
             if failure:
-                test.outcome, test.cause = DrillOutcome.FAILED, f"not tried after: {failure}"
+                test.outcome, test.error = DrillOutcome.FAILED, f"not tried after: {failure}"
                 continue
             try:
                 await self._store_test(channel, message.key, Delivery(channel, message))
                 await sender.send(replace(message, time=self._clock()), request.gap)
                 test.outcome = DrillOutcome.DELIVERED
             except Refused as error:
-                test.outcome, test.cause = DrillOutcome.REFUSED, str(error)
+                test.outcome, test.error = DrillOutcome.REFUSED, str(error)
             except (Retry, StoreError) as error:
                 test.outcome = DrillOutcome.FAILED
-                test.cause = failure = str(error) if isinstance(error, Retry) else f"the store fails: {error}"
+                test.error = failure = str(error) if isinstance(error, Retry) else f"the store fails: {error}"
             if message.key not in sender.unresolved:
                 await self._delete_test(channel, message.key)
         if any(test.outcome is DrillOutcome.DELIVERED for test, _ in tests):

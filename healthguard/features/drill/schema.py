@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Severity
 
@@ -44,7 +44,7 @@ class DrillTest(Struct, kw_only=True):
 
     channel: str
     outcome: DrillOutcome
-    cause: str = ""
+    error: str = field(default="", name="cause")
     some_nodes: bool = False
     """The route is only for some nodes or teams, and no node was named."""
     opens: float | None = None
@@ -58,7 +58,7 @@ class DrilledRule(Struct, kw_only=True):
     severity: Severity
     verdict: RuleVerdict
     key: str
-    trials: list[DrillTest] = []
+    tests: list[DrillTest] = field(default_factory=list, name="trials")
     ok: bool | None = None
     """None until the drill is over."""
 

@@ -22,14 +22,14 @@ def lines(record: Drill) -> Iterator[str]:
     width = min(32, max((len(rule.rule) for rule in record.rules), default=0))
     for rule in record.rules:
         lead = f"{'ok' if rule.ok else 'FAIL':<4}  {rule.rule:<{width}}  {rule.severity:<6}  "
-        for text in [_test(test) for test in rule.trials] or [_UNSENT[rule.verdict]]:
+        for text in [_test(test) for test in rule.tests] or [_UNSENT[rule.verdict]]:
             yield wrap(text, lead)
             lead = " " * len(lead)
     yield ""
-    if any(test.some_nodes for rule in record.rules for test in rule.trials):
+    if any(test.some_nodes for rule in record.rules for test in rule.tests):
         yield "* Only for some nodes or teams. --node shows what one node's faults reach."
     failed = sum(not rule.ok for rule in record.rules)
-    reached = sum(any(test.outcome == "delivered" for test in rule.trials) for rule in record.rules)
+    reached = sum(any(test.outcome == "delivered" for test in rule.tests) for rule in record.rules)
     counts = f"{reached} of {plural(len(record.rules), 'rule')} reached someone"
     yield f"FAILED for {plural(failed, 'rule')}; {counts}." if failed else f"Passed: {counts}."
 
@@ -41,5 +41,5 @@ def _test(test: DrillTest) -> str:
     elif test.outcome == "delivered":
         text = "delivered" + (f", NOT RESOLVED: {test.resolve_error}" if test.resolve_error else "")
     else:
-        text = f"{test.outcome.upper()}: {test.cause}"
+        text = f"{test.outcome.upper()}: {test.error}"
     return f"{test.channel}{'*' if test.some_nodes else ''}: {text}"

@@ -31,7 +31,7 @@ def _lines(found: NodeEvidence) -> Iterator[str]:
             for line in _tally(event, f"{event.meaning}{f' ({event.uuid})' if event.uuid else ''}")
         ],
         "Findings": [line for finding in found.findings for line in _finding(finding, found.node)],
-        "Replacements": [f"{utc(swap.time)}  {_named(swap.old)} by {_named(swap.new)}" for swap in found.replacements],
+        "Replacements": [f"{utc(one.time)}  {_named(one.old)} by {_named(one.new)}" for one in found.replacements],
         "What was tried": [_attempt(one) for one in found.attempts],
         "Returns to service after a fault": [
             f"{utc(one.time)}  {', '.join(one.rules)} on {', '.join(one.gpus) or 'the node'}, "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from healthguard.core.core import Core
 from healthguard.core.options import Mode
-from healthguard.core.queries.values import NodeInfo, OpenFinding
+from healthguard.core.queries.values import NodeSnapshot, OpenFinding
 from healthguard.features.explain.rules import idle_rules
 from healthguard.features.explain.schema import (
     ExplainedFinding,
@@ -36,7 +36,9 @@ class AdapterErrors:
     history: str | None = None
 
 
-def explain(core: Core, node: NodeInfo, cleared: Iterable[Finding], errors: AdapterErrors, now: float) -> Explanation:
+def explain(
+    core: Core, node: NodeSnapshot, cleared: Iterable[Finding], errors: AdapterErrors, now: float
+) -> Explanation:
     """`cleared` holds the node's findings from the store's history."""
     findings = core.queries.findings(node.key)
     state = state_of((one.finding for one in findings), node.fresh)
@@ -54,7 +56,7 @@ def explain(core: Core, node: NodeInfo, cleared: Iterable[Finding], errors: Adap
         state=state,
         out=any(one.closed for one in schedulers),
         verdict=one_line(f"{node.name} {verdict}", 1000),
-        restraints=obstacles,
+        obstacles=obstacles,
         faults=[_explained(core, one, now) for one in ranked],
         idle_rules=idle,
         schedulers=schedulers,
@@ -68,7 +70,7 @@ def explain(core: Core, node: NodeInfo, cleared: Iterable[Finding], errors: Adap
 
 
 def _verdict(
-    node: NodeInfo,
+    node: NodeSnapshot,
     findings: list[OpenFinding],
     schedulers: list[SchedulerState],
     obstacles: list[Obstacle],
@@ -76,7 +78,7 @@ def _verdict(
     now: float,
 ) -> str:
     asking, closed = asking_out(findings), [one for one in schedulers if one.closed]
-    blocking = (one.text for one in obstacles if one.cause not in _NOT_BLOCKING)
+    blocking = (one.text for one in obstacles if one.kind not in _NOT_BLOCKING)
     obstacle = next(blocking, "The write to its scheduler is on its way.")
     still_open = ", ".join(one.scheduler for one in schedulers if not one.closed)
     if asking:
@@ -109,7 +111,7 @@ def _verdict(
 
 
 def _obstacles(
-    core: Core, node: NodeInfo, findings: list[OpenFinding], errors: AdapterErrors, now: float
+    core: Core, node: NodeSnapshot, findings: list[OpenFinding], errors: AdapterErrors, now: float
 ) -> Iterator[tuple[ObstacleKind, str]]:
     """The most fundamental come first, because the verdict names only the first."""
     queries, options, plan = core.queries, core.options.planner, core.queries.plan(node.key)
@@ -165,7 +167,7 @@ def _explained(core: Core, one: OpenFinding, now: float) -> ExplainedFinding:
     return ExplainedFinding(finding=one.finding, values_now=condition.values, holds=condition.holds)
 
 
-def _scheduler_state(core: Core, node: NodeInfo, scheduler: str, errors: AdapterErrors) -> SchedulerState:
+def _scheduler_state(core: Core, node: NodeSnapshot, scheduler: str, errors: AdapterErrors) -> SchedulerState:
     view, read_error = core.queries.node_views(node.key).get(scheduler), errors.schedulers.get(scheduler)
     stuck = core.queries.plan(node.key).write_errors.get(scheduler)
     if view is None:
@@ -197,7 +199,7 @@ def _scheduler_state(core: Core, node: NodeInfo, scheduler: str, errors: Adapter
 
 
 def _notices(
-    core: Core, node: NodeInfo, findings: list[OpenFinding], errors: AdapterErrors, now: float
+    core: Core, node: NodeSnapshot, findings: list[OpenFinding], errors: AdapterErrors, now: float
 ) -> Iterator[IncidentNotice]:
     queries = core.queries
     for incident in sorted(queries.incidents(node=node.name), key=lambda incident: incident.opened):
@@ -213,8 +215,8 @@ def _notices(
             incident=incident.key,
             severity=incident.severity,
             opened=incident.opened,
-            channels=notified,
-            troubles={name: one_line(errors.notifiers[name]) for name in notified if name in errors.notifiers},
+            notifiers=notified,
+            errors={name: one_line(errors.notifiers[name]) for name in notified if name in errors.notifiers},
             outside_hours=sorted(name for name in routed - {*notified} if not core.options.routes[name].is_open(now)),
             other_nodes=len(incident.nodes) - 1,
         )

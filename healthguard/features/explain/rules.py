@@ -30,13 +30,13 @@ def idle_rules(queries: Queries, key: str, now: float) -> list[IdleRule]:
         for entry in filter(None, entries):
             if (first := found.setdefault((rule.name, entry.text), entry)) is not entry:
                 first.subjects += entry.subjects
-    return sorted(found.values(), key=lambda entry: (list(IdleReason).index(entry.standing), -entry.action.rank))
+    return sorted(found.values(), key=lambda entry: (list(IdleReason).index(entry.reason), -entry.action.rank))
 
 
 def _entry(rule: Rule, subject: SubjectInfo, reason: IdleReason, text: str) -> IdleRule:
     return IdleRule(
         rule=rule.name,
-        standing=reason,
+        reason=reason,
         subjects=[label(subject)],
         text=text + ("; it is a dry run" if rule.dry_run else ""),
         severity=rule.severity,

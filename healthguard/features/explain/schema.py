@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Action, Finding, Severity, State
 from healthguard.model.remediation import Progress
@@ -27,7 +27,7 @@ class ObstacleKind(StrEnum):
 
 
 class Obstacle(Struct, frozen=True):
-    cause: ObstacleKind
+    kind: ObstacleKind = field(name="cause")
     text: str
 
 
@@ -44,7 +44,7 @@ class IdleReason(StrEnum):
 
 class IdleRule(Struct, kw_only=True):
     rule: str
-    standing: IdleReason
+    reason: IdleReason = field(name="standing")
     subjects: list[str]
     """As a person names them: `GPU 3`, `port mlx5_0/1`, `job 4711`, `the node`."""
     text: str
@@ -84,9 +84,9 @@ class IncidentNotice(Struct, kw_only=True):
     incident: str
     severity: Severity
     opened: float
-    channels: list[str]
+    notifiers: list[str] = field(name="channels")
     """The notifiers that a message was queued for."""
-    troubles: dict[str, str] = {}
+    errors: dict[str, str] = field(default_factory=dict, name="troubles")
     """The error of each notifier that may not have received it."""
     outside_hours: list[str] = []
     """The notifiers that will be told when their hours begin."""
@@ -114,7 +114,7 @@ class Explanation(Struct, kw_only=True):
     out: bool
     """Whether some scheduler shows it closed to new work, by us or by someone else."""
     verdict: str
-    restraints: list[Obstacle]
+    obstacles: list[Obstacle] = field(name="restraints")
     faults: list[ExplainedFinding]
     """The open findings, the most important first."""
     idle_rules: list[IdleRule]

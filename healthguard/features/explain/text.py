@@ -15,7 +15,7 @@ MAX_NAMED = 6
 def render(found: Explanation, everything: bool = False) -> str:
     sections = {
         "Findings": _faults(found, everything),
-        "Holding healthguard back": (wrap(one.text) for one in found.restraints if one.text not in found.verdict),
+        "Holding healthguard back": (wrap(one.text) for one in found.obstacles if one.text not in found.verdict),
         "What brings it back" if found.out else "What ends this": _way_back(found),
         "Schedulers": (wrap(f"{one.scheduler}: {one.text}") for one in found.schedulers),
         "Who was told": _told(found),
@@ -81,10 +81,10 @@ def _way_back(found: Explanation) -> Iterator[str]:
 def _told(found: Explanation) -> Iterator[str]:
     for told in found.told:
         shared = f", shared with {plural(told.other_nodes, 'other node')}" if told.other_nodes else ""
-        who = ", ".join(told.channels) or "nobody so far"
+        who = ", ".join(told.notifiers) or "nobody so far"
         yield wrap(f"{who}: {told.severity} {told.incident}, {_ago(told.opened, found.time)}{shared}")
-        yield from (wrap(f"{channel} may not have it: {error}", "    ") for channel, error in told.troubles.items())
-        yield from (wrap(f"{channel} is told when its hours begin", "    ") for channel in told.outside_hours)
+        yield from (wrap(f"{notifier} may not have it: {error}", "    ") for notifier, error in told.errors.items())
+        yield from (wrap(f"{notifier} is told when its hours begin", "    ") for notifier in told.outside_hours)
     if found.faults and not found.told:
         yield "  Nobody."
 
@@ -100,17 +100,17 @@ def _idle(rules: list[IdleRule], everything: bool) -> Iterator[str]:
     """Rules that are not close to a finding are summarised, because most nodes have several."""
     summed = {"filling": "Still filling a window", "no_data": "Lacking data", "not_covered": "Not covering it"}
     for rule in rules:
-        if everything or rule.standing not in summed:
+        if everything or rule.reason not in summed:
             yield wrap(f"{rule.rule} on {_some(rule.subjects, everything)}: {rule.text}")
             if rule.values:
                 yield wrap(f"{rule.condition}, with {_values(rule.values)}", "    ", 0)
-    for standing, title in () if everything else summed.items():
-        if alike := [rule for rule in rules if rule.standing == standing]:
-            signals = _some([name for rule in alike for name in rule.signals], False) if standing == "no_data" else ""
+    for reason, title in () if everything else summed.items():
+        if alike := [rule for rule in rules if rule.reason == reason]:
+            signals = _some([name for rule in alike for name in rule.signals], False) if reason == "no_data" else ""
             yield wrap(
                 f"{title}: {_some([rule.rule for rule in alike], False)}" + (f" (no {signals})" if signals else "")
             )
-    if not everything and any(rule.standing in summed for rule in rules):
+    if not everything and any(rule.reason in summed for rule in rules):
         yield "  --all gives the cause for each."
 
 

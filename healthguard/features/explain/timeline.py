@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from healthguard.catalogue import describe
 from healthguard.core.queries import Queries
-from healthguard.core.queries.values import NodeInfo
+from healthguard.core.queries.values import NodeSnapshot
 from healthguard.features.explain.schema import TimelineEntry
 from healthguard.model.commands import AuditEntry, Command, Override
 from healthguard.model.findings import HOLD, Finding, GpuIdentity
@@ -19,7 +19,7 @@ _KIND_ORDER = ("operator", "reboot", "replaced", "event", "opened", "repaired", 
 """Sorts entries of the same time, so that a cause comes before its effect."""
 
 
-def timeline(queries: Queries, node: NodeInfo, findings: Iterable[Finding]) -> tuple[list[TimelineEntry], bool]:
+def timeline(queries: Queries, node: NodeSnapshot, findings: Iterable[Finding]) -> tuple[list[TimelineEntry], bool]:
     """The latest entries, and whether there were more."""
     entries = [
         *(entry for finding in {one.id: one for one in findings}.values() for entry in _of_finding(finding)),
@@ -55,9 +55,11 @@ def _of_machine(queries: Queries, key: str) -> Iterator[TimelineEntry]:
         yield TimelineEntry(history.rebooted, "reboot", "the node was seen to have rebooted")
     elif history.booted is not None:
         yield TimelineEntry(history.booted, "reboot", "the node booted")
-    for swap in hardware.replacements:
+    for replacement in hardware.replacements:
         yield TimelineEntry(
-            swap.time, "replaced", f"{swap.old.label} was replaced: {_card(swap.old)} by {_card(swap.new)}"
+            replacement.time,
+            "replaced",
+            f"{replacement.old.label} was replaced: {_card(replacement.old)} by {_card(replacement.new)}",
         )
 
 
@@ -65,7 +67,7 @@ def _card(gpu: GpuIdentity) -> str:
     return f"serial {gpu.serial}" if gpu.serial else gpu.subject
 
 
-def _concerns(entry: AuditEntry, node: NodeInfo) -> bool:
+def _concerns(entry: AuditEntry, node: NodeSnapshot) -> bool:
     return entry.command in (Command.PAUSE, Command.UNPAUSE) or (bool(entry.nodes) and _lists(entry.nodes, node.name))
 
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from healthguard.core.core import Core
-from healthguard.core.queries.values import NodeInfo, OpenFinding
+from healthguard.core.queries.values import NodeSnapshot, OpenFinding
 from healthguard.features.explain.rules import label
 from healthguard.features.explain.schema import ReturnStep, SchedulerState
 from healthguard.model.findings import SCHEDULED_CHECK, weight
@@ -20,7 +20,7 @@ def asking_out(findings: list[OpenFinding]) -> list[OpenFinding]:
 
 
 def way_back(
-    core: Core, node: NodeInfo, findings: list[OpenFinding], schedulers: list[SchedulerState], now: float
+    core: Core, node: NodeSnapshot, findings: list[OpenFinding], schedulers: list[SchedulerState], now: float
 ) -> Iterator[ReturnStep]:
     """If no finding wants the node out, this says what clears its other findings."""
     asking = asking_out(findings)

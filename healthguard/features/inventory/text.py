@@ -29,15 +29,15 @@ def _mismatches(node: InventoryNode) -> list[str]:
     ]
 
 
-def _parts(node: InventoryNode) -> Iterator[dict[str, object]]:
+def _devices(node: InventoryNode) -> Iterator[dict[str, object]]:
 
-    for kind, parts in (("gpu", node.gpus), ("port", node.ports)):
-        for part in parts:
-            state = "present" if part.missing_since is None else "missing"
-            yield asdict(part) | {"kind": kind, "state": state, "since": utc(part.missing_since)}
-    for swap in node.replacements:
-        heir = {"replaced_by_uuid": swap.new.uuid, "replaced_by_serial": swap.new.serial}
-        yield asdict(swap.old) | heir | {"kind": "gpu", "state": "replaced", "since": utc(swap.time)}
+    for kind, devices in (("gpu", node.gpus), ("port", node.ports)):
+        for device in devices:
+            state = "present" if device.missing_since is None else "missing"
+            yield asdict(device) | {"kind": kind, "state": state, "since": utc(device.missing_since)}
+    for replacement in node.replacements:
+        new = {"replaced_by_uuid": replacement.new.uuid, "replaced_by_serial": replacement.new.serial}
+        yield asdict(replacement.old) | new | {"kind": "gpu", "state": "replaced", "since": utc(replacement.time)}
 
 
 def print_csv(inventory: Inventory) -> None:
@@ -53,8 +53,8 @@ def print_csv(inventory: Inventory) -> None:
             "gpu_count": node.gpu_count,
             "mismatch": ". ".join(_mismatches(node)),
         }
-        for part in list(_parts(node)) or [{"kind": "node"}]:
-            writer.writerow(map(csv_cell, map((part | common).get, COLUMNS)))
+        for device in list(_devices(node)) or [{"kind": "node"}]:
+            writer.writerow(map(csv_cell, map((device | common).get, COLUMNS)))
 
 
 def print_inventory(inventory: Inventory) -> None:
@@ -63,21 +63,25 @@ def print_inventory(inventory: Inventory) -> None:
         print("No node is known yet.")
         return
     nodes: list[list[object]] = []
-    parts = []
+    devices = []
     for node in inventory.nodes:
         models = Counter(gpu.model or "unknown model" for gpu in node.gpus if gpu.missing_since is None)
-        missing = sum(part.missing_since is not None for parts in (node.gpus, node.ports) for part in parts)
+        missing = sum(device.missing_since is not None for devices in (node.gpus, node.ports) for device in devices)
         remarks = ([f"{missing} missing"] if missing else []) + _mismatches(node)
         gpus = ", ".join(f"{count} x {model}" for model, count in models.items())
         ports = sum(port.missing_since is None for port in node.ports)
         nodes.append([node.node, gpus, ports, node.versions.get("driver", ""), _versions(node), "; ".join(remarks)])
-        for part in _parts(node):
-            name = f"port {part['name']}" if "name" in part else f"GPU {'' if part['index'] is None else part['index']}"
-            state = " ".join(str(part[key]) for key in ("state", "since") if part[key])
-            heir = " ".join(str(part[key]) for key in ("replaced_by_uuid", "replaced_by_serial") if part.get(key))
-            cells = (part.get(key) or "" for key in ("model", "serial", "uuid", "pci", "vbios"))
-            parts.append([node.node, name, *cells, f"{state} by {heir}" if heir else state])
+        for device in _devices(node):
+            name = (
+                f"port {device['name']}"
+                if "name" in device
+                else f"GPU {'' if device['index'] is None else device['index']}"
+            )
+            state = " ".join(str(device[key]) for key in ("state", "since") if device[key])
+            new = " ".join(str(device[key]) for key in ("replaced_by_uuid", "replaced_by_serial") if device.get(key))
+            cells = (device.get(key) or "" for key in ("model", "serial", "uuid", "pci", "vbios"))
+            devices.append([node.node, name, *cells, f"{state} by {new}" if new else state])
     print_table(("node", "gpus", "ports", "driver", "versions", "remarks"), nodes)
-    if parts:
+    if devices:
         print()
-        print_table(("node", "part", "model", "serial", "uuid", "address", "vbios", "state"), parts)
+        print_table(("node", "part", "model", "serial", "uuid", "address", "vbios", "state"), devices)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class NodeList(Struct):
+class AnyNodeList(Struct):
     """The little that `status --json` checks, so that it works with a controller of any version."""
 
     nodes: list[dict[str, object]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from healthguard.core.queries import Queries
 from healthguard.core.queries.columns import Bools, Floats, Indexes
-from healthguard.features.usage.buckets import HOUR, Bucket, Buckets, Measure, zeros
+from healthguard.features.usage.buckets import HOUR, Bucket, Measure, UsageBuckets, zeros
 from healthguard.features.usage.capacity import CapacityAlerts, Shortage
 from healthguard.features.usage.mfu import mfu
 from healthguard.features.usage.options import NO_TEAM, OTHER, UsageOptions
@@ -65,7 +65,7 @@ class Accountant:
         records: Mapping[str, bytes],
         now: float,
     ) -> None:
-        self.options, self.capacity, self.buckets = options, capacity, Buckets()
+        self.options, self.capacity, self.buckets = options, capacity, UsageBuckets()
         self.gpus: dict[Measure, Mapping[str, float]] = {measure: {} for measure in Measure}
         """The latest sample, by team."""
         self.pending: Counter[str] = Counter()

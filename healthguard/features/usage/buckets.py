@@ -46,7 +46,7 @@ class Bucket(Struct):
         self.teams[team][measure] = round(self.teams[team][measure] + amount, 3)
 
 
-class Buckets:
+class UsageBuckets:
     def __init__(self) -> None:
         self.kept: dict[str, Bucket] = {}
         self.touched: set[str] = set()

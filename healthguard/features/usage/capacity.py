@@ -25,9 +25,12 @@ class Shortage(Struct):
     team: str
     key: str
     told: list[str] = []
+    """The notifiers that were sent the ticket."""
 
 
 class CapacityAlerts:
+    """Owns the open shortages. `Accountant` calls `review` with each sample, and stores what has changed."""
+
     def __init__(self, options: UsageOptions, cluster: str, link: str | None) -> None:
         self._options, self._cluster, self._link = options, cluster, link
         self.open: dict[str, Shortage] = {}

@@ -24,7 +24,7 @@ class PlotChoice(Struct):
     help: str
 
 
-class Threshold(Struct, frozen=True):
+class PlotThreshold(Struct, frozen=True):
     rule: str
     operator: str
     value: float
@@ -44,7 +44,7 @@ class Plot(Struct):
     signal: PlotChoice | None = None
     times: list[float] = []
     lines: list[PlotLine] = []
-    thresholds: list[Threshold] = []
+    thresholds: list[PlotThreshold] = []
 
 
 def choice(quantity: Quantity) -> PlotChoice:
@@ -110,7 +110,7 @@ def plot(queries: Queries, key: str, samples: dict[Scope, RecentValues], wanted:
     ]
     facts = [queries.facts(subject) for subject in subjects]
     thresholds = [
-        Threshold(rule.name, operator, value)
+        PlotThreshold(rule.name, operator, value)
         for rule in queries.policy.rules
         for operator, value in (limits(rule.when, quantity) if rule.when else ())
         if any(map(rule.covers, facts))
