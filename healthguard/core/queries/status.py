@@ -1,5 +1,6 @@
 """Builds the values that `Queries` returns from the core's live nodes, devices and jobs."""
 
+import math
 from collections import Counter
 from copy import copy
 from typing import Any
@@ -53,8 +54,8 @@ def standing_signals(
 
 
 def listed_gpus(node: Node) -> list[GpuSubject]:
-    listed = (gpu for gpu in node.gpus if gpu.record.listed)
-    return sorted(listed, key=lambda gpu: (gpu.record.identity.index is None, gpu.record.identity.index or 0))
+    listed = [gpu for gpu in node.gpus if gpu.record.listed]
+    return sorted(listed, key=lambda gpu: math.inf if (index := gpu.record.identity.index) is None else index)
 
 
 def listed_ports(node: Node, signals: dict[int, Signals]) -> list[Port]:
@@ -154,7 +155,7 @@ def hardware(node: Node, unlisted: bool) -> Hardware:
             mig_slices=gpu.slices,
             missing_since=gpu.missing,
         )
-        for gpu in (slot.record for slot in slots)
+        for gpu in [slot.record for slot in slots]
     ]
     ports = [
         PortEntry(
@@ -164,7 +165,7 @@ def hardware(node: Node, unlisted: bool) -> Hardware:
             best_speed=speed.best if (speed := port.baselines.get("slow")) else None,
             missing_since=port.missing,
         )
-        for port in (slot.record for _, slot in sorted(node.ports.items()))
+        for port in [node.ports[name].record for name in sorted(node.ports)]
     ]
     versions, replacements = dict(node.record.versions), list(node.record.replacements)
     return Hardware(node=node.name, versions=versions, gpus=gpus, ports=ports, replacements=replacements)

@@ -30,7 +30,7 @@ def _units(gpus: list[GpuEntry], view: NodeView) -> int | None:
     by_label = labels.get("nvidia.com/mig.config", "all-disabled") != "all-disabled"
     if (by_label or "-MIG-" in labels.get("nvidia.com/gpu.product", "")) and not sliced:
         return None
-    replicas = {value for key, value in labels.items() if key.startswith("nvidia.com/") and key.endswith(".replicas")}
+    replicas = {labels[key] for key in labels if key.endswith(".replicas") and key.startswith("nvidia.com/")}
     replicas -= {"0"}
     factor = replicas.pop() if replicas else "1"
     if replicas or not factor.isdecimal():
