@@ -4,16 +4,20 @@ from unittest.mock import Mock
 
 from healthguard.controller.http.access.authz import may_report
 from healthguard.controller.http.access.tokens import Principal, Role
+from healthguard.core.options import CoreOptions, PlannerOptions
 from healthguard.model.hosts import HostSet
+from healthguard.model.scheduling import Capabilities
 
 
 def test_a_pods_token_needs_the_exact_name_only_in_a_scheduler_that_has_service_accounts():
-    node = Mock(record=Mock(schedulers={"pods": "gpu1.example", "batch": "gpu1"}))
-    fleet = Mock(find=lambda name: node)
+    queries = Mock(node_key=lambda name: "gpu1")
+    queries.reports.scheduler_names.return_value = {"pods": "gpu1.example", "batch": "gpu1"}
 
     def allowed(name, issuers):
         principal = Principal(Role.NODE, name, HostSet(name), from_kubernetes=True)
-        return may_report(principal, fleet, name, node, issuers)
+        capabilities = {one: Capabilities(has_service_accounts=one in issuers) for one in ("pods", "batch")}
+        core = Mock(queries=queries, options=CoreOptions(planner=PlannerOptions(capabilities=capabilities)))
+        return may_report(principal, core, name, "gpu1")
 
     assert allowed("gpu1.example", {"pods"})
     assert not allowed("gpu1", {"pods"})

@@ -1,10 +1,10 @@
-"""Queries are read-only. Each public query is found by inspection, so a new one is tested without an edit here."""
+"""Queries are read-only. They are found by inspection, so a new one needs at most a new entry in `arguments`."""
 
 import inspect
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cached_property
 
@@ -66,6 +66,7 @@ def arguments(world):
         "names": [{"7", "check.new"}],
         "job_id": ["7"],
         "uuids": [{"GPU-a1-a"}],
+        "scheduler": ["k8s"],
         "notifier": ["pager"],
         "command": [Command.RELEASE],
         "scope": list(Scope),
@@ -77,6 +78,11 @@ def arguments(world):
         "quantity": [Read(temperature), *inputs(queries.rule("idle").when)],
         "rows": [slice(0, 1)],
         "row": [0],
+        "gpu": [subjects[1]],
+        "since": [0.0],
+        "condition": [queries.rule("hot").when],
+        "value": [Read(temperature)],
+        "wanted": [[("hot", Scope.GPU, Read(temperature))]],
         **{name: [9] for name in ("findings", "nodes_each", "timers_each")},
     }
 
@@ -84,7 +90,7 @@ def arguments(world):
 def ask_everything(world):
     """The results of each query, by its name."""
     queries, values, results = world.core.queries, arguments(world), {}
-    for group in (queries, queries.columns, queries.reports):
+    for group in (queries, queries.columns, queries.reports, queries.offline):
         for name, member in vars(type(group)).items():
             if name.startswith("_") or isinstance(member, cached_property):
                 continue
@@ -98,6 +104,8 @@ def ask_everything(world):
                 given = dict(zip(needed, chosen, strict=True))
                 if name == "condition" and not (given["rule"].when and given["rule"].scope is given["subject"].scope):
                     continue
+                if name in ("verdict", "value") and given["subject"].scope is not Scope.GPU:
+                    continue
                 result = getattr(group, name)(**given)
                 found.append(list(result) if isinstance(result, Iterator) else result)
     return results
@@ -110,15 +118,16 @@ def parts(value):
         return list(value)
     if isinstance(value, msgspec.Struct):
         return list(msgspec.structs.astuple(value))
-    return list(vars(value).values()) if is_dataclass(value) else []
+    return [getattr(value, one.name) for one in fields(value)] if is_dataclass(value) else []
 
 
-def wreck(value):
+def wreck(value, seen):
     """Changes all that can be changed. The policy is frozen, and is shared on purpose."""
-    if isinstance(value, Policy | Rule | Enum):
+    if isinstance(value, Policy | Rule | Enum) or id(value) in seen:
         return
+    seen[id(value)] = value
     for part in parts(value):
-        wreck(part)
+        wreck(part, seen)
     if isinstance(value, dict | list | set):
         value.clear()
     elif isinstance(value, np.ndarray):
@@ -128,10 +137,11 @@ def wreck(value):
             with suppress(AttributeError):
                 setattr(value, field, None)
     else:
-        frozen = is_dataclass(value) and value.__dataclass_params__.frozen
-        assert frozen or isinstance(value, str | int | float | tuple | frozenset | None), (
-            f"{type(value)} is not a value"
-        )
+        known = isinstance(value, str | int | float | tuple | frozenset | None)
+        assert known or is_dataclass(value), f"{type(value)} is not a value"
+        for field in () if known else fields(value):
+            with suppress(AttributeError):
+                setattr(value, field.name, None)
 
 
 def state(value, seen):
@@ -147,6 +157,8 @@ def state(value, seen):
         return [(state(key, seen), state(one, seen)) for key, one in value.items()]
     if isinstance(value, list | tuple | set | frozenset):
         return [state(one, seen) for one in value]
+    if isinstance(value, msgspec.Struct):
+        return [state(one, seen) for one in parts(value)]
     names = [
         *getattr(value, "__dict__", ()),
         *(one for kind in type(value).__mro__ for one in vars(kind).get("__slots__", ())),
@@ -169,7 +181,7 @@ def outcome(world):
 def test_asking_and_changing_the_answers_leaves_every_decision_as_it_was():
     asked, untouched = new_world(), new_world()
     for _ in zip(story(asked), story(untouched), strict=True):
-        wreck(ask_everything(asked))
+        wreck(ask_everything(asked), {})
     assert outcome(asked) == outcome(untouched)
     assert asked.out and asked.sent
 
@@ -178,8 +190,8 @@ def test_asking_and_changing_the_answers_leaves_the_state_as_it_was():
     world = new_world()
     for _ in story(world):
         # The first round writes the queued values and fills the caches.
-        answers = repr(ask_everything(world))
+        answers = state(ask_everything(world), {})
         before = state(world.core, {})
-        wreck(ask_everything(world))
+        wreck(ask_everything(world), {})
         assert state(world.core, {}) == before
-        assert repr(ask_everything(world)) == answers
+        assert state(ask_everything(world), {}) == answers
