@@ -9,16 +9,7 @@ import typer
 
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
-from healthguard.terminal.options import (
-    DEFAULT_CONTROLLER,
-    CaFile,
-    ConfigPath,
-    ControllerUrl,
-    Json,
-    TokenFile,
-    local_user,
-    print_json,
-)
+from healthguard.terminal.options import ConfigPath, Json, Reason, Remote, local_user, print_json, remote_options
 
 if TYPE_CHECKING:
     from healthguard.controller.http.access.tokens import Role
@@ -66,7 +57,7 @@ def revoke(
     node: Annotated[str | None, typer.Option(metavar="HOSTLIST", help="Every token that fits one of these.")] = None,
     operator: Annotated[str | None, typer.Option(metavar="NAME", help="All of this operator's tokens.")] = None,
     viewer: Annotated[str | None, typer.Option(metavar="NAME", help="All of this viewer's tokens.")] = None,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record.")] = "",
+    reason: Reason = "",
     as_json: Json = False,
 ) -> None:
     """Revoke a token, or all that a holder has so far."""
@@ -129,22 +120,21 @@ def _seconds(flag: str, text: str) -> float:
     return seconds
 
 
+@remote_options
 def audit(
     since: Annotated[str | None, typer.Option(metavar="DURATION", help="Only this far back, such as 7d.")] = None,
     who: Annotated[str | None, typer.Option(metavar="NAME", help="Only this holder's, or this token id's.")] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, help="The most rows of each kind.")] = 100,
-    controller: ControllerUrl = DEFAULT_CONTROLLER,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    remote: Remote,
     as_json: Json = False,
 ) -> None:
     """Show who did what, and what was refused."""
-
     from healthguard.model.commands import AuditLog
     from healthguard.terminal.client import ask_for
 
     start = time.time() - _seconds("--since", since) if since is not None else 0.0
-    log, _ = ask_for(AuditLog, controller, token_file, ca_file, f"/v1/audit?refused=true&limit={_EVERYTHING}")
+    log, _ = ask_for(AuditLog, remote, f"/v1/audit?refused=true&limit={_EVERYTHING}")
 
     def wanted(row: "AuditEntry | RefusedRequest") -> bool:
         return row.time >= start and (who is None or who.casefold() in ((row.who or "").casefold(), row.token))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from healthguard.model.errors import UserError
-from healthguard.terminal.options import CaFile, TokenFile
+from healthguard.terminal.options import CaFile, TokenFile, duration_option
 
 
 def agent(
@@ -32,26 +32,16 @@ def agent(
     """Run the node agent."""
     from healthguard.agent.startup import become_agent, resolve_options
 
-    flags = {"ca_file": ca_file and str(ca_file)}
-    flags |= {
+    seconds = None if interval is None else duration_option("--interval", interval)
+    if seconds is not None and not 0 < seconds <= 86400:
+        raise UserError("--interval must be more than 0, and at most a day")
+    flags = {
         "controller": ",".join(controller) if controller else None,
+        "token_file": token_file and str(token_file),
+        "ca_file": ca_file and str(ca_file),
         "node": node,
         "state": state,
         "kernel_log": kernel_log,
+        "interval": seconds,
     }
-    options = resolve_options(
-        config, flags | {"token_file": token_file and str(token_file), "interval": _seconds(interval)}
-    )
-    become_agent(options, as_json)
-
-
-def _seconds(interval: str | None) -> float | None:
-    from healthguard.model.durations import parse_duration
-
-    try:
-        seconds = None if interval is None else parse_duration(interval)
-    except ValueError as error:
-        raise UserError(f"--interval: {error}") from None
-    if seconds is not None and not 0 < seconds <= 86400:
-        raise UserError("--interval must be more than 0, and at most a day")
-    return seconds
+    become_agent(resolve_options(config, flags), as_json)

@@ -13,7 +13,6 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Log in JSON.")] = False,
 ) -> None:
     """Run the controller."""
-
     from healthguard.config.settings import load_config
     from healthguard.controller import tuning
     from healthguard.controller.logs import configure_logging

@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated
 
@@ -29,6 +30,7 @@ from healthguard.model.text import one_line
 from healthguard.terminal.options import new_group
 
 app = new_group("Keeps Kubernetes and Slurm work off sick GPUs.")
+command: Callable[..., None]
 for command in (demo.demo, check.check, controller.run, agent.agent, access.token):
     app.command()(command)
 app.command(hidden=True)(healthcheck.healthcheck)
@@ -37,14 +39,10 @@ for folder, words in FEATURES.items():
         group, _, name = words.rpartition(" ")
         module = import_module(f"healthguard.features.{folder}.command")
         {"": app, "policy": policy.app}[group].command()(getattr(module, name))
-for operation in operate.COMMANDS:
-    app.command()(operation)
-app.command()(access.revoke)
-app.command()(access.audit)
-app.command()(doctor.doctor)
-app.command()(doctor.counters)
-for step in (install.init, install.install_node, install.uninstall):
-    app.command()(step)
+for command in (*operate.COMMANDS, access.revoke, access.audit, doctor.doctor, doctor.counters):
+    app.command()(command)
+for command in (install.init, install.install_node, install.uninstall):
+    app.command()(command)
 app.add_typer(policy.app, name="policy")
 
 

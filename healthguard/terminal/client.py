@@ -18,6 +18,7 @@ from healthguard.config.trust import exposure, in_words, trusting
 from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
+from healthguard.terminal.options import Remote
 
 T = TypeVar("T")
 
@@ -61,26 +62,17 @@ def ask(
     raise UserError(f"no controller leads: {'; '.join(errors.values())}")
 
 
-def ask_for(
-    kind: type[T],
-    controller: Sequence[str],
-    token_file: Path | None,
-    ca_file: Path | None,
-    path: str,
-    posted: object = None,
-) -> tuple[T, bytes]:
+def ask_for(kind: type[T], remote: Remote, path: str, posted: object = None) -> tuple[T, bytes]:
     """Like `ask`, but it encodes `posted` and decodes the answer. It also returns the answer as it was sent.
 
     `--json` prints the answer as it was sent, so that it keeps the keys which only a newer controller has.
     """
-    if posted is None:
-        body = ask(controller, token_file, path, ca_file=ca_file)
-    else:
-        try:
-            request = msgspec.json.encode(posted)
-        except UnicodeEncodeError:
-            raise UserError("the arguments are not valid UTF-8") from None
-        body = ask(controller, token_file, path, request, ca_file)
+    controller, token_file, ca_file = remote
+    try:
+        request = None if posted is None else msgspec.json.encode(posted)
+    except UnicodeEncodeError:
+        raise UserError("the arguments are not valid UTF-8") from None
+    body = ask(controller, token_file, path, request, ca_file)
     try:
         return msgspec.json.decode(body, type=kind), body
     except msgspec.DecodeError as error:

@@ -1,7 +1,10 @@
 """Options and output that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -16,10 +19,6 @@ ConfigPath = Annotated[Path, typer.Option("--config", metavar="FILE", help="The 
 OptionalConfig = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Use this configuration's policies and settings.")
 ]
-ControllerUrl = Annotated[
-    list[str],
-    typer.Option("--controller", metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="Whom to ask. May be repeated."),
-]
 TokenFile = Annotated[
     Path | None, typer.Option("--token-file", metavar="FILE", envvar="HEALTHGUARD_TOKEN_FILE", help="A bearer token.")
 ]
@@ -27,10 +26,39 @@ CaFile = Annotated[
     Path | None,
     typer.Option("--ca-file", metavar="FILE", envvar="HEALTHGUARD_CA_FILE", help="The controller's authority, in PEM."),
 ]
-
 Reason = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why, for the record.")]
+Everything = Annotated[bool, typer.Option("--all", help="Cut no list short.")]
+NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+_Urls = Annotated[
+    list[str],
+    typer.Option("--controller", metavar="URL", envvar="HEALTHGUARD_CONTROLLER", help="Whom to ask. May be repeated."),
+]
 
-DEFAULT_CONTROLLER = ["http://127.0.0.1:9470"]
+
+class Remote(NamedTuple):
+    """How to reach a running controller. Each field is an option of the commands that have `@remote_options`."""
+
+    controller: _Urls = ["http://127.0.0.1:9470"]
+    token_file: TokenFile = None
+    ca_file: CaFile = None
+
+
+def remote_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `Remote` in place of the command's keyword-only parameter `remote`."""
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        remote = Remote(*(given.pop(name) for name in Remote._fields))
+        command(remote=remote, **given)
+
+    signature, parameters = inspect.signature(command), []
+    for parameter in signature.parameters.values():
+        parameters += _REMOTE_PARAMETERS if parameter.name == "remote" else [parameter]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return run
+
+
+_REMOTE_PARAMETERS = [one.replace(kind=one.KEYWORD_ONLY) for one in inspect.signature(Remote).parameters.values()]
 
 
 def new_group(help_text: str) -> typer.Typer:

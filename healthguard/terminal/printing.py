@@ -1,5 +1,6 @@
 """Results as text for people. Whatever came from a node or a user is cleaned of control characters first."""
 
+import csv
 import shutil
 import sys
 import textwrap
@@ -9,7 +10,7 @@ import typer
 
 from healthguard.model.findings import Action, Finding, Severity, State
 from healthguard.model.status import NodeStatus
-from healthguard.model.text import one_line, plural
+from healthguard.model.text import csv_cell, one_line, plural
 
 WIDTH = 80
 _COLOURS = {
@@ -39,6 +40,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_csv(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Every cell is quoted, so that a spreadsheet which also splits at semicolons finds no formula inside one."""
+    print(",".join(headings))
+    csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(map(csv_cell, row) for row in rows)
 
 
 def finding_line(finding: Finding) -> str:

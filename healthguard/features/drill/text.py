@@ -15,7 +15,6 @@ _UNSENT = {
 
 
 def lines(record: Drill) -> Iterator[str]:
-
     on = f", as {record.node}" if record.node else ""
     yield wrap(f"Drill {record.id} of {record.cluster} by {record.who}{on}, {utc(record.started)} UTC", "", 0)
     yield ""
@@ -35,7 +34,6 @@ def lines(record: Drill) -> Iterator[str]:
 
 
 def _test(test: DrillTest) -> str:
-
     if test.outcome == "outside_hours":
         text = "outside its hours" + (f", until {utc(test.opens)[:-3]} UTC" if test.opens else "")
     elif test.outcome == "delivered":

@@ -6,20 +6,14 @@ from typing import Annotated
 import typer
 
 from healthguard.model.errors import UserError
-from healthguard.terminal.options import (
-    DEFAULT_CONTROLLER,
-    CaFile,
-    ControllerUrl,
-    Json,
-    TokenFile,
-)
+from healthguard.terminal.options import Json, NodeName, Remote, remote_options
 
 
+@remote_options
 def evidence(
-    node: Annotated[str, typer.Argument(metavar="NODE")],
-    controller: ControllerUrl = DEFAULT_CONTROLLER,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    node: NodeName,
+    *,
+    remote: Remote,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write to this file instead.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -30,9 +24,7 @@ def evidence(
     from healthguard.features.evidence.text import render
     from healthguard.terminal.client import ask_for, path_segment
 
-    found, body = ask_for(
-        NodeEvidence, controller, token_file, ca_file, f"/v1/nodes/{path_segment(node, 'node')}/evidence"
-    )
+    found, body = ask_for(NodeEvidence, remote, f"/v1/nodes/{path_segment(node, 'node')}/evidence")
     text = msgspec.json.format(body).decode() if as_json else render(found)
     if output is None:
         print(text)

@@ -32,7 +32,6 @@ def _values(values: Mapping[str, float | None]) -> str:
 
 
 def _ago(time: float, now: float) -> str:
-
     return f"{format_elapsed(now - time)} ago"
 
 
@@ -50,7 +49,6 @@ def _faults(found: Explanation, everything: bool) -> Iterator[str]:
 
 
 def _details(fault: ExplainedFinding, now: float) -> Iterator[tuple[str, str]]:
-
     evidence = fault.finding.evidence
     yield "what", fault.finding.summary
     if gpu := evidence.gpu:
@@ -115,7 +113,6 @@ def _idle(rules: list[IdleRule], everything: bool) -> Iterator[str]:
 
 
 def _timeline(found: Explanation, everything: bool) -> Iterator[str]:
-
     shown = found.timeline if everything else found.timeline[-MAX_ENTRIES:]
     if found.history_error:
         yield wrap(f"Findings that have cleared are missing: {found.history_error}")

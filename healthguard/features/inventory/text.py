@@ -1,15 +1,13 @@
 """The inventory as tables, and as CSV."""
 
-import csv
-import sys
 from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
 from healthguard.features.inventory.schema import Inventory, InventoryNode
-from healthguard.model.text import csv_cell, utc
-from healthguard.terminal.printing import print_table
+from healthguard.model.text import utc
+from healthguard.terminal.printing import print_csv, print_table
 
 COLUMNS = (
     *("node", "kind", "index", "name", "uuid", "pci", "model", "serial", "vbios", "link_layer", "state", "since"),
@@ -30,7 +28,6 @@ def _mismatches(node: InventoryNode) -> list[str]:
 
 
 def _devices(node: InventoryNode) -> Iterator[dict[str, object]]:
-
     for kind, devices in (("gpu", node.gpus), ("port", node.ports)):
         for device in devices:
             state = "present" if device.missing_since is None else "missing"
@@ -40,25 +37,22 @@ def _devices(node: InventoryNode) -> Iterator[dict[str, object]]:
         yield asdict(replacement.old) | new | {"kind": "gpu", "state": "replaced", "since": utc(replacement.time)}
 
 
-def print_csv(inventory: Inventory) -> None:
+def _csv_rows(node: InventoryNode) -> Iterator[Iterator[object]]:
+    common = {
+        "node": node.node,
+        "driver": node.versions.get("driver"),
+        "versions": _versions(node),
+        "gpu_count": node.gpu_count,
+        "mismatch": ". ".join(_mismatches(node)),
+    }
+    return (map((device | common).get, COLUMNS) for device in list(_devices(node)) or [{"kind": "node"}])
 
-    # Every cell is quoted, so that a spreadsheet which also splits at semicolons finds no formula inside one.
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    print(",".join(COLUMNS))
-    for node in inventory.nodes:
-        common = {
-            "node": node.node,
-            "driver": node.versions.get("driver"),
-            "versions": _versions(node),
-            "gpu_count": node.gpu_count,
-            "mismatch": ". ".join(_mismatches(node)),
-        }
-        for device in list(_devices(node)) or [{"kind": "node"}]:
-            writer.writerow(map(csv_cell, map((device | common).get, COLUMNS)))
+
+def print_inventory_csv(inventory: Inventory) -> None:
+    print_csv(COLUMNS, (row for node in inventory.nodes for row in _csv_rows(node)))
 
 
 def print_inventory(inventory: Inventory) -> None:
-
     if not inventory.nodes:
         print("No node is known yet.")
         return

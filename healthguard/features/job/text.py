@@ -56,7 +56,6 @@ def _value(name: str, value: float | None) -> str:
 
 
 def _heading(view: JobView) -> Iterator[str]:
-
     facts = [view.user and f"user {view.user}", view.team and f"team {view.team}"]
     if view.age is not None:
         facts.append(f"running for {format_duration(round(view.age if view.age < 600 else view.age // 60 * 60))}")
@@ -111,7 +110,6 @@ def _throttles(signals: Signals) -> str:
 
 
 def _print_parts(nodes: list[JobNode], only: set[tuple[str | None, str]] | None = None) -> None:
-
     located: list[list[object]] = [[node.node, node.state, node.rack or "", node.switch or ""] for node in nodes]
     gpus: list[list[object]] = [
         [

@@ -5,6 +5,8 @@ from healthguard.model.durations import format_duration
 from healthguard.model.text import one_line, plural, utc
 from healthguard.terminal.printing import print_table
 
+_HEADINGS = "rule", "fired", "nodes", "open", "overridden", "silenced", "followed", "same gpu", "too soon", "lead"
+
 
 def _row(one: RuleReview) -> list[object]:
     name = one.rule + (" (dry run)" if one.dry_run else "" if one.in_policy else " (removed)")
@@ -14,25 +16,12 @@ def _row(one: RuleReview) -> list[object]:
 
 
 def print_review(answer: Review) -> None:
-
     kept = format_duration(answer.keep_history_seconds)
     reach = "holds no finding" if answer.history_from is None else f"reaches back to {utc(answer.history_from)}"
     print(f"From {utc(answer.start)} to {utc(answer.end)} UTC. The history {reach}; cleared findings are kept {kept}.")
     if fired := [one for one in answer.rules if one.fired]:
         print()
-        headings = (
-            "rule",
-            "fired",
-            "nodes",
-            "open",
-            "overridden",
-            "silenced",
-            "followed",
-            "same gpu",
-            "too soon",
-            "lead",
-        )
-        print_table(headings, map(_row, fired))
+        print_table(_HEADINGS, map(_row, fired))
         horizon = format_duration(answer.horizon_seconds)
         print("\nOverridden: a person put the node back with no repair.")
         print(f"Followed: by a fatal fault on the node within {horizon}. Too soon: that time has yet to pass.")

@@ -4,20 +4,13 @@ from typing import Annotated
 
 import typer
 
-from healthguard.terminal.options import (
-    DEFAULT_CONTROLLER,
-    CaFile,
-    ControllerUrl,
-    Json,
-    TokenFile,
-    print_json,
-)
+from healthguard.terminal.options import Json, Remote, print_json, remote_options
 
 
+@remote_options
 def status(
-    controller: ControllerUrl = DEFAULT_CONTROLLER,
-    token_file: TokenFile = None,
-    ca_file: CaFile = None,
+    *,
+    remote: Remote,
     everything: Annotated[bool, typer.Option("--all", help="List the healthy nodes too.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -29,6 +22,6 @@ def status(
 
     path = "/v1/nodes?signals=false"
     if as_json:
-        print_json(ask_for(AnyNodeList, controller, token_file, ca_file, path)[1])
+        print_json(ask_for(AnyNodeList, remote, path)[1])
     else:
-        print_status(ask_for(FleetStatus, controller, token_file, ca_file, path)[0], everything)
+        print_status(ask_for(FleetStatus, remote, path)[0], everything)

@@ -15,7 +15,6 @@ from healthguard.features.usage.buckets import Measure
 from healthguard.features.usage.capacity import CapacityAlerts
 from healthguard.features.usage.options import UsageOptions
 from healthguard.features.usage.query import team_usage
-from healthguard.features.usage.schema import DEFAULT_FROM
 from healthguard.model.durations import read_moment
 from healthguard.model.errors import UserError
 from healthguard.model.records import RecordKind
@@ -48,7 +47,7 @@ class UsageFeature(Feature):
     async def _usage(self, request: web.Request) -> web.Response:
         now, query = self.controller.clock(), request.query
         try:
-            start = read_moment("from", query.get("from", DEFAULT_FROM), now)
+            start = read_moment("from", query.get("from", "7d"), now)
             end = read_moment("to", query.get("to", "now"), now)
             return json_reply(team_usage(self.accountant, start, end, now, query.get("team")))
         except UserError as error:

@@ -2,8 +2,6 @@
 
 from msgspec import Struct, field
 
-DEFAULT_FROM = "7d"
-
 
 class TeamUsage(Struct, kw_only=True):
     team: str | None

@@ -1,24 +1,18 @@
 """The teams' usage as a table, and as CSV."""
 
-import csv
-import sys
-
 from msgspec.structs import astuple
 
 from healthguard.features.usage.schema import TeamUsage, Usage
 from healthguard.model.durations import format_duration
-from healthguard.model.text import csv_cell, format_tenths, utc
-from healthguard.terminal.printing import print_table
+from healthguard.model.text import format_tenths, utc
+from healthguard.terminal.printing import print_csv, print_table
 
 NO_TEAM = "(no team)"
 
 
-def print_csv(answer: Usage) -> None:
-
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    print(",".join([*TeamUsage.__struct_fields__, "from", "to", "covered_seconds"]))
-    for team in answer.teams:
-        writer.writerow(map(csv_cell, [*astuple(team), utc(answer.start), utc(answer.end), answer.covered_seconds]))
+def print_usage_csv(answer: Usage) -> None:
+    period = {"from": utc(answer.start), "to": utc(answer.end), "covered_seconds": answer.covered_seconds}
+    print_csv([*TeamUsage.__struct_fields__, *period], ([*astuple(team), *period.values()] for team in answer.teams))
 
 
 def _number(value: float | None) -> str:
@@ -30,7 +24,6 @@ def _percent(ratio: float | None) -> str:
 
 
 def print_usage(answer: Usage) -> None:
-
     covered = answer.covered_seconds
     share = _percent(min(1.0, covered / (answer.end - answer.start)))
     print(f"From {utc(answer.start)} to {utc(answer.end)}, of which {format_duration(covered)} ({share}) is covered.")
