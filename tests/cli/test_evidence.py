@@ -33,7 +33,7 @@ def moved(monkeypatch):
     bench.restart()
     stored = [msgspec.json.decode(one, type=Finding) for one in bench.store.findings.values()]
 
-    def ask(controller, token_file, path, ca_file=None):  # noqa: F811
+    def ask(controller, token_file, path, posted, ca_file):  # noqa: F811
         key = bench.core.queries.node_key(path.split("/")[3])
         return msgspec.json.encode(gather_evidence(bench.core, key, [one for one in stored if one.cleared], bench.now))
 

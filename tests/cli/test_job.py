@@ -23,7 +23,7 @@ def world(monkeypatch):
     world = World(Cluster("k8s", names(2)))
     world.cluster.edit("gpu1", labels={RACK_LABEL: "r7", SWITCH_LABELS[0]: "leaf3"})
 
-    def answer(_controller, _token, path, ca_file=None):
+    def answer(_controller, _token, path, posted, ca_file):
         name = unquote(path.removeprefix("/v1/jobs/"))
         return msgspec.json.encode(job_view(world.core.queries, name, world.now))
 
