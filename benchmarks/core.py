@@ -65,8 +65,7 @@ def report(node: int, job: str) -> Report:
 
 def history(steps: int) -> Iterator[float]:
     """Each job has 8 nodes for 4 hours. A step's time includes taking its reports and its frame."""
-    core = Core(load_policy([]), CoreOptions(TimingOptions(interval=60, offline=True)), START)
-    core.engine.expect_frames()
+    core = Core(load_policy([]), CoreOptions(TimingOptions(interval=60, offline=True), takes_frames=True), START)
     lineup = FrameIndex(Scope.GPU, "dcgm", [(f"node{node}", at) for node in range(125) for at in range(8)])
     for step in range(steps):
         now, ages = START + 60 * step, [step + 15 * (node // 8) for node in range(125)]
@@ -77,7 +76,7 @@ def history(steps: int) -> Iterator[float]:
         core.apply(frame, now)
         core.step(now)
         yield time.process_time() - began
-    assert not core.engine.findings.findings
+    assert not core.queries.findings()
 
 
 def fleet(steps: int) -> Iterator[float]:
@@ -107,7 +106,7 @@ def fleet(steps: int) -> Iterator[float]:
         core.step(now)
         yield time.process_time() - began
         send(range(step % 18, 16_384, 18), now + 0.123456)
-    assert not core.engine.findings.findings
+    assert not core.queries.findings()
 
 
 def main() -> None:

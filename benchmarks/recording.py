@@ -5,12 +5,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from healthguard.cli.recordings import read_recording
-from healthguard.controller.recording.files import RotatingWriter
-from healthguard.controller.recording.inputs import InputRecorder
-from healthguard.controller.recording.recorder import Recorder
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions
+from healthguard.features.recording.files import RotatingFiles
+from healthguard.features.recording.reader import read_recording
+from healthguard.features.recording.recorder import InputRecorder
+from healthguard.features.recording.writer import RecordingWriter
 from healthguard.model.report import Gpu, Report
 from healthguard.policy.rules import Policy
 
@@ -33,13 +33,13 @@ def report(node: int, dice: random.Random) -> Report:
 def main() -> None:
     dice, loop, thread = random.Random(1), 0.0, 0.0
     with tempfile.TemporaryDirectory() as folder:
-        recorder = Recorder(RotatingWriter(Path(folder), 2**34, 86_400), "bench")
+        recorder = RecordingWriter(RotatingFiles(Path(folder), 2**34, 86_400), "bench")
         input_recorder = InputRecorder(Core(Policy(()), CoreOptions(), 0), recorder)
         for second in range(SECONDS):
             reports = [report(second * RATE + node, dice) for node in range(RATE)]
             began = time.process_time()
             for one in reports:
-                input_recorder.report(one, 1_800_000_000 + second)
+                input_recorder.applied(one, 1_800_000_000 + second)
             queued = time.process_time()
             recorder.flush()
             loop, thread = loop + queued - began, thread + time.process_time() - queued
@@ -47,7 +47,7 @@ def main() -> None:
         count = sum(isinstance(entry, Report) for _, entry in read_recording(folder))
         reading = time.process_time() - began
     print(f"event loop {loop / SECONDS:.1%} of a core, writing thread {thread / SECONDS:.1%}")
-    print(f"{recorder.reel.size / count:.0f} bytes a report; read back at {count / reading:.0f} reports a second")
+    print(f"{recorder.files.size / count:.0f} bytes a report; read back at {count / reading:.0f} reports a second")
 
 
 if __name__ == "__main__":

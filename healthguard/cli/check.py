@@ -32,6 +32,7 @@ def check(
     from healthguard.adapters.formats.saved import parse_saved
     from healthguard.agent.settings import default_node, node_name_error
     from healthguard.cli import inputs
+    from healthguard.terminal.files import shown_name
     from healthguard.terminal.printing import print_verdicts
     from healthguard.tools import check as snapshot
 
@@ -43,7 +44,7 @@ def check(
         reports = [
             report
             for name in files
-            for report in parse_saved(inputs.read_saved(name), snapshot.UNNAMED, inputs.shown_name(name), metrics)
+            for report in parse_saved(inputs.read_saved(name), snapshot.UNNAMED, shown_name(name), metrics)
         ]
         nodes = snapshot.check(snapshot.name_nodes(reports, node), rules, time.time())
     else:

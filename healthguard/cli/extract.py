@@ -28,8 +28,8 @@ def extract(
 ) -> None:
     """Turn a stretch of a recording into a policy test."""
     from healthguard.cli.inputs import chosen_policy
-    from healthguard.cli.recordings import read_recording
     from healthguard.core.options import CoreOptions
+    from healthguard.features.recording.reader import read_recording
     from healthguard.model.hosts import HostSet
     from healthguard.model.text import plural, utc
     from healthguard.tools.extract.extract import extract as make
@@ -39,18 +39,18 @@ def extract(
         raise UserError(f"end the name of {output} in .test.yaml, or it would be read as a policy")
     rules, settings = chosen_policy(policy, config)
     known = [one.name for one in rules.rules]
-    if stranger := next((one for one in rule or () if one not in known), None):
-        raise UserError(f"the policy has no rule '{stranger}'{did_you_mean(stranger, known)}")
+    if unknown := next((one for one in rule or () if one not in known), None):
+        raise UserError(f"the policy has no rule '{unknown}'{did_you_mean(unknown, known)}")
     try:
         hosts = None if nodes is None else HostSet(nodes)
     except ValueError as error:
         raise UserError(f"--nodes: {error}") from None
     chosen = [one for one in rules.rules if not rule or one.name in rule]
-    stretch = RecordingSlice(rules, chosen, settings.options() if settings else CoreOptions(), _span(start, end), hosts)
-    stretch.take(entry for _, entry in read_recording(recording, stretch.wanted_from))
+    sliced = RecordingSlice(rules, chosen, settings.options() if settings else CoreOptions(), _span(start, end), hosts)
+    sliced.take(entry for _, entry in read_recording(recording, sliced.wanted_from))
     entries, folder = (settings.file.policies, settings.folder) if settings and not policy else (policy, Path())
     policies = [_seen_from(output, folder, entry) for entry in entries or ["builtin"]]
-    result = make(stretch, name or f"{nodes or 'the fleet'} from {utc(stretch.start)} UTC", policies)
+    result = make(sliced, name or f"{nodes or 'the fleet'} from {utc(sliced.start)} UTC", policies)
     if output:
         _write(output, result.yaml)
     for warning in result.warnings:

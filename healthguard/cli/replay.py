@@ -71,7 +71,7 @@ def replay(
     history = replay_inputs.History.of(asked, settings, hours.zone) if asked.given else None
     options = replay_inputs.options_for(settings, history, max_out)
     wait = replay_inputs.repair_wait(repair_after, history)
-    terms = ReplayOptions(wait, hours, history.step if history else None, distributions=html is not None)
+    replay_options = ReplayOptions(wait, hours, history.step if history else None, distributions=html is not None)
     if html:
         replay_output.check_writable(html, [file, config, *(policy or ()), *(against or ())])
 
@@ -82,7 +82,7 @@ def replay(
             if history
             else replay_inputs.recorded(file or "-")
         )
-        results = play(moments, policies, options, terms)
+        results = play(moments, policies, options, replay_options)
     if history:
         from healthguard.adapters.sources.history import NO_XIDS
 

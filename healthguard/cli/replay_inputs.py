@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from pydantic import ValidationError
 
 from healthguard.cli import inputs
-from healthguard.cli.recordings import read_recording
 from healthguard.core.options import CoreOptions, Quota
+from healthguard.features.recording.reader import read_recording
+from healthguard.features.recording.schema import RecordingEntry
 from healthguard.model.durations import parse_duration
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Moment
-from healthguard.model.recording import Entry
 from healthguard.model.routes import Hours
 from healthguard.model.text import utc
 from healthguard.policy.rules import Policy
+from healthguard.terminal.files import shown_name
 from healthguard.tools.replay import in_order
 from healthguard.tools.replay.coverage import wanted_signals
 from healthguard.yamlconf.hours import HoursSection
@@ -60,8 +61,8 @@ class Asked(NamedTuple):
         return next((flag for flag, value in zip(_FLAGS, self, strict=True) if value not in (None, [])), None)
 
 
-def recorded(file: str) -> Iterator[Entry]:
-    return in_order(read_recording(file), inputs.shown_name(file))
+def recorded(file: str) -> Iterator[RecordingEntry]:
+    return in_order(read_recording(file), shown_name(file))
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,11 @@ from healthguard.adapters.store.store import Store, StoreError
 from healthguard.controller.clock import SteadyClock
 from healthguard.controller.committer import Committer, answer
 from healthguard.controller.dispatcher import Dispatcher
-from healthguard.controller.feature import ControllerFeature
+from healthguard.controller.feature import ControllerFeature, CoreObserver
 from healthguard.controller.job_reconciler import JobReconciler
 from healthguard.controller.logs import DecisionLogger, log_command
 from healthguard.controller.pruning import DOUBT_CLOCK_FOR, prune
 from healthguard.controller.reconciler import NodeReconciler
-from healthguard.controller.recording.inputs import InputRecorder
-from healthguard.controller.recording.recorder import Recorder
 from healthguard.controller.remediation import RemediationRunner
 from healthguard.controller.self_alerts import DECISIONS, STORE, OpenPages, SelfAlert
 from healthguard.controller.stats import ControllerStats
@@ -33,7 +31,7 @@ from healthguard.controller.supervisor import Supervisor
 from healthguard.controller.tuning import MESSAGE_DELAY
 from healthguard.core.core import Core
 from healthguard.core.decision import CommandDone, Decision, NodeWrite, Request
-from healthguard.core.inputs import ClockSkewed, ControllerStalled, Input, PolicyChanged, RunCommand
+from healthguard.core.inputs import ClockSkewed, ControllerStalled, Input, JobsFailed, PolicyChanged, RunCommand
 from healthguard.core.options import Mode
 from healthguard.model.hosts import MAX_NODES
 from healthguard.model.jobs import JobReport
@@ -62,7 +60,6 @@ class Adapters:
     schedulers: Mapping[str, Scheduler] = field(default_factory=dict)
     sources: Sequence[Source] = ()
     notifiers: Mapping[str, Notifier] = field(default_factory=dict)
-    recorder: Recorder | None = None
     open_pages: OpenPages | None = None
     pages_for_store: bool = True
     """False with PostgreSQL: then the election pages about the database, because a failure ends the term."""
@@ -76,7 +73,7 @@ class Controller:
     ) -> None:
         self.core, self.clock = core, clock
         self.supervisor = Supervisor()
-        self.input_recorder = InputRecorder(core, adapters.recorder)
+        self.observer: CoreObserver | None = None
         self._woken = asyncio.Event()
         self.reconcilers = {name: NodeReconciler(name, one, self) for name, one in adapters.schedulers.items()}
         self.job_reconcilers = {
@@ -84,6 +81,8 @@ class Controller:
             for name, one in adapters.schedulers.items()
             if isinstance(one, JobSource)
         }
+        for name in self.job_reconcilers:
+            core.apply(JobsFailed(name), core.started)
         self.dispatcher = Dispatcher(store, adapters.notifiers)
         self._store_alert = SelfAlert(*STORE, self.dispatcher, core.options, clock, adapters.open_pages)
         self._decisions_alert = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
@@ -176,15 +175,16 @@ class Controller:
         """Gives the core an input, and records it. Returns the error if the core raised an exception."""
         now = self.clock()
         error = self.supervisor.call(doing, self.core.apply, given, now, node=node)
-        if not error and self.input_recorder.recorder:
-            self.supervisor.call("recording an input", self.input_recorder.note, given, now, node=node)
+        if not error and self.observer:
+            self.supervisor.call("recording an input", self.observer.applied, given, now, node=node)
         return error
 
     def run_command(self, command: RunCommand) -> CommandDone:
         """Raises UserError."""
         self.decide()
         done = self.core.apply(command, self.clock())
-        self.input_recorder.operated(command.command, done.nodes, command.request.seconds, done.entry.time)
+        if self.observer:
+            self.supervisor.call("recording an input", self.observer.applied, command, done.entry.time)
         log_command(done.entry)
         return done
 
@@ -243,7 +243,6 @@ class Controller:
         """Steps the core, and hands its decision to the committer. Without `judge`, signals wait for a later step."""
         now = self.clock()
         self._follow_clock(now)
-        self.input_recorder.tick(now)
         self._woken.clear()
         if judge and self._judge_soon:
             self._judge_soon.cancel()
@@ -273,6 +272,8 @@ class Controller:
     def _step(self, now: float, judge: bool) -> str | None:
         """Returns the error if the step, or a part of it, raised an exception. The core has then undone that part."""
         waiters, self._waiters = self._waiters, []
+        if self.observer:
+            self.supervisor.call("recording a step", self.observer.before_step, now, judge, self._stopping)
         try:
             decision = self.core.step(now, judge, final=self._stopping)
         except Exception as crash:
@@ -280,6 +281,8 @@ class Controller:
             answer(waiters, StoreError(error))
             return error
         self.committer.add_decision(decision, waiters)
+        if self.observer:
+            self.supervisor.call("recording a step", self.observer.after_step, decision)
         for listener in self.listeners:
             self.supervisor.call("telling of a decision", listener, decision)
         errors = [self.supervisor.note(doing, crash) for doing, crash in decision.errors]

@@ -1,9 +1,13 @@
 """All that the controller knows about features. The package `features` has the list, and installs them."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Protocol
 
 from aiohttp import web
 from prometheus_client.core import Metric
+
+from healthguard.core.decision import Decision
+from healthguard.core.inputs import Input
 
 
 class ControllerFeature:
@@ -23,3 +27,14 @@ class ControllerFeature:
     def collect(self) -> Iterable[Metric]:
         """Its metrics, for `/metrics`."""
         return []
+
+
+class CoreObserver(Protocol):
+    """Sees all that the controller does with its core, in order. The recorder is one."""
+
+    def applied(self, given: Input, now: float) -> None:
+        """Not called for an input that raised an exception, because that changed nothing."""
+
+    def before_step(self, now: float, judge: bool, final: bool) -> None: ...
+
+    def after_step(self, decision: Decision) -> None: ...

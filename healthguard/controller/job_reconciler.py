@@ -21,7 +21,6 @@ class JobReconciler:
         """Why the jobs cannot be read, if they cannot."""
         self.pending: list[PendingJob] = []
         """The jobs that wait for GPUs. Empty while the jobs cannot be read."""
-        loop.apply(JobsFailed(name), "taking in the jobs")
 
     async def watch(self) -> None:
         await self._loop.supervisor.keep_running("reading jobs", lambda: self.source.watch_jobs(self), self.jobs_failed)

@@ -25,8 +25,6 @@ from healthguard.controller.heartbeat import keep_beating
 from healthguard.controller.http.access.keys import Keys
 from healthguard.controller.http.listener import AppSwitch, Standby
 from healthguard.controller.http.server import Api
-from healthguard.controller.recording.files import RotatingWriter
-from healthguard.controller.recording.recorder import Recorder
 from healthguard.controller.reload import follow_policy
 from healthguard.controller.self_alerts import DatabaseAlert, OpenPages
 from healthguard.controller.supervisor import Supervisor
@@ -132,10 +130,6 @@ class _Service:
             if not self._fail_over:
                 # Before anything runs, so that a controller which cannot listen has changed nothing.
                 answering.callback((await self._listen()).close)
-            if recorder := adapters.recorder:
-                recorder.start()
-                stack.callback(recorder.stop)
-                stack.callback(lambda: recorder.tick(clock(), every=0))
             async with asyncio.TaskGroup() as group:
                 work = [controller.run(), follow_policy(controller, config, self._loaded)]
                 if controller.mode is not Mode.OBSERVE:
@@ -156,12 +150,10 @@ class _Service:
 
     def _adapters(self) -> Adapters:
         config, file = self._config, self._config.file
-        writer = RotatingWriter(file.record.folder, file.record.max_size, file.record.max_age) if file.record else None
         return Adapters(
             {name: FencedScheduler(entry.build(file.interval)) for name, entry in config.schedulers.items()},
             [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
             {entry.channel: entry.build() for entry in file.notify},
-            Recorder(writer, file.cluster, list(config.schedulers)) if writer else None,
             OpenPages.of(config),
             pages_for_store=self._fail_over is None,
         )

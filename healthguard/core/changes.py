@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from healthguard.core.decision import Escalation
+from healthguard.core.decision import Escalation, JudgedEvent
 from healthguard.core.undo import UndoDict, UndoList, UndoLog, refill_struct
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery
@@ -40,6 +40,7 @@ class ChangeSet:
         self.remediation_log = UndoList[tuple[str, str]](undo)
         self.unrouted = UndoList[Finding](undo)
         self.escalations = UndoList[Escalation](undo)
+        self.events = UndoList[JudgedEvent](undo)
         self._records = UndoDict[tuple[RecordKind, str], Struct | bytes | None](undo)
         self._tables: list[RecordTable[Any]] = []
 

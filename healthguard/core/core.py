@@ -1,7 +1,7 @@
 """The core's one way in and one way out: `apply` takes an input, and `step` gives a decision."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, overload
 
@@ -25,6 +25,7 @@ from healthguard.core.fleet.subjects import ActiveFinding, NodeRecord
 from healthguard.core.incidents.downgrade import PageDowngrader
 from healthguard.core.incidents.incident import Incident
 from healthguard.core.incidents.manager import IncidentManager
+from healthguard.core.offline import OfflineInputs
 from healthguard.core.options import CoreOptions, Mode
 from healthguard.core.planner.budget import is_sick
 from healthguard.core.planner.node_sync import NodeSync
@@ -70,16 +71,33 @@ class Core:
     Each input and each decision is one transaction: if it raises an exception, the core is left as it was before.
     """
 
-    def __init__(self, policy: Policy, options: CoreOptions, now: float, stored: Snapshot | None = None) -> None:
-        """`stored` is what the database holds. Without a database, no records are made and nothing is undone."""
+    def __init__(
+        self,
+        policy: Policy,
+        options: CoreOptions,
+        now: float,
+        stored: Snapshot | None = None,
+        *,
+        stopped: float | None = None,
+        recorded_schedulers: Collection[str] = (),
+    ) -> None:
+        """`stored` is what the database holds. Without a database, no records are made and nothing is undone.
+
+        A replay gives the last two, to restart as the recorded controller did. `stopped` replaces the time at which
+        the database says that a controller last ran. Stored nodes stay in the `recorded_schedulers`.
+        """
         self.options = options
-        self.recovery = Recovery(stored, options.timing, now)
+        self.recovery = Recovery(stored, options.timing, now, stopped)
+        self.started, self.stopped = now, self.recovery.stopped_at
+        """When this core was made, and when the one before it was last known to run."""
         self.downtime = self.recovery.downtime
         """How long no controller ran before this one."""
         self.set_back = self.recovery.set_back
         """How far the clock is behind the last controller's. The stored times were moved back by this much."""
         self._changes = changes = self.recovery.changes
         self.engine = engine = RuleEngine(policy, options.timing, changes)
+        if options.takes_frames:
+            engine.expect_frames()
         for key, record in changes.stored.records.get(RecordKind.NODE, {}).items():
             engine.fleet.restore_node(key, msgspec.json.decode(record, type=NodeRecord))
         self.planner = planner = Planner(engine, options.planner, changes)
@@ -100,10 +118,12 @@ class Core:
         self._downgrader = PageDowngrader(incidents, planner, self.remediation.drains, gpus, options.timing)
 
         self._restore(changes.stored, now)
-        self.node_sync = NodeSync(engine, planner, changes.undo, now)
+        self.node_sync = NodeSync(engine, planner, changes.undo, now, recorded_schedulers)
         self.commands = OperatorCommands(engine, planner, self.node_sync, incidents, self.remediation, changes)
         self._directives = Directives(engine, planner, self.remediation)
-        self.queries = Queries(engine, planner, self.remediation, incidents, self.commands, options.incidents)
+        self.queries = Queries(
+            engine, planner, self.remediation, incidents, self.commands, options.incidents, self.node_sync
+        )
         self._handlers = self._input_handlers()
         self._forgotten_at = now
         changes.stored = Snapshot()
@@ -140,6 +160,7 @@ class Core:
 
     def _input_handlers(self) -> Mapping[type, Callable[[Any, float], object]]:
         engine, planner, nodes, jobs = self.engine, self.planner, self.node_sync, self.engine.attribution
+        offline = OfflineInputs(engine, nodes)
         return {
             Report: self._take_report,
             Frame: engine.ingest_frame,
@@ -165,6 +186,10 @@ class Core:
             inputs.TookOver: lambda one, now: nodes.stale_writes.begin(now),
             inputs.ControllerStalled: lambda one, now: engine.staleness.restart(now),
             inputs.ClockSkewed: lambda one, now: setattr(engine.fleet, "skew", one.seconds),
+            inputs.RecordingStarted: offline.start_recording,
+            inputs.RecordingGap: offline.pass_gap,
+            inputs.NodeReleased: offline.release,
+            inputs.RepairAssumed: offline.assume_repair,
         }
 
     def _take_report(self, report: Report, now: float) -> None:
@@ -279,6 +304,7 @@ class Core:
             changes.remediation_log.take(),
             _copied(changes.unrouted.take()),
             errors,
+            changes.events.take(),
         )
 
     def _plan_and_remediate(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:

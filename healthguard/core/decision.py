@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from healthguard.model.commands import AuditEntry
 from healthguard.model.drains import DrainRequest
-from healthguard.model.findings import Action, Finding, Severity
+from healthguard.model.findings import Action, Finding, GpuIdentity, Severity
 from healthguard.model.records import Changes
-from healthguard.model.report import Job
+from healthguard.model.report import Event, Job
 from healthguard.model.scheduling import Intent
 
 
@@ -83,6 +83,22 @@ class Escalation(NamedTuple):
     severity: Severity
 
 
+class JudgedEvent(NamedTuple):
+    """An event of a node's current boot that the rules have seen. A repeat of an event is not listed."""
+
+    time: float
+    key: str
+    """Its node's key."""
+    gpu: GpuIdentity | None
+    gpu_row: int | None
+    """As `SubjectInfo.row`. It tells a node's GPUs apart, even when more of an identity is learnt later."""
+    event: Event
+    new: int
+    """The part of the event's count that no other source has given."""
+    rebooted: float | None
+    """When the node's latest reboot before the event was noticed."""
+
+
 class StepError(NamedTuple):
     """A part of the step raised an exception and was undone. The decision was made without it."""
 
@@ -109,3 +125,5 @@ class Decision(NamedTuple):
     unrouted: list[Finding]
     """Paging findings that have just found no route to a pager."""
     errors: list[StepError]
+    events: list[JudgedEvent]
+    """Only an offline core lists these."""

@@ -151,6 +151,40 @@ class ClockSkewed(Struct, frozen=True):
     """How far the machine's clock, which schedulers go by, is now ahead of the controller's."""
 
 
+# From a replay, in place of what a recording or a history does not show.
+
+
+class RecordingStarted(Struct, frozen=True):
+    """A controller with these schedulers made the recording. If it had any, only their nodes can be stale."""
+
+    schedulers: tuple[str, ...]
+
+
+class RecordingGap(Struct, frozen=True):
+    """Nothing is known about the time from now until `until`."""
+
+    until: float
+    restart: bool
+    """Whether the controller restarted. This only imitates a restart; to be exact, make a new `Core` instead."""
+
+
+class NodeReleased(Struct, frozen=True):
+    """A person removed our cordon or drain. A live core sees that in the node's view, but a recording has no marks."""
+
+    node: str
+    kept: tuple[tuple[str, str], ...] = ()
+    """The rule and subject of each finding that stays open."""
+
+
+class RepairAssumed(Struct, frozen=True):
+    """Clears an open finding as repaired, unless its condition is still true."""
+
+    finding: str
+    because: str
+    needs_false: bool
+    """Whether it also stays open while its condition is unknown."""
+
+
 Input = (
     Telemetry
     | IssueDirective
@@ -173,4 +207,8 @@ Input = (
     | TookOver
     | ControllerStalled
     | ClockSkewed
+    | RecordingStarted
+    | RecordingGap
+    | NodeReleased
+    | RepairAssumed
 )

@@ -165,6 +165,8 @@ class CoreOptions:
     channels: Mapping[str, Route | frozenset[Severity]] = field(default_factory=dict)
     remediation: RemediationOptions = field(default_factory=RemediationOptions)
     incidents: IncidentOptions = field(default_factory=IncidentOptions)
+    takes_frames: bool = False
+    """Whether a `Frame` may be applied. That needs each node's last report to be kept, which costs memory."""
 
     @property
     def routes(self) -> dict[str, Route]:

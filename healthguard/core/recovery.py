@@ -64,7 +64,7 @@ These are the core's records. The access log moves its own times. Usage and dril
 class Recovery(Undoable):
     """Owns the `LastAlive` record, and decides when the rules' timers are stored. Only `Core` calls it."""
 
-    def __init__(self, stored: Snapshot | None, timing: TimingOptions, now: float) -> None:
+    def __init__(self, stored: Snapshot | None, timing: TimingOptions, now: float, stopped: float | None) -> None:
         ahead_by = _last_alive(stored, now).time - now
         set_back = ahead_by if ahead_by > MIN_SET_BACK else 0.0
         changes = ChangeSet(_move_times(stored, -set_back) if stored and set_back else stored)
@@ -73,7 +73,9 @@ class Recovery(Undoable):
         if set_back:
             self._store_moved_records()
         last = _last_alive(changes.stored, now)
-        self._stopped_at, self.downtime = last.time, max(now - last.time, 0.0)
+        if stopped is not None:
+            last = LastAlive(stopped, [outage for outage in last.outages if outage[1] <= stopped])
+        self.stopped_at, self.downtime = last.time, max(now - last.time, 0.0)
         self._outages = outages = last.outages + ([(last.time, now)] if self.downtime else [])
         if len(outages) > MAX_OUTAGES:
             # The two oldest become one that is as long as both.
@@ -99,7 +101,7 @@ class Recovery(Undoable):
         for active in engine.findings if self.downtime > timing.stale_after else ():
             if (until := active.finding.rests_until) is not None:
                 engine.findings.update(active, rests_until=min(until + self.downtime, now + timing.release_rest))
-        engine.resume(self.changes.stored.records.get(RecordKind.TIMER, {}), self._stopped_at, now)
+        engine.resume(self.changes.stored.records.get(RecordKind.TIMER, {}), self.stopped_at, now)
 
     def store_timers(self, engine: RuleEngine, now: float, final: bool) -> None:
         """Stores them each time all rows have been judged, and once a second while some are left over."""

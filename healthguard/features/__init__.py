@@ -18,6 +18,7 @@ FEATURES = {
     "job": "job",
     "drill": "drill",
     "review": "policy review",
+    "recording": None,
     "webui": None,
 }
 """Each folder, with its command if it has one. The last word of a command is the name of its function."""

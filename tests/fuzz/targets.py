@@ -9,7 +9,6 @@ import msgspec
 from healthguard.adapters.formats.exporters import parse_scrape
 from healthguard.adapters.formats.kernel_log import parse_kernel_log
 from healthguard.adapters.formats.kernel_messages import read_record
-from healthguard.adapters.formats.recording import read_entries
 from healthguard.adapters.formats.reports import read_lines
 from healthguard.adapters.formats.saved import parse_saved
 from healthguard.adapters.schedulers.kubernetes.nodes import read_node
@@ -26,6 +25,7 @@ from healthguard.config.settings import ConfigFile
 from healthguard.core.core import Core
 from healthguard.core.fleet.subjects import NodeRecord
 from healthguard.core.options import CoreOptions
+from healthguard.features.recording.reader import read_entries
 from healthguard.model import hosts
 from healthguard.model.durations import format_duration, parse_duration
 from healthguard.model.errors import UserError

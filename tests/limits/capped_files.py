@@ -7,13 +7,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from healthguard.adapters.formats.recording import MAX_LINE
 from healthguard.adapters.formats.saved import parse_saved
 from healthguard.adapters.sources import exporter
 from healthguard.adapters.sources.http import FetchError, HttpAccess, ServerUrl, SourceClient
 from healthguard.cli.inputs import MAX_SAVED, read_saved
-from healthguard.cli.recordings import _read_file
 from healthguard.config.files import MAX_BYTES, read_text
+from healthguard.features.recording.reader import MAX_LINE, _read_file
 from healthguard.model import hosts
 from healthguard.model.errors import InputError
 from healthguard.model.signals import Registry, Scope

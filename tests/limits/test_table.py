@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from healthguard.adapters.formats import recording, reports
+from healthguard.adapters.formats import reports
 from healthguard.adapters.sources import exporter, prometheus
 from healthguard.agent.sender import BATCH
 from healthguard.cli.inputs import MAX_SAVED
@@ -8,6 +8,7 @@ from healthguard.config.files import MAX_BYTES
 from healthguard.config.sections import LimitsSection
 from healthguard.controller.http import body_reader, report_limits
 from healthguard.core.rules.ingest.attribution import MAX_JOBS_PER_GPU
+from healthguard.features.recording import decoding as recording
 from healthguard.model.durations import parse_duration
 from healthguard.model.hosts import MAX_HOSTS
 from healthguard.policy import compiler, conditions, grammar

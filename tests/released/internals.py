@@ -18,12 +18,12 @@ from healthguard.core.recovery import LastAlive
 from healthguard.core.remediation.job_termination import JobTermination
 from healthguard.core.rules.distinct import StoredSpread
 from healthguard.core.rules.for_state import StoredTimer, UnconfirmedTimers
+from healthguard.features.recording.schema import AnyLine as RecordedLine
 from healthguard.features.usage.buckets import Bucket
 from healthguard.features.usage.capacity import Shortage
 from healthguard.model.commands import AuditEntry, Override, RefusedRequest
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery, Message
-from healthguard.model.recording import Note as RecordedLine
 from healthguard.model.remediation import Remediation
 from healthguard.model.report import Report
 

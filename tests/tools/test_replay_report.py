@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from healthguard.config.policies import load_policy
 from healthguard.core.options import CoreOptions, PlannerOptions, Quota
+from healthguard.features.recording.schema import ListedLine
 from healthguard.model.frames import Frame, FrameIndex
-from healthguard.model.recording import Listed
 from healthguard.model.report import Event, Gpu, Report
 from healthguard.model.routes import Hours
 from healthguard.model.signals import Scope
@@ -175,7 +175,7 @@ def test_it_says_when_a_rule_needs_labels_that_the_history_lacks():
     blind = run(heat("a", 5, (0, 9)), rule)
     assert not blind.findings
     assert [line.endswith("never fire here: hot.") for line in blind.assumptions.unknown] == [True]
-    told = run([Listed(MIDNIGHT, "slurm", "a", labels={"pool": "train"}), *heat("a", 5, (0, 9))], rule)
+    told = run([ListedLine(MIDNIGHT, "slurm", "a", labels={"pool": "train"}), *heat("a", 5, (0, 9))], rule)
     assert (len(told.findings), told.assumptions.unknown) == (1, [])
 
 

@@ -89,11 +89,6 @@ class ControllerMetrics(Collector):
         yield gauge("scheduler_jobs_ok", "0 while a scheduler's jobs cannot be read.", jobs_read, "scheduler")
         yield gauge("last_decision_timestamp_seconds", "When a decision last worked.", controller.stats.decided)
         yield self._counter("reports", "Reports taken in.", controller.reports)
-        recorder = controller.input_recorder.recorder
-        written, dropped, size = (recorder.written, recorder.dropped, recorder.reel.size) if recorder else (0, 0, 0)
-        yield self._counter("recording_written", "Lines written to the recording.", written)
-        yield self._counter("recording_dropped", "Lines that a full or slow disk kept out of it.", dropped)
-        yield gauge("recording_bytes", "The size of its files.", size)
         yield self._counter("internal_errors", "Bugs that were run into.", controller.supervisor.caught)
         for family in (family for histogram in controller.stats.histograms for family in histogram.collect()):
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]

@@ -1,6 +1,6 @@
 """Takes in what schedulers show: which nodes we manage, when they rebooted, and what people did to our marks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -37,10 +37,12 @@ V = TypeVar("V")
 class NodeSync:
     """Owns the match between the schedulers' node names and the fleet's nodes. `Core` gives it each node view.
 
-    A replay gives it the views of schedulers that are not configured. All their nodes count as managed.
+    A replay gives it the views of the `recorded` schedulers, which are not configured. All their nodes are managed.
     """
 
-    def __init__(self, engine: RuleEngine, planner: Planner, undo: UndoLog, now: float) -> None:
+    def __init__(
+        self, engine: RuleEngine, planner: Planner, undo: UndoLog, now: float, recorded: Collection[str] = ()
+    ) -> None:
         self._engine, self._fleet, self._planner = engine, engine.fleet, planner
         self._matches, self._started = planner.options.schedulers, now
         self.self_drains = SelfDrainAdopter(engine, planner, undo)
@@ -48,17 +50,18 @@ class NodeSync:
         self._by_name = UndoDict[tuple[str, str], Node](undo)
         """By scheduler, and the node's name there."""
         self._fleet.stale_schedulers.update(self._matches)
-        engine.expects_all = not self._matches
+        schedulers = {*self._matches, *recorded}
+        engine.expects_all = not schedulers
         for node in self._fleet.nodes.values():
-            self._restore(node, now)
+            self._restore(node, schedulers, now)
         max_out = planner.options.max_out
         if not (max_out.percent and max_out.amount == 100) or planner.options.per_group:
             planner.never_read.update(self._matches.keys() - {scheduler for scheduler, _ in self._by_name})
         planner.lost_database = any(restore.is_rebuilt(active.finding) for active in engine.findings)
 
-    def _restore(self, node: Node, now: float) -> None:
+    def _restore(self, node: Node, schedulers: set[str], now: float) -> None:
         record = node.record
-        for gone in record.schedulers.keys() - self._matches.keys():
+        for gone in record.schedulers.keys() - schedulers:
             self._fleet.update(
                 node,
                 schedulers=_without(record.schedulers, gone),

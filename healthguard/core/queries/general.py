@@ -15,6 +15,7 @@ from healthguard.core.incidents.incident import LIMIT, Incident
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.incidents.notifications import MAX_FINDINGS
 from healthguard.core.options import IncidentOptions
+from healthguard.core.planner.node_sync import NodeSync
 from healthguard.core.planner.outcome import describe
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries import status
@@ -67,11 +68,12 @@ class Queries:
         incidents: IncidentManager,
         commands: OperatorCommands,
         options: IncidentOptions,
+        node_sync: NodeSync,
     ) -> None:
         self._engine, self._fleet, self._planner = engine, engine.fleet, planner
         self._remediation, self._incidents, self._commands, self._options = remediation, incidents, commands, options
         self.reports = ReportQueries(engine)
-        self.offline = OfflineQueries(engine, planner)
+        self.offline = OfflineQueries(engine, planner, node_sync)
 
     @cached_property
     def columns(self) -> ColumnQueries:

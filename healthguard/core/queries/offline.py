@@ -1,7 +1,7 @@
-"""The queries that only the offline tools need: replay, extract, policy tests and doctor."""
+"""The queries that only the recorder and the offline tools need: replay, extract, policy tests and doctor."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from healthguard.core.fleet.table import Floats
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT
 from healthguard.core.planner.node_plan import acting_findings
+from healthguard.core.planner.node_sync import NodeSync
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries.status import subject_info
 from healthguard.core.queries.values import SubjectInfo
@@ -19,7 +20,7 @@ from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.logic import Reader, estimate
 from healthguard.core.rules.windows import ValueRange
 from healthguard.model.findings import GpuIdentity
-from healthguard.model.report import Job, Signals
+from healthguard.model.report import Job
 from healthguard.model.signals import Scope, Signal
 from healthguard.policy.expressions import Condition, Term, Value
 
@@ -31,7 +32,7 @@ class SubjectCopy:
     """A node, GPU, port or job in a `FleetCopy`. Fields that do not apply to its scope keep their defaults."""
 
     info: SubjectInfo
-    signals: Signals
+    signals: dict[str, float]
     key: str = ""
     """The key of its node. It is empty for a job."""
     related: "dict[Scope, list[SubjectCopy]]" = field(default_factory=dict)
@@ -73,10 +74,39 @@ class Verdict(NamedTuple):
 
 
 class OfflineQueries:
-    """These are `Queries.offline`. They are not tuned for a live controller, and some visit the whole fleet."""
+    """These are `Queries.offline`. Only those for the recorder are cheap enough for a live controller."""
 
-    def __init__(self, engine: RuleEngine, planner: Planner) -> None:
-        self._engine, self._fleet, self._planner = engine, engine.fleet, planner
+    def __init__(self, engine: RuleEngine, planner: Planner, node_sync: NodeSync) -> None:
+        self._engine, self._fleet, self._planner, self._node_sync = engine, engine.fleet, planner, node_sync
+
+    # For the recorder.
+
+    def judging_is_due(self, now: float) -> bool:
+        """Whether a step that judges signals could change anything now."""
+        engine, interval_of = self._engine, self._engine.timing.step
+        if engine.has_news or engine.advanced == -math.inf or engine.attribution.has_expired(now):
+            return True
+        return interval_of(now) > interval_of(engine.advanced)
+
+    def managed_node(self, scheduler: str, name: str) -> str | None:
+        """The key of the managed node that a scheduler lists under this name."""
+        node = self._node_sync.node_of(scheduler, name)
+        return node.key if node else None
+
+    def released_at(self, now: float, keys: Container[str | None]) -> dict[str, tuple[tuple[str, str], ...]]:
+        """The names of those of these nodes that a person released just now, since the last step.
+
+        Each has the rule and subject of the findings that the release left open.
+        """
+        released = (one for one in self._engine.findings.changed.values() if one.finding.released == now)
+        return {
+            node.name: tuple(
+                (one.rule.name, one.finding.subject) for one in node.findings.values() if one.finding.released != now
+            )
+            for active in released
+            for node in active.nodes
+            if node.key in keys
+        }
 
     # Subjects and their values.
 
@@ -147,6 +177,16 @@ class OfflineQueries:
             yield values[timers.covered.data[rows]] if timers else values.copy()
 
     # What a replay reports.
+
+    def reboot_and_versions(self, key: str) -> tuple[float | None, dict[str, str]]:
+        """When the node's latest reboot was noticed, and its versions."""
+        node = self._fleet.nodes[key]
+        return node.rebooted, dict(node.record.versions)
+
+    def last_seen(self, finding_id: str) -> float | None:
+        """When an open finding's fault last showed. None if the finding is not open."""
+        active = self._engine.findings.by_id.get(finding_id)
+        return active.finding.last_seen if active else None
 
     @property
     def max_out(self) -> int:

@@ -22,7 +22,7 @@ from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of, nodes
 from healthguard.core.fleet.table import Rows
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.conditions import DueChange
-from healthguard.core.rules.events import EventJudge, FaultWatcher
+from healthguard.core.rules.events import EventJudge
 from healthguard.core.rules.findings import FindingSet, explain
 from healthguard.core.rules.for_state import ForStateStore
 from healthguard.core.rules.ingest.attribution import JobAttribution
@@ -58,7 +58,9 @@ class RuleEngine:
         self._wear = EccHistory(self.fleet)
         self.job_signals = JobSignals(self.fleet, policy.registry)
         self._samples = SampleWriter(self.fleet)
-        self._events = EventJudge(self.fleet, self.findings, self.clearer, self.identities, self.attribution, timing)
+        self._events = EventJudge(
+            self.fleet, self.findings, self.clearer, self.identities, self.attribution, timing, changes
+        )
         presence = PresenceTracker(self.fleet, self.findings, self.identities)
         self._parts = DeviceIngest(self.fleet, self.identities, self.attribution, presence, self._events)
         self.distinct = self._events.distinct
@@ -93,10 +95,6 @@ class RuleEngine:
     @property
     def policy(self) -> Policy:
         return self._events.policy
-
-    def watch_faults(self, watcher: FaultWatcher) -> None:
-        """It hears of each fault event before the rules do."""
-        self._events.watcher = watcher
 
     def set_policy(self, policy: Policy, now: float) -> None:
         """Open findings take their rule's new terms, or are retired if it no longer applies."""

@@ -1,9 +1,10 @@
 """Judges each event as it arrives, for its node alone unless a rule counts the nodes of a job."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from healthguard.catalogue import code_of, describe, first_repair, is_recovery, is_recovery_code, kind_of
+from healthguard.core.changes import ChangeSet
+from healthguard.core.decision import JudgedEvent
 from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.fleet.fleet import Fleet
@@ -25,9 +26,6 @@ from healthguard.policy.rules import Policy, Rule
 MAX_TALLIES = 32
 MAX_LEDGERS = 3
 
-FaultWatcher = Callable[[Node, GpuSubject | None, Event, int, float], None]
-"""Takes what `EventJudge.judge` does."""
-
 
 class EventJudge:
     def __init__(
@@ -38,12 +36,13 @@ class EventJudge:
         identities: GpuResolver,
         attribution: JobAttribution,
         timing: TimingOptions,
+        changes: ChangeSet,
     ) -> None:
         self._fleet, self._findings, self._clearer, self._identities = fleet, book, repairs, identities
         self._attribution, self._timing = attribution, timing
         self.distinct = DistinctCounter(fleet, book)
         self.policy = Policy(())
-        self.watcher: FaultWatcher | None = None
+        self._judged = changes.events
 
     def take(self, node: Node, report: Report, now: float) -> None:
         """A report's events. Repeats change nothing, and an earlier boot's are only recorded."""
@@ -68,14 +67,15 @@ class EventJudge:
     def judge(self, node: Node, gpu: GpuSubject | None, event: Event, new: int, now: float) -> None:
         """`new` is the part of the event's count that no other source has told of."""
         _tally(node.record.recent, event, self._fleet.boot_of(node), now)
+        if self._timing.offline:
+            identity, row = (gpu.record.identity, gpu.row) if gpu else (None, None)
+            self._judged.append(JudgedEvent(now, node.key, identity, row, event, new, node.rebooted))
         effect = kind_of(event.kind).effect
         if effect is Effect.DRIVER_RELOAD:
             self._fleet.give_grace(node, now + self._timing.boot_grace)
         elif effect is Effect.GPU_RESET and gpu:
             self._clearer.reset_gpu(gpu, now, "the GPU was reset")
         elif effect is Effect.FAULT:
-            if self.watcher:
-                self.watcher(node, gpu, event, new, now)
             if gpu and is_recovery(event):
                 self._recovered(gpu, now)
             event_class, code = self.policy.classify(event), code_of(event)

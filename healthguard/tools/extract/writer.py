@@ -1,4 +1,4 @@
-"""Writes a stretch as the `nodes`, `jobs` and `events` of a policy test."""
+"""Writes a slice of a recording as the `nodes`, `jobs` and `events` of a policy test."""
 
 import json
 import math
@@ -7,18 +7,18 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from healthguard.catalogue import depends_on_text
-from healthguard.core.fleet.subjects import GpuSubject, JobSubject, Node, PortSubject, Subject
+from healthguard.core.queries.offline import SubjectCopy
 from healthguard.model.hosts import fold
-from healthguard.model.signals import Unit
+from healthguard.model.signals import Scope, Unit
 from healthguard.model.text import format_exact_duration, one_line
-from healthguard.tools.extract.recording_slice import PRESENT, RecordedEvent, RecordingSlice
+from healthguard.tools.extract.recording_slice import PRESENT, RecordedEvent, RecordingSlice, SubjectHistory
 
 Section = dict[str, Any]
 
 
-class Grain(NamedTuple):
+class Resolution(NamedTuple):
     every: int
-    """A sample is kept for one in this many of the engine's steps."""
+    """A sample is kept for one in this many intervals."""
     digits: int
     """Significant digits. Counters keep all of theirs."""
 
@@ -28,7 +28,7 @@ def given(**keys: object) -> Section:
 
 
 def series_text(values: list[float | None], step: float) -> str:
-    """Runs and even rises are folded, and the last value lasts."""
+    """Writes repeats and steady rises in the short form. A last value is written once, because it stays."""
     while len(values) > 1 and values[-1] == values[-2]:
         values.pop()
     words, at = [], 0
@@ -39,103 +39,103 @@ def series_text(values: list[float | None], step: float) -> str:
         while at + count < len(values) and values[at + count] == (first if first is None else first + change * count):
             count += 1
         count = count if count > (4 if change else 2) else 1
-        word = "_" if first is None else _number(first)
+        word = "_" if first is None else _exact(first)
         if count > 1:
-            word += f"{'+' * (change > 0)}{_number(change)}" if change else ""
+            word += f"{'+' * (change > 0)}{_exact(change)}" if change else ""
             word += f"x{format_exact_duration(count * step)}"
         words.append(word)
         at += count
     return " ".join(words)
 
 
-def _number(value: float) -> str:
+def _exact(value: float) -> str:
     return repr(value).removesuffix(".0")
 
 
-def gpu_name(gpu: GpuSubject) -> str | int:
-    identity = gpu.record.identity
-    alone = sum(other.record.identity.index == identity.index for other in gpu.node.gpus) == 1
+def gpu_name(gpu: SubjectCopy) -> str | int:
+    identity = gpu.identity
+    alone = sum(other.identity.index == identity.index for other in gpu.node.gpus) == 1
     return identity.index if identity.index is not None and alone else identity.subject
 
 
 class PolicyTestWriter:
-    def __init__(self, stretch: RecordingSlice, grain: Grain) -> None:
-        self._stretch, self._grain = stretch, grain
-        self.step = grain.every * stretch.timing.interval
-        self._selectors = [one for rule in stretch.rules for one in (rule.match, rule.exclude) if one]
-        self._nodes = sorted((one for one in stretch.series if isinstance(one, Node)), key=lambda node: node.name)
-        self._gpus = [one for one in stretch.series if isinstance(one, GpuSubject)]
+    def __init__(self, recording: RecordingSlice, resolution: Resolution) -> None:
+        self._recording, self._resolution = recording, resolution
+        self.step = resolution.every * recording.timing.interval
+        self._selectors = [one for rule in recording.rules for one in (rule.match, rule.exclude) if one]
+        self._nodes = {one.subject.key: one for one in sorted(self._of(Scope.NODE), key=lambda one: one.subject.name)}
+        self._gpus = self._of(Scope.GPU)
+
+    def _of(self, scope: Scope) -> list[SubjectHistory]:
+        return [one for one in self._recording.histories.values() if one.subject.scope is scope]
 
     def sections(self) -> Section:
         alike: dict[str, tuple[Section, list[str]]] = {}
-        for node in self._nodes:
+        for node in self._nodes.values():
             section = self._node(node)
-            alike.setdefault(json.dumps(section), (section, []))[1].append(node.name)
+            alike.setdefault(json.dumps(section), (section, []))[1].append(node.subject.name)
         nodes = [{"name": fold(names), **section} for section, names in alike.values()]
         return given(nodes=nodes, jobs=self._jobs(), events=self._events())
 
     def _values(self, samples: Mapping[int, float], bridge: int) -> list[float | None]:
-        """A hole is filled with the value before it if that stood throughout."""
-        values: list[float | None] = [None] * self._stretch.steps
+        """A gap of up to `bridge` steps is filled with the value before it, which was not stale yet."""
+        values: list[float | None] = [None] * self._recording.steps
         steps = sorted(samples)
         for step, following in zip(steps, [*steps[1:], len(values)], strict=False):
-            count = following - step if following - step <= bridge else self._grain.every
+            count = following - step if following - step <= bridge else self._resolution.every
             count = min(count, following - step)
             values[step : step + count] = [samples[step]] * count
-        return values[:: self._grain.every]
+        return values[:: self._resolution.every]
 
     @property
-    def _stands(self) -> int:
-        return math.floor(self._stretch.timing.stale_after / self._stretch.timing.interval)
+    def _steps_until_stale(self) -> int:
+        return math.floor(self._recording.timing.stale_after / self._recording.timing.interval)
 
-    def _signals(self, subject: Subject) -> Section:
+    def _signals(self, history: SubjectHistory) -> Section:
         signals = {}
-        for name, samples in sorted(self._stretch.series[subject].items()):
-            if signal := self._stretch.policy.registry.find(subject.scope, name):
-                digits = 17 if signal.unit is Unit.COUNTER else self._grain.digits
-                values = [one and float(f"{one:.{digits}g}") for one in self._values(samples, self._stands)]
+        for name, samples in sorted(history.series.items()):
+            if signal := self._recording.policy.registry.find(history.subject.scope, name):
+                digits = 17 if signal.unit is Unit.COUNTER else self._resolution.digits
+                values = [one and float(f"{one:.{digits}g}") for one in self._values(samples, self._steps_until_stale)]
                 if any(one is not None for one in values):
                     signals[name] = _plain(series_text(values, self.step))
         return signals
 
-    def _presence(self, subject: Subject) -> str | float | None:
-        samples = self._stretch.series[subject].get(PRESENT, {})
-        values = [float(bool(one)) for one in self._values(samples, self._stands if isinstance(subject, Node) else 1)]
-        if not isinstance(subject, Node) and min(samples, default=math.inf) <= self._first_report(subject):
+    def _presence(self, history: SubjectHistory) -> str | float | None:
+        samples, is_node = history.series.get(PRESENT, {}), history.subject.scope is Scope.NODE
+        first_report = min(self._nodes[history.subject.key].series.get(PRESENT, {}), default=0)
+        values = [float(bool(one)) for one in self._values(samples, self._steps_until_stale if is_node else 1)]
+        if not is_node and min(samples, default=math.inf) <= first_report:
             late = values.index(1) if 1 in values else 0
             values[:late] = [1.0] * late
-        elif isinstance(subject, Node) and values[1:2] == [1]:
+        elif is_node and values[1:2] == [1]:
             values[0] = 1.0
         return None if all(values) else _plain(series_text(list(values), self.step))
 
-    def _first_report(self, part: Subject) -> int:
-        assert isinstance(part, GpuSubject | PortSubject)
-        return min(self._stretch.series[part.node].get(PRESENT, {}), default=0)
-
-    def _node(self, node: Node) -> Section:
-        facts, selectors = node.facts, self._selectors
+    def _node(self, node: SubjectHistory) -> Section:
+        node_key, selectors = node.subject.key, self._selectors
+        facts = self._recording.facts(node_key)
         keys = {key for one in selectors for key in one.labels}
-        parts = [one for one in self._stretch.series if isinstance(one, PortSubject) and one.node is node]
-        gpus = [gpu for gpu in self._gpus if gpu.node is node]
-        changes = self._stretch.jobs
-        known = any(jobs is not None for gpu in gpus for _, jobs in changes[gpu])
+        ports = [one for one in self._of(Scope.PORT) if one.subject.key == node_key]
+        gpus = [gpu for gpu in self._gpus if gpu.subject.key == node_key]
+        known = any(jobs is not None for gpu in gpus for _, jobs in gpu.jobs)
         return given(
-            labels=facts and {key: value for key, value in facts.labels.items() if key in keys},
-            partition=list(facts.partitions) if facts and any(one.partition for one in selectors) else None,
-            feature=list(facts.features) if facts and any(one.feature for one in selectors) else None,
-            versions=given(driver=self._stretch.first_versions.get(node, {}).get("driver")),
+            labels={key: value for key, value in facts.labels.items() if key in keys},
+            partition=list(facts.partitions) if any(one.partition for one in selectors) else None,
+            feature=list(facts.features) if any(one.feature for one in selectors) else None,
+            versions=given(driver=self._recording.first_versions.get(node_key, {}).get("driver")),
             reporting=self._presence(node),
-            jobs_known=known if known != any(jobs for each in changes.values() for _, jobs in each) else None,
+            jobs_known=known if known != any(jobs for gpu in self._gpus for _, jobs in gpu.jobs) else None,
             signals=self._signals(node),
             gpus=self._grouped(gpus),
-            ports=[self._port(port) for port in parts],
+            ports=[self._port(port) for port in ports],
         )
 
-    def _grouped(self, gpus: Iterable[GpuSubject]) -> list[Section]:
+    def _grouped(self, gpus: Iterable[SubjectHistory]) -> list[Section]:
         """What several GPUs share is written once, with a range."""
         odd, shared = [], dict[tuple[str, str, Any], list[int]]()
         for gpu in gpus:
-            identity, name = gpu.record.identity, gpu_name(gpu)
+            identity, name = gpu.subject.identity, gpu_name(gpu.subject)
             keys, signals = given(model=identity.model, listed=self._presence(gpu)), self._signals(gpu)
             if isinstance(name, str):
                 odd.append(given(index=identity.index, uuid=identity.uuid, pci=identity.pci, **keys, signals=signals))
@@ -150,50 +150,53 @@ class PolicyTestWriter:
                 (entry.setdefault(group, {}) if group else entry)[key] = value
         return [*entries.values(), *odd]
 
-    def _port(self, port: PortSubject) -> Section:
-        layer = port.record.link_layer if port.record.link_layer in ("infiniband", "ethernet") else None
-        keys = given(model=port.record.model, link_layer=layer, listed=self._presence(port))
-        return given(name=port.name, **keys, signals=self._signals(port))
+    def _port(self, port: SubjectHistory) -> Section:
+        layer = port.subject.link_layer if port.subject.link_layer in ("infiniband", "ethernet") else None
+        keys = given(model=port.subject.model, link_layer=layer, listed=self._presence(port))
+        return given(name=port.subject.name, **keys, signals=self._signals(port))
 
     def _jobs(self) -> list[Section]:
         """Users and jobs' names are left out: no rule reads them, and a test is shared more widely than a recording."""
-        stretch, spans = self._stretch, dict[tuple[str, str | None, bool, int, int | None, str], list[GpuSubject]]()
+        recording, spans = (
+            self._recording,
+            dict[tuple[str, str | None, bool, int, int | None, str], list[SubjectCopy]](),
+        )
         for gpu in self._gpus:
             since: dict[tuple[str, str | None, bool], int] = {}
-            for step, jobs in [*stretch.jobs[gpu], (None, None)]:
+            for step, jobs in [*gpu.jobs, (None, None)]:
                 held = {(job.id, job.team, job.standby) for job in jobs or ()}
                 for job in sorted(since.keys() - held, key=str):
-                    spans.setdefault((*job, since.pop(job), step, gpu.node.name), []).append(gpu)
+                    spans.setdefault((*job, since.pop(job), step, gpu.subject.node.name), []).append(gpu.subject)
                 since |= dict.fromkeys(held - since.keys(), step or 0)
-        signals = {one.name: self._signals(one) for one in stretch.series if isinstance(one, JobSubject)}
+        signals = {one.subject.name: self._signals(one) for one in self._of(Scope.JOB)}
         return [
             given(id=job, team=team, standby=standby or None, nodes=node, gpus=[gpu_name(gpu) for gpu in gpus])
-            | ({"from": format_exact_duration(first * stretch.timing.interval)} if first else {})
+            | ({"from": format_exact_duration(first * recording.timing.interval)} if first else {})
             | given(
-                until=last and format_exact_duration(last * stretch.timing.interval), signals=signals.pop(job, None)
+                until=last and format_exact_duration(last * recording.timing.interval), signals=signals.pop(job, None)
             )
             for (job, team, standby, first, last, node), gpus in sorted(spans.items(), key=lambda item: item[0][3])
         ]
 
     def _events(self) -> list[Section]:
         events = []
-        known = [one for one in self._stretch.events if one.node in self._nodes]
+        known = [one for one in self._recording.events if one.node in self._nodes]
         for section, run in groupby(known, self._event):
-            times = [format_exact_duration(one.time - self._stretch.origin) for one in run]
+            times = [format_exact_duration(one.time - self._recording.origin) for one in run]
             events.append({"at": times if times[1:] else times[0], **section})
         return events
 
-    def _event(self, happening: RecordedEvent) -> Section:
-        event, gpu = happening.event, happening.gpu
+    def _event(self, recorded: RecordedEvent) -> Section:
+        event, gpu = recorded.event, recorded.gpu
         kind: Section | None = {"xid": event.code} if event.kind == "xid" and event.code is not None else None
         needs_text = depends_on_text(event.kind, event.code)
         return given(
-            node=happening.node.name,
-            gpu=gpu and gpu_name(gpu),
+            node=self._nodes[recorded.node].subject.name,
+            gpu=gpu and gpu_name(gpu.subject),
             **(kind or {"kind": event.kind, "code": event.code}),
             text=one_line(event.text, 1000) if needs_text and event.text else None,
             count=event.count if event.count > 1 else None,
-            versions=given(driver=happening.versions.get("driver")),
+            versions=given(driver=recorded.versions.get("driver")),
         )
 
 

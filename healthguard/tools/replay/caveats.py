@@ -16,20 +16,23 @@ MAX_NAMED = 10
 
 
 def assumptions(
-    policy: Policy, options: CoreOptions, terms: ReplayOptions, saw_xids: bool, placed: bool
+    policy: Policy, options: CoreOptions, replay_options: ReplayOptions, saw_xids: bool, placed: bool
 ) -> Assumptions:
     """`placed`: the history told of the nodes' labels, as a controller's recording does."""
     repairs = "A new boot id, a GPU reset or a replacement counts at once as a repair that passed its checks"
-    if terms.repair_after is None:
+    if replay_options.repair_after is None:
         repairs += "; nothing else does (--repair-after never)."
     else:
-        wait = format_duration(terms.repair_after)
+        wait = format_duration(replay_options.repair_after)
         repairs += (
             f". Without one, a repair is assumed {wait} after the fault, or as soon after that as the rule's "
             f"condition is false (--repair-after {wait})."
         )
-    unknown = [*(() if placed else _unplaced(policy.rules)), *_unknown(policy.rules, options, terms.step, saw_xids)]
-    return Assumptions(terms.repair_after, repairs, _hours(terms.night), unknown)
+    unknown = [
+        *(() if placed else _unplaced(policy.rules)),
+        *_unknown(policy.rules, options, replay_options.step, saw_xids),
+    ]
+    return Assumptions(replay_options.repair_after, repairs, _hours(replay_options.night), unknown)
 
 
 def _hours(hours: Hours) -> str:

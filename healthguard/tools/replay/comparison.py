@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from healthguard.core.incidents.findings import fault_of
+from healthguard.core.queries.offline import fault_of
 from healthguard.model.findings import Finding
 from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.result import FatalXid, Result, RuleScore, Totals

@@ -2,8 +2,8 @@
 
 import math
 
-from healthguard.core.rules.engine import RuleEngine
-from healthguard.model.signals import Scope, Signal
+from healthguard.core.queries import Queries
+from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Comparison, Condition, Not, Quantifier, inputs
 from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.result import Result, RuleScore
@@ -20,26 +20,23 @@ def wanted_signals(*policies: Policy) -> dict[Scope, set[str]]:
 
 
 def grade_without_xids(policy: Policy, result: Result) -> None:
-    """For a history that could not have shown any. Only its reader can tell that from a fleet that had none."""
+    """Marks the rules on events as not tested. Call it if the history's source could not have shown an Xid."""
     on_events = {rule.name for rule in policy.rules if rule.events}
     for score in result.rules:
         if score.rule in on_events:
             score.data, score.missing_signals = "none", [*score.missing_signals, "xid"]
 
 
-class Coverage:
-    def __init__(self, engine: RuleEngine) -> None:
-        self._tables = engine.fleet.tables
-        self.unseen = {part.signal for rule in engine.policy.rules if rule.when for part in inputs(rule.when)}
+class SignalCoverage:
+    """Owns the set of signals that the history has not shown so far. `Replay` calls `look` now and then."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.unseen = {part.signal for rule in policy.rules if rule.when for part in inputs(rule.when)}
         self.due = -math.inf
 
-    def look(self, now: float) -> None:
+    def look(self, queries: Queries, now: float) -> None:
         self.due = now + LOOK_EVERY
-        self.unseen = {signal for signal in self.unseen if not self._has_had(signal)}
-
-    def _has_had(self, signal: Signal) -> bool:
-        stamps = self._tables[signal.scope].series[signal.name].stamp
-        return stamps.used and bool(stamps.data.max() > -math.inf)
+        self.unseen = {signal for signal in self.unseen if not queries.offline.has_values(signal)}
 
     def grade(self, rule: Rule, score: RuleScore) -> None:
         if rule.when and (missing := self.unseen.intersection(part.signal for part in inputs(rule.when))):

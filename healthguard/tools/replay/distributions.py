@@ -1,6 +1,6 @@
 """The fleet's own distribution of each value that a rule compares with a threshold.
 
-The values are read from the engine's windows, at least twice an hour, and counted to three digits, so memory does not
+The values are read from the rules' windows, at least twice an hour, and counted to three digits, so memory does not
 grow with the history.
 """
 
@@ -10,10 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from healthguard.core.fleet.table import Floats
-from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.logic import Reader, estimate, span
-from healthguard.core.rules.windows import ValueRange
+from healthguard.core.queries import Queries
+from healthguard.core.queries.columns import Floats
+from healthguard.core.queries.offline import constant_value
 from healthguard.model.signals import Scope, Signal, Unit
 from healthguard.policy.expressions import (
     Aggregate,
@@ -25,17 +24,16 @@ from healthguard.policy.expressions import (
     Peers,
     Quantifier,
     Read,
-    Term,
     Value,
     Window,
     inputs,
     terms,
 )
-from healthguard.policy.rules import Rule
+from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.result import Bin, Threshold
 
 LONGEST_GAP = 29 * 60.0
-"""Not a part of an hour, so that the samples do not keep time with hourly work."""
+"""An hour is no multiple of it, so the samples do not always meet the same phase of hourly work."""
 DENSE_SAMPLES = 50
 """A short history is sampled at every step; the gap then grows with its length."""
 BINS = 60
@@ -48,7 +46,7 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 class Histogram:
-    """A cell for each number of three significant digits."""
+    """Counts values in one cell for each number that has three significant digits."""
 
     def __init__(self) -> None:
         self._weights = np.zeros(2 * _ZERO + 1)
@@ -68,10 +66,6 @@ class Histogram:
         rough = np.sign(used - _ZERO) * (digits + 100) * 10.0 ** (decade + _LEAST - 2)
         values = np.array([float(f"{value:.3g}") for value in rough]).clip(self.least, self.most)
         return values, self._weights[used] / self._weights.sum()
-
-
-def _nothing(term: Term) -> ValueRange:
-    raise AssertionError("a constant reads nothing")
 
 
 def _comparisons(condition: Condition, scope: Scope) -> Iterator[tuple[Comparison, Scope]]:
@@ -98,7 +92,7 @@ def _unit(value: Value) -> Unit:
 
 
 class _Watch:
-    """One comparison, as a value against a constant. Of two values that both vary, it is their difference."""
+    """Samples one comparison, as a value against a constant. If both sides vary, it samples their difference."""
 
     def __init__(self, rule: Rule, comparison: Comparison, scope: Scope) -> None:
         self.rule, self.scope = rule, scope
@@ -110,7 +104,7 @@ class _Watch:
         if any(terms(other)):
             self.value = Arithmetic("-", self.value, other)
         else:
-            self.threshold = float(span(other, _nothing)[0][0])
+            self.threshold = constant_value(other)
         self._histogram = Histogram()
         self._samples, self._weight, self._beyond = 0, 0.0, 0.0
 
@@ -147,7 +141,7 @@ class _Watch:
 
 
 def _edges(values: Floats, shares: Floats, threshold: float) -> tuple[float | None, Floats]:
-    """They take in the threshold. Where most values would crowd into a bin or two, the axis is logarithmic."""
+    """The bins' edges, which include the threshold. If most values would share a bin, they are logarithmic."""
     low, high = min(float(values[0]), threshold), max(float(values[-1]), threshold)
     if low == high:
         return None, np.linspace(low - 1, high + 1, BINS + 1)
@@ -166,32 +160,27 @@ def _edges(values: Floats, shares: Floats, threshold: float) -> tuple[float | No
 
 
 class Distributions:
-    def __init__(self, engine: RuleEngine, start: float) -> None:
-        self._engine, self._start = engine, start
+    """Owns a histogram for each comparison in the policy. `Replay` calls `sample` once `due` has passed."""
+
+    def __init__(self, policy: Policy, interval: float, start: float) -> None:
+        self._interval, self._start = interval, start
         self.due = start
         watches = (
             _Watch(rule, comparison, scope)
-            for rule in engine.policy.rules
+            for rule in policy.rules
             if rule.when
             for comparison, scope in dict.fromkeys(_comparisons(rule.when, rule.scope))
         )
         self._watches = [watch for watch in watches if watch.signals and math.isfinite(watch.threshold)]
 
-    def sample(self, unseen: set[Signal], now: float) -> None:
-        interval, fleet = self._engine.timing.interval, self._engine.fleet
+    def sample(self, queries: Queries, unseen: set[Signal], now: float) -> None:
+        interval = self._interval
         gap = interval * max(1, min(LONGEST_GAP, (now - self._start) / DENSE_SAMPLES) // interval)
         self.due = now + gap - interval / 2
-        readers: dict[Scope, Reader] = {}
-        for watch in self._watches:
-            conditions = fleet.conditions[watch.scope]
-            rows = conditions.table.everything
-            if not conditions.table.size or not unseen.isdisjoint(watch.signals):
-                continue
-            if watch.scope not in readers:
-                readers[watch.scope] = conditions.reader(rows, now)
-            values = estimate(watch.value, readers[watch.scope])
-            timers = conditions.timers.get(watch.rule.name)
-            watch.add(values[timers.covered.data[rows]] if timers else values, gap)
+        watches = [watch for watch in self._watches if unseen.isdisjoint(watch.signals)]
+        values = queries.offline.fleet_values(((one.rule.name, one.scope, one.value) for one in watches), now)
+        for watch, found in zip(watches, values, strict=True):
+            watch.add(found, gap)
 
     def finish(self) -> list[Threshold]:
         return [found for watch in self._watches if (found := watch.result())]

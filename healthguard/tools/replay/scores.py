@@ -1,14 +1,11 @@
-"""A replay's books: what each rule cost. They are touched only when a finding or a node's place changes."""
+"""Counts what each rule cost in a replay. It does work only when a finding or a node's action changes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from healthguard.core.core import Core
-from healthguard.core.decision import Decision, Escalation
-from healthguard.core.fleet.subjects import Node
-from healthguard.core.incidents.findings import fault_of
-from healthguard.core.incidents.incident import LIMIT
-from healthguard.core.planner.node_plan import acting_findings
+from healthguard.core.decision import ActionChange, Decision, Escalation
+from healthguard.core.queries import Queries
+from healthguard.core.queries.offline import LIMIT, fault_of
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.routes import Hours
 from healthguard.tools.replay.result import Level, Limit, RuleScore, Spell, Totals
@@ -18,36 +15,32 @@ MAX_LISTED = 50_000
 MAX_LEVELS = 4000
 
 
-def gpu_count(node: Node) -> int:
-    """A node that listed no GPUs counts those that its events name."""
-    return sum(gpu.record.listed for gpu in node.gpus) or len(node.gpus)
-
-
 class Scores:
-    def __init__(self, core: Core, night: Hours, start: float) -> None:
-        self._core, self._night = core, night
+    """Owns a replay's findings, outages and counts. `Replay` gives it each decision. Nodes go by their keys."""
+
+    def __init__(self, queries: Queries, night: Hours, start: float) -> None:
+        self._night = night
         self.rules = {
-            rule.name: RuleScore(rule.name, rule.severity, rule.action, rule.dry_run)
-            for rule in core.engine.policy.rules
+            rule.name: RuleScore(rule.name, rule.severity, rule.action, rule.dry_run) for rule in queries.policy.rules
         }
         self._of_limit = RuleScore(LIMIT, Severity.PAGE, Action.NONE)
         self.findings: dict[str, Finding] = {}
         self.spells: list[Spell] = []
         self.omitted: Counter[str] = Counter()
-        self.out: dict[Node, Spell] = {}
+        self.out: dict[str, Spell] = {}
         self._open: set[str] = set()
         self._cleared: dict[str, float] = {}
-        """By fault, the oldest first, for as long as opening again would be a flap."""
-        self._kept_in: set[Node] = set()
-        self._wanted_by: dict[Node, set[str]] = {}
-        """The rules behind each node that is out or kept in."""
+        """When each fault last cleared, the oldest first. It is kept while a new finding would count as a flap."""
+        self._kept_in: set[str] = set()
+        self._wanted_by: dict[str, set[str]] = {}
+        """For each node that is out, or that the limit keeps in service, the rules that want it out."""
         self._wanting: Counter[str] = Counter()
-        self._held: dict[Node, tuple[float, set[str]]] = {}
+        self._out_since: dict[str, tuple[float, set[str]]] = {}
         """Since when each node has been out for just these rules."""
-        self._seconds: defaultdict[str | None, defaultdict[Node, float]] = defaultdict(lambda: defaultdict(float))
-        """Out, by rule; under None, for any."""
-        self._refused: defaultdict[str | None, set[Node]] = defaultdict(set)
-        self._level = Level(start, 0, 0, core.planner.limit)
+        self._seconds: defaultdict[str | None, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        """How long each node was out, by rule. The key None has the time for all rules together."""
+        self._kept_in_by: defaultdict[str | None, set[str]] = defaultdict(set)
+        self._level = Level(start, 0, 0, queries.offline.max_out)
         self._levels = [self._level]
         self._counted, self._over_limit, self._peak = start, 0.0, 0
         self._escalations: Counter[Severity] = Counter()
@@ -61,28 +54,25 @@ class Scores:
         else:
             score.tickets += 1
 
-    def take(self, decision: Decision, now: float) -> None:
+    def take(self, queries: Queries, decision: Decision, now: float) -> None:
         for escalation in decision.escalations:
             self._count_escalation(escalation, now)
-        limit = self._core.planner.limit
+        limit = queries.offline.max_out
         if not decision.findings and not decision.action_changes and limit == self._level.limit:
             return
         self._count_time(now)
-        fleet = self._core.engine.fleet
-        changed: dict[Node | None, None] = {}
+        changed: dict[str | None, None] = {}
         for finding in decision.findings:
             self._note(finding)
             if finding.action.out:
-                changed |= dict.fromkeys(map(fleet.find, [finding.node] if finding.node else finding.nodes))
-        for move in decision.action_changes:
-            node = fleet.nodes.get(move.key) or next((one for one in self._wanted_by if one.key == move.key), None)
-            if node:
-                changed[node] = None
-                self._move(node, move.action.out, move.over_limit, now)
+                changed |= dict.fromkeys(map(queries.node_key, [finding.node] if finding.node else finding.nodes))
+        for change in decision.action_changes:
+            changed[change.key] = None
+            self._change_action(change, now)
         for one in filter(None, changed):
-            self._attribute(one, now)
+            self._attribute_to_rules(queries, one, now)
         self._peak = max(self._peak, len(self.out))
-        self._mark(Level(now, len(self.out), len(self._kept_in), limit))
+        self._add_level(Level(now, len(self.out), len(self._kept_in), limit))
 
     def _note(self, finding: Finding) -> None:
         fault = fault_of(finding)
@@ -104,10 +94,11 @@ class Scores:
             while self._cleared[oldest := next(iter(self._cleared))] < finding.cleared - FLAP_WITHIN:
                 del self._cleared[oldest]
 
-    def _move(self, node: Node, out: bool, over_limit: bool, now: float) -> None:
-        (self._kept_in.add if over_limit else self._kept_in.discard)(node)
+    def _change_action(self, change: ActionChange, now: float) -> None:
+        node, out = change.key, change.action.out
+        (self._kept_in.add if change.over_limit else self._kept_in.discard)(node)
         if out and node not in self.out:
-            self.out[node] = Spell(node.name, now)
+            self.out[node] = Spell(change.node, now)
             if len(self.spells) < MAX_LISTED:
                 self.spells.append(self.out[node])
             else:
@@ -115,22 +106,22 @@ class Scores:
         elif not out and node in self.out:
             self.out.pop(node).to = now
 
-    def _attribute(self, node: Node, now: float) -> None:
-        self._settle(node, now)
+    def _attribute_to_rules(self, queries: Queries, node: str, now: float) -> None:
+        self._count_time_out(node, now)
         self._wanting.subtract(self._wanted_by.pop(node, ()))
         if node not in self.out and node not in self._kept_in:
             return
-        rules = self._wanted_by[node] = {finding.rule for finding in acting_findings(node) if finding.action.out}
+        rules = self._wanted_by[node] = queries.offline.rules_wanting_out(node)
         self._wanting.update(rules)
         if node in self.out:
-            self._held[node] = now, rules
+            self._out_since[node] = now, rules
         else:
             for rule in (None, *rules):
-                self._refused[rule].add(node)
+                self._kept_in_by[rule].add(node)
 
-    def _settle(self, node: Node, now: float) -> None:
-        if node in self._held:
-            since, rules = self._held.pop(node)
+    def _count_time_out(self, node: str, now: float) -> None:
+        if node in self._out_since:
+            since, rules = self._out_since.pop(node)
             for rule in (None, *rules):
                 self._seconds[rule][node] += now - since
 
@@ -142,7 +133,7 @@ class Scores:
             for rule in (+self._wanting).keys() & self.rules.keys():
                 self.rules[rule].hours_at_limit += hours
 
-    def _mark(self, level: Level) -> None:
+    def _add_level(self, level: Level) -> None:
         before, self._level = self._level, level
         if (before.out, before.kept_in, before.limit) == (level.out, level.kept_in, level.limit):
             return
@@ -152,30 +143,31 @@ class Scores:
         if len(self._levels) > MAX_LEVELS:
             self._levels = [*_thinned(self._levels[:-1]), level]
 
-    def finish(self, now: float) -> tuple[Totals, Limit]:
+    def finish(self, queries: Queries, now: float) -> tuple[Totals, Limit]:
         self._count_time(now)
-        for node in list(self._held):
-            self._attribute(node, now)
+        for node in list(self._out_since):
+            self._attribute_to_rules(queries, node, now)
         for name, score in self.rules.items():
-            score.nodes_out, score.gpu_hours_out = len(self._seconds[name]), self._gpu_hours(name)
-            score.nodes_kept_in, score.hours_at_limit = len(self._refused[name]), round(score.hours_at_limit, 6)
+            score.nodes_out, score.gpu_hours_out = len(self._seconds[name]), self._gpu_hours(queries, name)
+            score.nodes_kept_in, score.hours_at_limit = len(self._kept_in_by[name]), round(score.hours_at_limit, 6)
         raised, own = self._escalations, self._of_limit
         hours = round(own.hours_at_limit, 6), round(self._over_limit, 6)
         return (
-            Totals(raised[Severity.PAGE], raised[Severity.TICKET], self._gpu_hours(None), self._peak),
-            Limit(self._level.limit, *hours, len(self._refused[None]), own.pages, own.night_pages, self._levels),
+            Totals(raised[Severity.PAGE], raised[Severity.TICKET], self._gpu_hours(queries, None), self._peak),
+            Limit(self._level.limit, *hours, len(self._kept_in_by[None]), own.pages, own.night_pages, self._levels),
         )
 
-    def _gpu_hours(self, rule: str | None) -> float:
-        return round(sum(seconds * gpu_count(node) for node, seconds in self._seconds[rule].items()) / 3600, 6)
+    def _gpu_hours(self, queries: Queries, rule: str | None) -> float:
+        gpu_seconds = (seconds * queries.offline.gpu_count(node) for node, seconds in self._seconds[rule].items())
+        return round(sum(gpu_seconds) / 3600, 6)
 
 
 def _thinned(levels: list[Level]) -> Iterable[Level]:
-    """The first of each short stretch of time, its peak and its last, so that no spike is lost."""
+    """Keeps the first, the highest and the last level of each short period, so that no spike is lost."""
     start, width = levels[0].time, (levels[-1].time - levels[0].time) / (MAX_LEVELS // 6)
-    stretches: defaultdict[int, list[Level]] = defaultdict(list)
+    periods: defaultdict[int, list[Level]] = defaultdict(list)
     for level in levels:
-        stretches[int((level.time - start) / width)].append(level)
-    for stretch in stretches.values():
-        peak = max(stretch, key=lambda level: level.out + level.kept_in)
-        yield from {level.time: level for level in (stretch[0], peak, stretch[-1])}.values()
+        periods[int((level.time - start) / width)].append(level)
+    for period in periods.values():
+        peak = max(period, key=lambda level: level.out + level.kept_in)
+        yield from {level.time: level for level in (period[0], peak, period[-1])}.values()

@@ -87,6 +87,10 @@ class JobAttribution:
         """Its jobs cannot be read, or have yet to be. What it said stands for as long as any value does."""
         self._unread.setdefault(scheduler, now)
 
+    def has_expired(self, now: float) -> bool:
+        """Whether `advance` would now drop the jobs of a scheduler that cannot be read."""
+        return any(now - since >= self._stale_after for since in self._unread.values())
+
     def advance(self, now: float) -> None:
         for scheduler, since in list(self._unread.items()):
             if now - since >= self._stale_after:

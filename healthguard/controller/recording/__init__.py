@@ -1,1 +1,0 @@
-"""Writes the core's inputs to files, for a later replay."""

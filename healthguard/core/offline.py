@@ -1,0 +1,58 @@
+"""Takes the inputs that only a replay gives. They stand in for what a recording or a history does not show."""
+
+import math
+
+from healthguard.core.fleet.interning import without
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node
+from healthguard.core.inputs import NodeReleased, RecordingGap, RecordingStarted, RepairAssumed
+from healthguard.core.planner.node_sync import NodeSync
+from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.for_state import ForStateStore
+
+
+class OfflineInputs:
+    """Owns no state. `Core.apply` calls it."""
+
+    def __init__(self, engine: RuleEngine, node_sync: NodeSync) -> None:
+        self._engine, self._node_sync = engine, node_sync
+
+    def start_recording(self, started: RecordingStarted, now: float) -> None:
+        self._engine.expects_all = not started.schedulers
+
+    def pass_gap(self, gap: RecordingGap, now: float) -> None:
+        """Nodes are not stale for a time in which nobody listened. A restart also empties all values and windows."""
+        engine, fleet = self._engine, self._engine.fleet
+        engine.advance(now)
+        engine.staleness.restart(gap.until)
+        if gap.restart:
+            stored = ForStateStore(fleet, engine.timing).take_unsaved(now, math.inf)
+            for scope, table in fleet.tables.items():
+                table.wipe(list(fleet.subjects[scope]))
+            engine.resume({key: record for key, record in stored.items() if record}, now, gap.until)
+            engine.clearer.outages.append((now, gap.until))
+        for node in fleet.nodes.values():
+            if node.in_maintenance:
+                fleet.set_grace(node, math.inf)
+
+    def release(self, released: NodeReleased, now: float) -> None:
+        if node := self._engine.fleet.find(released.node):
+            kept = [one for one in node.findings.values() if (one.rule.name, one.finding.subject) in released.kept]
+            self._node_sync.self_drains.release(node, now, kept)
+
+    def assume_repair(self, assumed: RepairAssumed, now: float) -> None:
+        """Only clears the finding. What is known of the Xid gauge stays, so an unchanged gauge is no new fault."""
+        active = self._engine.findings.by_id[assumed.finding]
+        if self._is_true(active) or (assumed.needs_false and not self._is_false(active, now)):
+            return
+        if active.rule.events and isinstance(active.subject, Node | GpuSubject):
+            active.subject.record.counting = without(active.subject.record.counting, active.rule.name)
+        active.finding.repaired = now
+        self._engine.findings.close(active, now, assumed.because)
+
+    def _is_true(self, active: ActiveFinding) -> bool:
+        timers = self._engine.conditions[active.subject.scope].timers.get(active.rule.name)
+        return timers is not None and not math.isnan(timers.true_since.data[active.subject.row])
+
+    def _is_false(self, active: ActiveFinding, now: float) -> bool:
+        conditions, when = self._engine.conditions[active.subject.scope], active.rule.when
+        return when is not None and bool(conditions.look(when, active.subject.row, now)[0].false[0])
