@@ -26,7 +26,7 @@ def fill(controller, nodes, fabric, go):
     """
     engine = controller.core.engine
     fleet, timing = engine.fleet, engine.timing
-    steps = round(max(one.seconds for scope in NAMES for one in fleet.conditions[scope].windows) / INTERVAL)
+    steps = round(max(one.seconds for scope in NAMES for one in engine.conditions[scope].windows) / INTERVAL)
     start = (timing.step(controller.clock()) - steps - 1) * INTERVAL
     text = template(start, fabric)
     for number in range(nodes):
@@ -39,7 +39,7 @@ def fill(controller, nodes, fabric, go):
             if go():
                 return
             time.sleep(0.1)
-        for scope, conditions in fleet.conditions.items():
+        for scope, conditions in engine.conditions.items():
             reaching = [one for key, one in conditions.histories.items() if key.seconds >= (steps - step) * INTERVAL]
             for history in reaching:
                 history.turn(timing.step(now))
@@ -70,16 +70,16 @@ def run_controller(nodes, fabric, go, arguments):
     class Filled(service.Controller):
         def __init__(self, *parts):
             super().__init__(*parts)
-            self.unstored = set()
+            self.unstored = {}
 
         def decide(self, judge=True):
             """The filled nodes' records are stored a few at a time, as they would have been when they came."""
             if self.unstored is not None:
-                unsaved = self.core.engine.fleet.unsaved
-                self.unstored |= unsaved
-                unsaved.clear()
-                unsaved.update(self.unstored.pop() for _ in range(min(STORED_AT_ONCE, len(self.unstored))))
-                if not unsaved and self.core.planner.fleet_size and self.reports:
+                waiting = self.core._changes._records
+                self.unstored |= {key: waiting.pop(key) for key in list(waiting) if key[0] == "node"}
+                batch = [self.unstored.popitem() for _ in range(min(STORED_AT_ONCE, len(self.unstored)))]
+                waiting.update(batch)
+                if not batch and self.core.planner.fleet_size and self.reports:
                     self.unstored = None
             super().decide(judge)
 

@@ -21,7 +21,7 @@ from healthguard.core.decision import (
     StepError,
 )
 from healthguard.core.directives import Directives
-from healthguard.core.fleet.subjects import ActiveFinding, NodeRecord
+from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.incidents.downgrade import PageDowngrader
 from healthguard.core.incidents.incident import Incident
 from healthguard.core.incidents.manager import IncidentManager
@@ -35,7 +35,6 @@ from healthguard.core.queries import Queries
 from healthguard.core.recovery import Recovery
 from healthguard.core.remediation.job_termination import JobTerminator
 from healthguard.core.remediation.manager import RemediationManager
-from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.directive import Directive
 from healthguard.model.findings import Finding
@@ -95,11 +94,7 @@ class Core:
         self.set_back = self.recovery.set_back
         """How far the clock is behind the last controller's. The stored times were moved back by this much."""
         self._changes = changes = self.recovery.changes
-        self.engine = engine = RuleEngine(policy, options.timing, changes)
-        if options.takes_frames:
-            engine.expect_frames()
-        for key, record in changes.stored.records.get(RecordKind.NODE, {}).items():
-            engine.fleet.restore_node(key, msgspec.json.decode(record, type=NodeRecord))
+        self.engine = engine = RuleEngine(policy, options.timing, changes, options.takes_frames)
         self.planner = planner = Planner(engine, options.planner, changes)
         routes = {} if options.planner.mode is Mode.OBSERVE else options.routes
         self.incidents = incidents = IncidentManager(
@@ -140,8 +135,6 @@ class Core:
         for key, record in stored.records.get(RecordKind.JOURNEY, {}).items():
             self.remediation.restore(key, msgspec.json.decode(record, type=Remediation))
         self.job_terminator.restore(stored.records.get(RecordKind.ENDING, {}))
-        for finding in stored.findings:
-            restore.restore(self.engine, finding, now)
         self.recovery.resume(self.engine, self.incidents, now)
 
     # The way in.
@@ -185,7 +178,7 @@ class Core:
             inputs.PolicyChanged: lambda one, now: engine.set_policy(one.policy, now),
             inputs.TookOver: lambda one, now: nodes.stale_writes.begin(now),
             inputs.ControllerStalled: lambda one, now: engine.staleness.restart(now),
-            inputs.ClockSkewed: lambda one, now: setattr(engine.fleet, "skew", one.seconds),
+            inputs.ClockSkewed: lambda one, now: engine.fleet.set_skew(one.seconds),
             inputs.RecordingStarted: offline.start_recording,
             inputs.RecordingGap: offline.pass_gap,
             inputs.NodeReleased: offline.release,
@@ -348,10 +341,8 @@ class Core:
         return self.planner.intent_for(write)
 
     def _collect_flagged(self) -> None:
-        fleet, changes = self.engine.fleet, self._changes
-        nodes = {key: node.record for key in fleet.unsaved if (node := fleet.nodes.get(key))}
+        changes = self._changes
         owners: list[tuple[RecordKind, set[str], Mapping[str, Any]]] = [
-            (RecordKind.NODE, fleet.unsaved, nodes),
             (RecordKind.INCIDENT, self.incidents.unsaved, self.incidents.incidents),
             (RecordKind.ENDING, self.job_terminator.unsaved, self.job_terminator.kept),
             (RecordKind.JOURNEY, self.remediation.records.unsaved, self.remediation.records.remediations),

@@ -2,12 +2,10 @@
 
 import math
 
-from healthguard.core.fleet.interning import without
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node
+from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.inputs import NodeReleased, RecordingGap, RecordingStarted, RepairAssumed
 from healthguard.core.planner.node_sync import NodeSync
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.for_state import ForStateStore
 
 
 class OfflineInputs:
@@ -17,7 +15,7 @@ class OfflineInputs:
         self._engine, self._node_sync = engine, node_sync
 
     def start_recording(self, started: RecordingStarted, now: float) -> None:
-        self._engine.expects_all = not started.schedulers
+        self._engine.set_has_schedulers(bool(started.schedulers))
 
     def pass_gap(self, gap: RecordingGap, now: float) -> None:
         """Nodes are not stale for a time in which nobody listened. A restart also empties all values and windows."""
@@ -25,11 +23,7 @@ class OfflineInputs:
         engine.advance(now)
         engine.staleness.restart(gap.until)
         if gap.restart:
-            stored = ForStateStore(fleet, engine.timing).take_unsaved(now, math.inf)
-            for scope, table in fleet.tables.items():
-                table.wipe(list(fleet.subjects[scope]))
-            engine.resume({key: record for key, record in stored.items() if record}, now, gap.until)
-            engine.clearer.outages.append((now, gap.until))
+            engine.simulate_restart(now, gap.until)
         for node in fleet.nodes.values():
             if node.in_maintenance:
                 fleet.set_grace(node, math.inf)
@@ -44,10 +38,7 @@ class OfflineInputs:
         active = self._engine.findings.by_id[assumed.finding]
         if self._is_true(active) or (assumed.needs_false and not self._is_false(active, now)):
             return
-        if active.rule.events and isinstance(active.subject, Node | GpuSubject):
-            active.subject.record.counting = without(active.subject.record.counting, active.rule.name)
-        active.finding.repaired = now
-        self._engine.findings.close(active, now, assumed.because)
+        self._engine.clearer.assume_repair(active, now, assumed.because)
 
     def _is_true(self, active: ActiveFinding) -> bool:
         timers = self._engine.conditions[active.subject.scope].timers.get(active.rule.name)

@@ -14,12 +14,12 @@ from msgspec import Struct, inspect
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.commands import PAUSE_KEY
-from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.incidents.incident import Incident
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.planner.node_plan import NodePlan
 from healthguard.core.remediation.job_termination import JobTermination
-from healthguard.core.rules import distinct, for_state
+from healthguard.core.rules import distinct, for_state, restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import Undoable
 from healthguard.model.commands import AuditEntry, Override
@@ -62,7 +62,7 @@ These are the core's records. The access log moves its own times. Usage and dril
 
 
 class Recovery(Undoable):
-    """Owns the `LastAlive` record, and decides when the rules' timers are stored. Only `Core` calls it."""
+    """Owns the `LastAlive` record. Only `Core` calls it."""
 
     def __init__(self, stored: Snapshot | None, timing: TimingOptions, now: float, stopped: float | None) -> None:
         ahead_by = _last_alive(stored, now).time - now
@@ -81,7 +81,7 @@ class Recovery(Undoable):
             # The two oldest become one that is as long as both.
             outages[:2] = [(outages[1][0] - (outages[0][1] - outages[0][0]), outages[1][1])]
         self._every = min(LAST_ALIVE_EVERY, timing.stale_after / 5)
-        self._last_alive_at = self._timers_stored_at = self._timers_judged_at = -math.inf
+        self._last_alive_at = -math.inf
         self._timers_run: bool | None = None
         """Whether any stored timer is running. None if the timers have not been looked at since the last decision."""
 
@@ -92,29 +92,16 @@ class Recovery(Undoable):
                     self.changes.put(kind, key, record)
 
     def resume(self, engine: RuleEngine, incidents: IncidentManager, now: float) -> None:
-        """Takes the downtime off the timers that it must not count for. Call it once all else is restored."""
+        """Restores the findings, and takes the downtime off the timers that it must not count for. Call it last."""
         timing = self._timing
-        engine.clearer.outages = self._outages
+        restore.after_restart(engine, self.changes.stored, self._outages, self.stopped_at, now)
         # A shorter downtime may only be the time since `LastAlive` was last stored.
         if self.downtime > self._every + timing.interval:
             incidents.postpone_downgrades(self.downtime, now)
-        for active in engine.findings if self.downtime > timing.stale_after else ():
-            if (until := active.finding.rests_until) is not None:
-                engine.findings.update(active, rests_until=min(until + self.downtime, now + timing.release_rest))
-        engine.resume(self.changes.stored.records.get(RecordKind.TIMER, {}), self.stopped_at, now)
 
     def store_timers(self, engine: RuleEngine, now: float, final: bool) -> None:
-        """Stores them each time all rows have been judged, and once a second while some are left over."""
-        left_over = engine.for_state.behind or engine.distinct.unsaved
-        if (
-            final
-            or engine.judged > self._timers_judged_at
-            or (left_over and engine.advanced >= self._timers_stored_at + 1)
-        ):
-            self._timers_judged_at, self._timers_stored_at = engine.judged, now
-            for key, record in (engine.for_state.take_unsaved(now) | engine.distinct.take_unsaved(now)).items():
-                self.changes.put(RecordKind.TIMER, key, record)
-            self._timers_run = engine.for_state.any_stored or bool(engine.findings.timed)
+        if engine.store_timers(now, final):
+            self._timers_run = engine.has_stored_timers
 
     def add_last_alive(self, changes: Changes, now: float, incident_timer_runs: bool, final: bool) -> None:
         """It is stored along with other changes, or while a timer runs. So an idle controller writes nothing."""

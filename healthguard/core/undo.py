@@ -8,7 +8,7 @@ State that a transaction may change must be kept in one of these:
 - an attribute of an `Undoable` object;
 - an `UndoDict`, `UndoSet` or `UndoList` whose values are immutable, or are undoable themselves;
 - a `RecordTable` (see changes.py);
-- anything else, if its owner calls `UndoLog.save` or `UndoLog.add` before changing it.
+- anything else, if its owner calls `UndoLog.save`, `save_attributes` or `add` before changing it.
 
 tests/core/test_atomicity.py finds state that is kept in none of them.
 """
@@ -61,6 +61,18 @@ class UndoLog:
         for part in inside if deep else ():
             if isinstance(part, dict | list | set | Struct):
                 self.save(part, deep)
+
+    def save_attributes(self, target: object, *names: str) -> None:
+        """Remembers the present values of some attributes, for an object that is too hot to be `Undoable`."""
+        if self.is_open:
+            self.entries += [(setattr, target, name, getattr(target, name)) for name in names]
+
+    def set_attributes(self, target: object, values: Mapping[str, object]) -> None:
+        """Remembers the present values of some attributes, and then sets them."""
+        for name, value in values.items():
+            if self.is_open:
+                self.entries.append((setattr, target, name, getattr(target, name)))
+            setattr(target, name, value)
 
     def roll_back(self) -> None:
         self.is_open = False

@@ -4,14 +4,17 @@ Unknown keys are ignored when decoding, so that agents and controller can be upg
 """
 
 import re
+import zlib
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from healthguard.model.repairs import Offers, Outcome
 
 Signals = dict[str, float | bool | None]
-Text = Annotated[str, Meta(max_length=512)]
+MAX_TEXT = 512
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 _PCI = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?")
 
@@ -37,6 +40,29 @@ class Job(Struct, omit_defaults=True, frozen=True, gc=False):
     standby: bool = False
     """A label or QOS says that it is idle on purpose."""
     started: float | None = None
+
+
+def storable_text(text: str) -> str:
+    """Makes text fit the type `Text`. If it has to be changed, a checksum at the end keeps different texts apart."""
+    if len(text) <= MAX_TEXT and text.isascii():
+        return text
+    valid = text.encode(errors="replace").decode()
+    if len(text) <= MAX_TEXT and valid == text:
+        return text
+    return f"{valid[: MAX_TEXT - 9]}~{zlib.crc32(text.encode(errors='surrogatepass')):08x}"
+
+
+def storable(job: Job) -> Job:
+    """The job, with texts that can be stored and read back.
+
+    msgspec checks a type's limits only when it decodes. So a job from a scheduler or an exporter can break them, and a
+    finding that held such a job could not be read again.
+    """
+    changed = {}
+    for name in ("id", "team", "user", "name", "pod"):
+        if (text := getattr(job, name)) and (fitted := storable_text(text)) is not text:
+            changed[name] = fitted
+    return replace(job, **changed) if changed else job
 
 
 class MigSlice(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -106,7 +132,9 @@ class Event(Struct, gc=False):
     boot_id: Text | None = None
     """Set when the event is from another boot than the report's."""
     count: Annotated[int, Meta(ge=1, le=2**40)] = 1
-    """How many like events this one stands for."""
+    """How many such events this one stands for."""
+    port: Text | UnsetType = UNSET
+    """The port's name, for a kind of event whose device is a port."""
 
 
 class Report(Struct, omit_defaults=True, gc=False):

@@ -10,10 +10,17 @@ from msgspec import Struct
 
 
 class Scope(StrEnum):
+    """The kind of thing that a rule judges. Each has its signals below, and a class in core/fleet/subjects.py."""
+
     GPU = "gpu"
     NODE = "node"
     PORT = "port"
     JOB = "job"
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether one subject can be on several nodes. Its findings then have `nodes`, and their `node` is null."""
+        return self is Scope.JOB
 
 
 class Unit(StrEnum):

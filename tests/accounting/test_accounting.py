@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from healthguard.config.settings import load_config
-from healthguard.core.fleet.subjects import GpuRecord, GpuSubject
+from healthguard.core.fleet.records import GpuRecord
+from healthguard.core.fleet.subjects import GpuSubject
 from healthguard.core.queries.columns import split_of
 from healthguard.features.base import FeatureSetup
 from healthguard.features.usage.buckets import MAX_TEAMS, Measure, UsageBuckets

@@ -334,7 +334,7 @@ def test_slurms_boot_times_follow_the_machines_clock(skew):
     node = engine.fleet.find("gpu1")
     engine.clearer.see_boot_time(node, booted, world.now)
     world.xid(79, "gpu1")
-    engine.fleet.skew = skew
+    engine.fleet.set_skew(skew)
     for told in (booted, booted + skew):
         engine.clearer.see_boot_time(node, told, world.now)
         assert world.findings()[0].repaired is None

@@ -23,7 +23,7 @@ from healthguard.agent.gate import wire
 from healthguard.config.policies import load_policy
 from healthguard.config.settings import ConfigFile
 from healthguard.core.core import Core
-from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.options import CoreOptions
 from healthguard.features.recording.reader import read_entries
 from healthguard.model import hosts

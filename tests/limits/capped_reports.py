@@ -10,8 +10,8 @@ from healthguard.adapters.formats.reports import MAX_VALUES
 from healthguard.controller.http import body_reader, report_limits
 from healthguard.controller.http.body_reader import LARGE, LARGE_AT_ONCE_EACH, MAX_BODY
 from healthguard.core.inputs import NodeChanged
-from healthguard.core.rules.ingest.devices import MAX_PORTS
 from healthguard.core.rules.ingest.identity import MAX_GPUS
+from healthguard.core.rules.ingest.reports import MAX_PORTS
 from healthguard.model.report import Report
 from tests.controller.rig import NAMES, running, until
 from tests.end_to_end.running import xid

@@ -11,7 +11,7 @@ from healthguard.agent.gate.decision import GateState
 from healthguard.agent.spool import _Saved
 from healthguard.agent.task_log import TaskRecord
 from healthguard.config.settings import ConfigFile
-from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.incidents.incident import Incident
 from healthguard.core.planner.node_plan import NodePlan
 from healthguard.core.recovery import LastAlive

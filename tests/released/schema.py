@@ -51,6 +51,8 @@ def _default(field):
     if isinstance(value, msgspec.Struct):
         return "default object"
     # 0 and 0.0 are one default.
+    if value is msgspec.NODEFAULT:
+        return "default unset"
     return f"default {value:g}" if isinstance(value, float) else f"default {msgspec.json.encode(value).decode()}"
 
 

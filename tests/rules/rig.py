@@ -5,10 +5,12 @@ from functools import cache
 import msgspec
 
 from healthguard.config.policies import load_policy
-from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.changes import ChangeSet
+from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import Finding, strongest
+from healthguard.model.records import Snapshot
 from healthguard.model.report import Event, Gpu, Port, Report
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.compiler import parse_policy
@@ -48,7 +50,8 @@ def xid(code, number=0, **fields):
 
 class Rig:
     def __init__(self, rules=None, **timing):
-        self.engine = RuleEngine(rules or builtin(), TimingOptions(**timing))
+        self.changes = ChangeSet(Snapshot())
+        self.engine = RuleEngine(rules or builtin(), TimingOptions(**timing), self.changes)
         self.now = START
 
     def send(self, *gpus, node="n1", events=(), **fields):
@@ -73,7 +76,7 @@ class Rig:
         for key, node in old.fleet.nodes.items():
             self.engine.fleet.restore_node(key, stored(node.record, NodeRecord))
         for case in old.findings:
-            restore.restore(self.engine, stored(case.finding, Finding), self.now)
+            restore.reopen(self.engine, stored(case.finding, Finding), self.now)
 
     @property
     def node(self):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from healthguard.core.changes import ChangeSet
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.logic import judge
 from healthguard.core.rules.windows import ValueRange
@@ -220,7 +221,8 @@ def outcomes(rule, reports, skip):
         "xid: 79",
         "when: util > 0.5, clear: repair",
     )
-    engine, times = RuleEngine(Policy((rule, *others.rules)), TIMING), [*sorted(reports), START + 2500]
+    changes = ChangeSet()
+    engine, times = RuleEngine(Policy((rule, *others.rules)), TIMING, changes), [*sorted(reports), START + 2500]
     engine.advance(now := START)
     for time in times:
         while (due := engine.next_deadline() if skip else (now // 10 + 1) * 10) < time:
@@ -229,7 +231,7 @@ def outcomes(rule, reports, skip):
         if time in reports:
             engine.ingest(reports[time], time)
         engine.advance(now := time)
-    return sorted((f.rule, f.node, f.opened, f.cleared or 0, f.repaired or 0) for f in engine.findings.unsaved.values())
+    return sorted((f.rule, f.node, f.opened, f.cleared or 0, f.repaired or 0) for f in changes.findings.values())
 
 
 @settings(max_examples=20)

@@ -5,11 +5,11 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.fleet.table import MAX_SIGNALS
 from healthguard.core.rules.ingest.attribution import MAX_JOBS_PER_GPU
-from healthguard.core.rules.ingest.devices import MAX_PORTS
 from healthguard.core.rules.ingest.identity import MAX_GPUS
+from healthguard.core.rules.ingest.reports import MAX_PORTS
 from healthguard.model.findings import Finding
 from healthguard.model.report import Event, Gpu, Job, Port, Report
 from healthguard.model.signals import Scope
@@ -81,7 +81,7 @@ def test_odd_reports_leave_the_engine_consistent_and_storable(steps, soak):
     for case in rig.engine.findings:
         assert fleet.subjects[case.subject.scope][case.subject.row] is case.subject
         assert "\n" not in case.finding.summary
-    for finding in rig.engine.findings.unsaved.values():
+    for finding in rig.changes.findings.values():
         stored(finding, Finding)
     for node in fleet.nodes.values():
         stored(node.record, NodeRecord)

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from healthguard.core.rules.engine import MAX_NOTES
+from healthguard.core.rules.ingest.reports import MAX_NOTES
 from healthguard.model.report import Event, MigSlice, Process, Report
 from healthguard.tools.check import check
 from tests.rules.rig import START, Rig, builtin, gpu, pci, policy, port
@@ -72,10 +72,9 @@ def test_the_past_outlives_a_restart_a_reboot_and_a_replacement():
 def test_a_steady_node_is_not_stored_again():
     rig = Rig()
     for step in range(5):
-        rig.engine.fleet.unsaved.clear()
         busy = replace(gpu(pcie_width=16 >> step), mig=[MigSlice(1, memory_used=step)], processes=[Process(step)])
         rig.run(10, busy, ports=speeds(400), uptime=1000 + step, notes={"check.a": str(step)})
-        assert bool(rig.engine.fleet.unsaved) is (step == 0)
+        assert bool(rig.changes.take().records) is (step == 0)
 
 
 def test_idling_neither_opens_nor_clears_a_narrow_link():

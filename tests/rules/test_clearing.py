@@ -86,9 +86,9 @@ def test_a_fault_that_repeats_while_the_scheduler_is_unreadable_is_not_repaired_
     rig.send(gpu())
     scheduler_shows(rig, "a")
     rig.log(xid(79))
-    rig.engine.fleet.stale_schedulers.add("kubernetes")
+    rig.engine.fleet.set_scheduler_stale("kubernetes", True)
     rig.log(xid(79))
-    rig.engine.fleet.stale_schedulers.clear()
+    rig.engine.fleet.set_scheduler_stale("kubernetes", False)
     scheduler_shows(rig, "b")
     assert (rig.finding.repaired, rig.finding.boot_id) == (None, "b")
 

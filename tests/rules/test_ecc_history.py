@@ -1,7 +1,7 @@
 import msgspec
 
 from healthguard.core.core import Core
-from healthguard.core.fleet.ecc_history import MAX_GONE, MAX_POINTS
+from healthguard.core.fleet.ecc_history import MAX_POINTS, MAX_REMOVED_GPUS
 from healthguard.core.options import CoreOptions
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Gpu, Report
@@ -61,7 +61,7 @@ def test_a_storm_is_written_seldom_and_does_not_push_out_a_remap():
 
 def test_only_so_many_replaced_gpus_are_kept():
     bench = Bench()
-    for number in range(MAX_GONE + 10):
+    for number in range(MAX_REMOVED_GPUS + 10):
         bench.send(uuid=f"GPU-{number}", retired_pages=1)
-    assert len(bench.pasts()) == MAX_GONE + 1
+    assert len(bench.pasts()) == MAX_REMOVED_GPUS + 1
     assert "GPU-0" not in bench.pasts()

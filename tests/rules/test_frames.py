@@ -74,8 +74,7 @@ def state(engine, now):
 @pytest.mark.parametrize("seed", range(8))
 def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
     rng, timing = random.Random(seed), TimingOptions(interval=60)
-    framed, reported = engines = RuleEngine(builtin(), timing), RuleEngine(builtin(), timing)
-    framed.expect_frames()
+    framed, reported = engines = RuleEngine(builtin(), timing, takes_frames=True), RuleEngine(builtin(), timing)
     sources = SOURCES[: 1 + seed % 2]
     lineups = [lineup_of(scope, source) for source in sources for scope in NAMES]
     latest, boots, quiet, opened = {}, dict.fromkeys(NODES, "b0"), {}, set()
@@ -96,8 +95,8 @@ def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
             held = {name: [Allocation(job=Job("9"), node=name, count=1, indexes=(rng.randrange(6),))]}
             for engine in engines:
                 for node in engine.fleet.nodes.values():
-                    node.record.schedulers["slurm"] = node.name
-                    engine.fleet.cover_node(node)
+                    engine.fleet.update(node, schedulers={"slurm": node.name})
+                    engine.fleet.touch(node)
                 engine.attribution.holdings("slurm", held, True, now)
         for lineup in lineups:
             names = NAMES[lineup.scope]
@@ -120,8 +119,7 @@ def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
 
 
 def test_a_steady_fleet_repeats_no_report(monkeypatch):
-    engine, lineup = RuleEngine(builtin(), TimingOptions(interval=60)), lineup_of(Scope.GPU, "dcgm")
-    engine.expect_frames()
+    engine, lineup = RuleEngine(builtin(), TimingOptions(interval=60), takes_frames=True), lineup_of(Scope.GPU, "dcgm")
     for node in NODES:
         gpus = [gpu(number, jobs=[Job("1")], last_xid=0) for number in range(GPUS)]
         engine.ingest(Report(node, source="dcgm", gpus=gpus, omits_free=True), START)
@@ -139,8 +137,8 @@ def test_frames_need_notice_and_the_shape_of_their_lineup():
         RuleEngine(builtin(), TimingOptions()),
         Frame(START, lineup_of(Scope.GPU, "dcgm"), ["util"], np.ones((1, 2))),
     )
-    with pytest.raises(RuntimeError, match="expect_frames"):
+    with pytest.raises(RuntimeError, match="takes_frames"):
         engine.ingest_frame(frame, START)
-    engine.expect_frames()
+    engine = RuleEngine(builtin(), TimingOptions(), takes_frames=True)
     with pytest.raises(ValueError, match="a column for each"):
         engine.ingest_frame(frame, START)

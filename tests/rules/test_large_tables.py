@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.table import SignalTable
 from healthguard.core.rules import rings, search, windows
-from healthguard.core.rules.conditions import Conditions
+from healthguard.core.rules.conditions import Conditions, conditions_of
 from healthguard.core.rules.logic import judge
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.timing import TimingOptions
@@ -51,7 +52,8 @@ def test_a_ring_holds_exactly_what_was_put_in_while_rows_come_and_are_wiped(draw
 
 
 def gpu_conditions(when, rows) -> Conditions:
-    conditions = Fleet(Registry(), TimingOptions(stale_after=25)).conditions[Scope.GPU]
+    timing = TimingOptions(stale_after=25)
+    conditions = conditions_of(Fleet(Registry(), timing, ChangeSet()), timing)[Scope.GPU]
     conditions.set_rules(policy(f"when: '{when}'").rules)
     for _ in range(rows):
         conditions.table.add_row()

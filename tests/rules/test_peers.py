@@ -6,7 +6,6 @@ import pytest
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions
 from healthguard.core.queries.status import node_fields
-from healthguard.core.rules import maintenance
 from healthguard.features.explain.rules import idle_rules
 from healthguard.model.report import Job, Report
 from healthguard.model.signals import Scope
@@ -73,7 +72,7 @@ def test_grace_or_maintenance_on_one_node_makes_a_job_unknown(when, planned):
     for node in ("n1", "n2"):
         rig.engine.ingest(Report(node, gpus=[gpu(jobs=A, util=0)]), rig.now)
     if planned:
-        maintenance.begin(rig.engine, rig.node)
+        rig.engine.begin_maintenance(rig.node)
     else:
         rig.engine.fleet.give_grace(rig.node, rig.now + 60)
     rig.run(50)

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from healthguard.config.policies import load_policy
-from healthguard.core.fleet.subjects import NodeRecord
+from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.ingest.report_cache import ReportCache
 from healthguard.model.report import Event, Gpu, Job, MigSlice, Process, Report
@@ -72,12 +72,15 @@ def states(seed):
     for now, report in reports(random.Random(seed)):
         node = engine.ingest(report, now)
         engine.advance(now)
-        slots = [(one.jobs, one.words, one.processes, one.mig, one.detailed_by, one.index_told) for one in node.gpus]
+        slots = [
+            (one.jobs, one.jobs_by_source, one.processes, one.mig, one.details_source, one.index_seen_at)
+            for one in node.gpus
+        ]
         values = engine.fleet.tables[Scope.GPU].standing([one.row for one in node.gpus], now)
         yield repr(
             (
                 node.record,
-                node.listings,
+                node.device_lists,
                 slots,
                 values,
                 [(case.rule.name, case.subject.name) for case in engine.findings],
@@ -87,10 +90,10 @@ def states(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_repeat_comes_to_the_same_as_the_long_way(seed, monkeypatch):
-    repeat, taken = ReportCache.repeat, []
-    monkeypatch.setattr(ReportCache, "repeat", lambda *given: taken.append(repeat(*given)) or taken[-1])
+    repeat, taken = ReportCache.get, []
+    monkeypatch.setattr(ReportCache, "get", lambda *given: taken.append(repeat(*given)) or taken[-1])
     short = list(states(seed))
-    monkeypatch.setattr(ReportCache, "repeat", lambda *given: None)
+    monkeypatch.setattr(ReportCache, "get", lambda *given: None)
     assert any(taken) and not all(taken)
     assert short == list(states(seed))
 

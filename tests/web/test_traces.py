@@ -83,7 +83,7 @@ def test_a_new_node_does_not_inherit_the_past_of_a_row():
     world.step(report("a", odd={0: {"temperature": 77}}))
     fleet = world.core.engine.fleet
     for subject in reversed(list(subjects_in(fleet.find("a")))):
-        fleet.leave(subject)
+        fleet.remove(subject)
     world.step(report("b"))
     assert {value for line in world.plot("b").lines for value in line.values} == {60}
 

@@ -1,57 +1,58 @@
-"""Which boot a node is in, when several sources tell of it late and out of order.
+"""Which boot a node is in, when several sources report it late and out of order.
 
-Boot ids have no order of their own, and clocks on nodes are not trusted. A boot is known to be over only when a source
-that showed it moves on to another.
+Boot ids have no order of their own, and the nodes' clocks are not trusted. A boot is known to be over only when a
+source that showed it goes on to show another.
 """
 
+from collections.abc import Container
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from healthguard.model.timing import Timestamp
 
 REPORTS = "reports"
-"""The source that stands for every report's `boot_id`. The others are schedulers."""
+"""The name of the source for the `boot_id` of every report. The other sources are schedulers."""
 
-_REMEMBERED = 32
+_MAX_PAST = 32
 
 
-class Boots(Struct, omit_defaults=True):
+class Boots(Struct, omit_defaults=True, frozen=True):
+    """The methods return a changed copy, which the caller gives to `Fleet.update`."""
+
     shown: dict[str, str] = {}
     """The latest boot that each source showed."""
     past: list[str] = []
+    """The boots that are over."""
     started: float | None = None
-    """When the latest boot began, from a scheduler that gives times."""
+    """When the latest boot began, as a scheduler gave it."""
     began: Timestamp | None = None
-    """The same, by the controller's clock."""
+    """The same time, by the controller's clock."""
 
-    def current(self, stale_schedulers: set[str] | frozenset[str] = frozenset()) -> str | None:
-        """The node's own word goes before a scheduler's."""
+    def current(self, stale_schedulers: Container[str] = ()) -> str | None:
+        """The boot id in the node's own reports is preferred to a scheduler's."""
         for source in sorted(self.shown, key=lambda source: source != REPORTS):
             if source not in stale_schedulers and self.shown[source] not in self.past:
                 return self.shown[source]
         return None
 
-    def show(self, source: str, boot_id: str) -> bool:
-        """Returns whether this is the first news of a reboot."""
+    def with_shown(self, source: str, boot_id: str) -> "Boots":
+        """A source shows this boot now, so the boot that it showed before is over."""
         before = self.shown.get(source)
         if boot_id == before or boot_id in self.past:
-            return False
-        self.shown[source] = boot_id
-        return before is not None and self.end(before)
+            return self
+        boots = replace(self, shown={**self.shown, source: boot_id})
+        return boots if before is None else boots._with_ended(before)
 
-    def reinstate(self, boot_id: str) -> None:
-        """The boot was not over after all: the report that seemed to follow it was a late one from before."""
-        self.past.remove(boot_id)
-        self.show(REPORTS, boot_id)
+    def with_reinstated(self, boot_id: str) -> "Boots":
+        """The boot is not over after all. The report that seemed to follow it was a late one from an earlier boot."""
+        return replace(self, past=[other for other in self.past if other != boot_id]).with_shown(REPORTS, boot_id)
 
-    def recall(self, source: str, boot_id: str) -> None:
-        """Learns what a source showed at some earlier time, though perhaps later than what another mark recalled."""
+    def with_recalled(self, source: str, boot_id: str) -> "Boots":
+        """A mark says that the source once showed this boot. The node's marks can be read in any order."""
         if source not in self.shown or (self.shown[source] in self.past and boot_id not in self.past):
-            self.shown[source] = boot_id
-        elif self.shown[source] != boot_id:
-            self.end(boot_id)
+            return replace(self, shown={**self.shown, source: boot_id})
+        return self if self.shown[source] == boot_id else self._with_ended(boot_id)
 
-    def end(self, boot_id: str) -> bool:
-        if boot_id in self.past:
-            return False
-        self.past = [*self.past[1 - _REMEMBERED :], boot_id]
-        return True
+    def _with_ended(self, boot_id: str) -> "Boots":
+        return self if boot_id in self.past else replace(self, past=[*self.past[1 - _MAX_PAST :], boot_id])

@@ -1,7 +1,8 @@
-"""The ids of the events that one boot has already delivered, in bounded space.
+"""The ids of the events that one boot has already sent, in bounded memory.
 
-Ids that end in a number, as the kernel's sequence numbers do, are kept as ranges. Past the limit the closest ranges are
-joined, so an old id stays handled through any flood. Other ids are remembered until `MAX_STEMS` newer ones have come.
+Ids that end in a number, as the kernel's sequence numbers do, are kept as ranges. Above `MAX_RANGES`, the two closest
+ranges are joined, so an old id is remembered however many follow it. Any other id is remembered until `MAX_STEMS`
+newer ones have come.
 """
 
 import re
@@ -16,14 +17,15 @@ _NUMBERED = re.compile(r"(.*?)([1-9]\d{0,17}|0)", re.ASCII | re.DOTALL)
 
 class SeenEventIds(Struct):
     stems: dict[str, list[int]] = {}
-    """For each id without its number, the sorted edges of half-open ranges."""
+    """By stem, which is an id without its number: the sorted edges of half-open ranges. The latest stem is last."""
 
     def add(self, event_id: str | int) -> bool:
         """Returns whether the id is new."""
         text = str(event_id)
         found = _NUMBERED.fullmatch(text)
         stem, number = (found[1], int(found[2])) if found else (text, -2)
-        edges = self.stems[stem] = self.stems.pop(stem, [])
+        # A copy, so that the undo log only has to save `stems`.
+        edges = self.stems[stem] = list(self.stems.pop(stem, ()))
         if len(self.stems) > MAX_STEMS:
             del self.stems[next(stem for stem in self.stems if stem)]
         place = bisect_right(edges, number)

@@ -1,122 +1,142 @@
-"""The nodes that the engine knows, by any spelling of their names, and the table rows of all that is in them."""
+"""The fleet: every known node, GPU, port and job, and the only code that changes a node's record."""
 
 import itertools
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar, Unpack
 
+import msgspec
 import numpy as np
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.boots import Boots
+from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.fleet.interning import share
-from healthguard.core.fleet.subjects import (
+from healthguard.core.fleet.records import (
     Baseline,
-    Device,
+    CountFields,
+    DeviceFields,
     GpuRecord,
-    GpuSubject,
-    JobSubject,
-    Node,
+    NodeFields,
     NodeRecord,
     PortRecord,
-    PortSubject,
-    ReportTimes,
-    Subject,
-    facts_of,
 )
+from healthguard.core.fleet.subjects import Device, GpuSubject, JobSubject, Node, PortSubject, ReportTimes, Subject
 from healthguard.core.fleet.table import SignalTable
 from healthguard.core.fleet.versions import VersionCounts
-from healthguard.core.rules.conditions import Conditions
-from healthguard.core.rules.peers import PeerGroups
+from healthguard.core.undo import UndoDict, UndoSet
 from healthguard.model.hosts import normal, same_host, short
+from healthguard.model.records import RecordKind
 from healthguard.model.report import Job
 from healthguard.model.selector import Facts
 from healthguard.model.signals import DERIVED, Registry, Scope
 from healthguard.model.timing import TimingOptions
 
+MAX_BOOTS_WITH_EVENTS = 3
+
 S = TypeVar("S", bound=Subject)
-P = TypeVar("P", GpuSubject, PortSubject)
+D = TypeVar("D", GpuSubject, PortSubject)
 _NO_BASELINE = Baseline()
 
 
 class DeviceColumns:
-    """What the records of GPUs or of ports say, in the form that the derived signals are worked out from."""
+    """A copy of the records of all GPUs, or of all ports, as the columns that `DerivedSignals` needs."""
 
     def __init__(self, table: SignalTable) -> None:
         names = DERIVED[table.scope] - {"missing"}
-        self.best = {name: table.column(lasting=True) for name in names}
-        self.accepted = {name: table.column(False, np.bool_, lasting=True) for name in names}
-        self.absent = table.column(False, np.bool_, lasting=True)
-        self.partitioned = table.column(False, np.bool_, lasting=True)
-        self.family = table.column(-1, np.int64, lasting=True)
-        """The same for siblings: the parts of one node that are of one model."""
+        self.best = {name: table.column(keep_on_wipe=True) for name in names}
+        self.accepted = {name: table.column(False, np.bool_, keep_on_wipe=True) for name in names}
+        self.absent = table.column(False, np.bool_, keep_on_wipe=True)
+        self.partitioned = table.column(False, np.bool_, keep_on_wipe=True)
+        self.family = table.column(-1, np.int64, keep_on_wipe=True)
+        """Equal for siblings, which are the devices of one model on one node.
 
-    def load(self, part: Device) -> None:
-        share(part.record)
-        row = part.row
+        The high 32 bits are the node's row, and the low 32 bits are a checksum of the model.
+        """
+
+    def load(self, device: Device) -> None:
+        share(device.record)
+        row = device.row
         for name, column in self.best.items():
-            baseline = part.record.baselines.get(name, _NO_BASELINE)
+            baseline = device.record.baselines.get(name, _NO_BASELINE)
             column.data[row] = np.nan if baseline.best is None else baseline.best
             self.accepted[name].data[row] = baseline.accepted
-        self.absent.data[row] = part.record.missing is not None
-        if isinstance(part, GpuSubject):
-            self.partitioned.data[row] = part.record.slices is not None
-            kind: object = part.record.identity.model
+        self.absent.data[row] = device.record.missing is not None
+        if isinstance(device, GpuSubject):
+            self.partitioned.data[row] = device.record.slices is not None
+            model: object = device.record.identity.model
         else:
-            kind = (part.record.model, part.record.link_layer) if part.record.model else row
-        self.family.data[row] = part.node.row << 32 | _checksum(kind)
+            model = (device.record.model, device.record.link_layer) if device.record.model else row
+        self.family.data[row] = device.node.row << 32 | _checksum(model)
 
 
 @lru_cache(1024)
-def _checksum(kind: object) -> int:
-    return zlib.crc32(ascii(kind).encode())
+def _checksum(model: object) -> int:
+    return zlib.crc32(ascii(model).encode())
 
 
 class Fleet:
+    """Owns the subjects, their signal tables and the node records. The rules, the planner and the commands call it.
+
+    Each method that changes a record also stores it, and is undone after an exception. Measured values are not undone.
+    """
+
     def __init__(self, registry: Registry, timing: TimingOptions, changes: ChangeSet) -> None:
-        self._changes = changes
-        self.tables = {scope: SignalTable(scope, registry, timing.stale_after) for scope in Scope}
-        self.subjects: dict[Scope, dict[int, Subject]] = {scope: {} for scope in Scope}
-        self.parts = {scope: DeviceColumns(self.tables[scope]) for scope in (Scope.GPU, Scope.PORT)}
-        self.groups = PeerGroups(self.tables[Scope.GPU], self.tables[Scope.JOB], self.parts[Scope.GPU].family)
-        self.conditions: dict[Scope, Conditions] = {}
-        for scope, table in self.tables.items():
-            self.conditions[scope] = Conditions(table, timing, self.groups, self.conditions)
-        self.nodes: dict[str, Node] = {}
-        self.jobs: dict[str, JobSubject] = {}
-        self.regrouped: set[JobSubject] = set()
-        """The jobs that may have gained a GPU or a pod since they were counted."""
-        self.altered: set[JobSubject] = set()
-        """The jobs that may have lost a GPU, or ended, since the last step."""
-        self.node_row = self.tables[Scope.GPU].column(0, np.intp, lasting=True)
-        self.heard = self.tables[Scope.NODE].column(-np.inf)
-        """When each node last gave a usable value of a GPU, or any report if no GPU of it has had signals."""
-        self.reassigned = self.tables[Scope.GPU].column(True, np.bool_, lasting=True)
-        """The GPUs that are new, or whose jobs or slicing may have changed, since the accounts last looked."""
-        self.latest = ReportTimes(self.tables[Scope.NODE])
-        self.revision = self.tables[Scope.NODE].column(0, np.int64, lasting=True)
-        """Differs after any change to a node that a repeat of its last report may have to answer."""
-        self._revisions = itertools.count(1)
-        self.unsaved: set[str] = set()
-        """Keys of the nodes whose record changed."""
-        self.stale_schedulers: set[str] = set()
-        """Schedulers that cannot be read, whose boot ids may be out of date."""
+        self._changes, self.undo = changes, (undo := changes.undo)
+        self.tables = tables = {scope: SignalTable(scope, registry, timing.stale_after, undo) for scope in Scope}
+        self.subjects = {scope: UndoDict[int, Subject](undo) for scope in Scope}
+        """By scope, then by row."""
+        self.nodes = UndoDict[str, Node](undo)
+        """By key."""
+        self.jobs = UndoDict[str, JobSubject](undo)
+        self._by_short_name = UndoDict[str, tuple[Node, ...]](undo)
+        self.stale_schedulers = UndoSet[str](undo)
+        """The schedulers that cannot be read, so that their boot ids may be out of date."""
         self.skew = 0.0
-        """How far the machine's clock, which schedulers' times go by, has been set ahead of the controller's."""
+        """How far the machine's clock, which schedulers go by, is ahead of the controller's."""
         self.version_counts = VersionCounts()
-        self._by_short: dict[str, list[Node]] = {}
+
+        self.device_columns = {scope: DeviceColumns(tables[scope]) for scope in (Scope.GPU, Scope.PORT)}
+        self.node_row = tables[Scope.GPU].column(0, np.intp, keep_on_wipe=True)
+        self.job_row = tables[Scope.GPU].column(-1, np.int64, keep_on_wipe=True)
+        """For each GPU: the row of the job that holds it. It is -1 unless exactly one job does."""
+        self.job_size = tables[Scope.JOB].column(0, np.int64, keep_on_wipe=True)
+        """How many GPUs each job holds, shared ones included."""
+        self.heard = tables[Scope.NODE].column(-np.inf)
+        """When each node last gave a usable value of a GPU. If none of its GPUs has had one, any report counts."""
+        self.report_times = ReportTimes(tables[Scope.NODE])
+        self.revision = tables[Scope.NODE].column(0, np.int64, keep_on_wipe=True)
+        """For each node: a number that changes whenever its last report, if it came again, might have a new effect."""
+        self._revisions = itertools.count(1)
+
+        # These list what the users of the fleet must work out again. Listing too much does no harm.
+        self.changed_facts: dict[Scope, set[int]] = {scope: set() for scope in Scope}
+        """The rows whose facts may have changed, so that other rules may cover them now. `Conditions` empties it."""
+        self.grown_jobs: set[JobSubject] = set()
+        """The jobs that may have gained a GPU or a pod. `JobSignals` empties it, and `shrunk_jobs` too."""
+        self.shrunk_jobs: set[JobSubject] = set()
+        """The jobs that may have lost a GPU, or ended."""
+        self.reassigned = tables[Scope.GPU].column(True, np.bool_, keep_on_wipe=True)
+        """The GPUs that are new, or whose jobs or MIG slices may have changed. Usage accounting resets it."""
+
+        for key, record in changes.stored.records.get(RecordKind.NODE, {}).items():
+            self.restore_node(key, msgspec.json.decode(record, type=NodeRecord))
+
+    # Finding nodes.
 
     def alike(self, name: str) -> list[Node]:
         """The nodes that a name could mean."""
         name = normal(name)
-        return [node for node in self._by_short.get(short(name), ()) if same_host(normal(node.name), name)]
+        return [node for node in self._by_short_name.get(short(name), ()) if same_host(normal(node.name), name)]
 
     def find(self, name: str) -> Node | None:
-        """A scheduler's node goes before one that only reports know. A name that fits two nodes means neither."""
-        alike = self._by_short.get(name.partition(".")[0], [])
-        if len(alike) != 1 or alike[0].record.name != name:
-            alike = self.alike(name)
+        """A node that a scheduler lists is preferred to one that only reports name. An ambiguous name gives None."""
+        namesakes = self._by_short_name.get(name.partition(".")[0], ())
+        if len(namesakes) == 1 and namesakes[0].record.name == name:
+            return namesakes[0]
+        alike = self.alike(name)
         if len(alike) == 1:
             return alike[0]
         exact = [node for node in alike if normal(node.name) == normal(name)]
@@ -125,146 +145,222 @@ class Fleet:
                 return choice[0]
         return exact[0] if exact else None
 
+    def boot_of(self, node: Node) -> str | None:
+        return node.record.boots.current(self.stale_schedulers)
+
+    # Changing records.
+
+    def update(self, node: Node, **fields: Unpack[NodeFields]) -> None:
+        self._store(node, node.record, fields)
+        if "versions" in fields:
+            self.version_counts.changed.add(node)
+
+    def update_device(self, device: Device, **fields: Unpack[DeviceFields]) -> None:
+        self.undo.add(self._device_changed, device)
+        self._store(device.node, device.record, fields)
+        self._device_changed(device)
+
+    def update_counts(self, subject: Node | Device, **fields: Unpack[CountFields]) -> None:
+        """Sets what is counted of a subject's events. Nothing is derived from that, so this is cheap."""
+        self._store(subject.node, subject.record, fields)
+
+    def mark_measured(self, gpu: GpuSubject) -> None:
+        self._store(gpu.node, gpu.record, {"measured": True})
+        self.touch(gpu.node)
+
+    def see_event(self, node: Node, event_id: str | int, boot_id: str, reporting_boot: str) -> bool:
+        """Remembers an event's id, and returns whether it is new. The ids of the present boot are never dropped."""
+        by_boot = node.record.seen_events
+        self.undo.save(by_boot)
+        seen = by_boot[boot_id] = by_boot.pop(boot_id, SeenEventIds())
+        if len(by_boot) > MAX_BOOTS_WITH_EVENTS:
+            present = reporting_boot, node.record.boots.current()
+            del by_boot[next(other for other in by_boot if other not in present)]
+        self.undo.save(seen.stems)
+        if is_new := seen.add(event_id):
+            self._changes.put(RecordKind.NODE, node.key, node.record)
+        return is_new
+
+    def _store(self, node: Node, record: object, fields: Mapping[str, object]) -> None:
+        """`record` is the node's record, or that of one of its devices."""
+        self.undo.add(self.touch, node)
+        self.undo.set_attributes(record, fields)
+        self._changes.put(RecordKind.NODE, node.key, node.record)
+
+    def _device_changed(self, device: Device) -> None:
+        self.device_columns[device.scope].load(device)
+        self.touch(device.node)
+        device.node.jobs_outdated = True
+        self.version_counts.changed.add(device.node)
+
+    def touch(self, node: Node) -> None:
+        """Makes the node's next report take the full path, even if it is the same as the last one."""
+        self.revision.data[node.row] = next(self._revisions)
+
+    # Adding and removing subjects.
+
     def add_node(self, name: str) -> Node:
         key = normal(name)
         while key in self.nodes:
             key += "+"
-        self.unsaved.add(key)
-        return self.restore_node(key, NodeRecord(name, Boots()))
-
-    def restore_node(self, key: str, record: NodeRecord) -> Node:
-        node = self.nodes[key] = self._enter(Node(key, self.tables[Scope.NODE].add_row(), record, self.latest))
-        self._by_short.setdefault(short(normal(record.name)), []).append(node)
-        self.version_counts.changed.add(node)
-        for gpu in record.gpus:
-            self._seat(node, gpu)
-        for port in record.ports:
-            self._seat_port(node, port)
+        node = self.restore_node(key, NodeRecord(name, Boots()))
+        self._changes.put(RecordKind.NODE, key, node.record)
         return node
 
-    def update(self, node: Node, **fields: Any) -> None:
-        """Sets fields of a node's record."""
-        self._changes.undo.save(node.record)
-        for name, value in fields.items():
-            setattr(node.record, name, value)
-        self.unsaved.add(node.key)
-
-    def set_facts(self, node: Node, facts: Facts) -> None:
-        if facts != node.facts:
-            node.facts = facts
-            self.cover_node(node)
+    def restore_node(self, key: str, record: NodeRecord) -> Node:
+        node = self.nodes[key] = self._add(Node(key, self.tables[Scope.NODE].add_row(), record, self.report_times))
+        name = short(normal(record.name))
+        self._by_short_name[name] = (*self._by_short_name.get(name, ()), node)
+        self.undo.add(self.version_counts.forget, node)
+        self.version_counts.changed.add(node)
+        for gpu in record.gpus:
+            self._add_gpu(node, gpu)
+        for port in record.ports:
+            self._add_port(node, port)
+        return node
 
     def add_gpu(self, node: Node, record: GpuRecord) -> GpuSubject:
-        node.record.gpus.append(record)
-        self.unsaved.add(node.key)
-        return self._seat(node, record)
+        self._store(node, node.record, {"gpus": [*node.record.gpus, record]})
+        self.facts_changed(node)
+        return self._add_gpu(node, record)
 
-    def _seat(self, node: Node, record: GpuRecord) -> GpuSubject:
+    def _add_gpu(self, node: Node, record: GpuRecord) -> GpuSubject:
         gpu = GpuSubject(node, self.tables[Scope.GPU].add_row(), record)
+        self.undo.save(node.gpus)
         node.gpus.append(gpu)
         self.touch(node)
         node.jobs_outdated = True
         if record.identity.uuid:
-            node.by_uuid[record.identity.uuid] = gpu
+            self.add_uuid(gpu, record.identity.uuid)
         self.node_row.data[gpu.row] = node.row
-        return self._enter_part(gpu, node)
+        return self._add_device(gpu, node)
+
+    def add_uuid(self, gpu: GpuSubject, uuid: str) -> None:
+        """Sources spell UUIDs in different ways, so one GPU can have several."""
+        self.undo.save(gpu.node.by_uuid)
+        gpu.node.by_uuid[uuid] = gpu
 
     def port(self, node: Node, name: str) -> PortSubject:
+        """Finds the port, or adds it."""
         if name not in node.ports:
-            node.record.ports.append(PortRecord(name))
-            self.unsaved.add(node.key)
-            self._seat_port(node, node.record.ports[-1])
+            self._store(node, node.record, {"ports": [*node.record.ports, PortRecord(name)]})
+            self._add_port(node, node.record.ports[-1])
         return node.ports[name]
 
-    def _seat_port(self, node: Node, record: PortRecord) -> None:
-        port = self._enter_part(PortSubject(node, self.tables[Scope.PORT].add_row(), record), node)
+    def _add_port(self, node: Node, record: PortRecord) -> None:
+        port = self._add_device(PortSubject(node, self.tables[Scope.PORT].add_row(), record), node)
+        self.undo.save(node.ports)
         node.ports[record.name] = port
 
-    def touch(self, node: Node) -> None:
-        self.revision.data[node.row] = next(self._revisions)
-
-    def changed(self, part: Device) -> None:
-        """Call after a change to a part's model, baselines, slices or presence."""
-        self.parts[part.scope].load(part)
-        self.unsaved.add(part.node.key)
-        self.touch(part.node)
-        part.node.jobs_outdated = True
-        self.version_counts.changed.add(part.node)
-
     def job(self, job: Job) -> JobSubject:
+        """Finds the job, or adds it."""
         if job.id not in self.jobs:
-            self.jobs[job.id] = self._enter(JobSubject(self.tables[Scope.JOB].add_row(), job))
-        self.regrouped.add(self.jobs[job.id])
-        return self.jobs[job.id]
-
-    def regroup(self, gpu: GpuSubject, before: list[Job], now: float) -> None:
-        """Call after a change to the jobs that hold a GPU."""
-        self.reassigned.data[gpu.row] = True
-        holders = {job.id for job in gpu.jobs or ()}
-        self.groups.job_row.data[gpu.row] = self.jobs[min(holders)].row if len(holders) == 1 else -1
-        for job in filter(None, map(self.jobs.get, holders.union(job.id for job in before))):
-            self.groups.job_size.data[job.row] = len(job.gpus)
-            self.altered.add(job)
-        if before and not holders:
-            gpu.former_jobs, gpu.freed = before, now
-
-    def _enter_part(self, part: P, node: Node) -> P:
-        self.parts[part.scope].load(part)
-        self.tables[part.scope].grace.data[part.row] = self.tables[Scope.NODE].grace.data[node.row]
-        return self._enter(part)
-
-    def _enter(self, subject: S) -> S:
-        self.subjects[subject.scope][subject.row] = subject
-        self.cover(subject)
+            self.jobs[job.id] = self._add(JobSubject(self.tables[Scope.JOB].add_row(), job))
+        self.grown_jobs.add(subject := self.jobs[job.id])
+        self.undo.add(self.shrunk_jobs.add, subject)
         return subject
 
-    def leave(self, subject: Subject) -> None:
-        """The caller has closed its findings and, for a node, removed its GPUs."""
+    def _add_device(self, device: D, node: Node) -> D:
+        self.device_columns[device.scope].load(device)
+        self.tables[device.scope].grace.data[device.row] = self.tables[Scope.NODE].grace.data[node.row]
+        return self._add(device)
+
+    def _add(self, subject: S) -> S:
+        self.subjects[subject.scope][subject.row] = subject
+        self.changed_facts[subject.scope].add(subject.row)
+        return subject
+
+    def remove(self, subject: Subject) -> None:
+        """The caller must first close the subject's findings. For a node, it must also remove the devices."""
         del self.subjects[subject.scope][subject.row]
         self.tables[subject.scope].free_row(subject.row)
         if isinstance(subject, JobSubject):
             del self.jobs[subject.name]
-            self.altered.add(subject)
-            return
-        node = subject.node
-        self.touch(node)
-        self.unsaved.add(node.key)
-        self.version_counts.changed.add(node)
-        for listing in (one for key, one in node.listings.items() if key[0] is subject.scope):
-            listing.rows, listing.settled = [row for row in listing.rows if row != subject.row], False
-        if isinstance(subject, GpuSubject):
-            node.gpus.remove(subject)
-            node.jobs_outdated = True
-            node.record.gpus = [gpu.record for gpu in node.gpus]
-            node.by_uuid = {uuid: gpu for uuid, gpu in node.by_uuid.items() if gpu is not subject}
-        elif isinstance(subject, PortSubject):
-            del node.ports[subject.name]
-            node.record.ports = [port.record for port in node.ports.values()]
+            self.shrunk_jobs.add(subject)
+            self.undo.add(self.grown_jobs.add, subject)
+        elif isinstance(subject, Node):
+            self._remove_node(subject)
         else:
-            del self.nodes[node.key]
-            self.version_counts.forget(node)
-            name = short(normal(node.name))
-            self._by_short[name].remove(node)
-            if not self._by_short[name]:
-                del self._by_short[name]
+            self._remove_device(subject)
 
-    def cover(self, subject: Subject) -> None:
-        """Works out afresh which `when` rules apply to a subject."""
-        facts = None
-        for timers in self.conditions[subject.scope].timers.values():
-            if timers.rule.match or timers.rule.exclude:
-                facts = facts or facts_of(subject)
-                timers.covered.data[subject.row] = timers.rule.covers(facts)
-            else:
-                timers.covered.data[subject.row] = True
+    def _remove_node(self, node: Node) -> None:
+        del self.nodes[node.key]
+        self._changes.put(RecordKind.NODE, node.key, None)
+        self.undo.add(self.version_counts.changed.add, node)
+        self.version_counts.forget(node)
+        name = short(normal(node.name))
+        if others := tuple(other for other in self._by_short_name.pop(name) if other is not node):
+            self._by_short_name[name] = others
 
-    def cover_node(self, node: Node) -> None:
+    def _remove_device(self, device: Device) -> None:
+        node, undo = device.node, self.undo
         self.touch(node)
-        for subject in subjects_in(node):
-            self.cover(subject)
+        self.version_counts.changed.add(node)
+        for listed in (one for (scope, _), one in node.device_lists.items() if scope is device.scope):
+            undo.set_attributes(listed, {"rows": [row for row in listed.rows if row != device.row], "settled": False})
+        if isinstance(device, GpuSubject):
+            undo.save(node.gpus)
+            node.gpus.remove(device)
+            node.jobs_outdated = True
+            undo.set_attributes(
+                node, {"by_uuid": {uuid: gpu for uuid, gpu in node.by_uuid.items() if gpu is not device}}
+            )
+            self._store(node, node.record, {"gpus": [gpu.record for gpu in node.gpus]})
+        else:
+            undo.save(node.ports)
+            del node.ports[device.name]
+            self._store(node, node.record, {"ports": [port.record for port in node.ports.values()]})
+
+    # Changing what is not stored.
+
+    def set_jobs(self, gpu: GpuSubject, jobs: list[Job] | None, now: float) -> list[JobSubject]:
+        """Sets which jobs hold a GPU. Returns the jobs that hold no GPU any more, which the caller must remove."""
+        undo, before, holders = self.undo, gpu.jobs or [], {job.id for job in jobs or ()}
+        undo.save_attributes(gpu, "jobs", "former_jobs", "freed")
+        gpu.jobs = jobs
+        if before and not holders:
+            gpu.former_jobs, gpu.freed = before, now
+        for job in jobs or ():
+            subject = self.job(job)
+            if gpu not in subject.gpus:
+                undo.add(subject.gpus.pop, gpu, None)
+                subject.gpus[gpu] = None
+            if len(subject.gpus) == 1 or _has_more_details(job, subject.job):
+                undo.set_attributes(subject, {"job": job})
+                self.facts_changed(subject)
+        former = [self.jobs[job_id] for job_id in dict.fromkeys(job.id for job in before) if job_id not in holders]
+        for subject in former:
+            undo.add(subject.gpus.setdefault, gpu)
+            undo.add(self.grown_jobs.add, subject)
+            del subject.gpus[gpu]
+        for subject in [*former, *map(self.jobs.__getitem__, holders)]:
+            self.job_size.set(subject.row, len(subject.gpus))
+            self.shrunk_jobs.add(subject)
+        self.job_row.set(gpu.row, self.jobs[min(holders)].row if len(holders) == 1 else -1)
+        self.reassigned.data[gpu.row] = True
+        self.facts_changed(gpu)
+        return [subject for subject in former if not subject.gpus]
+
+    def set_facts(self, node: Node, facts: Facts) -> None:
+        if facts != node.facts:
+            self.undo.set_attributes(node, {"facts": facts})
+            self.touch(node)
+            for subject in subjects_in(node):
+                self.changed_facts[subject.scope].add(subject.row)
+
+    def facts_changed(self, subject: Subject) -> None:
+        changed = self.changed_facts[subject.scope]
+        changed.add(subject.row)
+        self.undo.add(changed.add, subject.row)
+
+    def set_scheduler_stale(self, scheduler: str, stale: bool) -> None:
+        self.stale_schedulers.put(scheduler, stale)
+
+    def set_skew(self, seconds: float) -> None:
+        self.undo.set_attributes(self, {"skew": seconds})
 
     def wipe(self, node: Node) -> None:
-        """Forgets all that was measured of a node."""
+        """Forgets all that was measured of a node and its devices."""
         node.notes.clear()
         self.touch(node)
         self.tables[Scope.NODE].wipe([node.row])
@@ -272,20 +368,25 @@ class Fleet:
         self.tables[Scope.PORT].wipe([port.row for port in node.ports.values()])
 
     def give_grace(self, node: Node, until: float) -> None:
-        node.grace_owed = max(node.grace_owed, until)
+        """Until then, `when` rules open no finding on the node or its devices, and no baseline is learnt."""
+        if until < math.inf:
+            self.undo.set_attributes(node, {"grace_until": max(node.grace_until, until)})
         for subject in subjects_in(node):
-            grace = self.tables[subject.scope].grace.data
-            grace[subject.row] = max(grace[subject.row], until)
+            grace = self.tables[subject.scope].grace
+            grace.set(subject.row, max(grace.data[subject.row], until))
 
     def set_grace(self, node: Node, until: float) -> None:
+        """As `give_grace`, but this can also shorten a grace period."""
         for subject in subjects_in(node):
-            self.tables[subject.scope].grace.data[subject.row] = until
-
-    def boot_of(self, node: Node) -> str | None:
-        return node.record.boots.current(self.stale_schedulers)
+            self.tables[subject.scope].grace.set(subject.row, until)
 
 
 def subjects_in(node: Node) -> Iterator[Subject]:
     yield node
     yield from node.gpus
     yield from node.ports.values()
+
+
+def _has_more_details(job: Job, known: Job) -> bool:
+    new, old = ((one.team, one.user, one.name, one.standby) for one in (job, known))
+    return new != old and new.count(None) <= old.count(None)

@@ -1,7 +1,7 @@
-"""A job's signals: its own metrics, from however many pods, and `gpus`, `nodes` and `age`.
+"""A job's signals: `gpus`, `nodes`, `age`, and its own metrics, combined over all the pods or nodes that send them.
 
-A job is known only through the GPUs that it holds; metrics make none. A step costs a turn for each job, and a turn for
-each GPU only of the jobs whose GPUs have changed.
+A job is known only through the GPUs that it holds. Metrics alone do not make one known. Each interval visits every
+job once, and visits a job's GPUs only if they have changed.
 """
 
 import heapq
@@ -25,7 +25,7 @@ _COUNTED = ("gpus", "nodes", "age")
 
 @dataclass(slots=True)
 class _Sender:
-    """What one pod, node or series last said of one signal."""
+    """The last value of one signal from one pod, node or series."""
 
     value: float
     time: float
@@ -38,6 +38,8 @@ class _Sender:
 
 @dataclass(eq=False, slots=True)
 class _Feed:
+    """One signal of one job."""
+
     signal: Signal
     combine: Combine
     senders: dict[tuple[str, str], _Sender] = field(default_factory=dict)
@@ -55,30 +57,32 @@ class _State:
 
 
 class JobSignals:
+    """Writes the table of the job scope. `RuleEngine` gives it the job reports, and calls `write` before judging."""
+
     def __init__(self, fleet: Fleet, registry: Registry) -> None:
         self._fleet, self._registry = fleet, registry
         self._table, self._gpus = fleet.tables[Scope.JOB], fleet.tables[Scope.GPU]
         for name in _COUNTED:
             self._table.track_name(name)
-        self._counts = {name: self._table.column(lasting=True) for name in ("gpus", "nodes")}
-        self._started, self._first_seen = self._table.column(lasting=True), self._table.column(lasting=True)
+        self._counts = {name: self._table.column(keep_on_wipe=True) for name in ("gpus", "nodes")}
+        self._started, self._first_seen = self._table.column(keep_on_wipe=True), self._table.column(keep_on_wipe=True)
         self._states: dict[JobSubject, _State] = {}
         self._pods: dict[str, JobSubject] = {}
-        self._news: dict[JobSubject, set[str]] = {}
+        self._to_write: dict[JobSubject, set[str]] = {}
         """The jobs to write, each with the signals that have new values."""
 
     @property
     def has_news(self) -> bool:
-        return bool(self._news or self._fleet.regrouped)
+        return bool(self._to_write or self._fleet.grown_jobs)
 
     def find(self, name: str, now: float) -> JobSubject | None:
         """By its id, or by `namespace/name` of one of its pods."""
-        if name not in self._fleet.jobs and self._fleet.regrouped:
-            self._regroup(now)
+        if name not in self._fleet.jobs and self._fleet.grown_jobs:
+            self._count_grown(now)
         job = self._fleet.jobs.get(name) or self._pods.get(name)
-        return job if job and self._lives(job) else None
+        return job if job and self._exists(job) else None
 
-    def _lives(self, job: JobSubject) -> bool:
+    def _exists(self, job: JobSubject) -> bool:
         return self._fleet.jobs.get(job.name) is job
 
     def take(self, report: JobReport, now: float) -> bool:
@@ -100,54 +104,57 @@ class JobSignals:
                 continue
             feed = feeds.get(name) or feeds.setdefault(name, _Feed(signal, combine))
             feed.combine = combine
-            _hear(feed, (report.id, report.source), float(value), _slowest(signal, ranks), now, self._table.stale_after)
-            self._news.setdefault(job, set()).add(name)
+            _take_value(
+                feed, (report.id, report.source), float(value), _slowest(signal, ranks), now, self._table.stale_after
+            )
+            self._to_write.setdefault(job, set()).add(name)
         return True
 
     def write(self, now: float, whole: bool) -> Indexes:
-        """Brings the table up to date, for all jobs or for those with news. Returns their rows."""
+        """Brings the table up to date, for all jobs or only for those that have changed. Returns their rows."""
         if whole:
             self._sweep(now)
-        self._regroup(now)
-        news, self._news = self._news, {}
-        jobs = [job for job in news if self._lives(job)]
+        self._count_grown(now)
+        self._fleet.undo.save_attributes(self, "_to_write")
+        changed, self._to_write = self._to_write, {}
+        jobs = [job for job in changed if self._exists(job)]
         for job in jobs:
-            for name in news[job]:
+            for name in changed[job] & self._states[job].feeds.keys():
                 self._combine(job, name, now)
-        return self._stand(list(self._states) if whole else jobs, now)
+        return self._write_counted(list(self._states) if whole else jobs, now)
 
     def _sweep(self, now: float) -> None:
-        """Finds the jobs that have ended or shrunk, and the senders that have gone quiet."""
+        """Finds the jobs that have ended or shrunk, and the senders that have gone stale."""
         stale = now - self._table.stale_after
-        altered, self._fleet.altered = self._fleet.altered, set()
-        for job in filter(self._states.__contains__, altered):
-            if not self._lives(job):
+        for job in filter(self._states.__contains__, self._fleet.shrunk_jobs):
+            if not self._exists(job):
                 self._forget_pods(job, self._states.pop(job).pods)
             elif len(job.gpus) != len(self._states[job].gpu_rows):
-                self._fleet.regrouped.add(job)
+                self._fleet.grown_jobs.add(job)
+        self._fleet.shrunk_jobs.clear()
         for job, state in self._states.items():
             for name, feed in state.feeds.items() if state.feeds else ():
                 if feed.oldest <= stale:
-                    self._news.setdefault(job, set()).add(name)
+                    self._to_write.setdefault(job, set()).add(name)
 
-    def _regroup(self, now: float) -> None:
-        while self._fleet.regrouped:
-            if self._lives(job := self._fleet.regrouped.pop()):
-                self._count(job, now)
+    def _count_grown(self, now: float) -> None:
+        for job in filter(self._exists, self._fleet.grown_jobs):
+            self._count(job, now)
+        self._fleet.grown_jobs.clear()
 
     def _count(self, job: JobSubject, now: float) -> _State:
         gpu_rows = np.array([gpu.row for gpu in job.gpus], np.intp)
         if job not in self._states:
             self._states[job] = _State(gpu_rows)
             self._first_seen.data[job.row] = now
-        state, news = self._states[job], self._news.setdefault(job, set())
+        state, changed = self._states[job], self._to_write.setdefault(job, set())
         holders = [held for gpu in job.gpus for held in gpu.jobs or () if held.id == job.name]
         pods = {held.pod for held in holders if held.pod}
         if gone := state.pods - pods - {job.name}:
             self._forget_pods(job, gone)
             for name, feed in state.feeds.items():
                 feed.senders = {key: sender for key, sender in feed.senders.items() if key[0] not in gone}
-                news.add(name)
+                changed.add(name)
         self._pods.update(dict.fromkeys(pods, job))
         state.gpu_rows, state.pods = gpu_rows, pods
         self._counts["gpus"].data[job.row] = len(gpu_rows) or np.nan
@@ -175,7 +182,7 @@ class JobSignals:
         feed.oldest, newest = by_time[0].time, by_time[-1].time
         series, of = self._table.track(feed.signal), feed.combine.of
         if series.total:
-            # Growth is compared over the same senders, so one that joins, leaves or restarts adds and hides none.
+            # Growth is compared over the same senders, so a sender that joins, leaves or restarts has no effect.
             feed.level = of(sender.progress for sender in senders)
             series.total.data[job.row] += max(0.0, feed.level - of(sender.counted for sender in senders))
             feed.level /= len(senders) if feed.combine is Combine.SUM else 1
@@ -184,8 +191,8 @@ class JobSignals:
         series.set(np.array([job.row]), np.array([of(sender.value for sender in senders)]), np.array([newest]))
         self._table.heard.data[job.row] = max(self._table.heard.data[job.row], newest)
 
-    def _stand(self, jobs: list[JobSubject], now: float) -> Indexes:
-        """`gpus`, `nodes` and `age` stand while a scheduler names the job, or anything is heard of it or its GPUs."""
+    def _write_counted(self, jobs: list[JobSubject], now: float) -> Indexes:
+        """`gpus`, `nodes` and `age` stay fresh while a scheduler lists the job, or the job or its GPUs send values."""
         rows = np.array([job.row for job in jobs], np.intp)
         if not jobs:
             return rows
@@ -201,16 +208,18 @@ class JobSignals:
         started = self._started.data[rows] - self._fleet.skew
         values = {name: column.data[rows] for name, column in self._counts.items()}
         values["age"] = np.maximum(now - np.where(np.isnan(started), self._first_seen.data[rows], started), 0.0)
-        standing = (stamps > now - self._table.stale_after) & ~np.isnan(values["gpus"])
-        kept, stamps = rows[standing], stamps[standing]
+        fresh = (stamps > now - self._table.stale_after) & ~np.isnan(values["gpus"])
+        kept, stamps = rows[fresh], stamps[fresh]
         for name, line in values.items():
-            self._table.series[name].set(kept, line[standing], stamps)
+            self._table.series[name].set(kept, line[fresh], stamps)
         return rows
 
 
-def _hear(feed: _Feed, key: tuple[str, str], value: float, ranks: dict[str, float], now: float, stands: float) -> None:
+def _take_value(
+    feed: _Feed, key: tuple[str, str], value: float, ranks: dict[str, float], now: float, stale_after: float
+) -> None:
     if sender := feed.senders.get(key):
-        if sender.time > now - stands:
+        if sender.time > now - stale_after:
             sender.progress += max(0.0, value - sender.value)
         sender.value, sender.time, sender.ranks = value, now, ranks
     elif len(feed.senders) < MAX_SENDERS:
@@ -218,6 +227,6 @@ def _hear(feed: _Feed, key: tuple[str, str], value: float, ranks: dict[str, floa
 
 
 def _slowest(signal: Signal, ranks: dict[str, float]) -> dict[str, float]:
-    """The slowest first."""
+    """Sorted, with the slowest rank first."""
     pick = heapq.nsmallest if least_is_slowest(signal) else heapq.nlargest
     return dict(pick(MAX_RANKS, ranks.items(), key=lambda item: item[1])) if ranks else ranks

@@ -1,6 +1,7 @@
-"""Writes a query's values for the nodes, GPUs and ports that are known already.
+"""Writes the values of a configured query, for the nodes, GPUs and ports that are already known.
 
-They bypass the table's queue: they are no sign that a GPU is there or is heard from. Rules see them at the next step.
+These values skip the table's queue, because they do not show that a GPU is present or that its node is reporting. The
+rules see them at the next interval.
 """
 
 from collections.abc import Mapping
@@ -17,10 +18,10 @@ class SampleWriter:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._sources: dict[str, int] = {}
-        """Numbered downwards from -2, apart from the sources of reports."""
+        """Their numbers go down from -2, so that none is also the number of a source of reports."""
 
     def write(self, samples: Samples, now: float) -> int:
-        """Returns for how many subjects there was a value."""
+        """Returns how many subjects got a value."""
         signal, table = samples.signal, self._fleet.tables[samples.signal.scope]
         if not is_measured(signal):
             return 0
@@ -58,4 +59,4 @@ class SampleWriter:
             and gpu.record.identity.index == sample.index
             and not (sample.uuid and gpu.record.identity.uuid)
         ]
-        return max(indexed, key=lambda gpu: gpu.index_told, default=None)
+        return max(indexed, key=lambda gpu: gpu.index_seen_at, default=None)

@@ -1,4 +1,4 @@
-"""The `silent` signal. It is unknown until the controller itself has listened for `stale_after`."""
+"""The `silent` signal, which is 1 for a node that should send telemetry and has sent none for `stale_after`."""
 
 import math
 
@@ -13,17 +13,22 @@ SIGNAL = "silent"
 
 
 class StalenessTracker:
+    """Owns the set of nodes from which telemetry is expected, and writes their `silent` signal.
+
+    The signal is unknown until the controller itself has listened for `stale_after`.
+    """
+
     def __init__(self, fleet: Fleet, signal: Signal) -> None:
         self._table = fleet.tables[signal.scope]
         self._heard = fleet.heard
         self._series = self._table.track(signal)
-        self._expected_since = self._table.column(lasting=True)
+        self._expected_since = self._table.column(keep_on_wipe=True)
         """NaN where no telemetry is expected."""
         self._changed = False
 
     def expect(self, node: Node, now: float) -> None:
         if math.isnan(self._expected_since.data.item(node.row)):
-            self._expected_since.data[node.row] = now
+            self._expected_since.set(node.row, now)
             self._changed = True
 
     def expect_all(self, rows: Indexes, now: float) -> None:
@@ -32,13 +37,13 @@ class StalenessTracker:
         self._changed |= bool(len(new))
 
     def stop_expecting(self, node: Node) -> None:
-        self._expected_since.data[node.row] = np.nan
+        self._expected_since.set(node.row, np.nan)
         self._changed = True
 
     def restart(self, now: float, node: Node | None = None) -> None:
-        """The controller was not listening until now: to this node, or to any."""
+        """Starts the count again for one node or for all, because the controller was not listening until now."""
         rows = slice(node.row, node.row + 1) if node else slice(None)
-        self._expected_since.data[rows] = np.maximum(self._expected_since.data[rows], now)
+        self._expected_since.set(rows, np.maximum(self._expected_since.data[rows], now))
         self._changed = True
 
     def _due(self, rows: Rows) -> Floats:
@@ -46,7 +51,7 @@ class StalenessTracker:
         return due + self._table.stale_after
 
     def update(self, rows: Rows, now: float) -> None:
-        # A reboot wipes `heard`, and must not make the time before it count as silence.
+        # A reboot wipes `heard`. This keeps a copy, so that the node does not look as if it had never reported.
         self._expected_since.data[rows] = np.maximum(self._expected_since.data[rows], self._heard.data[rows])
         self._changed &= not isinstance(rows, slice)
         due = self._due(rows)

@@ -1,129 +1,54 @@
-"""What rules judge (nodes, GPUs, ports and jobs) and what is remembered of each across restarts."""
+"""The subjects that rules judge. Each scope has one class here, and `Subject` lists them.
+
+Code that works for any scope asks the subject, and does not test its class. Each class has:
+
+- `scope`, `name`, and `row`, which is its row in the scope's `SignalTable`;
+- `node`: the one node that it belongs to, or None if it spans several;
+- `label`: what the summary of a finding calls it;
+- `related_nodes`, `related_gpus` and `related_jobs`, which give its facts, its evidence and the nodes to act on;
+- `find`: how a stored name leads back to the subject after a restart;
+- `recreate`: the same, but it makes the subject if the fleet does not have it. For a GPU, `GpuResolver` does that.
+
+The scope's name and its signals are in model/signals.py.
+"""
 
 from __future__ import annotations
 
 import marshal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, get_args
 
-import msgspec
-from msgspec import Struct
 from msgspec.structs import astuple
 
-from healthguard.core.fleet.boots import Boots
-from healthguard.core.fleet.dedup import SeenEventIds
+from healthguard.core.fleet.records import GpuRecord, NodeRecord, PortRecord
 from healthguard.core.fleet.table import Indexes, SignalTable
-from healthguard.model.commands import Override
-from healthguard.model.findings import Finding, GpuIdentity, Tally
-from healthguard.model.hardware import GpuPast, Replacement
-from healthguard.model.repairs import Offers
-from healthguard.model.report import Job, MigSlice, Process
+from healthguard.model.findings import Evidence, Finding
+from healthguard.model.report import Job, MigSlice, Process, storable
 from healthguard.model.selector import Facts
 from healthguard.model.signals import Scope
-from healthguard.model.timing import Timestamp
 from healthguard.policy.rules import Rule
 
-Counting = Mapping[str, list[tuple[Timestamp, int]]]
-"""For each rule, the times and counts of events that may yet add up to its `count`."""
-
-
-class Baseline(Struct, omit_defaults=True, frozen=True, gc=False):
-    best: float | None = None
-    accepted: bool = False
-    """A person has accepted that it has less than its siblings."""
-
-
-class DeviceRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
-    sources: Sequence[str] = []
-    """The sources that are expected to list it."""
-    missing: Timestamp | None = None
-    """Since when."""
-    baselines: Mapping[str, Baseline] = {}
-    """By the name of the derived signal."""
-
-
-class PortRecord(DeviceRecord, omit_defaults=True, gc=False):
-    name: str
-    model: str | None = None
-    link_layer: str | None = None
-    firmware: str | None = None
-
-    @property
-    def was_up(self) -> bool:
-        return bool(self.baselines.get("down", Baseline()).best)
-
-
-class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
-    identity: GpuIdentity
-    listed: bool = False
-    """A report has listed it, rather than only an event naming its address."""
-    measured: bool = False
-    last_xid: int = 0
-    xid_counts: Mapping[int, int] = {}
-    log_lead: Mapping[int, int] = {}
-    """For each Xid, how many more the kernel log has told of than an exporter has. Negative when it lags."""
-    counting: Counting = {}
-    sightings: Mapping[str, list[tuple[Timestamp, str, str]]] = {}
-    """For each `distinct: jobs` rule: when each job first had each kind of event here."""
-    minor: int | None = None
-    vbios: str | None = None
-    slices: int | None = None
-    """How many MIG slices it has. None unless MIG is on."""
-    nvlink_peers: Sequence[str] | None = None
-    nic: str | None = None
-
-
-class NodeRecord(Struct, omit_defaults=True):
-    name: str
-    boots: Boots
-    gpus: list[GpuRecord] = []
-    versions: dict[str, str] = {}
-    seen_events: dict[str, SeenEventIds] = msgspec.field(default_factory=dict, name="ledgers")
-    """By boot id, for the last few boots."""
-    recent: list[Tally] = []
-    counting: Counting = {}
-    names_jobs: bool = False
-    schedulers: dict[str, str] = {}
-    """Its name in each scheduler that manages it."""
-    removed: Timestamp | None = None
-    retired: list[Finding] = []
-    """Its findings when it was removed, in case it is created again."""
-    ports: list[PortRecord] = []
-    replacements: list[Replacement] = []
-    pasts: dict[str, GpuPast] = {}
-    """By UUID: the GPUs that have had memory errors, or were replaced."""
-    offers: Offers = Offers()
-    hold: Override | None = None
-    """Who held it last. It is in force only while the finding `hold` is open."""
-    silence: Override | None = None
-    maintenance: Override | None = None
-    scheduler_maintenance: dict[str, Override] = msgspec.field(default_factory=dict, name="upkeep")
-    """The maintenance that each scheduler tells of by itself."""
-    released: list[tuple[str, Timestamp]] = []
-    """The rule and opening time of the findings that the latest `release` was for."""
-    groups: list[tuple[str, str]] = []
-    """Those that have a limit of their own."""
-    quiet: Timestamp | None = None
-    """Since when a node that no scheduler has is known to have sent nothing."""
+if TYPE_CHECKING:
+    from healthguard.core.fleet.fleet import Fleet
 
 
 @dataclass(slots=True)
 class DeviceList:
-    """The GPUs, or the ports, in a source's latest report."""
+    """The GPUs, or the ports, in one source's latest report."""
 
     rows: list[int]
     time: float
     settled: bool
-    """Whether the same rows again would change nothing."""
+    """Whether a report that lists the same rows again would change nothing."""
 
 
 class ReportTimes:
-    """When each node last reported, and through which source. In columns, so that a frame sets them all at once."""
+    """When each node last reported, and through which source. These are columns, so a frame sets them all at once."""
 
     def __init__(self, nodes: SignalTable) -> None:
-        self.time = nodes.column(lasting=True)
-        self.source = nodes.column(None, object, lasting=True)
+        self.time = nodes.column(keep_on_wipe=True)
+        self.source = nodes.column(None, object, keep_on_wipe=True)
 
     def note(self, rows: int | Indexes, source: str | None, now: float) -> None:
         self.time.data[rows], self.source.data[rows] = now, source
@@ -131,7 +56,7 @@ class ReportTimes:
 
 @dataclass(slots=True)
 class ReportedJobs:
-    """What one source last said of a GPU's jobs."""
+    """The jobs that one source last reported on a GPU."""
 
     jobs: list[Job]
     time: float
@@ -139,32 +64,33 @@ class ReportedJobs:
 
 @dataclass(slots=True)
 class CachedMatch:
-    """What a report's GPUs came to, for as long as the same ones would come to the same."""
+    """The subjects that the GPUs of a node's last report were matched to. See `ReportCache`."""
 
     digest: int
     revision: int
     time: float
-    slots: list[GpuSubject]
-    named: list[bool]
-    words: list[ReportedJobs]
-    detailed: bool
-    """Its source is the one that tells of their processes."""
+    subjects: list[GpuSubject]
+    names_jobs: list[bool]
+    reported_jobs: list[ReportedJobs]
+    has_details: bool
+    """Whether the report's source is the one that gives the GPUs' processes."""
 
 
 @dataclass(slots=True)
 class XidSource:
-    """The source whose Xid gauge and counts a GPU follows."""
+    """The source whose Xid gauge and Xid counters are used for a GPU."""
 
     source: str
     shown: float
-    """When it last had either."""
+    """When the source last had the gauge or the counters."""
     gauge_absent: float | None = None
+    """Since when the source has not had the gauge."""
     counts_absent: float | None = None
 
 
 @dataclass(eq=False, slots=True)
 class ActiveFinding:
-    """An open finding, with what the engine needs to follow it."""
+    """An open finding, with its subject, its rule and the nodes that it acts on. Only `FindingSet` changes it."""
 
     finding: Finding
     subject: Subject
@@ -179,44 +105,49 @@ class ActiveFinding:
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A node. Its `record` is stored, and the rest is learnt again after a restart."""
+
     scope: ClassVar[Scope] = Scope.NODE
+    label: ClassVar[str] = ""
     key: str
-    """Never changes, though the name does when a scheduler spells it otherwise."""
+    """It never changes. The name does change, when a scheduler spells it in another way."""
     row: int
     record: NodeRecord
-    latest: ReportTimes
+    report_times: ReportTimes
     gpus: list[GpuSubject] = field(default_factory=list)
     by_uuid: dict[str, GpuSubject] = field(default_factory=dict)
     ports: dict[str, PortSubject] = field(default_factory=dict)
     findings: dict[str, ActiveFinding] = field(default_factory=dict)
-    """The open findings of the node and of all that is in it, by id."""
+    """By id: the open findings of the node, of its devices and of its jobs."""
     facts: Facts | None = None
-    """From its schedulers."""
+    """Its labels, partitions and features, from its schedulers."""
     rebooted: float | None = None
     """When its latest reboot was noticed."""
-    disputed: tuple[str, float] | None = None
-    """A boot taken to be over that is the only one to report, and since when."""
+    ended_boot_reporting: tuple[str, float] | None = None
+    """A boot that seemed to be over, but is the only one that still sends reports, and since when it has done so."""
     drivers: dict[str, str] = field(default_factory=dict)
     """The driver version that each source last gave."""
-    listings: dict[tuple[Scope, str], DeviceList] = field(default_factory=dict)
+    device_lists: dict[tuple[Scope, str], DeviceList] = field(default_factory=dict)
+    """By scope and source."""
     notes: dict[str, str] = field(default_factory=dict)
-    """As they were sent; cleaned when shown."""
+    """By signal, as the node sent them. Pass one through `one_line` before you show it."""
     uptime: float | None = None
-    grace_owed: float = 0.0
-    """The end of a grace that goes on when its maintenance is over."""
-    unplaced: list[Job] = field(default_factory=list)
-    """The jobs that hold GPUs here, when it cannot be told which."""
+    grace_until: float = 0.0
+    """The end of its latest grace period. Maintenance hides that, so it is applied again when maintenance ends."""
+    unmatched_jobs: list[Job] = field(default_factory=list)
+    """The jobs that hold GPUs on this node, where it is not known which GPUs."""
     jobs_outdated: bool = True
-    routine: CachedMatch | None = None
+    """Whether `JobAttribution` must match jobs to this node's GPUs again."""
+    cached_match: CachedMatch | None = None
 
     @property
     def reported(self) -> float | None:
-        time: float = self.latest.time.data.item(self.row)
+        time: float = self.report_times.time.data.item(self.row)
         return time if time == time else None
 
     @property
     def source(self) -> str | None:
-        source: str | None = self.latest.source.data[self.row]
+        source: str | None = self.report_times.source.data[self.row]
         return source
 
     @property
@@ -229,12 +160,29 @@ class Node:
 
     @property
     def present(self) -> bool:
-        """False once it has left its schedulers and has not been heard from since."""
+        """False if it has left its schedulers, and has sent no report since."""
         return self.record.removed is None or (self.reported or 0) > self.record.removed
 
     @property
     def node(self) -> Node:
         return self
+
+    def related_nodes(self) -> list[Node]:
+        return [self]
+
+    def related_gpus(self) -> list[GpuSubject]:
+        return list(self.gpus)
+
+    def related_jobs(self) -> list[Job]:
+        return _each_once([job for gpu in self.gpus for job in gpu.jobs or ()] + self.unmatched_jobs)
+
+    @staticmethod
+    def find(fleet: Fleet, node: Node | None, name: str) -> Node | None:
+        return node
+
+    @staticmethod
+    def recreate(fleet: Fleet, node: Node, name: str, evidence: Evidence) -> Node:
+        return node
 
 
 @dataclass(eq=False, slots=True)
@@ -244,24 +192,27 @@ class GpuSubject:
     row: int
     record: GpuRecord
     jobs: list[Job] | None = None
+    """The jobs that hold it, from schedulers and telemetry together. It is empty for a free GPU. None is unknown."""
     former_jobs: Sequence[Job] = ()
     freed: float = 0.0
-    """When `former_jobs` let go of it."""
+    """When `former_jobs` stopped holding it."""
     xid_feed: XidSource | None = None
-    index_told: float = 0.0
-    """When it was last found at its index. A lost GPU keeps the index that a neighbour has since moved into."""
-    detailed_by: str | None = None
-    """The source that tells of its VBIOS, slices and processes."""
+    index_seen_at: float = 0.0
+    """When it was last reported at its index.
+
+    The driver renumbers the GPUs when one is lost, so two can have the same index here. The later one counts.
+    """
+    details_source: str | None = None
+    """The source that reports its VBIOS, MIG slices and processes."""
     mig: list[MigSlice] | None = None
     _processes: bytes | None = None
-    words: dict[str, ReportedJobs] = field(default_factory=dict)
-    """By source."""
+    jobs_by_source: dict[str, ReportedJobs] = field(default_factory=dict)
     vouched: bool = False
-    """Its schedulers know who holds it, or that nobody does."""
+    """Whether its schedulers know which jobs hold it, or know that none does."""
 
     @property
     def processes(self) -> list[Process] | None:
-        """They are seldom shown, and take a third of the room when packed."""
+        """They are seldom read, so they are kept packed, which takes a third of the memory."""
         return None if self._processes is None else [Process(*one) for one in marshal.loads(self._processes)]
 
     @processes.setter
@@ -270,12 +221,33 @@ class GpuSubject:
 
     @property
     def reported(self) -> list[Job] | None:
-        """The jobs that telemetry shows on it, by telemetry's names. None is unknown."""
-        return [job for word in self.words.values() for job in word.jobs] if self.words else None
+        """The jobs that telemetry shows on it, under the names that telemetry uses. None is unknown."""
+        return [job for one in self.jobs_by_source.values() for job in one.jobs] if self.jobs_by_source else None
 
     @property
     def name(self) -> str:
         return self.record.identity.subject
+
+    @property
+    def label(self) -> str:
+        return self.record.identity.label
+
+    def related_nodes(self) -> list[Node]:
+        return [self.node]
+
+    def related_gpus(self) -> list[GpuSubject]:
+        return [self]
+
+    def related_jobs(self) -> list[Job]:
+        return _each_once(self.jobs or [])
+
+    @staticmethod
+    def find(fleet: Fleet, node: Node | None, name: str) -> GpuSubject | None:
+        return next((gpu for gpu in node.gpus if gpu.name == name), None) if node else None
+
+    @staticmethod
+    def recreate(fleet: Fleet, node: Node, name: str, evidence: Evidence) -> GpuSubject | None:
+        return GpuSubject.find(fleet, node, name)
 
 
 @dataclass(eq=False, slots=True)
@@ -289,56 +261,104 @@ class PortSubject:
     def name(self) -> str:
         return self.record.name
 
+    @property
+    def label(self) -> str:
+        return f"port {self.name}"
+
+    def related_nodes(self) -> list[Node]:
+        return [self.node]
+
+    def related_gpus(self) -> list[GpuSubject]:
+        return list(self.node.gpus)
+
+    def related_jobs(self) -> list[Job]:
+        return _each_once([job for gpu in self.node.gpus for job in gpu.jobs or ()])
+
+    @staticmethod
+    def find(fleet: Fleet, node: Node | None, name: str) -> PortSubject | None:
+        return node.ports.get(name) if node else None
+
+    @staticmethod
+    def recreate(fleet: Fleet, node: Node, name: str, evidence: Evidence) -> PortSubject:
+        return fleet.port(node, name)
+
 
 @dataclass(eq=False, slots=True)
 class JobSubject:
+    """A job. It has no record, and is known for as long as it holds a GPU or has an open finding."""
+
     scope: ClassVar[Scope] = Scope.JOB
+    node: ClassVar[None] = None
     row: int
     job: Job
     gpus: dict[GpuSubject, None] = field(default_factory=dict)
     ranks: dict[str, dict[str, float]] = field(default_factory=dict)
-    """For each signal that is measured by rank, the standing values, the slowest rank first."""
+    """For each signal that is measured by rank: the current values, with the slowest rank first."""
 
     @property
     def name(self) -> str:
         return self.job.id
 
+    @property
+    def label(self) -> str:
+        return f"job {self.name}"
+
+    def related_nodes(self) -> list[Node]:
+        return list(dict.fromkeys(gpu.node for gpu in self.gpus))
+
+    def related_gpus(self) -> list[GpuSubject]:
+        return list(self.gpus)
+
+    def related_jobs(self) -> list[Job]:
+        return [self.job]
+
+    @staticmethod
+    def find(fleet: Fleet, node: Node | None, name: str) -> JobSubject | None:
+        return fleet.jobs.get(name)
+
+    @staticmethod
+    def recreate(fleet: Fleet, node: Node, name: str, evidence: Evidence) -> JobSubject:
+        return fleet.job(next((job for job in evidence.jobs if job.id == name), storable(Job(name))))
+
 
 Device = GpuSubject | PortSubject
 Subject = Node | GpuSubject | PortSubject | JobSubject
-
-
-def nodes_of(subject: Subject) -> list[Node]:
-    if isinstance(subject, JobSubject):
-        return list(dict.fromkeys(gpu.node for gpu in subject.gpus))
-    return [subject.node]
-
-
-def gpus_of(subject: Subject) -> list[GpuSubject]:
-    if isinstance(subject, GpuSubject):
-        return [subject]
-    return list(subject.gpus if isinstance(subject, JobSubject) else subject.node.gpus)
-
-
-def jobs_of(subject: Subject) -> list[Job]:
-    if isinstance(subject, JobSubject):
-        return [subject.job]
-    jobs = [job for gpu in gpus_of(subject) for job in gpu.jobs or ()]
-    return list({job.id: job for job in jobs + (subject.unplaced if isinstance(subject, Node) else [])}.values())
+SUBJECT_TYPES: dict[Scope, type[Subject]] = {one.scope: one for one in get_args(Subject)}
 
 
 def facts_of(subject: Subject) -> Facts:
-    """A job goes by its first node."""
-    node = next(iter(nodes_of(subject)), None)
+    """What `match` and `exclude` are compared with. A subject that spans nodes has the facts of its first node."""
+    node = subject.node or next(iter(subject.related_nodes()), None)
     known = node.facts if node and node.facts else Facts(node.name if node else "")
     return Facts(
         known.node,
         known.labels,
         known.partitions,
         known.features,
-        models=tuple(model for gpu in gpus_of(subject) if (model := gpu.record.identity.model)),
-        teams=tuple(job.team for job in jobs_of(subject) if job.team),
+        models=tuple(model for gpu in subject.related_gpus() if (model := gpu.record.identity.model)),
+        teams=tuple(job.team for job in subject.related_jobs() if job.team),
     )
+
+
+def same_run(one: Job, other: Job) -> bool:
+    """A job that is requeued keeps its id, and gets a new start time."""
+    return one.id == other.id and (one.started is None or other.started in (None, one.started))
+
+
+def _each_once(jobs: list[Job]) -> list[Job]:
+    return list({job.id: job for job in jobs}.values())
+
+
+def nodes_of(subject: Subject) -> list[Node]:
+    return subject.related_nodes()
+
+
+def gpus_of(subject: Subject) -> list[GpuSubject]:
+    return subject.related_gpus()
+
+
+def jobs_of(subject: Subject) -> list[Job]:
+    return subject.related_jobs()
 
 
 GpuSlot = GpuSubject

@@ -1,6 +1,6 @@
-"""The standing value of every signal of one scope: a column for each signal, a row for each subject.
+"""The current value of every signal of one scope. There is a column for each signal, and a row for each subject.
 
-Reports are queued and written in batches, so that the cost of numpy's calls is shared among them.
+Reports are queued and written in batches, so that they share the cost of each numpy call.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from healthguard.core.fleet.pending import PendingValues
+from healthguard.core.undo import UndoLog
 from healthguard.model.report import Signals
 from healthguard.model.signals import BLANKS, DERIVED, Registry, Scope, Signal, Unit
 
@@ -24,10 +25,13 @@ _BLANKS = np.array(sorted(BLANKS))
 
 
 class Column:
-    """An array with a place for each of the table's rows. It takes no memory until `data` is first asked for."""
+    """An array with one element for each of the table's rows. It takes no memory until `data` is first used.
 
-    def __init__(self, fill: float | None, dtype: DTypeLike, capacity: int) -> None:
-        self.fill, self._dtype, self._capacity = fill, dtype, capacity
+    A direct write to `data` is not undone after an exception, which suits measured values. For other state, use `set`.
+    """
+
+    def __init__(self, fill: float | None, dtype: DTypeLike, capacity: int, undo: UndoLog) -> None:
+        self.fill, self._dtype, self._capacity, self._undo = fill, dtype, capacity, undo
         self.used = False
 
     @cached_property
@@ -44,13 +48,23 @@ class Column:
     def at(self, row: int) -> Any:
         return self.data[row] if self.used else self.fill
 
+    def set(self, rows: Rows | int, value: object) -> None:
+        data = self.data
+        if self._undo.is_open:
+            before = data[rows]
+            self._undo.entries.append((self._put_back, rows, before.copy() if isinstance(rows, slice) else before))
+        data[rows] = value
+
+    def _put_back(self, rows: Rows | int, value: object) -> None:
+        self.data[rows] = value
+
     def reset(self, rows: Rows | int) -> None:
         if self.used:
             self.data[rows] = self.fill
 
 
 def any_of(flags: Bools) -> bool:
-    """`flags.any()` takes several times as long to call, and a step asks hundreds of times."""
+    """Several times faster to call than `flags.any()`. That matters, because each step calls it hundreds of times."""
     return bool(np.count_nonzero(flags))
 
 
@@ -67,7 +81,7 @@ def numbers_of(rows: Rows) -> Indexes:
 
 
 def as_run(rows: Indexes) -> Rows:
-    """Consecutive rows are quicker to reach by a slice."""
+    """Gives a slice if the rows are consecutive, because numpy reads a slice faster."""
     return slice(rows.item(0), rows.item(-1) + 1) if len(rows) > 64 and all_of(rows[1:] - rows[:-1] == 1) else rows
 
 
@@ -79,7 +93,7 @@ def _usable(values: Floats, least: float, most: float) -> Bools:
 
 
 class SignalSeries:
-    """One signal's columns."""
+    """One signal's columns: each row's value, and in `stamp` the time at which it came."""
 
     def __init__(self, table: "SignalTable", signal: Signal) -> None:
         self.signal = signal
@@ -88,7 +102,7 @@ class SignalSeries:
         self.value = table.column()
         self.stamp = table.column(-np.inf)
         self.total = table.column(0.0) if signal.unit is Unit.COUNTER else None
-        """A counter's growth so far, which never falls."""
+        """For a counter: its growth so far. This does not fall when the counter is reset."""
         self._source = table.column(-1, np.int16) if self.total else None
         self.listeners: dict[object, Callable[[Rows], None]] = {}
 
@@ -105,7 +119,7 @@ class SignalSeries:
         return len(stamps) > 0 and (stamps.item(0) > stale or any_of(stamps > stale))
 
     def standing(self, rows: Rows, now: float) -> Floats:
-        """NaN where the value is unknown. For a slice it may be the column itself, good until the next write."""
+        """NaN where the value is unknown. For a slice the result may be a view, valid until the next write."""
         if not self.stamp.used:
             return np.full(count_of(rows), np.nan)
         values: Floats = self.value.data[rows]
@@ -117,15 +131,15 @@ class SignalSeries:
 
     def write(self, rows: Rows, values: Floats, stamps: Floats, sources: NDArray[np.int16]) -> None:
         if self.total and self._source:
-            # Two sources read one counter at different moments, and taking turns would look like resets and growth.
-            # So a counter follows one source until that goes stale.
+            # Two sources read one counter at different moments, so a mix would look like resets and growth.
+            # Each row therefore uses one source, until that source goes stale.
             same = self._source.data[rows] == sources
             if not all_of(same):
                 taken = same | (self.stamp.data[rows] <= stamps - self._stale_after)
                 rows, values, stamps, same = numbers_of(rows)[taken], values[taken], stamps[taken], same[taken]
                 self._source.data[rows] = sources[taken]
             if any_of(risen := values > self.value.data[rows]):
-                # Links count errors while they train, so growth that may date from a grace is none.
+                # Links count errors while they train, so growth that may be from a grace period is ignored.
                 settled = self.stamp.data[rows] >= self._grace.data[rows]
                 self.total.data[rows] += np.where(same & settled & risen, values - self.value.data[rows], 0.0)
         self.set(rows, values, stamps)
@@ -138,8 +152,10 @@ class SignalSeries:
 
 
 class SignalTable:
-    def __init__(self, scope: Scope, registry: Registry, stale_after: float) -> None:
-        self.scope = scope
+    """Owns the rows and columns of one scope. `Fleet` adds and frees the rows. Anyone may add columns."""
+
+    def __init__(self, scope: Scope, registry: Registry, stale_after: float, undo: UndoLog | None = None) -> None:
+        self.scope, self.undo = scope, undo or UndoLog()
         self.stale_after = stale_after
         self.size = 0
         self.resets = 0
@@ -152,21 +168,22 @@ class SignalTable:
         self.heard = self.column(-np.inf)
         """When each row last had a usable value."""
         self.told = self.column(-np.inf)
-        """When a report last listed each row, or left it out."""
-        self.grace = self.column(-np.inf, lasting=True)
-        """Until when `when` rules open nothing."""
+        """When a report last said whether each row is present."""
+        self.grace = self.column(-np.inf, keep_on_wipe=True)
+        """The end of each row's grace period. Until then, `when` rules open no finding for it."""
         self._pending = PendingValues()
         self._sources: dict[str, int] = {}
         self._written: list[Indexes] = []
 
-    def column(self, fill: float | None = np.nan, dtype: DTypeLike = np.float64, lasting: bool = False) -> Column:
-        """A column that grows with the table. A lasting one is about the subject, and survives `wipe`."""
-        column = Column(fill, dtype, self._capacity)
-        self._columns[column] = lasting
+    def column(self, fill: float | None = np.nan, dtype: DTypeLike = np.float64, keep_on_wipe: bool = False) -> Column:
+        """Adds a column. Use `keep_on_wipe` if it describes the subject itself, and not what was measured of it."""
+        column = Column(fill, dtype, self._capacity, self.undo)
+        self._columns[column] = keep_on_wipe
         return column
 
     def drop(self, *columns: Column) -> None:
         for column in columns:
+            self.undo.add(self._columns.__setitem__, column, self._columns[column])
             del self._columns[column]
 
     def track(self, signal: Signal) -> SignalSeries:
@@ -185,21 +202,27 @@ class SignalTable:
 
     def add_row(self) -> int:
         self.resets += 1
-        if self._free:
-            return self._free.pop()
-        if self.size == self._capacity:
-            self._capacity += min(self._capacity, 16_384)
-            for column in self._columns:
-                column.grow(self._capacity)
-        self.size += 1
-        return self.size - 1
+        if not self._free:
+            if self.size == self._capacity:
+                capacity = self._capacity + min(self._capacity, 16_384)
+                for column in self._columns:
+                    column.grow(capacity)
+                self._capacity = capacity
+            self._free.append(self.size)
+            self.size += 1
+        self.undo.add(self.free_row, self._free[-1])
+        return self._free.pop()
 
     def free_row(self, row: int) -> None:
         self.flush()
-        for column in self._columns:
-            column.reset(row)
-        self._free.append(row)
         self.resets += 1
+        for column, keep_on_wipe in self._columns.items():
+            if keep_on_wipe and column.used:
+                column.set(row, column.fill)
+            else:
+                column.reset(row)
+        self.undo.add(self._free.remove, row)
+        self._free.append(row)
 
     def wipe(self, rows: Sequence[int]) -> None:
         """Forgets all that was measured of these rows."""
@@ -208,14 +231,14 @@ class SignalTable:
         self.flush()
         self.resets += 1
         indexes = np.array(rows)
-        for column, lasting in self._columns.items():
-            if not lasting:
+        for column, keep_on_wipe in self._columns.items():
+            if not keep_on_wipe:
                 column.reset(indexes)
 
     def queue(
         self, rows: Sequence[int], signals: Sequence[Signals], now: float, source: str, more: Sequence[Signals] = ()
     ) -> None:
-        """The caller flushes before it queues a row for the second time."""
+        """The caller must `flush` before it queues a row for the second time."""
         self._pending.add(rows, signals, now, self.number_of(source), more)
 
     def number_of(self, source: str) -> int:
@@ -238,7 +261,7 @@ class SignalTable:
     def flush(self) -> None:
         if not self._pending.rows:
             return
-        pending, self._pending = self._pending, PendingValues()
+        pending = self._pending
         rows, stamps, sources = np.array(pending.rows), np.array(pending.stamps), np.array(pending.sources, np.int16)
         names, values = pending.columns(self._accepts)
         self.told.data[rows] = stamps
@@ -246,15 +269,16 @@ class SignalTable:
             self.write(rows, names, values, stamps, sources)
         else:
             self._written.append(rows)
+        self._pending = PendingValues()
 
     def write(
         self, rows: Indexes, names: Sequence[str], values: Floats, stamps: Floats, sources: NDArray[np.int16]
     ) -> None:
-        """Whole columns at once: `values` has a line for each name. Blanks leave the standing value as it is."""
+        """`values` has a line for each name. A blank or impossible value leaves the current value as it is."""
         series = [self.series[name] for name in names]
         bounds = np.array([one.signal.bounds for one in series])
         least, most = values.min(axis=1, initial=np.inf), values.max(axis=1, initial=-np.inf)
-        # Mostly a line's range shows that all of it is usable.
+        # Usually the least and the greatest value of a line show that all its values are usable.
         clean = (least >= bounds[:, 0]) & (most <= bounds[:, 1])
         clean &= _BLANKS.searchsorted(least) == _BLANKS.searchsorted(most, "right")
         run, measured, all_measured = as_run(rows), np.zeros(len(rows), np.bool_), False
@@ -271,8 +295,9 @@ class SignalTable:
         self._written.append(rows)
 
     def take_written(self) -> Indexes:
-        """The rows written since the last call."""
+        """The rows that were written since the last call."""
         self.flush()
+        self.undo.save_attributes(self, "_written")
         written, self._written = self._written, []
         marked = np.zeros(self.size, np.bool_)
         for rows in written:
@@ -280,7 +305,7 @@ class SignalTable:
         return marked.nonzero()[0]
 
     def standing(self, rows: Sequence[int], now: float) -> list[Signals]:
-        """The known values of some rows, for showing."""
+        """The known values of some rows, to show to people."""
         self.flush()
         result: list[Signals] = [{} for _ in rows]
         indexes = np.array(rows, np.intp)

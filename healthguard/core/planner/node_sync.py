@@ -11,7 +11,7 @@ from healthguard.core.planner.planner import Planner
 from healthguard.core.planner.self_drains import RELEASED, SelfDrainAdopter
 from healthguard.core.planner.stale_writes import StaleWriteDetector
 from healthguard.core.planner.writes import MAX_MARKED
-from healthguard.core.rules import maintenance, restore
+from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import open_system_finding, system_rule
 from healthguard.core.undo import UndoDict, UndoLog
@@ -49,9 +49,10 @@ class NodeSync:
         self.stale_writes = StaleWriteDetector(planner, undo)
         self._by_name = UndoDict[tuple[str, str], Node](undo)
         """By scheduler, and the node's name there."""
-        self._fleet.stale_schedulers.update(self._matches)
+        for scheduler in self._matches:
+            self._fleet.set_scheduler_stale(scheduler, True)
         schedulers = {*self._matches, *recorded}
-        engine.expects_all = not schedulers
+        engine.set_has_schedulers(bool(schedulers))
         for node in self._fleet.nodes.values():
             self._restore(node, schedulers, now)
         max_out = planner.options.max_out
@@ -73,8 +74,8 @@ class NodeSync:
             self._planner.managed.add(node.key)
         self._planner.groups.assign(node.key, record.groups if record.schedulers else ())
         if node.in_maintenance:
-            maintenance.begin(self._engine, node)
-        if record.schedulers or (self._engine.expects_all and any(gpu.measured for gpu in record.gpus)):
+            self._engine.begin_maintenance(node)
+        if record.schedulers or (not schedulers and any(gpu.measured for gpu in record.gpus)):
             self._engine.staleness.expect(node, now)
 
     def node_of(self, scheduler: str, name: str) -> Node | None:
@@ -84,7 +85,7 @@ class NodeSync:
     def listed(self, listed: NodesListed, now: float) -> None:
         scheduler, views = listed.scheduler, listed.views
         if listed.complete:
-            self._fleet.stale_schedulers.discard(scheduler)
+            self._fleet.set_scheduler_stale(scheduler, False)
             self._planner.scheduler_read(scheduler)
             known = {name for one, name in self._by_name if one == scheduler}
             for name in sorted(known - {view.name for view in views} - listed.unchanged):
@@ -96,7 +97,7 @@ class NodeSync:
             self.changed(scheduler, view, now, namesakes=by_short_name[short(normal(view.name))])
 
     def failed(self, scheduler: str, error: str) -> None:
-        self._fleet.stale_schedulers.add(scheduler)
+        self._fleet.set_scheduler_stale(scheduler, True)
         self._planner.write_status.read_errors[scheduler] = error
 
     def changed(self, scheduler: str, view: NodeView, now: float, namesakes: Sequence[NodeView] = ()) -> None:
@@ -210,7 +211,7 @@ class NodeSync:
                 restore.rebuild(self._engine, node, view.mark, now)
             elif hold := findings.get(UNREADABLE_MARK, node):
                 stronger = system_rule(UNREADABLE_MARK, strongest((hold.finding.action, view.action)))
-                findings.follow(hold, stronger or hold.rule)
+                findings.set_rule(hold, stronger or hold.rule)
             else:
                 open_system_finding(findings, UNREADABLE_MARK, node, now, action=view.action)
         elif view.drift and written is None:
@@ -266,9 +267,9 @@ class NodeSync:
             return
         self._planner.maintenance_changed(node.key)
         if node.in_maintenance:
-            maintenance.begin(self._engine, node)
+            self._engine.begin_maintenance(node)
         else:
-            maintenance.end(self._engine, node, now)
+            self._engine.end_maintenance(node, now)
             self._review_unreadable_mark(node, now)
 
     def forget_old_nodes(self, now: float) -> None:
@@ -281,8 +282,8 @@ class NodeSync:
             last = max(node.reported or node.record.quiet or self._started, node.record.removed or 0)
             quiet = last if now - last >= QUIET_AFTER else None
             # The downtime may only be a clock that was set forward. So a node with findings gets a day to report.
-            outages = self._engine.clearer.outages if node.findings and now - self._started < FORGET_AFTER else ()
-            downtime = sum(end - max(start, last) for start, end in outages if end > last)
+            skips_downtime = node.findings and now - self._started < FORGET_AFTER
+            downtime = self._engine.clearer.downtime_since(last) if skips_downtime else 0.0
             if now - last - downtime >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
                 restore.forget(self._engine, node, now)
             elif quiet != node.record.quiet:

@@ -73,9 +73,9 @@ class ColumnQueries:
     def __init__(self, engine: RuleEngine, planner: Planner, options: IncidentOptions) -> None:
         self._engine, self._fleet, self._planner, self._options = engine, engine.fleet, planner, options
         self._tables = engine.fleet.tables
-        self._serials = {scope: table.column(0, np.int64, lasting=True) for scope, table in self._tables.items()}
+        self._serials = {scope: table.column(0, np.int64, keep_on_wipe=True) for scope, table in self._tables.items()}
         self._last_serial = 0
-        self._split_column = self._tables[Scope.GPU].column(0, np.intp, lasting=True)
+        self._split_column = self._tables[Scope.GPU].column(0, np.intp, keep_on_wipe=True)
         self._splits: dict[Split, int] = {(): 0}
 
     def subject_count(self, scope: Scope) -> int:

@@ -6,8 +6,8 @@ from healthguard.core.fleet.subjects import Node
 from healthguard.core.fleet.table import MAX_SIGNALS
 from healthguard.core.rules.engine import CONDITION_ENDED, RuleEngine
 from healthguard.core.rules.ingest.attribution import qualified
-from healthguard.core.rules.ingest.devices import MAX_PORTS
 from healthguard.core.rules.ingest.identity import MAX_GPUS
+from healthguard.core.rules.ingest.reports import MAX_PORTS
 from healthguard.model.signals import Scope
 
 __all__ = ["CONDITION_ENDED", "MAX_GPUS", "MAX_PORTS", "ReportQueries"]

@@ -1,91 +1,93 @@
-"""How findings end other than by their condition: reboots and resets, the soak, quiet spells, and people."""
+"""How a finding clears when its condition does not clear it: by a repair, by a time without events, or by a release."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
+
+from msgspec.structs import replace
 
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import (
-    ActiveFinding,
-    Baseline,
-    Device,
-    GpuSubject,
-    JobSubject,
-    Node,
-    PortSubject,
-    gpus_of,
-)
+from healthguard.core.fleet.interning import without
+from healthguard.core.fleet.records import Baseline
+from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, PortSubject
+from healthguard.core.rules.conditions import Conditions
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.signals import DERIVED, Scope
 from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.expressions import Read, inputs
 
 BOOT_TIME_JITTER = 3.0
-"""Slurm works a boot's time out from an uptime, so it moves a little without any reboot."""
+"""Slurm computes a boot's time from an uptime, so the time moves a little without any reboot."""
 RESET_GRACE = 60.0
-"""A reset takes a GPU off the bus for a moment, and its neighbours' links to it train again."""
+"""A reset takes a GPU off the bus for a moment, and the other GPUs' links to it must train again."""
+REBOOTED = "the node rebooted"
 
 
 class FindingClearer:
-    def __init__(self, fleet: Fleet, book: FindingSet, timing: TimingOptions) -> None:
-        self._fleet, self._findings, self._timing = fleet, book, timing
+    """Notices repairs, and marks their findings as repaired. Remediation then verifies the node and clears them.
+
+    `RuleEngine` and `NodeSync` tell it about boots. The planner and the commands tell it about releases.
+    """
+
+    def __init__(
+        self, fleet: Fleet, conditions: Mapping[Scope, Conditions], findings: FindingSet, timing: TimingOptions
+    ) -> None:
+        self._fleet, self._conditions, self._findings, self._timing = fleet, conditions, findings, timing
         self.awaits_verdict: Callable[[ActiveFinding], bool] = lambda active: False
         """Whether someone else closes a repaired finding, after more than the soak."""
-        self.outages: list[tuple[float, float]] = []
-        """From when to when no controller ran."""
+        self._outages: list[tuple[float, float]] = []
+
+    # Reboots.
 
     def see_boot(self, node: Node, source: str, boot_id: str, now: float) -> None:
-        boots = node.record.boots
         if source == REPORTS:
-            self._settle_order(node, boot_id, now)
-        if boots.shown.get(source) != boot_id and boot_id not in boots.past:
-            self._fleet.unsaved.add(node.key)
-            if boots.show(source, boot_id):
+            self._check_boot_order(node, boot_id, now)
+        before = node.record.boots
+        if (boots := before.with_shown(source, boot_id)) is not before:
+            self._fleet.update(node, boots=boots)
+            if boots.past != before.past:
                 self._rebooted(node, now, now)
-        self.date_findings(node, now)
+        if node.findings:
+            self.match_findings_to_boots(node, now)
 
-    def _settle_order(self, node: Node, boot_id: str, now: float) -> None:
-        """A late report from a boot that was never seen looks like a reboot. The boot that goes on reporting wins."""
-        boots = node.record.boots
+    def _check_boot_order(self, node: Node, boot_id: str, now: float) -> None:
+        """A late report from an unknown, earlier boot looks like a reboot. The boot that keeps reporting is current."""
+        boots, ended = node.record.boots, node.ended_boot_reporting
         if boot_id not in boots.past or boots.shown.get(REPORTS, boot_id) == boot_id:
-            node.disputed = None
-        elif node.disputed is None or node.disputed[0] != boot_id:
-            node.disputed = boot_id, now
-        elif now - node.disputed[1] >= self._timing.stale_after:
-            boots.reinstate(boot_id)
-            self._fleet.unsaved.add(node.key)
+            node.ended_boot_reporting = None
+        elif ended is None or ended[0] != boot_id:
+            node.ended_boot_reporting = boot_id, now
+        elif now - ended[1] >= self._timing.stale_after:
+            self._fleet.update(node, boots=boots.with_reinstated(boot_id))
             for active in node.findings.values():
                 if active.finding.boot_id == boot_id:
-                    active.finding.repaired = active.healthy_since = None
-                    self._findings.update(active)
+                    self._findings.update(active, repaired=None)
 
-    def date_findings(self, node: Node, now: float) -> None:
-        """Repairs the findings of boots that are over. One from an unknown boot belongs to the first that is seen."""
+    def match_findings_to_boots(self, node: Node, now: float) -> None:
+        """A finding from a boot that is over is repaired. A finding without a boot gets the first one that is seen."""
         for active in list(node.findings.values()):
             finding = active.finding
             if finding.boot_id in node.record.boots.past:
-                self.repair(active, now, "the node rebooted")
+                self.repair(active, now, REBOOTED)
             elif finding.boot_id is None and finding.node and (boot_id := self._fleet.boot_of(node)):
-                finding.boot_id = boot_id
-                self._findings.update(active)
+                self._findings.update(active, boot_id=boot_id)
 
-    def see_boot_time(self, node: Node, started: float, now: float) -> None:
-        """`started` is by the machines' clock, which may have been set since the controller took its own from it."""
+    def see_boot_time(self, node: Node, shown: float, now: float) -> None:
+        """`shown` is by the machines' clock, which may have been set since the controller started."""
         boots, skew = node.record.boots, self._fleet.skew
-        before, told, started = boots.started, started, started - skew
+        before, started = boots.started, shown - skew
         if before is not None:
-            # An earlier time is old news, unless the one that we know has yet to come: then the clock was set back.
+            # An earlier time is out of date, unless the known time is in the future. Then the clock was set back.
             set_back = before - skew > now + BOOT_TIME_JITTER
-            if abs(told - before) <= BOOT_TIME_JITTER or (told < before and not set_back):
+            if abs(shown - before) <= BOOT_TIME_JITTER or (shown < before and not set_back):
                 return
-        boots.started = told
-        self._fleet.unsaved.add(node.key)
-        if before is not None and abs(started - before) <= BOOT_TIME_JITTER:
-            # Slurm has worked the same boot's time out again, by the new clock.
-            return
-        boots.began = min(started, now)
+            if abs(started - before) <= BOOT_TIME_JITTER:
+                # It is the same boot. Slurm has computed its time again, by the new clock.
+                self._fleet.update(node, boots=replace(boots, started=shown))
+                return
+        self._fleet.update(node, boots=replace(boots, started=shown, began=min(started, now)))
         if before is None and started > now + self._timing.stale_after:
-            # Its clock is far ahead of ours, so this boot may well be older than the findings.
+            # The scheduler's clock is far ahead of ours, so this boot may be older than the findings.
             return
         if before is None:
             self._fleet.give_grace(node, min(started, now) + self._timing.boot_grace)
@@ -93,137 +95,174 @@ class FindingClearer:
             self._rebooted(node, min(started, now), now)
         for active in list(node.findings.values()):
             if started >= math.floor(active.finding.last_seen):
-                self.repair(active, now, "the node rebooted")
+                self.repair(active, now, REBOOTED)
 
     def _rebooted(self, node: Node, started: float, now: float) -> None:
+        fleet = self._fleet
+        fleet.undo.save_attributes(node, "rebooted")
         node.rebooted = now
-        self._fleet.wipe(node)
-        self._fleet.give_grace(node, started + self._timing.boot_grace)
-        self.count_afresh(node)
-        node.record.seen_events.pop("", None)
+        fleet.wipe(node)
+        fleet.give_grace(node, started + self._timing.boot_grace)
+        self.reset_counts(node)
+        fleet.update(node, seen_events=without(node.record.seen_events, ""))
         for gpu in node.gpus:
-            gpu.record.log_lead = {}
+            fleet.update_counts(gpu, log_lead={})
 
     def see_uptime(self, node: Node, uptime: float, now: float) -> None:
-        """Gives grace in a boot whose start was not seen. An uptime that is stuck does not prolong it."""
+        """Gives the grace period of a boot whose start was not seen. An uptime that is stuck does not extend it."""
         if 0 <= uptime < self._timing.boot_grace and (node.uptime is None or uptime < node.uptime):
+            self._fleet.undo.save_attributes(node, "uptime")
             self._fleet.give_grace(node, now - uptime + self._timing.boot_grace)
         node.uptime = uptime
 
-    def count_afresh(self, subject: Node | GpuSubject) -> None:
-        subject.record.counting = {}
-        for gpu in gpus_of(subject):
-            gpu.record.counting, gpu.record.sightings = {}, {}
-        self._fleet.unsaved.add(subject.node.key)
+    # Repairs.
+
+    def reset_counts(self, subject: Node | GpuSubject) -> None:
+        """Earlier events no longer count towards any rule's `count`."""
+        if isinstance(subject, Node):
+            self._fleet.update_counts(subject, counting={})
+            for port in subject.ports.values():
+                self._fleet.update_counts(port, counting={})
+        for gpu in subject.related_gpus():
+            self._fleet.update_counts(gpu, counting={}, sightings={})
 
     def reset_gpu(self, gpu: GpuSubject, now: float, because: str) -> None:
-        table, rows = self._fleet.tables[Scope.GPU], [other.row for other in gpu.node.gpus]
-        until = now + min(RESET_GRACE, self._timing.boot_grace)
-        table.grace.data[rows] = table.grace.data[rows].clip(min=until)
+        table, until = self._fleet.tables[Scope.GPU], now + min(RESET_GRACE, self._timing.boot_grace)
+        for other in gpu.node.gpus:
+            table.grace.set(other.row, max(table.grace.data[other.row], until))
         table.wipe([gpu.row])
-        self.count_afresh(gpu)
+        self.reset_counts(gpu)
         for active in self._findings.of(gpu):
             self.repair(active, now, because)
 
     def repair(self, active: ActiveFinding, now: float, because: str) -> None:
-        if (
-            active.rule.clear != "repair"
-            or active.finding.repaired is not None
-            or isinstance(active.subject, JobSubject)
-        ):
-            return
-        active.finding.repaired, active.healthy_since = now, None
-        if self._timing.offline:
-            self._findings.close(active, now, because)
-        else:
-            self._findings.update(active)
+        """Marks a finding as repaired, if it waits for that. The repair of one node does not repair a job."""
+        if active.rule.clear == "repair" and active.finding.repaired is None and active.subject.node:
+            self._findings.update(active, repaired=now)
+            if self._timing.offline:
+                self._findings.close(active, now, because)
+
+    def assume_repair(self, active: ActiveFinding, now: float, because: str) -> None:
+        """Clears a finding as repaired, whatever its rule says. A replay does this if its history has no repair."""
+        if active.rule.events and isinstance(subject := active.subject, Node | Device):
+            self._fleet.update_counts(subject, counting=without(subject.record.counting, active.rule.name))
+        self._findings.update(active, repaired=now)
+        self._findings.close(active, now, because)
 
     def relapse(self, active: ActiveFinding, now: float) -> None:
-        """The fault showed again, so it needs a repair that comes after now."""
+        """The fault has shown again, so the finding needs a repair that comes after now."""
         finding = active.finding
-        finding.last_seen = now
-        self._findings.unsaved[finding.id] = finding
+        self._findings.store(active, last_seen=now)
         boot_id = self._fleet.boot_of(active.nodes[0]) if finding.node else None
         if finding.repaired is not None or boot_id != finding.boot_id:
-            finding.repaired, active.healthy_since, finding.boot_id = None, None, boot_id
-            self._findings.update(active)
+            self._findings.update(active, repaired=None, boot_id=boot_id)
+
+    def looks_healthy(self, active: ActiveFinding, now: float) -> bool:
+        """Whether a repaired finding's subject looks healthy just now. This changes nothing.
+
+        It needs fresh telemetry from after the repair, no missing GPU, and a condition that is not true.
+        """
+        assert active.finding.repaired is not None
+        subject, node = active.subject, active.nodes[0]
+        watched = node.gpus if active.finding.action.out else subject.related_gpus()
+        rows = [gpu.row for gpu in watched if gpu.record.measured]
+        heard = self._fleet.tables[Scope.GPU].heard.data[rows].min(initial=self._fleet.heard.data[node.row])
+        if heard < active.finding.repaired or heard <= now - self._timing.stale_after:
+            return False
+        if any(gpu.record.missing is not None for gpu in node.gpus):
+            return False
+        conditions = self._conditions[subject.scope]
+        timers = conditions.timers.get(active.rule.name)
+        return not timers or (
+            math.isnan(timers.true_since.at(subject.row)) and not conditions.may_be_true(timers, subject.row, now)
+        )
+
+    def _has_relapsed(self, active: ActiveFinding, now: float) -> bool:
+        """Whether the finding's condition has been true again for long enough to open a finding."""
+        conditions, row = self._conditions[active.subject.scope], active.subject.row
+        timers = conditions.timers.get(active.rule.name)
+        if not timers or math.isnan(since := timers.true_since.at(row)):
+            return False
+        return bool(now >= max(since + active.rule.for_duration, conditions.table.grace.data[row]))
+
+    # Releases.
 
     def release(
         self, node: Node, now: float, unseen: Container[ActiveFinding] = (), because: str = "a person released the node"
     ) -> None:
-        """A person put the node back to work. That says nothing of the findings that they cannot have seen."""
-        self.count_afresh(node)
+        """A person returned the node to service. The `unseen` findings, which they did not know of, stay."""
+        self.reset_counts(node)
         for active in [active for active in node.findings.values() if active not in unseen]:
-            active.finding.released = now
-            if active.rule.events or not active.rule.when or self._accept(active):
+            self._findings.store(active, released=now)
+            if active.rule.events or not active.rule.when or self._accept_baselines(active):
                 self._findings.close(active, now, because)
             else:
-                active.finding.rests_until = now + self._timing.release_rest
-                self._findings.update(active)
-        parts: list[Device] = [*node.gpus, *node.ports.values()]
-        for part in parts:
-            if part.record.missing is not None and not any(active in unseen for active in self._findings.of(part)):
-                self._forget(part, now, because)
+                self._findings.update(active, rests_until=now + self._timing.release_rest)
+        devices: list[Device] = [*node.gpus, *node.ports.values()]
+        for device in devices:
+            if device.record.missing is not None and not any(one in unseen for one in self._findings.of(device)):
+                self._stop_expecting(device, now, because)
 
-    def _accept(self, active: ActiveFinding) -> bool:
-        """Makes the next readings the baselines behind a finding. Returns whether it rests on nothing else."""
-        part = active.subject
-        if not isinstance(part, GpuSubject | PortSubject) or not active.rule.when:
+    def _accept_baselines(self, active: ActiveFinding) -> bool:
+        """Makes the device's next readings its baselines, for the derived signals that the finding's rule reads.
+
+        Returns whether the rule reads nothing else, so that the finding can clear.
+        """
+        device = active.subject
+        if not isinstance(device, Device) or not active.rule.when:
             return False
         read = {one.signal.name for one in inputs(active.rule.when)}
-        for name in (read & DERIVED[part.scope]) - {"missing"}:
-            part.record.baselines = {**part.record.baselines, name: Baseline(accepted=True)}
-            self._fleet.tables[part.scope].series[name].stamp.data[part.row] = -math.inf
-            self._fleet.changed(part)
-        plain = all(isinstance(one, Read) for one in inputs(active.rule.when))
-        return plain and read <= DERIVED[part.scope]
+        for name in (read & DERIVED[device.scope]) - {"missing"}:
+            self._fleet.update_device(device, baselines={**device.record.baselines, name: Baseline(accepted=True)})
+            self._fleet.tables[device.scope].series[name].stamp.set(device.row, -math.inf)
+        has_no_window = all(isinstance(one, Read) for one in inputs(active.rule.when))
+        return has_no_window and read <= DERIVED[device.scope]
 
-    def _forget(self, part: Device, now: float, because: str) -> None:
-        for active in self._findings.of(part):
+    def _stop_expecting(self, device: Device, now: float, because: str) -> None:
+        for active in self._findings.of(device):
             self._findings.close(active, now, because)
-        if isinstance(part, PortSubject):
-            self._fleet.leave(part)
+        if isinstance(device, PortSubject):
+            self._fleet.remove(device)
             return
-        # The slot stays, so that an exporter's old Xid is no news if the GPU comes back.
-        record = part.record
-        record.sources, record.missing, record.listed, record.measured = [], None, False, False
-        self._fleet.tables[Scope.GPU].wipe([part.row])
-        self._fleet.changed(part)
+        # The GPU's record stays, so that an exporter's old Xid is not taken for a new one if the GPU comes back.
+        self._fleet.update_device(device, sources=[], missing=None, listed=False, measured=False)
+        self._fleet.tables[Scope.GPU].wipe([device.row])
+
+    # Time.
+
+    def add_outage(self, start: float, end: float) -> None:
+        """No controller ran between these times."""
+        self._outages.append((start, end))
+
+    def downtime_since(self, time: float) -> float:
+        return sum(end - max(start, time) for start, end in self._outages if end > time)
 
     def advance(self, now: float) -> None:
         for active in list(self._findings.timed.values()):
             if any(node.in_maintenance for node in active.nodes):
                 continue
-            finding, clear = active.finding, active.rule.clear
-            if active.rule.events and not isinstance(clear, str) and now >= self._quiet_at(active, clear) - EPSILON:
+            finding = active.finding
+            if finding.repaired is not None and self._has_relapsed(active, now):
+                self.relapse(active, now)
+            if now >= self._clears_at(active) - EPSILON:
                 self._findings.close(active, now, "no further event came")
             elif finding.repaired is not None and self._soaked(active, now) and not self.awaits_verdict(active):
                 self._findings.close(active, now, "it was repaired, and stayed healthy")
             elif finding.rests_until is not None and now >= finding.rests_until - EPSILON:
-                finding.rests_until = None
-                self._findings.update(active)
+                self._findings.update(active, rests_until=None)
 
-    def _quiet_at(self, active: ActiveFinding, clear: float) -> float:
-        """Time in which nobody listened is no quiet spell: the agent may still hold the events of it."""
-        last = active.finding.last_seen
-        return last + clear + sum(end - max(start, last) for start, end in self.outages if end > last)
+    def _clears_at(self, active: ActiveFinding) -> float:
+        """When an event rule's finding clears, if no further event comes.
+
+        Time in which no controller ran does not count, because the agent may still hold events from that time.
+        """
+        if not active.rule.events or isinstance(active.rule.clear, str):
+            return math.inf
+        return active.finding.last_seen + active.rule.clear + self.downtime_since(active.finding.last_seen)
 
     def _soaked(self, active: ActiveFinding, now: float) -> bool:
-        assert active.finding.repaired is not None
-        subject, tables = active.subject, self._fleet.tables
-        watched = active.nodes[0].gpus if active.finding.action.out else gpus_of(subject)
-        gpus = [gpu.row for gpu in watched if gpu.record.measured]
-        heard = tables[Scope.GPU].heard.data[gpus].min(initial=self._fleet.heard.data[active.nodes[0].row])
-        healthy = heard >= active.finding.repaired and heard > now - self._timing.stale_after
-        healthy &= all(gpu.record.missing is None for gpu in active.nodes[0].gpus)
-        conditions = self._fleet.conditions[subject.scope]
-        timers = conditions.timers.get(active.rule.name)
-        healthy &= not (timers and conditions.in_doubt(timers, subject.row, now))
-        if timers and not math.isnan(since := timers.true_since.data[subject.row]):
-            healthy = False
-            if now >= max(since + active.rule.for_duration, tables[subject.scope].grace.data[subject.row]):
-                self.relapse(active, now)
-        if not healthy:
+        self._fleet.undo.save_attributes(active, "healthy_since")
+        if not self.looks_healthy(active, now):
             active.healthy_since = None
             return False
         if active.healthy_since is None:
@@ -233,8 +272,7 @@ class FindingClearer:
     def next_deadline(self) -> float:
         times = [math.inf]
         for active in self._findings.timed.values():
-            if active.rule.events and not isinstance(active.rule.clear, str):
-                times.append(self._quiet_at(active, active.rule.clear))
+            times.append(self._clears_at(active))
             if active.finding.rests_until is not None:
                 times.append(active.finding.rests_until)
             if active.healthy_since is not None:

@@ -1,10 +1,12 @@
-"""The rules of one scope over its table: their windows, and their `for` and `clear` timers."""
+"""Runs the `when` rules of one scope over its table. It keeps their windows, and their `for` and `clear` timers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.subjects import facts_of
 from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows, SignalTable, any_of, count_of, numbers_of
 from healthguard.core.rules.logic import Reader, Truth, estimate, judge
 from healthguard.core.rules.peers import PeerGroups
@@ -28,14 +30,14 @@ from healthguard.policy.expressions import (
 from healthguard.policy.rules import Rule
 
 Values = dict[str, float | None]
-Wary = Callable[[Window], bool]
+_WindowTest = Callable[[Window], bool]
 
 SEEN_WITHIN = 60.0
-"""A rule on a derived signal needs a reading from this close to the end of its `for`, or from later."""
+"""A rule on a derived signal opens a finding only with a reading from at most this long before the end of its `for`."""
 
 
 class DueChange(NamedTuple):
-    """A rule's finding for one row is due to open, with these values, or (with None) to clear."""
+    """A rule's finding for one row is due to open, with these values. If `values` is None, it is due to clear."""
 
     rule: Rule
     row: int
@@ -45,7 +47,7 @@ class DueChange(NamedTuple):
 
 
 class ConditionStatus(NamedTuple):
-    """Where one rule's condition stands for one row."""
+    """The state of one rule's condition for one row, as `explain` shows it."""
 
     holds: bool | None
     values: Values
@@ -57,35 +59,36 @@ class ConditionStatus(NamedTuple):
     false_since: float | None
     grace: float
     unconfirmed: bool
-    """It also waits for a reading from near the end of its `for`."""
+    """Whether it still needs a reading from near the end of its `for`."""
 
 
 class RuleTimers:
-    """One `when` rule's columns."""
+    """The columns of one `when` rule: for each row, since when the condition has been true, or false."""
 
     def __init__(self, table: SignalTable, rule: Rule) -> None:
         assert rule.when
         self.when, self.search = rule.when, search_for(rule.when)
-        self.on_steps = any(isinstance(term, Peers | Aggregate | Quantifier) for term in terms(rule.when))
-        """It reads whole groups of GPUs, which is too dear to do for each report."""
+        self.reads_groups = any(isinstance(term, Peers | Aggregate | Quantifier) for term in terms(rule.when))
+        """Whether it reads whole groups of GPUs. That is too slow for each report, so it runs once an interval."""
         self.own = {part.signal.name for part in inputs(rule.when) if part.signal.scope is table.scope}
         """The signals of the table's scope that the condition reads."""
-        self.follow(rule)
+        self.set_rule(rule)
         self.true_since = table.column()
         self.false_since = table.column()
-        self.covered = table.column(False, np.bool_, lasting=True)
-        self.clear_after = table.column(lasting=True)
-        """NaN with no open finding; infinite when time alone does not clear it."""
+        self.covered = table.column(False, np.bool_, keep_on_wipe=True)
+        """Whether the rule's `match` and `exclude` select the row."""
+        self.clear_after = table.column(keep_on_wipe=True)
+        """`FindingSet` sets this. It is NaN without an open finding, and infinite if time alone does not clear it."""
         self.carried = table.column()
-        """The `true_since` from before a restart, until the condition is known again."""
+        """The `true_since` from before a restart. It is kept here until the condition is known again."""
         self.carried_until = -np.inf
         self.counts_until = np.inf
-        """A carried timer stands still from then on, as its last value would have gone stale."""
-        self.vouch: Callable[[int], bool] = lambda row: False
-        """Whether a row is still what its carried timer was about."""
+        """After this time a carried timer stops counting, because its last value would have gone stale."""
+        self.is_same_subject: Callable[[int], bool] = lambda row: False
+        """Whether a row is still in the boot, and has the job, that its carried timer was for."""
 
-    def follow(self, rule: Rule) -> None:
-        """Takes a rule with the same condition."""
+    def set_rule(self, rule: Rule) -> None:
+        """Takes a new version of the rule, which has the same condition."""
         self.rule = rule
         self.signals = list(dict.fromkeys((part.signal.scope, part.signal.name) for part in rule.reads))
         self.on_allocation = any(name == "allocated" for _, name in self.signals)
@@ -100,50 +103,61 @@ class RuleTimers:
 
 
 class _Reader:
-    """Reads each term once, for some rows of one scope. With `lasting`, as if the standing values lasted.
+    """Reads the terms of conditions for some rows of one scope, and each term only once.
 
-    A window that a restart emptied is unknown until it is whole again, if `wary` says so of it.
+    With `lasting`, it reads as if the current values stayed for ever. A window for which `must_be_full` is true is
+    unknown after a restart, until it has filled again.
     """
 
     def __init__(
-        self, conditions: "Conditions", rows: Rows, now: float, lasting: bool, wary: Wary | None = None
+        self, conditions: "Conditions", rows: Rows, now: float, lasting: bool, must_be_full: _WindowTest | None = None
     ) -> None:
-        self._conditions, self._rows, self._now, self._lasting, self._wary = conditions, rows, now, lasting, wary
+        self._conditions, self._rows, self._now, self._lasting, self._must_be_full = (
+            conditions,
+            rows,
+            now,
+            lasting,
+            must_be_full,
+        )
         self._read: dict[str, ValueRange] = {}
         self.size = count_of(rows)
         self._tables: dict[Scope, _Reader] = {}
 
     def __call__(self, term: Term) -> ValueRange:
         if (reading := self._read.get(term.key)) is None:
-            reading = self._read[term.key] = self._work_out(term)
+            reading = self._read[term.key] = self._compute(term)
         return reading
 
     def among(self, places: Indexes) -> "_Reader":
-        return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting, self._wary)
+        return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting, self._must_be_full)
 
-    def _work_out(self, term: Term) -> ValueRange:
+    def _compute(self, term: Term) -> ValueRange:
         assert not isinstance(term, Held)
         conditions, rows, now, lasting = self._conditions, self._rows, self._now, self._lasting
         if not isinstance(term, Read | Window):
-            # If the standing values last, they outlast any grace.
-            return conditions.groups.read(term, rows, self._elsewhere, np.inf if lasting else now)
+            # Values that stay for ever also outlast any grace period.
+            return conditions.groups.read(term, rows, self._other_reader, np.inf if lasting else now)
         if isinstance(term, Window) and not lasting:
             history = conditions.histories[term]
             reading = history.read(rows, now)
-            return reading.only(~history.refilling(rows, now)) if self._wary and self._wary(term) else reading
+            return (
+                reading.only(~history.refilling(rows, now))
+                if self._must_be_full and self._must_be_full(term)
+                else reading
+            )
         values = conditions.table.series[term.signal.name].standing(rows, now)
         if isinstance(term, Window) and term.function in ("increase", "rate", "slope"):
             values = values * 0
         elif lasting and (term.signal.scope, term.signal.name) == (Scope.JOB, "age"):
-            # A job whose state lasts grows older than any limit.
+            # A job that stays for ever grows older than any limit.
             return ValueRange(values + np.inf, values + np.inf, values)
         return ValueRange.exactly(values)
 
-    def _elsewhere(self, scope: Scope, rows: Rows) -> Reader:
-        """A slice is a whole table, whose readings are shared."""
+    def _other_reader(self, scope: Scope, rows: Rows) -> Reader:
+        """A reader for other rows, of any scope. A slice means the whole table, and one reader of that is shared."""
         conditions = self._conditions.scopes[scope]
         conditions.table.flush()
-        other = _Reader(conditions, rows, self._now, self._lasting, self._wary)
+        other = _Reader(conditions, rows, self._now, self._lasting, self._must_be_full)
         if not isinstance(rows, slice):
             return other
         shared = conditions is self._conditions and isinstance(self._rows, slice)
@@ -151,20 +165,29 @@ class _Reader:
 
 
 class Conditions:
+    """Owns the windows and timers of one scope. `RuleEngine` calls `run`, and acts on the changes that are due."""
+
     def __init__(
-        self, table: SignalTable, timing: TimingOptions, groups: PeerGroups, scopes: Mapping[Scope, "Conditions"]
+        self,
+        fleet: Fleet,
+        scope: Scope,
+        timing: TimingOptions,
+        groups: PeerGroups,
+        scopes: Mapping[Scope, "Conditions"],
     ) -> None:
-        self.table = table
+        self.table = fleet.tables[scope]
         self.groups, self.scopes = groups, scopes
-        self._timing = timing
+        self._fleet, self._timing = fleet, timing
         self.histories: dict[Window, WindowHistory] = {}
         self.timers: dict[str, RuleTimers] = {}
         self.rules: list[Rule] = []
-        self._resumed = False
+        self._windows_lost = False
 
     def set_rules(self, rules: Iterable[Rule]) -> None:
-        """Takes the rules of every scope. Windows and timers that they still need keep what they hold."""
-        rules, scope = list(rules), self.table.scope
+        """Takes the rules of all scopes. The windows and timers that are still needed keep their content."""
+        rules, scope, undo = list(rules), self.table.scope, self.table.undo
+        undo.save_attributes(self, "rules", "timers")
+        undo.save(self.histories)
         self.rules = [rule for rule in rules if rule.scope is scope]
         needed = {part for rule in rules for part in rule.reads if part.signal.scope is scope}
         for window in self.histories.keys() - needed:
@@ -173,14 +196,34 @@ class Conditions:
             self.table.track(part.signal)
             if isinstance(part, Window) and part not in self.histories:
                 self.histories[part] = history_for(self.table, part, self._timing)
-        old, self.timers = self.timers, {}
-        for rule in self.rules:
-            if not rule.events:
-                kept = rule.name in old and old[rule.name].rule.when == rule.when
-                self.timers[rule.name] = old.pop(rule.name) if kept else RuleTimers(self.table, rule)
-                self.timers[rule.name].follow(rule)
+                undo.add(self.histories[part].close)
+        old, self.timers = dict(self.timers), {}
+        for rule in (rule for rule in self.rules if not rule.events):
+            kept = rule.name in old and old[rule.name].rule.when == rule.when
+            timers = self.timers[rule.name] = old.pop(rule.name) if kept else RuleTimers(self.table, rule)
+            undo.add(timers.set_rule, timers.rule)
+            timers.set_rule(rule)
         for timers in old.values():
             self.table.drop(timers.true_since, timers.false_since, timers.covered, timers.clear_after, timers.carried)
+        self._fleet.changed_facts[scope].update(self._fleet.subjects[scope])
+
+    def _update_covered(self) -> None:
+        """Works out which rules cover the subjects whose facts have changed."""
+        changed, subjects = self._fleet.changed_facts[self.table.scope], self._fleet.subjects[self.table.scope]
+        if not changed:
+            return
+        rows, selective = [row for row in changed if row in subjects], []
+        indexes = np.array(rows, np.intp)
+        for timers in self.timers.values():
+            if timers.rule.match or timers.rule.exclude:
+                selective.append(timers)
+            else:
+                timers.covered.data[indexes] = True
+        for row in rows if selective else ():
+            facts = facts_of(subjects[row])
+            for timers in selective:
+                timers.covered.data[row] = timers.rule.covers(facts)
+        changed.clear()
 
     @property
     def windows(self) -> Iterable[Window]:
@@ -190,30 +233,30 @@ class Conditions:
         for history in self.histories.values():
             history.turn(step)
 
-    def resume(self) -> None:
-        """The rows were known to the last controller, whose windows may have held a fault that is not over."""
-        self._resumed = True
+    def mark_windows_lost(self) -> None:
+        """The controller has restarted. The windows that it lost may have held a fault that is not over."""
+        self._windows_lost = True
         for history in self.histories.values():
             history.mark_lost()
 
-    def in_doubt(self, timers: RuleTimers, row: int, now: float) -> bool:
-        """Whether the condition might be true, but for the windows that a restart emptied."""
+    def may_be_true(self, timers: RuleTimers, row: int, now: float) -> bool:
+        """Whether the condition might be true if the restart had not emptied its windows."""
         rows = np.array([row])
         own = (part for part in inputs(timers.when) if isinstance(part, Window) and part in self.histories)
-        if not self._resumed or not any(self.histories[part].refilling(rows, now)[0] for part in own):
+        if not self._windows_lost or not any(self.histories[part].refilling(rows, now)[0] for part in own):
             return False
         return not judge(timers.when, _Reader(self, rows, now, False, _any_window)).false[0]
 
-    def interrupt(self) -> None:
-        """Restarts every timer, as an unknown verdict would."""
+    def restart_timers(self) -> None:
+        """This has the same effect as a condition that is unknown."""
         for timers in self.timers.values():
             timers.restart(self.table.everything)
 
-    def change_hands(self, row: int) -> None:
-        """Restarts the wait of the rules on an allocation, so that no job inherits the idle time of the one before."""
+    def restart_allocation_timers(self, row: int) -> None:
+        """A GPU has gone to another job, which must not inherit the idle time of the job before."""
         for timers in self.timers.values():
             if timers.on_allocation:
-                timers.true_since.reset(row)
+                timers.true_since.set(row, np.nan)
                 timers.carried.reset(row)
 
     def sample(self, step: int, now: float) -> None:
@@ -224,15 +267,16 @@ class Conditions:
         return _Reader(self, rows, now, lasting)
 
     def run(self, rows: Rows, now: float) -> Iterator[DueChange]:
-        """Moves the timers of these rows on. A slice is a step's whole table."""
+        """Judges these rows, and updates their timers. A slice means the whole table, once in each interval."""
+        self._update_covered()
         read = self.reader(rows, now)
         for timers in self.timers.values():
-            if timers.on_steps and not isinstance(rows, slice):
+            if timers.reads_groups and not isinstance(rows, slice):
                 continue
             if self._has_data(timers, rows, now):
                 yield from self._run(timers, read, rows, now)
             else:
-                # Unknown for every row, so a rule whose signals nobody sends costs next to nothing.
+                # The condition is unknown for every row. So a rule whose signals nobody sends costs almost nothing.
                 timers.restart(rows)
 
     def _has_data(self, timers: RuleTimers, rows: Rows, now: float) -> bool:
@@ -245,7 +289,7 @@ class Conditions:
     def _run(self, timers: RuleTimers, read: "_Reader", rows: Rows, now: float) -> Iterator[DueChange]:
         rule, when, true = timers.rule, timers.when, timers.search(read)
         if now <= timers.carried_until:
-            self._take_up(timers, true, rows, now)
+            self._resume_carried(timers, true, rows, now)
         if any_of(true):
             true = true & timers.covered.data[rows]
             timers.true_since.data[rows] = np.where(true, np.fmin(timers.true_since.data[rows], now), np.nan)
@@ -260,28 +304,28 @@ class Conditions:
             return
         false = found & ~true
         false = where(false, lambda some: judge(when, some).false, read) if any_of(false) else false
-        if self._resumed and any_of(false) and any(isinstance(part, Window) for part in inputs(when)):
+        if self._windows_lost and any_of(false) and any(isinstance(part, Window) for part in inputs(when)):
             false = where(false, lambda some: judge(when, some).false, _Reader(self, rows, now, False, _any_window))
-        calm = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
-        timers.false_since.data[rows] = calm
-        for row in numbers_of(rows)[now - calm >= timers.clear_after.data[rows] - EPSILON].tolist():
+        false_since = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
+        timers.false_since.data[rows] = false_since
+        for row in numbers_of(rows)[now - false_since >= timers.clear_after.data[rows] - EPSILON].tolist():
             yield DueChange(rule, row, None)
 
-    def _take_up(self, timers: RuleTimers, true: Bools, rows: Rows, now: float) -> None:
-        """A carried timer runs on where the condition is true, and is dropped where it is false."""
+    def _resume_carried(self, timers: RuleTimers, true: Bools, rows: Rows, now: float) -> None:
+        """A timer from before the restart goes on where the condition is true, and is dropped where it is false."""
         if not any_of(carried := ~np.isnan(timers.carried.data[rows])):
             return
         numbers, true = numbers_of(rows), carried & true & timers.covered.data[rows]
-        same = [row for row in numbers[true].tolist() if timers.vouch(row)]
+        same = [row for row in numbers[true].tolist() if timers.is_same_subject(row)]
         timers.true_since.data[same] = timers.carried.data[same] + max(now - timers.counts_until, 0.0)
         false = where(carried, lambda some: judge(timers.when, some).false, _Reader(self, rows, now, False, _reads_low))
         timers.carried.data[numbers[true | false]] = np.nan
 
     def _opens(self, timers: RuleTimers, rows: Rows) -> Floats:
-        """When each row's finding is due. NaN where no timer runs, or where it waits for another reading.
+        """When each row's finding is due. It is NaN where no timer runs, or where another reading is needed.
 
-        A driver that is being unloaded shows too few GPUs or links, and then nothing. Such a last reading stands for
-        longer than a `for`, and must not take out every node that is upgraded.
+        A driver that is being unloaded shows too few GPUs or links, and then nothing. That last reading stays fresh
+        for longer than a `for`. It must not take out every node whose driver is upgraded.
         """
         opens: Floats = np.maximum(timers.true_since.data[rows] + timers.rule.for_duration, self.table.grace.data[rows])
         if timers.own.isdisjoint(DERIVED[self.table.scope]):
@@ -290,7 +334,7 @@ class Conditions:
         return np.where(seen >= opens - SEEN_WITHIN, opens, np.nan)
 
     def look(self, condition: Condition, row: int, now: float) -> tuple[Truth, Values]:
-        """One row's verdict now, with no effect on the timers."""
+        """Judges one row now, without changing any timer."""
         self.table.flush()
         read = self.reader(np.array([row]), now)
         return judge(condition, read), _values(condition, read, 0)
@@ -301,9 +345,9 @@ class Conditions:
         return _summaries(rule, self.reader(np.array([row]), now), np.zeros(1))(0)
 
     def probe(self, rule: Rule, row: int, now: float) -> ConditionStatus:
-        """For showing. It moves no timer."""
+        """Describes the condition for one row, without changing any timer."""
         assert rule.when
-        verdict, values = self.look(rule.when, row, now)
+        truth, values = self.look(rule.when, row, now)
         rows, parts = np.array([row]), list(dict.fromkeys(_shown(rule.when)))
         read, timers = self.reader(rows, now), self.timers.get(rule.name)
         stale = [part for part in parts if self._lacks(part, read, rows, now)]
@@ -312,10 +356,10 @@ class Conditions:
         lacking = [part.signal.name if isinstance(part, Read | Window) else str(part) for part in stale]
         filling = [str(part) for part in parts if part not in stale and read(part).low[0] != read(part).high[0]]
         over_gpus = any(isinstance(term, Aggregate | Quantifier) for term in terms(rule.when))
-        if over_gpus and not (verdict.true[0] or verdict.false[0] or lacking):
+        if over_gpus and not (truth.true[0] or truth.false[0] or lacking):
             lacking = ["verdict on one of its GPUs (no data, too little history, shared, in grace or in maintenance)"]
         return ConditionStatus(
-            holds=True if verdict.true[0] else False if verdict.false[0] else None,
+            holds=True if truth.true[0] else False if truth.false[0] else None,
             values=values,
             lacking=list(dict.fromkeys(lacking)),
             filling=filling,
@@ -331,7 +375,8 @@ class Conditions:
         return bool(np.isnan(read(part).seen[0]))
 
     def pending(self, rows: Indexes, now: float) -> Iterator[DueChange]:
-        """The findings that would open if the standing values lasted."""
+        """The findings that would open if the current values stayed."""
+        self._update_covered()
         read = self.reader(rows, now, lasting=True)
         for timers in self.timers.values():
             assert timers.rule.when
@@ -344,7 +389,7 @@ class Conditions:
                 yield DueChange(timers.rule, int(rows[place]), _values(timers.rule.when, read, place), summary(place))
 
     def next_deadline(self) -> float:
-        """When a running timer ends, if no verdict changes."""
+        """When the first running timer ends, if no condition changes."""
         rows, earliest = self.table.everything, np.inf
         for timers in self.timers.values():
             if not timers.true_since.used and not timers.false_since.used:
@@ -356,17 +401,24 @@ class Conditions:
         return float(earliest)
 
 
+def conditions_of(fleet: Fleet, timing: TimingOptions) -> Mapping[Scope, Conditions]:
+    groups, scopes = PeerGroups(fleet), dict[Scope, Conditions]()
+    for scope in Scope:
+        scopes[scope] = Conditions(fleet, scope, timing, groups, scopes)
+    return scopes
+
+
 def _any_window(window: Window) -> bool:
     return True
 
 
 def _reads_low(window: Window) -> bool:
-    """Half a window has about the mean of a whole one, but half of its growth."""
+    """A window that is half full shows about the right mean, but only half of the increase."""
     return window.function == "increase"
 
 
 def _shown(condition: Condition) -> Iterator[Term]:
-    """The terms that tell why a condition holds. Over a job's GPUs, that is the median of each."""
+    """The terms that show why a condition is true. For `all` and `any`, they are the medians over the job's GPUs."""
     for term in terms(condition):
         if not isinstance(term, Quantifier) or term.function == "any":
             yield term
@@ -375,7 +427,7 @@ def _shown(condition: Condition) -> Iterator[Term]:
 
 
 def _summaries(rule: Rule, read: Reader, held: Floats) -> Callable[[int | np.intp], str | None]:
-    """Gives the summary for a place among the reader's rows. Each placeholder is worked out once for all of them."""
+    """Returns a function that gives the summary of the reader's n-th row. Each placeholder is computed only once."""
 
     def column(value: Value) -> Floats:
         if value not in columns:

@@ -1,7 +1,7 @@
-"""Reports, rules and time in; findings out.
+"""The rule engine, which turns reports and the passing of time into findings.
 
-`ingest` judges a report's events at once and queues its signals. `advance` judges the rows that were written since its
-last call, and once a step it samples the windows and judges every row. Neither reads a clock.
+`ingest` judges a report's events at once, and queues its signals. `advance` judges the rows that were written since its
+last call. Once in each interval, it also samples the windows and judges every row.
 """
 
 import math
@@ -14,111 +14,107 @@ from healthguard.core.fleet.baselines import DerivedSignals
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.ecc_history import EccHistory
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.interning import shared
 from healthguard.core.fleet.job_signals import JobSignals
 from healthguard.core.fleet.samples import SampleWriter
 from healthguard.core.fleet.staleness import SIGNAL, StalenessTracker
-from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of
 from healthguard.core.fleet.table import Rows
 from healthguard.core.rules.clearing import FindingClearer
-from healthguard.core.rules.conditions import DueChange
+from healthguard.core.rules.conditions import DueChange, conditions_of
+from healthguard.core.rules.distinct import DistinctCounter
 from healthguard.core.rules.events import EventJudge
 from healthguard.core.rules.findings import FindingSet, explain
 from healthguard.core.rules.for_state import ForStateStore
 from healthguard.core.rules.ingest.attribution import JobAttribution
-from healthguard.core.rules.ingest.devices import DeviceIngest
 from healthguard.core.rules.ingest.frames import FrameIngest
 from healthguard.core.rules.ingest.identity import GpuResolver
-from healthguard.core.rules.ingest.presence import MAX_SOURCES, PresenceTracker
+from healthguard.core.rules.ingest.reports import ReportIngest
 from healthguard.model.findings import SYSTEM_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
+from healthguard.model.records import RecordKind
 from healthguard.model.report import Report
 from healthguard.model.samples import Samples
 from healthguard.model.signals import Scope
 from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.rules import Policy, Rule
 
-MAX_VERSIONS = 32
-MAX_NOTES = 128
 CONDITION_ENDED = "the condition no longer holds"
 
 
 class RuleEngine:
-    def __init__(self, policy: Policy, timing: TimingOptions, changes: ChangeSet | None = None) -> None:
-        changes = changes or ChangeSet()
-        self.timing = timing
-        self.fleet = Fleet(policy.registry, timing, changes)
-        self.conditions = self.fleet.conditions
-        self.findings = FindingSet(self.fleet, changes)
-        self.clearer = FindingClearer(self.fleet, self.findings, timing)
-        self.identities = GpuResolver(self.fleet, self.findings, self.clearer)
-        self.attribution = JobAttribution(self.fleet, self.identities, timing.stale_after)
-        self._baselines = DerivedSignals(self.fleet)
-        self._wear = EccHistory(self.fleet)
-        self.job_signals = JobSignals(self.fleet, policy.registry)
-        self._samples = SampleWriter(self.fleet)
-        self._events = EventJudge(
-            self.fleet, self.findings, self.clearer, self.identities, self.attribution, timing, changes
+    """Owns the fleet, the findings and the policy. `Core` gives it all telemetry, and calls `advance` at each step."""
+
+    def __init__(
+        self, policy: Policy, timing: TimingOptions, changes: ChangeSet | None = None, takes_frames: bool = False
+    ) -> None:
+        self._changes = changes = changes or ChangeSet()
+        self._undo, self.timing = changes.undo, timing
+        self.fleet = fleet = Fleet(policy.registry, timing, changes)
+        self.conditions = conditions = conditions_of(fleet, timing)
+        self.findings = findings = FindingSet(fleet, conditions, changes)
+        self.clearer = clearer = FindingClearer(fleet, conditions, findings, timing)
+        self.identities = identities = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
+        self.attribution = attribution = JobAttribution(fleet, identities, timing.stale_after)
+        self._derived = DerivedSignals(fleet)
+        self._ecc_history = EccHistory(fleet)
+        self.job_signals = JobSignals(fleet, policy.registry)
+        self._samples = SampleWriter(fleet)
+        self._distinct = DistinctCounter(fleet, findings, changes)
+        self._events = events = EventJudge(
+            fleet, conditions, findings, clearer, identities, attribution, self._distinct, timing, changes.events
         )
-        presence = PresenceTracker(self.fleet, self.findings, self.identities)
-        self._parts = DeviceIngest(self.fleet, self.identities, self.attribution, presence, self._events)
-        self.distinct = self._events.distinct
-        self.for_state = ForStateStore(self.fleet, timing)
+        self._reports = ReportIngest(fleet, findings, identities, attribution, events, policy.registry, timing)
+        self._frames = FrameIngest(fleet, identities, self._take) if takes_frames else None
+        self._for_state = ForStateStore(fleet, conditions, timing)
         silent = policy.registry.find(Scope.NODE, SIGNAL)
         assert silent
-        self.staleness = StalenessTracker(self.fleet, silent)
-        self.expects_all = True
-        """Whether every node that has sent signals owes telemetry. With schedulers, only their nodes do."""
+        self.staleness = StalenessTracker(fleet, silent)
+        self._has_schedulers = False
+        self.policy = policy
         self.rules: dict[str, Rule] = {}
         self._queued: set[Node] = set()
-        self._frames: FrameIngest | None = None
-        self._framed = False
+        """The nodes whose reports have not been judged yet."""
+        self._took_frame = False
         self._turned: int | None = None
+        """The last interval for which the windows opened their buckets."""
         self._sampled: int | None = None
-        self._judged = self._busy_until = -math.inf
-        self.advanced = -math.inf
+        """The last interval in which the windows were sampled and all rows were judged."""
+        self._judged_all_at = self.advanced = self._timers_stored_at = self._timers_stored_for = -math.inf
+        self._fresh_until = -math.inf
+        """After this time, every value is stale."""
         self.set_policy(policy, 0.0)
 
-    @property
-    def judged(self) -> float:
-        """When all rows were last judged."""
-        return self._judged
+    def set_has_schedulers(self, has_schedulers: bool) -> None:
+        """With schedulers, telemetry is expected from their nodes. Without, from each node that has sent signals."""
+        self._undo.set_attributes(self, {"_has_schedulers": has_schedulers})
 
-    def resume(self, timers: Mapping[str, bytes], stopped: float, now: float) -> None:
-        """Goes on where a controller stopped, once its nodes and findings are restored."""
-        self.for_state.restore(timers, stopped, now)
-        self.distinct.restore(timers)
-        for conditions in self.fleet.conditions.values():
-            conditions.resume()
-
-    @property
-    def policy(self) -> Policy:
-        return self._events.policy
+    # The policy.
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        """Open findings take their rule's new terms, or are retired if it no longer applies."""
+        """Open findings take their rule's new severity and action, or clear if the rule no longer applies."""
         self._flush()
-        self._events.policy = policy
-        self.rules = {rule.name: rule for rule in policy.rules}
-        self._turned, self._busy_until = None, max(self._busy_until, now)
-        for scope, conditions in self.fleet.conditions.items():
+        self._undo.save_attributes(self, "policy", "rules")
+        self.policy, self.rules = policy, {rule.name: rule for rule in policy.rules}
+        self._events.set_policy(policy)
+        self._turned, self._fresh_until = None, max(self._fresh_until, now)
+        for conditions in self.conditions.values():
             conditions.set_rules(policy.rules)
-            for subject in self.fleet.subjects[scope].values():
-                self.fleet.cover(subject)
         for active in self.findings:
-            self.review(active, now)
+            self.apply_policy(active, now)
 
-    def review(self, active: ActiveFinding, now: float) -> None:
+    def apply_policy(self, active: ActiveFinding, now: float) -> None:
         if active.rule.name in SYSTEM_RULES:
             return
         rule = self.rules.get(active.rule.name)
         if rule is None or bool(rule.events) != bool(active.rule.events) or rule.scope is not active.rule.scope:
             self.findings.close(active, now, "its rule was removed")
-        elif (rule.match, rule.exclude) != (active.rule.match, active.rule.exclude) and _left_out(rule, active):
+        elif (rule.match, rule.exclude) != (active.rule.match, active.rule.exclude) and _is_left_out(rule, active):
             self.findings.close(active, now, "its rule no longer covers it")
         else:
-            self.findings.follow(active, rule)
+            self.findings.set_rule(active, rule)
+
+    # Telemetry.
 
     def ingest(self, report: Report, now: float) -> Node:
         node = self._take(report, now)
@@ -126,28 +122,30 @@ class RuleEngine:
             self._frames.keep(node, report)
         return node
 
-    def expect_frames(self) -> None:
-        """Call before the first report of a history. Frames need the reports kept, which a live fleet cannot afford."""
-        self._frames = self._frames or FrameIngest(self.fleet, self.identities, self._take)
-
     def ingest_frame(self, frame: Frame, now: float) -> None:
-        """As if each node that has a value repeated its latest report's part for this scope, with these values."""
+        """Acts as if each node that has a value in the frame had repeated its last report, with these values."""
         if not self._frames:
-            raise RuntimeError("call Engine.expect_frames() before the reports that frames refer to")
-        self._pass_idle_steps(now)
-        self._turn(now)
-        rows, owing = self._frames.take(frame, now)
+            raise RuntimeError("frames need the option takes_frames")
+        self._before_values(now)
+        rows, expected = self._frames.take(frame, now)
         if len(rows):
-            self._framed, self._busy_until = True, max(self._busy_until, now + self.timing.stale_after)
-            if self.expects_all:
-                self.staleness.expect_all(owing, now)
+            self._took_frame, self._fresh_until = True, max(self._fresh_until, now + self.timing.stale_after)
+            if not self._has_schedulers:
+                self.staleness.expect_all(expected, now)
+
+    def ingest_job(self, report: JobReport, now: float) -> None:
+        self._before_values(now, self.timing.stale_after)
+        self.job_signals.take(report, now)
+
+    def ingest_samples(self, samples: Samples, now: float) -> None:
+        self._before_values(now, self.timing.stale_after)
+        self._samples.write(samples, now)
 
     def _take(self, report: Report, now: float) -> Node:
         node = self.fleet.find(report.node) or self.fleet.add_node(report.node)
         if self._frames:
             self._frames.catch_up(node)
-        self._pass_idle_steps(now)
-        self._turn(now)
+        self._before_values(now)
         if report.boot_id:
             self.clearer.see_boot(node, REPORTS, report.boot_id, now)
         if report.boot_id not in node.record.boots.past:
@@ -156,156 +154,108 @@ class RuleEngine:
             self._events.take(node, report, now)
         return node
 
-    def ingest_job(self, report: JobReport, now: float) -> None:
-        self._expect_values(now)
-        self.job_signals.take(report, now)
-
-    def ingest_samples(self, samples: Samples, now: float) -> None:
-        self._expect_values(now)
-        self._samples.write(samples, now)
-
-    def _expect_values(self, now: float) -> None:
-        self._pass_idle_steps(now)
-        self._turn(now)
-        self._busy_until = max(self._busy_until, now + self.timing.stale_after)
-
-    def _pass_idle_steps(self, now: float) -> None:
-        """A step that was skipped as idle began before this report, so it must not sample it."""
-        step = self.timing.step(now)
-        if self._sampled is None or step <= self._sampled or self._busy:
-            return
-        if step * self.timing.interval + EPSILON < now < self.next_deadline():
-            self._sampled = step
-
-    @property
-    def _busy(self) -> bool:
-        """Whether a value may still have stood when all rows were last judged."""
-        return self._judged <= self._busy_until
-
     def _take_state(self, node: Node, report: Report, now: float) -> None:
         if node in self._queued:
             self._flush()
         self._queued.add(node)
-        self.fleet.latest.note(node.row, report.source, now)
-        tables, source = self.fleet.tables, report.source or ""
-        if report.offers is not None and report.offers != node.record.offers:
-            node.record.offers = report.offers
-            self.fleet.unsaved.add(node.key)
         if report.uptime is not None:
             self.clearer.see_uptime(node, report.uptime, now)
-        self._take_versions(node, report.versions, source, now)
-        if report.notes or node.notes:
-            self._take_notes(node, report)
-        if report.signals:
-            signals = {name: value for name, value in report.signals.items() if name != SIGNAL}
-            tables[Scope.NODE].queue([node.row], [signals], now, source)
-        # An exporter that shows nothing has failed at its own job, which says nothing of the hardware.
-        if report.ports or (report.ports is not None and not report.omits_free):
-            self._parts.take_ports(node, report.ports, source, now)
-        if report.gpus or (report.gpus is not None and not report.omits_free):
-            self._parts.take_gpus(node, report, report.gpus, now)
+        self._reports.take(node, report, now)
         for name, values in report.job_signals.items():
             job = self.job_signals.find(name, now)
             if job and any(gpu in job.gpus for gpu in node.gpus):
-                self.job_signals.take(JobReport(name, values, source=f"{source} on {node.key}"), now)
+                self.job_signals.take(JobReport(name, values, source=f"{report.source or ''} on {node.key}"), now)
         measured = any(gpu.record.measured for gpu in node.gpus)
         if not measured:
             self.fleet.heard.data[node.row] = now
-        # A report with no values needs only the next step, which notices that the node was heard from.
-        stands = self.timing.stale_after if report.signals or report.gpus or report.ports or report.job_signals else 0
-        self._busy_until = max(self._busy_until, now + stands)
-        if self.expects_all and (measured or report.signals or report.ports):
+        # A report without values needs only one more interval, in which the node stops being `silent`.
+        has_values = report.signals or report.gpus or report.ports or report.job_signals
+        self._fresh_until = max(self._fresh_until, now + (self.timing.stale_after if has_values else 0))
+        if not self._has_schedulers and (measured or report.signals or report.ports):
             self.staleness.expect(node, now)
 
-    def _take_notes(self, node: Node, report: Report) -> None:
-        """A note lasts until its signal comes with another, or with none."""
-        if report.notes == node.notes:
-            return
-        for name in node.notes.keys() & report.signals.keys():
-            del node.notes[name]
-        for name, note in report.notes.items():
-            if (name in node.notes or len(node.notes) < MAX_NOTES) and self.policy.registry.find(Scope.NODE, name):
-                node.notes[name] = note
-
-    def _take_versions(self, node: Node, versions: dict[str, str], source: str, now: float) -> None:
-        known, driver = node.record.versions, versions.get("driver")
-        # Sources may spell one version differently, so each is compared with what it said itself.
-        if driver and driver != node.drivers.get(source):
-            before = node.drivers.get(source) if node.drivers else known.get("driver")
-            node.drivers = dict(list((node.drivers | {shared(source): shared(driver)}).items())[-MAX_SOURCES:])
-            if before and before != driver:
-                self.fleet.give_grace(node, now + self.timing.boot_grace)
-        if versions.items() <= known.items():
-            return
-        node.record.versions = {
-            shared(name): shared(one) for name, one in list((known | versions).items())[:MAX_VERSIONS]
-        }
-        if node.record.versions != known:
-            self.fleet.version_counts.changed.add(node)
-            self.fleet.unsaved.add(node.key)
+    def _before_values(self, now: float, fresh_for: float | None = None) -> None:
+        step = self.timing.step(now)
+        # A replay skips idle intervals. One that was skipped began before these values, so it must not sample them.
+        is_idle = self._sampled is not None and step > self._sampled and not self._has_fresh_values
+        if is_idle and step * self.timing.interval + EPSILON < now < self.next_deadline():
+            self._sampled = step
+        self._turn(step)
+        if fresh_for is not None:
+            self._fresh_until = max(self._fresh_until, now + fresh_for)
 
     def _flush(self) -> None:
         for table in self.fleet.tables.values():
             table.flush()
         self._queued.clear()
 
-    def _turn(self, now: float) -> None:
-        step = self.timing.step(now)
+    def _turn(self, step: int) -> None:
+        """Opens the windows' buckets for a new interval."""
         if self._turned is None or step > self._turned:
             self._flush()
             missed = 0 if self._turned is None else (step - self._turned - 1) * self.timing.interval
-            self._turned = step
-            for conditions in self.fleet.conditions.values():
+            for conditions in self.conditions.values():
                 conditions.turn(step)
-                if self._busy and missed >= self.timing.stale_after:
-                    # Every value went stale while nobody was judging.
-                    conditions.interrupt()
+                if self._has_fresh_values and missed >= self.timing.stale_after:
+                    # Nothing was judged for so long that every value went stale in between.
+                    conditions.restart_timers()
+            self._turned = step
+
+    # Time.
+
+    @property
+    def _has_fresh_values(self) -> bool:
+        """Whether any value may still have been fresh when all rows were last judged."""
+        return self._judged_all_at <= self._fresh_until
 
     @property
     def has_news(self) -> bool:
-        """Whether reports have come that `advance` has yet to judge."""
-        return bool(self._queued) or self._framed or self.job_signals.has_news
+        """Whether telemetry has come that `advance` has not judged yet."""
+        return bool(self._queued) or self._took_frame or self.job_signals.has_news
 
     def advance(self, now: float) -> None:
-        self._turn(now)
+        step = self.timing.step(now)
+        self._undo.add(self._queued.update, tuple(self._queued))
+        self._turn(step)
         self.attribution.advance(now)
         self.advanced = now
-        step = self.timing.step(now)
-        whole = self._sampled is None or step > self._sampled
-        if not whole and not self.has_news:
+        all_rows = self._sampled is None or step > self._sampled
+        if not all_rows and not self.has_news:
             return
-        self.for_state.advance(now)
+        self._undo.save_attributes(self, "_took_frame", "_sampled", "_judged_all_at")
+        self._for_state.advance(now)
         tables = self.fleet.tables
         written = {scope: table.take_written() for scope, table in tables.items()}
         self._queued.clear()
-        self._framed = False
-        jobs = self.job_signals.write(now, whole)
-        written[Scope.JOB] = jobs if whole else np.union1d(written[Scope.JOB], jobs)
-        for scope in self.fleet.parts:
-            self._baselines.derive(scope, written[scope], now)
+        self._took_frame = False
+        jobs = self.job_signals.write(now, all_rows)
+        written[Scope.JOB] = jobs if all_rows else np.union1d(written[Scope.JOB], jobs)
+        for scope in self.fleet.device_columns:
+            self._derived.derive(scope, written[scope], now)
         gpus = written[Scope.GPU]
         np.maximum.at(self.fleet.heard.data, self.fleet.node_row.data[gpus], tables[Scope.GPU].heard.data[gpus])
-        for scope, conditions in self.fleet.conditions.items():
-            rows: Rows = tables[scope].everything if whole else written[scope]
-            if not tables[scope].size or not (whole or len(written[scope])):
+        for scope, conditions in self.conditions.items():
+            rows: Rows = tables[scope].everything if all_rows else written[scope]
+            if not tables[scope].size or not (all_rows or len(written[scope])):
                 continue
             if scope is Scope.NODE:
                 self.staleness.update(rows, now)
-            if whole:
+            if all_rows:
                 conditions.sample(step, now)
             for change in list(conditions.run(rows, now)):
-                self._enact(change, now)
-        if whole:
-            self._sampled, self._judged = step, now
-            self._wear.sample(now)
+                self._open_or_close(change, now)
+        if all_rows:
+            self._sampled, self._judged_all_at = step, now
+            self._ecc_history.sample(now)
+            self._distinct.forget_expired(now)
             self.clearer.advance(now)
 
-    def _enact(self, change: DueChange, now: float) -> None:
+    def _open_or_close(self, change: DueChange, now: float) -> None:
         subject = self.fleet.subjects[change.rule.scope][change.row]
-        if any(node.in_maintenance for node in nodes_of(subject)):
+        if any(node.in_maintenance for node in subject.related_nodes()):
             return
         if change.values is not None:
-            self.findings.enter(self.draft(change, now), change.rule, subject)
+            self.findings.open(self.draft(change, now), change.rule, subject)
         elif active := self.findings.get(change.rule.name, subject):
             self.findings.close(active, now, CONDITION_ENDED)
 
@@ -319,21 +269,70 @@ class RuleEngine:
         """The earliest time at which `advance` could change anything, if no report comes."""
         if self._sampled is None:
             return -math.inf
-        interval, conditions = self.timing.interval, self.fleet.conditions
+        interval, conditions = self.timing.interval, self.conditions
         next_step = (self._sampled + 1) * interval
-        if self._busy or any(w.signal.name == SIGNAL for w in conditions[Scope.NODE].windows):
+        if self._has_fresh_values or any(window.signal.name == SIGNAL for window in conditions[Scope.NODE].windows):
             return next_step
         due = min(
             self.clearer.next_deadline(),
-            self.staleness.next_deadline(self._judged),
+            self.staleness.next_deadline(self._judged_all_at),
             *(one.next_deadline() for one in conditions.values() if one.table.size),
         )
         return max(next_step, math.ceil((due - EPSILON) / interval) * interval) if due < math.inf else due
 
+    # Maintenance. It is a grace period without an end: reports are taken in, but no rule opens a finding.
 
-def _left_out(rule: Rule, active: ActiveFinding) -> bool:
-    """Whether a rule is known not to cover a finding's subject."""
+    def begin_maintenance(self, node: Node) -> None:
+        self.fleet.give_grace(node, math.inf)
+
+    def end_maintenance(self, node: Node, now: float) -> None:
+        """Forgets all that was measured or counted during the maintenance."""
+        self.fleet.wipe(node)
+        self.fleet.set_grace(node, max(now, node.grace_until))
+        self.clearer.reset_counts(node)
+        self.staleness.restart(now, node)
+        for active in node.findings.values():
+            active.healthy_since = None
+
+    # Timers over a restart.
+
+    def store_timers(self, now: float, final: bool) -> bool:
+        """Stores the `for` timers after all rows were judged, and once a second while some are left over.
+
+        Returns whether it did.
+        """
+        left_over = self._for_state.is_behind and self.advanced >= self._timers_stored_at + 1
+        if not (final or left_over or self._judged_all_at > self._timers_stored_for):
+            return False
+        self._undo.set_attributes(self, {"_timers_stored_for": self._judged_all_at, "_timers_stored_at": now})
+        for key, record in self._for_state.next_batch(now).items():
+            self._changes.put(RecordKind.TIMER, key, record)
+        return True
+
+    @property
+    def has_stored_timers(self) -> bool:
+        """Whether any stored timer is running, so that a restart would need to know how long the downtime was."""
+        return self._for_state.any_stored or bool(self.findings.timed)
+
+    def restore_timers(self, records: Mapping[str, bytes], stopped: float, now: float) -> None:
+        """Goes on where a controller stopped. Restore the findings first."""
+        self._for_state.restore(records, stopped, now)
+        self._distinct.restore(records)
+        for conditions in self.conditions.values():
+            conditions.mark_windows_lost()
+
+    def simulate_restart(self, stopped: float, now: float) -> None:
+        """For a replay: forgets what a controller does not store, which is the values and the windows."""
+        stored = ForStateStore(self.fleet, self.conditions, self.timing).next_batch(stopped, math.inf)
+        for scope, table in self.fleet.tables.items():
+            table.wipe(list(self.fleet.subjects[scope]))
+        self.restore_timers({key: record for key, record in stored.items() if record}, stopped, now)
+        self.clearer.add_outage(stopped, now)
+
+
+def _is_left_out(rule: Rule, active: ActiveFinding) -> bool:
+    """Whether the rule is known not to cover the finding's subject. After a restart, some facts are not known yet."""
     selectors = [selector for selector in (rule.match, rule.exclude) if selector]
-    facts, placed = facts_of(active.subject), all(node.facts for node in active.nodes)
-    unknown = any(s.team or (s.model and not facts.models) or (s.needs_scheduler and not placed) for s in selectors)
+    facts, listed = facts_of(active.subject), all(node.facts for node in active.nodes)
+    unknown = any(s.team or (s.model and not facts.models) or (s.needs_scheduler and not listed) for s in selectors)
     return bool(facts.node) and not unknown and not rule.covers(facts)

@@ -1,225 +1,241 @@
-"""Judges each event as it arrives, for its node alone unless a rule counts the nodes of a job."""
+"""Judges each event as soon as it arrives. Only its own node is looked at, unless a rule counts the nodes of a job."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import replace as replace_facts
+
+from msgspec.structs import replace
 
 from healthguard.catalogue import code_of, describe, first_repair, is_recovery, is_recovery_code, kind_of
-from healthguard.core.changes import ChangeSet
 from healthguard.core.decision import JudgedEvent
 from healthguard.core.fleet import xid_gauge
-from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node, Subject, facts_of, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, Subject, facts_of
 from healthguard.core.rules.clearing import FindingClearer
+from healthguard.core.rules.conditions import Conditions, Values
 from healthguard.core.rules.distinct import DistinctCounter, job_behind
 from healthguard.core.rules.findings import FindingSet
 from healthguard.core.rules.ingest.attribution import JobAttribution
 from healthguard.core.rules.ingest.identity import GpuResolver, identity_of
-from healthguard.model.durations import format_duration
+from healthguard.core.undo import UndoList
 from healthguard.model.events import DeviceType, Effect
 from healthguard.model.findings import Evidence, Finding, Tally
 from healthguard.model.report import Event, Report, normal_pci
 from healthguard.model.signals import Scope
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy, Rule
 
 MAX_TALLIES = 32
-MAX_LEDGERS = 3
 
 
 class EventJudge:
+    """Applies the policy's `xid` rules. `RuleEngine` gives it the events of each report."""
+
     def __init__(
         self,
         fleet: Fleet,
-        book: FindingSet,
-        repairs: FindingClearer,
+        conditions: Mapping[Scope, Conditions],
+        findings: FindingSet,
+        clearer: FindingClearer,
         identities: GpuResolver,
         attribution: JobAttribution,
+        distinct: DistinctCounter,
         timing: TimingOptions,
-        changes: ChangeSet,
+        judged: UndoList[JudgedEvent],
     ) -> None:
-        self._fleet, self._findings, self._clearer, self._identities = fleet, book, repairs, identities
-        self._attribution, self._timing = attribution, timing
-        self.distinct = DistinctCounter(fleet, book)
-        self.policy = Policy(())
-        self._judged = changes.events
+        """An offline core adds each event to `judged`."""
+        self._fleet, self._conditions, self._findings, self._clearer = fleet, conditions, findings, clearer
+        self._identities, self._attribution, self._distinct = identities, attribution, distinct
+        self._timing, self._judged = timing, judged
+        self._policy = Policy(())
+
+    def set_policy(self, policy: Policy) -> None:
+        self._fleet.undo.set_attributes(self, {"_policy": policy})
 
     def take(self, node: Node, report: Report, now: float) -> None:
-        """A report's events. Repeats change nothing, and an earlier boot's are only recorded."""
-        record = node.record
-        current = report.boot_id or self._fleet.boot_of(node)
+        """Takes a report's events. One that was seen before is ignored, and one from an earlier boot is only noted."""
+        fleet = self._fleet
+        current = report.boot_id or fleet.boot_of(node)
         for event in report.events:
             boot_id = event.boot_id or report.boot_id
-            if event.id is not None and not _ledger(node, boot_id or "", report.boot_id or "").add(event.id):
+            if event.id is not None and not fleet.see_event(node, event.id, boot_id or "", report.boot_id or ""):
                 continue
-            self._fleet.unsaved.add(node.key)
-            if boot_id in record.boots.past or (boot_id and boot_id != current):
-                _tally(record.recent, event, boot_id, now)
+            if boot_id in node.record.boots.past or (boot_id and boot_id != current):
+                fleet.update(node, recent=_with_event(node.record.recent, event, boot_id, now))
                 continue
-            kind, address = kind_of(event.kind), identity_of(event.uuid, event.index, event.pci)
-            gpu = self._identities.named(node, address, now) if kind.device is DeviceType.GPU else None
-            self._attribution.settle(node, now)
+            device = self._device_of(node, event, now)
+            self._attribution.match_jobs(node, now)
             new = event.count
-            if gpu and kind.has_gauge and event.code:
-                new = xid_gauge.note_logged(gpu.record, event.code, event.count)
-            self.judge(node, gpu, event, new, now)
+            if isinstance(device, GpuSubject) and event.code and kind_of(event.kind).has_gauge:
+                new = xid_gauge.note_logged(fleet, device, event.code, event.count)
+            self.judge(node, device, event, new, now)
 
-    def judge(self, node: Node, gpu: GpuSubject | None, event: Event, new: int, now: float) -> None:
-        """`new` is the part of the event's count that no other source has told of."""
-        _tally(node.record.recent, event, self._fleet.boot_of(node), now)
+    def _device_of(self, node: Node, event: Event, now: float) -> Device | None:
+        """A GPU that no report has listed is added. An event of such a port counts as an event of the node."""
+        device_type = kind_of(event.kind).device
+        if device_type is DeviceType.GPU:
+            return self._identities.named(node, identity_of(event.uuid, event.index, event.pci), now)
+        return node.ports.get(event.port or "") if device_type is DeviceType.PORT else None
+
+    def judge(self, node: Node, device: Device | None, event: Event, new: int, now: float) -> None:
+        """`new` is the part of the event's count that no other source has reported already."""
+        self._fleet.update(node, recent=_with_event(node.record.recent, event, self._fleet.boot_of(node), now))
         if self._timing.offline:
-            identity, row = (gpu.record.identity, gpu.row) if gpu else (None, None)
+            identity, row = (device.record.identity, device.row) if isinstance(device, GpuSubject) else (None, None)
             self._judged.append(JudgedEvent(now, node.key, identity, row, event, new, node.rebooted))
         effect = kind_of(event.kind).effect
         if effect is Effect.DRIVER_RELOAD:
             self._fleet.give_grace(node, now + self._timing.boot_grace)
-        elif effect is Effect.GPU_RESET and gpu:
-            self._clearer.reset_gpu(gpu, now, "the GPU was reset")
+        elif effect is Effect.GPU_RESET and isinstance(device, GpuSubject):
+            self._clearer.reset_gpu(device, now, "the GPU was reset")
         elif effect is Effect.FAULT:
-            if gpu and is_recovery(event):
-                self._recovered(gpu, now)
-            event_class, code = self.policy.classify(event), code_of(event)
-            distinct = []
-            for rule in self.policy.rules:
-                match = rule.events
-                if match and (event_class in match.classes or (code in match.codes and not is_recovery(event))):
-                    if match.distinct:
-                        distinct.append(rule)
-                    else:
-                        self._apply(rule, gpu if gpu and rule.scope is Scope.GPU else node, event, new, now)
-            if gpu and new > 0 and not node.in_maintenance:
-                # The job's rules go first: the event that blames a job must not count against its GPU.
-                for rule in sorted(distinct, key=lambda rule: rule.scope is not Scope.JOB):
-                    self._apply_distinct(rule, gpu, event, new, now)
+            self._judge_fault(node, device, event, new, now)
+
+    def _judge_fault(self, node: Node, device: Device | None, event: Event, new: int, now: float) -> None:
+        gpu = device if isinstance(device, GpuSubject) else None
+        if gpu and is_recovery(event):
+            self._recovered(gpu, now)
+        event_class, code = self._policy.classify(event), code_of(event)
+        distinct = []
+        for rule in self._policy.rules:
+            match = rule.events
+            if not match or not (event_class in match.classes or (code in match.codes and not is_recovery(event))):
+                continue
+            if match.distinct:
+                distinct.append(rule)
+            elif device and device.scope is rule.scope:
+                self._apply(rule, device, event, new, now)
+            elif rule.scope in (Scope.GPU, Scope.NODE):
+                # `gpu` is the default scope, so such a rule judges the node when an event names no GPU.
+                self._apply(rule, node, event, new, now)
+        if gpu and new > 0 and not node.in_maintenance:
+            # The job's rules go first, because an event that shows the job to be at fault must not count for its GPU.
+            for rule in sorted(distinct, key=lambda rule: rule.scope is not Scope.JOB):
+                self._apply_distinct(rule, gpu, event, new, now)
 
     def _recovered(self, gpu: GpuSubject, now: float) -> None:
-        """The driver withdraws its call for a recovery. That answers the findings which hold the call."""
+        """The driver no longer asks for a recovery. That repairs the findings whose events asked for one."""
         for active in self._findings.of(gpu):
             if any(is_recovery_code(tally.kind, tally.code) for tally in active.finding.evidence.events):
                 self._clearer.repair(active, now, "the driver recovered the GPU")
 
-    def _apply(self, rule: Rule, subject: Node | GpuSubject, event: Event, count: int, now: float) -> None:
+    def _check_guard(self, rule: Rule, subject: Subject | None, now: float) -> Values | None:
+        """Checks an event rule's `when`. Returns the values that it read, or None unless it is known to be true."""
+        if not rule.when:
+            return {}
+        if subject is None or subject.scope is not rule.scope:
+            return None
+        truth, values = self._conditions[rule.scope].look(rule.when, subject.row, now)
+        return values if truth.true[0] else None
+
+    def _apply(self, rule: Rule, subject: Node | Device, event: Event, count: int, now: float) -> None:
         assert rule.events
-        values: dict[str, float | None] = {}
-        if rule.when:
-            if subject.scope is not rule.scope:
-                return
-            verdict, values = self._fleet.conditions[rule.scope].look(rule.when, subject.row, now)
-            if not verdict.true[0]:
-                return
-        active = self._open_case(rule, subject, event)
+        if (values := self._check_guard(rule, subject, now)) is None:
+            return
+        active = self._finding_for(rule, subject, event)
         if active is None:
             if subject.node.in_maintenance or ((rule.match or rule.exclude) and not rule.covers(facts_of(subject))):
                 return
             what = describe(event)
             if rule.events.count > 1:
-                count = _add_up(rule, subject, count, now)
+                count = self._add_to_count(rule, subject, count, now)
                 if count < rule.events.count:
                     return
                 what += f" ({count} times within {format_duration(rule.events.within or 0)})"
-            active = self._findings.enter(self._draft(rule, subject, what, values, now), rule, subject)
-        self._note(active, event, count, now)
+            active = self._findings.open(self._draft(rule, subject, what, values, now), rule, subject)
+        self._add_to_finding(active, event, count, now)
 
     def _apply_distinct(self, rule: Rule, gpu: GpuSubject, event: Event, count: int, now: float) -> None:
         assert rule.events
-        job = job_behind(gpu, now)
-        if job is None:
+        if (job := job_behind(gpu, now)) is None:
             return
-        subject: Subject | None = self._fleet.jobs.get(job.id) if rule.scope is Scope.JOB else gpu
-        active, values = subject and self._findings.get(rule.name, subject), dict[str, float | None]()
-        if rule.when:
-            if subject is None:
-                return
-            verdict, values = self._fleet.conditions[rule.scope].look(rule.when, subject.row, now)
-            if not verdict.true[0]:
-                return
+        blames_job = rule.scope is Scope.JOB
+        subject: Subject | None = self._fleet.jobs.get(job.id) if blames_job else gpu
+        if (values := self._check_guard(rule, subject, now)) is None:
+            return
+        active = subject and self._findings.get(rule.name, subject)
         if not active and (rule.match or rule.exclude):
-            facts = replace(facts_of(gpu), teams=(job.team,) if job.team else ())
+            facts = replace_facts(facts_of(gpu), teams=(job.team,) if job.team else ())
             if not rule.covers(facts):
                 return
-        if rule.scope is Scope.JOB:
-            nodes = self.distinct.nodes(rule, job, gpu, event, now)
+        if blames_job:
+            nodes = self._distinct.count_nodes(rule, job, gpu, event, now)
             found, where = len(nodes), "on {} nodes"
         else:
             nodes = [gpu.node]
-            found, where = self.distinct.jobs(rule, self.policy.rules, job, gpu, event, now), "from {} jobs"
+            found, where = self._distinct.count_jobs(rule, self._policy.rules, job, gpu, event, now), "from {} jobs"
         if not active and found >= rule.events.count:
-            subject = subject or self.distinct.slot(job)
+            subject = subject or self._distinct.subject_for(job)
             what = f"{describe(event)} ({where.format(found)} within {format_duration(rule.events.within or 0)})"
-            finding = self._draft(rule, subject, what, values, now)
-            nodes = list(dict.fromkeys([*nodes_of(subject), *nodes]))
-            finding.nodes = [node.name for node in nodes] if rule.scope is Scope.JOB else []
-            active, count = self._findings.enter(finding, rule, subject, nodes), found
+            nodes = list(dict.fromkeys([*subject.related_nodes(), *nodes]))
+            names = [node.name for node in nodes] if blames_job else []
+            finding = replace(self._draft(rule, subject, what, values, now), nodes=names)
+            active, count = self._findings.open(finding, rule, subject, nodes), found
         if active and found:
-            self._note(active, event, count, now)
+            self._add_to_finding(active, event, count, now)
 
-    def _draft(self, rule: Rule, subject: Subject, what: str, values: dict[str, float | None], now: float) -> Finding:
-        """The event says what happened. The summary goes before it if it adds values, or says who is to blame."""
+    def _draft(self, rule: Rule, subject: Subject, what: str, values: Values, now: float) -> Finding:
+        """The event says what happened. The rule's summary goes first if it adds values, or says what is at fault."""
         assert rule.events
-        lead = rule.summary if rule.events.distinct else None
+        summary = rule.summary if rule.events.distinct else None
         if rule.template and subject.scope is rule.scope:
-            lead = self._fleet.conditions[rule.scope].summary(rule, subject.row, now)
+            summary = self._conditions[rule.scope].summary(rule, subject.row, now)
         evidence = Evidence(condition=rule.when_text or None, values=values)
-        return self._findings.draft(rule, subject, now, f"{lead}: {what}" if lead else what, evidence)
+        return self._findings.draft(rule, subject, now, f"{summary}: {what}" if summary else what, evidence)
 
-    def _note(self, active: ActiveFinding, event: Event, count: int, now: float) -> None:
-        active.finding.count = max(1, active.finding.count + count)
-        _tally(active.finding.evidence.events, event, None, now)
+    def _add_to_finding(self, active: ActiveFinding, event: Event, count: int, now: float) -> None:
+        finding = active.finding
+        evidence = replace(finding.evidence, events=_with_event(finding.evidence.events, event, None, now))
+        self._findings.store(active, count=max(1, finding.count + count), evidence=evidence)
         self._clearer.relapse(active, now)
 
-    def _open_case(self, rule: Rule, subject: Node | GpuSubject, event: Event) -> ActiveFinding | None:
+    def _finding_for(self, rule: Rule, subject: Node | Device, event: Event) -> ActiveFinding | None:
         if active := self._findings.get(rule.name, subject):
             return active
         if isinstance(subject, Node):
-            # A line without an address usually follows one that had it.
+            # A kernel message without an address usually follows one that had it, and is about the same fault.
             for active in subject.findings.values():
                 if active.rule.name == rule.name and any(t.kind == event.kind for t in active.finding.evidence.events):
                     return active
         return None
 
+    def _add_to_count(self, rule: Rule, subject: Node | Device, count: int, now: float) -> int:
+        """Returns how many events there were in the rule's `within`, these included.
 
-def _ledger(node: Node, boot_id: str, reporting: str) -> SeenEventIds:
-    """The ledger of the boot that is reporting is never the one to make room."""
-    seen_events = node.record.seen_events
-    ledger = seen_events[boot_id] = seen_events.pop(boot_id, SeenEventIds())
-    if len(seen_events) > MAX_LEDGERS:
-        live = reporting, node.record.boots.current()
-        del seen_events[next(other for other in seen_events if other not in live)]
-    return ledger
+        Events that are less than a thousandth of `within` apart share one entry.
+        """
+        assert rule.events and rule.events.within
+        within, counting = rule.events.within, dict(subject.record.counting)
+        entries = [entry for entry in counting.pop(rule.name, ()) if now - entry[0] <= within]
+        if entries and now - entries[-1][0] < within / 1000:
+            entries[-1] = (entries[-1][0], entries[-1][1] + count)
+        else:
+            entries.append((now, count))
+        total = sum(count for _, count in entries)
+        if total < rule.events.count:
+            counting[rule.name] = entries
+        self._fleet.update_counts(subject, counting=counting)
+        return total
 
 
-def _tally(tallies: list[Tally], event: Event, boot_id: str | None, now: float) -> None:
+def _with_event(tallies: list[Tally], event: Event, boot_id: str | None, now: float) -> list[Tally]:
+    """A copy of the tallies that counts the event. If there are too many, the first one is always kept."""
     pci = normal_pci(event.pci) if event.pci else None
     text = one_line(event.text) if event.text else None
-    for tally in tallies:
+    tallies = list(tallies)
+    for place, tally in enumerate(tallies):
         alike = (tally.kind, tally.code, tally.pci, tally.boot_id) == (event.kind, event.code, pci, boot_id)
-        if alike and _asks_the_same(tally, text):
-            tally.count, tally.last = tally.count + event.count, now
-            return
+        if alike and _asks_for_same_repair(tally, text):
+            tallies[place] = replace(tally, count=tally.count + event.count, last=now)
+            return tallies
     if len(tallies) >= MAX_TALLIES:
         tallies.remove(min(tallies[1:], key=lambda tally: tally.last))
-    tallies.append(Tally(event.kind, event.count, now, now, event.code, pci, text, boot_id))
+    return [*tallies, Tally(event.kind, event.count, now, now, event.code, pci, text, boot_id)]
 
 
-def _asks_the_same(tally: Tally, text: str | None) -> bool:
-    """Only its text says which repair an Xid 154 calls for, so each repair gets an entry."""
+def _asks_for_same_repair(tally: Tally, text: str | None) -> bool:
+    """Only the text of an Xid 154 says which repair it asks for, so each repair gets a tally of its own."""
     if not is_recovery_code(tally.kind, tally.code) or text is None:
         return True
     new, known = (first_repair(Event(tally.kind, code=tally.code, text=one)) for one in (text, tally.text))
     return new is known
-
-
-def _add_up(rule: Rule, subject: Node | GpuSubject, count: int, now: float) -> int:
-    """The events within the rule's span, this one included. Those of one 1,000th of the span share an entry."""
-    assert rule.events and rule.events.within
-    within, counting = rule.events.within, dict(subject.record.counting)
-    subject.record.counting = counting
-    entries = [entry for entry in counting.pop(rule.name, ()) if now - entry[0] <= within]
-    if entries and now - entries[-1][0] < within / 1000:
-        entries[-1] = (entries[-1][0], entries[-1][1] + count)
-    else:
-        entries.append((now, count))
-    total = sum(count for _, count in entries)
-    if total < rule.events.count:
-        counting[rule.name] = entries
-    return total

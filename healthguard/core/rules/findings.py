@@ -1,16 +1,20 @@
-"""The open findings: opening, changing and clearing them, and noting what changed."""
+"""The set of open findings, which is the only code that changes a `Finding`."""
 
 import hashlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TypedDict, Unpack
+
+from msgspec.structs import replace
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, JobSubject, Node, Subject, jobs_of, nodes_of
+from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node, Subject
 from healthguard.core.fleet.versions import versions_of
+from healthguard.core.rules.conditions import Conditions
 from healthguard.core.undo import UndoDict
 from healthguard.model.findings import Evidence, Finding
+from healthguard.model.signals import Scope
 from healthguard.model.text import format_duration, format_number, one_line
 from healthguard.policy.expressions import inputs
 from healthguard.policy.rules import DEFAULT_CLEAR, Rule
@@ -29,16 +33,43 @@ READINGS = (
 )
 
 
+class PlannedFields(TypedDict, total=False):
+    """What `FindingSet.update` can set. A change to one of these can change a node's plan or a message."""
+
+    summary: str
+    boot_id: str | None
+    repaired: float | None
+    rests_until: float | None
+
+
+class StoredFields(TypedDict, total=False):
+    """What `FindingSet.store` can set."""
+
+    incident: str | None
+    ends_job: float | None
+    warned: dict[str, float]
+    count: int
+    last_seen: float
+    released: float | None
+    evidence: Evidence
+
+
 class FindingSet:
-    def __init__(self, fleet: Fleet, changes: ChangeSet) -> None:
-        self._fleet = fleet
-        self.by_id: dict[str, ActiveFinding] = {}
-        self._by_subject: dict[Subject, dict[str, ActiveFinding]] = {}
-        self.unsaved = changes.findings
-        self.changed = UndoDict[str, ActiveFinding](changes.undo)
-        """Findings that opened, cleared, or changed in a way that matters to a scheduler or a person."""
-        self.timed: dict[str, ActiveFinding] = {}
-        """Findings that wait for a time: a quiet spell, a soak or the end of a rest."""
+    """Owns the open findings. The rules, the planner, remediation, incidents and the commands all change them here.
+
+    Each change is stored with the next decision, and is undone after an exception.
+    """
+
+    def __init__(self, fleet: Fleet, conditions: Mapping[Scope, Conditions], changes: ChangeSet) -> None:
+        self._fleet, self._conditions, self._undo = fleet, conditions, (undo := changes.undo)
+        self._to_store = self.unsaved = changes.findings
+        self.by_id = UndoDict[str, ActiveFinding](undo)
+        self._by_subject = UndoDict[Subject, dict[str, ActiveFinding]](undo)
+        """Then by rule."""
+        self.changed = UndoDict[str, ActiveFinding](undo)
+        """The findings that need a new plan or message. `Core` takes them at each step."""
+        self.timed = UndoDict[str, ActiveFinding](undo)
+        """The findings that time can change: repaired ones, released ones, and those that clear when events stop."""
 
     def get(self, rule: str, subject: Subject) -> ActiveFinding | None:
         return self._by_subject.get(subject, {}).get(rule)
@@ -49,46 +80,47 @@ class FindingSet:
     def __iter__(self) -> Iterator[ActiveFinding]:
         return iter(list(self.by_id.values()))
 
+    def take_changed(self) -> list[ActiveFinding]:
+        changed = list(self.changed.values())
+        if changed:
+            self.changed.clear()
+        return changed
+
+    # Opening.
+
     def draft(self, rule: Rule, subject: Subject, now: float, what: str, evidence: Evidence) -> Finding:
-        """A finding that is not in the book yet."""
-        nodes = nodes_of(subject)
-        is_job = isinstance(subject, JobSubject)
-        evidence.gpu = subject.record.identity if isinstance(subject, GpuSubject) else None
-        evidence.jobs = jobs_of(subject)[:MAX_JOBS]
-        evidence.versions = versions_of(subject)
+        """Makes a finding, and completes its evidence. It is not open until it is given to `open`."""
+        node = subject.node
+        evidence = replace(evidence, jobs=subject.related_jobs()[:MAX_JOBS], versions=versions_of(subject))
         if isinstance(subject, GpuSubject):
-            evidence.readings = self._readings(subject, now)
-        if evidence.gpu:
-            what = f"{evidence.gpu.label}: {what}"
-        elif not isinstance(subject, Node):
-            what = f"{subject.scope} {subject.name}: {what}"
-        elif rule.when and subject.notes:
+            evidence.gpu, evidence.readings = subject.record.identity, self._readings(subject, now)
+        elif isinstance(subject, Node) and rule.when and subject.notes:
             names = dict.fromkeys(part.signal.name for part in inputs(rule.when))
             evidence.notes = {name: note for name in names if (note := one_line(subject.notes.get(name, "")))}
             what += f": {'; '.join(evidence.notes.values())}" if evidence.notes else ""
-        seed = f"{'' if is_job else nodes[0].key} {rule.name} {subject.name} {now!r}"
-        while (finding_id := hashlib.sha256(seed.encode()).hexdigest()[:16]) in self.by_id or (
-            finding_id in self.unsaved
-        ):
-            seed += "+"
         return Finding(
-            id=finding_id,
+            id=self._new_id(f"{node.key if node else ''} {rule.name} {subject.name} {now!r}"),
             rule=rule.name,
             scope=subject.scope,
             subject=subject.name,
-            node=None if is_job else nodes[0].name,
-            nodes=[node.name for node in nodes] if is_job else [],
+            node=node.name if node else None,
+            nodes=[] if node else [one.name for one in subject.related_nodes()],
             severity=rule.severity,
             action=rule.action,
             opened=now,
-            summary=one_line(what),
+            summary=one_line(f"{subject.label}: {what}" if subject.label else what),
             evidence=evidence,
             last_seen=now,
             runbook=rule.runbook,
-            clears=_clears(rule),
+            clears=_how_it_clears(rule),
             dry_run=rule.dry_run,
-            boot_id=None if is_job else self._fleet.boot_of(nodes[0]),
+            boot_id=self._fleet.boot_of(node) if node else None,
         )
+
+    def _new_id(self, seed: str) -> str:
+        while (new := hashlib.sha256(seed.encode()).hexdigest()[:16]) in self.by_id or new in self._to_store:
+            seed += "+"
+        return new
 
     def _readings(self, gpu: GpuSubject, now: float) -> dict[str, float]:
         table = self._fleet.tables[gpu.scope]
@@ -98,54 +130,86 @@ class FindingSet:
         values = {name: float(one.value.data[gpu.row]) for name, one in columns if one.stamp.at(gpu.row) > fresh}
         return {name: value for name, value in values.items() if math.isfinite(value)}
 
-    def enter(self, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node] | None = None) -> ActiveFinding:
-        active = self.by_id[finding.id] = ActiveFinding(
-            finding, subject, rule, nodes_of(subject) if nodes is None else nodes
-        )
-        self._by_subject.setdefault(subject, {})[rule.name] = active
+    def open(self, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node] | None = None) -> ActiveFinding:
+        """`nodes` are those that the finding acts on. By default they are the subject's."""
+        active = ActiveFinding(finding, subject, rule, subject.related_nodes() if nodes is None else nodes)
+        self.by_id[finding.id] = active
+        self._add_to_subject(active)
         for node in active.nodes:
+            self._undo.save(node.findings)
             node.findings[finding.id] = active
-        self.follow(active, rule)
+        self.set_rule(active, rule)
         self._arm(active, opening=True)
         return active
 
-    def follow(self, active: ActiveFinding, rule: Rule) -> None:
-        """Gives a finding the present terms of its rule."""
-        finding, active.rule = active.finding, rule
-        finding.severity, finding.action, finding.dry_run = rule.severity, rule.action, rule.dry_run
-        finding.runbook, finding.clears = rule.runbook, _clears(rule)
-        if rule.clear != "repair":
-            finding.repaired = active.healthy_since = None
-        self.update(active)
+    # Changing.
 
-    def take_changed(self) -> list[ActiveFinding]:
-        changed = list(self.changed.values())
-        if changed:
-            self.changed.clear()
-        return changed
-
-    def update(self, active: ActiveFinding, **fields: Any) -> None:
-        """Sets fields of an open finding."""
-        finding = active.finding
-        for name, value in fields.items():
-            setattr(finding, name, value)
-        if not isinstance(active.subject, JobSubject):
-            finding.node = active.subject.node.name
-        if not isinstance(active.subject, GpuSubject):
-            finding.subject = active.subject.name
+    def update(self, active: ActiveFinding, **fields: Unpack[PlannedFields]) -> None:
+        """Sets fields, and asks for a new plan and message. Call it without fields if only the subject has changed."""
+        finding, subject = active.finding, active.subject
+        self._set(active, fields)
+        if fields.get("repaired", 0) != 0:
+            active.healthy_since = None
+        if subject.node and finding.node != subject.node.name:
+            self._set(active, {"node": subject.node.name})
+        if not isinstance(subject, GpuSubject):
+            self._set(active, {"subject": subject.name})
         elif finding.repaired is None:
-            # After a repair another GPU may fill the slot, and the fault was not that one's.
-            finding.subject, finding.evidence.gpu = active.subject.name, active.subject.record.identity
-        self.unsaved[finding.id], self.changed[finding.id] = finding, active
-        quiet = active.rule.events and not isinstance(active.rule.clear, str)
-        if quiet or finding.repaired is not None or finding.rests_until is not None:
+            # After a repair the subject may be a replacement GPU. The finding goes on naming the one that failed.
+            evidence = replace(finding.evidence, gpu=subject.record.identity)
+            self._set(active, {"subject": subject.name, "evidence": evidence})
+        self.changed[finding.id] = active
+        clears_by_time = active.rule.events and not isinstance(active.rule.clear, str)
+        if clears_by_time or finding.repaired is not None or finding.rests_until is not None:
             self.timed[finding.id] = active
         else:
             self.timed.pop(finding.id, None)
         self._arm(active)
 
+    def store(self, active: ActiveFinding, **fields: Unpack[StoredFields]) -> None:
+        """Sets fields that need no new plan or message. The finding may have cleared already."""
+        self._set(active, fields)
+
+    def set_unstored(self, active: ActiveFinding, **fields: Unpack[StoredFields]) -> None:
+        """Sets fields that change at every step. They are stored only along with the finding's next real change."""
+        self._undo.set_attributes(active.finding, fields)
+
+    def _set(self, active: ActiveFinding, fields: Mapping[str, object]) -> None:
+        self._undo.set_attributes(active.finding, fields)
+        self._to_store[active.finding.id] = active.finding
+
+    def set_rule(self, active: ActiveFinding, rule: Rule) -> None:
+        """Gives a finding the severity, the action and the texts that its rule has now."""
+        self._undo.set_attributes(active, {"rule": rule})
+        self._set(active, {"severity": rule.severity, "action": rule.action, "dry_run": rule.dry_run})
+        self._set(active, {"runbook": rule.runbook, "clears": _how_it_clears(rule)})
+        if rule.clear == "repair":
+            self.update(active)
+        else:
+            self.update(active, repaired=None)
+
+    def add_node(self, active: ActiveFinding, node: Node) -> None:
+        """Makes the finding of a subject that spans nodes act on one more node."""
+        if active.finding.id not in node.findings:
+            for container in (node.findings, active.nodes, active.finding.nodes):
+                self._undo.save(container)
+            node.findings[active.finding.id] = active
+            active.nodes.append(node)
+            active.finding.nodes.append(node.name)
+            self.update(active)
+
+    def move(self, active: ActiveFinding, subject: Subject) -> None:
+        """Moves a finding to another subject of the same node."""
+        if timers := self._conditions[active.subject.scope].timers.get(active.rule.name):
+            timers.clear_after.set(active.subject.row, math.nan)
+        self._remove_from_subject(active)
+        self._undo.set_attributes(active, {"subject": subject})
+        self._add_to_subject(active)
+        self.update(active)
+
     def _arm(self, active: ActiveFinding, opening: bool = False) -> None:
-        timers = self._fleet.conditions[active.subject.scope].timers.get(active.rule.name)
+        """Tells a `when` rule's timers whether the subject has an open finding, and what clears it."""
+        timers = self._conditions[active.subject.scope].timers.get(active.rule.name)
         if not timers:
             return
         if active.finding.cleared is not None:
@@ -153,49 +217,39 @@ class FindingSet:
         elif not isinstance(active.rule.clear, str):
             clear_after = active.rule.clear
         else:
-            # Once a person has put the node back to work, a condition that stays false is proof enough.
+            # Once a person has released the node, a condition that stays false is enough. No repair is needed.
             clear_after = math.inf if active.finding.rests_until is None else DEFAULT_CLEAR
-        timers.clear_after.data[active.subject.row] = clear_after
+        timers.clear_after.set(active.subject.row, clear_after)
         if opening or active.finding.cleared is not None:
-            timers.false_since.data[active.subject.row] = math.nan
+            timers.false_since.set(active.subject.row, math.nan)
 
-    def spread(self, active: ActiveFinding, node: Node) -> None:
-        """A job's finding comes to cover another of its nodes."""
-        if active.finding.id not in node.findings:
-            node.findings[active.finding.id] = active
-            active.nodes.append(node)
-            active.finding.nodes.append(node.name)
-            self.update(active)
-
-    def move(self, active: ActiveFinding, subject: Subject) -> None:
-        """Hands a finding over to another subject of the same node."""
-        timers = self._fleet.conditions[active.subject.scope].timers.get(active.rule.name)
-        if timers:
-            timers.clear_after.data[active.subject.row] = math.nan
-        self._unlist(active)
-        active.subject = subject
-        self._by_subject.setdefault(subject, {})[active.rule.name] = active
-        self.update(active)
+    # Closing.
 
     def close(self, active: ActiveFinding, now: float, because: str) -> None:
         finding = active.finding
-        finding.cleared, finding.cleared_because = now, because
+        self._set(active, {"cleared": now, "cleared_because": because})
         self._arm(active)
-        self._unlist(active)
+        self._remove_from_subject(active)
         del self.by_id[finding.id]
         self.timed.pop(finding.id, None)
         for node in active.nodes:
+            self._undo.save(node.findings)
             node.findings.pop(finding.id, None)
-        self.unsaved[finding.id], self.changed[finding.id] = finding, active
+        self.changed[finding.id] = active
 
-    def _unlist(self, active: ActiveFinding) -> None:
-        of_subject = self._by_subject[active.subject]
-        del of_subject[active.rule.name]
-        if not of_subject:
-            del self._by_subject[active.subject]
+    def close_stored(self, finding: Finding, now: float, because: str) -> None:
+        """Stores as cleared a finding from the database that cannot be opened again."""
+        self._to_store[finding.id] = replace(finding, cleared=now, cleared_because=because)
+
+    def _add_to_subject(self, active: ActiveFinding) -> None:
+        self._by_subject[active.subject] = {**self._by_subject.get(active.subject, {}), active.rule.name: active}
+
+    def _remove_from_subject(self, active: ActiveFinding) -> None:
+        if others := {name: one for name, one in self._by_subject.pop(active.subject).items() if one is not active}:
+            self._by_subject[active.subject] = others
 
 
-def _clears(rule: Rule) -> str:
+def _how_it_clears(rule: Rule) -> str:
     if rule.clear == "repair":
         return "after a reboot, GPU reset or replacement, or when a person returns the node"
     if rule.clear == "manual":

@@ -1,7 +1,7 @@
-"""Values that span rows: a GPU's peers, a GPU's job, and a job's GPUs.
+"""Values that are computed over several rows: a GPU's peers, a GPU's job, and a job's GPUs.
 
-Groups are columns of numbers, kept up as GPUs are assigned. Only the groups of the rows that are asked about are read.
-A GPU that several jobs share belongs to no job's group, because its readings are not any one job's.
+Each GPU's group is a number in a column. Only the groups of the rows that are asked for are read. A GPU that several
+jobs share is in no job's group, because its readings do not describe any one of them.
 """
 
 import zlib
@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from healthguard.core.fleet.table import Column, Floats, Rows, SignalTable, all_of, any_of, numbers_of
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.table import Floats, Rows, all_of, any_of, numbers_of
 from healthguard.core.rules.layout import GroupLayout
 from healthguard.core.rules.logic import Reader, estimate, judge, span
 from healthguard.core.rules.windows import ValueRange
@@ -22,22 +23,22 @@ _MODEL = 2**32 - 1
 _NO_MODEL = zlib.crc32(ascii(None).encode())
 _DIGITS = 9
 
-Open = Callable[[Scope, Rows], Reader]
+_OpenReader = Callable[[Scope, Rows], Reader]
 """Gives a reader of some rows of any scope."""
 
 
 class PeerGroups:
-    def __init__(self, gpus: SignalTable, jobs: SignalTable, family: Column) -> None:
-        """`family` has each GPU's node row in its high half, and a checksum of its model in the low one."""
-        self._gpus, self._jobs, self._family = gpus, jobs, family
-        self.job_row = gpus.column(-1, np.int64, lasting=True)
-        """The row of the one job that holds each GPU, or -1."""
-        self.job_size = jobs.column(0, np.int64, lasting=True)
-        """How many GPUs each job holds, shared ones included."""
+    """Computes the terms `peers`, `job.NAME`, and the functions over a job's GPUs. `Conditions` calls it."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._gpus, self._family = fleet.tables[Scope.GPU], fleet.device_columns[Scope.GPU].family
+        self._job_row, self._job_size = fleet.job_row, fleet.job_size
         self._layouts: dict[str, GroupLayout] = {}
 
-    def read(self, term: Peers | OfJob | Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> ValueRange:
-        """GPUs whose grace ends after `now` are not believed."""
+    def read(
+        self, term: Peers | OfJob | Aggregate | Quantifier, rows: Rows, opener: _OpenReader, now: float
+    ) -> ValueRange:
+        """The values of a GPU whose grace period ends after `now` count as unknown."""
         with np.errstate(all="ignore"):
             if isinstance(term, OfJob):
                 return self._of_job(term, rows, opener)
@@ -45,23 +46,23 @@ class PeerGroups:
                 return self._peers(term, rows, opener, now)
             return self._over_gpus(term, rows, opener, now)
 
-    def _of_job(self, term: OfJob, rows: Rows, opener: Open) -> ValueRange:
-        jobs = self.job_row.data[rows]
+    def _of_job(self, term: OfJob, rows: Rows, opener: _OpenReader) -> ValueRange:
+        jobs = self._job_row.data[rows]
         reading = opener(Scope.JOB, np.maximum(jobs, 0))(term.value)
         return reading.only(jobs >= 0)
 
     def _keys(self, by: str) -> NDArray[np.int64]:
-        """Negative for a row that is in no group."""
+        """Each GPU's group. It is negative for a GPU that is in none."""
         family: NDArray[np.int64] = self._family.data[self._gpus.everything]
         if by == "node":
             return family >> 32
         if by == "job":
-            jobs: NDArray[np.int64] = self.job_row.data[self._gpus.everything]
+            jobs: NDArray[np.int64] = self._job_row.data[self._gpus.everything]
             return jobs << 32 | family & _MODEL
         return np.where((family < 0) | (family & _MODEL == _NO_MODEL), -1, family & _MODEL)
 
     def _layout(self, name: str, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> GroupLayout:
-        """That of a whole table serves for as long as no GPU changes its group."""
+        """The layout of the whole table is reused until a GPU changes its group."""
         if not whole:
             return GroupLayout(keys, asked, whole)
         layout = self._layouts.get(name)
@@ -69,7 +70,7 @@ class PeerGroups:
             layout = self._layouts[name] = GroupLayout(keys.copy(), asked, whole)
         return layout
 
-    def _peers(self, term: Peers, rows: Rows, opener: Open, now: float) -> ValueRange:
+    def _peers(self, term: Peers, rows: Rows, opener: _OpenReader, now: float) -> ValueRange:
         keys = self._keys(term.by)
         layout = self._layout(term.by, keys, keys[rows], isinstance(rows, slice))
         read = opener(Scope.GPU, layout.members)
@@ -80,10 +81,10 @@ class PeerGroups:
         parts = low, high, seen if all_of(settled) else np.where(settled, seen, np.nan)
         return ValueRange(*layout.medians(parts, MIN_PEERS)).map(lambda part: part[layout.places])
 
-    def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: Open, now: float) -> ValueRange:
-        keys = self.job_row.data[self._gpus.everything]
+    def _over_gpus(self, term: Aggregate | Quantifier, rows: Rows, opener: _OpenReader, now: float) -> ValueRange:
+        keys = self._job_row.data[self._gpus.everything]
         layout = self._layout("holder", keys, numbers_of(rows), isinstance(rows, slice))
-        read, size = opener(Scope.GPU, layout.members), self.job_size.data[layout.wanted]
+        read, size = opener(Scope.GPU, layout.members), self._job_size.data[layout.wanted]
         if isinstance(term, Quantifier):
             true, false = (layout.total(where) for where in judge(term.condition, read))
             low, high = (true == size, false == 0) if term.function == "all" else (true > 0, false < size)
@@ -101,7 +102,7 @@ def _equal(one: NDArray[np.int64], other: NDArray[np.int64]) -> bool:
 
 
 def _aggregate(term: Aggregate, read: Reader, layout: GroupLayout, size: NDArray[np.int64]) -> ValueRange:
-    """A GPU whose value is unknown may have any: that leaves a sum unknown, and a median within a range."""
+    """An unknown value could be anything. That makes a sum unknown, and leaves a median within a range."""
     (low, high), seen = span(term.value, read), estimate(term.value, read)
     whole = layout.sizes == size
     if term.function == "median":

@@ -1,17 +1,19 @@
-"""Carries findings over a restart, a lost database, and the deletion and re-creation of a node."""
+"""Opens findings again: after a restart, from the marks after a lost database, and when a removed node comes back."""
 
-from dataclasses import replace as with_changes
+from collections.abc import Iterable
+from dataclasses import replace as replace_in_rule
 
 from msgspec.structs import replace
 
 from healthguard.catalogue import describe
 from healthguard.core.fleet.boots import REPORTS
-from healthguard.core.fleet.subjects import ActiveFinding, JobSubject, Node, Subject, nodes_of
+from healthguard.core.fleet.subjects import SUBJECT_TYPES, ActiveFinding, Node, Subject
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.directive import BY_NODE
 from healthguard.model.findings import Action, Evidence, Finding, GpuIdentity
-from healthguard.model.report import Event, Job, normal_pci
+from healthguard.model.records import RecordKind, Snapshot
+from healthguard.model.report import Event, normal_pci
 from healthguard.model.scheduling import Mark, MarkedFinding
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Rule
@@ -19,11 +21,8 @@ from healthguard.policy.rules import Rule
 _FROM_MARK = " (known from the mark on the node)"
 
 
-def is_rebuilt(finding: Finding) -> bool:
-    return finding.summary.endswith(_FROM_MARK)
-
-
 def _rule_for(engine: RuleEngine, name: str, scope: Scope, action: Action) -> Rule | None:
+    """An event rule of any scope can have a finding on a node, because some events name no device."""
     rule = system_rule(name, action) or engine.rules.get(name)
     return rule if rule and (rule.scope is scope or (rule.events and scope is Scope.NODE)) else None
 
@@ -31,31 +30,49 @@ def _rule_for(engine: RuleEngine, name: str, scope: Scope, action: Action) -> Ru
 def _subject(engine: RuleEngine, node: Node, scope: Scope, name: str, known: Evidence, now: float) -> Subject | None:
     if scope is Scope.GPU:
         return engine.identities.named(node, known.gpu or GpuIdentity(uuid=name), now)
-    if scope is Scope.JOB:
-        return engine.fleet.job(next((job for job in known.jobs if job.id == name), Job(name)))
-    return engine.fleet.port(node, name) if scope is Scope.PORT else node
+    return SUBJECT_TYPES[scope].recreate(engine.fleet, node, name, known)
 
 
-def _enter(
+def _open(
     engine: RuleEngine, finding: Finding, rule: Rule, subject: Subject, nodes: list[Node], now: float
 ) -> ActiveFinding:
-    # Entered as if the rule had covered everything, so that the review notices when it does not cover this.
-    active = engine.findings.enter(finding, with_changes(rule, match=None, exclude=None), subject, nodes)
-    engine.review(active, now)
+    # It opens as if the rule had covered everything. `apply_policy` then checks the rule's real `match` and `exclude`.
+    active = engine.findings.open(finding, replace_in_rule(rule, match=None, exclude=None), subject, nodes)
+    engine.apply_policy(active, now)
     return active
 
 
-def restore(engine: RuleEngine, finding: Finding, now: float) -> None:
-    """A stored finding opens again as it was, unless the policy has dropped it meanwhile."""
+# From the database.
+
+
+def after_restart(
+    engine: RuleEngine, stored: Snapshot, outages: Iterable[tuple[float, float]], stopped: float, now: float
+) -> None:
+    """Restores the findings and the timers. `stopped` is when the last controller was last known to run."""
+    for finding in stored.findings:
+        reopen(engine, finding, now)
+    for start, end in outages:
+        engine.clearer.add_outage(start, end)
+    # A released finding is left alone for a time, so that it can clear. That needs a controller that is running.
+    for active in engine.findings if now - stopped > engine.timing.stale_after else ():
+        if (until := active.finding.rests_until) is not None:
+            engine.findings.update(active, rests_until=min(until + now - stopped, now + engine.timing.release_rest))
+    engine.restore_timers(stored.records.get(RecordKind.TIMER, {}), stopped, now)
+
+
+def reopen(engine: RuleEngine, finding: Finding, now: float) -> None:
+    """Opens a stored finding as it was, unless the policy no longer has its rule."""
     names = [finding.node] if finding.node else finding.nodes
     nodes = [engine.fleet.find(name) or engine.fleet.add_node(name) for name in names]
     rule = _rule_for(engine, finding.rule, finding.scope, finding.action)
     subject = rule and nodes and _subject(engine, nodes[0], finding.scope, finding.subject, finding.evidence, now)
     if rule and subject and not engine.findings.get(rule.name, subject):
-        _enter(engine, finding, rule, subject, nodes, now)
+        _open(engine, finding, rule, subject, nodes, now)
     else:
-        finding.cleared, finding.cleared_because = now, "its rule was removed"
-        engine.findings.unsaved[finding.id] = finding
+        engine.findings.close_stored(finding, now, "its rule was removed")
+
+
+# From marks.
 
 
 def to_mark(finding: Finding) -> MarkedFinding:
@@ -73,56 +90,40 @@ def to_mark(finding: Finding) -> MarkedFinding:
     )
 
 
+def is_rebuilt(finding: Finding) -> bool:
+    """Whether the finding is known only from a mark."""
+    return finding.summary.endswith(_FROM_MARK)
+
+
 def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[ActiveFinding]:
-    """Opens the findings that a mark records and the database does not. Returns all that it records."""
-    cases = []
+    """Opens the findings that a mark names and the database does not have. Returns all findings that the mark names."""
     for source, boot_id in mark.boots.items():
-        node.record.boots.recall(source, boot_id)
-    engine.fleet.unsaved.add(node.key)
-    for marked in mark.findings:
-        rule = _rule_for(engine, marked.rule, marked.scope, marked.action)
-        subject = rule and _subject(engine, node, marked.scope, marked.subject, Evidence(gpu=_identity(marked)), now)
-        if not rule or not subject:
-            continue
-        if active := engine.findings.get(rule.name, subject):
-            if isinstance(subject, JobSubject):
-                engine.findings.spread(active, node)
-            cases.append(active)
-            continue
-        what = f"{rule.summary or rule.name}{_FROM_MARK}"
-        finding = engine.findings.draft(rule, subject, marked.opened, what, Evidence(rule.when_text or None))
-        finding.boot_id, finding.incident = marked.boot_id, marked.incident
-        if isinstance(subject, JobSubject) and node.name not in finding.nodes:
-            finding.nodes.append(node.name)
-        finding.repaired = now if marked.repaired and rule.clear == "repair" else None
-        if marked.opened > now or (rule.events and not isinstance(rule.clear, str)):
-            finding.last_seen = now
-        cases.append(_enter(engine, finding, rule, subject, list(dict.fromkeys([*nodes_of(subject), node])), now))
-    engine.clearer.date_findings(node, now)
-    return cases
+        engine.fleet.update(node, boots=node.record.boots.with_recalled(source, boot_id))
+    rebuilt = [active for marked in mark.findings if (active := _rebuild_one(engine, node, marked, now))]
+    engine.clearer.match_findings_to_boots(node, now)
+    return rebuilt
 
 
-def adopt(engine: RuleEngine, node: Node, mark: Mark, reason: str | None, now: float) -> list[ActiveFinding]:
-    """As `rebuild`, for a mark that the node wrote itself. The drain's reason tells of the first finding."""
-    # The mark may be from a boot that has yet to report, so it must not end the boot that we know, nor be ended by it.
-    boot_id = mark.boots[BY_NODE]
-    boots = {REPORTS: boot_id} if boot_id and REPORTS not in node.record.boots.shown else {}
-    cases = rebuild(engine, node, replace(mark, boots=boots), now)
-    if cases and is_rebuilt(cases[0].finding):
-        lead = cases[0].finding
-        lead.summary = (reason or "").partition(f" {lead.rule}: ")[2].partition(" (and ")[0] or lead.summary
-    return cases
-
-
-def confirm(engine: RuleEngine, node: Node) -> None:
-    """A finding that was known from a mark alone takes its summary from its first event."""
-    for active in node.findings.values():
-        finding = active.finding
-        if finding.evidence.events and is_rebuilt(finding):
-            first, gpu = finding.evidence.events[0], finding.evidence.gpu
-            what = describe(Event(first.kind, code=first.code, text=first.text))
-            finding.summary = f"{gpu.label}: {what}" if gpu else what
-            engine.findings.update(active)
+def _rebuild_one(engine: RuleEngine, node: Node, marked: MarkedFinding, now: float) -> ActiveFinding | None:
+    rule = _rule_for(engine, marked.rule, marked.scope, marked.action)
+    subject = rule and _subject(engine, node, marked.scope, marked.subject, Evidence(gpu=_identity(marked)), now)
+    if not rule or not subject:
+        return None
+    if active := engine.findings.get(rule.name, subject):
+        engine.findings.add_node(active, node)
+        return active
+    what, nodes = f"{rule.summary or rule.name}{_FROM_MARK}", list(dict.fromkeys([*subject.related_nodes(), node]))
+    # The mark does not say when the last event came, so a finding that clears by time starts its wait again.
+    seen_now = marked.opened > now or (rule.events and not isinstance(rule.clear, str))
+    finding = replace(
+        engine.findings.draft(rule, subject, marked.opened, what, Evidence(rule.when_text or None)),
+        nodes=[] if subject.node else [one.name for one in nodes],
+        boot_id=marked.boot_id,
+        incident=marked.incident,
+        repaired=now if marked.repaired and rule.clear == "repair" else None,
+        last_seen=now if seen_now else marked.opened,
+    )
+    return _open(engine, finding, rule, subject, nodes, now)
 
 
 def _identity(marked: MarkedFinding) -> GpuIdentity:
@@ -132,34 +133,61 @@ def _identity(marked: MarkedFinding) -> GpuIdentity:
     return GpuIdentity(uuid=None if pci else marked.subject, pci=pci or marked.pci)
 
 
+def adopt(engine: RuleEngine, node: Node, mark: Mark, reason: str | None, now: float) -> list[ActiveFinding]:
+    """As `rebuild`, for a mark that the node wrote itself. The drain's reason has the summary of the first finding."""
+    # The mark may be from a boot that has not reported yet. So it does not show whether the known boot is over.
+    boot_id = mark.boots[BY_NODE]
+    boots = {REPORTS: boot_id} if boot_id and REPORTS not in node.record.boots.shown else {}
+    rebuilt = rebuild(engine, node, replace(mark, boots=boots), now)
+    if rebuilt and (first := rebuilt[0]).finding.cleared is None and is_rebuilt(first.finding):
+        summary = (reason or "").partition(f" {first.rule.name}: ")[2].partition(" (and ")[0]
+        engine.findings.update(first, summary=summary or first.finding.summary)
+    return rebuilt
+
+
+def confirm(engine: RuleEngine, node: Node) -> None:
+    """A finding that was known only from a mark takes its summary from its first event."""
+    for active in node.findings.values():
+        finding = active.finding
+        if finding.evidence.events and is_rebuilt(finding):
+            first, gpu = finding.evidence.events[0], finding.evidence.gpu
+            what = describe(Event(first.kind, code=first.code, text=first.text))
+            engine.findings.update(active, summary=f"{gpu.label}: {what}" if gpu else what)
+
+
+# Nodes that leave and come back.
+
+
 def retire(engine: RuleEngine, node: Node, now: float) -> None:
-    """The node has left its schedulers. Its findings close, and are put by in case it comes back unrepaired."""
+    """The node has left its schedulers. Its findings clear, but are kept in case it comes back without a repair."""
     own = [active for active in node.findings.values() if active.finding.node]
-    node.record.removed = now
-    node.record.retired = [replace(active.finding) for active in own if active.finding.action is not Action.NONE]
+    retired = [replace(active.finding) for active in own if active.finding.action is not Action.NONE]
+    engine.fleet.update(node, removed=now, retired=retired)
     for active in own:
         engine.findings.close(active, now, "its node was removed")
     engine.fleet.wipe(node)
-    engine.fleet.unsaved.add(node.key)
 
 
 def revive(engine: RuleEngine, node: Node, boot_id: str | None, now: float) -> None:
-    """The node is back. In the same boot, or at once, it is the same machine; else its name was used again."""
-    record = node.record
-    at_once = record.removed is not None and now - record.removed < engine.timing.stale_after
-    retired, record.removed, record.retired = record.retired, None, []
+    """The node is back. It is the same machine if it is in the same boot, or came back at once.
+
+    Otherwise its name was given to another machine, and its old findings stay cleared.
+    """
+    removed, retired = node.record.removed, node.record.retired
+    at_once = removed is not None and now - removed < engine.timing.stale_after
+    engine.fleet.update(node, removed=None, retired=[])
     for finding in retired:
         if at_once or (boot_id and boot_id == finding.boot_id):
-            restore(engine, finding, now)
-    engine.fleet.unsaved.add(node.key)
+            reopen(engine, finding, now)
 
 
 def forget(engine: RuleEngine, node: Node, now: float) -> None:
+    """Removes the node and its record for good."""
     for active in list(node.findings.values()):
         engine.findings.close(active, now, "its node was removed")
     for gpu in list(node.gpus):
         engine.identities.remove(gpu, now)
     for port in list(node.ports.values()):
-        engine.fleet.leave(port)
+        engine.fleet.remove(port)
     engine.attribution.forget(node)
-    engine.fleet.leave(node)
+    engine.fleet.remove(node)

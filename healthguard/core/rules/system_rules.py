@@ -1,4 +1,4 @@
-"""The rules behind the findings that healthguard opens by itself. No policy has them, or may use their names."""
+"""The rules of the findings that healthguard opens by itself. A policy cannot change them, or use their names."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from healthguard.policy.rules import Clear, Rule
 __all__ = ["FAILED_CHECK", "HOLD", "HOLDS", "REPEAT_OFFENDER", "SCHEDULED_CHECK", "STALLED", "UNREADABLE_MARK"]
 
 HOLDS = frozenset({HOLD, REPEAT_OFFENDER, UNREADABLE_MARK})
-"""These keep a node out, and as it is, until a person releases it."""
+"""These keep a node out until a person releases it. No repair runs on it."""
 
 
 def _rule(name: str, severity: Severity, action: Action, summary: str, runbook: str, clear: Clear = "manual") -> Rule:
@@ -72,19 +72,26 @@ _RULES = {
 
 
 def system_rule(name: str, action: Action | None = None) -> Rule | None:
-    """An unreadable mark is held at whatever it was found to be, which is its `action`."""
+    """`action` is used only for an unreadable mark, whose finding keeps the action that was found on the node."""
     rule = _RULES.get(name)
     return replace(rule, action=action) if rule and action is not None and name == UNREADABLE_MARK else rule
 
 
 def open_system_finding(
-    book: FindingSet, name: str, node: Node, now: float, what: str = "", cluster: str = "", action: Action | None = None
+    findings: FindingSet,
+    name: str,
+    node: Node,
+    now: float,
+    what: str = "",
+    cluster: str = "",
+    action: Action | None = None,
 ) -> ActiveFinding:
-    """Opens the finding unless it is open. Given the cluster's name, it makes an incident of its own."""
+    """Opens the finding unless it is open. If `cluster` is given, the finding gets an incident of its own."""
     rule = system_rule(name, action)
     assert rule
-    if active := book.get(name, node):
+    if active := findings.get(name, node):
         return active
-    finding = book.draft(rule, node, now, what or rule.summary, Evidence())
-    finding.incident = f"{cluster}-{finding.id}" if cluster else None
-    return book.enter(finding, rule, node)
+    finding = findings.draft(rule, node, now, what or rule.summary, Evidence())
+    active = findings.open(finding, rule, node)
+    findings.store(active, incident=f"{cluster}-{finding.id}" if cluster else None)
+    return active

@@ -1,7 +1,8 @@
-"""Windows over every row of a table, as rings of buckets.
+"""The window functions, such as `avg(util[10m])`, for all rows of a table. Each window is a ring of buckets.
 
-The standing value is sampled once a step. Minima, maxima and counters also see every report between steps. A window
-has at most `BUCKETS` + 1 buckets and drops one at a time, so its far edge can fall short of its length, never beyond.
+The current value is sampled once an interval. `min`, `max` and the counters also see each report in between. A window
+has at most `BUCKETS` + 1 buckets and drops a whole bucket at a time. So it can be a little shorter than its stated
+length, but never longer.
 """
 
 import math
@@ -31,11 +32,11 @@ class ValueRange(NamedTuple):
     low: Floats
     high: Floats
     seen: Floats
-    """The value over the data that there is."""
+    """The value of the data that there is, even if the window is mostly empty."""
 
     @classmethod
     def exactly(cls, values: Floats) -> "ValueRange":
-        """The parts are one array, which spares those who use it the work on the other two."""
+        """All three parts are the same array, so that later steps compute only one of them."""
         return cls(values, values, values)
 
     def map(self, change: Callable[[Floats], Floats]) -> "ValueRange":
@@ -44,12 +45,12 @@ class ValueRange(NamedTuple):
         return ValueRange(low, high, low if self.seen is self.low else change(self.seen))
 
     def only(self, known: Bools) -> "ValueRange":
-        """Unknown in the other rows."""
+        """A copy that is unknown in all other rows."""
         return self if all_of(known) else self.map(lambda part: np.where(known, part, np.nan))
 
 
 class WindowHistory(ABC):
-    """The past that one window function needs."""
+    """The past values that one window function needs, for all rows."""
 
     def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         self._table, self._window = table, window
@@ -61,22 +62,24 @@ class WindowHistory(ABC):
         self._depth = (steps + bool(self._series.total)) // self._width
         self._steps = steps
         self._bucket: int | None = None
+        self._sampled: int | None = None
         self._rings: list[Buckets] = []
-        self._whole_at = table.column(-np.inf)
-        """When each row holds all that it would without the restart. Infinite until its first value."""
-        self._columns: list[Column] = [self._whole_at]
+        self._full_at = table.column(-np.inf)
+        """After a restart: when each row's window will be full again. It is infinite until the row's first value."""
+        self._columns: list[Column] = [self._full_at]
 
-    def _own(self, ring: B) -> B:
+    def _add_ring(self, ring: B) -> B:
         self._rings.append(ring)
         self._columns += ring.columns
         return ring
 
     def close(self) -> None:
         self._table.drop(*self._columns)
+        self._table.undo.save(self._series.listeners)
         self._series.listeners.pop(self, None)
 
     def turn(self, step: int) -> None:
-        """Like `sample`, this does nothing until the signal has had a value."""
+        """Opens the bucket for this interval. Like `sample`, this does nothing until the signal has had a value."""
         bucket = step // self._width
         if self._bucket is None or bucket > self._bucket:
             if self._bucket is not None and self._series.stamp.used:
@@ -88,25 +91,27 @@ class WindowHistory(ABC):
             ring.turn(count)
 
     def sample(self, step: int, now: float) -> None:
-        if self._series.stamp.used:
+        # A sample is not undone after an exception, so a step that is tried again must not add it twice.
+        if self._series.stamp.used and step != self._sampled:
             self._sample(self._table.everything, step, now)
-            if self._whole_at.used and any_of(empty := self._whole_at.data[self._table.everything] == np.inf):
+            self._sampled = step
+            if self._full_at.used and any_of(empty := self._full_at.data[self._table.everything] == np.inf):
                 begun = np.flatnonzero(empty & self._series.fresh(self._table.everything, now))
-                self._whole_at.data[begun] = now + self._window.seconds
+                self._full_at.data[begun] = now + self._window.seconds
 
     def mark_lost(self) -> None:
-        """What the present rows held went with the last controller."""
-        self._whole_at.data[self._table.everything] = np.inf
+        """The controller has restarted, so the windows of the present rows are not complete."""
+        self._full_at.data[self._table.everything] = np.inf
 
     def refilling(self, rows: Rows, now: float) -> Bools:
-        refilling: Bools = (self._whole_at.data[rows] > now + EPSILON) & self._series.fresh(rows, now)
+        refilling: Bools = (self._full_at.data[rows] > now + EPSILON) & self._series.fresh(rows, now)
         return refilling
 
     @abstractmethod
     def _sample(self, rows: slice, step: int, now: float) -> None: ...
 
     def read(self, rows: Rows, now: float) -> ValueRange:
-        """Unknown wherever the signal is stale: old data neither opens nor clears."""
+        """The result is unknown where the signal is stale, because old data must neither open nor clear a finding."""
         fresh = self._series.fresh(rows, now)
         if not (count := np.count_nonzero(fresh)):
             return ValueRange.exactly(np.full(len(fresh), np.nan))
@@ -119,13 +124,13 @@ class WindowHistory(ABC):
 
 
 class _Growth(WindowHistory):
-    """`increase` and `rate`: the counter now against its oldest value in the window."""
+    """`increase` and `rate`: the counter now, minus its oldest value in the window."""
 
     def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
         assert self._series.total
         self._total = self._series.total
-        self._first, self._first_stamp = (self._own(Earliest(table, self._depth)) for _ in range(2))
+        self._first, self._first_stamp = (self._add_ring(Earliest(table, self._depth)) for _ in range(2))
         self._series.listeners[self] = self._observe
 
     def _observe(self, rows: Rows) -> None:
@@ -145,7 +150,7 @@ class _Growth(WindowHistory):
         growth = self._total.data[rows] - self._first.read(rows)
         first = self._first_stamp.read(rows)
         covered = np.minimum(now - first, length)
-        # Two reports can lie further apart than the window is long; it then gets its share of their difference.
+        # Two reports can be further apart than the window is long. The window then gets its share of their difference.
         elapsed = np.maximum(self._series.stamp.data[rows] - first, covered)
         enough = 2 * covered >= length - EPSILON
         if self._window.function == "rate":
@@ -158,11 +163,11 @@ class _Growth(WindowHistory):
 
 
 class _Sampled(WindowHistory):
-    """The functions of a gauge, which count the steps at which it was known."""
+    """The functions of a gauge. They also count the intervals in which it was known."""
 
     def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
-        self._count = self._own(Ring(table, self._depth, np.add, _holding(2 * self._steps)))
+        self._count = self._add_ring(Ring(table, self._depth, np.add, _type_for(2 * self._steps)))
         bounded = window.signal.unit in (Unit.RATIO, Unit.FLAG)
         self._least, self._most = window.signal.bounds if bounded else (-np.inf, np.inf)
 
@@ -170,10 +175,10 @@ class _Sampled(WindowHistory):
         values = self._series.standing(rows, now)
         known = values == values
         self._count.add(rows, known)
-        self._keep(rows, values, known, step)
+        self._add(rows, values, known, step)
 
     @abstractmethod
-    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None: ...
+    def _add(self, rows: Rows, values: Floats, known: Bools, step: int) -> None: ...
 
     def _enough(self, count: Floats) -> Bools:
         return count >= (self._steps + 1) // 2
@@ -187,11 +192,11 @@ class _Sampled(WindowHistory):
 class _Average(_Sampled):
     def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
-        self._sum = self._own(Ring(table, self._depth, np.add))
+        self._sum = self._add_ring(Ring(table, self._depth, np.add))
 
-    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
+    def _add(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
         if self._window.signal.unit is Unit.RATIO:
-            # The mean has no more digits than these, and they pack into half the room.
+            # The mean is rounded to these digits anyway, and rounded values can be packed into half the memory.
             values = values.round(_DIGITS)
         self._sum.add(rows, _or_zero(values, known))
 
@@ -209,13 +214,13 @@ class _Average(_Sampled):
 class _Extreme(_Sampled):
     def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
-        self._extreme = self._own(Ring(table, self._depth, np.fmax if window.function == "max" else np.fmin))
+        self._extreme = self._add_ring(Ring(table, self._depth, np.fmax if window.function == "max" else np.fmin))
         self._series.listeners[self] = self._observe
 
     def _observe(self, rows: Rows) -> None:
         self._extreme.add(rows, self._series.value.data[rows])
 
-    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
+    def _add(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
         self._extreme.add(rows, values)
 
     def _read(self, rows: Rows, now: float) -> ValueRange:
@@ -226,12 +231,12 @@ class _Extreme(_Sampled):
 
 
 class _Slope(_Sampled):
-    """Least squares through the buckets' means. Closed buckets are summed up once a turn, for rows that are read."""
+    """A least-squares line through the buckets' means. Closed buckets are summed once a turn, and only if read."""
 
     def __init__(self, table: SignalTable, window: Window, timing: TimingOptions) -> None:
         super().__init__(table, window, timing)
-        self._sum = self._own(Buckets(table, self._depth, np.add))
-        self._offsets = Buckets(table, self._depth, np.add, _holding(self._width**2))
+        self._sum = self._add_ring(Buckets(table, self._depth, np.add))
+        self._offsets = Buckets(table, self._depth, np.add, _type_for(self._width**2))
         """The sum of the samples' places within their bucket."""
         if self._width > 1:
             self._rings.append(self._offsets)
@@ -243,7 +248,7 @@ class _Slope(_Sampled):
         super()._turn(count)
         self._summed.reset(self._table.everything)
 
-    def _keep(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
+    def _add(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
         self._sum.add(rows, _or_zero(values, known))
         if offset := step % self._width:
             self._offsets.add(rows, known * self._offsets.current.data.dtype.type(offset))
@@ -251,14 +256,14 @@ class _Slope(_Sampled):
     def _sum_up(self, rows: Indexes) -> None:
         """Times are in steps from the start of the current bucket."""
         run = as_run(rows)
-        counts = _once(self._count.past(run))
-        offsets = _once(self._offsets.past(run)) if self._width > 1 else 0
+        counts = _collapsed(self._count.past(run))
+        offsets = _collapsed(self._offsets.past(run)) if self._width > 1 else 0
         starts = self._width * np.arange(-len(counts), 0.0)[:, None]
         times, sums = starts + offsets / np.maximum(counts, 1), self._sum.past(run)
         total = np.maximum(counts.sum(axis=0), 1)
         time, value = (counts * times).sum(axis=0) / total, sums.sum(axis=0) / total
         times = times - time
-        # Taken about the mean, so that a large value that stays the same has no slope at all.
+        # The mean is subtracted first, so that a large constant value gives a slope of exactly 0.
         covariance = np.einsum("ij,ij->j", times, sums - counts * value)
         spread = (counts * times * times).sum(axis=0)
         for column, moment in zip(self._moments, (time, value, covariance, spread), strict=True):
@@ -283,13 +288,13 @@ def _or_zero(values: Floats, known: Bools) -> Floats:
     return values if all_of(known) else np.where(known, values, 0.0)
 
 
-def _once(lines: Floats) -> Floats:
-    """One column for all, where every row was sampled at the same steps."""
+def _collapsed(lines: Floats) -> Floats:
+    """Gives a single column if every row was sampled in the same intervals."""
     return lines[:, :1] if all_of(lines == lines[:, :1]) else lines
 
 
-def _holding(most: int) -> type:
-    """The narrowest type for whole numbers up to this."""
+def _type_for(most: int) -> type:
+    """The smallest integer type that can hold this number."""
     return np.min_scalar_type(most).type
 
 

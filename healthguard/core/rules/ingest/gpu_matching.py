@@ -1,4 +1,4 @@
-"""Which of a node's GPUs a scheduler's holding means. It never guesses among GPUs that it cannot tell apart."""
+"""Finds the GPUs that a scheduler's allocation means. It never guesses among GPUs that it cannot tell apart."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,27 +11,31 @@ from healthguard.model.report import normal_pci
 class GpuRef(NamedTuple):
     gpu: GpuSubject
     instance: int | None = None
+    """The MIG slice, if it is not the whole GPU."""
 
 
 def gpus_of_allocation(
-    node: Node, holding: Allocation, of_node: Sequence[Allocation], named: list[GpuRef]
+    node: Node, allocation: Allocation, of_node: Sequence[Allocation], named: list[GpuRef]
 ) -> tuple[list[GpuRef], bool]:
-    """The GPUs that are found, and whether that is all of them. `named` is where telemetry shows the job."""
-    found = [seat for device in holding.devices if (seat := _device(node, device))]
-    if found and len(found) >= max(len(holding.devices), holding.count):
+    """Returns the GPUs that were found, and whether those are all of them.
+
+    `named` are the GPUs on which telemetry shows the job. `of_node` are all allocations on the node.
+    """
+    found = [ref for device in allocation.devices if (ref := _device(node, device))]
+    if found and len(found) >= max(len(allocation.devices), allocation.count):
         return found, True
-    if named and len(named) >= holding.count:
+    if named and len(named) >= allocation.count:
         return named, True
     gpus = [gpu for gpu in node.gpus if gpu.record.listed]
     # With MIG, Slurm's indexes and Kubernetes' counts are of slices.
     if not any(gpu.record.slices is not None for gpu in gpus):
-        if holding.indexes and (indexed := _indexed(gpus or node.gpus, holding, of_node)):
-            return indexed, len(indexed) == len(holding.indexes)
-        counted = not holding.indexes and not holding.devices
-        if counted and not named and len(of_node) == 1 and holding.count == len(gpus) > 0:
+        if allocation.indexes and (indexed := _indexed(gpus or node.gpus, allocation, of_node)):
+            return indexed, len(indexed) == len(allocation.indexes)
+        counted = not allocation.indexes and not allocation.devices
+        if counted and not named and len(of_node) == 1 and allocation.count == len(gpus) > 0:
             return [GpuRef(gpu) for gpu in gpus], True
-    # Shares of a GPU are counted like GPUs, so telemetry may rightly show fewer.
-    return found + named, bool(named) and not holding.indexes
+    # Schedulers count shares of a GPU like whole GPUs, so telemetry can be right when it shows fewer.
+    return found + named, bool(named) and not allocation.indexes
 
 
 def _device(node: Node, name: str) -> GpuRef | None:
@@ -40,20 +44,20 @@ def _device(node: Node, name: str) -> GpuRef | None:
         identity = gpu.record.identity
         if (identity.uuid and identity.uuid.lower().removeprefix("gpu-") == bare) or (pci and pci == identity.pci):
             return GpuRef(gpu)
-        for part in gpu.mig or ():
-            if part.uuid and part.uuid.lower() == bare:
-                return GpuRef(gpu, part.instance)
+        for mig in gpu.mig or ():
+            if mig.uuid and mig.uuid.lower() == bare:
+                return GpuRef(gpu, mig.instance)
     return None
 
 
-def _indexed(gpus: list[GpuSubject], holding: Allocation, of_node: Sequence[Allocation]) -> list[GpuRef]:
+def _indexed(gpus: list[GpuSubject], allocation: Allocation, of_node: Sequence[Allocation]) -> list[GpuRef]:
     if gpus and all(gpu.record.minor is not None for gpu in gpus):
         order: dict[int | None, GpuSubject] = dict(enumerate(sorted(gpus, key=lambda gpu: gpu.record.minor or 0)))
-        # Slurm has a GPU that no report has listed, so every place after it would be off by one.
-        sound = all(index in order for one in of_node for index in one.indexes)
-        sound &= len({gpu.record.minor for gpu in gpus}) == len(gpus)
+        # If Slurm has a GPU that no report has listed, every index after it would be off by one.
+        reliable = all(index in order for one in of_node for index in one.indexes)
+        reliable &= len({gpu.record.minor for gpu in gpus}) == len(gpus)
     else:
         # The driver renumbers the GPUs when one is lost, and Slurm does not.
         order = {gpu.record.identity.index: gpu for gpu in gpus}
-        sound = len(order) == len(gpus)
-    return [GpuRef(order[index]) for index in holding.indexes if index in order] if sound else []
+        reliable = len(order) == len(gpus)
+    return [GpuRef(order[index]) for index in allocation.indexes if index in order] if reliable else []

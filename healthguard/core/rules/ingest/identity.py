@@ -1,14 +1,16 @@
-"""Which GPU a report or an event means, when each source knows it by another of UUID, address and index."""
+"""Finds the GPU that a report or an event means. Sources name a GPU by its UUID, its PCI address or its index."""
 
 from collections.abc import Container
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.ecc_history import past_of
+from healthguard.core.fleet.ecc_history import record_past
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import shared
-from healthguard.core.fleet.subjects import GpuRecord, GpuSubject, JobSubject, Node
+from healthguard.core.fleet.records import GpuRecord
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject, Node, same_run
 from healthguard.core.rules.clearing import FindingClearer
+from healthguard.core.rules.conditions import Conditions
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.hardware import Replacement
@@ -17,7 +19,7 @@ from healthguard.model.text import one_line
 
 MAX_GPUS = 256
 MAX_NAMED = 128
-"""Events add no GPU to a node that has this many, so that stray addresses leave room for the real ones."""
+"""Events add no GPU to a node that has this many, so that wrong addresses leave room for the real GPUs."""
 MAX_SPELLINGS = 4 * MAX_GPUS
 MAX_REPLACEMENTS = 32
 MAX_DETAILS = 64
@@ -26,84 +28,79 @@ MAX_DETAILS = 64
 def identity_of(
     uuid: str | None, index: int | None, pci: str | None, model: str | None = None, serial: str | None = None
 ) -> GpuIdentity:
-    """An address that is not in any known spelling still tells one GPU from another."""
+    """An address in an unknown format is kept as it is, because it still tells one GPU from another."""
     pci = pci and (normal_pci(pci) or pci)
     uuid, pci, model, serial = (one_line(text, 128) or None if text else None for text in (uuid, pci, model, serial))
     return GpuIdentity(uuid, index, pci, model, serial)
 
 
 class GpuResolver:
-    def __init__(self, fleet: Fleet, book: FindingSet, repairs: FindingClearer) -> None:
-        self._fleet, self._findings, self._clearer = fleet, book, repairs
+    """Adds, merges, replaces and removes the fleet's GPUs and jobs, and keeps their findings in step with that.
+
+    The rest of this package calls it, and so does the code that judges events or restores findings.
+    """
+
+    def __init__(self, fleet: Fleet, gpu_conditions: Conditions, findings: FindingSet, clearer: FindingClearer) -> None:
+        self._fleet, self._gpu_conditions, self._findings, self._clearer = fleet, gpu_conditions, findings, clearer
 
     def listed(self, node: Node, gpus: list[Gpu], now: float) -> list[tuple[GpuSubject, Gpu]]:
-        """The slot of each GPU in a report. Known UUIDs are placed first, so that a GPU that moved is no stranger."""
-        placed: dict[GpuSubject, Gpu] = {}
-        strangers: dict[GpuIdentity, Gpu] = {}
+        """The subject of each GPU in a report. Known UUIDs go first, so a GPU that moved is not taken for a new one."""
+        matched: dict[GpuSubject, Gpu] = {}
+        unknown: dict[GpuIdentity, Gpu] = {}
         for gpu in gpus:
-            slot = node.by_uuid.get(gpu.uuid) if gpu.uuid else None
-            if slot is None:
-                strangers[identity_of(gpu.uuid, gpu.index, gpu.pci, gpu.model, gpu.serial)] = gpu
+            subject = node.by_uuid.get(gpu.uuid) if gpu.uuid else None
+            if subject is None:
+                unknown[identity_of(gpu.uuid, gpu.index, gpu.pci, gpu.model, gpu.serial)] = gpu
                 continue
-            known = slot.record.identity
+            known = subject.record.identity
             if not (
-                slot.record.listed
+                subject.record.listed
                 and gpu.index in (known.index, None)
                 and gpu.pci in (known.pci, None)
                 and gpu.model in (known.model, None)
                 and gpu.serial in (known.serial, None)
             ):
-                self._learn(slot, identity_of(gpu.uuid, gpu.index, gpu.pci, gpu.model, gpu.serial), now, listed=True)
-            placed[slot] = gpu
-        for identity, gpu in strangers.items():
-            if _has_address(identity) and (slot := self._seat(node, identity, placed, now)):
-                placed[slot] = gpu
-        seated = self._fleet.subjects[GpuSubject.scope]
-        return [(slot, gpu) for slot, gpu in placed.items() if seated.get(slot.row) is slot]
+                self._learn(subject, identity_of(gpu.uuid, gpu.index, gpu.pci, gpu.model, gpu.serial), now, listed=True)
+            matched[subject] = gpu
+        for identity, gpu in unknown.items():
+            if _has_address(identity) and (subject := self._match_unknown(node, identity, matched, now)):
+                matched[subject] = gpu
+        by_row = self._fleet.subjects[GpuSubject.scope]
+        return [(subject, gpu) for subject, gpu in matched.items() if by_row.get(subject.row) is subject]
 
     def named(self, node: Node, identity: GpuIdentity, now: float) -> GpuSubject | None:
-        """The GPU that an event or a mark names, which no report may have listed yet."""
+        """The GPU that an event or a mark names. It is added if no report has listed it."""
         if not _has_address(identity):
             return None
-        slot = node.by_uuid.get(identity.uuid or "") or _in_place(node, identity, ())
-        if slot is None:
-            return self._add(node, GpuRecord(identity)) if len(node.gpus) < MAX_NAMED else None
-        if not slot.record.identity.uuid or not slot.record.identity.pci:
-            self._learn(slot, identity, now, listed=slot.record.listed)
-        return slot
+        gpu = node.by_uuid.get(identity.uuid or "") or _find_by_address(node, identity, ())
+        if gpu is None:
+            return self._fleet.add_gpu(node, GpuRecord(identity)) if len(node.gpus) < MAX_NAMED else None
+        if not gpu.record.identity.uuid or not gpu.record.identity.pci:
+            self._learn(gpu, identity, now, listed=gpu.record.listed)
+        return gpu
 
-    def _add(self, node: Node, record: GpuRecord) -> GpuSubject | None:
-        if len(node.gpus) >= MAX_GPUS:
-            return None
-        slot = self._fleet.add_gpu(node, record)
-        self._fleet.cover(node)
-        return slot
-
-    def _seat(self, node: Node, identity: GpuIdentity, taken: Container[GpuSubject], now: float) -> GpuSubject | None:
-        slot = node.by_uuid.get(identity.uuid or "") or _in_place(node, identity, taken)
-        if slot is None:
-            return self._add(node, GpuRecord(identity, listed=True))
-        known = slot.record.identity
+    def _match_unknown(
+        self, node: Node, identity: GpuIdentity, taken: Container[GpuSubject], now: float
+    ) -> GpuSubject | None:
+        gpu = node.by_uuid.get(identity.uuid or "") or _find_by_address(node, identity, taken)
+        if gpu is None:
+            return self._fleet.add_gpu(node, GpuRecord(identity, listed=True)) if len(node.gpus) < MAX_GPUS else None
+        known = gpu.record.identity
         if identity.uuid and known.uuid and _bare(identity.uuid) != _bare(known.uuid):
-            return self._replace(slot, GpuRecord(identity, listed=True), now)
-        self._learn(slot, identity, now, listed=True)
+            # Another GPU is at this address. If it is of the same model, it should have the same links.
+            baselines = gpu.record.baselines if identity.model == known.model else {}
+            record = GpuRecord(identity, listed=True, sources=gpu.record.sources, baselines=baselines)
+            return self.replace_gpu(gpu, self._fleet.add_gpu(node, record), now)
+        self._learn(gpu, identity, now, listed=True)
         if identity.uuid and len(node.by_uuid) < MAX_SPELLINGS:
-            node.by_uuid[identity.uuid] = slot
-        return slot
+            self._fleet.add_uuid(gpu, identity.uuid)
+        return gpu
 
-    def _replace(self, old: GpuSubject, record: GpuRecord, now: float) -> GpuSubject:
-        """Another GPU fills the slot, and is expected to have the links that the slot had."""
-        record.sources = list(old.record.sources)
-        if record.identity.model == old.record.identity.model:
-            record.baselines = dict(old.record.baselines)
-        return self.succeed(old, self._fleet.add_gpu(old.node, record), now)
-
-    def succeed(self, old: GpuSubject, new: GpuSubject, now: float) -> GpuSubject:
-        """What waited for a repair has had one; all else was about the old GPU."""
-        record = old.node.record
-        swap = Replacement(now, old.record.identity, new.record.identity)
-        record.replacements = [*record.replacements, swap][-MAX_REPLACEMENTS:]
-        past_of(old)
+    def replace_gpu(self, old: GpuSubject, new: GpuSubject, now: float) -> GpuSubject:
+        """Findings that waited for a repair move to the new GPU, which must be verified. All others clear."""
+        replacements = [*old.node.record.replacements, Replacement(now, old.record.identity, new.record.identity)]
+        self._fleet.update(old.node, replacements=replacements[-MAX_REPLACEMENTS:])
+        record_past(self._fleet, old)
         for active in self._findings.of(old):
             self._clearer.repair(active, now, "the GPU was replaced")
         for active in self._findings.of(old):
@@ -112,116 +109,104 @@ class GpuResolver:
             else:
                 self._findings.move(active, new)
         self.remove(old, now)
-        self._fleet.cover(new.node)
+        self._fleet.facts_changed(new.node)
         return new
 
-    def _learn(self, slot: GpuSubject, told: GpuIdentity, now: float, listed: bool) -> None:
-        node, known = slot.node, slot.record.identity
-        if told.index is not None:
-            slot.index_told = now
+    def _learn(self, gpu: GpuSubject, reported: GpuIdentity, now: float, listed: bool) -> None:
+        """Adds what a source says to the GPU's identity."""
+        node, known = gpu.node, gpu.record.identity
+        if reported.index is not None:
+            gpu.index_seen_at = now
         identity = replace(
             known,
-            uuid=known.uuid or told.uuid,
-            index=known.index if told.index is None else told.index,
-            pci=told.pci or known.pci,
-            model=told.model or known.model,
-            serial=told.serial or known.serial,
+            uuid=known.uuid or reported.uuid,
+            index=known.index if reported.index is None else reported.index,
+            pci=reported.pci or known.pci,
+            model=reported.model or known.model,
+            serial=reported.serial or known.serial,
         )
-        if identity == known and slot.record.listed == listed:
+        if identity == known and gpu.record.listed == listed:
             return
-        slot.record.identity, slot.record.listed = identity, listed
+        self._fleet.update_device(gpu, identity=identity, listed=listed)
         if identity.uuid:
-            node.by_uuid[identity.uuid] = slot
-        for twin in [other for other in node.gpus if other is not slot and _is_twin(other.record.identity, identity)]:
-            self._merge(twin, slot, now)
-        for active in self._findings.of(slot):
+            self._fleet.add_uuid(gpu, identity.uuid)
+        for other in [one for one in node.gpus if one is not gpu and _is_same_gpu(one.record.identity, identity)]:
+            self._merge(other, gpu, now)
+        for active in self._findings.of(gpu):
             self._findings.update(active)
-        self._fleet.changed(slot)
-        self._fleet.cover(slot)
-        self._fleet.cover(node)
+        self._fleet.facts_changed(gpu)
+        self._fleet.facts_changed(node)
 
-    def detail(self, slot: GpuSubject, gpu: Gpu, source: str) -> None:
-        """Takes what only some sources know. Processes and the slices' memory are shown, and not stored."""
-        record, mig, processes = slot.record, gpu.mig, gpu.processes
-        slot.detailed_by = shared(source)
-        if bool(mig) != bool(slot.mig):
-            self._fleet.reassigned.data[slot.row] = True
-        slot.mig, slot.processes = mig and mig[:MAX_DETAILS], processes and processes[:MAX_DETAILS]
-        told = (
-            record.minor if gpu.minor is None else gpu.minor,
-            gpu.vbios or record.vbios,
-            None if mig is None else len(mig),
-        )
-        if told != (record.minor, record.vbios, record.slices):
-            record.minor, record.vbios, record.slices = told
-            self._fleet.changed(slot)
-        wiring = (gpu.nvlink_peers or [])[:MAX_DETAILS] or record.nvlink_peers, gpu.nic or record.nic
-        if wiring != (record.nvlink_peers, record.nic):
-            record.nvlink_peers, record.nic = wiring
-            self._fleet.changed(slot)
+    def take_details(self, subject: GpuSubject, gpu: Gpu, source: str) -> None:
+        """Takes what only some sources report. The processes and the MIG slices are shown, but not stored."""
+        record, mig, processes = subject.record, gpu.mig, gpu.processes
+        subject.details_source = shared(source)
+        if bool(mig) != bool(subject.mig):
+            self._fleet.reassigned.data[subject.row] = True
+        subject.mig, subject.processes = mig and mig[:MAX_DETAILS], processes and processes[:MAX_DETAILS]
+        minor, slices = record.minor if gpu.minor is None else gpu.minor, None if mig is None else len(mig)
+        vbios, nic = gpu.vbios or record.vbios, gpu.nic or record.nic
+        peers = (gpu.nvlink_peers or [])[:MAX_DETAILS] or record.nvlink_peers
+        if (minor, vbios, slices, peers, nic) != (
+            record.minor,
+            record.vbios,
+            record.slices,
+            record.nvlink_peers,
+            record.nic,
+        ):
+            self._fleet.update_device(subject, minor=minor, vbios=vbios, slices=slices, nvlink_peers=peers, nic=nic)
 
-    def _merge(self, twin: GpuSubject, slot: GpuSubject, now: float) -> None:
-        """Two slots turn out to be one GPU. What either has handled stays handled."""
-        for active in self._findings.of(twin):
-            if self._findings.get(active.rule.name, slot):
+    def _merge(self, duplicate: GpuSubject, gpu: GpuSubject, now: float) -> None:
+        """Two subjects turn out to be one GPU. An Xid that either of them has seen must not count as new."""
+        for active in self._findings.of(duplicate):
+            if self._findings.get(active.rule.name, gpu):
                 self._findings.close(active, now, "another finding tells of the same fault")
             else:
-                self._findings.move(active, slot)
-        kept, other = slot.record, twin.record
-        kept.measured |= other.measured
-        kept.sources = list(dict.fromkeys([*kept.sources, *other.sources]))
-        kept.baselines = {**other.baselines, **kept.baselines}
-        kept.last_xid, kept.xid_counts = kept.last_xid or other.last_xid, kept.xid_counts or other.xid_counts
-        kept.log_lead, kept.counting = kept.log_lead or other.log_lead, {**other.counting, **kept.counting}
-        self.remove(twin, now)
+                self._findings.move(active, gpu)
+        kept, other = gpu.record, duplicate.record
+        self._fleet.update_device(
+            gpu,
+            measured=kept.measured or other.measured,
+            sources=list(dict.fromkeys([*kept.sources, *other.sources])),
+            baselines={**other.baselines, **kept.baselines},
+        )
+        self._fleet.update_counts(
+            gpu,
+            last_xid=kept.last_xid or other.last_xid,
+            xid_counts=kept.xid_counts or other.xid_counts,
+            log_lead=kept.log_lead or other.log_lead,
+            counting={**other.counting, **kept.counting},
+        )
+        self.remove(duplicate, now)
 
-    def remove(self, slot: GpuSubject, now: float) -> None:
-        self.assign(slot, None, now)
-        self._fleet.leave(slot)
+    def remove(self, gpu: GpuSubject, now: float) -> None:
+        self.assign(gpu, None, now)
+        self._fleet.remove(gpu)
 
-    def assign(self, slot: GpuSubject, jobs: list[Job] | None, now: float) -> None:
-        """Notes which jobs hold a GPU. A job that holds none any more has ended."""
-        before, slot.jobs = slot.jobs or [], jobs
-        if before and jobs and not any(same_run(old, new) for old in before for new in jobs):
-            self._fleet.conditions[slot.scope].change_hands(slot.row)
+    def assign(self, gpu: GpuSubject, jobs: list[Job] | None, now: float) -> None:
+        """Sets which jobs hold a GPU. A job that no longer holds any GPU has ended."""
+        if gpu.jobs and jobs and not any(same_run(old, new) for old in gpu.jobs for new in jobs):
+            self._gpu_conditions.restart_allocation_timers(gpu.row)
+        ended = self._fleet.set_jobs(gpu, jobs, now)
         for job in jobs or ():
-            held = self._fleet.job(job)
-            held.gpus[slot] = None
-            if len(held.gpus) == 1 or _tells_more(job, held.job):
-                held.job = job
-                self._fleet.cover(held)
-            for active in self._findings.of(held):
-                self._findings.spread(active, slot.node)
-        for job_id in {job.id for job in before} - {job.id for job in jobs or ()}:
-            held = self._fleet.jobs[job_id]
-            del held.gpus[slot]
-            if not held.gpus:
-                self._end(held, now, "its GPUs are no longer known" if jobs is None else "the job ended")
-        self._fleet.regroup(slot, before, now)
-        self._fleet.cover(slot)
+            for active in self._findings.of(self._fleet.jobs[job.id]):
+                self._findings.add_node(active, gpu.node)
+        for subject in ended:
+            self._end(subject, now, "its GPUs are no longer known" if jobs is None else "the job ended")
 
     def end_missing_jobs(self, node: Node, now: float) -> None:
-        """A job known only from a restored finding has ended once all its nodes have named their jobs without it."""
+        """A job that is known only from a restored finding has ended once all its nodes list their jobs without it."""
         for active in list(node.findings.values()):
             job = active.subject
             if not isinstance(job, JobSubject) or job.gpus or active.finding.cleared is not None:
                 continue
             if all(any(gpu.jobs is not None for gpu in other.gpus) for other in active.nodes):
-                self._end(job, now)
+                self._end(job, now, "the job ended")
 
-    def _end(self, job: JobSubject, now: float, because: str = "the job ended") -> None:
+    def _end(self, job: JobSubject, now: float, because: str) -> None:
         for active in self._findings.of(job):
             self._findings.close(active, now, because)
-        self._fleet.leave(job)
-
-
-def same_run(one: Job, other: Job) -> bool:
-    return one.id == other.id and (one.started is None or other.started in (None, one.started))
-
-
-def _tells_more(job: Job, known: Job) -> bool:
-    new, old = ((one.team, one.user, one.name, one.standby) for one in (job, known))
-    return new != old and new.count(None) <= old.count(None)
+        self._fleet.remove(job)
 
 
 def _has_address(identity: GpuIdentity) -> bool:
@@ -232,23 +217,26 @@ def _bare(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-")
 
 
-def _in_place(node: Node, told: GpuIdentity, taken: Container[GpuSubject]) -> GpuSubject | None:
-    """Indexes shift when a GPU is lost, so they count only where an address is missing."""
-    free = [(slot, slot.record.identity) for slot in node.gpus if slot not in taken]
-    for slot, known in free:
-        if told.uuid and known.uuid and _bare(told.uuid) == _bare(known.uuid):
-            return slot
-    for slot, known in free:
-        if told.pci and told.pci == known.pci:
-            return slot
-    if told.index is None:
+def _find_by_address(node: Node, wanted: GpuIdentity, taken: Container[GpuSubject]) -> GpuSubject | None:
+    """Tries the UUID in any spelling, and then the PCI address.
+
+    Indexes shift when a GPU is lost, so they are compared only if one side has no PCI address.
+    """
+    free = [(gpu, gpu.record.identity) for gpu in node.gpus if gpu not in taken]
+    for gpu, known in free:
+        if wanted.uuid and known.uuid and _bare(wanted.uuid) == _bare(known.uuid):
+            return gpu
+    for gpu, known in free:
+        if wanted.pci and wanted.pci == known.pci:
+            return gpu
+    if wanted.index is None:
         return None
-    indexed = [slot for slot, known in free if told.index == known.index and not (told.pci and known.pci)]
-    return max(indexed, key=lambda slot: slot.index_told, default=None)
+    indexed = [gpu for gpu, known in free if wanted.index == known.index and not (wanted.pci and known.pci)]
+    return max(indexed, key=lambda gpu: gpu.index_seen_at, default=None)
 
 
-def _is_twin(partial: GpuIdentity, full: GpuIdentity) -> bool:
-    """Whether a slot that was made from less than a UUID turns out to be this GPU."""
+def _is_same_gpu(partial: GpuIdentity, full: GpuIdentity) -> bool:
+    """Whether a subject that was added without a UUID turns out to be this GPU."""
     if partial.uuid:
         return False
     return partial.pci == full.pci if partial.pci else partial.index == full.index

@@ -1,7 +1,7 @@
-"""Which GPUs and ports a source used to list and no longer does.
+"""Notices the GPUs and ports that a source used to list, and no longer does.
 
-A report that lists what the source's last one did costs one comparison. What is listed only during a grace is not
-expected afterwards, and a part that another source still lists is not missing.
+A device that was listed only during a grace period is not expected afterwards. A device that another source still lists
+is not missing. A report that lists the same devices as its source's last one costs one comparison.
 """
 
 from collections.abc import Sequence
@@ -16,87 +16,94 @@ MAX_SOURCES = 8
 
 
 class PresenceTracker:
-    def __init__(self, fleet: Fleet, book: FindingSet, identities: GpuResolver) -> None:
-        self._fleet, self._findings, self._identities = fleet, book, identities
+    """Sets the `sources` and `missing` of each device's record. Only `ReportIngest` calls it."""
+
+    def __init__(self, fleet: Fleet, findings: FindingSet, identities: GpuResolver) -> None:
+        self._fleet, self._findings, self._identities = fleet, findings, identities
 
     def see(self, node: Node, scope: Scope, source: str, rows: list[int], now: float) -> None:
-        """Takes the rows that a report lists, before their signals are queued."""
-        listing = node.listings.get((scope, source))
-        if listing and listing.settled and listing.rows == rows:
-            listing.time = now
+        """Takes the rows that a report lists. Call it before their signals are queued."""
+        last = node.device_lists.get((scope, source))
+        if last and last.settled and last.rows == rows:
+            last.time = now
             return
         listed, table = set(rows), self._fleet.tables[scope]
         in_grace = now < self._fleet.tables[Scope.NODE].grace.data[node.row]
-        present = [part for part in _parts(node, scope) if part.row in listed]
-        absent = [part for part in _parts(node, scope) if part.row not in listed and source in part.record.sources]
+        present = [device for device in _devices(node, scope) if device.row in listed]
+        absent = [
+            device for device in _devices(node, scope) if device.row not in listed and source in device.record.sources
+        ]
         elsewhere = self._listed_by_others(node, scope, source, now)
-        gone = [part for part in absent if part.row not in elsewhere]
-        rebooted = node.rebooted is not None and (in_grace or not listing or listing.time <= node.rebooted)
-        gone = self._without_successors(gone, present, rebooted, now)
-        for part in present:
-            record = part.record
+        gone = [device for device in absent if device.row not in elsewhere]
+        rebooted = node.rebooted is not None and (in_grace or not last or last.time <= node.rebooted)
+        gone = self._without_replaced(gone, present, rebooted, now)
+        for device in present:
+            record = device.record
             expected = in_grace or source in record.sources
             if record.missing is not None or not expected:
-                record.sources = record.sources if expected else [*record.sources, source][-MAX_SOURCES:]
-                record.missing = None
-                self._fleet.changed(part)
+                sources = record.sources if expected else [*record.sources, source][-MAX_SOURCES:]
+                self._fleet.update_device(device, sources=sources, missing=None)
         missing = []
-        for part in gone:
-            if isinstance(part, PortSubject) and not part.record.was_up:
-                self._drop(part, now, "the port is no longer listed")
+        for device in gone:
+            if isinstance(device, PortSubject) and not device.record.was_up:
+                self._drop(device, now, "the port is no longer listed")
                 continue
-            missing.append(part.row)
-            if part.record.missing is None:
-                part.record.missing = now
-                self._fleet.changed(part)
-                for other in node.listings.values():
+            missing.append(device.row)
+            if device.record.missing is None:
+                self._fleet.update_device(device, missing=now)
+                for other in node.device_lists.values():
                     other.settled = False
-            elif isinstance(part, GpuSubject) and part.jobs and now - part.record.missing >= table.stale_after:
-                self._identities.assign(part, None, now)
+            elif isinstance(device, GpuSubject) and device.jobs and now - device.record.missing >= table.stale_after:
+                self._identities.assign(device, None, now)
         table.queue(missing, [{}] * len(missing), now, source)
-        node.listings.pop((scope, source), None)
-        node.listings[scope, source] = DeviceList(rows, now, settled=not absent and not in_grace)
-        if len(node.listings) > 2 * MAX_SOURCES:
-            del node.listings[next(iter(node.listings))]
+        self._fleet.undo.save(node.device_lists)
+        node.device_lists.pop((scope, source), None)
+        node.device_lists[scope, source] = DeviceList(rows, now, settled=not absent and not in_grace)
+        if len(node.device_lists) > 2 * MAX_SOURCES:
+            del node.device_lists[next(iter(node.device_lists))]
 
     def _listed_by_others(self, node: Node, scope: Scope, source: str, now: float) -> set[int]:
         since = max(now - self._fleet.tables[scope].stale_after, node.rebooted or 0)
-        others = (one for key, one in node.listings.items() if key[0] is scope and key[1] != source)
-        return {row for listing in others if listing.time >= since for row in listing.rows}
+        others = (one for key, one in node.device_lists.items() if key[0] is scope and key[1] != source)
+        return {row for last in others if last.time >= since for row in last.rows}
 
-    def _without_successors(
-        self, gone: list[Device], present: list[Device], rebooted: bool, now: float
-    ) -> list[Device]:
-        """A boot can bring other addresses and port names, or another machine. A newcomer then stands for a loss."""
-        new = [part for part in present if not part.record.sources]
+    def _without_replaced(self, gone: list[Device], present: list[Device], rebooted: bool, now: float) -> list[Device]:
+        """Returns the devices that are really missing.
+
+        After a reboot, devices can have other addresses or names, or the node can be another machine. A new device is
+        then taken as the replacement of one that is gone.
+        """
+        new = [device for device in present if not device.record.sources]
         if not gone or not new:
             return gone
         other_machine = rebooted and len(new) == len(present)
         left = []
         for old in gone:
-            heir = next((part for part in new if _same_place(old, part)), new[0] if rebooted and new else None)
-            if heir is None and not other_machine:
+            successor = next(
+                (device for device in new if _same_place(old, device)), new[0] if rebooted and new else None
+            )
+            if successor is None and not other_machine:
                 left.append(old)
                 continue
-            if heir:
-                new.remove(heir)
-                heir.record.sources = list(old.record.sources)
-            if isinstance(old, GpuSubject) and isinstance(heir, GpuSubject):
-                self._identities.succeed(old, heir, now)
+            if successor:
+                new.remove(successor)
+                self._fleet.update_device(successor, sources=old.record.sources)
+            if isinstance(old, GpuSubject) and isinstance(successor, GpuSubject):
+                self._identities.replace_gpu(old, successor, now)
             else:
                 self._drop(old, now, "the node has other hardware now")
         return left
 
-    def _drop(self, part: Device, now: float, because: str) -> None:
-        for active in self._findings.of(part):
+    def _drop(self, device: Device, now: float, because: str) -> None:
+        for active in self._findings.of(device):
             self._findings.close(active, now, because)
-        if isinstance(part, GpuSubject):
-            self._identities.remove(part, now)
+        if isinstance(device, GpuSubject):
+            self._identities.remove(device, now)
         else:
-            self._fleet.leave(part)
+            self._fleet.remove(device)
 
 
-def _parts(node: Node, scope: Scope) -> Sequence[Device]:
+def _devices(node: Node, scope: Scope) -> Sequence[Device]:
     return node.gpus if scope is Scope.GPU else list(node.ports.values())
 
 

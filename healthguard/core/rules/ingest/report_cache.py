@@ -1,7 +1,7 @@
-"""Spares the work on each GPU when a report says of them what the node's last one did, but for the readings.
+"""Skips the work on each GPU when a report differs from the node's last one only in its signal values.
 
-A routine is kept only from a report that changed nothing. Any change to the node ends it, as does any other list of
-GPUs, so a repeat leaves the engine just as the long way would.
+A match is cached only from a report that changed nothing. Any change to the node, or any other list of GPUs, drops it.
+So a cached report leaves the engine exactly as the full path would.
 """
 
 from operator import attrgetter
@@ -14,27 +14,29 @@ from healthguard.core.fleet.subjects import CachedMatch, GpuSubject, Node
 from healthguard.core.rules.ingest.identity import MAX_DETAILS
 from healthguard.model.report import Gpu, Report
 
-_LASTING = attrgetter(*(name for name in Gpu.__struct_fields__ if name not in ("signals", "processes")))
+_STABLE_FIELDS = attrgetter(*(name for name in Gpu.__struct_fields__ if name not in ("signals", "processes")))
 _ENCODER = msgspec.json.Encoder()
 
 
 class GpuMatch(NamedTuple):
-    """A report's GPUs, their slots, and whether it tells of each one's jobs."""
+    """A report's GPUs, the subject of each, and whether the report says which jobs hold it."""
 
     gpus: list[Gpu]
-    slots: list[GpuSubject]
-    named: list[bool]
+    subjects: list[GpuSubject]
+    names_jobs: list[bool]
 
 
 def digest_of(report: Report, gpus: list[Gpu]) -> int | None:
-    """Python's keyed hash, as the text would take a kilobyte for each node. None for text that is no Unicode."""
+    """Python's keyed hash, because the text itself would take a kilobyte for each node. None for invalid Unicode."""
     try:
-        return hash(_ENCODER.encode((report.source, report.omits_free, list(map(_LASTING, gpus)))))
+        return hash(_ENCODER.encode((report.source, report.omits_free, list(map(_STABLE_FIELDS, gpus)))))
     except UnicodeError:
         return None
 
 
 class ReportCache:
+    """Owns each node's `cached_match`. Only `ReportIngest` calls it."""
+
     def __init__(self, fleet: Fleet, stale_after: float) -> None:
         self._revision, self._stale_after = fleet.revision, stale_after
 
@@ -42,43 +44,45 @@ class ReportCache:
         revision: int = self._revision.data.item(node.row)
         return revision
 
-    def repeat(self, node: Node, report: Report, gpus: list[Gpu], now: float) -> GpuMatch | None:
-        """None if the report must go the long way."""
-        routine, node.routine = node.routine, None
-        if not routine or routine.revision != self.revision(node) or now - routine.time >= self._stale_after:
+    def get(self, node: Node, report: Report, gpus: list[Gpu], now: float) -> GpuMatch | None:
+        """Returns None if the report must take the full path. Otherwise it also updates the processes and the times."""
+        cached, node.cached_match = node.cached_match, None
+        if not cached or cached.revision != self.revision(node) or now - cached.time >= self._stale_after:
             return None
-        if routine.digest != digest_of(report, gpus):
+        if cached.digest != digest_of(report, gpus):
             return None
-        if routine.detailed:
-            for slot, gpu in zip(routine.slots, gpus, strict=True):
-                slot.processes = gpu.processes and gpu.processes[:MAX_DETAILS]
+        if cached.has_details:
+            for subject, gpu in zip(cached.subjects, gpus, strict=True):
+                subject.processes = gpu.processes and gpu.processes[:MAX_DETAILS]
         elif any(gpu.processes is not None for gpu in gpus):
             return None
-        node.routine, routine.time = routine, now
-        for word in routine.words:
-            word.time = now
-        return GpuMatch(gpus, routine.slots, routine.named)
+        node.cached_match, cached.time = cached, now
+        for reported in cached.reported_jobs:
+            reported.time = now
+        return GpuMatch(gpus, cached.subjects, cached.names_jobs)
 
-    def keep(self, node: Node, report: Report, seating: GpuMatch, revision: int, now: float) -> None:
-        """Call after the long way, with the revision from before it."""
+    def put(self, node: Node, report: Report, match: GpuMatch, revision: int, now: float) -> None:
+        """Call it after the full path, with the node's revision from before."""
         gpus, source = report.gpus or [], report.source or ""
-        if revision != self.revision(node) or node.jobs_outdated or list(map(id, gpus)) != list(map(id, seating.gpus)):
+        if revision != self.revision(node) or node.jobs_outdated or list(map(id, gpus)) != list(map(id, match.gpus)):
             return
-        detailed = {slot.detailed_by == source for slot in seating.slots}
-        if len(detailed) != 1 or not all(_is_plain(*seat, source, now) for seat in zip(*seating, strict=True)):
+        has_details = {subject.details_source == source for subject in match.subjects}
+        if len(has_details) != 1 or not all(_can_skip(*one, source, now) for one in zip(*match, strict=True)):
             return
         if (digest := digest_of(report, gpus)) is not None:
-            words = [word for slot in seating.slots for word in slot.words.values()]
-            node.routine = CachedMatch(digest, revision, now, seating.slots, seating.named, words, detailed.pop())
+            jobs = [reported for subject in match.subjects for reported in subject.jobs_by_source.values()]
+            node.cached_match = CachedMatch(
+                digest, revision, now, match.subjects, match.names_jobs, jobs, has_details.pop()
+            )
 
 
-def _is_plain(gpu: Gpu, slot: GpuSubject, named: bool, source: str, now: float) -> bool:
-    """Whether neither time nor a reading can make the same word on this GPU mean more."""
-    record = slot.record
+def _can_skip(gpu: Gpu, subject: GpuSubject, names_jobs: bool, source: str, now: float) -> bool:
+    """Whether this GPU has no Xid gauge and no second source of jobs, so that an unchanged report can skip it."""
+    record = subject.record
     return (
         record.measured
-        and slot.index_told < now
-        and list(slot.words) == [source] * named
+        and subject.index_seen_at < now
+        and list(subject.jobs_by_source) == [source] * names_jobs
         and not (record.last_xid or record.xid_counts)
         and gpu.last_xid is None
         and gpu.xid_counts is None

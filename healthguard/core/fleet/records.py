@@ -1,0 +1,163 @@
+"""The stored record of a node, with its GPUs and ports. Change one only through `Fleet`.
+
+Many records share their lists and dicts (see interning.py). So replace a container, and never change it in place.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from msgspec import Struct, field
+
+from healthguard.core.fleet.boots import Boots
+from healthguard.core.fleet.dedup import SeenEventIds
+from healthguard.model.commands import Override
+from healthguard.model.findings import Finding, GpuIdentity, Tally
+from healthguard.model.hardware import GpuPast, Replacement
+from healthguard.model.repairs import Offers
+from healthguard.model.timing import Timestamp
+
+EventCounts = Mapping[str, list[tuple[Timestamp, int]]]
+"""By rule: the times and numbers of the events that may still add up to the rule's `count`."""
+JobEvents = Mapping[str, list[tuple[Timestamp, str, str]]]
+"""By `distinct: jobs` rule: the time, the job's id and the kind of event, for each job's first such event."""
+
+
+class Baseline(Struct, omit_defaults=True, frozen=True, gc=False):
+    """The best value that a device has had, such as its widest PCIe link."""
+
+    best: float | None = None
+    accepted: bool = False
+    """A person has accepted that the device has less than the others of its model on the node."""
+
+
+class DeviceRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
+    sources: Sequence[str] = []
+    """The sources that are expected to list the device."""
+    missing: Timestamp | None = None
+    """Since when they have not listed it."""
+    baselines: Mapping[str, Baseline] = {}
+    """By the name of the derived signal."""
+    counting: EventCounts = {}
+
+
+class PortRecord(DeviceRecord, omit_defaults=True, gc=False):
+    name: str
+    model: str | None = None
+    link_layer: str | None = None
+    firmware: str | None = None
+
+    @property
+    def was_up(self) -> bool:
+        return bool(self.baselines.get("down", Baseline()).best)
+
+
+class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
+    identity: GpuIdentity
+    listed: bool = False
+    """Whether a report has listed the GPU. Otherwise it is known only from the address in an event."""
+    measured: bool = False
+    """Whether a report has given any signal of the GPU."""
+    last_xid: int = 0
+    xid_counts: Mapping[int, int] = {}
+    log_lead: Mapping[int, int] = {}
+    """By Xid: how many more the kernel log has shown than an exporter has. It is negative if the log lags."""
+    sightings: JobEvents = {}
+    minor: int | None = None
+    vbios: str | None = None
+    slices: int | None = None
+    """How many MIG slices it has. None unless MIG is on."""
+    nvlink_peers: Sequence[str] | None = None
+    nic: str | None = None
+
+
+class NodeRecord(Struct, omit_defaults=True):
+    name: str
+    boots: Boots
+    gpus: list[GpuRecord] = []
+    versions: dict[str, str] = {}
+    seen_events: dict[str, SeenEventIds] = field(default_factory=dict, name="ledgers")
+    """By boot id, for the last few boots."""
+    recent: list[Tally] = []
+    """The latest events, whether or not a rule matched them."""
+    counting: EventCounts = {}
+    names_jobs: bool = False
+    """Whether an exporter has ever named a job on this node. From then on, a GPU on which it names none is free."""
+    schedulers: dict[str, str] = {}
+    """The node's name in each scheduler that manages it."""
+    removed: Timestamp | None = None
+    """When it left its last scheduler."""
+    retired: list[Finding] = []
+    """The findings that it had when it was removed. They open again if it comes back without a repair."""
+    ports: list[PortRecord] = []
+    replacements: list[Replacement] = []
+    pasts: dict[str, GpuPast] = {}
+    """By UUID: the GPUs that have had memory errors, or were replaced."""
+    offers: Offers = Offers()
+    hold: Override | None = None
+    """The last hold. It is in force only while the finding `hold` is open."""
+    silence: Override | None = None
+    maintenance: Override | None = None
+    scheduler_maintenance: dict[str, Override] = field(default_factory=dict, name="upkeep")
+    """By scheduler: the maintenance that the scheduler itself shows."""
+    released: list[tuple[str, Timestamp]] = []
+    """The rule and opening time of each finding that the latest `release` was for."""
+    groups: list[tuple[str, str]] = []
+    """The groups that it is in, among those that have a limit of their own."""
+    quiet: Timestamp | None = None
+    """For a node that no scheduler has: since when it is known to have sent nothing."""
+
+
+class NodeFields(TypedDict, total=False):
+    """What `Fleet.update` can set."""
+
+    name: str
+    boots: Boots
+    versions: dict[str, str]
+    seen_events: dict[str, SeenEventIds]
+    recent: list[Tally]
+    names_jobs: bool
+    schedulers: dict[str, str]
+    removed: float | None
+    retired: list[Finding]
+    replacements: list[Replacement]
+    pasts: dict[str, GpuPast]
+    offers: Offers
+    hold: Override | None
+    silence: Override | None
+    maintenance: Override | None
+    scheduler_maintenance: dict[str, Override]
+    released: list[tuple[str, float]]
+    groups: list[tuple[str, str]]
+    quiet: float | None
+
+
+class DeviceFields(TypedDict, total=False):
+    """What `Fleet.update_device` can set."""
+
+    sources: Sequence[str]
+    missing: float | None
+    baselines: Mapping[str, Baseline]
+    # Of a port.
+    model: str | None
+    link_layer: str | None
+    firmware: str | None
+    # Of a GPU.
+    identity: GpuIdentity
+    listed: bool
+    measured: bool
+    minor: int | None
+    vbios: str | None
+    slices: int | None
+    nvlink_peers: Sequence[str] | None
+    nic: str | None
+
+
+class CountFields(TypedDict, total=False):
+    """What `Fleet.update_counts` can set."""
+
+    counting: EventCounts
+    # Of a GPU.
+    sightings: JobEvents
+    last_xid: int
+    xid_counts: Mapping[int, int]
+    log_lead: Mapping[int, int]

@@ -1,0 +1,157 @@
+"""Takes in all of a report but its events and its boot id: versions, notes, signals, ports and GPUs."""
+
+from collections.abc import Sequence
+
+from healthguard.core.fleet import xid_gauge
+from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.interning import shared, without
+from healthguard.core.fleet.staleness import SIGNAL
+from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject
+from healthguard.core.rules.events import EventJudge
+from healthguard.core.rules.findings import FindingSet
+from healthguard.core.rules.ingest.attribution import JobAttribution, flags_of
+from healthguard.core.rules.ingest.identity import GpuResolver
+from healthguard.core.rules.ingest.presence import MAX_SOURCES, PresenceTracker
+from healthguard.core.rules.ingest.report_cache import GpuMatch, ReportCache
+from healthguard.model.report import Event, Gpu, Port, Report
+from healthguard.model.signals import Registry, Scope
+from healthguard.model.timing import TimingOptions
+
+MAX_PORTS = 256
+MAX_VERSIONS = 32
+MAX_NOTES = 128
+
+_NewXids = Sequence[tuple[GpuSubject, int, int]]
+"""The GPU, the code and the count of each Xid that is new in an exporter's gauge or counters."""
+_NO_XIDS: _NewXids = ()
+
+
+class ReportIngest:
+    """Updates the fleet from a report, and queues the report's signals. Only `RuleEngine` calls it."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        findings: FindingSet,
+        identities: GpuResolver,
+        attribution: JobAttribution,
+        events: EventJudge,
+        registry: Registry,
+        timing: TimingOptions,
+    ) -> None:
+        self._fleet, self._identities, self._attribution, self._events = fleet, identities, attribution, events
+        self._registry, self._timing = registry, timing
+        self._presence = PresenceTracker(fleet, findings, identities)
+        self._cache = ReportCache(fleet, timing.stale_after)
+
+    def take(self, node: Node, report: Report, now: float) -> None:
+        fleet, source = self._fleet, report.source or ""
+        fleet.report_times.note(node.row, report.source, now)
+        if report.offers is not None and report.offers != node.record.offers:
+            fleet.update(node, offers=report.offers)
+        self._take_versions(node, report.versions, source, now)
+        if report.notes != node.notes:
+            self._take_notes(node, report)
+        if report.signals:
+            signals = {name: value for name, value in report.signals.items() if name != SIGNAL}
+            fleet.tables[Scope.NODE].queue([node.row], [signals], now, source)
+        # An exporter that lists no devices is broken itself. That does not show that the devices are missing.
+        if report.ports or (report.ports is not None and not report.omits_free):
+            self._take_ports(node, report.ports, source, now)
+        if report.gpus or (report.gpus is not None and not report.omits_free):
+            self._take_gpus(node, report, report.gpus, now)
+
+    def _take_notes(self, node: Node, report: Report) -> None:
+        """A note stays until its signal is reported again, with another note or without one."""
+        for name in node.notes.keys() & report.signals.keys():
+            del node.notes[name]
+        for name, note in report.notes.items():
+            if (name in node.notes or len(node.notes) < MAX_NOTES) and self._registry.find(Scope.NODE, name):
+                node.notes[name] = note
+
+    def _take_versions(self, node: Node, versions: dict[str, str], source: str, now: float) -> None:
+        known, driver = node.record.versions, versions.get("driver")
+        # Sources can spell one version in different ways, so each source is compared with its own last report.
+        if driver and driver != node.drivers.get(source):
+            before = node.drivers.get(source) if node.drivers else known.get("driver")
+            self._fleet.undo.save_attributes(node, "drivers")
+            node.drivers = dict(list((node.drivers | {shared(source): shared(driver)}).items())[-MAX_SOURCES:])
+            if before and before != driver:
+                self._fleet.give_grace(node, now + self._timing.boot_grace)
+        if not versions.items() <= known.items():
+            merged = {shared(name): shared(one) for name, one in list((known | versions).items())[:MAX_VERSIONS]}
+            if merged != known:
+                self._fleet.update(node, versions=merged)
+
+    def _take_ports(self, node: Node, ports: list[Port], source: str, now: float) -> None:
+        signals = {}
+        for port in ports:
+            subject = node.ports.get(port.name)
+            if subject is None:
+                if len(node.ports) >= MAX_PORTS:
+                    continue
+                subject = self._fleet.port(node, port.name)
+            record = subject.record
+            if (
+                port.model not in (record.model, None)
+                or port.link_layer not in (record.link_layer, None)
+                or port.firmware not in (record.firmware, None)
+            ):
+                self._update_port(subject, port)
+            signals[subject.row] = port.signals
+        rows = list(signals)
+        self._presence.see(node, Scope.PORT, source, rows, now)
+        self._fleet.tables[Scope.PORT].queue(rows, list(signals.values()), now, source)
+
+    def _update_port(self, subject: PortSubject, port: Port) -> None:
+        record = subject.record
+        # Another model of adapter has another speed, so the old baseline does not apply to it.
+        other_model = record.model and port.model not in (record.model, None)
+        self._fleet.update_device(
+            subject,
+            baselines=without(record.baselines, "slow") if other_model else record.baselines,
+            model=record.model if port.model is None else port.model,
+            link_layer=record.link_layer if port.link_layer is None else port.link_layer,
+            firmware=record.firmware if port.firmware is None else port.firmware,
+        )
+
+    def _take_gpus(self, node: Node, report: Report, gpus: list[Gpu], now: float) -> None:
+        source, xids = report.source or "", _NO_XIDS
+        if not (match := self._cache.get(node, report, gpus, now)):
+            revision = self._cache.revision(node)
+            match, xids = self._match_gpus(node, report, gpus, now)
+            self._cache.put(node, report, match, revision, now)
+        rows = [subject.row for subject in match.subjects]
+        self._presence.see(node, Scope.GPU, source, rows, now)
+        self._attribution.match_jobs(node, now)
+        flags = [
+            flags_of(subject.jobs) if subject.jobs is not None and (names_jobs or subject.vouched) else {}
+            for subject, names_jobs in zip(match.subjects, match.names_jobs, strict=True)
+        ]
+        self._fleet.tables[Scope.GPU].queue(rows, [gpu.signals for gpu in match.gpus], now, source, flags)
+        for subject, code, count in xids:
+            event = Event("xid", code=code, pci=subject.record.identity.pci, count=count)
+            self._events.judge(node, subject, event, count, now)
+
+    def _match_gpus(self, node: Node, report: Report, gpus: list[Gpu], now: float) -> tuple[GpuMatch, _NewXids]:
+        fleet, record, source = self._fleet, node.record, report.source or ""
+        if report.omits_free and not record.names_jobs and any(gpu.jobs for gpu in gpus):
+            fleet.update(node, names_jobs=True)
+        match, xids = GpuMatch([], [], []), []
+        for subject, gpu in self._identities.listed(node, gpus, now):
+            jobs = [] if gpu.jobs is None and report.omits_free and record.names_jobs else gpu.jobs
+            if jobs is not None or subject.jobs_by_source:
+                self._attribution.take_reported(subject, jobs, source, now)
+            if gpu.signals and not subject.record.measured:
+                fleet.mark_measured(subject)
+            has_details = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
+            if has_details or gpu.nic or gpu.nvlink_peers or subject.details_source == source:
+                self._identities.take_details(subject, gpu, source)
+            match.gpus.append(gpu)
+            match.subjects.append(subject)
+            match.names_jobs.append(jobs is not None)
+            had_xids = report.omits_free and (subject.record.last_xid or subject.record.xid_counts)
+            if gpu.last_xid is not None or gpu.xid_counts is not None or had_xids:
+                new = xid_gauge.new_xids(fleet, subject, gpu, source, now)
+                xids += [(subject, code, count) for code, count in new.items()]
+        return match, xids
