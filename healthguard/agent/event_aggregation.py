@@ -33,9 +33,7 @@ class EventAggregator:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        """Past the limit, the least important event is dropped: one of an earlier boot, then the mildest, then the
-        oldest.
-        """
+        """Past the limit, one event is dropped: one of an earlier boot, or else the mildest and then the oldest."""
         key = aggregation_key(event)
         if before := self.events.pop(key, None):
             event = replace(event, count=min(before.count + event.count, _MAX_COUNT))

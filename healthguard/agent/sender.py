@@ -36,13 +36,8 @@ class ReportSender:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`build_report` returns a report without events. Its argument says whether to include the readings."""
-        self._spool, self._post, self._build_report, self._on_reply, self._clock = (
-            spool,
-            post,
-            build_report,
-            on_reply,
-            clock,
-        )
+        self._spool, self._post, self._clock = spool, post, clock
+        self._build_report, self._on_reply = build_report, on_reply
         self._wake = threading.Event()
         self._asked = False
         self._batch, self._events_only = BATCH, False

@@ -21,7 +21,7 @@ from healthguard.adapters.sources.machine import open_log, open_probe
 from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.client import LeaderFinder, ReportClient
 from healthguard.agent.event_aggregation import EventAggregator
-from healthguard.agent.gate import Gate
+from healthguard.agent.gate.gate import Gate
 from healthguard.agent.logs import ErrorLog, ThreadSupervisor, log, start_loop
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.sender import ReportSender
@@ -173,12 +173,11 @@ class Agent:
     def _sample_all(self) -> None:
         started = time.monotonic()
         self._round_due.clear()
-        self._gpus.ask()
-        self._ports.ask()
-        self._pods.ask()
-        self._gpus.wait(started + READING_WAIT)
-        self._ports.wait(started + READING_WAIT)
-        self._pods.wait(started + READING_WAIT)
+        samplers = self._gpus, self._ports, self._pods
+        for sampler in samplers:
+            sampler.ask()
+        for sampler in samplers:
+            sampler.wait(started + READING_WAIT)
         self._sender.ask()
         self._round_due.wait(started + self._options.interval - time.monotonic())
 

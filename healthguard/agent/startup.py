@@ -32,9 +32,7 @@ def resolve_options(config: Path | None, flags: dict[str, Any]) -> AgentOptions:
 
 
 def become_agent(options: AgentOptions, json_log: bool) -> NoReturn:
-    """Replaces this process with the agent. The options are passed in memory, because a check's arguments may be
-    secret.
-    """
+    """Replaces this process with the agent. Options are passed in memory, as a check's arguments may be secret."""
     handed = os.memfd_create("settings", 0)
     os.pwrite(handed, msgspec.json.encode(options), 0)
     # Modules must not come from the working folder, unless that is where this package came from.

@@ -82,11 +82,9 @@ def output_wanted(step: StepOptions) -> slice:
 def judge(step: StepOptions, result: ProcessResult) -> StepResult:
     if step.format == "dcgmi" and not result.error:
         diagnostic = judge_diagnostic(result.stdout.strip() or result.stderr)
-        return (
-            StepResult(False, f"exit code {result.status}, though {diagnostic.note}")
-            if diagnostic.ok and result.status != "0"
-            else diagnostic
-        )
+        if diagnostic.ok and result.status != "0":
+            return StepResult(False, f"exit code {result.status}, though {diagnostic.note}")
+        return diagnostic
     if result.status == "0":
         return StepResult(True, _last_lines(result.stdout, 1))
     output = "; ".join(filter(None, (_last_lines(result.stderr, 3), _last_lines(result.stdout, 3))))

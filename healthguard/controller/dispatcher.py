@@ -59,7 +59,7 @@ class ChannelStatus(Struct, kw_only=True):
 class Dispatcher:
     """Owns the delivery of the outbox. The controller runs it, and wakes it after each commit that has messages.
 
-    Self-alerts use `send_now`. The status page, the metrics and drills read `status`.
+    Self-alerts use `send_now`. `healthguard status`, the metrics and drills read `status`.
     """
 
     def __init__(self, store: Store, notifiers: Mapping[str, Notifier], sleep: Sleep = asyncio.sleep) -> None:
@@ -67,19 +67,15 @@ class Dispatcher:
         self._queues = {
             channel: _NotifierQueue(channel, notifier, store, sleep) for channel, notifier in notifiers.items()
         }
-        self._closing = asyncio.Event()
-        self._running = asyncio.Lock()
 
     async def run(self) -> None:
-        """Delivers until it is closed or cancelled, starting with what the last controller left."""
+        """Delivers until it is cancelled. A message in flight then stays in the outbox for the next start."""
         for status in self.status():
             if not status.configured:
                 log.warning("messages wait for a notifier that is gone", channel=status.channel, pending=status.pending)
-        async with self._running, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(queue.run(), name=f"dispatcher {name}") for name, queue in self._queues.items()]
-            await self._closing.wait()
-            for task in tasks:
-                task.cancel()
+        async with asyncio.TaskGroup() as group:
+            for name, queue in self._queues.items():
+                group.create_task(queue.run(), name=f"dispatcher {name}")
 
     def wake(self) -> None:
         """Call it after a commit with deliveries."""
@@ -114,12 +110,6 @@ class Dispatcher:
                 )
             )
         return statuses
-
-    async def close(self) -> None:
-        """Ends `run`. A message in flight stays in the outbox for the next start."""
-        self._closing.set()
-        async with self._running:
-            return
 
 
 class DirectSender:
@@ -160,6 +150,7 @@ class _TicketStateStore:
         """The keys of self-alerts. Their tickets must be made even when the store has failed."""
         self._channel, self._store = channel, store
         self._unsaved: dict[str, bytes] = {}
+        """The states that the store has failed to take. They are read from here until it does."""
 
     async def read(self, key: str, incident: str) -> bytes | None:
         try:
@@ -187,10 +178,7 @@ class _NotifierQueue:
 
     def __init__(self, channel: str, notifier: Notifier, store: Store, sleep: Sleep) -> None:
         self.error: str | None = None
-        self._channel = channel
-        self._notifier = notifier
-        self._store = store
-        self._sleep = sleep
+        self._channel, self._notifier, self._store, self._sleep = channel, notifier, store, sleep
         self._woken = asyncio.Event()
         self._failures: Counter[str] = Counter()
         self._results: dict[tuple[int, int], DeliveryResult] = {}

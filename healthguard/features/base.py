@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import NamedTuple
 
+from aiohttp import web
+
 from healthguard.config.settings import Config
 from healthguard.controller.controller import Controller
 from healthguard.controller.feature import ControllerFeature
+from healthguard.controller.http.replies import http_error
 from healthguard.features import FEATURES
 from healthguard.model.records import RecordKind
 
@@ -25,6 +28,13 @@ class FeatureSetup(NamedTuple):
 class Feature(ControllerFeature):
     def __init__(self, controller: Controller, setup: FeatureSetup) -> None:
         self.controller, self.queries = controller, controller.core.queries
+
+    def requested_node(self, request: web.Request) -> str:
+        """The key of the node that the route's `{name}` means. Raises 404 unless that node is present."""
+        name = request.match_info["name"]
+        if (node := self.queries.find_node(name, self.controller.clock())) and node.present:
+            return node.key
+        raise http_error(web.HTTPNotFound, f"no node is called '{name}'")
 
 
 def install_features(

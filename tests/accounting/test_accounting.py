@@ -14,8 +14,8 @@ from healthguard.core.fleet.subjects import GpuSubject
 from healthguard.core.queries.columns import split_of
 from healthguard.features.base import FeatureSetup
 from healthguard.features.usage.buckets import MAX_TEAMS, Measure, UsageBuckets
+from healthguard.features.usage.capacity import UsageOptions
 from healthguard.features.usage.mfu import mfu, peak_flops
-from healthguard.features.usage.options import UsageOptions
 from healthguard.features.usage.query import team_usage
 from healthguard.features.usage.route import UsageFeature
 from healthguard.model.allocations import PendingJob

@@ -4,7 +4,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from healthguard.agent.gate import Gate, hooks, leftovers, wire
+from healthguard.agent.gate import hooks, leftovers, wire
+from healthguard.agent.gate.gate import Gate
 from healthguard.agent.gate.leftovers import ProcessOwner
 from healthguard.model.directive import Cause, Directive, Trigger
 from healthguard.model.findings import Action, Severity

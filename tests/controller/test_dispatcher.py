@@ -74,9 +74,13 @@ class Rig:
 
     async def stop(self):
         if self.dispatcher:
-            await self.dispatcher.close()
-            await self.task
+            await self.cancel()
         await self.store.close()
+
+    async def cancel(self):
+        self.task.cancel()
+        await asyncio.wait([self.task])
+        assert self.task.cancelled(), self.task.exception()
 
 
 @pytest.fixture
@@ -207,7 +211,7 @@ async def test_a_new_page_does_not_wait_out_another_messages_back_off(rig):
     assert pager.got == [message("b")]
 
 
-async def test_a_hung_channel_delays_no_other_and_does_not_hold_up_close(rig):
+async def test_a_hung_channel_delays_no_other_and_does_not_hold_up_a_stop(rig):
     hung, desk = Service(), Service()
     hung.answering.clear()
     rig.start(pager=hung, desk=desk)
@@ -215,7 +219,7 @@ async def test_a_hung_channel_delays_no_other_and_does_not_hold_up_close(rig):
     await rig.until(lambda: hung.tried)
     await rig.post(TRIGGER, RESOLVE, channel="desk")
     await rig.until(lambda: len(desk.got) == 2)
-    await rig.dispatcher.close()
+    await rig.cancel()
     assert await queued(rig.store) == [TRIGGER]
 
 

@@ -69,9 +69,10 @@ class Desk:
         self._running = asyncio.create_task(self.dispatcher.run())
 
     async def stop(self):
-        if self._running:
-            await self.dispatcher.close()
-            await self._running
+        if running := self._running:
+            running.cancel()
+            await asyncio.wait([running])
+            assert running.cancelled(), running.exception()
             self._running = None
 
     async def until(self, check):

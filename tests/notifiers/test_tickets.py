@@ -300,7 +300,7 @@ async def test_no_ticket_is_lost_or_doubled_under_faults_and_restarts(desk, seed
 
     async def crash():
         """The dispatcher dies while it waits for this answer, so no later request of its own is on the way."""
-        crashes.append(asyncio.ensure_future(desk.dispatcher.close()))
+        crashes.append(asyncio.ensure_future(desk.stop()))
         await crashes[-1]
 
     def fault(request, work):

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from healthguard.adapters.formats import node_exporter
+from healthguard.adapters.formats.exporter_gpus import host_report
+from healthguard.adapters.formats.exporter_labels import gpu_labels
 from healthguard.adapters.formats.exporter_metrics import MetricTable
-from healthguard.adapters.formats.exporters import gpu_labels, host_report
 from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.adapters.sources.history import NO_XIDS, fetch, read_history
 from healthguard.adapters.sources.prometheus import PrometheusSettings

@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 
-from healthguard.adapters.formats.exporters import MetricTable, host_report
+from healthguard.adapters.formats.exporter_gpus import host_report
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.prometheus_scrapes import Scrapes
 
 TABLE = MetricTable({})

@@ -17,18 +17,6 @@ from healthguard.model.errors import InputError, Problem
 from healthguard.model.report import Report
 from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
-__all__ = [
-    "GpuLabels",
-    "MetricTable",
-    "ScrapeReader",
-    "Series",
-    "gpu_labels",
-    "host_report",
-    "looks_like_scrape",
-    "parse_scrape",
-    "tidy",
-]
-
 _SCRAPE_LINE = re.compile(
     r'^[^\S\n]*+(?:[a-zA-Z_:][\w:]*+ ?\{ ?\w+ ?= ?"|# TYPE [\w:]+ (?:gauge|counter|untyped)\b|# HELP DCGM_)',
     re.MULTILINE,
@@ -73,9 +61,8 @@ class ScrapeReader:
         reports = []
         for target, series in targets.items():
             host = node_exporter.host_of(series) or (target if len(targets) > 1 else None)
-            reports.append(
-                node_exporter.ports_report(host if host and not self._ignore_host_label else self._node, series)
-            )
+            node = host if host and not self._ignore_host_label else self._node
+            reports.append(node_exporter.ports_report(node, series))
         return [report for report in reports if report]
 
     def _by_host(self, series: list[Series]) -> dict[str, list[Series]]:

@@ -16,7 +16,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from healthguard.adapters.formats.exporters import MetricTable, ScrapeReader
+from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exporters import ScrapeReader
 from healthguard.adapters.http import HttpReply
 from healthguard.adapters.sources.base import Sink, Source
 from healthguard.adapters.sources.http import (

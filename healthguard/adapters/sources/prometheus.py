@@ -18,8 +18,9 @@ from pydantic import AfterValidator, Field, model_validator
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from healthguard.adapters.formats import node_exporter
+from healthguard.adapters.formats.exporter_gpus import host_report
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS
-from healthguard.adapters.formats.exporters import MetricTable, host_report
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.base import Period, Sink, Source, SourceSettings
 from healthguard.adapters.sources.http import (
     FetchError,

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from healthguard.adapters.formats import node_exporter
-from healthguard.adapters.formats.exporters import MetricTable, Series, gpu_labels
+from healthguard.adapters.formats.exporter_gpus import Series
+from healthguard.adapters.formats.exporter_labels import gpu_labels
+from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.model.report import Report
 

@@ -1,5 +1,1 @@
-"""The Slurm gate: the agent's side (`Gate`), and the programs behind the hooks in slurm/."""
-
-from healthguard.agent.gate.gate import Gate
-
-__all__ = ["Gate"]
+"""The Slurm gate: the agent's side (`gate.Gate`), and the programs behind the hooks in slurm/."""

@@ -184,15 +184,9 @@ class Gate:
             fresh = self._lock.wait_for(lambda: self._replies > replies, wire.FRESH_WITHIN)
             ordered, local = self._decision.causes()
             directive, boot_id = self._decision.state.directive, self._decision.state.boot_id
+        scontrol = shutil.which("scontrol")
         return wire.GateReply(
-            ordered,
-            local,
-            fresh,
-            directive.cluster,
-            directive.slurm_name,
-            boot_id,
-            directive.max_out,
-            shutil.which("scontrol"),
+            ordered, local, fresh, directive.cluster, directive.slurm_name, boot_id, directive.max_out, scontrol
         )
 
     def _load(self) -> GateState | None:

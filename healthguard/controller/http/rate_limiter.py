@@ -18,6 +18,12 @@ class RateLimiter:
         """0 if a request may go ahead, or else the seconds until one may."""
         return max(0.0, self._full_at.get(key, now) - now - self._burst)
 
+    def allow(self, key: Hashable, now: float) -> bool:
+        """Whether a request may go ahead. If so, it is charged."""
+        if allowed := not self.wait(key, now):
+            self.charge(key, now)
+        return allowed
+
     def charge(self, key: Hashable, now: float, amount: float = 1) -> None:
         self._full_at[key] = max(self._full_at.get(key, now), now) + amount * self._cost
         if len(self._full_at) > self._tidy_at:

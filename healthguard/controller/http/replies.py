@@ -1,9 +1,12 @@
 """The API's replies. Every error reply is JSON with the key `error`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import msgspec
 from aiohttp import web
+
+from healthguard.model.errors import UserError
 
 
 def json_reply(body: object, status: int = 200) -> web.Response:
@@ -15,3 +18,12 @@ def http_error(kind: Callable[..., web.HTTPError], error: str, **headers: str) -
     text = msgspec.json.encode({"error": error}).decode()
     named = {name.replace("_", "-"): value for name, value in headers.items()}
     return kind(text=text, content_type="application/json", headers=named)
+
+
+@contextmanager
+def user_errors_as(kind: Callable[..., web.HTTPError]) -> Iterator[None]:
+    """Turns a UserError from the block into an error reply of this kind."""
+    try:
+        yield
+    except UserError as error:
+        raise http_error(kind, str(error)) from None

@@ -126,9 +126,8 @@ class ReportLimits:
             (self._work, "this node sends more GPUs, ports, jobs, events and bytes a second than its share"),
         ):
             if wait := limiter.wait(key, now):
-                if reserve is None or self._reserve.wait(reserve, now):
+                if reserve is None or not self._reserve.allow(reserve, now):
                     raise too_often(error, wait)
-                self._reserve.charge(reserve, now)
                 break
         if work > HEAVY and self._waiting[key] >= MAX_WAITING:
             raise too_often("this node's earlier reports are still waiting for their turn", 1)

@@ -18,12 +18,11 @@ from healthguard.controller.http.access.tokens import Tokens
 from healthguard.controller.http.body_reader import MAX_BODY, handler_args
 from healthguard.controller.http.last_reports import LastReports
 from healthguard.controller.http.metrics import ControllerMetrics
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import http_error, json_reply, user_errors_as
 from healthguard.controller.http.report_limits import ReportLimits
 from healthguard.core.inputs import IssueDirective
 from healthguard.model.commands import Command, CommandRequest, CommandResult
 from healthguard.model.directive import Directive
-from healthguard.model.errors import UserError
 
 
 class Api:
@@ -101,10 +100,8 @@ class Api:
 
     async def _command(self, command: Command, request: web.Request) -> web.Response:
         asked, queries = await self._limits.bodies.read_json(request, CommandRequest), self._core.queries
-        try:
+        with user_errors_as(web.HTTPBadRequest):
             entry, names = self._controller.run_command(CALLER.get().command(command, asked))
-        except UserError as error:
-            raise http_error(web.HTTPBadRequest, str(error)) from None
         await self._stored("it is not stored: it takes effect once the store works, and a restart before then loses it")
         keys = filter(None, map(queries.node_key, names))
         return json_reply(CommandResult(entry, [queries.command_effect(command, key) for key in keys]))

@@ -68,9 +68,8 @@ def _rule(core: Core, name: str) -> Rule:
     if rule := core.queries.rule(name):
         return rule
     name = one_line(name, 100)
-    raise UserError(
-        f"no rule is called '{name}'{did_you_mean(name, [rule.name for rule in core.queries.policy.rules])}"
-    )
+    hint = did_you_mean(name, [rule.name for rule in core.queries.policy.rules])
+    raise UserError(f"no rule is called '{name}'{hint}")
 
 
 def _tests(core: Core, finding: Finding, facts: Facts | None, now: float) -> list[DrillTest]:
@@ -84,7 +83,7 @@ def _tests(core: Core, finding: Finding, facts: Facts | None, now: float) -> lis
             if finding.severity in route.severities
             and replace(route, match=None, exclude=None).covers(finding.rule, Facts(NO_NODE))
         ]
-    trials = []
+    tests = []
     for channel in channels:
         route = routes[channel]
         test = DrillTest(
@@ -92,8 +91,8 @@ def _tests(core: Core, finding: Finding, facts: Facts | None, now: float) -> lis
         )
         if (opens := route.next_open(now)) > now:
             test.outcome, test.opens = DrillOutcome.OUTSIDE_HOURS, opens if opens < math.inf else None
-        trials.append(test)
-    return trials
+        tests.append(test)
+    return tests
 
 
 def _message(drill: Drill, rule: Rule, link: str | None) -> Message:

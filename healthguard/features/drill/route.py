@@ -9,14 +9,13 @@ from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.body_reader import BodyReader
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import http_error, json_reply, user_errors_as
 from healthguard.core.options import Mode
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.drill.runner import DrillRunner
 from healthguard.features.drill.schema import DrillRequest
 from healthguard.features.lookup import find_node
 from healthguard.model.commands import Command
-from healthguard.model.errors import UserError
 from healthguard.model.records import RecordKind
 
 
@@ -37,11 +36,9 @@ class DrillFeature(Feature):
         asked = await self._bodies.read_json(request, DrillRequest)
         if store_error := controller.committer.error:
             raise http_error(web.HTTPServiceUnavailable, f"no drill runs while the store fails: {store_error}")
-        try:
+        with user_errors_as(web.HTTPBadRequest):
             node = None if asked.node is None else find_node(self.queries, asked.node, controller.clock())
             drill, audited = self.runner.start(asked, node, principal.name if principal else asked.user)
-        except UserError as error:
-            raise http_error(web.HTTPBadRequest, str(error)) from None
         controller.run_command(CALLER.get().command(Command.DRILL, audited))
         # If the store has just begun to fail, the drill's results will say so.
         with suppress(StoreError):

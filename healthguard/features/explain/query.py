@@ -20,6 +20,7 @@ from healthguard.features.explain.schema import (
 from healthguard.features.explain.timeline import timeline
 from healthguard.features.explain.way_back import asking_out, way_back
 from healthguard.features.lookup import similar_hosts
+from healthguard.model.commands import Override
 from healthguard.model.findings import Action, Finding, state_of, weight
 from healthguard.model.scheduling import Capabilities, Owner, Wording
 from healthguard.model.text import format_elapsed, one_line, plural
@@ -30,6 +31,8 @@ _NOT_BLOCKING = (ObstacleKind.RESTING, ObstacleKind.DRY_RUN, ObstacleKind.NO_DAT
 
 @dataclass(frozen=True)
 class AdapterErrors:
+    """What is failing outside the core. Each value is an error text."""
+
     schedulers: Mapping[str, str] = field(default_factory=dict)
     notifiers: Mapping[str, str] = field(default_factory=dict)
     store: str | None = None
@@ -127,8 +130,7 @@ def _obstacles(
     elif plan.passive:
         yield ObstacleKind.ENFORCE_ON, "It is outside enforce_on, so people are told and nothing is written."
     if override := node.maintenance or node.scheduler_maintenance:
-        left = f" for another {format_elapsed(override.until - now)}" if override.until else ""
-        yield ObstacleKind.MAINTENANCE, f"It is in maintenance{left} ({override.by}): nothing opens, clears or changes."
+        yield ObstacleKind.MAINTENANCE, f"It is in maintenance{_how(override, now)}: nothing opens, clears or changes."
     if pause := queries.pause:
         text = f"healthguard is paused ({pause.by}), and takes nothing out until `healthguard unpause`."
         yield ObstacleKind.PAUSED, text
@@ -148,16 +150,17 @@ def _obstacles(
     for rule in dict.fromkeys(one.finding.rule for one in findings if one.finding.dry_run):
         yield ObstacleKind.DRY_RUN, f"{rule} is a dry run: it changes nothing and tells nobody."
     if not node.fresh:
-        last = (
-            f"Its last report came {format_elapsed(now - node.reported)} ago" if node.reported else "No report has come"
-        )
+        age = format_elapsed(now - node.reported) if node.reported else None
+        last = f"Its last report came {age} ago" if age else "No report has come"
         yield ObstacleKind.NO_DATA, f"{last}. Without fresh readings, no condition opens or clears."
     if override := node.silence:
-        left = f" for another {format_elapsed(override.until - now)}" if override.until else ""
-        yield (
-            ObstacleKind.SILENCED,
-            f"It is silenced{left} ({override.by}): nobody is told, and healthguard still acts.",
-        )
+        yield ObstacleKind.SILENCED, f"It is silenced{_how(override, now)}: nobody is told, and healthguard still acts."
+
+
+def _how(override: Override, now: float) -> str:
+    """For how long, by whom and why."""
+    left = f" for another {format_elapsed(override.until - now)}" if override.until else ""
+    return f"{left} ({override.by})"
 
 
 def _explained(core: Core, one: OpenFinding, now: float) -> ExplainedFinding:

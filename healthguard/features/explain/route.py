@@ -6,13 +6,12 @@ from aiohttp import web
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.dispatcher import ChannelStatus
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import json_reply, user_errors_as
 from healthguard.features.base import Feature
 from healthguard.features.explain.query import AdapterErrors, explain
 from healthguard.features.explain.schema import Explanation
 from healthguard.features.explain.timeline import MAX_ENTRIES_SHOWN
 from healthguard.features.lookup import find_node
-from healthguard.model.errors import UserError
 from healthguard.model.findings import Finding
 from healthguard.model.text import one_line, plural
 
@@ -24,10 +23,8 @@ class ExplainFeature(Feature):
         return [web.get("/v1/nodes/{name}/explain", self._get)]
 
     async def _get(self, request: web.Request) -> web.Response:
-        try:
+        with user_errors_as(web.HTTPNotFound):
             return json_reply(await self._explain(request.match_info["name"]))
-        except UserError as error:
-            raise http_error(web.HTTPNotFound, str(error)) from None
 
     async def _explain(self, name: str) -> Explanation:
         """It also answers while the store fails or hangs, because people need it most then."""

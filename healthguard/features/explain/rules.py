@@ -58,9 +58,8 @@ def _idle(queries: Queries, rule: Rule, subject: SubjectInfo, in_maintenance: bo
         text = "its `match` does not fit" if unmatched else "its `exclude` leaves it out"
         return _entry(rule, subject, IdleReason.NOT_COVERED, text)
     if rule.events and (count := queries.event_count(rule, subject, now)):
-        text = (
-            f"{count} of the {rule.events.count} events that it needs within {format_elapsed(rule.events.within or 0)}"
-        )
+        within = format_elapsed(rule.events.within or 0)
+        text = f"{count} of the {rule.events.count} events that it needs within {within}"
         return _entry(rule, subject, IdleReason.COUNTING, text)
     if not rule.when or subject.scope is not rule.scope:
         return None

@@ -61,11 +61,8 @@ def _details(fault: ExplainedFinding, now: float) -> Iterator[tuple[str, str]]:
         yield "now", f"{_values(fault.values_now)} ({verdict})"
     for tally in evidence.events:
         name = tally.kind if tally.code is None else f"{tally.kind} {tally.code}"
-        yield (
-            "event",
-            f"{name}, {plural(tally.count, 'time')}, last {_ago(tally.last, now)}"
-            + (f": {tally.text}" if tally.text else ""),
-        )
+        text = f": {tally.text}" if tally.text else ""
+        yield "event", f"{name}, {plural(tally.count, 'time')}, last {_ago(tally.last, now)}{text}"
     yield "job", ", ".join(job.id + (f" (team {job.team})" if job.team else "") for job in evidence.jobs)
 
 
@@ -105,9 +102,8 @@ def _idle(rules: list[IdleRule], everything: bool) -> Iterator[str]:
     for reason, title in () if everything else summed.items():
         if alike := [rule for rule in rules if rule.reason == reason]:
             signals = _some([name for rule in alike for name in rule.signals], False) if reason == "no_data" else ""
-            yield wrap(
-                f"{title}: {_some([rule.rule for rule in alike], False)}" + (f" (no {signals})" if signals else "")
-            )
+            names = _some([rule.rule for rule in alike], False)
+            yield wrap(f"{title}: {names}" + (f" (no {signals})" if signals else ""))
     if not everything and any(rule.reason in summed for rule in rules):
         yield "  --all gives the cause for each."
 

@@ -48,19 +48,14 @@ def _of_machine(queries: Queries, key: str) -> Iterator[TimelineEntry]:
         gpu = next((one.identity for one in hardware.gpus if one.pci == tally.pci), None)
         where = f"{gpu.label if gpu else tally.pci}: " if tally.pci else ""
         times = f" ({tally.count} times in {format_elapsed(tally.last - tally.first)})" if tally.count > 1 else ""
-        yield TimelineEntry(
-            tally.first, "event", where + describe(Event(tally.kind, code=tally.code, text=tally.text)) + times
-        )
+        what = describe(Event(tally.kind, code=tally.code, text=tally.text))
+        yield TimelineEntry(tally.first, "event", where + what + times)
     if history.rebooted is not None:
         yield TimelineEntry(history.rebooted, "reboot", "the node was seen to have rebooted")
     elif history.booted is not None:
         yield TimelineEntry(history.booted, "reboot", "the node booted")
-    for replacement in hardware.replacements:
-        yield TimelineEntry(
-            replacement.time,
-            "replaced",
-            f"{replacement.old.label} was replaced: {_card(replacement.old)} by {_card(replacement.new)}",
-        )
+    for one in hardware.replacements:
+        yield TimelineEntry(one.time, "replaced", f"{one.old.label} was replaced: {_card(one.old)} by {_card(one.new)}")
 
 
 def _card(gpu: GpuIdentity) -> str:
@@ -83,6 +78,5 @@ def _of_operator(entry: AuditEntry) -> TimelineEntry:
     lasting = ""
     if entry.until is not None:
         lasting = f" for {format_elapsed(entry.until - entry.time)}" if entry.until > entry.time else " ended"
-    return TimelineEntry(
-        entry.time, "operator", f"{entry.command}{lasting} {Override(entry.who, entry.why, entry.time).by}"
-    )
+    by = Override(entry.who, entry.why, entry.time).by
+    return TimelineEntry(entry.time, "operator", f"{entry.command}{lasting} {by}")

@@ -65,21 +65,15 @@ def _clears(core: Core, one: OpenFinding, now: float) -> str:
             return f"needs a reboot, a GPU reset or a new GPU, and then {format_elapsed(soak)} of healthy telemetry"
         if one.healthy_since is None:
             return f"is repaired; its soak of {format_elapsed(soak)} starts once every GPU sends healthy telemetry"
-        left = one.healthy_since + soak - now
-        return (
-            f"is repaired; its soak has {format_elapsed(left)} left"
-            if left > 0
-            else "has soaked, and waits for its checks"
-        )
+        if (left := one.healthy_since + soak - now) > 0:
+            return f"is repaired; its soak has {format_elapsed(left)} left"
+        return "has soaked, and waits for its checks"
     if rule.events:
         return f"clears in {format_elapsed(finding.last_seen + rule.clear - now)} if no further event comes"
     condition = core.queries.condition(rule, one.subject, now)
     if condition.holds is False:
         since = now if condition.false_since is None else condition.false_since
         return f"clears in {format_elapsed(since + rule.clear - now)} if its condition stays false"
-    state = (
-        "it is still true"
-        if condition.holds
-        else f"that cannot be told without {', '.join(condition.lacking) or 'more data'}"
-    )
+    lacking = ", ".join(condition.lacking) or "more data"
+    state = "it is still true" if condition.holds else f"that cannot be told without {lacking}"
     return f"clears once its condition has been false for {format_elapsed(rule.clear)}; {state}"

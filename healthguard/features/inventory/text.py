@@ -66,11 +66,8 @@ def print_inventory(inventory: Inventory) -> None:
         ports = sum(port.missing_since is None for port in node.ports)
         nodes.append([node.node, gpus, ports, node.versions.get("driver", ""), _versions(node), "; ".join(remarks)])
         for device in _devices(node):
-            name = (
-                f"port {device['name']}"
-                if "name" in device
-                else f"GPU {'' if device['index'] is None else device['index']}"
-            )
+            index = device.get("index")
+            name = f"port {device['name']}" if "name" in device else f"GPU {'' if index is None else index}"
             state = " ".join(str(device[key]) for key in ("state", "since") if device[key])
             new = " ".join(str(device[key]) for key in ("replaced_by_uuid", "replaced_by_serial") if device.get(key))
             cells = (device.get(key) or "" for key in ("model", "serial", "uuid", "pci", "vbios"))

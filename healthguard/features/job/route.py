@@ -3,10 +3,9 @@
 from aiohttp import web
 
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import json_reply, user_errors_as
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.job.query import job_view
-from healthguard.model.errors import UserError
 
 
 class JobFeature(Feature):
@@ -19,11 +18,9 @@ class JobFeature(Feature):
 
     async def _job(self, request: web.Request) -> web.Response:
         self.controller.decide()
-        try:
-            view = job_view(self.queries, request.match_info["id"], self.controller.clock(), self._peak_tflops)
-        except UserError as error:
-            raise http_error(web.HTTPNotFound, str(error)) from None
-        return json_reply(view)
+        name, now = request.match_info["id"], self.controller.clock()
+        with user_errors_as(web.HTTPNotFound):
+            return json_reply(job_view(self.queries, name, now, self._peak_tflops))
 
 
 FEATURE = JobFeature

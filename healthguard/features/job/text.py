@@ -37,12 +37,12 @@ def print_job(view: JobView, everything: bool = False) -> None:
         if lines := [one_line(line, 1000) for line in section]:
             print(*lines, sep="\n", end="\n\n")
     if everything or sum(len(node.gpus) for node in view.nodes) <= MAX_GPUS:
-        _print_parts(view.nodes)
+        _print_tables(view.nodes)
         return
     named = {(one.node, one.subject) for one in view.outliers}
     by_name = {node.node: node for node in view.nodes}
     odd = [by_name[name] for name in dict.fromkeys(one.node for one in view.outliers) if name in by_name][:MAX_LISTED]
-    _print_parts(odd, named)
+    _print_tables(odd, named)
     print(f"{plural(len(view.nodes) - len(odd), 'node')} not listed; --all lists every node, GPU and port.")
 
 
@@ -109,7 +109,7 @@ def _throttles(signals: Signals) -> str:
     return ", ".join(name.removeprefix("throttle_") for name in flags if name.startswith("throttle_"))
 
 
-def _print_parts(nodes: list[JobNode], only: set[tuple[str | None, str]] | None = None) -> None:
+def _print_tables(nodes: list[JobNode], only: set[tuple[str | None, str]] | None = None) -> None:
     located: list[list[object]] = [[node.node, node.state, node.rack or "", node.switch or ""] for node in nodes]
     gpus: list[list[object]] = [
         [

@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -149,9 +150,7 @@ def _faults(findings: Iterable[Finding], policy: Policy) -> dict[str, list[Fatal
 
 
 def _between(faults: list[FatalFault], first: float, last: float) -> list[FatalFault]:
-    def time(fault: FatalFault) -> float:
-        return fault.time
-
+    time = attrgetter("time")
     return faults[bisect_left(faults, first, key=time) : bisect_right(faults, last, key=time)]
 
 

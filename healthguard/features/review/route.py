@@ -7,7 +7,7 @@ from aiohttp import web
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import http_error, json_reply, user_errors_as
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.review.query import SAME_FAULT, ReviewPeriod, review
 from healthguard.features.review.schema import Review
@@ -29,13 +29,11 @@ class ReviewFeature(Feature):
 
     async def _get(self, request: web.Request) -> web.Response:
         now = self.controller.clock()
-        try:
+        with user_errors_as(web.HTTPBadRequest):
             start = read_moment("since", request.query.get("since", "30d"), now)
             horizon = _horizon(request.query.get("horizon", "7d"))
             if start >= now:
                 raise UserError("'since' must be in the past")
-        except UserError as error:
-            raise http_error(web.HTTPBadRequest, str(error)) from None
         try:
             async with self._lock:
                 return json_reply(await self._review(start, horizon))

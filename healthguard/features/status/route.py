@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import json_reply
 from healthguard.controller.overview import overview
 from healthguard.features.base import NODES_AT_ONCE, Feature
 
@@ -26,11 +26,7 @@ class StatusFeature(Feature):
 
     async def _node(self, request: web.Request) -> web.Response:
         self.controller.decide()
-        name, now = request.match_info["name"], self.controller.clock()
-        node = self.queries.find_node(name, now)
-        if node is None or not node.present:
-            raise http_error(web.HTTPNotFound, f"no node is called '{name}'")
-        return json_reply(self.queries.node_status([node.key], now)[0])
+        return json_reply(self.queries.node_status([self.requested_node(request)], self.controller.clock())[0])
 
 
 FEATURE = StatusFeature

@@ -9,10 +9,9 @@ import numpy as np
 
 from healthguard.core.queries import Queries
 from healthguard.core.queries.columns import Bools, Floats, Indexes
-from healthguard.features.usage.buckets import HOUR, Bucket, Measure, UsageBuckets, zeros
-from healthguard.features.usage.capacity import CapacityAlerts, Shortage
+from healthguard.features.usage.buckets import HOUR, NO_TEAM, OTHER, Bucket, Measure, UsageBuckets, zeros
+from healthguard.features.usage.capacity import CapacityAlerts, Shortage, UsageOptions
 from healthguard.features.usage.mfu import mfu
-from healthguard.features.usage.options import NO_TEAM, OTHER, UsageOptions
 from healthguard.features.usage.schema import JobUsage
 from healthguard.model.allocations import PendingJob
 from healthguard.model.findings import HOLD, SCHEDULED_CHECK, UNREADABLE_MARK

@@ -7,8 +7,9 @@ from enum import IntEnum
 import numpy as np
 from msgspec import Struct
 
-from healthguard.features.usage.options import OTHER
-
+NO_TEAM = ""
+OTHER = "other"
+"""Stands for the remaining teams, where only a limited number can be named."""
 HOUR, DAY = 3600, 86400
 KEEP_HOURS, KEEP_DAYS = 14 * DAY, 400 * DAY
 MAX_TEAMS = 500

@@ -5,20 +5,39 @@ Such a ticket is not a finding. It has no node, belongs to no incident, and the 
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from msgspec import Struct
 
-from healthguard.features.usage.options import UsageOptions
+from healthguard.config.settings import Config
 from healthguard.model.findings import Severity
 from healthguard.model.messages import Delivery, Message
+from healthguard.model.routes import Route
 from healthguard.model.selector import Facts
 from healthguard.model.text import one_line, plural
 
 RESOLVE_AFTER = 300.0
 SLACK = 1e-6
 """Allows for rounding, because shares of GPUs do not add up exactly."""
+
+
+@dataclass(frozen=True)
+class UsageOptions:
+    """What the configuration says about teams."""
+
+    owned: Mapping[str, float] = field(default_factory=dict)
+    peak_tflops: Mapping[str, float] = field(default_factory=dict)
+    quota_for: float = 0.0
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    """The routes of the notifiers that have `capacity: true`, by name."""
+
+    @classmethod
+    def of(cls, config: Config) -> "UsageOptions":
+        file = config.file
+        owned = {name: team.gpus for name, team in file.teams.items()}
+        routes = {notifier.channel: notifier.route for notifier in file.notify if notifier.capacity}
+        return cls(owned, file.usage.peak_tflops, file.usage.quota_for, routes)
 
 
 class Shortage(Struct):

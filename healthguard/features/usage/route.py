@@ -7,16 +7,14 @@ from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from healthguard.controller.controller import Controller
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import json_reply, user_errors_as
 from healthguard.core.options import Mode
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.usage.accountant import Accountant
 from healthguard.features.usage.buckets import Measure
-from healthguard.features.usage.capacity import CapacityAlerts
-from healthguard.features.usage.options import UsageOptions
+from healthguard.features.usage.capacity import CapacityAlerts, UsageOptions
 from healthguard.features.usage.query import team_usage
 from healthguard.model.durations import read_moment
-from healthguard.model.errors import UserError
 from healthguard.model.records import RecordKind
 
 _LABELS = ["cluster", "team"]
@@ -25,10 +23,8 @@ _LABELS = ["cluster", "team"]
 class UsageFeature(Feature):
     def __init__(self, controller: Controller, setup: FeatureSetup) -> None:
         super().__init__(controller, setup)
-        options, core_options = (
-            UsageOptions.of(setup.config) if setup.config else UsageOptions(),
-            controller.core.options,
-        )
+        options = UsageOptions.of(setup.config) if setup.config else UsageOptions()
+        core_options = controller.core.options
         if core_options.planner.mode is Mode.OBSERVE:
             options = replace(options, routes={})
         self._cluster = core_options.planner.cluster
@@ -46,12 +42,10 @@ class UsageFeature(Feature):
 
     async def _usage(self, request: web.Request) -> web.Response:
         now, query = self.controller.clock(), request.query
-        try:
+        with user_errors_as(web.HTTPBadRequest):
             start = read_moment("from", query.get("from", "7d"), now)
             end = read_moment("to", query.get("to", "now"), now)
             return json_reply(team_usage(self.accountant, start, end, now, query.get("team")))
-        except UserError as error:
-            raise http_error(web.HTTPBadRequest, str(error)) from None
 
     def collect(self) -> Iterator[Metric]:
         accountant, gpus = self.accountant, self.accountant.gpus

@@ -17,7 +17,7 @@ from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.access.auth import USES_TOKENS
 from healthguard.controller.http.access.tokens import Role
-from healthguard.controller.http.replies import http_error, json_reply
+from healthguard.controller.http.replies import json_reply
 from healthguard.controller.overview import overview
 from healthguard.features.base import Feature, FeatureSetup
 from healthguard.features.webui import fleet_map
@@ -116,12 +116,8 @@ class WebUiFeature(Feature):
         return web.Response(body=self._bodies[signal], content_type="application/json")
 
     async def _plot(self, request: web.Request) -> web.Response:
-        name, now = request.match_info["name"], self.controller.clock()
-        node = self.queries.find_node(name, now)
-        if node is None or not node.present:
-            raise http_error(web.HTTPNotFound, f"no node is called '{name}'")
-        samples = self.recent.view(node.key, now)
-        return json_reply(plot(self.queries, node.key, samples, request.query.get("signal"), now))
+        key, now = self.requested_node(request), self.controller.clock()
+        return json_reply(plot(self.queries, key, self.recent.view(key, now), request.query.get("signal"), now))
 
 
 FEATURE = WebUiFeature

@@ -184,9 +184,9 @@ def read_csv(text: str, file: str) -> SmiSnapshot | None:
         if not any(cell.strip("-: ") for cell in cells) or FAILURE.match(line):
             continue
         if not _KNOWN_COLUMNS.isdisjoint(key(cell[:200].partition("[")[0]) for cell in cells):
-            if (again := _columns(cells)) != columns:
+            if _columns(cells) != columns:
                 raise InputError(Problem(file, number, "a header with other columns; give each query its own file"))
-            entries, columns = {}, again
+            entries = {}
             continue
         if len(cells) < len(names) and is_prompt(line):
             continue

@@ -79,12 +79,6 @@ def _digest(token: str) -> bytes:
     return sha256(token.encode(errors="replace")).digest()
 
 
-def _spend(budget: RateLimiter, key: str, now: float) -> bool:
-    if allowed := not budget.wait(key, now):
-        budget.charge(key, now)
-    return allowed
-
-
 class ServiceAccounts:
     """Owns the accepted and the rejected tokens. `Authenticator` calls `principal` for each report."""
 
@@ -110,7 +104,7 @@ class ServiceAccounts:
         return token in self._accepted
 
     async def principal(self, token: str, address: str) -> Principal:
-        """Raises Unproven or CannotTell."""
+        """Raises TokenRejectedError or ReviewUnavailableError."""
         now = self._clock()
         if accepted := self._accepted.get(token):
             if now >= accepted.due:
@@ -206,9 +200,9 @@ class ServiceAccounts:
     def _charge(self, sender: str) -> None:
         now = self._clock()
         if not self._is_suspect(sender):
-            if not _spend(self._all, "", now):
+            if not self._all.allow("", now):
                 raise ReviewUnavailableError("too many new tokens at once")
-        elif not (_spend(self._each_suspect, sender, now) and _spend(self._all_suspects, "", now)):
+        elif not (self._each_suspect.allow(sender, now) and self._all_suspects.allow("", now)):
             raise ReviewUnavailableError("too many bad tokens have come from this address")
 
     async def _review(self, token: str) -> None:

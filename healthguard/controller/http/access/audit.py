@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import chain
 
 import msgspec
 import structlog
@@ -61,12 +62,11 @@ class AccessLog:
         self._pools = {pool: msgspec.json.decode(stored.get(pool, b"[]"), type=list[RefusedRequest]) for pool in _POOLS}
         if set_back := controller.core.set_back:
             # The core has moved its own stored times back by this much.
-            for pool in self._pools.keys() & stored:
-                for row in self._pools[pool]:
-                    row.first, row.time = row.first - set_back, row.time - set_back
-                store_record(controller, pool, self._pools[pool])
-        self._unsaved: set[str] = set()
-        self._timer: asyncio.TimerHandle | None = None
+            for row in chain(*self._pools.values()):
+                row.first, row.time = row.first - set_back, row.time - set_back
+            self._store_lists()
+        self._store_timer: asyncio.TimerHandle | None = None
+        """Runs while there are rows to store, so that a flood causes only one write every few seconds."""
         self._logging = RateLimiter(1)
 
     def refused(self, caller: Caller, request: str, status: int, error: str) -> None:
@@ -80,24 +80,26 @@ class AccessLog:
         if row is None:
             role = principal.role if principal else None
             row = RefusedRequest(now, now, 0, request, status, error, caller.address, who, role, token)
-            if not self._logging.wait(pool, now):
-                self._logging.charge(pool, now)
+            if self._logging.allow(pool, now):
                 log.warning("request refused", request=request, who=who, token=token, address=row.address, cause=error)
-            gone = own[0] if len(own) >= MAX_ROWS_EACH else rows[0] if len(rows) >= MAX_ROWS else None
+            replaced = own[0] if len(own) >= MAX_ROWS_EACH else rows[0] if len(rows) >= MAX_ROWS else None
         else:
-            gone = row
+            replaced = row
         row.time, row.count = now, row.count + 1
-        self._pools[pool] = [*(other for other in rows if other is not gone), row]
-        self._unsaved.add(pool)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(STORE_AFTER, self.store)
+        self._pools[pool] = [*(other for other in rows if other is not replaced), row]
+        self._store_timer = self._store_timer or asyncio.get_running_loop().call_later(STORE_AFTER, self.store)
 
     def store(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
-        while self._unsaved:
-            pool = self._unsaved.pop()
-            store_record(self._controller, pool, self._pools[pool])
+        """Stores the lists now, if a request was refused since the last time."""
+        if self._store_timer:
+            self._store_timer.cancel()
+            self._store_timer = None
+            self._store_lists()
+
+    def _store_lists(self) -> None:
+        for pool, rows in self._pools.items():
+            if rows:
+                store_record(self._controller, pool, rows)
 
     async def serve(self, request: web.Request) -> web.Response:
         limit = request.query.get("limit", str(SHOWN))
@@ -105,6 +107,5 @@ class AccessLog:
             raise http_error(web.HTTPBadRequest, "'limit' must be a whole number")
         body: dict[str, object] = {"entries": self._controller.core.queries.audit_log()[: int(limit)]}
         if request.query.get("refused") == "true":
-            rows = [row for rows in self._pools.values() for row in rows]
-            body["refused"] = sorted(rows, key=lambda row: row.time)[::-1]
+            body["refused"] = sorted(chain(*self._pools.values()), key=lambda row: row.time)[::-1]
         return json_reply(body)

@@ -155,10 +155,8 @@ class Keys:
 
     def _read(self) -> dict[str, object]:
         file = self._file
-        single = {"old_secret_file": file.old_secret_file, "secret_file": file.secret_file}
-        seen: dict[str, object] = {name: _content(path) for name, path in single.items() if path}
-        if file.revoked_file:
-            seen["revoked_file"] = _content(file.revoked_file)
+        paths = {name: getattr(file, name) for name in ("old_secret_file", "secret_file", "revoked_file")}
+        seen: dict[str, object] = {name: _content(path) for name, path in paths.items() if path}
         if file.tls:
             seen["tls"] = _content(file.tls.cert_file), _content(file.tls.key_file)
         return seen
@@ -171,7 +169,7 @@ class Keys:
             else:
                 self.tls = ServerTls(file.tls)
         elif name == "revoked_file" and (path := file.revoked_file):
-            if self.revoked.entries or not _absent(path):
+            if self.revoked.lines or not _absent(path):
                 self.revoked = RevokedTokens(decode(read_bytes(path)), str(path))
         elif name == "old_secret_file" and (path := file.old_secret_file):
             data = b"" if _absent(path) else read_bytes(path)

@@ -67,10 +67,6 @@ class RevokedTokens:
                 raise ValueError(_FORMS)
         self.lines.add(shlex.join([kind, *words]))
 
-    @property
-    def entries(self) -> int:
-        return len(self.lines)
-
     def _ban(self, kind: str, name: str, before: float) -> None:
         if kind == Role.NODE:
             for host in map(normal, expand(name)):
@@ -81,7 +77,7 @@ class RevokedTokens:
 
     def covers(self, principal: Principal) -> bool:
         """A token for several nodes is revoked if any of them is, because each of those machines had it."""
-        if not self.entries:
+        if not self.lines:
             return False
         verdict = self._verdicts.get(principal.token)
         if verdict is None:

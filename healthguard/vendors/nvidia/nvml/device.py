@@ -31,8 +31,7 @@ Fields = Mapping[Field, float | None]
 def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
     """Returns the GPU's handle, or None if it cannot be reached, and what is known about the GPU.
 
-    `top_clocks` caches each GPU's highest clock by UUID. It never changes, and the driver takes milliseconds to give
-    it.
+    `top_clocks` caches each GPU's highest clock by UUID. It never changes, and reading it takes milliseconds.
     """
     call = NvmlCalls()
     gpu: dict[str, Any] = {"index": index}

@@ -19,8 +19,6 @@ _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND = 9, 12
 _RECOVERY_ACTION_XID = 154
 _READINGS_PER_CHILD = 1000
 """The child is replaced after this many readings, which limits what NVML leaks at each start and shutdown."""
-
-
 _NEEDS_REPAIR = ("lost", "reset_required", "remap_pending")
 
 
