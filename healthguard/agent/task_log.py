@@ -10,7 +10,7 @@ from healthguard.agent.files import replace_file
 from healthguard.agent.logs import log
 from healthguard.config.files import read_bytes
 from healthguard.model.errors import UserError
-from healthguard.model.repairs import Outcome, Purpose
+from healthguard.model.repairs import Purpose, TaskOutcome
 
 FILE = "tasks.json"
 MAX_ENTRIES = 200
@@ -23,7 +23,7 @@ class TaskRecord(msgspec.Struct, omit_defaults=True):
     name: str
     boot_id: str
     over: bool = False
-    outcome: Outcome | None = None
+    outcome: TaskOutcome | None = None
     """None while the task runs, and for a task that was interrupted before it had a result."""
     process: tuple[int, str] | None = None
     """The process id of its command, and that process's `start_time_of`."""

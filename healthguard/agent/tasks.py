@@ -19,7 +19,7 @@ from healthguard.agent.settings import AgentOptions, StepOptions
 from healthguard.agent.shared_probe import SharedProbe
 from healthguard.agent.task_log import TaskLog, TaskRecord, start_time_of
 from healthguard.model.directive import DIRECTIVE_VERSION
-from healthguard.model.repairs import REBOOT, RESET, Offers, Outcome, Purpose, StepResult, Task
+from healthguard.model.repairs import REBOOT, RESET, Offers, Purpose, StepResult, Task, TaskOutcome
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
 
@@ -69,7 +69,7 @@ class TaskRunner:
         if last and not last.over and last.boot_id == self._boot_id:
             self._begin(last, partial(self._recover, last))
 
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> TaskOutcome | None:
         entry = self._log.entries.get(self._wanted_id or "")
         return entry.outcome if entry else None
 
@@ -193,7 +193,7 @@ class TaskRunner:
         )
 
     def _finish(self, entry: TaskRecord, result: StepResult | None) -> None:
-        outcome = Outcome(entry.id, result.ok, one_line(result.note, 2000)) if result else None
+        outcome = TaskOutcome(entry.id, result.ok, one_line(result.note, 2000)) if result else None
         self._log.write(msgspec.structs.replace(entry, over=True, process=None, outcome=outcome))
         how = f"{'succeeded' if outcome.ok else 'failed'}: {outcome.note}" if outcome else "ended without an outcome"
         log.info("%s '%s' %s", entry.purpose, entry.name, how.removesuffix(": "))

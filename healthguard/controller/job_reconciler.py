@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 
 class JobReconciler:
-    """The observer of a scheduler's jobs. The controller runs `watch` as a task."""
+    """Turns a `JobSource`'s updates into inputs, and keeps its pending jobs. The controller runs `watch` as a task."""
 
     def __init__(self, name: str, source: JobSource, loop: Loop) -> None:
         self._name, self.source, self._loop = name, source, loop
@@ -30,7 +30,7 @@ class JobReconciler:
             log.info("the jobs can be read again", scheduler=self._name)
             self.error = None
         if error := self._loop.apply(JobsListed(self._name, by_node, complete), "taking in the jobs"):
-            # This starts the watch again, and so brings a complete list.
+            # The core has missed this update. The exception restarts the watch, which then sends a complete list.
             raise RuntimeError(error)
         if self._loop.core.needs_step:
             self._loop.wake()

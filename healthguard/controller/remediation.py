@@ -20,14 +20,17 @@ from healthguard.model.drains import DrainStatus
 
 log = structlog.get_logger()
 
-LOOK_EVERY = 0.25
+POLL_EVERY = 0.25
 END_JOBS_EVERY = 1.0
 MAX_ASK_EVERY = 10.0
-"""The core trusts an answer about a node's work for three times as long."""
+"""It must stay well below `drains.FRESH_FOR`, after which the core stops trusting an answer."""
 
 
 class RemediationRunner:
-    """The controller sets `requests` after each commit, and runs these methods as tasks until it cancels them."""
+    """Owns no state but the latest requests, which the controller puts in `requests` after each commit.
+
+    The controller runs `ask`, `start_repairs` and `end_jobs` as tasks, until it cancels them.
+    """
 
     def __init__(self, loop: Loop, schedulers: Mapping[str, Scheduler]) -> None:
         self._loop, self._schedulers = loop, schedulers
@@ -47,7 +50,7 @@ class RemediationRunner:
         """Sends one scheduler its new drain queries at once, and repeats the open ones every few seconds."""
         loop, asked, last = self._loop, set[DrainQuery](), 0.0
         while True:
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(POLL_EVERY)
             if loop.clock() - last >= self._ask_every:
                 asked, last = set(), loop.clock()
             due = {one for one in self.requests if isinstance(one, DrainQuery) and one.scheduler == name} - asked
@@ -62,15 +65,17 @@ class RemediationRunner:
             loop.wake()
 
     async def start_repairs(self) -> None:
+        """A step for an agent needs only the `StartRequest`. The core then puts it in the agent's next directive."""
         async with asyncio.TaskGroup() as group:
             while True:
-                await asyncio.sleep(LOOK_EVERY)
+                await asyncio.sleep(POLL_EVERY)
                 requests = [one for one in self.requests if isinstance(one, RepairRequest)]
                 for request in requests if requests and await self._store_works() else ():
                     if self._may_start(request) and request.scheduler:
-                        group.create_task(self._reboot(request.scheduler, request))
+                        group.create_task(self._repair(request.scheduler, request))
 
-    async def _reboot(self, name: str, request: RepairRequest) -> None:
+    async def _repair(self, name: str, request: RepairRequest) -> None:
+        """Carries out a repair step that no agent runs. The only such step is a reboot by the scheduler `name`."""
         scheduler = self._schedulers[name]
         error = await scheduler.reboot(request.node) if isinstance(scheduler, Rebooter) else f"{name} cannot reboot it"
         if error:
@@ -79,6 +84,7 @@ class RemediationRunner:
             self._loop.wake()
 
     async def end_jobs(self, name: str, source: JobSource, dispatcher: Dispatcher) -> None:
+        """Ends one scheduler's jobs. It first tells the core which notifiers may not have delivered the warning."""
         loop = self._loop
         while True:
             await asyncio.sleep(END_JOBS_EVERY)

@@ -8,7 +8,6 @@ import msgspec
 from healthguard.core.changes import ChangeSet
 from healthguard.core.decision import CommandDone
 from healthguard.core.fleet.subjects import ActiveFinding, Node
-from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.inputs import RunCommand
 from healthguard.core.options import Mode
 from healthguard.core.planner.node_sync import NodeSync
@@ -48,17 +47,16 @@ class OperatorCommands(Undoable):
         engine: RuleEngine,
         planner: Planner,
         node_sync: NodeSync,
-        incidents: IncidentManager,
         remediation: RemediationManager,
         changes: ChangeSet,
     ) -> None:
         super().__init__(changes.undo)
-        self._engine, self._planner, self._node_sync, self._incidents = engine, planner, node_sync, incidents
+        self._engine, self._planner, self._node_sync = engine, planner, node_sync
         self._fleet, self._remediation, self._changes = engine.fleet, remediation, changes
         stored = dict(changes.stored.records.get(RecordKind.OPERATION, {}))
         pause = stored.pop(PAUSE_KEY, None)
         self.pause = msgspec.json.decode(pause, type=Override) if pause else None
-        planner.paused = incidents.paused = self.pause is not None
+        planner.paused = self.pause is not None
         entries = (msgspec.json.decode(record, type=AuditEntry) for record in stored.values())
         self._audit_log = UndoDict(changes.undo, {entry.id: entry for entry in entries})
         self._last_id = max(self._audit_log, default=0)
@@ -174,7 +172,6 @@ class OperatorCommands(Undoable):
     def _set_pause(self, pause: Override | None) -> None:
         self.pause = pause
         self._changes.put(RecordKind.OPERATION, PAUSE_KEY, pause)
-        self._incidents.paused = pause is not None
         self._planner.set_paused(pause is not None)
 
     def _set_override(self, command: Command, node: Node, override: Override | None, now: float) -> None:
@@ -224,7 +221,7 @@ class OperatorCommands(Undoable):
                 reason = f" ({one_line(view.reason, 100)})" if view.reason else ""
                 stop = planner.options.wording.get(scheduler, Wording()).stop
                 words.append(f"someone else's {stop} in {scheduler} stays{reason}")
-        if attempt := self._remediation.outstanding(node):
+        if attempt := self._remediation.unanswered_repair(node):
             drained = f", and {attempt.scheduler} keeps it drained until then" if attempt.scheduler else ""
             words.append(f"the repair '{attempt.name}' was already ordered, so it may still run{drained}")
         plan = planner.plans.get(node.key)

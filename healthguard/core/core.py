@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import Any, overload
 
 import msgspec
@@ -13,23 +12,17 @@ from healthguard.core.decision import (
     ActionChange,
     CommandDone,
     Decision,
-    DrainQuery,
     EndJobRequest,
     NodeWrite,
-    RepairRequest,
-    Request,
     StepError,
 )
 from healthguard.core.directives import Directives
 from healthguard.core.fleet.subjects import ActiveFinding
-from healthguard.core.incidents.downgrade import PageDowngrader
-from healthguard.core.incidents.incident import Incident
+from healthguard.core.incidents.hand_over import PageHandOver
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.offline import OfflineInputs
-from healthguard.core.options import CoreOptions, Mode
-from healthguard.core.planner.budget import is_sick
+from healthguard.core.options import CoreOptions
 from healthguard.core.planner.node_sync import NodeSync
-from healthguard.core.planner.outcome import describe
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries import Queries
 from healthguard.core.recovery import Recovery
@@ -40,13 +33,10 @@ from healthguard.model.directive import Directive
 from healthguard.model.findings import Finding
 from healthguard.model.frames import Frame
 from healthguard.model.jobs import JobReport
-from healthguard.model.records import RecordKind, Snapshot
-from healthguard.model.remediation import Remediation
-from healthguard.model.repairs import Outcome
+from healthguard.model.records import Snapshot
 from healthguard.model.report import Report
 from healthguard.model.samples import Samples
 from healthguard.model.scheduling import Intent
-from healthguard.model.signals import Scope
 from healthguard.policy.rules import Policy
 
 FORGET_EVERY = 3600.0
@@ -96,25 +86,14 @@ class Core:
         self._changes = changes = self.recovery.changes
         self.engine = engine = RuleEngine(policy, options.timing, changes, options.takes_frames)
         self.planner = planner = Planner(engine, options.planner, changes)
-        routes = {} if options.planner.mode is Mode.OBSERVE else options.routes
-        self.incidents = incidents = IncidentManager(
-            options.planner.cluster,
-            routes,
-            options.resolve_after,
-            partial(describe, planner),
-            options.incidents,
-            now,
-            engine.fleet.version_counts,
-            changes,
-        )
-        self.remediation = RemediationManager(engine, planner, options.remediation, now)
-        self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, self._note)
-        gpus = engine.fleet.tables[Scope.GPU]
-        self._downgrader = PageDowngrader(incidents, planner, self.remediation.drains, gpus, options.timing)
+        self.incidents = incidents = IncidentManager(engine, planner, options, changes, now)
+        self.remediation = RemediationManager(engine, planner, options.remediation, changes, now)
+        self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, changes)
+        self._hand_over = PageHandOver(engine, planner, incidents, self.remediation.drains, changes.undo)
 
-        self._restore(changes.stored, now)
+        self.recovery.resume(engine, incidents, now)
         self.node_sync = NodeSync(engine, planner, changes.undo, now, recorded_schedulers)
-        self.commands = OperatorCommands(engine, planner, self.node_sync, incidents, self.remediation, changes)
+        self.commands = OperatorCommands(engine, planner, self.node_sync, self.remediation, changes)
         self._directives = Directives(engine, planner, self.remediation)
         self.queries = Queries(
             engine, planner, self.remediation, incidents, self.commands, options.incidents, self.node_sync
@@ -122,20 +101,6 @@ class Core:
         self._handlers = self._input_handlers()
         self._forgotten_at = now
         changes.stored = Snapshot()
-
-    def _note(self, node: str, text: str) -> None:
-        self.remediation.records.news.append((node, text))
-
-    def _restore(self, stored: Snapshot, now: float) -> None:
-        for key, plan in self.planner.plans.items():
-            if plan.over_limit and not plan.limit_page_suppressed:
-                self.incidents.restore_over_limit(self.engine.fleet.nodes[key])
-        for record in stored.records.get(RecordKind.INCIDENT, {}).values():
-            self.incidents.restore(msgspec.json.decode(record, type=Incident))
-        for key, record in stored.records.get(RecordKind.JOURNEY, {}).items():
-            self.remediation.restore(key, msgspec.json.decode(record, type=Remediation))
-        self.job_terminator.restore(stored.records.get(RecordKind.ENDING, {}))
-        self.recovery.resume(self.engine, self.incidents, now)
 
     # The way in.
 
@@ -169,11 +134,11 @@ class Core:
             inputs.WriteSucceeded: lambda one, now: planner.write_succeeded(one.write, now),
             inputs.WriteFailed: lambda one, now: planner.write_failed(one.write, one.error, one.attempts),
             inputs.WriteDropped: lambda one, now: planner.write_dropped(one.write),
-            inputs.StartRequest: lambda one, now: self._start(one.request, now),
-            inputs.DrainAnswered: self._drain_answered,
-            inputs.RepairRefused: self._repair_refused,
-            inputs.EndJobAnswered: lambda one, now: self.job_terminator.carried_out(one.request.job_id, one.error, now),
-            inputs.NotifiersFailing: lambda one, now: setattr(self.job_terminator, "behind", one.channels),
+            inputs.StartRequest: self._start,
+            inputs.DrainAnswered: self.remediation.drain_answered,
+            inputs.RepairRefused: self.remediation.repair_refused,
+            inputs.EndJobAnswered: self.job_terminator.answered,
+            inputs.NotifiersFailing: self.job_terminator.notifiers_failing,
             inputs.RunCommand: self.commands.run,
             inputs.PolicyChanged: lambda one, now: engine.set_policy(one.policy, now),
             inputs.TookOver: lambda one, now: nodes.stale_writes.begin(now),
@@ -191,32 +156,10 @@ class Core:
             self.remediation.take_outcome(node, report.outcome, now)
         self.node_sync.self_drains.reported(self.engine.ingest(report, now), report, now)
 
-    def _start(self, request: Request, now: float) -> bool:
-        if isinstance(request, DrainQuery):
-            return self.remediation.may_put(request)
-        if isinstance(request, EndJobRequest):
-            return request.job_id in self.job_terminator.to_carry_out(now)
-        attempt = self.remediation.records.unstarted.get(request.key)
-        return attempt is not None and attempt.id == request.attempt and self.remediation.start(request.key, attempt)
-
-    def _drain_answered(self, answer: inputs.DrainAnswered, now: float) -> None:
-        self.remediation.drains.answer(answer.query, answer.status, answer.asked)
-        self.remediation.touched.add(answer.query.key)
-
-    def _repair_refused(self, refused: inputs.RepairRefused, now: float) -> None:
-        if node := self.engine.fleet.nodes.get(refused.request.key):
-            self.remediation.take_outcome(node, Outcome(refused.request.attempt, ok=False, note=refused.error), now)
-
-    def _open_requests(self, now: float) -> list[Request]:
-        nodes, requests = self.engine.fleet.nodes, list[Request]()
-        requests += (one for of_node in self.remediation.drains.questions.values() for one in of_node.values())
-        for key, attempt in self.remediation.startable().items():
-            name = nodes[key].record.schedulers.get(attempt.scheduler or "", nodes[key].name)
-            requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id))
-        for key, one in self.job_terminator.kept.items():
-            if not one.done and now >= one.retry_at:
-                requests.append(EndJobRequest(one.scheduler, key, one.job, one.rule))
-        return requests
+    def _start(self, given: inputs.StartRequest, now: float) -> bool:
+        if isinstance(given.request, EndJobRequest):
+            return self.job_terminator.start(given.request, now)
+        return self.remediation.start(given.request)
 
     # When to step.
 
@@ -269,7 +212,7 @@ class Core:
 
     def _forget(self, now: float) -> None:
         self.node_sync.forget_old_nodes(now)
-        self.remediation.records.sweep(now)
+        self.remediation.tidy_up(now)
 
     def _decide(self, now: float, final: bool, errors: list[StepError]) -> Decision:
         changes = self._changes
@@ -277,20 +220,16 @@ class Core:
         for key in sorted(self.planner.take_changed_outcomes()):
             self.incidents.revise(key)
         if self.options.incidents.hand_over:
-            self._downgrader.look(self.engine.fleet.nodes, now)
-        self.job_terminator.prepare(findings, now)
-        deliveries = self.incidents.announce(now)
-        self.job_terminator.note_warnings(deliveries, now)
-        self.job_terminator.advance(now)
-        changes.deliveries.extend(deliveries)
-        self._collect_flagged()
+            self._hand_over.advance(now)
+        self.job_terminator.prepare_warnings(findings, now)
+        self.job_terminator.advance(self.incidents.notify(now), now)
         stored = changes.take()
         if changes.has_store:
             self.recovery.add_last_alive(stored, now, self.incidents.next_deadline() < math.inf, final)
         return Decision(
             stored,
             writes,
-            self._open_requests(now),
+            [*self.remediation.open_requests(), *self.job_terminator.open_requests(now)],
             _copied([active.finding for active in dict.fromkeys(findings)]),
             action_changes,
             changes.escalations.take(),
@@ -302,7 +241,7 @@ class Core:
 
     def _plan_and_remediate(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:
         all_findings, all_writes, all_action_changes = [], [], []
-        self.remediation.rounds.make_room(now)
+        self.remediation.prepare(now)
         for number in range(MAX_PASSES + 1):
             findings, writes, action_changes = self._plan(now)
             all_findings += findings
@@ -312,7 +251,6 @@ class Core:
                 break
             keys = [node.key for active in findings for node in active.nodes]
             self.remediation.advance([*keys, *(one.key for one in writes), *(one.key for one in action_changes)], now)
-            self.remediation.rounds.make_room(now)
             if not self.engine.findings.changed:
                 break
         return all_findings, all_writes, all_action_changes
@@ -324,36 +262,12 @@ class Core:
         keys = [node.key for active in findings for node in active.nodes]
         writes, action_changes = self.planner.plan(keys, now)
         for key in dict.fromkeys([change.key for change in action_changes] + keys):
-            self._page_for_limit(key)
+            self.incidents.check_limit(key)
         return findings, writes, action_changes
-
-    def _page_for_limit(self, key: str) -> None:
-        """A sick node that the limit keeps in service pages. A held node does not, nor does one that is silenced."""
-        node, plan = self.engine.fleet.nodes.get(key), self.planner.plans.get(key)
-        pages = False
-        if node and plan and plan.over_limit:
-            pages = is_sick(node) and (node.record.silence is None or self.incidents.knows_over_limit(key))
-        self.planner.set_limit_page(key, pages)
-        self.incidents.moved(key, node, pages)
 
     def intent_for(self, write: NodeWrite) -> Intent | None:
         """What to send for a write just now, or None if it is out of date. Only `WriteQueue` asks this."""
         return self.planner.intent_for(write)
-
-    def _collect_flagged(self) -> None:
-        changes = self._changes
-        owners: list[tuple[RecordKind, set[str], Mapping[str, Any]]] = [
-            (RecordKind.INCIDENT, self.incidents.unsaved, self.incidents.incidents),
-            (RecordKind.ENDING, self.job_terminator.unsaved, self.job_terminator.kept),
-            (RecordKind.JOURNEY, self.remediation.records.unsaved, self.remediation.records.remediations),
-        ]
-        for kind, unsaved, kept in owners:
-            for key in unsaved:
-                changes.put(kind, key, kept.get(key))
-            unsaved.clear()
-        changes.remediation_log.extend(self.remediation.records.news)
-        changes.unrouted.extend(self.incidents.newly_unrouted)
-        self.remediation.records.news, self.incidents.newly_unrouted = [], []
 
 
 def _copied(findings: list[Finding]) -> list[Finding]:

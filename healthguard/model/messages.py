@@ -20,13 +20,13 @@ class Message(Struct, kw_only=True):
     summary: str
     nodes: list[str]
     findings: list[Finding]
-    """The ones that matter most, first; a large incident's list is cut short."""
+    """The most important come first. In a large incident, only the first 50 are listed."""
     actions: dict[str, str] = {}
-    """What healthguard did about each node of those findings, in words."""
+    """By node name: what healthguard did about each node of those findings, in words."""
     link: str | None = None
-    """The web page of its node, or of the fleet."""
+    """The address of its node in the web UI, or of the fleet if it has several nodes."""
     test: bool = False
-    """A drill: nothing is wrong. Its summary then says so in its first word."""
+    """True for a drill, in which nothing is really wrong. The summary then begins with "[TEST]"."""
     time: float
 
     def __post_init__(self) -> None:
@@ -38,4 +38,5 @@ class Delivery(Struct, frozen=True):
     """A message on its way to one configured notifier."""
 
     channel: str
+    """The notifier's name."""
     message: Message

@@ -9,6 +9,8 @@ from healthguard.model.timing import Timestamp
 
 
 class Step(StrEnum):
+    """Where a node is on that way. core/remediation/transitions.py has the table that moves it."""
+
     OUT = "out"
     EMPTYING = "emptying"
     REPAIRING = "repairing"
@@ -18,7 +20,7 @@ class Step(StrEnum):
 
 
 class Attempt(Struct, omit_defaults=True):
-    """One repair step or active check. It is stored before it starts, and never started twice."""
+    """One run of a repair step or an active check. It is stored before it starts, and is never started twice."""
 
     id: str
     purpose: Purpose
@@ -27,70 +29,96 @@ class Attempt(Struct, omit_defaults=True):
     gpus: tuple[str, ...] = ()
     boot_id: str | None = None
     scheduler: str | None = None
-    """The scheduler that carries it out, if the agent does not."""
+    """The scheduler that runs it. None means the node's agent."""
     ok: bool | None = None
+    """None until it has ended."""
     note: str = ""
 
 
-class LogEntry(Struct, frozen=True):
+class RemediationLogEntry(Struct, frozen=True):
     time: Timestamp
     text: str
 
 
 class PastFault(Struct, omit_defaults=True):
-    """A fault from which the node came back after a repair."""
+    """A fault after which the node was repaired and returned to service."""
 
     time: Timestamp
     rules: list[str]
     gpus: list[str] = []
-    """The UUIDs at fault. None of them, for a fault of the whole node."""
+    """The UUIDs of the GPUs that failed. It is empty for a fault of the whole node."""
     cured_by: str | None = None
+    """The repair step. None if a person made the repair."""
 
 
 class Remediation(Struct, omit_defaults=True):
-    """It outlives the node's return, for the sake of its history."""
+    """One node's record. It is kept after the node has returned, because it holds the node's history."""
 
     step: Step | None = None
-    """None for a node in service and past its probation."""
+    """None for a node that is in service and not on probation."""
     since: Timestamp = 0.0
     waits_for: str = ""
-    timed_from: Timestamp = 0.0
-    """When the step's time-out began to run. A pause or maintenance starts it again."""
+    """As it was when the step began. `RemediationManager.progress` has the present text."""
+    timeout_from: Timestamp = field(default=0.0, name="timed_from")
+    """When the step's timeout began to run. A pause or maintenance starts it again."""
     relapses: int = 0
-    evicting: Timestamp | None = None
-    """Since when it has held a place under `max_disrupting` for an eviction."""
+    """How many past faults counted against the node when it went out."""
+
+    evicting_since: Timestamp | None = field(default=None, name="evicting")
+    """None unless an eviction is running."""
     evicted_for: list[str] = []
-    """The findings that the last eviction was for, whether or not it emptied the node."""
-    spared: list[str] = []
-    """The work that it left."""
+    """The ids of the findings that the last eviction was for, whether or not it emptied the node."""
+    spared_work: list[str] = field(default_factory=list, name="spared")
+    """The jobs or pods that the last eviction left running."""
     evictions: int = 0
+    """How many there have been for those findings."""
+
     faults: list[str] = []
-    """The findings that have asked for a repair since the node went out."""
-    given_up: bool = False
-    """No further repair is tried until a person has made one."""
-    forgotten: bool = False
-    """It was out before this record began. What was tried then is unknown, so nothing is tried."""
+    """The ids of the findings that have needed a repair since the node went out."""
+    repairs_stopped: bool = field(default=False, name="given_up")
+    """A repair gave no outcome, and may still be running. No other is tried until a repair has been noticed."""
+    attempts_unknown: bool = field(default=False, name="forgotten")
+    """The node was out before this record began, as after a lost database. No repair is tried, so none is repeated."""
     checks_from: int = 0
-    """Where in `attempts` the present verification begins."""
-    routine: bool = False
-    """Nothing but scheduled checks has had it out this time."""
-    returned: Timestamp | None = None
-    """When its latest probation began."""
-    skip_through: str | None = None
-    """The repair step that did not last, last time."""
+    """The index in `attempts` at which the present verification begins."""
+    checks_only: bool = field(default=False, name="routine")
+    """This time, the node has been out only for scheduled checks."""
+    probation_since: Timestamp | None = field(default=None, name="returned")
+    step_to_skip: str | None = field(default=None, name="skip_through")
+    """The repair step after which the node failed again on probation. It and the steps before it are skipped."""
     attempts: list[Attempt] = []
     """Those since the node went out."""
-    ordered: int = 0
-    """How many attempts there have ever been, so that no two share an id."""
-    earlier: list[Attempt] = []
+    attempt_count: int = field(default=0, name="ordered")
+    """How many attempts there have ever been. It goes into each id, so that no two ids are the same."""
+
+    earlier_attempts: list[Attempt] = field(default_factory=list, name="earlier")
     past_faults: list[PastFault] = field(default_factory=list, name="offences")
-    checked: Timestamp | None = None
-    """When active checks last ran, or were first due to be counted from."""
-    log: list[LogEntry] = []
+    checked_at: Timestamp | None = field(default=None, name="checked")
+    """When active checks last ran. Before the first, when `check_every` began to count for this node."""
+    log: list[RemediationLogEntry] = []
+
+    @property
+    def running(self) -> Attempt | None:
+        """The attempt that has been ordered and has not ended. Only the last one can be."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ok is None else None
+
+    @property
+    def running_repair(self) -> Attempt | None:
+        attempt = self.running
+        return attempt if attempt and attempt.purpose is Purpose.REPAIR else None
+
+    @property
+    def checks(self) -> list[Attempt]:
+        """The checks of the present verification."""
+        return self.attempts[self.checks_from :]
+
+    @property
+    def failed_check(self) -> Attempt | None:
+        return next((attempt for attempt in self.checks if attempt.ok is False), None)
 
 
 class Progress(Struct):
-    """Where a node stands in its life cycle."""
+    """A node's step, as `status` and `explain` show it."""
 
     step: Step
     since: float

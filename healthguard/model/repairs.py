@@ -1,6 +1,6 @@
-"""What passes between the controller and an agent about repair steps and active checks.
+"""What the controller and an agent tell each other about repair steps and active checks.
 
-The controller sends only a name. What the name runs is in the agent's own configuration.
+The controller sends only a name. The command that the name stands for is in the agent's own configuration.
 """
 
 from enum import StrEnum
@@ -15,7 +15,7 @@ Name = Annotated[str, Meta(max_length=128)]
 
 
 class Offers(Struct, omit_defaults=True, frozen=True):
-    """The names in an agent's configuration."""
+    """The names of the repair steps and active checks in an agent's configuration."""
 
     repairs: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
     checks: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
@@ -27,7 +27,7 @@ class Purpose(StrEnum):
 
 
 class Task(Struct, omit_defaults=True, frozen=True):
-    """One step for an agent. It runs an id at most once, and only in the boot that it was meant for."""
+    """One repair step or check for an agent. The agent runs each id at most once, and only in the boot `boot_id`."""
 
     id: str
     purpose: Purpose
@@ -37,7 +37,7 @@ class Task(Struct, omit_defaults=True, frozen=True):
     """The sick GPUs, each by its UUID or else its PCI address."""
 
 
-class Outcome(Struct, omit_defaults=True, frozen=True):
+class TaskOutcome(Struct, omit_defaults=True, frozen=True):
     """How a task ended. An agent repeats it in each report while the directive names the task."""
 
     id: Name

@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
-from healthguard.model.repairs import Offers, Outcome
+from healthguard.model.repairs import Offers, TaskOutcome
 
 Signals = dict[str, float | bool | None]
 MAX_TEXT = 512
@@ -154,7 +154,7 @@ class Report(Struct, omit_defaults=True, gc=False):
     """Seconds since the node booted."""
     offers: Offers | None = None
     """What the node's agent can run. None says nothing."""
-    outcome: Outcome | None = None
+    outcome: TaskOutcome | None = None
     job_signals: dict[Text, Signals] = {}
     """Jobs' own metrics, by a job's id or `namespace/name` of a pod. Only jobs with a GPU on this node count."""
     omits_free: bool = False

@@ -1,4 +1,4 @@
-"""Which findings a channel hears of, and in which hours."""
+"""Which findings a notifier gets, and in which hours."""
 
 import math
 from bisect import bisect_left
@@ -15,7 +15,7 @@ DAY_MINUTES = 24 * 60
 
 @dataclass(frozen=True)
 class Hours:
-    """A shift on certain days, by the wall clock of one zone. One that ends before it starts runs overnight."""
+    """A shift on certain days, in the local time of one zone. If it ends before it starts, it runs overnight."""
 
     zone: tzinfo
     days: frozenset[int] = frozenset(range(7))
@@ -24,31 +24,35 @@ class Hours:
     """In minutes after midnight, as is `end`."""
     end: int = DAY_MINUTES
     outside: bool = False
-    """All the time that is not in a shift."""
+    """If true, the hours are all the time that is not in a shift."""
 
     def next_open(self, now: float) -> float:
-        """`now` while they are open, or else when they next begin."""
-        free = now
+        """`now` if that is within the hours. Otherwise, when they next begin."""
+        gap_start = now
         for start, end in self._shifts(now):
             if end <= max(now, start):
                 continue
             if not self.outside:
                 return max(now, start)
-            if start > free:
-                return free
-            free = end
+            if start > gap_start:
+                return gap_start
+            gap_start = end
         return math.inf
 
     def _shifts(self, now: float) -> Iterator[tuple[float, float]]:
-        """From yesterday's on, for long enough that one which a change of the clocks swallows is not the last."""
+        """The start and end of each shift, from yesterday's on.
+
+        It covers over two weeks, because a change to summer time can skip all of a short weekly shift.
+        """
         today = datetime.combine(datetime.fromtimestamp(now, self.zone).date(), time())
         end = self.end if self.end > self.start else self.end + DAY_MINUTES
         for day in (today + timedelta(days=offset) for offset in range(-1, 16)):
             if day.weekday() in self.days:
-                yield self._reached(day + timedelta(minutes=self.start)), self._reached(day + timedelta(minutes=end))
+                first, last = day + timedelta(minutes=self.start), day + timedelta(minutes=end)
+                yield self._epoch_time(first), self._epoch_time(last)
 
-    def _reached(self, wall: datetime) -> float:
-        """When the zone's clocks first show this time, or jump past it."""
+    def _epoch_time(self, wall: datetime) -> float:
+        """When the zone's clocks first show this local time. If they skip it, when they jump past it."""
         first, second = (int(wall.replace(tzinfo=self.zone, fold=fold).timestamp()) for fold in (0, 1))
         if first <= second:
             return first
@@ -61,14 +65,14 @@ class Hours:
 class Route:
     severities: frozenset[Severity]
     rules: tuple[str, ...] = ()
-    """Glob patterns. With none, every rule."""
+    """Glob patterns. If there are none, every rule matches."""
     match: Selector | None = None
     exclude: Selector | None = None
     hours: Hours | None = None
 
     @classmethod
-    def of(cls, channel: "Route | frozenset[Severity]") -> "Route":
-        return channel if isinstance(channel, Route) else cls(channel)
+    def of(cls, given: "Route | frozenset[Severity]") -> "Route":
+        return given if isinstance(given, Route) else cls(given)
 
     @property
     def narrow(self) -> bool:
@@ -76,7 +80,7 @@ class Route:
         return bool(self.rules or self.match or self.exclude)
 
     def covers(self, rule: str, facts: Facts) -> bool:
-        """Leaves severity and hours aside."""
+        """Whether the rule and the node match. It does not look at the severity or the hours."""
         return (
             (not self.rules or any(fnmatchcase(rule, pattern) for pattern in self.rules))
             and (self.match is None or self.match.covers(facts))

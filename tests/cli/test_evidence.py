@@ -23,9 +23,9 @@ def moved(monkeypatch):
     """GPU-a fails in n1, is replaced there, and turns up in n2. n3 has a fault of its own."""
     bench = Bench()
     bench.send(ecc_uncorrectable=2, events=[Event(code=79, pci="0000:3b:00", text=LINE, count=3)])
-    records, first = bench.core.remediation.records, bench.core.engine.fleet.find("n1")
-    attempt = records.attempt(first, Purpose.REPAIR, "reset", ("GPU-a",), bench.now)
-    records.finish(first, attempt, False, "exit code 255", bench.now)
+    store, first = bench.core.remediation._store, bench.core.engine.fleet.find("n1")
+    store.add_attempt(first, Purpose.REPAIR, "reset", bench.now, ("GPU-a",))
+    store.finish_attempt(first, False, "exit code 255", bench.now)
     for _ in range(80):
         bench.send(uuid="GPU-b", boot_id="b2", ecc_uncorrectable=0)
     bench.send("n2", ecc_uncorrectable=5)

@@ -22,7 +22,7 @@ from healthguard.features.recording.schema import GapLine, JobsLine, ListedLine,
 from healthguard.features.recording.writer import RecordingWriter
 from healthguard.model.allocations import Allocation
 from healthguard.model.errors import InputError
-from healthguard.model.repairs import Outcome
+from healthguard.model.repairs import TaskOutcome
 from healthguard.model.report import Gpu, Job, Process, Report
 from healthguard.model.scheduling import Owner
 from healthguard.tools.replay import replay
@@ -191,7 +191,7 @@ def test_sizes():
 def test_free_text_that_no_rule_reads_is_not_recorded(tmp_path):
     writer, gpu = writer_in(tmp_path), Gpu(index=0, processes=[Process(7, "train --key hunter2")])
     recorder = InputRecorder(Core(load_policy([]), CoreOptions(), T0), writer)
-    recorder.applied(Report("gpu1", time=5, gpus=[gpu], outcome=Outcome("1", True, "hunter2")), T0)
+    recorder.applied(Report("gpu1", time=5, gpus=[gpu], outcome=TaskOutcome("1", True, "hunter2")), T0)
     writer.flush()
     assert entries(tmp_path) == [Report("gpu1", time=T0, gpus=[Gpu(index=0, processes=[Process(7)])])]
     assert not next(tmp_path.iterdir()).stat().st_mode & 0o007

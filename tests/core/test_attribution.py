@@ -1,9 +1,10 @@
 import pytest
 
 from healthguard.adapters.notifiers.details import describe
-from healthguard.core.inputs import RunCommand
+from healthguard.core.decision import EndJobRequest
+from healthguard.core.inputs import EndJobAnswered, NotifiersFailing, RunCommand, StartRequest
 from healthguard.core.options import Mode
-from healthguard.core.remediation.job_termination import HOLDS_PLACE
+from healthguard.core.remediation.job_termination import KEEP_FOR
 from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.errors import InputError
@@ -53,10 +54,11 @@ class Site(World):
             for node in names(4):
                 self.tell(node)
             self.settle()
-            for job_id in self.core.job_terminator.to_carry_out(self.now):
-                assert job_id in self.store.records["ending"]
-                self.ended.append(job_id)
-                self.core.job_terminator.carried_out(job_id, None, self.now)
+            for request in self.requests:
+                if isinstance(request, EndJobRequest) and self.apply(StartRequest(request)):
+                    assert request.job_id in self.store.records["ending"]
+                    self.ended.append(request.job_id)
+                    self.apply(EndJobAnswered(request, None))
 
 
 def on(*indexes, node="gpu1", job=ANN):
@@ -167,7 +169,7 @@ def test_what_spares_a_job(case):
     site.run(30 * MINUTE)
     assert site.rules("gpu1") == {"idle"}
     site.util["gpu1", 2] = int(case in ("busy", "resumed"))
-    site.core.job_terminator.behind = {"tickets"} if case == "behind" else ()
+    site.apply(NotifiersFailing(frozenset({"tickets"} if case == "behind" else ())))
     if case == "successor":
         site.hold(on(0, 1, job=Job("7", started=2.0)))
     if case == "unread":
@@ -194,9 +196,9 @@ def test_a_bad_rule_ends_few_jobs_at_a_time_even_over_a_restart():
     site.run(33 * MINUTE)
     assert len(site.ended) == 2
     site.restart()
-    assert sorted(site.core.job_terminator.kept) == sorted(site.ended)
+    assert sorted(site.core.job_terminator.terminations) == sorted(site.ended)
     site.hold(*(one for one in holdings if one.job.id not in site.ended))
-    site.run(HOLDS_PLACE / 2)
+    site.run(KEEP_FOR / 2)
     assert len(site.ended) == 2
     site.run(30 * MINUTE)
     assert sorted(site.ended) == names(4)

@@ -14,8 +14,8 @@ CODES = list(range(200, 212))
 MANY = RULES + "".join(f"  - {{name: x{code}, xid: [{code}], severity: page, action: cordon}}\n" for code in CODES)
 
 
-def fleet(count=8, max_out="100%", **terms):
-    return World(Cluster("k8s", names(count)), policy=MANY, max_out=max_out, **terms)
+def fleet(count=8, max_out="100%", **options):
+    return World(Cluster("k8s", names(count)), policy=MANY, max_out=max_out, **options)
 
 
 def paged(world):

@@ -1,6 +1,7 @@
 import pytest
 
 from healthguard.core.core import Core
+from healthguard.core.inputs import DrainAnswered
 from healthguard.core.options import CoreOptions, IncidentOptions, PlannerOptions, Quota
 from healthguard.model.findings import Severity
 from healthguard.model.report import Event, Gpu, Job, Report
@@ -13,17 +14,16 @@ EVICTING = RULES.replace("action: cordon, runbook", "action: evict, runbook")
 
 
 class Asking(World):
-    """Its scheduler is slow: decisions are made between a question and its answer."""
+    """Its scheduler is slow: decisions are made between a query and its answer."""
 
-    def __init__(self, hand_over=True, **terms):
-        super().__init__(incidents=IncidentOptions(hand_over=hand_over), **terms)
+    def __init__(self, hand_over=True, **options):
+        super().__init__(incidents=IncidentOptions(hand_over=hand_over), **options)
 
     def ask(self):
-        workloads = self.core.remediation.drains
-        questions = [one for of_node in workloads.questions.values() for one in of_node.values()]
+        queries = self.core.remediation.drains.open_queries()
         self.wait(4, step=2)
-        for question in questions:
-            workloads.answer(question, self.cluster.empty(question.request), self.now)
+        for query in queries:
+            self.apply(DrainAnswered(query, self.cluster.empty(query.request), self.now))
         self.wait(2)
 
 
@@ -36,7 +36,7 @@ def test_a_page_becomes_a_ticket_once_its_node_is_out_and_empty():
     world.cluster.work = {}
     world.ask()
     assert not world.firing() and "now a ticket" in world.firing("tickets")[0].summary
-    assert world.out == {"gpu1"} and not world.core.remediation.drains.questions
+    assert world.out == {"gpu1"} and not world.core.remediation.drains.open_queries()
     world.restart()
     world.xid(FATAL, "gpu1")
     assert world.opened() == 1 and not world.firing()
@@ -45,10 +45,10 @@ def test_a_page_becomes_a_ticket_once_its_node_is_out_and_empty():
 
 
 @pytest.mark.parametrize(
-    "terms", [{"hand_over": False}, {"max_out": "0"}, {"channels": {"pager": frozenset({Severity.PAGE})}}]
+    "options", [{"hand_over": False}, {"max_out": "0"}, {"channels": {"pager": frozenset({Severity.PAGE})}}]
 )
-def test_the_page_stays_without_the_option_a_place_or_a_ticket_to_take_it(terms):
-    world = Asking(**terms)
+def test_the_page_stays_without_the_option_a_place_or_a_ticket_to_take_it(options):
+    world = Asking(**options)
     world.xid(FATAL, "gpu1")
     world.ask()
     world.wait(10 * MINUTE)
@@ -102,10 +102,10 @@ def test_watching_leaves_an_eviction_alone():
     world = Asking(policy=EVICTING)
     world.cluster.work = {"gpu1": ["ml/a"]}
     world.xid(FATAL, "gpu1")
-    workloads = world.core.remediation.drains
-    (question,) = [one for of_node in workloads.questions.values() for one in of_node.values()]
+    drains = world.core.remediation.drains
+    (query,) = drains.open_queries()
     world.wait(10, step=2)
-    assert question.request.evict and workloads.is_open(question) and world.firing()
+    assert query.request.evict and drains.is_open(query) and world.firing()
     world.ask()
     assert "ml/a" in world.cluster.evicted and world.firing()
     for _ in range(4):
@@ -125,7 +125,7 @@ def test_in_a_replay_the_page_is_handed_over_when_the_recorded_job_ends():
         core.apply(Report("gpu1", gpus=[Gpu(uuid="GPU-1", index=0, jobs=jobs)], events=events), now)
         core.step(now)
         seen += [incident.severity for incident in core.incidents.incidents.values()]
-    assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core.remediation.drains.questions
+    assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core.remediation.drains.open_queries()
 
 
 def test_a_shared_page_waits_for_its_last_node_and_a_new_fault_pages_meanwhile():

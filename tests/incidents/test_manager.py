@@ -64,7 +64,7 @@ def test_a_page_does_not_hide_among_the_tickets_of_other_nodes(world):
     assert [page.nodes for page in world.firing()] == [["gpu2"]]
 
 
-def test_a_page_that_eases_resolves_and_leaves_a_ticket(world):
+def test_a_page_whose_severity_falls_resolves_and_leaves_a_ticket(world):
     world.measure("gpu1", temperature=99, remap_pending=1)
     assert not world.messages("tickets")
     world.measure("gpu1", remap_pending=1)

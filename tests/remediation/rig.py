@@ -1,12 +1,16 @@
-"""A world whose nodes have jobs and agents, with the foreman's part played in step."""
+"""A world whose nodes have jobs and agents, and which carries out the core's requests as `RemediationRunner` would."""
 
 from dataclasses import dataclass, field
+
+import msgspec
 
 from healthguard.core.decision import DrainQuery, RepairRequest
 from healthguard.core.inputs import DrainAnswered, RunCommand, StartRequest
 from healthguard.core.options import RemediationOptions
+from healthguard.core.remediation import transitions
 from healthguard.model.commands import Command, CommandRequest
-from healthguard.model.repairs import REBOOT, Offers, Outcome, Purpose, Task
+from healthguard.model.remediation import Remediation
+from healthguard.model.repairs import REBOOT, Offers, Purpose, Task, TaskOutcome
 from healthguard.model.report import Event, Gpu, Job, Report
 from tests.core.cluster import Cluster
 from tests.core.world import HEALTHY, MINUTE, World, names
@@ -39,22 +43,48 @@ class Agent:
     hanging: set = field(default_factory=set)
     down: bool = False
     outcomes: dict = field(default_factory=dict)
-    outcome: Outcome | None = None
+    outcome: TaskOutcome | None = None
 
 
 def slurm(count=4):
     return Cluster("slurm", names(count), drains=True)
 
 
+class TableWatcher:
+    """Notes each row of the transition table that is taken, and fails if a step changes in any other way."""
+
+    def __init__(self):
+        self.rows, self._steps = [], {}
+        self._take, transitions._take = transitions._take, self._take_and_note
+
+    def _take_and_note(self, row, context):
+        key, before = context.node.key, context.record.step
+        assert before == self._steps.get(key) and before in row.from_steps
+        self._take(row, context)
+        self._steps[key] = before if row.next_step == transitions.SAME else row.next_step
+        self.rows.append(row)
+
+    def check(self, site):
+        for key, record in site.core.remediation.records.items():
+            assert record.step == self._steps.get(key)
+            assert msgspec.json.decode(site.store.records["journey"][key], type=Remediation) == record
+
+    def forget_steps(self):
+        self._steps.clear()
+
+    def stop(self):
+        transitions._take = self._take
+
+
 class Site(World):
-    def __init__(self, *clusters, nodes=4, checks=(), life=None, max_out="3", **terms):
+    def __init__(self, *clusters, nodes=4, checks=(), life=None, max_out="3", **options):
         clusters = clusters or (Cluster("k8s", names(nodes)),)
         self.agents = {name: Agent(f"GPU-{name}", checks=checks) for name in clusters[0].nodes}
         self.steps = []
         """The node and the name of each step that was really run."""
         self.ids, self.asked = [], 0
-        self.foreman_stopped = False
-        super().__init__(*clusters, policy=RULES, max_out=max_out, life=RemediationOptions(**life or {}), **terms)
+        self.runner_stopped = False
+        super().__init__(*clusters, policy=RULES, max_out=max_out, life=RemediationOptions(**life or {}), **options)
         self.wait(30)
 
     def tell(self, name, *events):
@@ -91,7 +121,7 @@ class Site(World):
                 return
             self._ask()
             super().settle(judge)
-            if not self.foreman_stopped:
+            if not self.runner_stopped:
                 self._start()
                 self._obey()
 
@@ -118,7 +148,7 @@ class Site(World):
             agent.outcome = agent.outcomes.get(task.id)
 
     def _run(self, name, step):
-        """Every test holds the life cycle to these."""
+        """Every test holds remediation to these assertions."""
         assert step.id not in self.ids, "an attempt was started twice"
         assert step.id.encode() in self.store.records["journey"][name], "it was started before it was stored"
         assert not self.core.planner.paused
@@ -133,7 +163,7 @@ class Site(World):
             return None
         if step.name == REBOOT and REBOOT not in agent.failing:
             self.reboot(name)
-        return Outcome(step.id, step.name not in agent.failing, "it broke" if step.name in agent.failing else "")
+        return TaskOutcome(step.id, step.name not in agent.failing, "it broke" if step.name in agent.failing else "")
 
     def until_back(self, name="gpu1"):
         """Returns how long it took."""
@@ -150,7 +180,7 @@ class Site(World):
         return [step for node, step in self.steps if node == name]
 
     def progress(self, name="gpu1"):
-        return self.core.remediation.progress(self.core.engine.fleet.find(name), self.now)
+        return self.core.queries.progress(name, self.now)
 
     def step(self, name="gpu1"):
         return (progress := self.progress(name)) and progress.step

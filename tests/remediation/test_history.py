@@ -8,7 +8,7 @@ from tests.core.world import DAY, HOUR, MINUTE, names
 from tests.remediation.rig import MANUAL, OFF_BUS, RESETTABLE, RULES, SOAK, Site
 
 
-def fail_and_mend(site, name="gpu1"):
+def fail_and_repair(site, name="gpu1"):
     site.xid(MANUAL, name)
     site.wait(30)
     site.reboot(name)
@@ -17,7 +17,7 @@ def fail_and_mend(site, name="gpu1"):
 
 def test_each_relapse_doubles_the_wait_until_the_node_is_held():
     site = Site()
-    first, *later = [fail_and_mend(site) for _ in range(3)]
+    first, *later = [fail_and_repair(site) for _ in range(3)]
     assert [time - first for time in later] == [SOAK, 3 * SOAK]
     site.restart()
     site.cluster.work = {"gpu1": ["ml/a"]}
@@ -42,18 +42,18 @@ def test_a_relapse_on_probation_skips_the_step_that_did_not_last():
 
 def test_history_follows_the_gpu_and_its_successor_starts_clean():
     site = Site()
-    first = fail_and_mend(site)
+    first = fail_and_repair(site)
     site.agents["gpu1"].uuid, site.agents["gpu2"].uuid = "GPU-new", "GPU-gpu1"
     site.wait(MINUTE)
     site.restart()
-    assert (fail_and_mend(site, "gpu1"), fail_and_mend(site, "gpu2")) == (first, first + SOAK)
+    assert (fail_and_repair(site, "gpu1"), fail_and_repair(site, "gpu2")) == (first, first + SOAK)
 
 
-def test_old_offences_are_forgotten():
+def test_old_faults_are_forgotten():
     site = Site(life={"remember": HOUR})
-    first = fail_and_mend(site)
+    first = fail_and_repair(site)
     site.wait(HOUR, step=2 * MINUTE)
-    assert fail_and_mend(site) == first
+    assert fail_and_repair(site) == first
 
 
 def test_a_replay_takes_a_new_boot_as_proof_however_often():
@@ -91,7 +91,7 @@ def test_a_job_that_lands_first_calls_the_check_off():
     assert (site.steps, site.out, site.cluster.evicted) == ([], set(), [])
 
 
-def test_a_failed_check_keeps_the_node_out_until_it_is_mended():
+def test_a_failed_check_keeps_the_node_out_until_it_is_repaired():
     site = checked_site(nodes=1)
     site.agents["gpu1"].failing = {"diag"}
     site.wait(30 * MINUTE)

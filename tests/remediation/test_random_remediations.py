@@ -5,14 +5,32 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.core.world import MINUTE, names
-from tests.remediation.rig import BUDGET, CLEARING, MANUAL, OFF_BUS, PATIENT, RESETTABLE, SOAK, Site, slurm
+from tests.remediation.rig import (
+    BUDGET,
+    CLEARING,
+    MANUAL,
+    OFF_BUS,
+    PATIENT,
+    RESETTABLE,
+    SOAK,
+    Site,
+    TableWatcher,
+    slurm,
+)
 
 nodes = st.sampled_from(names(4))
 codes = st.sampled_from([RESETTABLE, OFF_BUS, PATIENT, MANUAL, CLEARING])
 steps = st.sets(st.sampled_from(["reset", "reboot", "power-cycle", "diag"]), max_size=2)
 
 
-class Journeys(RuleBasedStateMachine):
+class Remediations(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.watcher = TableWatcher()
+
+    def teardown(self):
+        self.watcher.stop()
+
     @initialize(
         in_slurm=st.booleans(),
         busy=st.sets(nodes, max_size=2),
@@ -56,13 +74,13 @@ class Journeys(RuleBasedStateMachine):
         self.site.wait(10)
         self.site.reboot(node)
 
-    @rule(trouble=st.sampled_from(["mute", "slow", "failing"]), on=st.booleans())
-    def scheduler_falters(self, trouble, on):
-        setattr(self.site.cluster, trouble, on)
+    @rule(failure=st.sampled_from(["mute", "slow", "failing"]), on=st.booleans())
+    def scheduler_falters(self, failure, on):
+        setattr(self.site.cluster, failure, on)
 
     @rule(on=st.booleans())
-    def foreman_lags(self, on):
-        self.site.foreman_stopped = on
+    def runner_lags(self, on):
+        self.site.runner_stopped = on
 
     @rule(on=st.booleans())
     def pause(self, on):
@@ -79,10 +97,14 @@ class Journeys(RuleBasedStateMachine):
             self.limits_hold()
 
     @invariant()
+    def steps_follow_the_table(self):
+        self.watcher.check(self.site)
+
+    @invariant()
     def limits_hold(self):
         site = self.site
-        remediations = site.core.remediation.records.remediations
-        assert sum(one.step == "repairing" or one.evicting is not None for one in remediations.values()) <= 1
+        remediations = site.core.remediation.records
+        assert sum(one.step == "repairing" or one.evicting_since is not None for one in remediations.values()) <= 1
         for node, remediation in remediations.items():
             if remediation.step == "back" and node in self.faulted and remediation.since > self.faulted[node][0]:
                 time, before = self.faulted.pop(node)
@@ -91,5 +113,5 @@ class Journeys(RuleBasedStateMachine):
                 assert (remediation.attempts[-1].name, remediation.attempts[-1].ok) == ("diag", True)
 
 
-TestJourneys = Journeys.TestCase
-TestJourneys.settings = settings(max_examples=80, stateful_step_count=30)
+TestRemediations = Remediations.TestCase
+TestRemediations.settings = settings(max_examples=80, stateful_step_count=30)

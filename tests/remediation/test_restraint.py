@@ -116,7 +116,7 @@ def test_nothing_starts_while_nodes_are_over_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("terms", "code"),
+    ("options", "code"),
     [
         ({"mode": Mode.OBSERVE}, OFF_BUS),
         ({"mode": Mode.NOTIFY}, OFF_BUS),
@@ -124,8 +124,8 @@ def test_nothing_starts_while_nodes_are_over_the_limit():
         ({}, TRIAL),
     ],
 )
-def test_a_closed_door_lets_nothing_through(terms, code):
-    site = Site(checks=("diag",), **terms)
+def test_nothing_is_evicted_or_repaired_where_writes_are_off(options, code):
+    site = Site(checks=("diag",), **options)
     site.cluster.work = {"gpu1": ["ml/a"]}
     site.xid(code, "gpu1")
     site.wait(10 * MINUTE)
@@ -135,23 +135,23 @@ def test_a_closed_door_lets_nothing_through(terms, code):
 
 def test_a_change_of_mode_withdraws_a_stored_repair():
     site = Site()
-    site.foreman_stopped = True
+    site.runner_stopped = True
     site.xid(OFF_BUS, "gpu1")
     site.wait(MINUTE)
-    site.foreman_stopped = False
+    site.runner_stopped = False
     site.restart(mode=Mode.NOTIFY)
     site.wait(5 * MINUTE)
     assert site.steps == []
 
 
-@pytest.mark.parametrize("trouble", ["failing", "slow", "mute"])
-def test_a_node_that_is_not_shown_closed_and_empty_is_not_repaired(trouble):
+@pytest.mark.parametrize("failure", ["failing", "slow", "mute"])
+def test_a_node_that_is_not_shown_closed_and_empty_is_not_repaired(failure):
     site = Site(slurm())
-    setattr(site.cluster, trouble, True)
+    setattr(site.cluster, failure, True)
     site.xid(OFF_BUS, "gpu1")
     site.wait(10 * MINUTE)
     assert (site.steps, site.step()) == ([], "emptying")
-    setattr(site.cluster, trouble, False)
+    setattr(site.cluster, failure, False)
     site.wait(MINUTE)
     assert site.ran() == ["reboot"]
 
@@ -159,7 +159,7 @@ def test_a_node_that_is_not_shown_closed_and_empty_is_not_repaired(trouble):
 @pytest.mark.parametrize("doubt", ["stale", "unread", "work"])
 def test_an_earlier_answer_starts_nothing(doubt):
     site = Site()
-    site.foreman_stopped = True
+    site.runner_stopped = True
     site.xid(OFF_BUS, "gpu1")
     site.wait(30)
     assert site.step() == "repairing"
@@ -167,7 +167,7 @@ def test_an_earlier_answer_starts_nothing(doubt):
     site.cluster.work = {"gpu1": ["ml/a"] if doubt == "work" else []}
     if doubt == "unread":
         site.apply(SchedulerFailed("k8s", "no answer"))
-    site.foreman_stopped = False
+    site.runner_stopped = False
     site.wait(5 * MINUTE)
     assert site.steps == []
 
@@ -218,10 +218,10 @@ def test_a_crash_after_any_decision_repeats_no_reboot(in_slurm, point):
 @pytest.mark.parametrize(("in_slurm", "ran"), [(False, ["reboot"]), (True, [])])
 def test_a_stored_attempt_that_was_never_started(in_slurm, ran):
     site = Site(slurm(), life=SHORT) if in_slurm else Site(life=SHORT)
-    site.foreman_stopped = True
+    site.runner_stopped = True
     site.xid(OFF_BUS, "gpu1")
     site.wait(MINUTE)
-    site.foreman_stopped = False
+    site.runner_stopped = False
     site.restart()
     site.wait(15 * MINUTE)
     assert (site.ran(), bool(site.tickets()), bool(site.out)) == (ran, in_slurm, in_slurm)
@@ -320,6 +320,6 @@ def test_with_no_scheduler_nothing_is_run_and_a_repair_is_still_noticed():
 
 def test_a_healthy_fleet_costs_nothing(monkeypatch):
     site = Site(nodes=20, checks=("diag",))
-    monkeypatch.setattr(site.core.remediation, "_follow", lambda *_: pytest.fail("a healthy node was looked at"))
+    monkeypatch.setattr(site.core.remediation, "_visit", lambda *_: pytest.fail("a healthy node was looked at"))
     site.wait(10 * MINUTE)
-    assert (site.asked, site.core.remediation.records.remediations) == (0, {})
+    assert (site.asked, site.core.remediation.records) == (0, {})

@@ -51,7 +51,7 @@ class Bench:
 
 @pytest.fixture
 def bench(monkeypatch):
-    monkeypatch.setattr(remediation, "LOOK_EVERY", 0)
+    monkeypatch.setattr(remediation, "POLL_EVERY", 0)
     bench = Bench()
     bench.site.xid(OFF_BUS, "gpu1")
     return bench
@@ -63,10 +63,10 @@ async def test_it_evicts_and_then_reboots_once(bench):
     assert bench.site.step() == "repairing"
 
 
-async def test_a_refused_reboot_goes_up_the_ladder(bench):
+async def test_a_refused_reboot_leads_to_the_next_step(bench):
     bench.refusal = "no RebootProgram"
     await bench.run()
-    attempts = bench.site.core.remediation.records.remediations["gpu1"].attempts
+    attempts = bench.site.core.remediation.records["gpu1"].attempts
     assert [(one.name, one.ok, one.note) for one in attempts] == [
         ("reboot", False, "no RebootProgram"),
         ("power-cycle", None, ""),

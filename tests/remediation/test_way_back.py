@@ -1,4 +1,4 @@
-"""Emptying, the ladder and verification."""
+"""Emptying, repair steps and verification."""
 
 import pytest
 
@@ -28,7 +28,7 @@ def test_the_whole_way_needs_no_person(code, text, offers, step):
     site.xid(code, "gpu1", text=text)
     assert site.until_back() >= SOAK
     assert (site.cluster.evicted, site.ran()) == (["ml/a"], [step, "diag", "nccl"])
-    log = [entry.text.partition(":")[0] for entry in site.core.remediation.records.remediations["gpu1"].log]
+    log = [entry.text.partition(":")[0] for entry in site.core.remediation.records["gpu1"].log]
     assert [text for text in log if " " not in text] == ["out", "emptying", "repairing", "verifying"]
     assert site.step() == "back"
     assert not site.cluster["gpu1"].view().marked
@@ -55,7 +55,7 @@ def test_the_drivers_call_for_a_reboot_skips_the_reset():
 
 
 @pytest.mark.parametrize("failing", [{"reset", "reboot", "power-cycle"}, {"diag"}])
-def test_failure_goes_up_the_ladder_and_ends_out_with_a_ticket(failing):
+def test_failure_leads_to_the_next_step_and_ends_out_with_a_ticket(failing):
     site = Site(checks=("diag",))
     site.agents["gpu1"].failing = failing
     site.xid(RESETTABLE, "gpu1")
@@ -65,7 +65,7 @@ def test_failure_goes_up_the_ladder_and_ends_out_with_a_ticket(failing):
     assert "failed (it broke), and no repair is left" in site.ticket()
 
 
-def test_a_fault_that_shows_again_in_the_soak_goes_up_the_ladder():
+def test_a_fault_that_shows_again_in_the_soak_leads_to_the_next_step():
     site = Site()
     site.xid(RESETTABLE, "gpu1")
     site.wait(90)
@@ -101,31 +101,31 @@ def swap(site):
     site.agents["gpu1"].uuid += "-new"
 
 
-@pytest.mark.parametrize("mend", [reboot, swap])
-def test_a_persons_repair_is_verified_also_after_a_failed_check(mend):
+@pytest.mark.parametrize("repair", [reboot, swap])
+def test_a_persons_repair_is_verified_also_after_a_failed_check(repair):
     site = Site(checks=("diag",))
     site.agents["gpu1"].failing = {"diag"}
     site.xid(MANUAL, "gpu1")
     site.wait(MINUTE)
-    mend(site)
+    repair(site)
     site.wait(10 * MINUTE)
     assert (site.ran(), site.out) == (["diag"], {"gpu1"})
     assert "the check 'diag' failed" in site.ticket()
     site.agents["gpu1"].failing = set()
-    mend(site)
+    repair(site)
     assert site.until_back() >= SOAK
     assert site.ran() == ["diag", "diag"]
     site.wait(6 * MINUTE)
     assert not site.firing("tickets")
 
 
-@pytest.mark.parametrize("mend", [reboot, swap])
-def test_a_persons_repair_ends_an_eviction(mend):
+@pytest.mark.parametrize("repair", [reboot, swap])
+def test_a_persons_repair_ends_an_eviction(repair):
     site = Site()
     site.cluster.work, site.cluster.protected = {"gpu1": ["ml/a"]}, {"ml/a": BUDGET}
     site.xid(OFF_BUS, "gpu1")
     site.wait(MINUTE)
-    mend(site)
+    repair(site)
     site.wait(30)
     site.cluster.protected = {}
     site.until_back()
@@ -210,10 +210,10 @@ def test_a_reboot_that_was_ordered_is_not_outrun_by_another_repair():
 
 def test_a_call_for_a_reset_that_becomes_one_for_a_reboot_skips_the_reset():
     site = Site()
-    site.foreman_stopped, site.cluster.mute = True, True
+    site.runner_stopped, site.cluster.mute = True, True
     site.xid(154, "gpu1", text=ASKS_RESET)
     site.xid(154, "gpu1", text=ASKS_REBOOT)
     site.restart()
-    site.foreman_stopped, site.cluster.mute = False, False
+    site.runner_stopped, site.cluster.mute = False, False
     site.until_back()
     assert site.ran() == ["reboot"]

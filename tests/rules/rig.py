@@ -7,6 +7,7 @@ import msgspec
 from healthguard.config.policies import load_policy
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.records import NodeRecord
+from healthguard.core.remediation.soak import Soak
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import Finding, strongest
@@ -52,11 +53,16 @@ class Rig:
     def __init__(self, rules=None, **timing):
         self.changes = ChangeSet(Snapshot())
         self.engine = RuleEngine(rules or builtin(), TimingOptions(**timing), self.changes)
+        self.soak = Soak(self.engine, self.changes.undo)
         self.now = START
 
     def send(self, *gpus, node="n1", events=(), **fields):
         self.engine.ingest(Report(node, gpus=list(gpus) or None, events=list(events), **fields), self.now)
+        self.advance()
+
+    def advance(self):
         self.engine.advance(self.now)
+        self.soak.advance(self.now, needs_verification=lambda active: False)
 
     def log(self, *events, **fields):
         """Events alone, with no `advance`."""
@@ -68,11 +74,12 @@ class Rig:
             self.now += self.engine.timing.interval
             if gpus or fields:
                 self.send(*gpus, **fields)
-            self.engine.advance(self.now)
+            self.advance()
 
     def restart(self):
         """A new engine from what the old one would have stored."""
         old, self.engine = self.engine, RuleEngine(self.engine.policy, self.engine.timing)
+        self.soak = Soak(self.engine, self.changes.undo)
         for key, node in old.fleet.nodes.items():
             self.engine.fleet.restore_node(key, stored(node.record, NodeRecord))
         for case in old.findings:

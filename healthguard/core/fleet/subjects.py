@@ -96,7 +96,6 @@ class ActiveFinding:
     subject: Subject
     rule: Rule
     nodes: list[Node]
-    healthy_since: float | None = None
 
     @property
     def silenced(self) -> bool:

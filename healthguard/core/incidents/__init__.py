@@ -1,1 +1,1 @@
-"""Findings to incidents and messages."""
+"""Groups findings into incidents, and decides which messages each notifier gets. Start at manager.py."""

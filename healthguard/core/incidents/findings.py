@@ -1,50 +1,57 @@
-"""An incident's open findings, with running totals, so that one more costs no pass over the rest."""
+"""The open findings of one incident, with running totals, so that adding one does not visit the others."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from healthguard.core.fleet.subjects import ActiveFinding, JobSlot
+from healthguard.core.fleet.subjects import ActiveFinding
+from healthguard.core.undo import UndoDict, UndoLog, UndoSet
 from healthguard.model.findings import Finding, Severity
 
 
 def member_of(active: ActiveFinding) -> str:
-    return f"job {active.subject.name}" if isinstance(active.subject, JobSlot) else active.subject.node.key
+    """The key of the finding's node or job in `Incident.members`."""
+    return active.subject.node.key if active.subject.node else f"job {active.subject.name}"
 
 
 def fault_of(finding: Finding) -> str:
-    """The same for a finding that clears and opens again."""
+    """A key that stays the same when a finding clears and opens again, which its id does not."""
     return f"{finding.rule} {finding.node or ''} {finding.subject}"
 
 
 def urgency(active: ActiveFinding) -> tuple[int, int, float, str]:
-    """Sorts the finding that matters most first."""
+    """A sort key that puts the most important finding first."""
     finding = active.finding
     return -finding.severity.rank, -finding.action.rank, finding.opened, finding.node or finding.subject
-
-
-@dataclass(slots=True)
-class IncidentFinding:
-    active: ActiveFinding
-    level: Severity
-    """What it counts as: a new policy changes a finding's severity in place, and a page may be handed over."""
-    audience: dict[str, list[str]] | None = None
-    """The narrow channels that cover it, each with the nodes that it covers. None until that is known for sure."""
 
 
 def highest(levels: Iterable[Severity]) -> Severity:
     return max(levels, key=lambda severity: severity.rank, default=Severity.INFO)
 
 
+@dataclass(slots=True)
+class IncidentFinding:
+    active: ActiveFinding
+    level: Severity
+    """The severity that it counts as in the incident.
+
+    This differs from the finding's own after a hand-over, and between a change of policy and the next step.
+    """
+    audience: dict[str, list[str]] | None = None
+    """The cached result of `Routing.audience`."""
+
+
 class IncidentFindings:
-    def __init__(self, members: Iterable[str]) -> None:
-        self.cleared: dict[str, Finding] = {}
-        self._open: dict[str, IncidentFinding] = {}
-        self._severities: Counter[Severity] = Counter()
-        self._members: Counter[str] = Counter()
-        self._paging: Counter[str] = Counter()
-        self._over_limit: set[str] = set()
-        self._departed = set(members)
+    """None of this is stored. After a restart, the findings are assigned to their incidents again."""
+
+    def __init__(self, members: Iterable[str], undo: UndoLog) -> None:
+        self.cleared = UndoDict[str, Finding](undo)
+        """By id: the findings that the resolve message lists."""
+        self._open = UndoDict[str, IncidentFinding](undo)
+        self._per_level = UndoDict(undo, dict.fromkeys(Severity, 0))
+        self._per_member = UndoDict[str, int](undo)
+        self._pages_per_member = UndoDict[str, int](undo)
+        self._over_limit = UndoSet[str](undo)
+        self._may_have_left = UndoSet(undo, members)
 
     @property
     def entries(self) -> Collection[IncidentFinding]:
@@ -52,17 +59,17 @@ class IncidentFindings:
 
     @property
     def level(self) -> Severity:
-        return highest(+self._severities)
+        return highest(level for level, count in self._per_level.items() if count)
 
     @property
-    def limited(self) -> bool:
+    def over_limit(self) -> bool:
         return bool(self._over_limit)
 
     def level_of(self, finding: Finding) -> Severity | None:
         return self._open[finding.id].level if finding.id in self._open else None
 
     def pages_for(self, member: str) -> bool:
-        return self._paging[member] > 0
+        return self._pages_per_member.get(member, 0) > 0
 
     def add(self, active: ActiveFinding, level: Severity, over_limit: bool) -> None:
         finding = active.finding
@@ -74,20 +81,22 @@ class IncidentFindings:
             self._over_limit.add(finding.id)
 
     def remove(self, finding: Finding) -> Severity | None:
-        """Returns what it counted as, if it was here."""
-        if not (entry := self._open.pop(finding.id, None)):
+        """Returns the level that the finding had, or None if it was not here."""
+        if not (entry := self._open.get(finding.id)):
             return None
+        del self._open[finding.id]
         self._count(entry.active, entry.level, -1)
-        self._departed.add(member_of(entry.active))
+        self._may_have_left.add(member_of(entry.active))
         self._over_limit.discard(finding.id)
         return entry.level
 
-    def _count(self, active: ActiveFinding, level: Severity, step: int) -> None:
-        self._severities[level] += step
-        self._members[member_of(active)] += step
-        self._paging[member_of(active)] += step * (level is Severity.PAGE)
+    def _count(self, active: ActiveFinding, level: Severity, change: int) -> None:
+        member = member_of(active)
+        self._per_level[level] += change
+        self._per_member[member] = self._per_member.get(member, 0) + change
+        if level is Severity.PAGE:
+            self._pages_per_member[member] = self._pages_per_member.get(member, 0) + change
 
     def take_departed(self) -> list[str]:
         """The members that have lost their last finding since the last call."""
-        departed, self._departed = self._departed, set()
-        return [member for member in departed if not self._members[member]]
+        return [member for member in self._may_have_left.take() if not self._per_member.get(member)]

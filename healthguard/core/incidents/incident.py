@@ -1,4 +1,4 @@
-"""An incident: findings that share a cause and a time, and who has been told of them."""
+"""The stored record of an incident: its members, its severity, and what each notifier was last sent."""
 
 from msgspec import Struct, field
 
@@ -6,63 +6,68 @@ from healthguard.model.findings import Severity
 from healthguard.model.timing import Timestamp
 
 LIMIT = "limits.max_out"
-"""Stands for the rule, and the one member, of the limit's own incident."""
+"""The incident about nodes over the limit has no real rule or member. It uses this name for both."""
 
 
 class Member(Struct, omit_defaults=True):
-    """A node, or a job, in an incident."""
+    """A node or a job in an incident."""
 
     nodes: list[str]
     rules: list[str] = []
     left: Timestamp | None = None
     """When its last finding cleared."""
-    calm: Timestamp | None = None
-    """When its last paging finding cleared, or was handed over."""
+    page_ended: Timestamp | None = field(default=None, name="calm")
+    """When its last paging finding cleared, or was handed over to a ticket."""
     boot_id: str | None = None
     """The boot in which it paged."""
     repaired: dict[str, Timestamp] = {}
-    """When each of its paging findings was repaired, by id."""
-    handed: dict[str, Timestamp | None] = {}
-    """Its paging faults that count as tickets now, each with when it cleared."""
+    """By finding id: when each of its paging findings was repaired."""
+    handed_over: dict[str, Timestamp | None] = field(default_factory=dict, name="handed")
+    """By `fault_of`: its paging faults that now count as tickets. The value is when the fault cleared, if it has."""
 
 
 class RouteState(Struct, omit_defaults=True):
-    """What a channel with a narrow route has heard of an incident."""
+    """The part of an incident that was sent to a notifier with a narrow route."""
 
     faults: set[str] = set()
     nodes: set[str] = set()
     summary: str = ""
     digest: str = ""
-    """Of its latest message, so that news of other nodes sends it nothing."""
+    """A hash of the latest message. A change on nodes outside the route leaves it the same, so nothing is sent."""
     downgrade_since: Timestamp | None = field(default=None, name="eased")
+    """As in `Incident`, for this part alone."""
 
 
 class LastSent(Struct, omit_defaults=True):
     revision: int
     severity: Severity
     part: RouteState | None = None
+    """None if the notifier gets the whole incident."""
 
 
 class Incident(Struct, omit_defaults=True):
     key: str
     rule: str
-    """The rule that opened it, or last made it worse."""
+    """The rule that opened it, or that last raised its severity."""
     opened: Timestamp
     """When it opened, or last became a page."""
     severity: Severity = Severity.INFO
     members: dict[str, Member] = {}
+    """By `member_of`."""
     causes: set[str] = set()
-    """The rules, switches, racks and jobs by which other nodes join."""
+    """Rules, switches, racks and jobs. A finding on another node may join if it shares one of them."""
     summary: str = ""
-    limited: bool = False
-    """One of its nodes is over the limit."""
-    carries_limit: bool = False
-    """It tells of the limit for other nodes, because there were pages enough."""
+    over_limit: bool = field(default=False, name="limited")
+    """Whether the limit keeps one of its nodes in service."""
+    reports_limit: bool = field(default=False, name="carries_limit")
+    """Whether its messages also say that other nodes are over the limit. In a storm, this saves one more page."""
     downgrade_since: Timestamp | None = field(default=None, name="eased")
-    """Since when its open findings have been of less than its severity."""
+    """Since when all of its open findings have been less severe than `severity`."""
     revision: int = 0
-    """Counts the changes that are worth a message."""
+    """Counts the changes that need a new message."""
     sent: Timestamp | None = None
+    """When the latest firing message was made."""
     updates: int = 0
-    told: dict[str, LastSent] = {}
-    """By channel."""
+    """How many there have been. The wait between them doubles each time."""
+    last_sent: dict[str, LastSent] = field(default_factory=dict, name="told")
+    """By notifier. It has only those at which the incident is still firing."""

@@ -1,7 +1,7 @@
-"""Keeps each channel's picture of an incident true.
+"""Decides which messages to send, so that what each notifier shows about an incident stays true.
 
-A first message and a change of severity go at once, or when the channel's hours begin; lesser news is spaced out. A
-resolve never waits. A channel with a narrow route sees its part as if that were the whole incident.
+The first message and a change of severity go at once, or when the notifier's hours begin. Other updates are spaced
+out. A resolve never waits. A notifier with a narrow route gets its part as if that were the whole incident.
 """
 
 import hashlib
@@ -12,14 +12,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.subjects import Node
 from healthguard.core.fleet.versions import VersionCounts
-from healthguard.core.incidents.correlation import in_common
+from healthguard.core.incidents.correlation import common_causes
 from healthguard.core.incidents.findings import IncidentFinding, IncidentFindings, fault_of, highest, member_of, urgency
 from healthguard.core.incidents.incident import LIMIT, Incident, LastSent, RouteState
-from healthguard.core.incidents.routing import Routing, View
-from healthguard.core.incidents.summary import headline, in_the_past, limit_headline
-from healthguard.core.options import IncidentOptions
+from healthguard.core.incidents.routing import RoutedFindings, Routing
+from healthguard.core.incidents.summary import firing_summary, limit_summary, resolved_summary
+from healthguard.core.options import CoreOptions
+from healthguard.core.planner.outcome import describe
+from healthguard.core.planner.planner import Planner
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.messages import Delivery, Message
 from healthguard.model.timing import EPSILON
@@ -27,186 +28,203 @@ from healthguard.model.timing import EPSILON
 MAX_UPDATE_GAP = 60.0
 MAX_FINDINGS = 50
 ROUTE_AGAIN_AFTER = 5.0
-"""While a route waits for a scheduler to tell of a node's labels."""
+"""How often to try a route that needs a node's labels, while the node's scheduler has not been read."""
 
 
 @dataclass
-class Evaluation:
-    """One look at one incident."""
+class IncidentEvaluation:
+    """The working values of one evaluation of one incident."""
 
     incident: Incident
-    roster: IncidentFindings
+    findings: IncidentFindings
     entries: Callable[[], Collection[IncidentFinding]]
+    """Gives its open findings. The limit's incident has none of its own, so it lists them only when they are needed."""
     level: Severity
-    """What its open findings amount to now. Its severity follows that down only after a while."""
+    """The highest level of its open findings. The incident's severity can stay above this for `resolve_after`."""
     now: float
-    due: float = math.inf
+    deadline: float = math.inf
 
     def again_at(self, time: float) -> None:
-        self.due = min(self.due, time)
+        self.deadline = min(self.deadline, time)
 
 
 class NotificationPlanner:
+    """It has no state of its own: what was sent is kept in the `Incident`. Only `IncidentManager` calls it."""
+
     def __init__(
         self,
-        cluster: str,
+        planner: Planner,
         routing: Routing,
-        options: IncidentOptions,
-        resolve_after: float,
-        outcome: Callable[[Node], str],
+        options: CoreOptions,
         over_limit: Container[str],
         version_counts: VersionCounts,
     ) -> None:
-        self._cluster, self._routing, self._options, self._resolve_after = cluster, routing, options, resolve_after
-        self._outcome, self._over_limit, self._version_counts = outcome, over_limit, version_counts
-        self.paused = False
+        self._planner, self._routing, self._options = planner, routing, options.incidents
+        self._cluster, self._resolve_after = options.planner.cluster, options.resolve_after
+        self._over_limit, self._version_counts = over_limit, version_counts
 
-    def tell(self, review: Evaluation) -> list[Delivery]:
-        incident, now, views = review.incident, review.now, self._views(review)
-        deliveries, behind = [], {}
-        for channel in sorted({*self._routing.routes, *incident.told}):
-            route, told, view = self._routing.routes.get(channel), incident.told.get(channel), views.get(channel)
-            severity = incident.severity if view is None else self._severity(review, view, told)
-            if told and all(severity.rank < one.rank for one in (route.severities if route else (told.severity,))):
-                deliveries.append(Delivery(channel, self._resolved(review, incident.told.pop(channel))))
+    def deliveries(self, evaluation: IncidentEvaluation) -> list[Delivery]:
+        """The messages to send now. They are noted in the incident as sent."""
+        incident, now, parts = evaluation.incident, evaluation.now, self._parts(evaluation)
+        deliveries, outdated = [], {}
+        for notifier in sorted({*self._routing.routes, *incident.last_sent}):
+            route, last = self._routing.routes.get(notifier), incident.last_sent.get(notifier)
+            part = parts.get(notifier)
+            severity = incident.severity if part is None else self._severity_of_part(evaluation, part, last)
+            if last and all(severity.rank < one.rank for one in (route.severities if route else (last.severity,))):
+                deliveries.append(Delivery(notifier, self._resolved(evaluation, incident.last_sent.pop(notifier))))
                 continue
-            if not route or review.level is Severity.INFO or view == []:
+            if not route or evaluation.level is Severity.INFO or part == []:
                 continue
-            up_to_date = told and (told.revision, told.severity) == (incident.revision, severity)
-            if up_to_date or (not told and severity not in route.severities) or _is_silenced(review, view):
+            up_to_date = last and (last.revision, last.severity) == (incident.revision, severity)
+            if up_to_date or (not last and severity not in route.severities) or _is_silenced(evaluation, part):
                 continue
             if (opens := route.next_open(now)) > now:
-                review.again_at(opens)
+                evaluation.again_at(opens)
             else:
-                behind[channel] = severity
-        return deliveries + (self._update(review, behind, views) if behind and self._may_send(review, behind) else [])
+                outdated[notifier] = severity
+        if outdated and self._may_send(evaluation, outdated):
+            deliveries += self._updates(evaluation, outdated, parts)
+        return deliveries
 
-    def unheard(self, review: Evaluation) -> list[IncidentFinding]:
-        """The paging findings that no pager has been told of, because none covers them or is in its hours."""
-        incident, routing = review.incident, self._routing
-        told = [incident.told[channel] for channel in routing.pagers if channel in incident.told]
-        if not routing.routes or review.level is not Severity.PAGE or any(one.part is None for one in told):
+    def unrouted(self, evaluation: IncidentEvaluation) -> list[IncidentFinding]:
+        """The paging findings that no pager has been sent, because none covers them or is within its hours."""
+        incident, routing = evaluation.incident, self._routing
+        sent = [incident.last_sent[notifier] for notifier in routing.pagers if notifier in incident.last_sent]
+        if not routing.routes or evaluation.level is not Severity.PAGE or any(one.part is None for one in sent):
             return []
-        if told and incident.rule == LIMIT:
+        if sent and incident.rule == LIMIT:
             return []
-        on_duty = {channel for channel, route in routing.pagers.items() if route.is_open(review.now)}
+        on_duty = {notifier for notifier, route in routing.pagers.items() if route.is_open(evaluation.now)}
         return [
             entry
-            for entry in review.entries()
+            for entry in evaluation.entries()
             if entry.level is Severity.PAGE
             and not entry.active.silenced
             and on_duty.isdisjoint(routing.audience(entry))
-            and not any(one.part and fault_of(entry.active.finding) in one.part.faults for one in told)
+            and not any(one.part and fault_of(entry.active.finding) in one.part.faults for one in sent)
         ]
 
-    def _views(self, review: Evaluation) -> dict[str, View]:
-        """For the channels that do not hear all of the incident."""
-        incident, routing = review.incident, self._routing
+    def _parts(self, evaluation: IncidentEvaluation) -> dict[str, RoutedFindings]:
+        """By notifier: its part of the incident. A notifier that gets the whole incident is not listed."""
+        incident, routing = evaluation.incident, self._routing
         if not routing.narrow:
             return {}
-        entries, told = review.entries(), incident.told
-        views = {
-            name: routing.view(name, entries, told[name].part if name in told else None) for name in routing.narrow
+        entries, sent = evaluation.entries(), incident.last_sent
+        parts = {
+            name: routing.part(name, entries, sent[name].part if name in sent else None) for name in routing.narrow
         }
         if any(entry.audience is None for entry in entries):
-            review.again_at(review.now + ROUTE_AGAIN_AFTER)
+            evaluation.again_at(evaluation.now + ROUTE_AGAIN_AFTER)
         if incident.rule != LIMIT:
-            return views
-        # The limit's page is healthguard's own: rather than nobody, every pager hears of it.
+            return parts
+        # Someone must learn that the limit is reached. If no route covers its page, every pager gets all of it.
         reached = any(
-            name in told or (route.is_open(review.now) and views.get(name) != [])
+            name in sent or (route.is_open(evaluation.now) and parts.get(name) != [])
             for name, route in routing.pagers.items()
         )
-        whole = {name for name, one in told.items() if one.part is None} | (set() if reached else set(routing.pagers))
-        return {name: view for name, view in views.items() if name not in whole}
+        whole = {name for name, one in sent.items() if one.part is None} | (set() if reached else set(routing.pagers))
+        return {name: part for name, part in parts.items() if name not in whole}
 
-    def _severity(self, review: Evaluation, view: View, told: LastSent | None) -> Severity:
-        """That of a channel's part."""
-        level = highest(entry.level for entry, _ in view)
-        if not told:
-            inhibited = all(review.roster.pages_for(member_of(entry.active)) for entry, _ in view)
+    def _severity_of_part(
+        self, evaluation: IncidentEvaluation, part: RoutedFindings, last: LastSent | None
+    ) -> Severity:
+        """Like an incident's severity, it rises at once and falls after `resolve_after`."""
+        incident, now = evaluation.incident, evaluation.now
+        level = highest(entry.level for entry, _ in part)
+        if not last:
+            # A node's page inhibits its tickets, also when the two go to different notifiers.
+            inhibited = all(evaluation.findings.pages_for(member_of(entry.active)) for entry, _ in part)
             return Severity.INFO if level is Severity.TICKET and inhibited else level
-        part = told.part = told.part or RouteState(summary=review.incident.summary)
-        if told.severity is review.incident.severity is Severity.PAGE:
-            # No ticket takes over until the whole page is handed over, so until then this part stays a page.
-            level = highest(entry.active.finding.severity for entry, _ in view)
-        if level.rank >= told.severity.rank:
-            part.downgrade_since = None
+        state = last.part = last.part or RouteState(summary=incident.summary)
+        if last.severity is incident.severity is Severity.PAGE:
+            # No ticket is opened until all nodes of the page are handed over. Until then, this part stays a page.
+            level = highest(entry.active.finding.severity for entry, _ in part)
+        if level.rank >= last.severity.rank:
+            state.downgrade_since = None
             return level
-        part.downgrade_since = review.now if part.downgrade_since is None else part.downgrade_since
-        if (
-            review.incident.severity.rank < told.severity.rank
-            or review.now >= part.downgrade_since + self._resolve_after - EPSILON
-        ):
+        state.downgrade_since = now if state.downgrade_since is None else state.downgrade_since
+        due = state.downgrade_since + self._resolve_after
+        if incident.severity.rank < last.severity.rank or now >= due - EPSILON:
             return level
-        review.again_at(part.downgrade_since + self._resolve_after)
-        return told.severity
+        evaluation.again_at(due)
+        return last.severity
 
-    def _may_send(self, review: Evaluation, behind: dict[str, Severity]) -> bool:
-        incident, told = review.incident, review.incident.told
-        if incident.sent is None or any(name not in told or told[name].severity is not behind[name] for name in behind):
+    def _may_send(self, evaluation: IncidentEvaluation, outdated: dict[str, Severity]) -> bool:
+        """False while an update that changes no severity has to wait. The wait doubles, up to `MAX_UPDATE_GAP`."""
+        incident, sent = evaluation.incident, evaluation.incident.last_sent
+        urgent = any(name not in sent or sent[name].severity is not severity for name, severity in outdated.items())
+        if incident.sent is None or urgent:
             return True
         due = incident.sent + min(2.0 ** min(incident.updates, 10), MAX_UPDATE_GAP)
-        if waits := review.now < due - EPSILON:
-            review.again_at(due)
+        if waits := evaluation.now < due - EPSILON:
+            evaluation.again_at(due)
         return not waits
 
-    def _update(self, review: Evaluation, behind: dict[str, Severity], views: dict[str, View]) -> list[Delivery]:
-        incident, deliveries = review.incident, []
-        everything = [(entry, [node.name for node in entry.active.nodes]) for entry in review.entries()]
-        whole = self._firing(review, everything, incident.severity)
-        incident.sent, incident.updates, incident.summary = review.now, incident.updates + 1, whole.summary
+    def _updates(
+        self, evaluation: IncidentEvaluation, outdated: dict[str, Severity], parts: dict[str, RoutedFindings]
+    ) -> list[Delivery]:
+        incident, deliveries = evaluation.incident, []
+        everything = [(entry, [node.name for node in entry.active.nodes]) for entry in evaluation.entries()]
+        whole = self._firing(evaluation, everything, incident.severity)
+        incident.sent, incident.updates, incident.summary = evaluation.now, incident.updates + 1, whole.summary
         if incident.rule == LIMIT:
             incident.members[LIMIT].nodes = whole.nodes
-        for channel, severity in behind.items():
-            before = incident.told.get(channel)
-            told = incident.told[channel] = LastSent(incident.revision, severity)
-            if channel not in views:
-                deliveries.append(Delivery(channel, whole))
+        for notifier, severity in outdated.items():
+            before = incident.last_sent.get(notifier)
+            last = incident.last_sent[notifier] = LastSent(incident.revision, severity)
+            if notifier not in parts:
+                deliveries.append(Delivery(notifier, whole))
                 continue
-            message = self._firing(review, views[channel], severity)
-            part = told.part = (before and before.part) or RouteState()
-            faults = sorted(fault_of(entry.active.finding) for entry, _ in views[channel])
+            message = self._firing(evaluation, parts[notifier], severity)
+            state = last.part = (before and before.part) or RouteState()
+            faults = sorted(fault_of(entry.active.finding) for entry, _ in parts[notifier])
             digest = hashlib.sha256(repr((severity.value, faults, message.nodes, message.actions)).encode()).hexdigest()
-            if digest != part.digest:
-                part.faults.update(faults)
-                part.nodes.update(message.nodes)
-                part.summary, part.digest = message.summary, digest
-                deliveries.append(Delivery(channel, message))
+            if digest != state.digest:
+                state.faults.update(faults)
+                state.nodes.update(message.nodes)
+                state.summary, state.digest = message.summary, digest
+                deliveries.append(Delivery(notifier, message))
         return deliveries
 
-    def _firing(self, review: Evaluation, view: View, severity: Severity) -> Message:
-        incident = review.incident
-        view = sorted(view, key=lambda pair: (-pair[0].level.rank, urgency(pair[0].active)))
-        names = {name for _, covered in view for name in covered}
-        shown = [node for entry, _ in view for node in entry.active.nodes if node.name in names]
-        findings = [_cut(entry.active.finding, names) for entry, _ in view]
-        leading = (node for entry, _ in view[:MAX_FINDINGS] for node in entry.active.nodes)
-        actions = {node.name: self._outcome(node) for node in leading if node.name in names}
+    def _firing(self, evaluation: IncidentEvaluation, part: RoutedFindings, severity: Severity) -> Message:
+        incident = evaluation.incident
+        part = sorted(part, key=lambda pair: (-pair[0].level.rank, urgency(pair[0].active)))
+        entries, names = [entry for entry, _ in part], {name for _, covered in part for name in covered}
+        shown = [node for entry in entries for node in entry.active.nodes if node.name in names]
+        findings = [_with_nodes(entry.active.finding, names) for entry in entries]
+        listed = (node for entry in entries[:MAX_FINDINGS] for node in entry.active.nodes)
+        actions = {node.name: describe(self._planner, node) for node in listed if node.name in names}
         if incident.rule == LIMIT:
             nodes = sorted({node.name for node in shown if node.key in self._over_limit} or names)
-            summary = limit_headline(self._cluster, findings[0], nodes)
+            summary = limit_summary(self._cluster, findings[0], nodes)
         else:
-            nodes, done = sorted(names), next(iter(actions.values()), "")
-            over = len(nodes) > 1 and incident.limited and any(node.key in self._over_limit for node in shown)
-            handed = view[0][0].level is not findings[0].severity
-            common = in_common([entry.active for entry, _ in view], self._options.switches, self._version_counts)
-            summary = headline(
-                self._cluster, findings, nodes, done, over or incident.carries_limit, self.paused, handed, common
+            nodes = sorted(names)
+            over_limit = len(nodes) > 1 and incident.over_limit and any(node.key in self._over_limit for node in shown)
+            summary = firing_summary(
+                self._cluster,
+                findings,
+                nodes,
+                action=next(iter(actions.values()), ""),
+                causes=common_causes([one.active for one in entries], self._options.switches, self._version_counts),
+                over_limit=over_limit or incident.reports_limit,
+                paused=self._planner.paused,
+                handed_over=entries[0].level is not findings[0].severity,
             )
-        return self._message(review, "firing", severity, summary, nodes, findings, actions)
+        return self._message(evaluation, "firing", severity, summary, nodes, findings, actions)
 
-    def _resolved(self, review: Evaluation, told: LastSent) -> Message:
-        incident, findings = review.incident, list(review.roster.cleared.values())
+    def _resolved(self, evaluation: IncidentEvaluation, last: LastSent) -> Message:
+        incident, findings = evaluation.incident, list(evaluation.findings.cleared.values())
         summary, names = incident.summary, {node for member in incident.members.values() for node in member.nodes}
-        if part := told.part:
-            summary, names = part.summary, part.nodes
-            findings = [_cut(finding, names) for finding in findings if fault_of(finding) in part.faults]
-        return self._message(review, "resolved", told.severity, in_the_past(summary), sorted(names), findings, {})
+        if state := last.part:
+            summary, names = state.summary, state.nodes
+            findings = [_with_nodes(finding, names) for finding in findings if fault_of(finding) in state.faults]
+        summary = resolved_summary(summary)
+        return self._message(evaluation, "resolved", last.severity, summary, sorted(names), findings, {})
 
     def _message(
         self,
-        review: Evaluation,
+        evaluation: IncidentEvaluation,
         status: Literal["firing", "resolved"],
         severity: Severity,
         summary: str,
@@ -215,7 +233,7 @@ class NotificationPlanner:
         actions: dict[str, str],
     ) -> Message:
         return Message(
-            key=review.incident.key,
+            key=evaluation.incident.key,
             cluster=self._cluster,
             status=status,
             severity=severity,
@@ -223,19 +241,20 @@ class NotificationPlanner:
             nodes=nodes,
             findings=findings[:MAX_FINDINGS],
             actions=actions,
-            link=self._options.link([] if review.incident.rule == LIMIT else nodes),
-            time=review.now,
+            link=self._options.link([] if evaluation.incident.rule == LIMIT else nodes),
+            time=evaluation.now,
         )
 
 
-def _is_silenced(review: Evaluation, view: View | None) -> bool:
-    if review.incident.rule == LIMIT:
+def _is_silenced(evaluation: IncidentEvaluation, part: RoutedFindings | None) -> bool:
+    if evaluation.incident.rule == LIMIT:
         return False
-    return all(entry.active.silenced for entry in (review.entries() if view is None else (one for one, _ in view)))
+    entries = evaluation.entries() if part is None else (entry for entry, _ in part)
+    return all(entry.active.silenced for entry in entries)
 
 
-def _cut(finding: Finding, names: set[str]) -> Finding:
-    """A job's finding, with only these of its nodes."""
+def _with_nodes(finding: Finding, names: set[str]) -> Finding:
+    """A job's finding lists the job's nodes. This leaves out those that are not in `names`."""
     if names.issuperset(finding.nodes):
         return finding
     return replace(finding, nodes=[name for name in finding.nodes if name in names])

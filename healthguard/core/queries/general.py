@@ -109,10 +109,7 @@ class Queries:
 
     def counts(self, now: float) -> FleetCounts:
         nodes, gpus = status.count_states(self._engine, now)
-        store = self._remediation.records
-        steps = Counter(
-            one.step for one in store.remediations.values() if one.step and not store.past_probation(one, now)
-        )
+        steps = self._remediation.count_steps(now)
         findings = Counter(dict.fromkeys(self._engine.rules, 0))
         findings.update(active.rule.name for active in self._engine.findings)
         return FleetCounts(nodes=nodes, gpus=gpus, steps=steps, findings=findings)
@@ -176,7 +173,7 @@ class Queries:
                     since=plan.since if plan else None,
                     over_limit=bool(plan and plan.over_limit),
                     outcome=describe(planner, node),
-                    lifecycle=self._remediation.progress(node, now),
+                    lifecycle=self._remediation.progress(node.key, now),
                     hold=record.hold if self._engine.findings.get(HOLD, node) else None,
                     silence=record.silence,
                     maintenance=record.maintenance or next(iter(record.scheduler_maintenance.values()), None),
@@ -248,18 +245,18 @@ class Queries:
 
     def progress(self, key: str, now: float) -> Progress | None:
         """The node's remediation step. None if it is in service and past its probation."""
-        return self._remediation.progress(self._fleet.nodes[key], now)
+        return self._remediation.progress(key, now)
 
     def remediation(self, key: str) -> Remediation:
         """The node's remediation record, which is empty if it has never been out."""
-        return copy_of(self._remediation.records.remediations.get(key, Remediation()))
+        return copy_of(self._remediation.records.get(key, Remediation()))
 
     def remediations_of_gpus(self, uuids: Set[str]) -> dict[str, Remediation]:
         """The remediation records that name one of these GPUs, by node key."""
         return {
             key: copy_of(record)
-            for key, record in self._remediation.records.remediations.items()
-            if any(not uuids.isdisjoint(one.gpus) for one in record.earlier + record.attempts)
+            for key, record in self._remediation.records.items()
+            if any(not uuids.isdisjoint(one.gpus) for one in record.earlier_attempts + record.attempts)
             or any(not uuids.isdisjoint(one.gpus) for one in record.past_faults)
         }
 
@@ -268,7 +265,7 @@ class Queries:
     def findings(self, key: str | None = None) -> list[OpenFinding]:
         """The open findings of a node with its devices and jobs, or of the whole fleet."""
         actives = self._engine.findings if key is None else self._fleet.nodes[key].findings.values()
-        return [status.open_finding(active) for active in actives]
+        return [status.open_finding(active, self._remediation.soak.healthy_since(active)) for active in actives]
 
     def subjects(self, key: str) -> list[SubjectInfo]:
         """The node, and then its GPUs, its ports and the jobs on its GPUs."""
@@ -317,7 +314,9 @@ class Queries:
                 opened=one.opened,
                 summary=one.summary,
                 nodes=_node_names(one),
-                notified={name: frozenset(sent.part.nodes) if sent.part else None for name, sent in one.told.items()},
+                notified={
+                    name: frozenset(sent.part.nodes) if sent.part else None for name, sent in one.last_sent.items()
+                },
             )
             for one in found[:limit]
         ]
@@ -339,7 +338,7 @@ class Queries:
         for active in self._engine.findings:
             by_incident.setdefault(active.finding.incident, []).append(active.finding)
         for key, incident in self._incidents.incidents.items():
-            if (sent := incident.told.get(notifier)) is None:
+            if (sent := incident.last_sent.get(notifier)) is None:
                 continue
             findings, part = by_incident.get(key, []), sent.part
             nodes = sorted(part.nodes if part else _node_names(incident))

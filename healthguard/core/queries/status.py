@@ -36,9 +36,9 @@ def subject_info(subject: Subject) -> SubjectInfo:
     )
 
 
-def open_finding(active: ActiveFinding) -> OpenFinding:
+def open_finding(active: ActiveFinding, healthy_since: float | None = None) -> OpenFinding:
     finding, subject = copy_of(active.finding), subject_info(active.subject)
-    return OpenFinding(finding=finding, rule=active.rule, subject=subject, healthy_since=active.healthy_since)
+    return OpenFinding(finding=finding, rule=active.rule, subject=subject, healthy_since=healthy_since)
 
 
 def standing_signals(

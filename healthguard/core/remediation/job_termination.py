@@ -1,26 +1,30 @@
-"""A rule's `end_job`: warn, wait, and then decide that a job is to be ended.
+"""Ends jobs for the rules that have `end_job`: it warns, waits, and then asks the job's scheduler to end it.
 
-The wait counts from the first message that warned of it. Whatever is in doubt spares the job. An ending keeps its place
-among `max_disrupting` for a while after the job is gone, as a cancel takes only a moment.
+The wait begins with the first message that carried the warning. If anything is uncertain, the job is not ended.
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-import msgspec
 from msgspec import Struct
 
-from healthguard.core.fleet.subjects import ActiveFinding, JobSubject, jobs_of, nodes_of
+from healthguard.core.changes import ChangeSet
+from healthguard.core.decision import EndJobRequest
+from healthguard.core.fleet.subjects import ActiveFinding, JobSubject
 from healthguard.core.incidents.findings import member_of
 from healthguard.core.incidents.manager import IncidentManager
+from healthguard.core.inputs import EndJobAnswered, NotifiersFailing
 from healthguard.core.planner.planner import Planner
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.ingest.attribution import GpuOwner
+from healthguard.core.undo import Undoable, UndoDict
 from healthguard.model.messages import Delivery
+from healthguard.model.records import RecordKind
 from healthguard.model.report import Job
 from healthguard.model.timing import EPSILON, Timestamp
 
-HOLDS_PLACE = 600.0
+KEEP_FOR = 600.0
+"""A termination counts toward `max_disrupting` for this long. Cancelling takes a moment, which would limit nothing."""
 RETRY_AFTER = 60.0
 
 
@@ -30,136 +34,164 @@ class JobTermination(Struct, kw_only=True):
     scheduler: str
     rule: str
     decided: Timestamp
+    """When it was decided. Once it is done, when that was."""
     done: bool = False
     retry_at: Timestamp = 0.0
 
+    def is_pending(self, now: float) -> bool:
+        return not self.done and now >= self.retry_at
 
-class JobTerminator:
+
+class JobTerminator(Undoable):
+    """Owns the `JobTermination` records.
+
+    At each step, `Core` calls `prepare_warnings` before the incidents make their messages, and `advance` after that.
+    """
+
     def __init__(
-        self,
-        engine: RuleEngine,
-        planner: Planner,
-        incidents: IncidentManager,
-        most: int,
-        note: Callable[[str, str], None],
+        self, engine: RuleEngine, planner: Planner, incidents: IncidentManager, max_disrupting: int, changes: ChangeSet
     ) -> None:
-        """`note` takes a node's name and a line for the log."""
-        self._engine, self._planner, self._incidents, self._most, self._note = engine, planner, incidents, most, note
-        self.kept: dict[str, JobTermination] = {}
-        """By job id."""
-        self.unsaved: set[str] = set()
-        self.behind: Container[str] = ()
-        """The channels whose messages do not get through."""
-        self._cases: dict[str, ActiveFinding] = {}
-        self._unwarned: dict[str, ActiveFinding] = {}
-        self._looked = -math.inf
+        super().__init__(undo := changes.undo)
+        self._engine, self._planner, self._incidents, self._changes = engine, planner, incidents, changes
+        self._max_disrupting = max_disrupting
+        self._table = changes.table(RecordKind.ENDING, JobTermination)
+        self.terminations = self._table.view
+        """By job id, to read."""
+        self._failing_notifiers = frozenset[str]()
+        self._findings = UndoDict[str, ActiveFinding](undo)
+        """By id: the open findings whose rules end jobs."""
+        self._unwarned = UndoDict[str, ActiveFinding](undo)
+        """Those that no message has warned about yet."""
+        self._advanced = -math.inf
 
-    def restore(self, records: Mapping[str, bytes]) -> None:
-        self.kept = {key: msgspec.json.decode(record, type=JobTermination) for key, record in records.items()}
+    # A step.
 
-    def prepare(self, changed: Iterable[ActiveFinding], now: float) -> None:
-        """Before messages are written, puts the time into the findings that have yet to warn."""
+    def prepare_warnings(self, changed: Iterable[ActiveFinding], now: float) -> None:
+        """Sets `ends_job` in each finding that has not been warned about, so that its next message is the warning."""
+        findings = self._engine.findings
         for active in changed:
             finding = active.finding
             if finding.cleared is None and active.rule.end_job is not None and not finding.dry_run:
-                self._cases[finding.id] = active
+                self._findings[finding.id] = active
                 if not finding.warned:
                     self._unwarned[finding.id] = active
             else:
-                self._cases.pop(finding.id, None)
+                self._findings.pop(finding.id, None)
                 self._unwarned.pop(finding.id, None)
-                if finding.cleared is None:
-                    finding.ends_job, finding.warned = None, {}
+                if finding.cleared is None and (finding.ends_job is not None or finding.warned):
+                    findings.store(active, ends_job=None, warned={})
         for active in self._unwarned.values():
             finding, before = active.finding, active.finding.ends_job
             applies = any(not job.standby for job in finding.evidence.jobs)
             applies = applies and not any(map(self._planner.passive, active.nodes))
-            finding.ends_job = now + (active.rule.end_job or 0) if applies else None
+            findings.set_unstored(active, ends_job=now + (active.rule.end_job or 0) if applies else None)
             if applies and before is None and finding.opened < now:
                 self._incidents.revise(member_of(active))
 
-    def note_warnings(self, deliveries: Iterable[Delivery], now: float) -> None:
+    def advance(self, deliveries: Iterable[Delivery], now: float) -> None:
+        """Notes the warnings among this step's messages. Once in each interval, decides which jobs to end."""
+        if self._unwarned:
+            self._note_warnings(deliveries, now)
+        if (self._findings or self.terminations) and now - self._advanced >= self._engine.timing.interval - EPSILON:
+            self._advanced = now
+            self._forget_old(now)
+            self._decide(now)
+
+    def _note_warnings(self, deliveries: Iterable[Delivery], now: float) -> None:
         warned = set()
-        for delivery in deliveries if self._unwarned else ():
-            for told in delivery.message.findings if delivery.message.status == "firing" else ():
-                if told.ends_job is not None and (active := self._unwarned.get(told.id)):
-                    active.finding.warned = active.finding.warned | {delivery.channel: now}
-                    self._engine.findings.unsaved[told.id] = active.finding
-                    warned.add(told.id)
+        for delivery in deliveries:
+            for sent in delivery.message.findings if delivery.message.status == "firing" else ():
+                if sent.ends_job is not None and (active := self._unwarned.get(sent.id)):
+                    self._engine.findings.store(active, warned=active.finding.warned | {delivery.channel: now})
+                    warned.add(sent.id)
         for finding_id in warned:
             del self._unwarned[finding_id]
 
-    def advance(self, now: float) -> None:
-        if not (self._cases or self.kept) or now - self._looked < self._engine.timing.interval - EPSILON:
+    def _forget_old(self, now: float) -> None:
+        """A job that is still listed after it was ended keeps its record, so that it is not ended twice."""
+        jobs = self._engine.fleet.jobs
+        for job_id, one in list(self.terminations.items()):
+            still_listed = one.done and job_id in jobs and jobs[job_id].job.started == one.job.started
+            if now >= one.decided + KEEP_FOR and not still_listed:
+                del self._table[job_id]
+
+    def _decide(self, now: float) -> None:
+        if len(self.terminations) >= self._max_disrupting:
             return
-        self._looked, jobs = now, self._engine.fleet.jobs
-        for job_id, ending in list(self.kept.items()):
-            lingers = ending.done and job_id in jobs and jobs[job_id].job.started == ending.job.started
-            if now >= ending.decided + HOLDS_PLACE and not lingers:
-                del self.kept[job_id]
-                self.unsaved.add(job_id)
-        if len(self.kept) >= self._most:
-            return
-        due = [active for active in self._cases.values() if self._is_due(active, now)]
-        holders = self._engine.attribution.holders() if due else {}
+        due = [active for active in self._findings.values() if self._wait_is_over(active, now)]
+        owners = self._engine.attribution.holders() if due else {}
         for active in sorted(due, key=lambda active: active.finding.ends_job or 0):
-            for job in jobs_of(active.subject):
-                if len(self.kept) >= self._most:
+            rule = active.rule.name
+            for job in active.subject.related_jobs():
+                if len(self.terminations) >= self._max_disrupting:
                     return
-                if job.id not in self.kept and self._may_end(job.id, active.rule.name, holders, now):
-                    holder = holders[job.id]
-                    self.kept[job.id] = JobTermination(
-                        job=holder.job, scheduler=holder.scheduler, rule=active.rule.name, decided=now
+                if job.id not in self.terminations and self._may_end(job.id, rule, owners, now):
+                    owner = owners[job.id]
+                    self._table[job.id] = JobTermination(
+                        job=owner.job, scheduler=owner.scheduler, rule=rule, decided=now
                     )
-                    self.unsaved.add(job.id)
-                    self._note(active.nodes[0].name, f"job {job.id} is to be ended, as rule {active.rule.name} warned")
+                    text = f"job {job.id} is to be ended, as rule {rule} warned"
+                    self._changes.remediation_log.append((active.nodes[0].name, text))
 
-    def to_carry_out(self, now: float) -> dict[str, JobTermination]:
-        """The decisions that are still right. The caller stores them first, and then asks again."""
-        waiting = {key: one for key, one in self.kept.items() if not one.done and now >= one.retry_at}
-        holders = self._engine.attribution.holders() if waiting else {}
-        return {
-            key: one
-            for key, one in waiting.items()
-            if self._may_end(key, one.rule, holders, now) and holders[key].job.started == one.job.started
-        }
+    # Requests, and what comes of them.
 
-    def carried_out(self, job_id: str, cause: str | None, now: float) -> None:
-        if ending := self.kept.get(job_id):
-            ending.done, ending.retry_at = cause is None, now + RETRY_AFTER
-            ending.decided = now if ending.done else ending.decided
-            self.unsaved.add(job_id)
+    def open_requests(self, now: float) -> list[EndJobRequest]:
+        pending = ((job_id, one) for job_id, one in self.terminations.items() if one.is_pending(now))
+        return [EndJobRequest(one.scheduler, job_id, one.job, one.rule) for job_id, one in pending]
 
-    def _is_due(self, active: ActiveFinding, now: float) -> bool:
-        finding = active.finding
-        heard = [time for channel, time in finding.warned.items() if channel not in self.behind]
-        if not heard or finding.ends_job is None or active.rule.end_job is None:
+    def start(self, request: EndJobRequest, now: float) -> bool:
+        """Returns whether it is still right to end this job, and whether it is still the same run of it."""
+        termination = self.terminations.get(request.job_id)
+        if not termination or not termination.is_pending(now):
             return False
-        return now >= max(finding.ends_job, min(heard) + active.rule.end_job) - EPSILON
+        owners = self._engine.attribution.holders()
+        may_end = self._may_end(request.job_id, termination.rule, owners, now)
+        return may_end and owners[request.job_id].job.started == termination.job.started
 
-    def _may_end(self, job_id: str, rule: str, holders: Mapping[str, GpuOwner], now: float) -> bool:
-        job, holder = self._engine.fleet.jobs.get(job_id), holders.get(job_id)
-        if self._planner.paused or not job or not holder or not holder.whole or holder.job.standby:
+    def answered(self, answer: EndJobAnswered, now: float) -> None:
+        if termination := self._table.find(answer.request.job_id):
+            termination.done, termination.retry_at = answer.error is None, now + RETRY_AFTER
+            if termination.done:
+                termination.decided = now
+
+    def notifiers_failing(self, failing: NotifiersFailing, now: float) -> None:
+        self._failing_notifiers = failing.channels
+
+    # Whether a job may be ended.
+
+    def _wait_is_over(self, active: ActiveFinding, now: float) -> bool:
+        """A warning does not count while its notifier is failing, because it may not have arrived."""
+        finding = active.finding
+        warnings = [time for notifier, time in finding.warned.items() if notifier not in self._failing_notifiers]
+        if not warnings or finding.ends_job is None or active.rule.end_job is None:
+            return False
+        return now >= max(finding.ends_job, min(warnings) + active.rule.end_job) - EPSILON
+
+    def _may_end(self, job_id: str, rule: str, owners: Mapping[str, GpuOwner], now: float) -> bool:
+        """A rule that judges GPUs must be true for every GPU of the job."""
+        job, owner = self._engine.fleet.jobs.get(job_id), owners.get(job_id)
+        if self._planner.paused or not job or not owner or not owner.whole or owner.job.standby:
             return False
         if any(one.standby for gpu in job.gpus for one in gpu.jobs or () if one.id == job_id):
             return False
-        if any(node.record.silence or node.in_maintenance or self._planner.passive(node) for node in nodes_of(job)):
+        nodes = job.related_nodes()
+        if any(node.record.silence or node.in_maintenance or self._planner.passive(node) for node in nodes):
             return False
-        book = self._engine.findings
-        cases = [book.get(rule, job)] if book.get(rule, job) else [book.get(rule, gpu) for gpu in job.gpus]
-        if not all(active and self._holds(active, now) for active in cases):
+        get = self._engine.findings.get
+        findings = [get(rule, job)] if get(rule, job) else [get(rule, gpu) for gpu in job.gpus]
+        if not all(active and self._is_still_true(active, now) for active in findings):
             return False
-        return any(active and self._is_due(active, now) and _names(active, job) for active in cases)
+        return any(active and self._wait_is_over(active, now) and _is_about(active, job) for active in findings)
 
-    def _holds(self, active: ActiveFinding, now: float) -> bool:
-        """A finding stays open for a while after its job has gone back to work, so the condition is asked."""
+    def _is_still_true(self, active: ActiveFinding, now: float) -> bool:
+        """A finding stays open for a while after its job has gone back to work, so this looks at its condition."""
         timers = self._engine.conditions[active.subject.scope].timers.get(active.rule.name)
-        if not timers or active.finding.id not in self._cases or active.finding.rests_until is not None:
+        if not timers or active.finding.id not in self._findings or active.finding.rests_until is not None:
             return False
         return bool(timers.true_since.data[active.subject.row] <= now - (active.rule.end_job or 0) + EPSILON)
 
 
-def _names(active: ActiveFinding, job: JobSubject) -> bool:
-    """Whether the warning was about this run of this job, rather than an earlier holder of the GPU."""
-    runs = {None, *(one.started for gpu in job.gpus for one in gpu.jobs or () if one.id == job.name)}
-    return any(told.id == job.name and told.started in runs for told in active.finding.evidence.jobs)
+def _is_about(active: ActiveFinding, job: JobSubject) -> bool:
+    """Whether the warning named this run of this job, and not a job that had the GPU before."""
+    starts = {None, *(one.started for gpu in job.gpus for one in gpu.jobs or () if one.id == job.name)}
+    return any(named.id == job.name and named.started in starts for named in active.finding.evidence.jobs)

@@ -1,302 +1,177 @@
-"""Moves each node that is out along its life cycle.
-
-The step follows from the node's findings each time, so a repair that a person made is noticed as ours is. Nothing here
-takes a node out or puts it back: it opens and closes findings, and the planner acts on those.
-"""
+"""Takes each node that is out through the transition table, and offers the drains and repairs that result."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
-from healthguard.core.decision import DrainQuery
+from healthguard.core.changes import ChangeSet
+from healthguard.core.decision import DrainQuery, RepairRequest
 from healthguard.core.fleet.subjects import ActiveFinding, Node
+from healthguard.core.inputs import DrainAnswered, RepairRefused
 from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
-from healthguard.core.remediation.drains import CLOSING, DrainTracker, in_words
-from healthguard.core.remediation.escalation import RepairStep, next_rung, nothing_left
-from healthguard.core.remediation.eviction import Eviction, evicting_cases
-from healthguard.core.remediation.reasons import (
-    PAUSE,
-    faults_of,
-    keeps_out,
-    reasons_of,
-    rebooted_under,
-    running,
-    swapped_since,
-)
-from healthguard.core.remediation.scheduled_checks import ScheduledChecks
+from healthguard.core.remediation import repair, transitions
+from healthguard.core.remediation.context import NodeContext, keeps_out, rebooted_since
+from healthguard.core.remediation.drains import DrainTracker
+from healthguard.core.remediation.scheduled_checks import CheckScheduler
+from healthguard.core.remediation.soak import Soak
 from healthguard.core.remediation.store import RemediationStore
-from healthguard.core.remediation.verification import Verification
-from healthguard.core.rules import system_rules
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.model.directive import BY_NODE
-from healthguard.model.durations import format_duration
-from healthguard.model.remediation import Attempt, Progress, Remediation, Step
-from healthguard.model.repairs import REBOOT, RESET, Outcome, Purpose, Task
-from healthguard.model.signals import Scope
+from healthguard.core.undo import Undoable, UndoSet
+from healthguard.model.remediation import Attempt, Progress, Step
+from healthguard.model.repairs import Purpose, Task, TaskOutcome
 
-LOOK_EVERY = 1.0
+VISIT_ALL_EVERY = 1.0
 
 
-class RemediationManager:
-    def __init__(self, engine: RuleEngine, planner: Planner, options: RemediationOptions, now: float) -> None:
-        slurms = planner.options.schedulers_that(lambda can: can.reboots_nodes)
-        inner = planner.options.schedulers_that(lambda can: can.runs_inside_others)
-        self._engine, self._planner, self._options, self._slurms = engine, planner, options, slurms
-        self.records = RemediationStore(engine, options, planner.options.cluster, now)
-        self.drains = DrainTracker(planner, inner, engine.fleet.stale_schedulers)
-        self.rounds = ScheduledChecks(engine, planner, self.records, self.drains, options)
-        self._verification = Verification(engine, planner, self.records, self.drains, options)
-        self._eviction = Eviction(self.records, self.drains, options)
-        self.touched: set[str] = set()
-        self._disrupting: set[str] = set()
-        self._looked = -math.inf
-        engine.clearer.awaits_verdict = lambda active: (
-            active.nodes[0].key in self.records.under_way and keeps_out(active)
-        )
+class RemediationManager(Undoable):
+    """Owns the remediation records; only this package changes them.
 
-    def restore(self, key: str, remediation: Remediation) -> None:
-        self.records.restore(key, remediation)
-        self._count(key, remediation)
+    At each step, `Core` calls `prepare` before the planner runs, and `advance` after it. Remediation never takes a node
+    out or returns it by itself. It opens and clears findings, and the planner acts on those.
+    """
 
-    def progress(self, node: Node, now: float) -> Progress | None:
-        remediation = self.records.remediations.get(node.key)
-        if not remediation or not remediation.step or self.records.past_probation(remediation, now):
+    def __init__(
+        self, engine: RuleEngine, planner: Planner, options: RemediationOptions, changes: ChangeSet, now: float
+    ) -> None:
+        super().__init__(undo := changes.undo)
+        self._engine, self._nodes, self._planner, self._options = engine, engine.fleet.nodes, planner, options
+        self._store = RemediationStore(engine, options, planner.options.cluster, changes, now)
+        self.records = self._store.records
+        """By node key, to read."""
+        self.drains = DrainTracker(planner, engine.fleet.stale_schedulers, undo)
+        self.soak = Soak(engine, undo)
+        self._checks = CheckScheduler(engine, planner, self._store, self.drains, options, undo)
+        self._to_visit = UndoSet[str](undo)
+        self._visited_all = -math.inf
+        self._advanced = 0.0
+        """The time of the latest step. Until the next one, the age of a scheduler's answer is counted up to this."""
+        for key in self.records:
+            self._count(key)
+
+    # Questions.
+
+    def progress(self, key: str, now: float) -> Progress | None:
+        """The node's step. None if it is in service and not on probation."""
+        record = self.records.get(key)
+        if not record or not record.step or self._store.is_past_probation(record, now):
             return None
-        return Progress(remediation.step, remediation.since, remediation.waits_for, remediation.relapses)
+        return Progress(record.step, record.since, self._store.waits_for.get(key, record.waits_for), record.relapses)
 
-    def outstanding(self, node: Node) -> Attempt | None:
-        """A repair that was ordered and given up on, and may yet happen."""
-        remediation = self.records.remediations.get(node.key)
-        attempt = remediation.attempts[-1] if remediation and remediation.given_up and remediation.attempts else None
-        return attempt if attempt and attempt.purpose is Purpose.REPAIR and not rebooted_under(node, attempt) else None
+    def count_steps(self, now: float) -> Counter[Step]:
+        records = self.records.values()
+        return Counter(one.step for one in records if one.step and not self._store.is_past_probation(one, now))
+
+    def unanswered_repair(self, node: Node) -> Attempt | None:
+        """A repair that was ordered and gave no outcome. It may still happen."""
+        record = self.records.get(node.key)
+        attempt = record.attempts[-1] if record and record.repairs_stopped and record.attempts else None
+        return attempt if attempt and attempt.purpose is Purpose.REPAIR and not rebooted_since(node, attempt) else None
+
+    # A step.
+
+    def prepare(self, now: float) -> None:
+        """Clears the findings that have soaked, and calls off the scheduled checks whose slots are needed."""
+        self.soak.advance(now, self._needs_verification)
+        self._checks.free_slots(now)
+
+    def _needs_verification(self, active: ActiveFinding) -> bool:
+        return active.nodes[0].key in self._store.in_progress and keeps_out(active)
+
+    def advance(self, changed: Iterable[str], now: float) -> None:
+        """Visits the changed nodes, and about once a second all that are out. The longest waiting goes first."""
+        keys, in_progress, out = self._to_visit.take().union(changed), self._store.in_progress, self._planner.out
+        self._advanced, records = now, self.records
+        if visit_all := now - self._visited_all >= min(VISIT_ALL_EVERY, self._engine.timing.interval / 2):
+            self._visited_all = now
+            keys |= in_progress | out
+        due = [key for key in keys if key in in_progress or key in out]
+        for key in sorted(due, key=lambda key: (records[key].since if key in records else now, key)):
+            self._visit(key, now)
+        if visit_all or keys:
+            self._checks.start_due(now)
+        self._checks.free_slots(now)
+
+    def tidy_up(self, now: float) -> None:
+        """Ends the probations that are over, and forgets the nodes that are gone. `Core` calls it once an hour."""
+        for key, record in list(self.records.items()):
+            if self._store.is_past_probation(record, now) and key not in self._planner.out:
+                self._visit(key, now)
+        self._store.forget_old_nodes(now)
+
+    def _visit(self, key: str, now: float) -> None:
+        if node := self._nodes.get(key):
+            transitions.visit(self._context(node, now))
+        if key in self.records:
+            self._count(key)
+
+    def _context(self, node: Node, now: float) -> NodeContext:
+        return NodeContext(self._engine, self._planner, self._store, self.drains, self.soak, self._options, node, now)
+
+    def _count(self, key: str) -> None:
+        record, in_progress = self.records[key], key in self._store.in_progress
+        disrupting = in_progress and (record.evicting_since is not None or record.step is Step.REPAIRING)
+        self._store.disrupting.put(key, disrupting)
+        # A repair that gave no outcome may still happen, so that node must not be returned to free its slot either.
+        self._planner.pin(key, disrupting or (in_progress and record.repairs_stopped))
+
+    # Requests, and what comes of them.
+
+    def open_requests(self) -> list[DrainQuery | RepairRequest]:
+        requests: list[DrainQuery | RepairRequest] = [*self.drains.open_queries()]
+        for key in sorted(self._store.unstarted):
+            if attempt := self._startable(key):
+                node = self._nodes[key]
+                name = node.record.schedulers.get(attempt.scheduler or "", node.name)
+                requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id))
+        return requests
+
+    def start(self, request: DrainQuery | RepairRequest) -> bool:
+        """Returns whether a stored request may be carried out now. If not, it is offered again when it may."""
+        if isinstance(request, DrainQuery):
+            node = self._nodes.get(request.key)
+            return bool(node and self.drains.is_open(request) and (not request.request.evict or self._may_act(node)))
+        attempt = self._startable(request.key)
+        if not attempt or attempt.id != request.attempt:
+            return False
+        self._store.unstarted.discard(request.key)
+        return True
 
     def task_for(self, node: Node) -> Task | None:
-        """The step that the node's agent is to run. It is named only while the node is shown closed and empty."""
-        attempt = self._running(node)
-        if not attempt or attempt.scheduler or node.key in self.records.unstarted:
+        """The repair step or check for the node's directive. It is named only while the node is closed and empty."""
+        attempt = self.records[node.key].running if node.key in self._store.in_progress else None
+        if not attempt or attempt.scheduler or node.key in self._store.unstarted:
             return None
-        if not self._may_run(node):
-            if attempt.purpose is Purpose.CHECK:
-                self.records.withheld.add(node.key)
-            return None
-        return Task(attempt.id, attempt.purpose, attempt.name, attempt.boot_id, attempt.gpus)
-
-    def startable(self) -> dict[str, Attempt]:
-        """By node key: the attempts that nothing holds back, once they are stored."""
-        return {key: attempt for key, attempt in self.records.unstarted.items() if self._may_start(key, attempt)}
-
-    def start(self, key: str, attempt: Attempt) -> bool:
-        """An attempt is stored. Returns whether it may start now; if not, it is offered again."""
-        if allowed := self.records.unstarted.get(key) is attempt and self._may_start(key, attempt):
-            del self.records.unstarted[key]
-        return allowed
-
-    def may_put(self, question: DrainQuery) -> bool:
-        node = self._engine.fleet.nodes.get(question.key)
-        return bool(node and self.drains.is_open(question) and (not question.request.evict or self._may_act(node)))
-
-    def _may_start(self, key: str, attempt: Attempt) -> bool:
-        node = self._engine.fleet.nodes.get(key)
-        stopped = attempt.purpose is not Purpose.CHECK and self._planner.exceeded(key)
-        return bool(node and self._may_run(node) and not stopped)
-
-    def _may_run(self, node: Node) -> bool:
-        return self._may_act(node) and self.drains.shown_empty(node)
-
-    def _may_act(self, node: Node) -> bool:
-        planner = self._planner
-        stopped = planner.paused or planner.halted(node) or planner.passive(node) or _hold(node)
-        return node.key in planner.out and bool(reasons_of(node)) and not stopped and self.drains.closed(node)
-
-    def _running(self, node: Node) -> Attempt | None:
-        return running(self.records.remediations[node.key]) if node.key in self.records.under_way else None
-
-    def take_outcome(self, node: Node, outcome: Outcome, now: float) -> None:
-        attempt = self._running(node)
-        if not attempt or attempt.id != outcome.id:
-            return
-        repaired = outcome.ok and attempt.purpose is Purpose.REPAIR
-        if repaired and attempt.name == REBOOT:
-            # A reboot that was accepted is not yet a reboot: only a new boot is.
-            return
-        self.records.finish(node, attempt, outcome.ok, outcome.note, now)
-        self.touched.add(node.key)
-        because = f"the repair '{attempt.name}' was done"
-        for gpu in node.gpus if repaired else ():
-            if gpu.name in attempt.gpus:
-                self._engine.clearer.reset_gpu(gpu, now, because)
-        for active in faults_of(node) if repaired and attempt.name != RESET else ():
-            if active.rule.repair:
-                self._engine.clearer.repair(active, now, because)
-
-    def advance(self, keys: Iterable[str], now: float) -> None:
-        """Looks at these nodes and, about once a second, at all that are under way."""
-        due, self.touched = self.touched.union(keys), set()
-        self.drains.now = now
-        if everything := now - self._looked >= min(LOOK_EVERY, self._engine.timing.interval / 2):
-            self._looked = now
-            due |= self.records.under_way | self._planner.out
-        remediations = self.records.remediations
-        following = [key for key in due if key in self.records.under_way or key in self._planner.out]
-        for key in sorted(following, key=lambda key: (remediations[key].since if key in remediations else now, key)):
-            if node := self._engine.fleet.nodes.get(key):
-                self._follow(node, now)
-            if key in remediations:
-                self._count(key, remediations[key])
-        if everything or due:
-            self.rounds.start_due(len(self._disrupting), now)
-
-    def _count(self, key: str, remediation: Remediation) -> None:
-        under_way = key in self.records.under_way
-        disrupting = under_way and (remediation.evicting is not None or remediation.step is Step.REPAIRING)
-        (self._disrupting.add if disrupting else self._disrupting.discard)(key)
-        # A repair that gave no outcome may yet happen, so that node must not be put back for another's sake.
-        self._planner.pin(key, disrupting or (under_way and remediation.given_up))
-
-    def _follow(self, node: Node, now: float) -> None:
-        if node.key not in self._planner.out or self._planner.passive(node) or not reasons_of(node):
-            if node.key in self.records.under_way:
-                self._end(node, now)
-            return
-        if node.key not in self.records.under_way:
-            self.records.begin(node, self._was_out(node), now)
-        remediation, maintenance = self.records.of(node), self._planner.halted(node)
-        if maintenance or self._planner.paused:
-            self._eviction.stop(node)
-            self.drains.drop(node.key)
-            self.records.suspend(node, now)
-        if maintenance:
-            remediation.waits_for = f"the end of {maintenance}"
-            return
-        self.records.check_relapse(node, now)
-        self._notice_swaps(node, now)
-        if self._repairing(node, remediation, now):
-            return
-        faults, hold = faults_of(node), _hold(node)
-        broken = [active for active in faults if active.finding.repaired is None]
-        if not hold and self._eviction.is_due(node, now) and self._evicting(node, remediation, now):
-            return
-        self._eviction.stop(node)
-        if faults and not broken and not hold:
-            self._verification.after_repair(node, faults, now)
-        elif all(active.rule.name == system_rules.SCHEDULED_CHECK for active in reasons_of(node)):
-            self.rounds.checking.add(node.key)
-            if active := self._engine.findings.get(system_rules.SCHEDULED_CHECK, node):
-                self._verification.on_schedule(node, active, now)
-        elif hold:
-            self._verification.abandon(node, now)
-            self._rest(node, Step.HELD, f"a person to release it: {hold.finding.summary}", now)
-        else:
-            self._verification.abandon(node, now)
-            self._mend(node, remediation, broken, now)
-
-    def _was_out(self, node: Node) -> bool:
-        """Whether a controller's marks had the node out already, at a time of which the journey knows nothing."""
-        known, rules = self.records.of(node).since, {active.rule.name for active in faults_of(node)}
-        marks = [view.mark for view in self._planner.views.get(node.key, {}).values() if view.mark and view.action.out]
-        marked = (one for mark in marks if BY_NODE not in mark.boots for one in mark.findings)
-        return any(one.rule in rules and one.opened > known for one in marked)
-
-    def _notice_swaps(self, node: Node, now: float) -> None:
-        """A new GPU may answer the findings about the whole node that an old one caused."""
-        book = self._engine.findings
-        if (failed := book.get(system_rules.FAILED_CHECK, node)) and swapped_since(node, failed.finding.last_seen):
-            self._engine.clearer.repair(failed, now, "a GPU was replaced")
-        hold = book.get(system_rules.REPEAT_OFFENDER, node)
-        if hold and swapped_since(node, hold.finding.opened) and not self.records.is_offender(node, now):
-            book.close(hold, now, "the GPU was replaced")
-
-    def _end(self, node: Node, now: float) -> None:
-        if attempt := self._running(node):
-            rebooted = attempt.purpose is Purpose.REPAIR and rebooted_under(node, attempt)
-            self.records.finish(node, attempt, rebooted, "" if rebooted else "the node was put back first", now)
-            self.records.of(node).given_up = attempt.purpose is Purpose.REPAIR and not rebooted
-        self._verification.abandon(node, now)
-        self._eviction.stop(node)
-        self.drains.drop(node.key)
-        self.records.end(node, now)
-
-    def _rest(self, node: Node, step: Step, waits_for: str, now: float) -> None:
-        """A step in which only a person, or time, can do anything."""
-        if step is Step.HELD or not evicting_cases(node):
-            self.drains.drop(node.key)
-        self.records.wait(node, step, waits_for, self._options.out_timeout, now)
-
-    def _evicting(self, node: Node, remediation: Remediation, now: float) -> bool:
-        self._verification.abandon(node, now)
-        if not self.drains.closed(node):
-            self._eviction.stop(node)
-        waits_for = self._obstacle(node) if remediation.evicting is None else None
-        if waits_for := waits_for or self._eviction.go_on(node, now):
-            self.records.wait(node, Step.EMPTYING, waits_for, self._options.emptying_timeout, now)
-        return bool(waits_for)
-
-    def _mend(self, node: Node, remediation: Remediation, broken: list[ActiveFinding], now: float) -> None:
-        relapsed = remediation.step is Step.VERIFYING and bool(broken)
-        if relapsed:
-            self.records.note(node, "the repair did not hold", now)
-            self.records.withdraw_ticket(node, now)
-        if not (rung := self._rung(node, remediation, broken, now)):
-            if relapsed or any(active.rule.repair for active in broken):
-                self.records.ticket(node, "no repair", nothing_left(remediation, bool(node.record.schedulers)), now)
-            self._rest(node, Step.OUT, "a person to repair it" if broken else "its findings to clear", now)
-            return
-        occupancy = self.drains.ask(node, now)
-        busy = None if occupancy.empty else in_words(occupancy, occupancy.work)
-        if waits_for := self._obstacle(node, busy):
-            self.records.wait(node, Step.EMPTYING, waits_for, self._options.emptying_timeout, now)
-            return
-        scheduler = self._rebooter(node) if rung.name == REBOOT else None
-        self.records.attempt(node, Purpose.REPAIR, rung.name, rung.gpus, now, scheduler)
-        self.records.withdraw_ticket(node, now)
-        self.records.move(node, Step.REPAIRING, f"the repair '{rung.name}'", now)
-        remediation.timed_from = now
-
-    def _repairing(self, node: Node, remediation: Remediation, now: float) -> bool:
-        """Whether a repair is still running. Nothing but its outcome, a new boot or its time-out ends it."""
-        attempt = running(remediation)
-        if not attempt or attempt.purpose is not Purpose.REPAIR:
-            return False
-        if rebooted_under(node, attempt):
-            self.records.finish(node, attempt, True, "the node rebooted", now)
-        elif self.records.overdue(remediation.timed_from, self._options.repairing_timeout, now):
-            # It may still be running, so nothing is piled on top of it.
-            note = f"no outcome within {format_duration(self._options.repairing_timeout)}"
-            self.records.finish(node, attempt, False, note, now)
-            self.records.ticket(node, "silent repair", f"the repair '{attempt.name}' gave {note}", now)
-            remediation.given_up = True
-        else:
-            self.drains.ask(node, now)
-            remediation.waits_for = PAUSE if self._planner.paused else f"the repair '{attempt.name}'"
-            return True
-        self.drains.drop(node.key)
-        return False
-
-    def _obstacle(self, node: Node, busy: str | None = None) -> str | None:
-        """Why no eviction or repair may start."""
-        if self._planner.paused:
-            return PAUSE
-        if not self.drains.closed(node):
-            return CLOSING
-        if busy:
-            return busy
-        if limit := self._planner.exceeded(node.key):
-            return f"fewer nodes to want out than {limit} allows"
-        if len(self._disrupting - {node.key}) >= self._options.max_disrupting:
-            return "a place under max_disrupting"
+        if self._may_run(node):
+            return Task(attempt.id, attempt.purpose, attempt.name, attempt.boot_id, attempt.gpus)
+        if attempt.purpose is Purpose.CHECK:
+            self._store.interrupted_checks.add(node.key)
         return None
 
-    def _rebooter(self, node: Node) -> str | None:
-        return next((scheduler for scheduler in node.record.schedulers if scheduler in self._slurms), None)
-
-    def _rung(self, node: Node, remediation: Remediation, broken: list[ActiveFinding], now: float) -> RepairStep | None:
-        opted = [active for active in broken if active.rule.repair]
-        if not opted or remediation.given_up or remediation.forgotten or not node.record.schedulers:
+    def _startable(self, key: str) -> Attempt | None:
+        node = self._nodes.get(key)
+        if not node or key not in self._store.unstarted or not (attempt := self.records[key].running):
             return None
-        available = {*node.record.offers.repairs, *([REBOOT] if self._rebooter(node) else [])}
-        values = self._engine.fleet.tables[Scope.GPU].standing([gpu.row for gpu in node.gpus], now)
-        return next_rung(node, opted, remediation, available, any(signals.get("reboot_required") for signals in values))
+        over_limit = attempt.purpose is Purpose.REPAIR and self._planner.exceeded(key)
+        return attempt if self._may_run(node) and not over_limit else None
 
+    def _may_run(self, node: Node) -> bool:
+        return self._may_act(node) and self.drains.is_empty(node, self._advanced)
 
-def _hold(node: Node) -> ActiveFinding | None:
-    return next((active for active in reasons_of(node) if active.rule.name in system_rules.HOLDS), None)
+    def _may_act(self, node: Node) -> bool:
+        """Whether the node may be evicted, repaired or checked. An input since the last step may have changed that."""
+        context = self._context(node, self._advanced)
+        stopped = self._planner.paused or node.in_maintenance or context.hold
+        return context.is_out and not stopped and self.drains.is_closed(node)
+
+    def drain_answered(self, answer: DrainAnswered, now: float) -> None:
+        self.drains.take_answer(answer.query, answer.status, answer.asked)
+        self._to_visit.add(answer.query.key)
+
+    def repair_refused(self, refused: RepairRefused, now: float) -> None:
+        if node := self._nodes.get(refused.request.key):
+            self.take_outcome(node, TaskOutcome(refused.request.attempt, ok=False, note=refused.error), now)
+
+    def take_outcome(self, node: Node, outcome: TaskOutcome, now: float) -> None:
+        if node.key in self._store.in_progress and repair.take_outcome(self._context(node, now), outcome):
+            self._to_visit.add(node.key)

@@ -1,148 +1,132 @@
-"""Proves a node healthy: fresh telemetry from every GPU for the soak, and then its agent's active checks."""
+"""The conditions and actions that verify a repaired node: first the soak, and then its agent's active checks."""
 
-from healthguard.core.fleet.subjects import ActiveFinding, Node
-from healthguard.core.options import RemediationOptions
-from healthguard.core.planner.planner import Planner
-from healthguard.core.remediation.drains import CLOSING, DrainTracker, in_words
-from healthguard.core.remediation.reasons import PAUSE, reasons_of, rebooted_under, running
-from healthguard.core.remediation.store import RemediationStore
-from healthguard.core.rules import system_rules
-from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebooted_since
+from healthguard.core.remediation.drains import NOT_CLOSED, describe_work
+from healthguard.core.remediation.soak import STAYED_HEALTHY
+from healthguard.core.rules.system_rules import SCHEDULED_CHECK
 from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
-from healthguard.model.remediation import Attempt, Remediation, Step
+from healthguard.model.remediation import Step
 from healthguard.model.repairs import Purpose
 from healthguard.model.timing import EPSILON
 
 MAX_DOUBLINGS = 6
+"""Each relapse doubles the soak, up to this many times."""
 TELEMETRY = "fresh, healthy telemetry from every GPU"
 REBOOTED = "the node rebooted under it"
+CALLED_OFF = "it was called off"
 
 
-class Verification:
-    def __init__(
-        self,
-        engine: RuleEngine,
-        planner: Planner,
-        records: RemediationStore,
-        drains: DrainTracker,
-        options: RemediationOptions,
-    ) -> None:
-        self._engine, self._planner, self._records, self._drains = engine, planner, records, drains
-        self._options = options
-
-    def after_repair(self, node: Node, faults: list[ActiveFinding], now: float) -> None:
-        remediation = self._records.of(node)
-        repaired = max(active.finding.repaired or 0 for active in faults)
-        if afresh := remediation.step is not Step.VERIFYING or repaired > remediation.since:
-            remediation.given_up = False
-            self._begin(node, remediation, TELEMETRY, now)
-        for active in faults if afresh or self._interrupted(node, remediation, now) else ():
-            if active.healthy_since != now:
-                active.healthy_since = None
-        relapses = min(remediation.relapses, len(self._records.past_faults(node, now)), MAX_DOUBLINGS)
-        soak = (self._engine.timing.soak or 0) * 2**relapses
-        healthy = [active.healthy_since for active in faults if active.healthy_since is not None]
-        if _checks_of(remediation):
-            # A check loads the GPUs and can hold up their telemetry, so the soak is not asked for again.
-            waits_for = self._run_checks(node, remediation, now)
-        elif len(healthy) < len(faults):
-            waits_for = TELEMETRY
-        elif now < max(healthy) + soak - EPSILON:
-            waits_for = f"{format_duration(soak)} of healthy telemetry"
-        else:
-            waits_for = self._run_checks(node, remediation, now)
-        if _failed(remediation):
-            for active in faults:
-                self._engine.clearer.relapse(active, now)
-        elif waits_for or len(healthy) < len(faults):
-            self._records.wait(
-                node, Step.VERIFYING, waits_for or TELEMETRY, soak + self._options.verifying_timeout, now
-            )
-        else:
-            self._records.record_fault(node, faults, now)
-            for active in faults:
-                self._engine.findings.close(active, now, "it was repaired, and stayed healthy")
-
-    def on_schedule(self, node: Node, active: ActiveFinding, now: float) -> None:
-        remediation, book = self._records.of(node), self._engine.findings
-        if remediation.step is not Step.VERIFYING:
-            self._begin(node, remediation, "its scheduled checks", now)
-        self._interrupted(node, remediation, now)
-        if not running(remediation) and not _failed(remediation) and self._drains.ask(node, now).work:
-            book.close(active, now, "a job came first")
-        elif waits_for := self._run_checks(node, remediation, now):
-            self._records.wait(node, Step.VERIFYING, waits_for, self._options.verifying_timeout, now)
-        else:
-            remediation.checked = now
-            if failed := _failed(remediation):
-                what = f"the check '{failed.name}' failed: {failed.note}"
-                system_rules.open_system_finding(book, system_rules.FAILED_CHECK, node, now, what)
-                self._records.move(node, Step.OUT, "a person to repair it", now)
-            book.close(active, now, "its checks ran")
-
-    def abandon(self, node: Node, now: float) -> None:
-        """Something else has come up, so a check that is running no longer counts."""
-        attempt = running(self._records.of(node))
-        if attempt and attempt.purpose is Purpose.CHECK:
-            self._records.finish(node, attempt, False, "it was called off", now)
-        if active := self._engine.findings.get(system_rules.SCHEDULED_CHECK, node):
-            self._engine.findings.close(active, now, "it was called off")
-            self._records.move(node, Step.OUT, "its findings to clear", now)
-
-    def _begin(self, node: Node, remediation: Remediation, waits_for: str, now: float) -> None:
-        if attempt := running(remediation):
-            self._records.finish(node, attempt, False, "it was called off", now)
-        self._records.withdraw_ticket(node, now)
-        self._drains.drop(node.key)
-        self._records.move(node, Step.VERIFYING, waits_for, now)
-        remediation.since = remediation.timed_from = now
-        remediation.checks_from = len(remediation.attempts)
-        self._records.unsaved.add(node.key)
-
-    def _interrupted(self, node: Node, remediation: Remediation, now: float) -> bool:
-        """The first reboot under a check may be a person's, and starts it all again. A second is the check's doing."""
-        attempt = running(remediation)
-        if not attempt or not rebooted_under(node, attempt):
-            if attempt and node.key in self._records.withheld:
-                self._records.take_back(node, now)
-            return False
-        first = all(other.note != REBOOTED for other in remediation.attempts)
-        self._records.finish(node, attempt, False, REBOOTED, now)
-        if first:
-            self._begin(node, remediation, TELEMETRY, now)
-        return first
-
-    def _run_checks(self, node: Node, remediation: Remediation, now: float) -> str | None:
-        """What the checks wait for, or None once one has failed or all have passed."""
-        done = {attempt.name for attempt in _checks_of(remediation) if attempt.ok}
-        attempt = running(remediation)
-        name = attempt.name if attempt else next((name for name in _offered(node) if name not in done), None)
-        if name is None or _failed(remediation):
-            remediation.checked = now if done else remediation.checked
-            return None
-        if self._planner.paused:
-            return PAUSE
-        occupancy = self._drains.ask(node, now)
-        if not attempt:
-            if not self._drains.closed(node):
-                return CLOSING
-            if not occupancy.empty:
-                return in_words(occupancy, occupancy.work)
-            self._records.attempt(node, Purpose.CHECK, name, (), now)
-        return f"the check '{name}'"
+def is_repaired(context: NodeContext) -> bool:
+    return bool(context.faults) and not context.unrepaired and not context.hold
 
 
-def _offered(node: Node) -> tuple[str, ...]:
-    """Checks need the whole node to themselves, which neither a tainted device nor a lack of schedulers can give."""
-    devices_only = all(active.rule.gpu_only and active.finding.action is Action.TAINT for active in reasons_of(node))
-    return () if devices_only or not node.record.schedulers else node.record.offers.checks
+def is_newly_repaired(context: NodeContext) -> bool:
+    """Whether there is a repair that the present verification, if any, began too early to cover."""
+    record = context.record
+    return is_repaired(context) and (
+        record.step is not Step.VERIFYING or any((one.finding.repaired or 0) > record.since for one in context.faults)
+    )
 
 
-def _checks_of(remediation: Remediation) -> list[Attempt]:
-    """The checks of the present verification."""
-    return remediation.attempts[remediation.checks_from :]
+def begin(context: NodeContext) -> Wait:
+    context.edit().repairs_stopped = False
+    start_over(context)
+    return Wait(TELEMETRY)
 
 
-def _failed(remediation: Remediation) -> Attempt | None:
-    return next((attempt for attempt in _checks_of(remediation) if attempt.ok is False), None)
+def start_over(context: NodeContext) -> None:
+    """From now on, neither the soak so far nor the earlier checks count."""
+    if context.record.running:
+        context.finish_attempt(False, CALLED_OFF)
+    context.close_ticket()
+    context.drains.stop_asking(context.node.key)
+    record = context.edit()
+    record.since = record.timeout_from = context.now
+    record.checks_from = len(record.attempts)
+    for active in context.faults:
+        context.soak.restart(active, context.now)
+
+
+def verify(context: NodeContext) -> Wait | None:
+    """If the node passes, its faults clear and the planner returns it. If it fails, they need another repair."""
+    record, faults, now = context.record, context.faults, context.now
+    note_interrupted_check(context)
+    doublings = min(record.relapses, len(context.store.past_faults(context.node, now)), MAX_DOUBLINGS)
+    soak = context.engine.timing.soak * 2**doublings
+    healthy_since = [since for active in faults if (since := context.soak.healthy_since(active)) is not None]
+    all_healthy = len(healthy_since) == len(faults)
+    # A check loads the GPUs and can delay their telemetry. So once the checks have begun, the soak is not repeated.
+    if record.checks or (all_healthy and now >= max(healthy_since) + soak - EPSILON):
+        reason = run_checks(context)
+    else:
+        reason = f"{format_duration(soak)} of healthy telemetry" if all_healthy else TELEMETRY
+    if record.failed_check:
+        for active in faults:
+            context.engine.clearer.relapse(active, now)
+    elif reason or not all_healthy:
+        return Wait(reason or TELEMETRY, soak + context.options.verifying_timeout)
+    else:
+        context.store.add_past_fault(context.node, faults, now)
+        for active in faults:
+            context.engine.findings.close(active, now, STAYED_HEALTHY)
+    return None
+
+
+def give_up(context: NodeContext) -> None:
+    """The node was being verified, but now has another reason to stay out."""
+    cancel_checks(context)
+    if context.unrepaired:
+        context.log("the repair did not hold")
+        context.close_ticket()
+
+
+# Active checks. Scheduled checks use these too.
+
+
+def run_checks(context: NodeContext) -> str | None:
+    """Starts the next check when it can. Returns what the node waits for, or None once one has failed or all passed."""
+    record, running = context.record, context.record.running
+    passed = {attempt.name for attempt in record.checks if attempt.ok}
+    name = running.name if running else next((name for name in _offered_checks(context) if name not in passed), None)
+    if name is None or record.failed_check:
+        if passed and (record.checked_at or 0) <= record.checks[-1].started:
+            context.edit().checked_at = context.now
+        return None
+    if context.planner.paused:
+        return PAUSED
+    status = context.drains.ask(context.node, context.now)
+    if not running:
+        if not context.drains.is_closed(context.node):
+            return NOT_CLOSED
+        if not status.empty:
+            return describe_work(status, status.work)
+        context.store.add_attempt(context.node, Purpose.CHECK, name, context.now)
+    return f"the check '{name}'"
+
+
+def _offered_checks(context: NodeContext) -> tuple[str, ...]:
+    """A check needs an empty node. That cannot be had if only a GPU is tainted, or if the node has no scheduler."""
+    node = context.node.record
+    gpus_only = all(active.rule.gpu_only and active.finding.action is Action.TAINT for active in context.reasons)
+    return () if gpus_only or not node.schedulers else node.offers.checks
+
+
+def note_interrupted_check(context: NodeContext) -> None:
+    """The first reboot during a check may be a person's, so verification starts over. A second one fails the check."""
+    if not (attempt := context.record.running):
+        return
+    if rebooted_since(context.node, attempt):
+        is_first = all(other.note != REBOOTED for other in context.record.attempts)
+        context.finish_attempt(False, REBOOTED)
+        if is_first:
+            start_over(context)
+    elif context.node.key in context.store.interrupted_checks:
+        context.store.forget_check(context.node, context.now)
+
+
+def cancel_checks(context: NodeContext) -> None:
+    attempt = context.record.running
+    if attempt and attempt.purpose is Purpose.CHECK:
+        context.finish_attempt(False, CALLED_OFF)
+    context.close_finding(SCHEDULED_CHECK, CALLED_OFF)

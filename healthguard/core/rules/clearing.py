@@ -1,7 +1,7 @@
 """How a finding clears when its condition does not clear it: by a repair, by a time without events, or by a release."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 
 from msgspec.structs import replace
 
@@ -33,8 +33,6 @@ class FindingClearer:
         self, fleet: Fleet, conditions: Mapping[Scope, Conditions], findings: FindingSet, timing: TimingOptions
     ) -> None:
         self._fleet, self._conditions, self._findings, self._timing = fleet, conditions, findings, timing
-        self.awaits_verdict: Callable[[ActiveFinding], bool] = lambda active: False
-        """Whether someone else closes a repaired finding, after more than the soak."""
         self._outages: list[tuple[float, float]] = []
 
     # Reboots.
@@ -246,8 +244,6 @@ class FindingClearer:
                 self.relapse(active, now)
             if now >= self._clears_at(active) - EPSILON:
                 self._findings.close(active, now, "no further event came")
-            elif finding.repaired is not None and self._soaked(active, now) and not self.awaits_verdict(active):
-                self._findings.close(active, now, "it was repaired, and stayed healthy")
             elif finding.rests_until is not None and now >= finding.rests_until - EPSILON:
                 self._findings.update(active, rests_until=None)
 
@@ -260,21 +256,13 @@ class FindingClearer:
             return math.inf
         return active.finding.last_seen + active.rule.clear + self.downtime_since(active.finding.last_seen)
 
-    def _soaked(self, active: ActiveFinding, now: float) -> bool:
-        self._fleet.undo.save_attributes(active, "healthy_since")
-        if not self.looks_healthy(active, now):
-            active.healthy_since = None
-            return False
-        if active.healthy_since is None:
-            active.healthy_since = now
-        return now >= active.healthy_since + self._timing.soak - EPSILON
-
     def next_deadline(self) -> float:
         times = [math.inf]
         for active in self._findings.timed.values():
             times.append(self._clears_at(active))
             if active.finding.rests_until is not None:
                 times.append(active.finding.rests_until)
-            if active.healthy_since is not None:
-                times.append(active.healthy_since)
+            if active.finding.repaired is not None:
+                # No step may be skipped during a soak.
+                times.append(active.finding.repaired)
         return min(times)

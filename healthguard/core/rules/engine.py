@@ -80,7 +80,7 @@ class RuleEngine:
         """The last interval for which the windows opened their buckets."""
         self._sampled: int | None = None
         """The last interval in which the windows were sampled and all rows were judged."""
-        self._judged_all_at = self.advanced = self._timers_stored_at = self._timers_stored_for = -math.inf
+        self.judged_all_at = self.advanced = self._timers_stored_at = self._timers_stored_for = -math.inf
         self._fresh_until = -math.inf
         """After this time, every value is stale."""
         self.set_policy(policy, 0.0)
@@ -206,7 +206,7 @@ class RuleEngine:
     @property
     def _has_fresh_values(self) -> bool:
         """Whether any value may still have been fresh when all rows were last judged."""
-        return self._judged_all_at <= self._fresh_until
+        return self.judged_all_at <= self._fresh_until
 
     @property
     def has_news(self) -> bool:
@@ -222,7 +222,7 @@ class RuleEngine:
         all_rows = self._sampled is None or step > self._sampled
         if not all_rows and not self.has_news:
             return
-        self._undo.save_attributes(self, "_took_frame", "_sampled", "_judged_all_at")
+        self._undo.save_attributes(self, "_took_frame", "_sampled", "judged_all_at")
         self._for_state.advance(now)
         tables = self.fleet.tables
         written = {scope: table.take_written() for scope, table in tables.items()}
@@ -245,7 +245,7 @@ class RuleEngine:
             for change in list(conditions.run(rows, now)):
                 self._open_or_close(change, now)
         if all_rows:
-            self._sampled, self._judged_all_at = step, now
+            self._sampled, self.judged_all_at = step, now
             self._ecc_history.sample(now)
             self._distinct.forget_expired(now)
             self.clearer.advance(now)
@@ -275,7 +275,7 @@ class RuleEngine:
             return next_step
         due = min(
             self.clearer.next_deadline(),
-            self.staleness.next_deadline(self._judged_all_at),
+            self.staleness.next_deadline(self.judged_all_at),
             *(one.next_deadline() for one in conditions.values() if one.table.size),
         )
         return max(next_step, math.ceil((due - EPSILON) / interval) * interval) if due < math.inf else due
@@ -291,8 +291,6 @@ class RuleEngine:
         self.fleet.set_grace(node, max(now, node.grace_until))
         self.clearer.reset_counts(node)
         self.staleness.restart(now, node)
-        for active in node.findings.values():
-            active.healthy_since = None
 
     # Timers over a restart.
 
@@ -302,9 +300,9 @@ class RuleEngine:
         Returns whether it did.
         """
         left_over = self._for_state.is_behind and self.advanced >= self._timers_stored_at + 1
-        if not (final or left_over or self._judged_all_at > self._timers_stored_for):
+        if not (final or left_over or self.judged_all_at > self._timers_stored_for):
             return False
-        self._undo.set_attributes(self, {"_timers_stored_for": self._judged_all_at, "_timers_stored_at": now})
+        self._undo.set_attributes(self, {"_timers_stored_for": self.judged_all_at, "_timers_stored_at": now})
         for key, record in self._for_state.next_batch(now).items():
             self._changes.put(RecordKind.TIMER, key, record)
         return True

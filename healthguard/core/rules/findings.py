@@ -62,7 +62,7 @@ class FindingSet:
 
     def __init__(self, fleet: Fleet, conditions: Mapping[Scope, Conditions], changes: ChangeSet) -> None:
         self._fleet, self._conditions, self._undo = fleet, conditions, (undo := changes.undo)
-        self._to_store = self.unsaved = changes.findings
+        self._to_store = changes.findings
         self.by_id = UndoDict[str, ActiveFinding](undo)
         self._by_subject = UndoDict[Subject, dict[str, ActiveFinding]](undo)
         """Then by rule."""
@@ -148,8 +148,6 @@ class FindingSet:
         """Sets fields, and asks for a new plan and message. Call it without fields if only the subject has changed."""
         finding, subject = active.finding, active.subject
         self._set(active, fields)
-        if fields.get("repaired", 0) != 0:
-            active.healthy_since = None
         if subject.node and finding.node != subject.node.name:
             self._set(active, {"node": subject.node.name})
         if not isinstance(subject, GpuSubject):

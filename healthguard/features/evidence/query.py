@@ -68,7 +68,9 @@ def gather_evidence(core: Core, key: str, cleared: Iterable[Finding], now: float
     gpus += [gpu_evidence(one.old, None, "replaced", one.time) for one in replaced.values()]
     remediation = queries.remediation(key)
     elsewhere = [one for other, one in queries.remediations_of_gpus(uuids).items() if other != key]
-    attempts = [one for other in elsewhere for one in other.earlier + other.attempts if not uuids.isdisjoint(one.gpus)]
+    attempts = [
+        one for other in elsewhere for one in other.earlier_attempts + other.attempts if not uuids.isdisjoint(one.gpus)
+    ]
     past_faults = [one for other in elsewhere for one in other.past_faults if not uuids.isdisjoint(one.gpus)]
     return NodeEvidence(
         node=hardware.node,
@@ -80,7 +82,9 @@ def gather_evidence(core: Core, key: str, cleared: Iterable[Finding], now: float
         events=[_event(hardware, tally) for tally in sorted(history.events, key=lambda tally: tally.first)],
         findings=sorted(findings, key=lambda finding: finding.opened),
         replacements=hardware.replacements,
-        attempts=sorted(attempts + remediation.earlier + remediation.attempts, key=lambda attempt: attempt.started),
+        attempts=sorted(
+            attempts + remediation.earlier_attempts + remediation.attempts, key=lambda attempt: attempt.started
+        ),
         past_faults=sorted(past_faults + remediation.past_faults, key=lambda past_fault: past_fault.time),
         log=remediation.log,
     )

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from healthguard.model.findings import Finding, Tally
 from healthguard.model.hardware import Replacement
-from healthguard.model.remediation import Attempt, LogEntry, PastFault, Progress
+from healthguard.model.remediation import Attempt, PastFault, Progress, RemediationLogEntry
 
 
 class MemoryEntry(Struct):
@@ -48,4 +48,4 @@ class NodeEvidence(Struct, kw_only=True):
     replacements: list[Replacement]
     attempts: list[Attempt]
     past_faults: list[PastFault] = field(name="offences")
-    log: list[LogEntry]
+    log: list[RemediationLogEntry]
