@@ -60,10 +60,6 @@ class TaskRunner:
         self._wanted_id: str | None = None
         self._current: TaskRecord | None = None
 
-    @property
-    def busy(self) -> bool:
-        return self._current is not None
-
     def start(self) -> None:
         last = next(reversed(self._log.entries.values()), None)
         if last and not last.over and last.boot_id == self._boot_id:

@@ -40,9 +40,9 @@ def overview(controller: Controller) -> ControllerStatus:
 
 def _notifiers(controller: Controller) -> list[NotifierStatus]:
     """The heartbeat is listed as if it were a notifier."""
-    errors, pulse = controller.stats.refresh_errors, controller.stats.heartbeat
+    errors, heartbeat = controller.stats.refresh_errors, controller.stats.heartbeat
     channels = [
         NotifierStatus(one.channel, one.pending, one.delivered, one.refused, errors.get(one.channel) or one.last_error)
         for one in controller.dispatcher.status()
     ]
-    return channels + ([NotifierStatus("heartbeat", 0, pulse.calls, 0, pulse.error)] if pulse else [])
+    return channels + ([NotifierStatus("heartbeat", 0, heartbeat.calls, 0, heartbeat.error)] if heartbeat else [])

@@ -9,6 +9,7 @@ from aiohttp import web
 from healthguard.config.settings import Config
 from healthguard.controller.controller import Controller
 from healthguard.controller.feature import ControllerFeature
+from healthguard.controller.http.metrics import MetricFactory
 from healthguard.controller.http.replies import http_error
 from healthguard.features import FEATURES
 from healthguard.model.records import RecordKind
@@ -28,6 +29,7 @@ class FeatureSetup(NamedTuple):
 class Feature(ControllerFeature):
     def __init__(self, controller: Controller, setup: FeatureSetup) -> None:
         self.controller, self.queries = controller, controller.core.queries
+        self.metrics = MetricFactory(controller)
 
     def requested_node(self, request: web.Request) -> str:
         """The key of the node that the route's `{name}` means. Raises 404 unless that node is present."""

@@ -183,7 +183,7 @@ def test_a_thousand_nodes_fit_on_a_screen_or_two(snapshot, capsys):
 
 
 async def test_the_controller_keeps_a_bounded_note_of_senders(monkeypatch):
-    monkeypatch.setattr(last_reports, "ROOM", 100)
+    monkeypatch.setattr(last_reports, "MAX_BYTES", 100)
     clock = [0.0]
     kept = last_reports.LastReports(lambda: clock[0])
     for clock[0] in (0, 10, 300, 310):

@@ -1,1 +1,1 @@
-"""The controller's HTTP server: authentication, reports, metrics and the web UI."""
+"""The controller's HTTP server: authentication, reports, commands and metrics. Features add their own routes."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from healthguard.controller.http.replies import json_reply
 from healthguard.model.report import Report
 
-ROOM = 16 * 2**20
+MAX_BYTES = 16 * 2**20
 """How many bytes of reports are kept. Of further senders, only the name and the time between reports are kept."""
 MAX_SENDERS = 65_536
 FORGET_AFTER = 3600.0
@@ -28,6 +28,8 @@ class _Latest:
 
 
 class LastReports:
+    """`Api` passes each report to `note`, and `serve` answers `GET /v1/senders`."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._latest: dict[tuple[str, str], _Latest] = {}
@@ -49,7 +51,7 @@ class LastReports:
         else:
             return
         self._bytes -= len(latest.body)
-        latest.body = msgspec.json.encode(replace(report, events=[], outcome=None)) if self._bytes < ROOM else b""
+        latest.body = msgspec.json.encode(replace(report, events=[], outcome=None)) if self._bytes < MAX_BYTES else b""
         self._bytes += len(latest.body)
 
     async def listing(self) -> list[dict[str, object]]:

@@ -22,16 +22,39 @@ _SENT = (Severity.TICKET, Severity.PAGE)
 Values = float | Mapping[str, float]
 
 
-class ControllerMetrics(Collector):
+class MetricFactory:
+    """Makes metrics with our prefix and the label `cluster`. If the values are a mapping, its keys go in `label`."""
+
     def __init__(self, controller: Controller) -> None:
-        self._controller = controller
         self._cluster = controller.core.options.planner.cluster
+
+    def gauge(self, name: str, text: str, values: Values, label: str = "") -> Metric:
+        return self._family(GaugeMetricFamily, name, text, values, label)
+
+    def counter(self, name: str, text: str, values: Values, label: str = "") -> Metric:
+        return self._family(CounterMetricFamily, name, text, values, label)
+
+    def _family(
+        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, text: str, values: Values, label: str
+    ) -> Metric:
+        family = kind(f"healthguard_{name}", text, labels=["cluster", label] if label else ["cluster"])
+        for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+            family.add_metric([self._cluster, key], value)
+        return family
+
+
+class ControllerMetrics(Collector):
+    """The metrics of the fleet, the notifiers and the controller itself, followed by those of its features."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller, metrics = controller, MetricFactory(controller)
+        self._gauge, self._counter = metrics.gauge, metrics.counter
 
     def collect(self) -> Iterator[Metric]:
         status = overview(self._controller)
         yield from self._fleet(status)
         yield from self._notifications()
-        yield from self._itself(status)
+        yield from self._controller_health(status)
         for feature in self._controller.features.values():
             yield from feature.collect()
 
@@ -68,14 +91,14 @@ class ControllerMetrics(Collector):
             for one in channels
         }
         yield gauge("notifications_failing", "1 while a notifier, or a replica of it, is held up.", failing, "notifier")
-        if pulse := stats.heartbeat:
-            yield gauge("heartbeat_ok", "0 while the heartbeat fails or is withheld.", pulse.error is None)
-            yield gauge("last_heartbeat_timestamp_seconds", "When a heartbeat was last taken.", pulse.last)
+        if heartbeat := stats.heartbeat:
+            yield gauge("heartbeat_ok", "0 while the heartbeat fails or is withheld.", heartbeat.error is None)
+            yield gauge("last_heartbeat_timestamp_seconds", "When a heartbeat was last taken.", heartbeat.last)
 
-    def _itself(self, status: ControllerStatus) -> Iterator[Metric]:
+    def _controller_health(self, status: ControllerStatus) -> Iterator[Metric]:
         controller, gauge = self._controller, self._gauge
         build = GaugeMetricFamily("healthguard_build_info", "Always 1.", labels=["cluster", "version", "python"])
-        build.add_metric([self._cluster, status.version, platform.python_version()], 1)
+        build.add_metric([status.cluster, status.version, platform.python_version()], 1)
         yield build
         yield gauge("mode", "1 for the mode in force.", {mode.value: mode is controller.mode for mode in Mode}, "mode")
         yield gauge("leader", "1 on the controller that acts, 0 on a standby.", 1)
@@ -93,17 +116,3 @@ class ControllerMetrics(Collector):
         for family in (family for histogram in controller.stats.histograms for family in histogram.collect()):
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family
-
-    def _gauge(self, name: str, text: str, values: Values, label: str = "") -> Metric:
-        return self._family(GaugeMetricFamily, name, text, values, label)
-
-    def _counter(self, name: str, text: str, values: Values, label: str = "") -> Metric:
-        return self._family(CounterMetricFamily, name, text, values, label)
-
-    def _family(
-        self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, text: str, values: Values, label: str
-    ) -> Metric:
-        family = kind(f"healthguard_{name}", text, labels=["cluster", label] if label else ["cluster"])
-        for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
-            family.add_metric([self._cluster, key], value)
-        return family

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
 from healthguard.controller.controller import Controller
 from healthguard.features.base import Feature, FeatureSetup
@@ -37,14 +37,9 @@ class RecordingFeature(Feature):
     def collect(self) -> Iterator[Metric]:
         writer = self._writer
         written, dropped, size = (writer.written, writer.dropped, writer.files.size) if writer else (0, 0, 0)
-        for kind, name, text, value in [
-            (CounterMetricFamily, "written", "Lines written to the recording.", written),
-            (CounterMetricFamily, "dropped", "Lines that a full or slow disk kept out of it.", dropped),
-            (GaugeMetricFamily, "bytes", "The size of its files.", size),
-        ]:
-            family = kind(f"healthguard_recording_{name}", text, labels=["cluster"])
-            family.add_metric([self._cluster], value)
-            yield family
+        yield self.metrics.counter("recording_written", "Lines written to the recording.", written)
+        yield self.metrics.counter("recording_dropped", "Lines that a full or slow disk kept out of it.", dropped)
+        yield self.metrics.gauge("recording_bytes", "The size of its files.", size)
 
 
 FEATURE = RecordingFeature

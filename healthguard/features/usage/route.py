@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from aiohttp import web
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
 from healthguard.controller.controller import Controller
 from healthguard.controller.http.replies import json_reply, user_errors_as
@@ -17,8 +17,6 @@ from healthguard.features.usage.query import team_usage
 from healthguard.model.durations import read_moment
 from healthguard.model.records import RecordKind
 
-_LABELS = ["cluster", "team"]
-
 
 class UsageFeature(Feature):
     def __init__(self, controller: Controller, setup: FeatureSetup) -> None:
@@ -27,8 +25,7 @@ class UsageFeature(Feature):
         core_options = controller.core.options
         if core_options.planner.mode is Mode.OBSERVE:
             options = replace(options, routes={})
-        self._cluster = core_options.planner.cluster
-        capacity = CapacityAlerts(options, self._cluster, core_options.incidents.link([]))
+        capacity = CapacityAlerts(options, core_options.planner.cluster, core_options.incidents.link([]))
         records = setup.records.get(RecordKind.USAGE, {})
         self.accountant = Accountant(self.queries, options, capacity, records, controller.clock())
 
@@ -60,18 +57,13 @@ class UsageFeature(Feature):
             ("gpus_useful", "The same, times each job's MFU.", gpus[Measure.USEFUL]),
             ("at_quota", "1 while it holds all that it owns, and waits for more.", short),
         ]:
-            gauge = GaugeMetricFamily(f"healthguard_team_{name}", text, labels=_LABELS)
-            for team, value in self._bounded(values).items():
-                gauge.add_metric([self._cluster, team], value)
-            yield gauge
-        for measure, text in [
-            (Measure.STRANDED, "GPU time held but idle."),
-            (Measure.LOST, "GPU time lost to faults."),
+            yield self.metrics.gauge(f"team_{name}", text, self._bounded(values), "team")
+        for name, text, measure in [
+            ("stranded", "GPU time held but idle.", Measure.STRANDED),
+            ("lost", "GPU time lost to faults.", Measure.LOST),
         ]:
-            counter = CounterMetricFamily(f"healthguard_team_{measure.name.lower()}_gpu_seconds", text, labels=_LABELS)
-            for team, sums in accountant.labelled.items():
-                counter.add_metric([self._cluster, team], sums[measure])
-            yield counter
+            seconds = {team: sums[measure] for team, sums in accountant.labelled.items()}
+            yield self.metrics.counter(f"team_{name}_gpu_seconds", text, seconds, "team")
 
     def _bounded(self, values: Mapping[str, float]) -> dict[str, float]:
         sums = dict.fromkeys(self.accountant.labelled, 0.0)

@@ -13,7 +13,7 @@ import msgspec
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from healthguard.controller.controller import Controller
@@ -21,6 +21,7 @@ from healthguard.controller.http.access.accounts import ReviewUnavailableError, 
 from healthguard.controller.http.access.audit import CALLER, AccessLog, Caller, store_record
 from healthguard.controller.http.access.keys import FILES, Keys
 from healthguard.controller.http.access.tokens import Principal, Role
+from healthguard.controller.http.metrics import MetricFactory
 from healthguard.controller.http.replies import http_error
 from healthguard.model.text import one_line, utc
 
@@ -28,11 +29,11 @@ log = structlog.get_logger()
 
 USES_TOKENS = web.AppKey("uses_tokens", bool)
 REPORTS = "/v1/reports"
-NAME_AGAIN_AFTER = 3600.0
+LOG_AGAIN_AFTER = 3600.0
 _NODES, _READERS, _OPERATORS = (Role.NODE,), (Role.OPERATOR, Role.VIEWER), (Role.OPERATOR,)
-_HERE = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+_LOCAL_ADDRESSES = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 """The other loopback addresses do not count, because a service mesh forwards outside requests from 127.0.0.6."""
-_PROXIED = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 _NEEDED = "a valid bearer token is needed; `healthguard token` makes one"
 _REVOKED = "revoked"
 
@@ -49,9 +50,10 @@ class Authenticator(Collector):
         self.access_log = AccessLog(controller, records)
         self._refusals = Counter({401: 0, 403: 0})
         self._old_uses = 0
-        self._named: dict[str, float] = {}
+        self._log_again_at: dict[str, float] = {}
+        """When the use of each token of the old secret may be logged again, by the token's id."""
         stored = records.get(_REVOKED)
-        keys.remember(
+        keys.keep_revoked_in_store(
             msgspec.json.decode(stored, type=str) if stored else None, partial(store_record, controller, _REVOKED)
         )
 
@@ -123,7 +125,7 @@ class Authenticator(Collector):
             raise http_error(web.HTTPServiceUnavailable, message, Retry_After="2") from None
 
     def _check_local(self, request: web.Request, caller: Caller) -> None:
-        if self._keys.accounts and (caller.address not in _HERE or any(name in request.headers for name in _PROXIED)):
+        if self._keys.accounts and not _is_local(request, caller):
             message = "without a `secret_file`, only the controller's own machine or pod may ask; forward a port to it"
             raise http_error(web.HTTPForbidden, message)
         # A page from another site, open in a browser on this machine, can also reach loopback.
@@ -141,36 +143,27 @@ class Authenticator(Collector):
     def _note_old_secret(self, principal: Principal, address: str) -> None:
         self._old_uses += 1
         now = self._controller.clock()
-        if now >= self._named.get(principal.token, now):
-            self._named[principal.token] = now + NAME_AGAIN_AFTER
+        if now >= self._log_again_at.get(principal.token, now):
+            self._log_again_at[principal.token] = now + LOG_AGAIN_AFTER
             who = one_line(principal.name, 200)
             log.info(
                 "the old secret is in use", role=str(principal.role), who=who, token=principal.token, address=address
             )
 
     def collect(self) -> Iterator[Metric]:
-        keys, cluster = self._keys, self._controller.core.options.planner.cluster
-        refused = CounterMetricFamily(
-            "healthguard_requests_denied", "Requests that lacked the right token.", labels=["cluster", "status"]
-        )
-        for status, count in self._refusals.items():
-            refused.add_metric([cluster, str(status)], count)
-        old = CounterMetricFamily(
-            "healthguard_old_secret_requests", "Requests with a token of the old secret.", labels=["cluster"]
-        )
-        old.add_metric([cluster], self._old_uses)
-        failing = GaugeMetricFamily(
-            "healthguard_access_failing", "1 while a key's file or service cannot be used.", labels=["cluster", "key"]
-        )
-        for name in FILES:
-            failing.add_metric([cluster, name], name in keys.errors)
-        failing.add_metric([cluster, "service_accounts"], bool(keys.accounts and keys.accounts.error))
-        expiry = GaugeMetricFamily(
-            "healthguard_certificate_expiry_timestamp_seconds", "When the TLS certificate ends.", labels=["cluster"]
-        )
-        if keys.tls and keys.tls.certificate.expires:
-            expiry.add_metric([cluster], keys.tls.certificate.expires)
-        yield from (refused, old, failing, expiry)
+        keys, metrics = self._keys, MetricFactory(self._controller)
+        denied = {str(status): count for status, count in self._refusals.items()}
+        yield metrics.counter("requests_denied", "Requests that lacked the right token.", denied, "status")
+        yield metrics.counter("old_secret_requests", "Requests with a token of the old secret.", self._old_uses)
+        failing = {name: name in keys.errors for name in FILES}
+        failing["service_accounts"] = bool(keys.accounts and keys.accounts.error)
+        yield metrics.gauge("access_failing", "1 while a key's file or service cannot be used.", failing, "key")
+        expires = keys.tls.certificate.expires if keys.tls else None
+        yield metrics.gauge("certificate_expiry_timestamp_seconds", "When the TLS certificate ends.", expires or {})
+
+
+def _is_local(request: web.Request, caller: Caller) -> bool:
+    return caller.address in _LOCAL_ADDRESSES and not any(name in request.headers for name in _PROXY_HEADERS)
 
 
 def _error_text(error: web.HTTPClientError) -> str:

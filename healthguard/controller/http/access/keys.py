@@ -30,7 +30,11 @@ FILES = ("secret_file", "old_secret_file", "revoked_file", "tls")
 
 
 class Keys:
-    """Owns what those files hold. The service runs `follow` for the life of the process; `Authenticator` reads it."""
+    """Owns all that the server checks callers with: its secrets, the revoked tokens and its TLS certificate.
+
+    The service runs `follow` for the life of the process, and `Authenticator` reads the attributes. Without arguments
+    it holds nothing, and then no token is asked for.
+    """
 
     def __init__(self, tokens: Tokens | None = None, accounts: ServiceAccounts | None = None) -> None:
         self.tokens, self.accounts = tokens, accounts
@@ -53,8 +57,8 @@ class Keys:
         keys, file = cls(), config.file
         keys._file, outside = file, urlsplit(file.external_url or "")
         if outside.hostname:
-            place = outside.netloc.lower().removesuffix(":443" if outside.scheme == "https" else ":80")
-            keys.own_host, keys.own_origin = outside.hostname, f"{outside.scheme}://{place}"
+            host_and_port = outside.netloc.lower().removesuffix(":443" if outside.scheme == "https" else ":80")
+            keys.own_host, keys.own_origin = outside.hostname, f"{outside.scheme}://{host_and_port}"
         if file.old_secret_file and not file.secret_file:
             raise UserError("`old_secret_file` needs a `secret_file`")
         keys._contents = keys._read()
@@ -89,7 +93,7 @@ class Keys:
         except ValueError:
             return False
 
-    def remember(self, stored: str | None, store: Callable[[str], None]) -> None:
+    def keep_revoked_in_store(self, stored: str | None, store: Callable[[str], None]) -> None:
         """Takes the store's copy of the revoked tokens, so that they stay revoked if the file is lost."""
         self._store, path = store, self._file.revoked_file
         if path and stored and _absent(path):
