@@ -1,4 +1,4 @@
-"""What a step of the core costs with the built-in policy: `python benchmarks/core.py history|fleet`.
+"""What a step of the core costs with the built-in policy: `python -m benchmarks.core history|fleet`.
 
 `history` is a week of 1,000 busy GPUs as frames a minute apart. `fleet` is 131,072 busy GPUs that send reports.
 """
@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.insides import engine_of
 from healthguard.config.policies import load_policy
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions
@@ -92,7 +93,7 @@ def fleet(steps: int) -> Iterator[float]:
         core.step(now + 1)
 
     send(range(16_384), START)
-    table = core.engine.fleet.tables[Scope.GPU]
+    table = engine_of(core).fleet.tables[Scope.GPU]
     for minute in range(1, FILLING + 1):
         # Three hours of reports would take an hour, so the table is written directly.
         now = START + 60 * minute

@@ -9,6 +9,7 @@ import numpy as np
 from aiohttp import web
 
 from benchmarks.fleet_load import INTERVAL, NAMES, PARTS, body_of, template, values
+from benchmarks.insides import engine_of, unstored_records
 from healthguard.adapters.formats.reports import decode_report
 
 WRITE_EVERY = 24
@@ -24,7 +25,7 @@ def fill(controller, nodes, fabric, go):
     Hours of reports would take most of an hour. So each node sends one, and later values are written to the tables.
     Each window is sampled at every step within its reach, and no rule is judged. It goes on until `go()` is true.
     """
-    engine = controller.core.engine
+    engine = engine_of(controller.core)
     fleet, timing = engine.fleet, engine.timing
     steps = round(max(one.seconds for scope in NAMES for one in engine.conditions[scope].windows) / INTERVAL)
     start = (timing.step(controller.clock()) - steps - 1) * INTERVAL
@@ -75,11 +76,11 @@ def run_controller(nodes, fabric, go, arguments):
         def decide(self, judge=True):
             """The filled nodes' records are stored a few at a time, as they would have been when they came."""
             if self.unstored is not None:
-                waiting = self.core._changes._records
+                waiting = unstored_records(self.core)
                 self.unstored |= {key: waiting.pop(key) for key in list(waiting) if key[0] == "node"}
                 batch = [self.unstored.popitem() for _ in range(min(STORED_AT_ONCE, len(self.unstored)))]
                 waiting.update(batch)
-                if not batch and self.core.planner.fleet_size and self.reports:
+                if not batch and self.core.queries.budget().managed and self.reports:
                     self.unstored = None
             super().decide(judge)
 

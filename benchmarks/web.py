@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.insides import engine_of
 from healthguard.controller.logs import configure_logging
 from healthguard.model.signals import Scope
 from healthguard.tools.demo.simulation import SimulatedFleet
@@ -39,14 +40,14 @@ async def measure(rig):
     for report in fleet.reports(rig.clock(), 10):
         controller.report(report)
     await controller.finish()
-    costs = []
+    costs, engine = [], engine_of(controller.core)
     for _ in range(FRAMES):
         rig.clock.now += 60
-        for column in [controller.core.engine.fleet.heard, controller.core.engine.fleet.tables[Scope.GPU].heard]:
+        for column in [engine.fleet.heard, engine.fleet.tables[Scope.GPU].heard]:
             column.data += 60
-        for series in controller.core.engine.fleet.tables[Scope.GPU].series.values():
+        for series in engine.fleet.tables[Scope.GPU].series.values():
             series.stamp.data += 60
-        controller.core.engine.advance(rig.clock())
+        engine.advance(rig.clock())
         began = time.thread_time()
         controller.features["webui"].recent.sample(rig.clock())
         costs.append(time.thread_time() - began)

@@ -20,9 +20,8 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from healthguard.adapters import fencing
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 
 if TYPE_CHECKING:
     import aiohttp

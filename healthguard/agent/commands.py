@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from healthguard.model.durations import format_duration
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 
 KEPT_BYTES = 4096
 _EXIT_POLL_INTERVAL = 0.1

@@ -9,7 +9,7 @@ import typer
 from healthguard.terminal.options import Json, print_json
 
 if TYPE_CHECKING:
-    from healthguard.tools.demo.demo import Line
+    from healthguard.tools.demo.demo import StoryLine
 
 Serve = Annotated[
     bool | None,
@@ -52,7 +52,7 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
     from healthguard.tools.demo.simulation import GPUS
 
     speed = speed or story.SPEED
-    lines: list[story.Line] = []
+    lines: list[story.StoryLine] = []
     notices = sys.stderr if as_json else sys.stdout
     async with story.running_demo(lines.append if as_json else _print_line) as running:
         if not as_json:
@@ -83,7 +83,7 @@ async def _run(speed: float | None, serve: bool, as_json: bool, browse: bool) ->
                 living.result()
 
 
-def _print_line(line: "Line") -> None:
+def _print_line(line: "StoryLine") -> None:
     from healthguard.model.text import one_line
     from healthguard.terminal.printing import coloured
 

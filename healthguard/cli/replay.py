@@ -60,15 +60,15 @@ def replay(
     from healthguard.tools.replay.coverage import grade_without_xids
     from healthguard.tools.replay.markdown import markdown
 
-    asked = replay_inputs.Asked(prometheus, start, end, step, selector, token_file, header, ca_file)
-    if file is not None and asked.given:
-        raise UserError(f"{asked.given} is for a Prometheus's history; leave it out, or the recording")
-    if file is None and not asked.given and sys.stdin.isatty():
+    flags = replay_inputs.PrometheusFlags(prometheus, start, end, step, selector, token_file, header, ca_file)
+    if file is not None and flags.given:
+        raise UserError(f"{flags.given} is for a Prometheus's history; leave it out, or the recording")
+    if file is None and not flags.given and sys.stdin.isatty():
         raise UserError("name a recording to replay, - for standard input, or --prometheus URL")
     hours = replay_inputs.night_hours(night, time_zone)
     rules, settings = inputs.chosen_policy(policy, config)
     policies = [rules, load_policy(against, registry=rules.registry)] if against else [rules]
-    history = replay_inputs.History.of(asked, settings, hours.zone) if asked.given else None
+    history = replay_inputs.PrometheusHistory.of(flags, settings, hours.zone) if flags.given else None
     options = replay_inputs.options_for(settings, history, max_out)
     wait = replay_inputs.repair_wait(repair_after, history)
     replay_options = ReplayOptions(wait, hours, history.step if history else None, distributions=html is not None)

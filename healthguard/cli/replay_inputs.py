@@ -1,4 +1,4 @@
-"""What `policy replay` reads, and on what terms."""
+"""Turns the flags of `policy replay` into a history to read and the options to replay it with."""
 
 import math
 import re
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from healthguard.config.settings import Config
 
 REPAIR_AFTER = 86400.0
-"""For a Prometheus's history, in which a reboot may leave no trace."""
+"""The default of `--repair-after` for a Prometheus's history, which may not show reboots."""
 STEPS_TO_STALE = 3
 _FLAGS = ("--prometheus", "--from", "--to", "--step", "--selector", "--token-file", "--header", "--ca-file")
 _FLAG_FOR = {
@@ -44,8 +44,8 @@ _FLAG_FOR = {
 """The option that sets each of a source's keys."""
 
 
-class Asked(NamedTuple):
-    """The options that are about Prometheus."""
+class PrometheusFlags(NamedTuple):
+    """The flags that are about Prometheus."""
 
     url: str | None
     start: str | None
@@ -66,7 +66,7 @@ def recorded(file: str) -> Iterator[RecordingEntry]:
 
 
 @dataclass(frozen=True)
-class History:
+class PrometheusHistory:
     settings: "PrometheusSettings"
     start: float
     end: float
@@ -74,14 +74,14 @@ class History:
     extra: Mapping[str, str]
 
     @classmethod
-    def of(cls, asked: Asked, config: "Config | None", zone: tzinfo) -> Self:
-        settings, now = _source(asked, config), time.time()
-        step = _duration("--step", asked.step or "1m")
+    def of(cls, flags: PrometheusFlags, config: "Config | None", zone: tzinfo) -> Self:
+        settings, now = _source(flags, config), time.time()
+        step = _duration("--step", flags.step or "1m")
         if step < 1:
             raise UserError("--step: it must be at least 1s")
-        start = moment_of("--from", asked.start or "7d", now, zone)
-        end = min(now, moment_of("--to", asked.end or "now", now, zone))
-        # Samples that fall on the engine's own steps are judged once, not twice.
+        start = moment_of("--from", flags.start or "7d", now, zone)
+        end = min(now, moment_of("--to", flags.end or "now", now, zone))
+        # Samples at whole multiples of the interval need one step of the core each. Others would need two.
         first = math.ceil(start / step) * step
         if first >= end:
             raise UserError(f"--from ({utc(start)} UTC) must be at least one step before --to ({utc(end)} UTC)")
@@ -105,17 +105,17 @@ class History:
             raise UserError(re.sub(r"`(\w+)`", lambda key: _FLAG_FOR.get(key[1], key[0]), str(error))) from None
 
 
-def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
+def _source(flags: PrometheusFlags, config: "Config | None") -> "PrometheusSettings":
     from healthguard.adapters.sources.prometheus import PrometheusSettings
 
     known = PrometheusSettings.among(config.file.sources if config else ())
-    if asked.url is None:
+    if flags.url is None:
         same = [one for one in known if one.exporters]
         if len(same) != 1:
-            cause = "the configuration has several" if same else "or a --config with a prometheus source"
-            raise UserError(f"{asked.given} needs a Prometheus: give --prometheus URL ({cause})")
+            message = "the configuration has several" if same else "or a --config with a prometheus source"
+            raise UserError(f"{flags.given} needs a Prometheus: give --prometheus URL ({message})")
     else:
-        same = [one for one in known if one.url.rstrip("/") == asked.url.rstrip("/")]
+        same = [one for one in known if one.url.rstrip("/") == flags.url.rstrip("/")]
         same.sort(key=lambda one: not one.exporters)
     given: dict[str, Any] = {"type": "prometheus"}
     if same or len(known) == 1:
@@ -124,17 +124,17 @@ def _source(asked: Asked, config: "Config | None") -> "PrometheusSettings":
         withheld = set() if same else {"token_file", "headers", "ca_file"}
         given = {key: getattr(source, key) for key in source.model_fields_set - withheld - {"timeout", "interval"}}
         given |= {"timeout": f"{source.timeout}s", "delay": f"{source.delay}s"}
-    given["selector"] = given.get("selector", {}) | _pairs("--selector", asked.selector, "=", "LABEL=VALUE")
-    given["headers"] = given.get("headers", {}) | _pairs("--header", asked.headers, ":=", "'NAME: VALUE'")
-    chosen = {"url": asked.url, "token_file": asked.token_file, "ca_file": asked.ca_file}
+    given["selector"] = given.get("selector", {}) | _pairs("--selector", flags.selector, "=", "LABEL=VALUE")
+    given["headers"] = given.get("headers", {}) | _pairs("--header", flags.headers, ":=", "'NAME: VALUE'")
+    chosen = {"url": flags.url, "token_file": flags.token_file, "ca_file": flags.ca_file}
     try:
         return PrometheusSettings.model_validate(given | {k: v for k, v in chosen.items() if v is not None})
     except ValidationError as error:
-        raise _refusal(error, _FLAG_FOR) from None
+        raise _user_error(error, _FLAG_FOR) from None
 
 
 def _pairs(flag: str, texts: list[str] | None, signs: str, form: str) -> dict[str, str]:
-    """The cause does not repeat the text, which may hold a secret."""
+    """The error does not repeat the text, which may hold a secret."""
     pairs = {}
     for text in texts or ():
         found = re.fullmatch(rf"\s*([\w.-]+)\s*[{signs}](?!~)\s*(\"?)(.*?)\2\s*", text, re.DOTALL)
@@ -144,11 +144,11 @@ def _pairs(flag: str, texts: list[str] | None, signs: str, form: str) -> dict[st
     return pairs
 
 
-def _refusal(error: ValidationError, flags: Mapping[str, str]) -> UserError:
+def _user_error(error: ValidationError, flags: Mapping[str, str]) -> UserError:
     first = error.errors()[0]
     key = str(first["loc"][0]) if first["loc"] else ""
-    cause = first["msg"].removeprefix("Value error, ")
-    return UserError(f"{flags.get(key, '--' + key.replace('_', '-'))}: {cause}")
+    message = first["msg"].removeprefix("Value error, ")
+    return UserError(f"{flags.get(key, '--' + key.replace('_', '-'))}: {message}")
 
 
 def _duration(flag: str, text: str) -> float:
@@ -187,10 +187,10 @@ def night_hours(night: str, zone: str) -> Hours:
     try:
         return HoursSection.model_validate({"time_zone": zone, "from": start, "to": end}).compile()
     except ValidationError as error:
-        raise _refusal(error, dict.fromkeys(("from", "to", ""), "--night")) from None
+        raise _user_error(error, dict.fromkeys(("from", "to", ""), "--night")) from None
 
 
-def repair_wait(text: str | None, history: History | None) -> float | None:
+def repair_wait(text: str | None, history: PrometheusHistory | None) -> float | None:
     if text is None:
         return REPAIR_AFTER if history else None
     if text.strip().lower() == "never":
@@ -200,7 +200,7 @@ def repair_wait(text: str | None, history: History | None) -> float | None:
     return seconds
 
 
-def options_for(config: "Config | None", history: History | None, max_out: str | None) -> CoreOptions:
+def options_for(config: "Config | None", history: PrometheusHistory | None, max_out: str | None) -> CoreOptions:
     options = config.options() if config else CoreOptions()
     if history:
         stale_after = max(options.timing.stale_after, STEPS_TO_STALE * history.step)

@@ -9,9 +9,9 @@ from pathlib import Path
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
 from healthguard.terminal.printing import print_table
-from healthguard.tools.replay import Result, tables
+from healthguard.tools.replay import ReplayResult, tables
 from healthguard.tools.replay.changes import FINDING_HEADINGS, finding_row
-from healthguard.tools.replay.comparison import Against
+from healthguard.tools.replay.comparison import PolicyComparison
 
 MAX_ROWS = 50
 MAX_WARNINGS = 12
@@ -40,13 +40,13 @@ def _print_rows(headings: Sequence[str], rows: Sequence[Sequence[object]], most:
         print(f"... and {len(rows) - most} more; --json lists them all.")
 
 
-def print_replay(result: Result) -> None:
+def print_replay(result: ReplayResult) -> None:
     print(tables.extent(result), *tables.summary(result), sep="\n")
     _print_rows(tables.RULE_HEADINGS, list(map(tables.rule_row, tables.fired(result))), None)
     _print_rows(tables.XID_HEADINGS, list(map(tables.xid_row, result.fatal_xids)))
     _print_rows(FINDING_HEADINGS, list(map(finding_row, result.findings)))
-    spells = [(spell.node, utc(spell.start), utc(spell.to) or "still out") for spell in result.out]
-    _print_rows(("node", "out", "back"), spells)
+    out_periods = [(period.node, utc(period.start), utc(period.to) or "still out") for period in result.out]
+    _print_rows(("node", "out", "back"), out_periods)
     print()
     if quiet := tables.quiet(result):
         print(f"Never fired: {', '.join(quiet)}.")
@@ -59,7 +59,7 @@ def print_replay(result: Result) -> None:
 
 
 def check_writable(path: Path, read: Iterable[str | Path | None]) -> None:
-    """Before the replay, which may take minutes."""
+    """Call it before the replay, which may take minutes. `read` are the files that the replay reads."""
     if os.path.isdir(path):
         raise UserError(f"cannot write {path}: it is a folder")
     if not os.path.isdir(path.parent):
@@ -70,7 +70,7 @@ def check_writable(path: Path, read: Iterable[str | Path | None]) -> None:
         raise UserError(f"cannot write {path}: the replay reads that file")
 
 
-def write_page(path: Path, result: Result, against: Against | None) -> None:
+def write_page(path: Path, result: ReplayResult, against: PolicyComparison | None) -> None:
     from healthguard.tools.replay.page import page
 
     try:

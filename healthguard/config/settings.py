@@ -36,9 +36,9 @@ from healthguard.config.sections import (
 )
 from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, located
 from healthguard.core.options import CoreOptions, Mode, PlannerOptions, RemediationOptions
-from healthguard.model.durations import format_duration
 from healthguard.model.selector import Selector
 from healthguard.model.signals import Registry, Signal
+from healthguard.model.text import format_duration
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
 from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section

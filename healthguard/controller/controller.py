@@ -241,8 +241,8 @@ class Controller:
 
     def decide(self, judge: bool = True) -> None:
         """Steps the core, and hands its decision to the committer. Without `judge`, signals wait for a later step."""
+        self._follow_clock(self.clock())
         now = self.clock()
-        self._follow_clock(now)
         self._woken.clear()
         if judge and self._judge_soon:
             self._judge_soon.cancel()

@@ -1,4 +1,4 @@
-"""Durations as Prometheus writes them: `90s`, `5m`, `1h30m`."""
+"""Reads durations as Prometheus writes them (`90s`, `5m`, `1h30m`), and times. text.py has the formatters."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _PART = re.compile(r"(?<!\d)(\d++(?:\.\d++)?)(ms|[smhdw])")
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. Raises ValueError with the cause. Zero alone needs no unit."""
+    """Returns seconds. Only zero needs no unit. Raises ValueError."""
     compact = text.strip().replace(" ", "")
     if compact == "0":
         return 0.0
@@ -24,18 +24,6 @@ def parse_duration(text: str) -> float:
     if not math.isfinite(seconds):
         raise ValueError(f"the duration '{compact[:20]}...' is too long")
     return seconds
-
-
-def format_duration(seconds: float) -> str:
-    """The two largest units, which is as much as a person reads."""
-    if 0 < seconds < 1:
-        return f"{round(seconds * 1000)}ms"
-    left, parts = round(seconds), []
-    for unit in "dhms":
-        count, left = divmod(left, int(_SECONDS[unit]))
-        if count:
-            parts.append(f"{count}{unit}")
-    return "".join(parts[:2]) or "0s"
 
 
 def read_moment(name: str, text: str, now: float) -> float:

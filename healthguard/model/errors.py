@@ -6,11 +6,11 @@ from msgspec import Struct
 
 
 class UserError(Exception):
-    """Its text names the cause, and is fit to show as it is."""
+    """Its text says what is wrong, and can be shown as it is."""
 
 
 class Problem(Struct, frozen=True):
-    """One mistake in one input."""
+    """One error in one input file. `policy lint --json` and `policy test --json` print these fields."""
 
     file: str
     line: int | None
@@ -22,7 +22,7 @@ class Problem(Struct, frozen=True):
 
 
 class InputError(UserError):
-    """One or more mistakes in input files."""
+    """One or more errors in input files."""
 
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))

@@ -18,7 +18,7 @@ _GRID = 128
 """ClusterShell takes minutes to fold thousands of scattered names with several numbers, such as ip-10-0-3-77."""
 _HOSTLIST = re.compile(r"[\w.\-\[\],]+")
 _PLAIN = re.compile(r"(?!.*[0-9]{10})[A-Za-z][A-Za-z0-9.\-]{0,252}")
-"""One name, as in each node's token. After a restart the whole fleet's are read within one interval."""
+"""A single name, which needs no parser. Each node's token has one, and after a restart all are read at once."""
 _IPV4 = re.compile(r"\d+(\.\d+){3}")
 
 
@@ -36,7 +36,7 @@ def count(hostlist: str) -> int:
 
 
 def expand(hostlist: str) -> list[str]:
-    """`gpu[01-02],login` to its names. Raises ValueError with the cause."""
+    """The names in a hostlist such as `gpu[01-02],login`. Raises ValueError."""
     if _PLAIN.fullmatch(hostlist):
         return [hostlist]
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
@@ -61,7 +61,7 @@ def expand(hostlist: str) -> list[str]:
 
 
 def fold(names: Iterable[str]) -> str:
-    """Names to a hostlist. A name that no hostlist can hold is listed as it is."""
+    """Makes a hostlist of names. A name that no hostlist can hold is listed as it is."""
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     unique = sorted(set(names))
@@ -81,6 +81,7 @@ def fold(names: Iterable[str]) -> str:
 
 
 def normal(name: str) -> str:
+    """The form in which names are compared: lower case, without a final dot."""
     return name.strip().lower().rstrip(".")
 
 

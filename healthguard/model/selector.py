@@ -9,7 +9,7 @@ from healthguard.model.hosts import HostSet
 
 @dataclass(frozen=True)
 class Facts:
-    """What is known of one subject."""
+    """What a selector is compared with, for one node, GPU, port or job."""
 
     node: str
     labels: Mapping[str, str] = field(default_factory=dict)

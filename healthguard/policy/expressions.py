@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from healthguard.model.durations import format_duration
 from healthguard.model.signals import Signal
+from healthguard.model.text import format_duration
 
 Function = Literal["increase", "rate", "avg", "min", "max", "slope"]
 Grouping = Literal["job", "node", "model"]

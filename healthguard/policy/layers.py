@@ -12,7 +12,7 @@ from healthguard.model.text import one_line
 from healthguard.policy.sections import PolicySection, RuleSection, show_code, split_code
 from healthguard.yamlconf.coercion import fields_of
 from healthguard.yamlconf.loader import validate
-from healthguard.yamlconf.tree import Entry, Items, Node, Scalar, Table, parse
+from healthguard.yamlconf.tree import YamlEntry, YamlList, YamlMapping, YamlNode, YamlScalar, parse
 
 MAX_RULES = 5000
 _ATTRIBUTES = dict(zip(fields_of(RuleSection), RuleSection.model_fields, strict=True))
@@ -54,20 +54,20 @@ def read_layer(text: str, file: str) -> Layer:
     except InputError as error:
         return Layer(file, problems=list(error.problems), readable=False)
     rules = top.get("rules")
-    if isinstance(rules, Items) and len(rules.items) > MAX_RULES:
+    if isinstance(rules, YamlList) and len(rules.items) > MAX_RULES:
         cause = f"a policy may have at most {MAX_RULES:,} rules"
         return Layer(file, problems=[Problem(file, rules.items[MAX_RULES].line, cause)], readable=False)
-    head, mistakes = validate(top.without("rules") if isinstance(rules, Items) else top, PolicySection)
+    head, violations = validate(top.without("rules") if isinstance(rules, YamlList) else top, PolicySection)
     # The rest of a file in another version of the language would only give noise.
-    if version := [mistake for mistake in mistakes if mistake.route == ("version",)]:
-        return Layer(file, problems=[Problem(file, version[0].line, version[0].cause)], readable=False)
-    problems += [Problem(file, mistake.line, mistake.cause) for mistake in mistakes]
-    layer = Layer(file, problems=problems, readable=isinstance(rules, Items) or not mistakes)
+    if version := [violation for violation in violations if violation.path == ("version",)]:
+        return Layer(file, problems=[Problem(file, version[0].line, version[0].message)], readable=False)
+    problems += [Problem(file, violation.line, violation.message) for violation in violations]
+    layer = Layer(file, problems=problems, readable=isinstance(rules, YamlList) or not violations)
     classes = top.get("xid_classes")
-    if head is not None and isinstance(classes, Table):
+    if head is not None and isinstance(classes, YamlMapping):
         _read_classes(head, classes, layer)
     lines: dict[str, int] = {}
-    for node in rules.items if isinstance(rules, Items) else ():
+    for node in rules.items if isinstance(rules, YamlList) else ():
         if (rule := _read_rule(node, layer)) is None:
             continue
         name = rule["name"]
@@ -80,10 +80,10 @@ def read_layer(text: str, file: str) -> Layer:
     return layer
 
 
-def _read_classes(head: PolicySection, table: Table, layer: Layer) -> None:
+def _read_classes(head: PolicySection, table: YamlMapping, layer: Layer) -> None:
     for key, entry in table.entries.items():
         target = EventClass(key.lower())
-        nodes = entry.node.items if isinstance(entry.node, Items) else [entry.node]
+        nodes = entry.node.items if isinstance(entry.node, YamlList) else [entry.node]
         for node, text in zip(nodes, head.xid_classes[target], strict=True):
             code, setting = split_code(text), Setting(target, layer.file, node.line)
             earlier = layer.moved.setdefault(code, setting)
@@ -92,25 +92,27 @@ def _read_classes(head: PolicySection, table: Table, layer: Layer) -> None:
                 layer.problems.append(setting.problem(cause))
 
 
-def _read_rule(node: Node, layer: Layer) -> Settings | None:
-    if not isinstance(node, Table):
+def _read_rule(node: YamlNode, layer: Layer) -> Settings | None:
+    if not isinstance(node, YamlMapping):
         layer.problems.append(Problem(layer.file, node.line, "a rule must be keys and values, as in '- name: my-rule'"))
         return None
-    section, mistakes = validate(node, RuleSection)
-    layer.problems += [Problem(layer.file, mistake.line, mistake.cause) for mistake in mistakes]
-    wrong = {str(mistake.route[0]) for mistake in mistakes if mistake.route}
+    section, violations = validate(node, RuleSection)
+    layer.problems += [Problem(layer.file, violation.line, violation.message) for violation in violations]
+    wrong = {str(violation.path[0]) for violation in violations if violation.path}
     table = node.without(*wrong)
     if section is None:
-        stand_in = Table(node.line, {"name": Entry(node.line, Scalar(node.line, _NAMELESS)), **table.entries})
+        stand_in = YamlMapping(
+            node.line, {"name": YamlEntry(node.line, YamlScalar(node.line, _NAMELESS)), **table.entries}
+        )
         section, _ = validate(stand_in, RuleSection)
         if section is None:
             return None
     rule = {
         key: Setting(getattr(section, _ATTRIBUTES[key]), layer.file, entry.line) for key, entry in table.entries.items()
     }
-    for mistake in mistakes:
-        key = (mistake.meant if len(mistake.route) == 1 else None) or str(mistake.route[0])
+    for violation in violations:
+        key = (violation.meant if len(violation.path) == 1 else None) or str(violation.path[0])
         if key in _ATTRIBUTES:
-            rule.setdefault(key, Setting(None, layer.file, mistake.line, broken=True))
+            rule.setdefault(key, Setting(None, layer.file, violation.line, broken=True))
     rule.setdefault("name", Setting(None, layer.file, node.line, broken=True))
     return rule

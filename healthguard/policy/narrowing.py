@@ -6,10 +6,10 @@ Conditions are compared by their form, so a rewritten one is reported even if it
 from collections.abc import Iterator
 
 from healthguard.catalogue import classify
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import Problem
 from healthguard.model.events import EventClass
 from healthguard.model.report import Event
+from healthguard.model.text import format_duration
 from healthguard.policy.compiler import Compiled
 from healthguard.policy.conditions import constant
 from healthguard.policy.expressions import Comparison, Condition, Logic, Quantifier

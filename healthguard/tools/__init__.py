@@ -1,1 +1,1 @@
-"""Ways to try a policy without a cluster: check, replay and the simulated fleet."""
+"""The commands that work without a running controller: check, doctor, replay, policy tests, extract, demo, install."""

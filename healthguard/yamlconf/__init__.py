@@ -1,1 +1,1 @@
-"""YAML text to checked settings, with every mistake tied to its file and line."""
+"""Turns YAML text into checked settings. Each error names its file and line."""

@@ -57,7 +57,7 @@ class HoursSection(Section):
     """The days on which the hours start."""
     start: TimeOfDay = Field(default=0, alias="from")
     end: TimeOfDay = Field(default=DAY_MINUTES, alias="to")
-    """Before `from`, it is on the next day."""
+    """If it is before `from`, it is on the next day."""
     outside: bool = False
     """All the time except these hours."""
 

@@ -22,7 +22,7 @@ _SHARED: WeakValueDictionary[tuple[str, ...], HostSet] = WeakValueDictionary()
 
 
 def _host_set(hostlists: tuple[str, ...]) -> HostSet:
-    """One copy for all the rules that name the same nodes, as through an anchor."""
+    """Rules that name the same nodes, as they do through a YAML anchor, share one set."""
     return _SHARED.get(hostlists) or _SHARED.setdefault(hostlists, HostSet(*hostlists))
 
 

@@ -1,4 +1,4 @@
-"""YAML 1.2 text to a tree that keeps each value's line and written text.
+"""Parses YAML 1.2 into a tree that keeps each value's line and written text.
 
 The tree is built from the parser's events, so no tag constructs anything, and depth and alias growth are bounded
 before anything walks it. Messages never quote a value, which could be a secret. A no-break space, as in text
@@ -23,9 +23,9 @@ from healthguard.model.text import one_line
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 250_000
-"""With aliases written out. Long text counts as one value for each `_VALUE_WEIGHT` characters."""
+"""Aliases count as what they stand for. Long text counts as one value for each `_VALUE_WEIGHT` characters."""
 MAX_NAMED_HOSTS = 4 * hosts.MAX_HOSTS
-"""In all of a file's hostlists. One that is repeated counts once."""
+"""The limit for all of a file's hostlists together. A hostlist that is repeated counts once."""
 _VALUE_WEIGHT = 64
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
@@ -36,7 +36,7 @@ _STAR = 'a value that starts with * needs quotes, as in "*H100*"; without them i
 
 
 @dataclass(frozen=True)
-class Scalar:
+class YamlScalar:
     line: int
     text: str
     plain: bool = True
@@ -44,7 +44,7 @@ class Scalar:
 
     @property
     def value(self) -> str | int | float | bool | None:
-        """What the core schema makes of it. Infinity and NaN stay text."""
+        """The value according to YAML's core schema. Infinity and NaN stay text."""
         if not self.plain:
             return self.text
         if self.text in _NULLS:
@@ -59,40 +59,40 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Items:
+class YamlList:
     line: int
-    items: list[Node] = field(default_factory=list)
+    items: list[YamlNode] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Entry:
+class YamlEntry:
     line: int
     """The key's line."""
-    node: Node
+    node: YamlNode
 
 
 @dataclass(frozen=True)
-class Table:
+class YamlMapping:
     line: int
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, YamlEntry] = field(default_factory=dict)
 
-    def get(self, key: str) -> Node | None:
+    def get(self, key: str) -> YamlNode | None:
         return self.entries[key].node if key in self.entries else None
 
-    def without(self, *keys: str) -> Table:
-        return Table(self.line, {key: entry for key, entry in self.entries.items() if key not in keys})
+    def without(self, *keys: str) -> YamlMapping:
+        return YamlMapping(self.line, {key: entry for key, entry in self.entries.items() if key not in keys})
 
 
-Node = Scalar | Items | Table
+YamlNode = YamlScalar | YamlList | YamlMapping
 
 
 def shown_key(key: str) -> str:
-    """A key as a message may quote it. One that ran into its value, as `token:abc` does, loses the value."""
+    """A key that is safe to quote. If it includes its value, as `token:abc` does, the value is left out."""
     return one_line(re.sub(r"(?s)([:= ]).+", r"\1...", key), 64)
 
 
-def parse(text: str, file: str) -> tuple[Table, list[Problem]]:
-    """The top mapping, and the mistakes that reading could go on past. Raises InputError for any other."""
+def parse(text: str, file: str) -> tuple[YamlMapping, list[Problem]]:
+    """The top mapping, and the errors that did not stop the parser. Raises InputError for any other error."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(Problem(file, None, f"the file is too large: the limit is {MAX_CHARACTERS:,} characters"))
     text = "\n".join(line.rstrip(" \t") for line in text.replace("\xa0", " ").split("\n"))
@@ -108,12 +108,12 @@ def _events(text: str, file: str) -> Iterator[Any]:
         yield from YAML(typ="safe", pure=True).parse(text)
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        cause = f"this line holds a control character (U+{error.character:04X}); is it a text file?"
-        raise InputError(Problem(file, line, cause)) from None
+        message = f"this line holds a control character (U+{error.character:04X}); is it a text file?"
+        raise InputError(Problem(file, line, message)) from None
     except MarkedYAMLError as error:
         raise InputError(_syntax_problem(error, text, file)) from None
     except (YAMLError, AssertionError, ValueError, OverflowError):
-        # The scanner lets these out for an unknown %YAML version and for an escape beyond Unicode.
+        # The scanner raises these for an unknown %YAML version and for an escape beyond Unicode.
         raise InputError(Problem(file, None, "this is not valid YAML 1.2")) from None
 
 
@@ -125,29 +125,29 @@ def _syntax_problem(error: MarkedYAMLError, text: str, file: str) -> Problem:
     number = min(mark.line, len(lines) - 1)
     indent = lines[number][: len(lines[number]) - len(lines[number].lstrip())]
     if "'\\t'" in problem or "\t" in indent:
-        cause = "this line has a tab; YAML needs spaces"
+        message = "this line has a tab; YAML needs spaces"
     elif lines[number].startswith("```"):
-        cause = "this line is a Markdown fence; remove it"
+        message = "this line is a Markdown fence; remove it"
     elif "alias" in context:
-        cause = _STAR
+        message = _STAR
     elif "escape" in problem:
-        cause = "a backslash inside double quotes starts an escape; use single quotes"
+        message = "a backslash inside double quotes starts an escape; use single quotes"
     elif "quoted scalar" in context:
-        cause = "a quote that opens on this line is never closed"
+        message = "a quote that opens on this line is never closed"
     elif "simple key" in context:
-        cause = "expected 'key: value', with a space after the colon"
+        message = "expected 'key: value', with a space after the colon"
     elif "flow" in context:
-        cause = (
+        message = (
             "a { } or [ ] that opens on this line lacks a comma or its end; "
             'inside one, a value with brackets needs quotes, as in "gpu[01-04]"'
         )
     elif "mapping values" in problem:
-        cause = "a colon is out of place; check the indentation, and put quotes around text that holds ': '"
+        message = "a colon is out of place; check the indentation, and put quotes around text that holds ': '"
     elif "cannot start any token" in problem or any(word in context for word in ("anchor", "tag", "block scalar")):
-        cause = "a value that starts with punctuation needs quotes"
+        message = "a value that starts with punctuation needs quotes"
     else:
-        cause = "this line does not fit the ones above it; check its indentation, dashes and quotes"
-    return Problem(file, number + 1, f"invalid YAML: {cause}")
+        message = "this line does not fit the ones above it; check its indentation, dashes and quotes"
+    return Problem(file, number + 1, f"invalid YAML: {message}")
 
 
 class _Builder:
@@ -155,7 +155,7 @@ class _Builder:
         self.problems: list[Problem] = []
         self._file = file
         self._stream = stream
-        self._anchors: dict[str, tuple[Node, int, int] | None] = {}
+        self._anchors: dict[str, tuple[YamlNode, int, int] | None] = {}
         """Each anchor's node, weight and height; None while it is still being read."""
         self._weight = 0
         """The size of the document so far, with its aliases written out."""
@@ -163,12 +163,12 @@ class _Builder:
         self._hostlists: set[str] = set()
         self._hosts = 0
 
-    def document(self) -> Table:
-        top: Node | None = None
+    def document(self) -> YamlMapping:
+        top: YamlNode | None = None
         for event in self._stream:
             if isinstance(event, events.DocumentStartEvent):
                 node = self._node(next(self._stream), 0)
-                if isinstance(node, Scalar) and node.value is None:
+                if isinstance(node, YamlScalar) and node.value is None:
                     continue
                 if top is not None:
                     line = event.start_mark.line + 1
@@ -176,16 +176,16 @@ class _Builder:
                 top = node
         if top is None:
             raise self._fatal(1, "the file is empty")
-        if not isinstance(top, Table):
-            found = "a list" if isinstance(top, Items) else "plain text"
+        if not isinstance(top, YamlMapping):
+            found = "a list" if isinstance(top, YamlList) else "plain text"
             raise self._fatal(top.line, f"the file must hold keys and values, such as 'version: 1', not {found}")
         return top
 
-    def _fatal(self, line: int, cause: str) -> InputError:
-        return InputError(Problem(self._file, line, cause))
+    def _fatal(self, line: int, message: str) -> InputError:
+        return InputError(Problem(self._file, line, message))
 
-    def _note(self, line: int, cause: str) -> None:
-        self.problems.append(Problem(self._file, line, cause))
+    def _note(self, line: int, message: str) -> None:
+        self.problems.append(Problem(self._file, line, message))
 
     def _grow(self, line: int, weight: int, depth: int) -> None:
         self._weight += weight
@@ -197,7 +197,7 @@ class _Builder:
                 line, f"the file is too large once its aliases are written out: over {MAX_VALUES:,} values"
             )
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             return self._alias(event.anchor, line, depth)
@@ -207,11 +207,11 @@ class _Builder:
             self._anchors[event.anchor] = None
         weight, deepest, self._deepest = self._weight, self._deepest, depth
         self._grow(line, max(_VALUE_WEIGHT, len(getattr(event, "value", ""))), depth)
-        node: Node
+        node: YamlNode
         if isinstance(event, events.ScalarEvent):
             node = self._scalar(event, line)
         elif isinstance(event, events.SequenceStartEvent):
-            node = Items(line, list(self._children(depth)))
+            node = YamlList(line, list(self._children(depth)))
         else:
             node = self._table(line, depth)
         if event.anchor:
@@ -219,11 +219,11 @@ class _Builder:
         self._deepest = max(self._deepest, deepest)
         return node
 
-    def _children(self, depth: int) -> Iterator[Node]:
+    def _children(self, depth: int) -> Iterator[YamlNode]:
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
-    def _alias(self, name: str, line: int, depth: int) -> Node:
+    def _alias(self, name: str, line: int, depth: int) -> YamlNode:
         if name not in self._anchors:
             raise self._fatal(line, _STAR)
         anchored = self._anchors[name]
@@ -233,39 +233,41 @@ class _Builder:
         self._grow(line, weight, depth + height)
         return node
 
-    def _scalar(self, event: Any, line: int) -> Scalar:
+    def _scalar(self, event: Any, line: int) -> YamlScalar:
         if "[" in event.value and event.value not in self._hostlists:
             self._count_hosts(event.value, line)
         plain = not event.style if event.tag is None else not event.tag.endswith(":str")
         if plain and _CURLY_QUOTED.fullmatch(event.value):
             self._note(line, 'this value is in curly quotes, which YAML keeps as part of it; type straight ones (")')
-            return Scalar(line, event.value[1:-1], plain=False)
-        return Scalar(line, event.value, plain)
+            return YamlScalar(line, event.value[1:-1], plain=False)
+        return YamlScalar(line, event.value, plain)
 
     def _count_hosts(self, text: str, line: int) -> None:
         """A hostlist that is too long by itself is refused where it is used."""
         self._hostlists.add(text)
         self._hosts += named if (named := hosts.count(text)) <= hosts.MAX_HOSTS else 0
         if self._hosts > MAX_NAMED_HOSTS:
-            cause = f"the file's hostlists name more than {MAX_NAMED_HOSTS:,} hosts in all; match by label or partition"
-            raise self._fatal(line, cause)
+            message = (
+                f"the file's hostlists name more than {MAX_NAMED_HOSTS:,} hosts in all; match by label or partition"
+            )
+            raise self._fatal(line, message)
 
-    def _table(self, line: int, depth: int) -> Table:
-        entries: dict[str, Entry] = {}
+    def _table(self, line: int, depth: int) -> YamlMapping:
+        entries: dict[str, YamlEntry] = {}
         children = self._children(depth)
         for key in children:
             node = next(children)
-            if not isinstance(key, Scalar):
+            if not isinstance(key, YamlScalar):
                 self._note(key.line, "a key must be a name, not a list or mapping; is a template left unfilled?")
             elif key.text in entries:
                 first = entries[key.text].line
                 self._note(key.line, f"duplicate key '{shown_key(key.text)}'; it is also on line {first}")
             else:
-                entries[key.text] = Entry(key.line, node)
+                entries[key.text] = YamlEntry(key.line, node)
         if merge := entries.pop("<<", None):
-            for source in merge.node.items if isinstance(merge.node, Items) else [merge.node]:
-                if isinstance(source, Table):
+            for source in merge.node.items if isinstance(merge.node, YamlList) else [merge.node]:
+                if isinstance(source, YamlMapping):
                     entries |= source.without(*entries.keys() & source.entries.keys()).entries
                 else:
                     self._note(merge.line, "'<<' merges mappings; give it an alias of one, or a list of them")
-        return Table(line, entries)
+        return YamlMapping(line, entries)

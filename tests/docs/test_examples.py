@@ -19,7 +19,7 @@ from healthguard.config.policies import lint
 from healthguard.config.settings import load_config
 from healthguard.controller.http.access.revoked import RevokedTokens
 from healthguard.model.commands import CommandResult
-from healthguard.tools.replay.result import Result
+from healthguard.tools.replay.result import ReplayResult
 from tests.docs import shell
 from tests.docs.folder import OFFLINE, Folder
 from tests.docs.pages import BLOCKS, ROOT
@@ -111,7 +111,7 @@ def command_answer(block, folder):
 
 
 def replay_result(block, folder):
-    types = {field.encode_name: field.type for field in msgspec.structs.fields(Result)}
+    types = {field.encode_name: field.type for field in msgspec.structs.fields(ReplayResult)}
     for key, value in json.loads(block.text).items():
         assert within(value, msgspec.to_builtins(msgspec.convert(value, types[key])))
 

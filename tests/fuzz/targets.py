@@ -27,11 +27,11 @@ from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.options import CoreOptions
 from healthguard.features.recording.reader import read_entries
 from healthguard.model import hosts
-from healthguard.model.durations import format_duration, parse_duration
+from healthguard.model.durations import parse_duration
 from healthguard.model.errors import UserError
 from healthguard.model.records import Snapshot
 from healthguard.model.signals import Registry, Scope
-from healthguard.model.text import decode
+from healthguard.model.text import decode, format_duration
 from healthguard.policy.compiler import parse_policy
 from healthguard.policy.conditions import compile_condition
 from healthguard.policy.grammar import ExpressionError

@@ -1,6 +1,7 @@
 import pytest
 
-from healthguard.model.durations import format_duration, parse_duration
+from healthguard.model.durations import parse_duration
+from healthguard.model.text import format_duration
 
 
 @pytest.mark.parametrize(

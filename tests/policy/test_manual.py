@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from healthguard.config.policies import lint, load_policy
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
 from healthguard.model.signals import FAMILIES, Registry, Scope
+from healthguard.model.text import format_duration
 from healthguard.policy.conditions import FUNCTIONS
 from healthguard.policy.sections import RuleSection
 from healthguard.yamlconf.coercion import fields_of

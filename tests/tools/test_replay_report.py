@@ -16,7 +16,7 @@ from healthguard.model.routes import Hours
 from healthguard.model.signals import Scope
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.compiler import parse_policy
-from healthguard.tools.replay import ReplayOptions, Spell, play, scores
+from healthguard.tools.replay import OutPeriod, ReplayOptions, play, scores
 from healthguard.tools.replay.comparison import compare
 from healthguard.tools.replay.distributions import Histogram
 
@@ -143,16 +143,16 @@ def test_a_warning_from_before_a_reboot_is_none_and_fatal_xids_need_no_rule():
 def test_an_assumed_repair_does_not_make_a_standing_gauge_a_new_fault():
     moments = [report("a", n, None, gauge=79 * (n >= 10), temperature=60) for n in range(300)]
     result = run(moments, FATAL, repair_after=HOUR)
-    assert result.out == [Spell("a", MIDNIGHT + 600, MIDNIGHT + 600 + HOUR)]
+    assert result.out == [OutPeriod("a", MIDNIGHT + 600, MIDNIGHT + 600 + HOUR)]
     assert (len(result.findings), len(result.fatal_xids), result.totals.pages) == (1, 1, 1)
     assert "1h" in result.findings[0].cleared_because
     assert "1h" in result.assumptions.repairs
-    assert run(moments, FATAL).out == [Spell("a", MIDNIGHT + 600)]
+    assert run(moments, FATAL).out == [OutPeriod("a", MIDNIGHT + 600)]
 
 
 def test_an_assumed_repair_comes_in_idle_time_and_after_the_latest_event():
     result = run([report("a", 0, xid=79), report("a", 30, xid=79), report("b", 9000)], FATAL, repair_after=HOUR)
-    assert result.out == [Spell("a", MIDNIGHT, MIDNIGHT + 1.5 * HOUR)]
+    assert result.out == [OutPeriod("a", MIDNIGHT, MIDNIGHT + 1.5 * HOUR)]
 
 
 def test_an_assumed_repair_waits_for_a_standing_condition_even_across_a_gap():

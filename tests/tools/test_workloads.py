@@ -3,7 +3,7 @@ from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from healthguard.model.timing import TimingOptions
-from healthguard.tools.demo.workloads import Kind, MixedFleet
+from tests.standins.workloads import Kind, MixedFleet
 
 START, STEP, DAY = 1_800_000_000, 60, 86_400
 

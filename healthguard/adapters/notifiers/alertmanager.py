@@ -26,11 +26,10 @@ from healthguard.adapters.notifiers.details import describe, runbook_link, unmen
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import unreachable
 from healthguard.model.checkup import DoctorProblem, Level
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath
 
 ALERTNAME = "HealthguardIncident"

@@ -16,8 +16,8 @@ from urllib.parse import unquote, urlsplit
 from healthguard.adapters.http import HttpError, proxy_for
 from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.model.checkup import DoctorProblem, Level
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
+from healthguard.model.text import format_duration
 
 CONNECTION_ONLY = "connection only"
 

@@ -12,8 +12,7 @@ from yarl import URL
 
 from healthguard.adapters.http import HttpClient, HttpError, HttpReply, load_ca, redact
 from healthguard.adapters.sources.base import Period, Sink, SourceSettings
-from healthguard.model.durations import format_duration
-from healthguard.model.text import decode
+from healthguard.model.text import decode, format_duration
 from healthguard.yamlconf.fields import RelativePath, Section
 
 log = structlog.get_logger()

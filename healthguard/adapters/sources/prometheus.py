@@ -41,10 +41,9 @@ from healthguard.adapters.sources.prometheus_api import (
 from healthguard.adapters.sources.prometheus_scrapes import PortScrapes, Scrapes
 from healthguard.adapters.sources.queries import LabelName, QueryError, QueryResult, QuerySettings
 from healthguard.adapters.sources.scrape_interval import measure_scrape_intervals
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.signals import Registry
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 from healthguard.yamlconf.fields import Duration
 
 log = structlog.get_logger()

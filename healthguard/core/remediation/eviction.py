@@ -5,8 +5,8 @@ from healthguard.core.remediation import verification
 from healthguard.core.remediation.context import NodeContext, Wait
 from healthguard.core.remediation.drains import describe_work
 from healthguard.model.drains import DrainStatus, SickGpu
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
+from healthguard.model.text import format_duration
 
 MAX_EVICTIONS = 3
 """For the same findings. Without a bound, work that ignores our marks would be evicted again and again."""

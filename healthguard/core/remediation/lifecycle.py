@@ -8,8 +8,8 @@ from healthguard.core.remediation.context import NodeContext, Wait, rebooted_sin
 from healthguard.core.remediation.store import MAX_HISTORY, gpu_replaced_since
 from healthguard.core.rules.system_rules import FAILED_CHECK, REPEAT_OFFENDER, SCHEDULED_CHECK
 from healthguard.model.directive import BY_NODE
-from healthguard.model.durations import format_duration
 from healthguard.model.repairs import Purpose
+from healthguard.model.text import format_duration
 
 MAX_FAULTS = 500
 

@@ -12,13 +12,13 @@ from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject
 from healthguard.core.remediation import eviction
 from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebooted_since
 from healthguard.core.remediation.drains import describe_work
-from healthguard.model.durations import format_duration
 from healthguard.model.events import FirstRepair
 from healthguard.model.findings import weight
 from healthguard.model.remediation import Step
 from healthguard.model.repairs import REBOOT, RESET, Purpose, TaskOutcome
 from healthguard.model.report import Event
 from healthguard.model.signals import Scope
+from healthguard.model.text import format_duration
 
 # Choosing a repair step.
 

@@ -14,9 +14,8 @@ from typing import Final, Literal, NamedTuple
 
 from healthguard.core.remediation import eviction, lifecycle, repair, scheduled_checks, verification
 from healthguard.core.remediation.context import NodeContext, Wait
-from healthguard.model.durations import format_duration
 from healthguard.model.remediation import Step
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 
 OUT, EMPTYING, REPAIRING, VERIFYING = Step.OUT, Step.EMPTYING, Step.REPAIRING, Step.VERIFYING
 HELD, BACK = Step.HELD, Step.BACK

@@ -4,10 +4,10 @@ from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebo
 from healthguard.core.remediation.drains import NOT_CLOSED, describe_work
 from healthguard.core.remediation.soak import STAYED_HEALTHY
 from healthguard.core.rules.system_rules import SCHEDULED_CHECK
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
 from healthguard.model.remediation import Step
 from healthguard.model.repairs import Purpose
+from healthguard.model.text import format_duration
 from healthguard.model.timing import EPSILON
 
 MAX_DOUBLINGS = 6

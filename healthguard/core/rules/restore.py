@@ -62,14 +62,19 @@ def after_restart(
 
 def reopen(engine: RuleEngine, finding: Finding, now: float) -> None:
     """Opens a stored finding as it was, unless the policy no longer has its rule."""
+    if not _try_to_reopen(engine, finding, now):
+        engine.findings.close_stored(finding, now, "its rule was removed")
+
+
+def _try_to_reopen(engine: RuleEngine, finding: Finding, now: float) -> bool:
     names = [finding.node] if finding.node else finding.nodes
     nodes = [engine.fleet.find(name) or engine.fleet.add_node(name) for name in names]
     rule = _rule_for(engine, finding.rule, finding.scope, finding.action)
     subject = rule and nodes and _subject(engine, nodes[0], finding.scope, finding.subject, finding.evidence, now)
     if rule and subject and not engine.findings.get(rule.name, subject):
         _open(engine, finding, rule, subject, nodes, now)
-    else:
-        engine.findings.close_stored(finding, now, "its rule was removed")
+        return True
+    return False
 
 
 # From marks.
@@ -178,7 +183,8 @@ def revive(engine: RuleEngine, node: Node, boot_id: str | None, now: float) -> N
     engine.fleet.update(node, removed=None, retired=[])
     for finding in retired:
         if at_once or (boot_id and boot_id == finding.boot_id):
-            reopen(engine, finding, now)
+            # If the same fault opened a new finding while the node was away, the old one stays cleared.
+            _try_to_reopen(engine, finding, now)
 
 
 def forget(engine: RuleEngine, node: Node, now: float) -> None:

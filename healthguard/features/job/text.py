@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from healthguard.features.job.schema import JobView
-from healthguard.model.durations import format_duration
 from healthguard.model.hosts import fold
 from healthguard.model.report import Signals
 from healthguard.model.status import JobNode
-from healthguard.model.text import format_number, one_line, plural
+from healthguard.model.text import format_duration, format_number, one_line, plural
 from healthguard.terminal.printing import print_table
 
 MAX_GPUS = 64

@@ -41,7 +41,7 @@ LAST_WRITE = 2.0
 _encode = msgspec.json.encode
 
 
-class SchedulerState(NamedTuple):
+class RecordedState(NamedTuple):
     """What the recording has last said about the schedulers. Each new file repeats it."""
 
     listed: dict[tuple[str, str], ListedLine]
@@ -66,9 +66,9 @@ class SchedulerState(NamedTuple):
         elif isinstance(entry, JobsLine) and entry.scheduler in self.allocations:
             self.allocations[entry.scheduler].update(entry.nodes)
 
-    def copy(self) -> "SchedulerState":
+    def copy(self) -> "RecordedState":
         allocations = {name: dict(nodes) for name, nodes in self.allocations.items()}
-        return SchedulerState(dict(self.listed), allocations, set(self.unread))
+        return RecordedState(dict(self.listed), allocations, set(self.unread))
 
     def lines_at(self, now: float) -> Iterator[AnyLine]:
         yield from (NodesUnreadLine(now, name) for name in sorted(self.unread))
@@ -84,7 +84,7 @@ class RecordingWriter:
         self.files = files
         self.header = HeaderLine(0, VERSION, cluster, FileReason.START)
         """Each file starts with a copy of it, which has the file's own time and reason."""
-        self.state = SchedulerState({}, {}, set())
+        self.state = RecordedState({}, {}, set())
         self.written = self.dropped = 0
         self.error: str | None = None
         self._lock = threading.RLock()

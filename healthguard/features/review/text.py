@@ -1,8 +1,7 @@
 """The review as a table."""
 
 from healthguard.features.review.schema import Review, RuleReview
-from healthguard.model.durations import format_duration
-from healthguard.model.text import one_line, plural, utc
+from healthguard.model.text import format_duration, one_line, plural, utc
 from healthguard.terminal.printing import print_table
 
 _HEADINGS = "rule", "fired", "nodes", "open", "overridden", "silenced", "followed", "same gpu", "too soon", "lead"

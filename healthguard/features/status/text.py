@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import typer
 
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import State
 from healthguard.model.hosts import fold
 from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus, FleetStatus, NotifierStatus
-from healthguard.model.text import format_elapsed, one_line, plural, utc
+from healthguard.model.text import format_duration, format_elapsed, one_line, plural, utc
 from healthguard.terminal.printing import finding_line, print_table
 
 

@@ -3,8 +3,7 @@
 from msgspec.structs import astuple
 
 from healthguard.features.usage.schema import TeamUsage, Usage
-from healthguard.model.durations import format_duration
-from healthguard.model.text import format_tenths, utc
+from healthguard.model.text import format_duration, format_tenths, utc
 from healthguard.terminal.printing import print_csv, print_table
 
 NO_TEAM = "(no team)"

@@ -8,9 +8,9 @@ from msgspec import Struct
 from healthguard.core.queries import Queries
 from healthguard.core.queries.values import OpenFinding
 from healthguard.features.webui.recent_series import SCOPES, Quantity, RecentValues, quantities
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import weight
 from healthguard.model.signals import Scope, Unit
+from healthguard.model.text import format_duration
 from healthguard.policy.expressions import Comparison, Condition, Logic, Not, Number, Quantifier, Window, inputs
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}

@@ -32,13 +32,13 @@ NODES = 48
 STEP = 30.0
 MINUTES = 130
 RUNS_FOR = 15.0
-"""Real seconds, at the default speed."""
+"""How many real seconds the story takes at the default speed."""
 SPEED = MINUTES * 60 / RUNS_FOR
 LIVE_STEP = 2.0
 """Seconds between reports once the story is over and the clock runs at its true speed."""
 
 
-class Line(Struct):
+class StoryLine(Struct):
     """One moment of the story."""
 
     minute: float
@@ -66,15 +66,15 @@ def _script(fleet: SimulatedFleet) -> dict[int, tuple[str, str, Callable[[], Non
 
 
 class _Narrator:
-    """Hears the controller's decisions, and stands in for the pager and the ticket system."""
+    """Describes the controller's decisions, and stands in for the pager and the ticket system."""
 
-    def __init__(self, tell: Callable[[Line], None]) -> None:
+    def __init__(self, tell: Callable[[StoryLine], None]) -> None:
         self.minute = 0.0
         self._tell = tell
         self._open: set[str] = set()
 
     def say(self, kind: str, node: str, text: str) -> None:
-        self._tell(Line(self.minute, kind, node, text))
+        self._tell(StoryLine(self.minute, kind, node, text))
 
     def decided(self, decision: Decision) -> None:
         for finding in decision.findings:
@@ -85,11 +85,11 @@ class _Narrator:
                 self._open.add(finding.id)
                 quiet = " (recorded only)" if finding.severity is Severity.INFO else ""
                 self.say("finding", where, f"{finding.rule}: {finding.summary}{quiet}")
-        for move in decision.action_changes:
-            if move.action.out:
-                self.say("out", move.node, f"{move.action}: no new work lands here")
+        for change in decision.action_changes:
+            if change.action.out:
+                self.say("out", change.node, f"{change.action}: no new work lands here")
             else:
-                self.say("back", move.node, "the node returns to service")
+                self.say("back", change.node, "the node returns to service")
 
     async def send(self, message: Message) -> None:
         firing = message.status == "firing"
@@ -98,7 +98,9 @@ class _Narrator:
 
 
 class Demo:
-    def __init__(self, store: Store, tell: Callable[[Line], None]) -> None:
+    """Owns the simulated fleet, its clock and its controller. `healthguard demo` calls `play`."""
+
+    def __init__(self, store: Store, tell: Callable[[StoryLine], None]) -> None:
         self._fleet, self._narrator = SimulatedFleet(NODES), _Narrator(tell)
         # The story ends at about the present time.
         start = time.time() // STEP * STEP - MINUTES * 60
@@ -138,15 +140,15 @@ class Demo:
             controller.report(report)
         controller.decide()
         await controller.stored()
-        while any(link.pending for link in controller.reconcilers.values()) or any(
-            channel.pending for channel in controller.dispatcher.status()
+        while any(reconciler.pending for reconciler in controller.reconcilers.values()) or any(
+            notifier.pending for notifier in controller.dispatcher.status()
         ):
             await asyncio.sleep(0.002)
 
 
 @asynccontextmanager
-async def running_demo(tell: Callable[[Line], None]) -> AsyncIterator[Demo]:
-    """Its controller runs, and serves the page on a free loopback port, until the block ends."""
+async def running_demo(tell: Callable[[StoryLine], None]) -> AsyncIterator[Demo]:
+    """The demo's controller runs, and serves the web UI on a free loopback port, until the block ends."""
     async with AsyncExitStack() as stack:
         store = await Store.open(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="healthguard-demo-"))))
         stack.push_async_callback(store.close)

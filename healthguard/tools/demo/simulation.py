@@ -16,7 +16,7 @@ from healthguard.model.scheduling import Intent, NodeView, Owner
 
 GPUS = 8
 RACK = 8
-"""Nodes to a rack."""
+"""How many nodes a rack has."""
 FANLESS = 22.0
 THROTTLES_AT = 83
 TEAMS = ("vision", "speech", "search")
@@ -61,7 +61,7 @@ class SimulatedFleet:
         }
 
     def hang(self, job_id: str) -> None:
-        """Every rank spins in a collective."""
+        """Makes a job hang: every rank waits in a collective operation, which looks busy."""
         spinning: Signals = {"util": 1, "sm_active": 0.02, "tensor_active": 0, "power": 130, "throttle_power_cap": 0}
         for node in self._holding(job_id):
             node.forced.update(dict.fromkeys(range(GPUS), spinning | {"temperature": 41}))
@@ -116,7 +116,7 @@ class SimulatedFleet:
 
 
 class SimulatedScheduler:
-    """Bears marks as a real one does, and schedules nothing."""
+    """Keeps our marks on its nodes as a real scheduler does, but runs no work."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.views = {

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from healthguard.adapters.sources.base import SourceSettings
 from healthguard.model.checkup import DoctorProblem, Level
-from healthguard.model.durations import format_duration
 from healthguard.model.signals import Scope
+from healthguard.model.text import format_duration
 from healthguard.policy.expressions import Window, inputs
 from healthguard.tools.doctor.snapshot import FleetSnapshot
 

@@ -19,12 +19,11 @@ from healthguard.config.settings import Config
 from healthguard.core.options import Mode
 from healthguard.model.checkup import Coverage, DoctorProblem, DoctorReport, Level, Needs
 from healthguard.model.controllers import controller_urls
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
 from healthguard.model.repairs import REBOOT
 from healthguard.model.signals import Scope
-from healthguard.model.text import plural
+from healthguard.model.text import format_duration, plural
 from healthguard.plugins import ignored_plugins
 from healthguard.policy.rules import Policy
 from healthguard.tools.doctor import local

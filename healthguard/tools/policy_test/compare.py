@@ -14,7 +14,7 @@ from healthguard.tools.policy_test.fixture import Fixture
 from healthguard.tools.policy_test.results import Failure
 from healthguard.tools.policy_test.runner import PolicyTestRunner
 from healthguard.tools.policy_test.sections import Expectation, FindingSection
-from healthguard.yamlconf.coercion import Route
+from healthguard.yamlconf.coercion import KeyPath
 
 MAX_EXPLAINED = 5
 MAX_LISTED = 40
@@ -23,7 +23,7 @@ Difference = tuple[str, list[str], list[str], list[str]]
 """The expectation's key, what was expected, what was found, and the reasons."""
 
 
-def play(fixture: Fixture, policy: Policy, options: CoreOptions, line: Callable[[Route], int]) -> list[Failure]:
+def play(fixture: Fixture, policy: Policy, options: CoreOptions, line: Callable[[KeyPath], int]) -> list[Failure]:
     expectations = fixture.case.expect
     runner = PolicyTestRunner(fixture, policy, options, {name for one in expectations for name in one.quiet or ()})
     failures = []

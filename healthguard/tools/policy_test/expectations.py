@@ -11,7 +11,7 @@ from healthguard.model.signals import Scope
 from healthguard.policy.rules import Policy
 from healthguard.tools.policy_test.fixture import Fixture, gpu_names, names_gpu
 from healthguard.tools.policy_test.sections import FindingSection, NotificationSection
-from healthguard.yamlconf.coercion import Route
+from healthguard.yamlconf.coercion import KeyPath
 
 W = TypeVar("W")
 A = TypeVar("A")
@@ -21,12 +21,12 @@ def check_names(fixture: Fixture, policy: Policy, builtin_rules: Callable[[], Co
     """Adds an error to the fixture for each rule, node, GPU, port or job that does not exist."""
     case, rules = fixture.case, {rule.name: rule for rule in policy.rules}
 
-    def check_rule(name: str, route: Route, own: Collection[str] = SYSTEM_RULES) -> None:
+    def check_rule(name: str, path: KeyPath, own: Collection[str] = SYSTEM_RULES) -> None:
         if name not in rules and name not in own:
             hint = did_you_mean(name, rules)
             if name in builtin_rules():
                 hint = "; it is a built-in rule that these files remove or do not include (see 'policies')"
-            fixture.errors.append((route, f"the policy has no rule '{name}'{hint}"))
+            fixture.errors.append((path, f"the policy has no rule '{name}'{hint}"))
 
     expects_something = any(one.findings or one.quiet or one.notifications for one in case.expect)
     if not (expects_something or fixture.has_input):
@@ -34,38 +34,38 @@ def check_names(fixture: Fixture, policy: Policy, builtin_rules: Callable[[], Co
     for name in case.rules or ():
         check_rule(name, ("rules",))
     for number, expectation in enumerate(case.expect):
-        route: Route = ("expect", number)
+        path: KeyPath = ("expect", number)
         if number and expectation.at < case.expect[number - 1].at:
-            fixture.errors.append(((*route, "at"), "this is earlier than the expectation before it; put them in order"))
+            fixture.errors.append(((*path, "at"), "this is earlier than the expectation before it; put them in order"))
         for name in expectation.quiet or ():
-            check_rule(name, (*route, "quiet"), ())
+            check_rule(name, (*path, "quiet"), ())
         named = [
-            node for hostlist in expectation.actions or () for node in fixture.nodes_in(hostlist, (*route, "actions"))
+            node for hostlist in expectation.actions or () for node in fixture.nodes_in(hostlist, (*path, "actions"))
         ]
         if len(set(named)) < len(named):
-            fixture.errors.append(((*route, "actions"), "a node is named twice"))
+            fixture.errors.append(((*path, "actions"), "a node is named twice"))
         for place, finding in enumerate(expectation.findings or ()):
-            check_rule(finding.rule, (*route, "findings", place, "rule"))
+            check_rule(finding.rule, (*path, "findings", place, "rule"))
             if case.rules and finding.rule not in case.rules:
-                fixture.errors.append(((*route, "findings", place), f"'{finding.rule}' is not in the test's 'rules'"))
-            _check_subject(fixture, finding, (*route, "findings", place))
+                fixture.errors.append(((*path, "findings", place), f"'{finding.rule}' is not in the test's 'rules'"))
+            _check_subject(fixture, finding, (*path, "findings", place))
         for place, message in enumerate(expectation.notifications or ()):
-            fixture.nodes_in(message.nodes, (*route, "notifications", place, "nodes"))
+            fixture.nodes_in(message.nodes, (*path, "notifications", place, "nodes"))
             if message.rule:
-                check_rule(message.rule, (*route, "notifications", place, "rule"))
+                check_rule(message.rule, (*path, "notifications", place, "rule"))
 
 
-def _check_subject(fixture: Fixture, finding: FindingSection, route: Route) -> None:
-    nodes = fixture.nodes_in(finding.node, (*route, "node"))
+def _check_subject(fixture: Fixture, finding: FindingSection, path: KeyPath) -> None:
+    nodes = fixture.nodes_in(finding.node, (*path, "node"))
     gpus = [gpu for node in nodes for gpu in (*(track.identity for track in node.gpus), *node.addressed)]
     for name in gpu_names(finding.gpu) if finding.gpu and nodes else ():
         if not any(names_gpu(name, gpu) for gpu in gpus):
-            fixture.unknown((*route, "gpu"), "GPU", name, [gpu.subject for gpu in gpus])
+            fixture.unknown((*path, "gpu"), "GPU", name, [gpu.subject for gpu in gpus])
     ports = [port for node in nodes for port in node.ports]
     if finding.port and nodes and finding.port not in ports:
-        fixture.unknown((*route, "port"), "port", finding.port, ports)
+        fixture.unknown((*path, "port"), "port", finding.port, ports)
     if finding.job and finding.job not in fixture.jobs:
-        fixture.unknown((*route, "job"), "job", finding.job, fixture.jobs)
+        fixture.unknown((*path, "job"), "job", finding.job, fixture.jobs)
 
 
 def each_finding(section: FindingSection, of_job: bool) -> Iterator[FindingSection]:

@@ -14,9 +14,9 @@ from healthguard.policy.compiler import Compiled, compile_layers
 from healthguard.policy.layers import Layer, read_layer
 from healthguard.policy.rules import Policy
 from healthguard.tools.policy_test.sections import SuiteSection
-from healthguard.yamlconf.coercion import Route
+from healthguard.yamlconf.coercion import KeyPath
 from healthguard.yamlconf.loader import in_order, validate
-from healthguard.yamlconf.tree import Items, Node, Table, parse
+from healthguard.yamlconf.tree import YamlList, YamlMapping, YamlNode, parse
 
 BUILTIN_FILE = "builtin.yaml"
 _TESTS = (".test.yaml", ".test.yml")
@@ -27,18 +27,18 @@ _TESTS_KEY = re.compile(r"(?m)^tests\s*:")
 @dataclass(frozen=True)
 class Suite:
     path: Path
-    top: Table
+    top: YamlMapping
     section: SuiteSection
 
-    def line(self, route: Route) -> int:
+    def line(self, route: KeyPath) -> int:
         """The line of a value, or of the nearest one around it that the file has."""
-        node: Node = self.top
+        node: YamlNode = self.top
         line = node.line
         for step in route:
-            if isinstance(node, Items) and isinstance(step, int):
+            if isinstance(node, YamlList) and isinstance(step, int):
                 node = node.items[step]
                 line = node.line
-            elif isinstance(node, Table) and isinstance(step, str) and step in node.entries:
+            elif isinstance(node, YamlMapping) and isinstance(step, str) and step in node.entries:
                 line, node = node.entries[step].line, node.entries[step].node
             else:
                 break
@@ -52,7 +52,7 @@ def read_suite(path: Path) -> Suite:
         message = "this is a policy, not a test file; name its folder, or a *.test.yaml file"
         raise InputError(Problem(str(path), None, message))
     section, errors = validate(top, SuiteSection, path.parent)
-    problems += [Problem(str(path), error.line, error.cause) for error in errors]
+    problems += [Problem(str(path), error.line, error.message) for error in errors]
     if problems or section is None:
         raise InputError(*in_order(problems))
     return Suite(path, top, section)

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from healthguard.model import hosts
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import did_you_mean
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Event, Gpu, Job, Port, Report, Signals, normal_pci
 from healthguard.model.scheduling import NodeView
 from healthguard.model.signals import DERIVED, Registry, Scope
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 from healthguard.model.timing import EPSILON
 from healthguard.tools.policy_test import series
 from healthguard.tools.policy_test.sections import (
@@ -24,7 +23,7 @@ from healthguard.tools.policy_test.sections import (
     NodeSection,
     indexes,
 )
-from healthguard.yamlconf.coercion import Route
+from healthguard.yamlconf.coercion import KeyPath
 
 MAX_NODES = 1024
 MAX_EVENTS = 100_000
@@ -111,12 +110,12 @@ class Fixture:
         self.case, self._registry = case, registry
         self.end = max(expectation.at for expectation in case.expect)
         self.steps = int((self.end + EPSILON) // case.step) + 1
-        self.errors: list[tuple[Route, str]] = []
+        self.errors: list[tuple[KeyPath, str]] = []
         self.nodes: dict[str, NodeTrack] = {}
         self.jobs: dict[str, Track] = {}
         self.events: dict[float, list[tuple[NodeTrack, EventSection, Event | None]]] = {}
         self._expanded: dict[str, SeriesValues] = {}
-        self._checked: set[Route] = set()
+        self._checked: set[KeyPath] = set()
         self._samples = self._events = self._boots = 0
         try:
             self._limit(self.steps, series.MAX_STEPS, "steps")
@@ -144,7 +143,7 @@ class Fixture:
         self._samples += self.steps
         self._limit(self._samples, MAX_SAMPLES, "samples")
 
-    def _series(self, text: str | None, route: Route) -> SeriesValues | None:
+    def _series(self, text: str | None, path: KeyPath) -> SeriesValues | None:
         if text is None:
             return None
         self._count_series()
@@ -152,13 +151,13 @@ class Fixture:
             try:
                 self._expanded[text] = series.expand(text, self.case.step, self.steps)
             except ValueError as error:
-                self.errors.append((route, str(error)))
+                self.errors.append((path, str(error)))
                 return None
         return self._expanded[text]
 
-    def _add_signals(self, track: Track, scope: Scope, given: Mapping[str, str], route: Route) -> None:
+    def _add_signals(self, track: Track, scope: Scope, given: Mapping[str, str], path: KeyPath) -> None:
         for name, text in given.items():
-            place = (*route, "signals", name)
+            place = (*path, "signals", name)
             track.signals[name] = self._series(text, place) or []
             if place not in self._checked and (message := self._signal_error(scope, name, track.signals[name])):
                 self.errors.append((place, message))
@@ -182,7 +181,7 @@ class Fixture:
                 )
         return None
 
-    def _add_nodes(self, section: NodeSection, route: Route) -> None:
+    def _add_nodes(self, section: NodeSection, path: KeyPath) -> None:
         for name in hosts.expand(section.name):
             if name not in self.nodes:
                 self._count_series()
@@ -191,18 +190,18 @@ class Fixture:
             node = self.nodes[name]
             node.boot_id, node.versions = section.boot_id or node.boot_id, node.versions | section.versions
             node.jobs_known = node.jobs_known if section.jobs_known is None else section.jobs_known
-            node.present = self._series(section.reporting, (*route, "reporting")) or node.present
-            self._add_signals(node, Scope.NODE, section.signals, route)
+            node.present = self._series(section.reporting, (*path, "reporting")) or node.present
+            self._add_signals(node, Scope.NODE, section.signals, path)
             for number, gpu in enumerate(section.gpus):
-                self._add_gpus(node, gpu, (*route, "gpus", number))
+                self._add_gpus(node, gpu, (*path, "gpus", number))
             for number, port in enumerate(section.ports):
                 for port_name in port.name:
                     self._count_series()
                     track = node.ports.setdefault(port_name, PortTrack(Port(port_name)))
                     track.port.model = port.model or track.port.model
                     track.port.link_layer = port.link_layer or track.port.link_layer
-                    track.present = self._series(port.listed, (*route, "ports", number, "listed")) or track.present
-                    self._add_signals(track, Scope.PORT, port.signals, (*route, "ports", number))
+                    track.present = self._series(port.listed, (*path, "ports", number, "listed")) or track.present
+                    self._add_signals(track, Scope.PORT, port.signals, (*path, "ports", number))
             view = node.view
             node.view = replace(
                 view,
@@ -212,7 +211,7 @@ class Fixture:
                 features=section.feature or view.features,
             )
 
-    def _add_gpus(self, node: NodeTrack, section: GpuSection, route: Route) -> None:
+    def _add_gpus(self, node: NodeTrack, section: GpuSection, path: KeyPath) -> None:
         places: list[int | None] = [None if section.uuid or section.pci else 0]
         for index in indexes(section.index) if section.index else places:
             given = GpuIdentity(section.uuid, index, section.pci, section.model, section.serial)
@@ -223,69 +222,69 @@ class Fixture:
                 self._limit(len(node.gpus), MAX_GPUS, "GPUs on a node")
             changes = {key: value for key in given.__struct_fields__ if (value := getattr(given, key)) is not None}
             track.identity = replace(track.identity, **changes)
-            track.present = self._series(section.listed, (*route, "listed")) or track.present
-            track.last_xid = self._series(section.last_xid, (*route, "last_xid")) or track.last_xid
-            self._add_signals(track, Scope.GPU, section.signals, route)
+            track.present = self._series(section.listed, (*path, "listed")) or track.present
+            track.last_xid = self._series(section.last_xid, (*path, "last_xid")) or track.last_xid
+            self._add_signals(track, Scope.GPU, section.signals, path)
 
-    def unknown(self, route: Route, what: str, name: str, known: Iterable[str], where: str = "the test") -> None:
+    def unknown(self, path: KeyPath, what: str, name: str, known: Iterable[str], where: str = "the test") -> None:
         names = list(dict.fromkeys(known))
         hint = did_you_mean(name, names) or (f"; it has {', '.join(names[:8])}" if names else "")
-        self.errors.append((route, one_line(f"{where} has no {what} '{one_line(name, 64)}'{hint}")))
+        self.errors.append((path, one_line(f"{where} has no {what} '{one_line(name, 64)}'{hint}")))
 
-    def nodes_in(self, hostlist: str | None, route: Route) -> list[NodeTrack]:
+    def nodes_in(self, hostlist: str | None, path: KeyPath) -> list[NodeTrack]:
         """All nodes of the test, if there is no hostlist."""
         names = hosts.expand(hostlist) if hostlist else list(self.nodes)
         if unknown := next((name for name in names if name not in self.nodes), None):
-            self.unknown(route, "node", unknown, self.nodes)
+            self.unknown(path, "node", unknown, self.nodes)
         return [self.nodes[name] for name in names if name in self.nodes]
 
-    def _gpus_in(self, node: NodeTrack, text: str, route: Route) -> list[GpuTrack]:
+    def _gpus_in(self, node: NodeTrack, text: str, path: KeyPath) -> list[GpuTrack]:
         found = []
         for name in gpu_names(text):
             named = [gpu for gpu in node.gpus if names_gpu(name, gpu.identity)]
             if not named:
-                self.unknown(route, "GPU", name, [gpu.identity.subject for gpu in node.gpus], node.view.name)
+                self.unknown(path, "GPU", name, [gpu.identity.subject for gpu in node.gpus], node.view.name)
             found += named
         return found
 
-    def _add_job(self, section: JobSection, route: Route) -> None:
+    def _add_job(self, section: JobSection, path: KeyPath) -> None:
         job = Job(section.id, section.team, section.user, section.name, standby=section.standby)
-        self._add_signals(self.jobs.setdefault(section.id, Track()), Scope.JOB, section.signals, route)
-        nodes, errors = self.nodes_in(section.nodes, (*route, "nodes")), len(self.errors)
+        self._add_signals(self.jobs.setdefault(section.id, Track()), Scope.JOB, section.signals, path)
+        nodes, errors = self.nodes_in(section.nodes, (*path, "nodes")), len(self.errors)
         held = [
             gpu
             for node in nodes
             for text in section.gpus or [None]
-            for gpu in (self._gpus_in(node, text, (*route, "gpus")) if text else node.gpus)
+            for gpu in (self._gpus_in(node, text, (*path, "gpus")) if text else node.gpus)
         ]
         if nodes and not held and errors == len(self.errors):
-            self.errors.append((route, "the job holds no GPU, so no rule would see it; give its nodes 'gpus'"))
+            self.errors.append((path, "the job holds no GPU, so no rule would see it; give its nodes 'gpus'"))
         for gpu in dict.fromkeys(held):
             gpu.jobs.append((job, section))
         self._samples += len(held)
         self._limit(self._samples, MAX_SAMPLES, "samples")
 
-    def _add_event(self, section: EventSection, route: Route) -> None:
+    def _add_event(self, section: EventSection, path: KeyPath) -> None:
         if section.node is None and len(self.nodes) > 1:
-            self.errors.append((route, "the test has several nodes, so the event needs a 'node'"))
+            self.errors.append((path, "the test has several nodes, so the event needs a 'node'"))
         if max(section.at) > self.end:
             message = (
                 f"the event comes after the last expectation, at {format_duration(self.end)}, so nothing checks it"
             )
-            self.errors.append(((*route, "at"), message))
-        for node in self.nodes_in(section.node, (*route, "node")):
+            self.errors.append(((*path, "at"), message))
+        for node in self.nodes_in(section.node, (*path, "node")):
             events: list[Event | None] = [None]
             if section.kind not in ("reboot", "versions"):
                 kind, code = section.kind or "xid", section.code if section.xid is None else section.xid
                 event = Event(kind, code=code, text=section.text, boot_id=section.boot_id, count=section.count)
-                addresses = self._addresses(node, section.gpu, (*route, "gpu"))
+                addresses = self._addresses(node, section.gpu, (*path, "gpu"))
                 events = [replace(event, uuid=one.uuid, index=one.index, pci=one.pci) for one in addresses]
             self._events += len(section.at) * len(events)
             self._limit(self._events, MAX_EVENTS, "events")
             for time in section.at:
                 self.events.setdefault(round(time, 6), []).extend((node, section, one) for one in events)
 
-    def _addresses(self, node: NodeTrack, text: str | None, route: Route) -> list[GpuIdentity]:
+    def _addresses(self, node: NodeTrack, text: str | None, path: KeyPath) -> list[GpuIdentity]:
         """The kernel may name a device that no report lists."""
         if text is None:
             return [GpuIdentity()]
@@ -297,7 +296,7 @@ class Fixture:
         if pci or not node.gpus:
             node.addressed += addresses
         else:
-            self._gpus_in(node, text, route)
+            self._gpus_in(node, text, path)
         return addresses
 
     def event_reports(self, time: float) -> list[Report]:

@@ -7,8 +7,8 @@ import math
 import re
 from dataclasses import dataclass
 
-from healthguard.model.durations import format_duration, parse_duration
-from healthguard.model.text import one_line
+from healthguard.model.durations import parse_duration
+from healthguard.model.text import format_duration, one_line
 
 MAX_STEPS = 100_000
 

@@ -1,7 +1,7 @@
-"""What a policy would have done: the real engine, planner and incidents over a history, on its clock."""
+"""`policy replay`: runs the real core over a history, to show what a policy would have done."""
 
 from healthguard.tools.replay.options import ReplayOptions
-from healthguard.tools.replay.result import Result, Spell, Totals
-from healthguard.tools.replay.run import Replay, in_order, play, replay
+from healthguard.tools.replay.result import OutPeriod, ReplayResult
+from healthguard.tools.replay.run import in_order, play, replay
 
-__all__ = ["Replay", "ReplayOptions", "Result", "Spell", "Totals", "in_order", "play", "replay"]
+__all__ = ["OutPeriod", "ReplayOptions", "ReplayResult", "in_order", "play", "replay"]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from healthguard.core.options import CoreOptions
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action
 from healthguard.model.routes import Hours
 from healthguard.model.selector import Selector
+from healthguard.model.text import format_duration
 from healthguard.policy.expressions import Window
 from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.options import ReplayOptions
@@ -16,9 +16,9 @@ MAX_NAMED = 10
 
 
 def assumptions(
-    policy: Policy, options: CoreOptions, replay_options: ReplayOptions, saw_xids: bool, placed: bool
+    policy: Policy, options: CoreOptions, replay_options: ReplayOptions, saw_xids: bool, has_facts: bool
 ) -> Assumptions:
-    """`placed`: the history told of the nodes' labels, as a controller's recording does."""
+    """`has_facts` says whether the history has the nodes' labels, as a controller's recording does."""
     repairs = "A new boot id, a GPU reset or a replacement counts at once as a repair that passed its checks"
     if replay_options.repair_after is None:
         repairs += "; nothing else does (--repair-after never)."
@@ -29,7 +29,7 @@ def assumptions(
             f"condition is false (--repair-after {wait})."
         )
     unknown = [
-        *(() if placed else _unplaced(policy.rules)),
+        *(() if has_facts else _without_scheduler_facts(policy.rules)),
         *_unknown(policy.rules, options, replay_options.step, saw_xids),
     ]
     return Assumptions(replay_options.repair_after, repairs, _hours(replay_options.night), unknown)
@@ -45,15 +45,15 @@ def _named(rules: Iterable[Rule]) -> str:
     return ", ".join(names[:MAX_NAMED]) + (f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else "")
 
 
-def _placed(selector: Selector | None) -> bool:
+def _needs_scheduler(selector: Selector | None) -> bool:
     return bool(selector and selector.needs_scheduler)
 
 
-def _unplaced(rules: tuple[Rule, ...]) -> Iterator[str]:
+def _without_scheduler_facts(rules: tuple[Rule, ...]) -> Iterator[str]:
     blind = "This history has no labels, partitions or features"
-    if names := _named(rule for rule in rules if _placed(rule.match)):
+    if names := _named(rule for rule in rules if _needs_scheduler(rule.match)):
         yield f"{blind}, so these rules match no node and never fire here: {names}."
-    if names := _named(rule for rule in rules if _placed(rule.exclude)):
+    if names := _named(rule for rule in rules if _needs_scheduler(rule.exclude)):
         yield f"{blind}, so these rules exclude no node and may fire more than they would: {names}."
 
 

@@ -6,10 +6,10 @@ from healthguard.core.queries import Queries
 from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Comparison, Condition, Not, Quantifier, inputs
 from healthguard.policy.rules import Policy, Rule
-from healthguard.tools.replay.result import Result, RuleScore
+from healthguard.tools.replay.result import ReplayResult, RuleScore
 
 LOOK_EVERY = 300.0
-"""A value's time stamp stays until a reboot or the end of its job, so there is no need to look at every step."""
+"""A value's time stamp stays until a reboot or the end of its job, so it is enough to look this often."""
 
 
 def wanted_signals(*policies: Policy) -> dict[Scope, set[str]]:
@@ -19,7 +19,7 @@ def wanted_signals(*policies: Policy) -> dict[Scope, set[str]]:
     return wanted
 
 
-def grade_without_xids(policy: Policy, result: Result) -> None:
+def grade_without_xids(policy: Policy, result: ReplayResult) -> None:
     """Marks the rules on events as not tested. Call it if the history's source could not have shown an Xid."""
     on_events = {rule.name for rule in policy.rules if rule.events}
     for score in result.rules:

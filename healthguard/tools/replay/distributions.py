@@ -30,7 +30,7 @@ from healthguard.policy.expressions import (
     terms,
 )
 from healthguard.policy.rules import Policy, Rule
-from healthguard.tools.replay.result import Bin, Threshold
+from healthguard.tools.replay.result import HistogramBin, Threshold
 
 LONGEST_GAP = 29 * 60.0
 """An hour is no multiple of it, so the samples do not always meet the same phase of hourly work."""
@@ -136,7 +136,7 @@ class _Watch:
             self._beyond / self._weight,
             {"min": histogram.least, **found, "max": histogram.most},
             scale,
-            [Bin(*one) for one in zip(edges[:-1].tolist(), edges[1:].tolist(), totals, held, strict=True)],
+            [HistogramBin(*one) for one in zip(edges[:-1].tolist(), edges[1:].tolist(), totals, held, strict=True)],
         )
 
 

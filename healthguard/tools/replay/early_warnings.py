@@ -88,7 +88,7 @@ class EarlyWarnings:
         found.sort(key=lambda finding: finding.opened)
         real = [finding for finding in found if not finding.dry_run]
         holding = [finding.opened for finding in real if finding.action.out and finding.cleared is None]
-        spell = self._scores.out.get(key)
+        period = self._scores.out.get(key)
         xid = fault.xids[judged.gpu_row, code] = FatalXid(
             now,
             name,
@@ -97,7 +97,7 @@ class EarlyWarnings:
             summary=f"{gpu.label}: {describe(event)}" if gpu else describe(event),
             count=judged.new,
             warned_before=now - real[0].opened if real else None,
-            out_before=now - max(spell.start, holding[0]) if spell and holding else None,
+            out_before=now - max(period.start, holding[0]) if period and holding else None,
             warnings=[Forewarning(f.rule, f.id, now - f.opened, f.cleared is None, f.dry_run) for f in found],
         )
         for rule in {finding.rule for finding in found} & self._scores.rules.keys():

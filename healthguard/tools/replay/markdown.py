@@ -1,12 +1,12 @@
-"""A comparison as Markdown for a pull request. Text from nodes and users goes in code spans, where it does nothing."""
+"""A comparison as Markdown for a pull request. Text from nodes and users goes in code spans, where it has no effect."""
 
 import re
 from itertools import count
 
 from healthguard.model.text import one_line
 from healthguard.tools.replay import changes, tables
-from healthguard.tools.replay.comparison import Against
-from healthguard.tools.replay.result import Result
+from healthguard.tools.replay.comparison import PolicyComparison
+from healthguard.tools.replay.result import ReplayResult
 
 MAX_LENGTH = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -24,13 +24,13 @@ def code(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Our own sentences, which name rules and a time zone."""
+    """Escapes one of our own sentences. It may include the names of rules and of a time zone."""
     return re.sub(r"[\\`*_\[\]<>|&~#@]", r"\\\g<0>", one_line(text, MAX_NOTE))
 
 
-def _section(section: changes.Section, most: int) -> str:
-    rows = section.rows[:most] if section.foreign else section.rows
-    cells = [[code(cell) if n in section.foreign else cell for n, cell in enumerate(row)] for row in rows]
+def _section(section: changes.ComparisonSection, most: int) -> str:
+    rows = section.rows[:most] if section.untrusted else section.rows
+    cells = [[code(cell) if n in section.untrusted else cell for n, cell in enumerate(row)] for row in rows]
     lines = [f"| {' | '.join(row)} |" for row in (section.headings, ["---"] * len(section.headings), *cells)]
     if len(rows) < len(section.rows):
         lines += ["", f"... and {len(section.rows) - len(rows)} more; `--json` lists them all."]
@@ -40,7 +40,7 @@ def _section(section: changes.Section, most: int) -> str:
     return f"### {section.title}\n\n{table}"
 
 
-def markdown(result: Result, against: Against) -> str:
+def markdown(result: ReplayResult, against: PolicyComparison) -> str:
     sections = [section for section in changes.sections(result, against) if section.rows]
     assumed = [result.assumptions.repairs, f"Night is {result.assumptions.night}.", *changes.notes(result, against)]
     head = ["## Policy replay", f"**{changes.verdict(result, against)}** {tables.extent(result)}"]

@@ -1,4 +1,4 @@
-"""A replay as one page that needs no network and runs no script. It is built as a tree, so all text stays text."""
+"""A replay as one HTML file that needs no network and runs no script. It is built as a tree, which escapes all text."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -6,16 +6,16 @@ from xml.etree.ElementTree import Element, tostring
 
 from healthguard.model.signals import Unit
 from healthguard.tools.replay import changes, plots, tables
-from healthguard.tools.replay.comparison import Against
+from healthguard.tools.replay.comparison import PolicyComparison
 from healthguard.tools.replay.plots import add, number, percent
-from healthguard.tools.replay.result import Result
+from healthguard.tools.replay.result import ReplayResult
 from healthguard.tools.replay.tables import Row
 
 MAX_ROWS = 500
 OPEN_ROWS = 15
 
 
-def page(result: Result, against: Against | None = None) -> str:
+def page(result: ReplayResult, against: PolicyComparison | None = None) -> str:
     root = Element("html", lang="en")
     head = add(root, "head")
     add(head, "meta", charset="utf-8")
@@ -70,7 +70,7 @@ def _legend(parent: Element, **entries: str) -> None:
         add(legend, "span", text, kind=kind)
 
 
-def _overview(main: Element, result: Result, against: Against | None) -> None:
+def _overview(main: Element, result: ReplayResult, against: PolicyComparison | None) -> None:
     add(main, "h1", "What this policy would have done")
     add(main, "p", tables.extent(result), kind="quiet")
     totals, tiles = result.totals, add(main, "dl", kind="tiles")
@@ -80,7 +80,7 @@ def _overview(main: Element, result: Result, against: Against | None) -> None:
         ("Tickets", f"{totals.tickets:,}"),
         ("GPU-hours out", f"{totals.gpu_hours_out:,.{1 if totals.gpu_hours_out < 1000 else 0}f}"),
         ("Peak out / limit", f"{totals.peak_nodes_out} / {result.limit.max_out}"),
-        ("Fatal Xids foreseen", f"{tables.foreseen(result)} / {len(result.fatal_xids)}"),
+        ("Fatal Xids foreseen", f"{tables.count_warned(result)} / {len(result.fatal_xids)}"),
     ):
         tile = add(tiles, "div")
         add(tile, "dt", label)
@@ -91,7 +91,7 @@ def _overview(main: Element, result: Result, against: Against | None) -> None:
         add(notes, "li", line)
 
 
-def _change(section: Element, result: Result, against: Against) -> None:
+def _change(section: Element, result: ReplayResult, against: PolicyComparison) -> None:
     add(section, "p", changes.verdict(result, against))
     for part in changes.sections(result, against):
         if part.rows:
@@ -99,12 +99,12 @@ def _change(section: Element, result: Result, against: Against) -> None:
             _table(section, part.headings, part.rows, fold=True)
 
 
-def _nodes_out(section: Element, result: Result) -> None:
+def _nodes_out(section: Element, result: ReplayResult) -> None:
     plots.nodes_out(add(section, "div", kind="scroll wide"), result)
     _legend(section, within="out of service", beyond="sick, and kept in by the limit", threshold="the limit")
 
 
-def _rules(section: Element, result: Result) -> None:
+def _rules(section: Element, result: ReplayResult) -> None:
     if fired := tables.fired(result):
         plots.findings_per_rule(add(section, "div", kind="scroll wide"), fired)
         _legend(section, page="findings that page", ticket="that open a ticket", info="that tell nobody")
@@ -117,8 +117,8 @@ def _rules(section: Element, result: Result) -> None:
             _table(section, ("rule", "missing signals"), rows, fold=True)
 
 
-def _thresholds(section: Element, result: Result) -> None:
-    """The rules that fired come first, and those that could not have, last."""
+def _thresholds(section: Element, result: ReplayResult) -> None:
+    """The rules that fired come first, and those that had no data come last."""
     rank = {score.rule: (not score.findings, score.data == "none") for score in result.rules}
     thresholds = sorted(result.thresholds, key=lambda one: rank[one.rule])
     if not thresholds:

@@ -6,14 +6,14 @@ from xml.etree.ElementTree import Element, SubElement
 
 from healthguard.model.signals import Unit
 from healthguard.model.text import format_bytes, format_duration, format_percent, one_line, utc
-from healthguard.tools.replay.result import Level, Result, RuleScore, Threshold
+from healthguard.tools.replay.result import LimitSample, ReplayResult, RuleScore, Threshold
 
 _SUFFIXES = {Unit.CELSIUS: " °C", Unit.WATTS: " W", Unit.MEGAHERTZ: " MHz"}
 _TIME_STEPS = [60 * n for n in (1, 2, 5, 10, 15, 30)] + [3600 * n for n in (1, 2, 3, 6, 12, 24, 48)]
 
 
 def add(parent: Element, tag: str, text: str | None = None, /, **attributes: object) -> Element:
-    """`kind` stands for `class`, and an underscore for a hyphen."""
+    """Adds a child element. In attribute names, `kind` stands for `class`, and an underscore for a hyphen."""
     shown = {
         "class" if name == "kind" else name.replace("_", "-"): f"{value:.1f}" if type(value) is float else str(value)
         for name, value in attributes.items()
@@ -54,12 +54,14 @@ def _ticks(low: float, high: float, most: int, least_step: float = 0.0) -> list[
     return [step * n for n in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
 
 
-def _steps(levels: Sequence[Level], end: float, x: Callable[[float], float], y: Callable[[Level], float]) -> str:
-    """A staircase, from where the pen is."""
+def _steps(
+    levels: Sequence[LimitSample], end: float, x: Callable[[float], float], y: Callable[[LimitSample], float]
+) -> str:
+    """The SVG path of a step line. It starts at the path's current point."""
     return "".join(f"H{x(level.time):.1f}V{y(level):.1f}" for level in levels) + f"H{x(end):.1f}"
 
 
-def nodes_out(parent: Element, result: Result) -> None:
+def nodes_out(parent: Element, result: ReplayResult) -> None:
     levels, left, right, top, bottom = result.limit.timeline, 44.0, 1060.0, 12.0, 230.0
     svg = _svg(parent, 1100, 256, "Nodes out over time, against the limit")
     highest = max(1, *(max(level.limit, level.out + level.kept_in) for level in levels)) * 1.08
@@ -93,7 +95,7 @@ def findings_per_rule(parent: Element, scores: Sequence[RuleScore]) -> None:
 
 
 def distribution(parent: Element, one: Threshold) -> None:
-    """The heights are logarithmic: what matters is a tail that holds one sample in a million."""
+    """The bars' heights are logarithmic, so that a tail with one sample in a million still shows."""
     left, right, top, bottom = 62.0, 500.0, 22.0, 150.0
     svg = _svg(parent, 520, 174, f"Distribution of {one.value}")
     low, high = one.bins[0].low, one.bins[-1].high

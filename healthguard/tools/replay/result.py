@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from healthguard.model.findings import Action, Finding, Severity
 
 
-class Spell(Struct):
+class OutPeriod(Struct):
     """One node's time out of service."""
 
     node: str
@@ -15,7 +15,7 @@ class Spell(Struct):
     to: float | None = None
 
 
-class Totals(Struct):
+class ReplayTotals(Struct):
     pages: int
     tickets: int
     gpu_hours_out: float
@@ -29,15 +29,15 @@ class RuleScore(Struct):
     dry_run: bool = False
     findings: int = 0
     pages: int = 0
-    """The incidents that it opened or made worse, as are `tickets`."""
+    """The incidents that it opened or raised to a page. `tickets` counts in the same way."""
     night_pages: int = 0
     tickets: int = 0
     nodes_out: int = 0
     gpu_hours_out: float = 0.0
-    """A node that two rules have out counts for both."""
+    """If two rules want a node out, it counts for both."""
     flaps: int = 0
     hours_at_limit: float = 0.0
-    """With every place taken, while it had a node out or waiting."""
+    """The time with no free slot in the disruption budget, while this rule had a node out or waiting."""
     nodes_kept_in: int = 0
     fatal_xids_warned: int = 0
     data: Literal["full", "partial", "none"] = "full"
@@ -45,8 +45,8 @@ class RuleScore(Struct):
     missing_signals: list[str] = []
 
 
-class Level(Struct, gc=False):
-    """How things stood from this time on."""
+class LimitSample(Struct, gc=False):
+    """How many nodes were out, and how many the limit kept in service, from this time on."""
 
     time: float
     out: int
@@ -54,17 +54,17 @@ class Level(Struct, gc=False):
     limit: int
 
 
-class Limit(Struct):
+class LimitScore(Struct):
     max_out: int
-    """At the end."""
+    """The limit at the end of the history."""
     hours_at_limit: float
     hours_over_limit: float
-    """With a sick node kept in service."""
+    """The time in which the limit kept a sick node in service."""
     nodes_kept_in: int
     pages: int
-    """Its own, which are no rule's."""
+    """The pages about the limit itself. No rule's score includes them."""
     night_pages: int
-    timeline: list[Level]
+    timeline: list[LimitSample]
 
 
 class Forewarning(Struct):
@@ -99,7 +99,7 @@ class Assumptions(Struct):
     """What the policy or the configuration relies on and this replay could not know."""
 
 
-class Bin(Struct):
+class HistogramBin(Struct):
     low: float
     high: float
     share: float
@@ -108,7 +108,7 @@ class Bin(Struct):
 
 
 class Threshold(Struct):
-    """One comparison in a rule, and how the fleet's values lay around it."""
+    """One comparison in a rule, and how the fleet's values were spread around its threshold."""
 
     rule: str
     value: str
@@ -118,16 +118,16 @@ class Threshold(Struct):
     samples: int
     share_beyond: float
     percentiles: dict[str, float]
-    """To three digits, except `min` and `max`."""
+    """They have three significant digits, except `min` and `max`."""
     scale: float | None
     """None if the bins are equally wide. Else they are equally wide in asinh(value / scale)."""
-    bins: list[Bin]
+    bins: list[HistogramBin]
 
 
-class Result(Struct):
+class ReplayResult(Struct):
     findings: list[Finding]
-    out: list[Spell]
-    totals: Totals
+    out: list[OutPeriod]
+    totals: ReplayTotals
     nodes: int
     reports: int
     start: float = field(name="from")
@@ -136,12 +136,12 @@ class Result(Struct):
     samples: int
     """The values that came in frames, rather than in reports."""
     rules: list[RuleScore]
-    limit: Limit
+    limit: LimitScore
     fatal_xids: list[FatalXid]
     assumptions: Assumptions
     thresholds: list[Threshold]
     omitted: dict[str, int]
-    """How many entries a list lacks, by its name, because it reached its bound. The counts include them."""
+    """By a list's name: how many entries were left out because it was too long. The counts include them."""
 
     @property
     def night_pages(self) -> int:

@@ -26,7 +26,7 @@ from healthguard.tools.replay.coverage import SignalCoverage
 from healthguard.tools.replay.distributions import Distributions
 from healthguard.tools.replay.early_warnings import EarlyWarnings
 from healthguard.tools.replay.options import ReplayOptions
-from healthguard.tools.replay.result import Result
+from healthguard.tools.replay.result import ReplayResult
 from healthguard.tools.replay.scores import Scores
 
 JUDGE_EVERY = 1.0
@@ -150,7 +150,7 @@ class Replay:
             if sampling:
                 sampling.sample(queries, self._coverage.unseen, now)
 
-    def finish(self) -> Result:
+    def finish(self) -> ReplayResult:
         self._decide(self._now, judge=not self._follows_steps)
         queries, scores = self._core.queries, self._scores
         self._coverage.look(queries, self._now)
@@ -161,9 +161,9 @@ class Replay:
             self._coverage.grade(rule, scores.rules[rule.name])
         saw_xids = self._warnings.saw_events or queries.offline.has_xid_gauge()
         has_facts = queries.offline.has_scheduler_facts()
-        return Result(
+        return ReplayResult(
             findings=sorted(scores.findings.values(), key=lambda finding: finding.opened),
-            out=scores.spells,
+            out=scores.out_periods,
             totals=totals,
             nodes=queries.node_count,
             reports=self._reports,
@@ -202,7 +202,7 @@ def play(
     policies: Sequence[Policy],
     options: CoreOptions,
     replay_options: ReplayOptions = DEFAULT_OPTIONS,
-) -> list[Result]:
+) -> list[ReplayResult]:
     """One pass over a history, with a result for each policy, or none if it is empty.
 
     Only the first policy's thresholds are sampled.
@@ -225,6 +225,6 @@ def replay(
     policy: Policy,
     options: CoreOptions,
     replay_options: ReplayOptions = DEFAULT_OPTIONS,
-) -> Result:
+) -> ReplayResult:
     """`recording` has each report with its line number. Raises InputError."""
     return play(in_order(recording, file), [policy], options, replay_options)[0]

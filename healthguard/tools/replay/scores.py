@@ -8,7 +8,7 @@ from healthguard.core.queries import Queries
 from healthguard.core.queries.offline import LIMIT, fault_of
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.routes import Hours
-from healthguard.tools.replay.result import Level, Limit, RuleScore, Spell, Totals
+from healthguard.tools.replay.result import LimitSample, LimitScore, OutPeriod, ReplayTotals, RuleScore
 
 FLAP_WITHIN = 3600.0
 MAX_LISTED = 50_000
@@ -16,7 +16,7 @@ MAX_LEVELS = 4000
 
 
 class Scores:
-    """Owns a replay's findings, outages and counts. `Replay` gives it each decision. Nodes go by their keys."""
+    """Owns a replay's findings, times out and counts. `Replay` gives it each decision. Nodes go by their keys."""
 
     def __init__(self, queries: Queries, night: Hours, start: float) -> None:
         self._night = night
@@ -25,9 +25,9 @@ class Scores:
         }
         self._of_limit = RuleScore(LIMIT, Severity.PAGE, Action.NONE)
         self.findings: dict[str, Finding] = {}
-        self.spells: list[Spell] = []
+        self.out_periods: list[OutPeriod] = []
         self.omitted: Counter[str] = Counter()
-        self.out: dict[str, Spell] = {}
+        self.out: dict[str, OutPeriod] = {}
         self._open: set[str] = set()
         self._cleared: dict[str, float] = {}
         """When each fault last cleared, the oldest first. It is kept while a new finding would count as a flap."""
@@ -40,7 +40,7 @@ class Scores:
         self._seconds: defaultdict[str | None, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         """How long each node was out, by rule. The key None has the time for all rules together."""
         self._kept_in_by: defaultdict[str | None, set[str]] = defaultdict(set)
-        self._level = Level(start, 0, 0, queries.offline.max_out)
+        self._level = LimitSample(start, 0, 0, queries.offline.max_out)
         self._levels = [self._level]
         self._counted, self._over_limit, self._peak = start, 0.0, 0
         self._escalations: Counter[Severity] = Counter()
@@ -72,7 +72,7 @@ class Scores:
         for one in filter(None, changed):
             self._attribute_to_rules(queries, one, now)
         self._peak = max(self._peak, len(self.out))
-        self._add_level(Level(now, len(self.out), len(self._kept_in), limit))
+        self._add_level(LimitSample(now, len(self.out), len(self._kept_in), limit))
 
     def _note(self, finding: Finding) -> None:
         fault = fault_of(finding)
@@ -98,9 +98,9 @@ class Scores:
         node, out = change.key, change.action.out
         (self._kept_in.add if change.over_limit else self._kept_in.discard)(node)
         if out and node not in self.out:
-            self.out[node] = Spell(change.node, now)
-            if len(self.spells) < MAX_LISTED:
-                self.spells.append(self.out[node])
+            self.out[node] = OutPeriod(change.node, now)
+            if len(self.out_periods) < MAX_LISTED:
+                self.out_periods.append(self.out[node])
             else:
                 self.omitted["out"] += 1
         elif not out and node in self.out:
@@ -133,7 +133,7 @@ class Scores:
             for rule in (+self._wanting).keys() & self.rules.keys():
                 self.rules[rule].hours_at_limit += hours
 
-    def _add_level(self, level: Level) -> None:
+    def _add_level(self, level: LimitSample) -> None:
         before, self._level = self._level, level
         if (before.out, before.kept_in, before.limit) == (level.out, level.kept_in, level.limit):
             return
@@ -143,7 +143,7 @@ class Scores:
         if len(self._levels) > MAX_LEVELS:
             self._levels = [*_thinned(self._levels[:-1]), level]
 
-    def finish(self, queries: Queries, now: float) -> tuple[Totals, Limit]:
+    def finish(self, queries: Queries, now: float) -> tuple[ReplayTotals, LimitScore]:
         self._count_time(now)
         for node in list(self._out_since):
             self._attribute_to_rules(queries, node, now)
@@ -153,8 +153,10 @@ class Scores:
         raised, own = self._escalations, self._of_limit
         hours = round(own.hours_at_limit, 6), round(self._over_limit, 6)
         return (
-            Totals(raised[Severity.PAGE], raised[Severity.TICKET], self._gpu_hours(queries, None), self._peak),
-            Limit(self._level.limit, *hours, len(self._kept_in_by[None]), own.pages, own.night_pages, self._levels),
+            ReplayTotals(raised[Severity.PAGE], raised[Severity.TICKET], self._gpu_hours(queries, None), self._peak),
+            LimitScore(
+                self._level.limit, *hours, len(self._kept_in_by[None]), own.pages, own.night_pages, self._levels
+            ),
         )
 
     def _gpu_hours(self, queries: Queries, rule: str | None) -> float:
@@ -162,10 +164,10 @@ class Scores:
         return round(sum(gpu_seconds) / 3600, 6)
 
 
-def _thinned(levels: list[Level]) -> Iterable[Level]:
+def _thinned(levels: list[LimitSample]) -> Iterable[LimitSample]:
     """Keeps the first, the highest and the last level of each short period, so that no spike is lost."""
     start, width = levels[0].time, (levels[-1].time - levels[0].time) / (MAX_LEVELS // 6)
-    periods: defaultdict[int, list[Level]] = defaultdict(list)
+    periods: defaultdict[int, list[LimitSample]] = defaultdict(list)
     for level in levels:
         periods[int((level.time - start) / width)].append(level)
     for period in periods.values():

@@ -1,11 +1,10 @@
-"""A result as sentences and rows, shared by the terminal, the Markdown and the page. Nothing here is escaped."""
+"""A result as sentences and rows, shared by the terminal, the Markdown and the HTML. Nothing here is escaped."""
 
 from collections.abc import Iterator
 
-from healthguard.model.durations import format_duration
 from healthguard.model.findings import Action, Finding
-from healthguard.model.text import plural, utc
-from healthguard.tools.replay.result import FatalXid, Result, RuleScore
+from healthguard.model.text import format_duration, plural, utc
+from healthguard.tools.replay.result import FatalXid, ReplayResult, RuleScore
 
 RULE_HEADINGS = (
     "rule",
@@ -28,14 +27,14 @@ def hours(count: float) -> str:
     return format_duration(count * 3600) if count else "0"
 
 
-def extent(result: Result) -> str:
+def extent(result: ReplayResult) -> str:
     what = plural(result.reports, "report")
     if result.samples:
         what = f"{format_duration(result.to - result.start)} of {plural(result.gpus, 'GPU')}"
     return f"Replayed {what} from {plural(result.nodes, 'node')}, {utc(result.start)} to {utc(result.to)} UTC."
 
 
-def summary(result: Result) -> Iterator[str]:
+def summary(result: ReplayResult) -> Iterator[str]:
     totals, limit, xids = result.totals, result.limit, result.fatal_xids
     yield (
         f"{plural(totals.pages, 'page')}, {plural(totals.tickets, 'ticket')}, {totals.gpu_hours_out:.1f} GPU-hours "
@@ -50,18 +49,18 @@ def summary(result: Result) -> Iterator[str]:
         yield f"The limit of {plural(limit.max_out, 'node')} out was reached for {during}{kept}{paged}."
     if xids:
         yield (
-            f"{plural(len(xids), 'fatal Xid')}: another rule had warned of {foreseen(result)}, "
-            f"and had the node out for {forestalled(result)}."
+            f"{plural(len(xids), 'fatal Xid')}: another rule had warned of {count_warned(result)}, "
+            f"and had the node out for {count_already_out(result)}."
         )
     for name, count in result.omitted.items():
         yield f"The list '{name}' is cut short: it lacks the last {count}."
 
 
-def foreseen(result: Result) -> int:
+def count_warned(result: ReplayResult) -> int:
     return sum(xid.warned_before is not None for xid in result.fatal_xids)
 
 
-def forestalled(result: Result) -> int:
+def count_already_out(result: ReplayResult) -> int:
     return sum(xid.out_before is not None for xid in result.fatal_xids)
 
 
@@ -70,8 +69,8 @@ def does(one: RuleScore | Finding) -> str:
     return ", ".join([one.severity, *action, *(["dry run"] if one.dry_run else [])])
 
 
-def fired(result: Result) -> list[RuleScore]:
-    """The dearest first."""
+def fired(result: ReplayResult) -> list[RuleScore]:
+    """The rules that opened a finding. Those with the most pages and GPU-hours out come first."""
     scores = [score for score in result.rules if score.findings]
     return sorted(scores, key=lambda one: (-one.pages, -one.gpu_hours_out, -one.findings))
 
@@ -82,11 +81,11 @@ def rule_row(score: RuleScore) -> Row:
     return score.rule, does(score), *counts, *rest
 
 
-def quiet(result: Result) -> list[str]:
+def quiet(result: ReplayResult) -> list[str]:
     return [score.rule for score in result.rules if not score.findings and score.data != "none"]
 
 
-def lacking(result: Result, data: str) -> list[Row]:
+def lacking(result: ReplayResult, data: str) -> list[Row]:
     return [(score.rule, ", ".join(score.missing_signals)) for score in result.rules if score.data == data]
 
 

@@ -19,9 +19,8 @@ from healthguard.adapters.schedulers.slurm.nodes import SlurmError
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
 from healthguard.model.checkup import DoctorProblem, Level, Needs
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
-from healthguard.model.text import decode
+from healthguard.model.text import decode, format_duration
 
 HOOK_SECONDS = 40
 """The shortest safe timeout for a hook. Our hooks give up by themselves after 30 seconds."""

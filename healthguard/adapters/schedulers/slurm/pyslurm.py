@@ -30,8 +30,7 @@ from healthguard.adapters.schedulers.slurm.nodes import (
     Transport,
 )
 from healthguard.adapters.schedulers.slurm.views import count_gpus
-from healthguard.model.durations import format_duration
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 
 WORKERS = 4
 """How many workers share a batch of writes, and how many stay running between calls."""

@@ -25,9 +25,8 @@ from healthguard.adapters.schedulers.slurm.nodes import (
     Transport,
 )
 from healthguard.adapters.schedulers.slurm.rest_replies import errors_in, gpu_jobs_in, jobs_in, nodes_in, version_in
-from healthguard.model.durations import format_duration
 from healthguard.model.errors import UserError
-from healthguard.model.text import decode, one_line
+from healthguard.model.text import decode, format_duration, one_line
 
 T = TypeVar("T")
 

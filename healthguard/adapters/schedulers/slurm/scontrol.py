@@ -30,8 +30,7 @@ from healthguard.adapters.schedulers.slurm.nodes import (
     SlurmJob,
     SlurmNode,
 )
-from healthguard.model.durations import format_duration
-from healthguard.model.text import one_line
+from healthguard.model.text import format_duration, one_line
 
 PARALLEL_RUNS = 4
 MAX_NAMED = 256
