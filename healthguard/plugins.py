@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distributions
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict, ValidationError, ValidationInfo
@@ -20,6 +20,7 @@ from healthguard.model.text import one_line
 from healthguard.yamlconf.errors import not_one_of
 from healthguard.yamlconf.fields import Section
 
+_GROUPS = ("healthguard.notifiers", "healthguard.sources", "healthguard.schedulers")
 _REINSTALL = "install healthguard again, as with `pip install -e .` in its checkout"
 
 
@@ -73,12 +74,16 @@ def ignored_plugins() -> list[str]:
 @cache
 def _registered() -> dict[str, dict[str, list[EntryPoint]]]:
     """The installed entry points, by group and lower-case name."""
-    groups: dict[str, dict[str, list[EntryPoint]]] = {}
-    installed = entry_points()
-    for group in ("healthguard.notifiers", "healthguard.sources", "healthguard.schedulers"):
-        types = groups[group] = {}
-        for point in installed.select(group=group):
-            types.setdefault(point.name.lower(), []).append(point)
+    groups: dict[str, dict[str, list[EntryPoint]]] = {group: {} for group in _GROUPS}
+    seen = set()
+    for package in distributions():
+        # `importlib.metadata.entry_points` would raise if any installed package had damaged metadata.
+        with suppress(Exception):
+            points = [point for point in package.entry_points if point.group in groups]
+            if points and package.name not in seen:  # Of two copies of a package, Python imports the first.
+                seen.add(package.name)
+                for point in points:
+                    groups[point.group].setdefault(point.name.lower(), []).append(point)
     return groups
 
 

@@ -58,7 +58,7 @@ async def fenced(call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
     if is_leader is None or task is None:
         return await call(*arguments)
     check()
-    loop, cancelled = asyncio.get_running_loop(), False
+    loop, cancelled, earlier_cancels = asyncio.get_running_loop(), False, task.cancelling()
     timer: asyncio.TimerHandle
 
     def watch() -> None:
@@ -74,7 +74,7 @@ async def fenced(call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
     try:
         return await call(*arguments)
     except asyncio.CancelledError:
-        if cancelled and task.cancelling() == 1:  # Nobody else has cancelled the task.
+        if cancelled and task.cancelling() == earlier_cancels + 1:  # Nobody else has cancelled the task.
             raise NotLeaderError(started=True) from None
         raise
     finally:

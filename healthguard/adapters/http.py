@@ -7,6 +7,7 @@ for it. The agent and the commands that ask a controller have small blocking cli
 
 from __future__ import annotations
 
+import io
 import ipaddress
 import os
 import socket
@@ -79,12 +80,12 @@ class HttpClient:
     async def request(self, method: str, url: str | URL, **options: Any) -> HttpReply:
         """Returns the whole reply, whatever its status. Takes the options of `stream`. Raises HttpError."""
         async with self.stream(method, url, **options) as response:
-            chunks, size = [], 0
+            body = io.BytesIO()  # Unlike a list of chunks that is joined, it never holds a large reply twice.
             while chunk := await response.content.readany():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > self._max_bytes:
+                body.write(chunk)
+                if body.tell() > self._max_bytes:
                     raise HttpError("too_large", f"the reply is larger than {self._max_bytes >> 20} MiB")
-            return HttpReply(response.status, response.headers, b"".join(chunks))
+            return HttpReply(response.status, response.headers, body.getvalue())
 
     @asynccontextmanager
     async def stream(

@@ -2,10 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
-from importlib.metadata import EntryPoints
 from pathlib import Path
 
 import pytest
@@ -149,7 +149,7 @@ def test_a_name_that_two_packages_claim_is_refused_and_ours_cannot_be_taken(inst
 
 
 def test_an_install_without_our_entry_points_says_what_to_do(install, load, monkeypatch):
-    monkeypatch.setattr(plugins, "entry_points", EntryPoints)
+    monkeypatch.setattr(plugins, "distributions", list)
     plugins._registered.cache_clear()
     assert "pip install -e ." in mistakes(load, "schedulers: [{type: slurm}]")[0]
 
@@ -169,3 +169,16 @@ def test_only_the_types_in_the_file_are_imported(tmp_path):
     loaded = {part for module in output.split() for part in module.split(".")}
     assert "webhook" in loaded
     assert not loaded & {"aiohttp", "jira", "slack", "prometheus", "kubernetes", "slurm"}
+
+
+@pytest.mark.parametrize("content", [b"[console_scripts]\nno equals sign\n", b"\xff"])
+def test_another_packages_damaged_metadata_does_no_harm(install, load, tmp_path, content):
+    install("other", "hg_other:main", "", "console_scripts")
+    (tmp_path / "packages" / "hg_other-1.0.dist-info" / "entry_points.txt").write_bytes(content)
+    assert load("notify: [{type: webhook, url: 'http://desk.example'}]").notify
+
+
+def test_a_package_that_is_installed_twice_is_not_its_own_rival(install, load, tmp_path, monkeypatch):
+    install_chat(install)
+    monkeypatch.syspath_prepend(shutil.copytree(tmp_path / "packages", tmp_path / "again"))
+    assert load("notify: [{type: chat, url: 'http://desk.example'}]").notify

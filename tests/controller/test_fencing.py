@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
@@ -191,3 +192,18 @@ async def test_the_controller_fences_each_scheduler_that_it_builds(tmp_path):
     (tmp_path / "hg.yaml").write_text(f"schedulers: [{{type: slurm, via: scontrol, scontrol: {sys.executable}}}]")
     schedulers = _Service(load_config(tmp_path / "hg.yaml"), False, lambda *_: None)._adapters().schedulers
     assert [type(scheduler) for scheduler in schedulers.values()] == [FencedScheduler]
+
+
+async def test_a_task_that_survived_a_cancellation_survives_the_end_of_the_term_too():
+    """On Python 3.11, a TaskGroup whose child fails leaves its task in this state."""
+
+    async def work():
+        asyncio.current_task().cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+        answers = iter([True])
+        with fencing.leader_scope(lambda: next(answers, False)):
+            return await error_of("apply", Careless())
+
+    (error,) = await asyncio.gather(work(), return_exceptions=True)
+    assert error == fencing.NOT_LEADER
