@@ -147,7 +147,7 @@ class HttpClient:
             idle: dict[str, Any] = (
                 {"keepalive_timeout": self._keep_alive} if self._keep_alive else {"force_close": True}
             )
-            # A client without a limit talks to a whole fleet, whose names are too many to look up every few seconds.
+            # A client with no connection limit talks to a whole fleet: too many names to look up every few seconds.
             dns_seconds = 10 if self._max_connections else 120
             self._pool = aiohttp.TCPConnector(limit=self._max_connections, ttl_dns_cache=dns_seconds, **idle)
         if writes not in self._sessions:
@@ -223,6 +223,16 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return one_line(text, 300)
+
+
+def is_http_url(url: str) -> bool:
+    """Whether it is an http:// or https:// URL with a host, a usable port and no spaces."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return False
+    return bool(usable) and url.isprintable() and " " not in url
 
 
 def proxy_for(url: str) -> str | None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from healthguard.config.files import read_text
-from healthguard.config.trust import in_words, is_distrust, trusting
+from healthguard.config.trust import describe_request_error, is_certificate_error, tls_context
 from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
@@ -71,7 +71,7 @@ class ReportClient:
 
     def _new_connection(self) -> http.client.HTTPConnection:
         if self._secure:
-            return http.client.HTTPSConnection(self._host, timeout=self._timeout, context=trusting(self._ca_file))
+            return http.client.HTTPSConnection(self._host, timeout=self._timeout, context=tls_context(self._ca_file))
         return http.client.HTTPConnection(self._host, timeout=self._timeout)
 
     def post(self, body: bytes) -> ControllerReply:
@@ -87,13 +87,13 @@ class ReportClient:
             return ControllerReply(0, error=str(error))
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._connection.close()
-            if self._secure and is_distrust(error):
+            if self._secure and is_certificate_error(error):
                 # The CA file may have been renewed along with the certificate, so load it again.
                 with suppress(UserError):
                     self._connection = self._new_connection()
             if reused and not isinstance(error, TimeoutError):
                 return self.post(body)  # The other end has closed an idle connection.
-            text = f"cannot reach the controller: {one_line(in_words(error, self._secure))}"
+            text = f"cannot reach the controller: {one_line(describe_request_error(error, self._secure))}"
             return ControllerReply(0, error=text, timed_out=isinstance(error, TimeoutError))
         if 200 <= response.status < 300:
             return ControllerReply(response.status, data)

@@ -11,7 +11,7 @@ from healthguard.core.options import GroupLimit, IncidentOptions, Quota, Racks, 
 from healthguard.model.hosts import MAX_NODES, HostSet
 from healthguard.model.selector import Selector
 from healthguard.model.signals import Scope, Unit
-from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section
+from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, Section, at_least
 from healthguard.yamlconf.selectors import Hostlist, Pattern, SelectorSection
 
 
@@ -178,13 +178,7 @@ def _signal_name(name: str) -> str:
     return name
 
 
-def _period(seconds: float) -> float:
-    if seconds < 0.01:
-        raise ValueError("it must be at least 10ms")
-    return seconds
-
-
-Period = Annotated[Duration, AfterValidator(_period)]
+Period = Annotated[Duration, at_least("10ms")]
 
 
 class LimitsSection(Section):

@@ -4,13 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ValidationError, ValidationInfo, field_validator
 from pydantic_core import InitErrorDetails
 
 from healthguard.adapters.notifiers.base import NotifierSettings
@@ -34,7 +28,7 @@ from healthguard.config.sections import (
     TlsSection,
     UsageSection,
 )
-from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, located
+from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, state_location
 from healthguard.core.options import CoreOptions, Mode, PlannerOptions, RemediationOptions
 from healthguard.model.selector import Selector
 from healthguard.model.signals import Registry, Signal
@@ -191,7 +185,7 @@ class Config:
         if "stale_after" not in file.model_fields_set:
             stale_after = max(file.stale_after, POLLS_TO_STALE * _slowest(file.interval, file.sources))
             file = file.model_copy(update={"stale_after": stale_after})
-        state = located(file.state, file.state_url_file, file.state_password_file)
+        state = state_location(file.state, file.state_url_file, file.state_password_file)
         self.file = file.model_copy(update={"state": state})
         self.folder = folder
         self.registry = _registry(file.signals)

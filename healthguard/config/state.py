@@ -9,7 +9,7 @@ from healthguard.adapters.store.address import Address, parse
 from healthguard.yamlconf.fields import Duration, RelativePath
 
 
-def located(state: Path | Address, url_file: Path | None, password_file: Path | None) -> Path | Address:
+def state_location(state: Path | Address, url_file: Path | None, password_file: Path | None) -> Path | Address:
     """Where the state is, from the keys `state`, `state_url_file` and `state_password_file`."""
     if isinstance(state, Address):
         return Address(state.url, url_file, password_file)

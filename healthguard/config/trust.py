@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _WRONG_NAME = (62, 64)
 _OUT_OF_DATE = (9, 10)
-"""OpenSSL's verify codes."""
+"""OpenSSL's verify codes: a wrong host name or IP address, and a certificate that is not yet or no longer valid."""
 
 
 def is_loopback(host: str) -> bool:
@@ -27,7 +27,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def trusting(ca_file: Path | str | None) -> "ssl.SSLContext":
+def tls_context(ca_file: Path | str | None) -> "ssl.SSLContext":
     """A TLS context that trusts that file's certificates, or else the system's. Raises UserError."""
     import ssl
 
@@ -52,13 +52,13 @@ def exposure(url: str) -> str | None:
     return f"the token goes to {parts.hostname} unencrypted; give the controller `tls`, and use https://"
 
 
-def is_distrust(error: object) -> bool:
+def is_certificate_error(error: object) -> bool:
     import ssl
 
     return isinstance(error, ssl.SSLCertVerificationError)
 
 
-def in_words(error: object, secure: bool) -> str:
+def describe_request_error(error: object, secure: bool) -> str:
     """Why a request failed, with what to do if TLS is the cause."""
     text = str(error) or repr(error)
     if secure:

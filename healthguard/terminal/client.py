@@ -14,7 +14,7 @@ from urllib.parse import quote
 import msgspec
 
 from healthguard.config.files import read_text
-from healthguard.config.trust import exposure, in_words, trusting
+from healthguard.config.trust import describe_request_error, exposure, tls_context
 from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
@@ -94,7 +94,7 @@ def _base(url: str) -> str:
 
 
 def _opener(base: str, ca_file: Path | None) -> urllib.request.OpenerDirector:
-    tls = urllib.request.HTTPSHandler(context=trusting(ca_file) if _secure(base) else None)
+    tls = urllib.request.HTTPSHandler(context=tls_context(ca_file) if _secure(base) else None)
     # The controller is on the site's own network, and an outbound proxy would see the token.
     return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
 
@@ -135,7 +135,7 @@ def _request(base: str, token_file: Path | None, path: str, posted: bytes | None
 
 
 def _unreachable(base: str, error: BaseException) -> str:
-    reason = in_words(error.reason if isinstance(error, urllib.error.URLError) else error, _secure(base))
+    reason = describe_request_error(error.reason if isinstance(error, urllib.error.URLError) else error, _secure(base))
     return f"cannot reach the controller at {base}: {reason}"
 
 

@@ -69,6 +69,17 @@ def read_duration(value: Any) -> float:
     return seconds
 
 
+def at_least(shortest: str) -> AfterValidator:
+    """A validator for a Duration that may not be shorter than this one."""
+
+    def check(seconds: float) -> float:
+        if seconds < parse_duration(shortest):
+            raise ValueError(f"it must be at least {shortest}")
+        return seconds
+
+    return AfterValidator(check)
+
+
 def _from_file(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path())
     try:

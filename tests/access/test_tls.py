@@ -8,7 +8,7 @@ import pytest
 
 from healthguard.agent.client import ReportClient
 from healthguard.config.settings import load_config
-from healthguard.config.trust import exposure, trusting
+from healthguard.config.trust import exposure, tls_context
 from healthguard.controller.http.access.tokens import Role
 from healthguard.model.errors import UserError
 from healthguard.tools.doctor.local import check_secrets
@@ -30,7 +30,7 @@ async def test_everything_works_over_tls_and_through_a_renewal(tmp_path, capsys)
 
         def get(path, authority):
             try:
-                with urllib.request.urlopen(url + path, context=trusting(authority.file), timeout=30) as reply:
+                with urllib.request.urlopen(url + path, context=tls_context(authority.file), timeout=30) as reply:
                     return reply.read().decode()
             except OSError:
                 return None
@@ -76,7 +76,7 @@ async def test_a_bad_new_pair_keeps_the_old_one(tmp_path):
     assert keys.tls.context.minimum_version == ssl.TLSVersion.TLSv1_2
 
     async def served():
-        _, writer = await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=trusting(authority.file))
+        _, writer = await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=tls_context(authority.file))
         serial = writer.get_extra_info("peercert")["serialNumber"]
         writer.close()
         return serial

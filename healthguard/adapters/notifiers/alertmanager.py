@@ -14,14 +14,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import msgspec
 from pydantic import Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Retry, Severities, Url
+from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Retry, Url
 from healthguard.adapters.notifiers.details import describe, runbook_link, unmention
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import unreachable
@@ -30,7 +30,7 @@ from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.text import format_duration, one_line
-from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath
+from healthguard.yamlconf.fields import Duration, OneOrMany, RelativePath, at_least
 
 ALERTNAME = "HealthguardIncident"
 LONGEST_GAP = 60.0
@@ -44,17 +44,15 @@ _Failure = Retry | Refused | None
 
 
 class AlertmanagerSettings(NotifierSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url",)
-    PROBE_NOTE: ClassVar[str] = ""
+    DESTINATION = ("url",)
+    PROBE_NOTE = ""
 
     type: Literal["alertmanager"]
-    severity: Severities = [Severity.TICKET, Severity.PAGE]
-    """The incidents that it gets: `ticket`, `page` or both."""
     url: OneOrMany[Url] = Field(repr=False)
     """The base URL of each replica, not of a load balancer."""
     labels: dict[str, str] = {}
     """Added to every alert."""
-    expire_after: Duration = 900.0
+    expire_after: Annotated[Duration, at_least("1s")] = 900.0
     """How long an alert outlives a controller that has stopped repeating it."""
     token_file: RelativePath | None = None
     """A file with a bearer token."""
@@ -70,13 +68,6 @@ class AlertmanagerSettings(NotifierSettings):
             if name in _OWN_LABELS:
                 raise ValueError(f"the label '{name}' is set by healthguard; choose another name")
         return labels
-
-    @field_validator("expire_after")
-    @classmethod
-    def _lasting(cls, seconds: float) -> float:
-        if seconds < 1:
-            raise ValueError("it must be at least 1s")
-        return seconds
 
     @model_validator(mode="after")
     def _one_credential(self) -> Self:
@@ -205,11 +196,9 @@ class Alertmanager:
                     del alerts[severity]
             if not alerts:
                 del self._incidents[key]
-        for replica in self._replicas if self._incidents else ():
-            replica.push(self._incidents)
-        for replica in self._replicas if not self._incidents else ():
-            if replica.failure:
-                replica.push([])
+        for replica in self._replicas:
+            if self._incidents or replica.failure:
+                replica.push(self._incidents)
 
     async def close(self) -> None:
         """Cancels the requests that are in flight."""

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from healthguard.adapters import fencing
-from healthguard.adapters.http import HttpError
+from healthguard.adapters.http import HttpError, is_http_url
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import did_you_mean
 from healthguard.model.findings import Severity
@@ -95,17 +95,13 @@ async def send(notifier: Notifier, message: Message) -> None:
 
 def check_url(url: str) -> str:
     """Raises ValueError, without quoting the URL: it may be a secret."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not url.isprintable() or " " in url:
+    if not is_http_url(url):
         raise ValueError("not a URL; write http:// or https:// and a host, with no spaces")
     return url
 
 
 _SENT_SEVERITIES = [Severity.TICKET.value, Severity.PAGE.value]
+_ONE_SEVERITY: dict[str, Any] = {"enum": _SENT_SEVERITIES}
 
 
 def _severities(value: Any) -> list[Any]:
@@ -131,14 +127,7 @@ Url = Annotated[str, AfterValidator(check_url)]
 Severities = Annotated[
     list[Severity],
     BeforeValidator(_severities),
-    WithJsonSchema(
-        {
-            "anyOf": [
-                {"enum": [*_SENT_SEVERITIES]},
-                {"type": "array", "items": {"enum": [*_SENT_SEVERITIES]}, "minItems": 1},
-            ]
-        }
-    ),
+    WithJsonSchema({"anyOf": [_ONE_SEVERITY, {"type": "array", "items": _ONE_SEVERITY, "minItems": 1}]}),
 ]
 
 
@@ -147,13 +136,13 @@ class NotifierSettings(PluginSettings):
 
     GROUP = "healthguard.notifiers"
     PROBE_NOTE: ClassVar[str] = "settings only"
-    """What `doctor` says about the reach of `probe`, after the notifier's name. Empty if the credential is tried."""
+    """How much `probe` checks. `doctor` shows this after the notifier's name. Empty if the credential is tried."""
     DESTINATION: ClassVar[tuple[str, ...]] = ()
     """The keys that say where messages go. Unless `name` is given, their values identify the queue in the outbox."""
 
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)
     """Its name in `status` and the logs. With a name, waiting messages survive a change of destination."""
-    severity: Severities
+    severity: Severities = [Severity.TICKET, Severity.PAGE]
     """The incidents that it gets: `ticket`, `page` or both."""
     capacity: bool = False
     """Whether it gets messages about teams at their quota. If so, it gets faults only when `severity` is written."""

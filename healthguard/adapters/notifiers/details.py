@@ -1,4 +1,4 @@
-"""The parts of a message that all notifiers share. Above all, a finding as labelled lines, in reading order.
+"""The parts of a message that all notifiers share. The main one is `describe`: a finding as labelled lines.
 
 Every line is plain text of bounded length, so the whole has a bounded size. Escaping is the notifier's job.
 """
@@ -118,7 +118,7 @@ def _utc(time: float) -> str:
 
 _LINK = re.compile(r"https?://[^\s<>\"]*[^\s<>\".,;:)]")
 _MENTION = re.compile(r"<(?=[!@#])|(?<![A-Za-z0-9])@(?=\w)")
-_ZERO_WIDTH_SPACE = "\u200b"
+ZERO_WIDTH_SPACE = "\u200b"
 
 
 def runbook_link(message: Message) -> str | None:
@@ -129,7 +129,7 @@ def runbook_link(message: Message) -> str | None:
 
 def unmention(text: str) -> str:
     """Adds invisible spaces, so that no chat service finds a mention such as `<!channel>` or `@all` in the text."""
-    return _MENTION.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text)
+    return _MENTION.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
 
 
 def cut(text: str, limit: int) -> str:

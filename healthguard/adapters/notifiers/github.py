@@ -17,8 +17,8 @@ from pydantic import Field, field_validator
 from healthguard.adapters.notifiers.base import Url
 from healthguard.adapters.notifiers.details import cut
 from healthguard.adapters.notifiers.http import ServiceReply
-from healthguard.adapters.notifiers.ticket_api import MAX_PAGES, TicketApi, TicketSettings, parse, too_many_pages
-from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit
+from healthguard.adapters.notifiers.ticket_api import TicketApi, TicketSettings, page_numbers, parse
+from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit, paragraphs
 from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, TicketSystem
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ _NEXT = re.compile(r'<([^>]*)>\s*;\s*rel="next"')
 
 
 class GitHubSettings(TicketSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url", "repository")
+    DESTINATION = ("url", "repository")
 
     type: Literal["github"]
     url: Url = Field(default="https://api.github.com", repr=False)
@@ -75,8 +75,8 @@ class GitHub(TicketApi):
     def __init__(self, settings: GitHubSettings, clock: Clock, sleep: Sleep) -> None:
         super().__init__(settings, f"{settings.url}/repos/{settings.repository}/issues", None, clock)
         self._settings, self._sleep = settings, sleep
-        self._written = 0.0
-        self._throttles = 0
+        self._last_write = 0.0
+        self._rate_limit_count = 0
 
     def error_text(self, failure: Any) -> str:
         details = [
@@ -93,22 +93,22 @@ class GitHub(TicketApi):
             return max(float(reset) - self._clock(), 0.0) + 1
         if reply.status == 403 and not re.search("rate limit|abuse", reply.excerpt, re.IGNORECASE):
             return None
-        self._throttles += 1
-        return _FIRST_PAUSE * 2.0 ** min(self._throttles - 1, 4)
+        self._rate_limit_count += 1
+        return _FIRST_PAUSE * 2.0 ** min(self._rate_limit_count - 1, 4)
 
     async def write(self, method: str, path: str, body: Any, query: Mapping[str, object] | None = None) -> ServiceReply:
-        if (wait := self._written + _WRITE_GAP - self._clock()) > 0:
+        if (wait := self._last_write + _WRITE_GAP - self._clock()) > 0:
             await self._sleep(min(wait, _WRITE_GAP))
         try:
             reply = await super().write(method, path, body, query)
         finally:
-            self._written = self._clock()
-        self._throttles = 0
+            self._last_write = self._clock()
+        self._rate_limit_count = 0
         return reply
 
     async def _list(self, path: str, shape: type[list[T]], query: dict[str, object]) -> AsyncIterator[T]:
         query = query | {"per_page": 100}
-        for _ in range(MAX_PAGES):
+        for _ in page_numbers():
             reply = await self.fetch(path, query)
             for entry in parse(reply, shape):
                 yield entry
@@ -116,7 +116,6 @@ class GitHub(TicketApi):
                 return
             # Only its query is used, so that the token goes to no other address than the configured one.
             query = dict(parse_qsl(urlsplit(link[1]).query))
-        raise too_many_pages()
 
     async def find(self, tag: str) -> Ticket | None:
         async for issue in self._list("", list[_Issue], {"state": "open"}):
@@ -157,17 +156,8 @@ def _marker(tag: str) -> str:
 
 def _markdown(content: TicketText) -> str:
     lists = ["\n".join(f"- **{label}:** {_code(value)}" for label, value in one.items()) for one in content.sections]
-    return "\n\n".join(
-        filter(
-            None,
-            [
-                content.heading,
-                "\n\n---\n\n".join(lists),
-                content.link and f"[Open in healthguard]({content.link})",
-                content.footer,
-            ],
-        )
-    )
+    link = content.link and f"[Open in healthguard]({content.link})"
+    return paragraphs(content.heading, "\n\n---\n\n".join(lists), link, content.footer)
 
 
 def _code(text: str) -> str:

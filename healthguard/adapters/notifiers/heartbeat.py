@@ -1,9 +1,9 @@
 """The `heartbeat` section. It names a dead man's switch: a service that alerts when our calls to it stop."""
 
 from collections.abc import Awaitable, Callable
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Url
@@ -11,7 +11,7 @@ from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
 from healthguard.adapters.notifiers.secrets import VariableName, secret_url
 from healthguard.model.checkup import DoctorProblem
-from healthguard.yamlconf.fields import Duration, RelativePath, Section
+from healthguard.yamlconf.fields import Duration, RelativePath, Section, at_least
 
 TIMEOUT = 10.0
 
@@ -25,16 +25,9 @@ class HeartbeatSettings(Section):
     """A file with the URL, for one that is a secret."""
     url_env: VariableName | None = None
     """Or the name of an environment variable that holds it."""
-    interval: Duration = 60.0
+    interval: Annotated[Duration, at_least("100ms")] = 60.0
     ca_file: RelativePath | None = None
     """PEM certificates to trust in place of the system's."""
-
-    @field_validator("interval")
-    @classmethod
-    def _period(cls, seconds: float) -> float:
-        if seconds < 0.1:
-            raise ValueError("it must be at least 100ms")
-        return seconds
 
     @model_validator(mode="after")
     def _one_url(self) -> Self:

@@ -78,9 +78,8 @@ class NotifierClient:
                 if response.status >= 400:
                     excerpt = await _read(response, _EXCERPT_BYTES)
                     return ServiceReply(response.status, wait, excerpt.decode(errors="replace"), named)
-                return ServiceReply(
-                    response.status, wait, "", named, await _read(response, _BODY_BYTES) if read else b""
-                )
+                content = await _read(response, _BODY_BYTES) if read else b""
+                return ServiceReply(response.status, wait, "", named, content)
         except HttpError as error:
             raise Retry(str(error)) from None
 

@@ -6,7 +6,7 @@ credential as an anonymous user and returns an empty list, so the credential is 
 
 import re
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -14,28 +14,23 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers.base import Refused
 from healthguard.adapters.notifiers.details import cut
-from healthguard.adapters.notifiers.ticket_api import (
-    MAX_PAGES,
-    TicketApi,
-    TicketSettings,
-    check_not_reserved,
-    parse,
-    too_many_pages,
-)
-from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit
+from healthguard.adapters.notifiers.ticket_api import TicketApi, TicketSettings, page_numbers, parse, without_fields
+from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit, paragraphs
 from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, TicketSystem
 from healthguard.model.text import one_line
 
 _SUMMARY = 255
 _TEXT = 32767
 _CLOUD_LAG = 300.0
-_GIVING_UP = re.compile(r"won.?t|cancel|reject|declin|duplicate", re.IGNORECASE)
+_CLOSES_UNFIXED = re.compile(r"won.?t|cancel|reject|declin|duplicate", re.IGNORECASE)
+"""Transitions such as "Won't do". One is chosen only if no other leads to a done status."""
 
 NameOrId = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+ExtraFields = Annotated[dict[str, Any], without_fields("project", "issuetype", "summary", "description", "labels")]
 
 
 class JiraSettings(TicketSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url", "project")
+    DESTINATION = ("url", "project")
 
     type: Literal["jira"]
     edition: Literal["cloud", "data_center"] = "cloud"
@@ -46,7 +41,7 @@ class JiraSettings(TicketSettings):
     issue_type: NameOrId = "Task"
     """A name, or a numeric id."""
     labels: list[str] = ["healthguard"]
-    fields: dict[str, Any] = Field(default={}, repr=False)
+    fields: ExtraFields = Field(default={}, repr=False)
     """More fields for a new issue, as the REST API takes them."""
     close_transition: NameOrId | None = None
     """A name or an id. By default, one that leads to a done status."""
@@ -66,11 +61,6 @@ class JiraSettings(TicketSettings):
         if not all(re.fullmatch(r"\S{1,255}", label) for label in labels):
             raise ValueError("a Jira label is one word, with no spaces")
         return labels
-
-    @field_validator("fields")
-    @classmethod
-    def _extra(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return dict(check_not_reserved(fields, {"project", "issuetype", "summary", "description", "labels"}))
 
     @model_validator(mode="after")
     def _user_on_cloud(self) -> Self:
@@ -149,7 +139,7 @@ class Jira(TicketApi):
     async def _search(self, tag: str) -> AsyncIterator[Ticket]:
         jql = f'project = "{self._settings.project}" AND labels = "{tag}" AND statusCategory != Done ORDER BY created'
         query: dict[str, Any] = {"jql": jql, "fields": ["key", "status"], "maxResults": 50}
-        for _ in range(MAX_PAGES):
+        for _ in page_numbers():
             page = await self.read("/search/jql" if self._cloud else "/search", _Page, body=query)
             for issue in page.issues:
                 yield issue.ticket()
@@ -161,7 +151,6 @@ class Jira(TicketApi):
                 more = bool(page.issues) and query["startAt"] < page.total
             if not more:
                 return
-        raise too_many_pages()
 
     async def is_open(self, ticket: Ticket) -> bool | None:
         reply = await self.fetch(f"/issue/{ticket.id}", {"fields": "status"}, allow=(404,))
@@ -200,7 +189,7 @@ class Jira(TicketApi):
             names = one_line(", ".join(one.name for one in offered), 200) or "none, so the account may lack permission"
             lacking = f"is named '{wanted}'" if wanted else "leads to a done status"
             raise Refused(f"no transition {lacking}; Jira offers {names}")
-        chosen = min(fitting, key=lambda one: bool(_GIVING_UP.search(f"{one.name} {one.to.name}")))
+        chosen = min(fitting, key=lambda one: bool(_CLOSES_UNFIXED.search(f"{one.name} {one.to.name}")))
         fields = {"fields": self._settings.close_fields} if self._settings.close_fields else {}
         await self.write("POST", path, {"transition": {"id": chosen.id}} | fields)
 
@@ -214,20 +203,20 @@ def _adf(content: TicketText) -> str:
     def text(words: str, *marks: dict[str, Any]) -> dict[str, Any]:
         return {"type": "text", "text": words} | ({"marks": marks} if marks else {})
 
-    paragraphs = [[text(content.heading)]]
+    parts = [[text(content.heading)]]
     for section in content.sections:
         lines = [
             ({"type": "hardBreak"}, text(f"{label}: ", {"type": "strong"}), text(value))
             for label, value in section.items()
         ]
-        paragraphs.append([node for line in lines for node in line][1:])
+        parts.append([node for line in lines for node in line][1:])
     if content.link:
-        paragraphs.append([text(content.link, {"type": "link", "attrs": {"href": content.link}})])
-    blocks = [{"type": "paragraph", "content": nodes} for nodes in [*paragraphs, [text(content.footer)]]]
+        parts.append([text(content.link, {"type": "link", "attrs": {"href": content.link}})])
+    blocks = [{"type": "paragraph", "content": nodes} for nodes in [*parts, [text(content.footer)]]]
     return msgspec.json.encode({"type": "doc", "version": 1, "content": blocks}).decode()
 
 
 def _wiki(content: TicketText) -> str:
     """Wiki markup. Only a macro's name can end a noformat block, and it has no escape, so such names are broken."""
     block = "{noformat}\n" + break_markup(content.plain(), r"\{(?=\s*(noformat|code))") + "\n{noformat}"
-    return "\n\n".join(filter(None, [content.heading, block, content.link and f"[{content.link}]", content.footer]))
+    return paragraphs(content.heading, block, content.link and f"[{content.link}]", content.footer)

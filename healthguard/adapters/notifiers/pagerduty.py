@@ -7,7 +7,7 @@ queued the event. A resolve that is sent with another routing key than its trigg
 import hashlib
 import re
 from datetime import UTC, datetime
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from pydantic import Field, model_validator
@@ -35,12 +35,11 @@ _ABOUT_THE_KEY = re.compile(r"routing[ _]key", re.IGNORECASE)
 
 
 class PagerDutySettings(NotifierSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url", "routing_key_file", "routing_key_env")
-    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
+    DESTINATION = ("url", "routing_key_file", "routing_key_env")
+    PROBE_NOTE = CONNECTION_ONLY
 
     type: Literal["pagerduty"]
     severity: Severities = [Severity.PAGE]
-    """The incidents that it gets: `ticket`, `page` or both."""
     routing_key_file: RelativePath | None = None
     """A file with the service's 32-character integration key."""
     routing_key_env: str | None = None

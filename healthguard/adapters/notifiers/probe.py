@@ -55,15 +55,12 @@ def unreachable(level: Level, name: str, error: str) -> DoctorProblem:
 
 async def probe_connection(name: str, url: str, ca_file: Path | None, timeout: float) -> list[DoctorProblem]:
     """Connects as a message would, through any proxy, and sends no request."""
-    try:
-        await asyncio.to_thread(_connect, url, ca_file, timeout)
-    except Retry as error:
-        return [unreachable(Level.ERROR, name, str(error))]
-    return []
+    error = await asyncio.to_thread(_connection_error, url, ca_file, timeout)
+    return [unreachable(Level.ERROR, name, error)] if error else []
 
 
-def _connect(url: str, ca_file: Path | None, timeout: float) -> None:
-    """Raises Retry, with a text that quotes no part of the URL."""
+def _connection_error(url: str, ca_file: Path | None, timeout: float) -> str | None:
+    """Why connecting failed, in a text that quotes no part of the URL. None if it worked."""
     target, proxy = urlsplit(url), proxy_for(url)
     first = urlsplit(proxy) if proxy else target
     host, port = first.hostname or "", first.port or (443 if first.scheme == "https" else 80)
@@ -77,14 +74,15 @@ def _connect(url: str, ca_file: Path | None, timeout: float) -> None:
             connection.set_tunnel(target.hostname or "", target.port or 443, headers)
     try:
         connection.connect()
+        return None
     except ssl.SSLCertVerificationError as error:
-        raise Retry(f"the server's certificate is not trusted: {error.verify_message.partition(',')[0]}") from None
+        return f"the server's certificate is not trusted: {error.verify_message.partition(',')[0]}"
     except ssl.SSLError:
-        raise Retry("the TLS handshake failed") from None
+        return "the TLS handshake failed"
     except TimeoutError:
-        raise Retry(f"no answer within {format_duration(timeout)}") from None
+        return f"no answer within {format_duration(timeout)}"
     except (OSError, ValueError, http.client.HTTPException) as error:
         why = "the host name does not resolve" if isinstance(error, socket.gaierror) else getattr(error, "strerror", "")
-        raise Retry(f"cannot connect{' through the proxy' if proxy else ''}: {why or 'it was refused'}") from None
+        return f"cannot connect{' through the proxy' if proxy else ''}: {why or 'it was refused'}"
     finally:
         connection.close()

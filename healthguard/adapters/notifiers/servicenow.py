@@ -5,24 +5,17 @@ that it returns is checked, and so is the outcome of a close.
 """
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import structlog
 from msgspec import Struct
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from healthguard.adapters.notifiers.base import Refused, Retry
 from healthguard.adapters.notifiers.details import cut
-from healthguard.adapters.notifiers.ticket_api import (
-    MAX_PAGES,
-    TicketApi,
-    TicketSettings,
-    check_not_reserved,
-    parse,
-    too_many_pages,
-)
-from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit
+from healthguard.adapters.notifiers.ticket_api import TicketApi, TicketSettings, page_numbers, parse, without_fields
+from healthguard.adapters.notifiers.ticket_text import TicketText, break_markup, fit, paragraphs
 from healthguard.adapters.notifiers.tickets import Clock, Sleep, Ticket, TicketSystem
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import RelativePath
@@ -32,15 +25,17 @@ log = structlog.get_logger()
 _TITLE = 160
 _TEXT = 4000
 _PAGE = 100
-_OVER = ("6", "7", "8")
+_ENDED_STATES = ("6", "7", "8")  # Resolved, Closed and Canceled.
 _ROW = {"sysparm_fields": "sys_id,number,state,correlation_id"}
 _MARKUP = r"\[(?=\s*/?\s*code)|@(?=\[)|\$(?=\{)|javascript(?=:)"
 """HTML in a journal, a mention, a variable in a notification, and a value that is run as a script."""
 
+ExtraFields = Annotated[dict[str, Any], without_fields("short_description", "description", "correlation_id")]
+
 
 class ServiceNowSettings(TicketSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url",)
-    SECRET: ClassVar[tuple[str, ...]] = ("password", "token")
+    DESTINATION = ("url",)
+    SECRET = ("password", "token")
 
     type: Literal["servicenow"]
     user: str | None = None
@@ -48,17 +43,12 @@ class ServiceNowSettings(TicketSettings):
     """A file with the user's password."""
     password_env: str | None = None
     """Or the name of an environment variable that holds it."""
-    fields: dict[str, Any] = Field(default={}, repr=False)
+    fields: ExtraFields = Field(default={}, repr=False)
     """More fields for a new incident, such as `assignment_group`."""
     close_state: int = 6
     close_code: str = "Solution provided"
-    close_fields: dict[str, Any] = Field(default={}, repr=False)
+    close_fields: ExtraFields = Field(default={}, repr=False)
     """More fields that resolving requires."""
-
-    @field_validator("fields", "close_fields")
-    @classmethod
-    def _extra(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return dict(check_not_reserved(fields, {"short_description", "description", "correlation_id"}))
 
     @model_validator(mode="after")
     def _user_with_password(self) -> Self:
@@ -93,32 +83,32 @@ class ServiceNow(TicketApi):
         instance = re.sub(r"/api/now/table/incident$", "", settings.url)
         super().__init__(settings, f"{instance}/api/now/table/incident", settings.user, clock)
         self._settings = settings
-        self._over = sorted({*_OVER, str(settings.close_state)})
+        self._ended_states = sorted({*_ENDED_STATES, str(settings.close_state)})
 
     def error_text(self, failure: Any) -> str:
         return ": ".join(filter(None, [failure["error"]["message"], failure["error"].get("detail")]))
 
     async def find(self, tag: str) -> Ticket | None:
-        query = f"correlation_id={tag}^stateNOT IN{','.join(self._over)}^ORDERBYDESCsys_created_on"
-        for offset in range(0, MAX_PAGES * _PAGE, _PAGE):
-            reply = await self.fetch(
-                "", _ROW | {"sysparm_query": query, "sysparm_limit": _PAGE, "sysparm_offset": offset}
-            )
+        query = f"correlation_id={tag}^stateNOT IN{','.join(self._ended_states)}^ORDERBYDESCsys_created_on"
+        for page in page_numbers():
+            offset = page * _PAGE
+            paging = {"sysparm_query": query, "sysparm_limit": _PAGE, "sysparm_offset": offset}
+            reply = await self.fetch("", _ROW | paging)
             rows = parse(reply, _Many).result
             for row in rows:
                 if row.correlation_id is None:
                     raise Retry("the account cannot read `correlation_id`, so it cannot tell which incidents are ours")
-                if row.correlation_id == tag and row.state not in self._over:
+                if row.correlation_id == tag and row.state not in self._ended_states:
                     return row.ticket()
             # Access control removes rows after the limit is applied, so a short page need not be the last.
             total = reply.headers.get("x-total-count", "")
             if offset + _PAGE >= int(total) if total.isdecimal() else not rows:
-                return None
-        raise too_many_pages()
+                break
+        return None
 
     async def is_open(self, ticket: Ticket) -> bool | None:
         reply = await self.fetch(f"/{ticket.id}", _ROW, allow=(404,))
-        return None if reply.status == 404 else parse(reply, _One).result.state not in self._over
+        return None if reply.status == 404 else parse(reply, _One).result.state not in self._ended_states
 
     async def mentions(self, ticket: Ticket, mark: str) -> bool:
         # `work_notes` is a journal field, which has only a display value.
@@ -147,11 +137,9 @@ class ServiceNow(TicketApi):
         settings = self._settings
         fields = {"state": str(settings.close_state), "close_code": settings.close_code}
         fields |= {"close_notes": "Resolved by healthguard: the incident is over."} | settings.close_fields
-        if parse(await self.write("PATCH", f"/{ticket.id}", fields, _ROW), _One).result.state not in self._over:
+        if parse(await self.write("PATCH", f"/{ticket.id}", fields, _ROW), _One).result.state not in self._ended_states:
             raise Refused("ServiceNow left its state as it was; check the account's roles and `close_state`")
 
 
 def _text(content: TicketText) -> str:
-    return "\n\n".join(
-        filter(None, [content.heading, break_markup(content.plain(), _MARKUP), content.link, content.footer])
-    )
+    return paragraphs(content.heading, break_markup(content.plain(), _MARKUP), content.link, content.footer)

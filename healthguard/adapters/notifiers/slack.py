@@ -9,20 +9,19 @@ import math
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
 import msgspec
 from pydantic import model_validator
 
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Severities
+from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused
 from healthguard.adapters.notifiers.details import describe, runbook_link, unmention
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
 from healthguard.adapters.notifiers.secrets import VariableName, secret_url
 from healthguard.model.checkup import DoctorProblem
-from healthguard.model.findings import Severity
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
 from healthguard.model.text import one_line
@@ -33,7 +32,7 @@ _SECTION = 3000
 _VALUE = 1200
 _LINK = 1000
 _FINDINGS = 3
-_WHEN_OVER = ("node", "cleared", "what healthguard did")
+_RESOLVE_LABELS = ("node", "cleared", "what healthguard did")
 """The lines that a resolve shows. Its summary still describes the fault, so these say how it ended."""
 _FINAL = {(403, "action_prohibited"), (404, "channel_not_found"), (410, "channel_is_archived")}
 """The replies that refuse a message. A revoked or mistyped URL is retried, so fixing it delivers the waiting ones."""
@@ -41,12 +40,10 @@ _ERROR_CODE = re.compile(r"[a-z]+(_[a-z]+){1,5}")
 
 
 class SlackSettings(NotifierSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url_file", "url_env")
-    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
+    DESTINATION = ("url_file", "url_env")
+    PROBE_NOTE = CONNECTION_ONLY
 
     type: Literal["slack"]
-    severity: Severities = [Severity.TICKET, Severity.PAGE]
-    """The incidents that it gets: `ticket`, `page` or both."""
     url_file: RelativePath | None = None
     """A file with the incoming webhook's URL."""
     url_env: VariableName | None = None
@@ -78,17 +75,17 @@ class Slack:
         sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
     ) -> None:
         self._settings, self._client, self._clock, self._sleep = settings, client, clock, sleep
-        self._turn = asyncio.Lock()
-        self._last = -math.inf
+        self._lock = asyncio.Lock()
+        self._last_sent = -math.inf
 
     async def send(self, message: Message) -> None:
         url = await secrets.reread(self._settings.address, self._client.timeout)
-        async with self._turn:
-            await self._sleep(max(0.0, self._last + GAP - self._clock()))
+        async with self._lock:
+            await self._sleep(max(0.0, self._last_sent + GAP - self._clock()))
             try:
                 reply = await self._client.post(url, msgspec.json.encode(payload(message)))
             finally:
-                self._last = self._clock()
+                self._last_sent = self._clock()
         # Only Slack's own error codes are quoted. Any other body may come from a proxy, and may echo the URL.
         code = reply.excerpt.strip()
         code = code if _ERROR_CODE.fullmatch(code) and code not in url else ""
@@ -104,7 +101,7 @@ def payload(message: Message) -> dict[str, Any]:
     blocks = _sections([headline])
     for finding in message.findings[:_FINDINGS]:
         lines = describe(finding, message).items()
-        shown = [(label, text) for label, text in lines if (label != "link" if firing else label in _WHEN_OVER)]
+        shown = [(label, text) for label, text in lines if (label != "link" if firing else label in _RESOLVE_LABELS)]
         blocks += _sections([f"*{_label(label)}:* {escape(text, _VALUE)}" for label, text in shown])
     footer = []
     if firing and len(message.findings) > _FINDINGS:

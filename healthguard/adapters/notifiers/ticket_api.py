@@ -8,43 +8,39 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, Self, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from healthguard.adapters.http import redact
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry, Severities, Url
+from healthguard.adapters.notifiers.base import NotifierSettings, Refused, Retry, Url
 from healthguard.adapters.notifiers.http import NotifierClient, ServiceReply
 from healthguard.adapters.notifiers.tickets import Clock, NotCarriedOut, Sleep, TicketNotifier, TicketSystem, digest
 from healthguard.model.checkup import DoctorProblem
-from healthguard.model.findings import Severity
 from healthguard.yamlconf.fields import Duration, RelativePath
 
 T = TypeVar("T")
 
 MAX_PAGES = 100
 _LONGEST_PAUSE = 3600.0
-_SEARCH_LAG = 30.0
 
 
 class TicketSettings(NotifierSettings):
     SECRET: ClassVar[tuple[str, ...]] = ("token",)
-    """The stems of the `_file` and `_env` keys, of which exactly one is given."""
-    PROBE_NOTE: ClassVar[str] = ""
+    """Each name stands for two keys, such as `token_file` and `token_env`. Exactly one key must be given."""
+    PROBE_NOTE = ""
 
-    severity: Severities = [Severity.TICKET, Severity.PAGE]
-    """The incidents that it gets: `ticket`, `page` or both."""
     url: Url = Field(repr=False)
     token_file: RelativePath | None = None
     """A file with the token."""
     token_env: str | None = None
     """Or the name of an environment variable that holds it."""
     ca_file: RelativePath | None = None
-    """PEM certificates to trust in place of the system's."""
+    """PEM certificates to trust in destination of the system's."""
     on_resolve: Literal["comment", "close"] = "comment"
     """Whether recovery only comments on the ticket, or closes it too."""
     search_lag: Duration | None = None
@@ -77,7 +73,7 @@ class TicketSettings(NotifierSettings):
         return secrets.from_environment(key, getattr(self, key))
 
     def default_search_lag(self) -> float:
-        return _SEARCH_LAG
+        return 30.0
 
     @abstractmethod
     def system(self, clock: Clock, sleep: Sleep) -> TicketSystem: ...
@@ -88,19 +84,24 @@ class TicketSettings(NotifierSettings):
 
     def build(self, clock: Clock = time.time, sleep: Sleep = asyncio.sleep) -> TicketNotifier:
         self.secret()
-        place = digest(self.type, *(getattr(self, key) for key in self.DESTINATION))
+        destination = digest(self.type, *(getattr(self, key) for key in self.DESTINATION))
         search_lag = self.timeout + (self.default_search_lag() if self.search_lag is None else self.search_lag)
-        return TicketNotifier(self.system(clock, sleep), place, self.on_resolve == "close", search_lag, clock)
+        return TicketNotifier(self.system(clock, sleep), destination, self.on_resolve == "close", search_lag, clock)
 
 
-def check_not_reserved(fields: Mapping[str, T], ours: set[str]) -> Mapping[str, T]:
-    if taken := sorted(ours & set(fields)):
-        raise ValueError(f"the field '{taken[0]}' is written by healthguard, and cannot be set here")
-    return fields
+def without_fields(*ours: str) -> AfterValidator:
+    """A validator for a ticket's extra fields, which may not include those that healthguard writes."""
+
+    def check(fields: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(fields.keys() & ours):
+            raise ValueError(f"the field '{taken[0]}' is written by healthguard, and cannot be set here")
+        return fields
+
+    return AfterValidator(check)
 
 
 class TicketApi(ABC):
-    """The HTTP calls to one ticket system. A subclass reads its error replies, and its requests for a pause."""
+    """The HTTP calls to one ticket system. A subclass interprets that system's errors and rate limits."""
 
     HEADERS: ClassVar[dict[str, str]] = {"Accept": "application/json"}
 
@@ -115,6 +116,7 @@ class TicketApi(ABC):
         """The service's own words, from the JSON of an error reply. It may raise if the JSON has another shape."""
 
     def pause(self, reply: ServiceReply) -> float | None:
+        """How many seconds the service wants us to wait after this error reply."""
         return reply.retry_after
 
     async def read(self, path: str, shape: type[T], query: Mapping[str, object] | None = None, body: Any = None) -> T:
@@ -174,5 +176,7 @@ def parse(reply: ServiceReply, shape: type[T]) -> T:
         raise Retry(f"HTTP {reply.status}, but not the service's usual answer; check `url`") from None
 
 
-def too_many_pages() -> Retry:
-    return Retry(f"the search for an existing ticket had not ended after {MAX_PAGES} pages")
+def page_numbers() -> Iterator[int]:
+    """Counts the pages of a search from 0. Raises Retry if the caller is still asking after MAX_PAGES."""
+    yield from range(MAX_PAGES)
+    raise Retry(f"the search for an existing ticket had not ended after {MAX_PAGES} pages")

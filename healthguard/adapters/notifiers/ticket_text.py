@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
-from healthguard.adapters.notifiers.details import describe
+from healthguard.adapters.notifiers.details import ZERO_WIDTH_SPACE, describe
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import fold
 from healthguard.model.messages import Message
@@ -17,7 +17,6 @@ from healthguard.model.text import one_line, plural
 
 _FINDINGS = 8
 _WIDTHS = (1000, 300, 100, 30)
-_BREAK = "\u200b"
 
 
 @dataclass(frozen=True)
@@ -88,6 +87,10 @@ def fit(content: TicketText, render: Callable[[TicketText], str], limit: int) ->
     return text
 
 
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
 def break_markup(text: str, markup: str) -> str:
     """Puts a zero-width space after each match of the pattern, for markup that has no escape."""
-    return re.sub(markup, lambda found: found[0] + _BREAK, text, flags=re.IGNORECASE)
+    return re.sub(markup, lambda found: found[0] + ZERO_WIDTH_SPACE, text, flags=re.IGNORECASE)

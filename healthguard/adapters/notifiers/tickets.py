@@ -69,7 +69,7 @@ class _MemoryStateStore:
 
 
 class _Record(Struct):
-    place: str = ""
+    destination: str = msgspec.field(default="", name="place")
     """A digest of the destination. After that has changed, the stored id may be someone else's ticket."""
     ticket: Ticket | None = None
     """The incident's latest ticket, open or not."""
@@ -91,16 +91,11 @@ def tag_of(message: Message) -> str:
 class TicketNotifier:
     """Opens a ticket for an incident's first message, and adds a comment for each later one."""
 
-    def __init__(self, system: TicketSystem, place: str, closes: bool, search_lag: float, clock: Clock) -> None:
+    def __init__(self, system: TicketSystem, destination: str, closes: bool, search_lag: float, clock: Clock) -> None:
         """`search_lag` is the longest time from a request to create a ticket until the search shows that ticket."""
         self._states: StateStore = _MemoryStateStore()
-        self._system, self._place, self._closes, self._search_lag, self._clock = (
-            system,
-            place,
-            closes,
-            search_lag,
-            clock,
-        )
+        self._system, self._destination, self._closes = system, destination, closes
+        self._search_lag, self._clock = search_lag, clock
         self._started = clock()
         self._lock = asyncio.Lock()
 
@@ -127,12 +122,12 @@ class TicketNotifier:
             record = msgspec.json.decode(body, type=_Record) if body else None
         except msgspec.DecodeError:
             record = None
-        if record and record.place == self._place:
+        if record and record.destination == self._destination:
             return record
         # The fault is older than this process, but has no record. The database may have been lost just after the last
         # controller made a ticket, so wait for the search to show that ticket.
         older_than_process = any(finding.opened < self._started <= message.time for finding in message.findings)
-        return _Record(self._place, creating=self._started if older_than_process and not message.test else None)
+        return _Record(self._destination, creating=self._started if older_than_process and not message.test else None)
 
     async def _save(self, message: Message, record: _Record, done: bool = False) -> None:
         finished = self._clock() if done and message.status == "resolved" else None

@@ -8,20 +8,19 @@ time and the body, not the URL or the other headers.
 import hmac
 import re
 import time
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 from urllib.parse import urlsplit
 
 import msgspec
 from pydantic import Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers import secrets
-from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Severities, Url
+from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Url
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
 from healthguard.adapters.notifiers.secrets import VariableName, secret_url
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import UserError
-from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
 from healthguard.yamlconf.fields import RelativePath
 
@@ -31,12 +30,10 @@ SIGNATURE = "X-Healthguard-Signature"
 
 
 class WebhookSettings(NotifierSettings):
-    DESTINATION: ClassVar[tuple[str, ...]] = ("url", "url_file")
-    PROBE_NOTE: ClassVar[str] = CONNECTION_ONLY
+    DESTINATION = ("url", "url_file")
+    PROBE_NOTE = CONNECTION_ONLY
 
     type: Literal["webhook"]
-    severity: Severities = [Severity.TICKET, Severity.PAGE]
-    """The incidents that it gets: `ticket`, `page` or both."""
     url: Url | None = Field(default=None, repr=False)
     url_file: RelativePath | None = None
     """A file with the URL, for one that is a secret."""

@@ -57,8 +57,8 @@ class Scheduler(Protocol):
         """Lists the work on each node. If a request says to evict, it also takes the next step of the eviction.
 
         It is called again every few seconds, never while a call is under way, and it does not wait for work to end.
-        A failure is an `error` in the node's status. By default the work is unknown, so no node counts as empty, and
-        no repair that needs an empty node starts.
+        A failure is an `error` in the node's status, which is shown after the words "waits for". By default the work
+        is unknown, so no node counts as empty, and no repair that needs an empty node starts.
         """
         unknown = DrainStatus(error="a person to empty and repair it, as its scheduler cannot list or evict work")
         return {request.node: unknown for request in requests}

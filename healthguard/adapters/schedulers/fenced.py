@@ -41,6 +41,7 @@ class FencedScheduler:
         try:
             return await fenced(self._scheduler.empty, requests)
         except NotLeaderError:
+            # The error is shown after the words "waits for".
             return {request.node: DrainStatus(error=f"a leader, as {NOT_LEADER}") for request in requests}
 
 

@@ -31,12 +31,14 @@ from healthguard.adapters.sources.http import (
     TransientFetchError,
 )
 from healthguard.adapters.sources.prometheus_api import (
+    BAD_SERIES,
+    decode_series,
     endpoint,
-    matchers_of,
     one_of,
     own_pods_query,
     parse_reply,
     pod_of,
+    selector_of,
 )
 from healthguard.adapters.sources.prometheus_scrapes import PortScrapes, Scrapes
 from healthguard.adapters.sources.queries import LabelName, QueryError, QueryResult, QuerySettings
@@ -125,22 +127,12 @@ class PrometheusSettings(HttpSettings):
         if not self.exporters:
             return {}
         async with SourceClient(self, MAX_BYTES, 0, {"Accept": "application/json"}) as client:
-            ask = partial(client.fetch, endpoint(self.url, "query"), self.timeout)
-            return await measure_scrape_intervals(ask, self.selector, self.amd_prefix)
+            return await measure_scrape_intervals(client, self.url, self.timeout, self.selector, self.amd_prefix)
 
     def build(self, interval: float, stale_after: float, extra: Mapping[str, str]) -> Source:
         if self.delay >= stale_after:
             raise UserError("a Prometheus source's `delay` must be shorter than `stale_after`")
         return PrometheusSource(self, self.interval or interval, stale_after, MetricTable(extra))
-
-
-class _Series(msgspec.Struct, gc=False):
-    metric: dict[str, str]
-    values: list[tuple[float, str]] = []
-    value: tuple[float, str] | None = None
-
-
-_decode_series = msgspec.json.Decoder(_Series).decode
 
 
 async def _in_batches(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]]:
@@ -160,15 +152,14 @@ class PrometheusSource:
         self._client = SourceClient(settings, MAX_BYTES, 2 * interval, {"Accept": "application/json"})
         self._address = endpoint(settings.url, "query")
         self._server = self._address.name
-        matchers = matchers_of(settings.selector)
-        self._name = self._server + ("{" + ",".join(matchers) + "}" if matchers else "")
+        self._name = self._server + selector_of(settings.selector)
         self._epoch = time.time() - time.monotonic()
         self._range = f"[{max(1, round((stale_after - settings.delay) * 1000))}ms]"
         if settings.delay:
             self._range += f" offset {max(1, round(settings.delay * 1000))}ms"
         self._port_metrics = node_exporter.METRICS if settings.ports else frozenset()
         names = "__name__=~" + one_of(self._port_metrics.union(table.names(("", settings.amd_prefix))))
-        self._query = "{" + ",".join([names, *matchers]) + "}" + self._range
+        self._query = selector_of(settings.selector, names) + self._range
         self._node_labels = settings.node_labels
         self._delivered: dict[str, float] = {}
         self._ports_delivered: dict[str, float] = {}
@@ -204,17 +195,16 @@ class PrometheusSource:
         form = {"lookback_delta": f"{round(self._stale_after * 1000)}ms"}
         if self._settings.delay:
             form["time"] = f"{time.time() - self._settings.delay:.3f}"
+        found = await self._query_with_retries(query.query, query.timeout, form)
         try:
-            async for batch in _in_batches(
-                await self._query_with_retries(query.query, query.timeout, form), _SERIES_AT_ONCE
-            ):
-                for series in map(_decode_series, batch):
+            async for batch in _in_batches(found, _SERIES_AT_ONCE):
+                for series in map(decode_series, batch):
                     if series.values:
                         raise FetchError("the query gives a range of samples; wrap it, as in last_over_time(...)")
                     if series.value:
                         result.add(series.metric, float(series.value[1]))
         except ValueError:
-            raise FetchError("the reply holds a series that is not in the query API's form") from None
+            raise FetchError(BAD_SERIES) from None
         if result.error:
             raise FetchError(result.error)
         if result.samples.values:
@@ -228,12 +218,12 @@ class PrometheusSource:
         ports = PortScrapes(self._node_labels)
         try:
             async for batch in _in_batches(await self._query_with_retries(self._query), _SERIES_AT_ONCE):
-                for series in map(_decode_series, batch):
+                for series in map(decode_series, batch):
                     into = ports if series.metric.get("__name__") in self._port_metrics else scrapes
                     into.add(series.metric, [series.value] if series.value else series.values)
             own_pods = await self._own_pods(scrapes.jobs_with_pods)
         except ValueError:
-            raise FetchError("the reply holds a series that is not in the query API's form") from None
+            raise FetchError(BAD_SERIES) from None
         # If only this machine's clock is set forward, that must not make every sample stale.
         oldest = min(time.time(), self._epoch + time.monotonic()) - self._stale_after
         self._delivered = {node: newest for node, newest in self._delivered.items() if newest > oldest}
@@ -267,7 +257,7 @@ class PrometheusSource:
         if not jobs:
             return set()
         found = await self._query_with_retries(own_pods_query(jobs, self._range))
-        return {pod_of(_decode_series(raw).metric) for raw in found}
+        return {pod_of(decode_series(raw).metric) for raw in found}
 
     async def _query_with_retries(
         self, query: str, timeout: float | None = None, more: Mapping[str, str] = {}

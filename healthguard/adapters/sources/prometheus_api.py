@@ -10,6 +10,17 @@ import msgspec
 from healthguard.adapters.http import HttpReply
 from healthguard.adapters.sources.http import FetchError, ServerUrl, SourceClient, TransientFetchError, describe_status
 
+BAD_SERIES = "the reply holds a series that is not in the query API's form"
+
+
+class PromSeries(msgspec.Struct, gc=False):
+    metric: dict[str, str]
+    values: list[tuple[float, str]] = []
+    value: tuple[float, str] | None = None
+
+
+decode_series = msgspec.json.Decoder(PromSeries).decode
+
 
 class _Data(msgspec.Struct):
     result: list[msgspec.Raw] | None = None
@@ -47,8 +58,10 @@ def one_of(texts: Iterable[str]) -> str:
     return _quoted("|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in sorted(texts)))
 
 
-def matchers_of(selector: Mapping[str, str]) -> list[str]:
-    return [f"{name}={_quoted(value)}" for name, value in selector.items()]
+def selector_of(labels: Mapping[str, str], *matchers: str) -> str:
+    """A series selector such as `{job="gpu"}`, with any further matchers first. Empty if there is nothing to match."""
+    every = [*matchers, *(f"{name}={_quoted(value)}" for name, value in labels.items())]
+    return "{" + ",".join(every) + "}" if every else ""
 
 
 def own_pods_query(jobs: Iterable[str], window: str) -> str:

@@ -1,50 +1,42 @@
 """Measures how often a Prometheus scrapes the GPU exporters, from its samples: not every store shows its targets."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from statistics import median
 
-import msgspec
-
 from healthguard.adapters.formats.exporter_metrics import MetricTable
-from healthguard.adapters.http import HttpReply
-from healthguard.adapters.sources.http import FetchError, describe_status
-from healthguard.adapters.sources.prometheus_api import matchers_of
+from healthguard.adapters.sources.http import FetchError, SourceClient
+from healthguard.adapters.sources.prometheus_api import (
+    BAD_SERIES,
+    PromSeries,
+    decode_series,
+    endpoint,
+    parse_reply,
+    selector_of,
+)
 
 MAX_JOBS = 20
 _LOOK_BACK = "[1h]"
 _GAPS = 9
-
-
-class _Series(msgspec.Struct):
-    metric: dict[str, str]
-    values: list[tuple[float, str]] = []
-
-
-class _Data(msgspec.Struct):
-    result: list[_Series] = []
-
-
-class _Answer(msgspec.Struct):
-    data: _Data
+"""The interval is the median of this many gaps between the latest samples."""
 
 
 async def measure_scrape_intervals(
-    post: Callable[[Mapping[str, str]], Awaitable[HttpReply]], selector: Mapping[str, str], amd_prefix: str
+    client: SourceClient, url: str, timeout: float, selector: Mapping[str, str], amd_prefix: str
 ) -> dict[str, float]:
     """Seconds by scrape job. A job is left out if a faster job scrapes all of its targets too. Raises FetchError."""
+    address = endpoint(url, "query")
     names = "|".join(name for row in MetricTable({}).rows if row.signal == "temperature" for name in row.names)
 
     def temperatures(**labels: str) -> str:
-        matchers = [f'__name__=~"({amd_prefix})?({names})"', *matchers_of(selector), *matchers_of(labels)]
-        return "{" + ",".join(matchers) + "}" + _LOOK_BACK
+        return selector_of({**selector, **labels}, f'__name__=~"({amd_prefix})?({names})"') + _LOOK_BACK
 
-    async def ask(query: str) -> list[_Series]:
-        reply = await post({"query": query})
+    async def ask(query: str) -> list[PromSeries]:
+        answer = parse_reply(await client.fetch(address, timeout, {"query": query}), client, address)
         try:
-            return msgspec.json.decode(reply.body, type=_Answer).data.result
+            return list(map(decode_series, answer.series))
         except ValueError:
-            raise FetchError(f"{describe_status(reply.status)}, and no series") from None
+            raise FetchError(BAD_SERIES) from None
 
     targets: dict[str, set[str]] = {}
     measured: dict[str, float] = {}

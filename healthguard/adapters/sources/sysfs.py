@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[0-9]{1,20}(?:\.[0-9]+)?(?=$|[: ])")
 _PCI_ANCESTOR = re.compile(r"pci[0-9a-f]{4,}:[0-9a-f]{2}|[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _LINK_LAYERS = ("infiniband", "ethernet")
 # On the host, a virtual function links to its parent and a sub-function has a number. In a VM, neither shows.
-_SIGNS_OF_A_SHARE = ("device/physfn", "device/sfnum")
+_VIRTUAL_FUNCTION_FILES = ("device/physfn", "device/sfnum")
 
 
 def read_ports(root: Path = Path("/sys")) -> list[Port] | None:
@@ -30,7 +30,7 @@ def read_ports(root: Path = Path("/sys")) -> list[Port] | None:
     ports = []
     for device in devices:
         path = f"{folder}/{device}"
-        if any(os.path.lexists(f"{path}/{sign}") for sign in _SIGNS_OF_A_SHARE):
+        if any(os.path.lexists(f"{path}/{file}") for file in _VIRTUAL_FUNCTION_FILES):
             continue
         model = words(_text(f"{path}/board_id")) or words(_text(f"{path}/hca_type"))
         firmware = words(_text(f"{path}/fw_ver"))
@@ -43,9 +43,9 @@ def read_ports(root: Path = Path("/sys")) -> list[Port] | None:
 
 
 def _port(name: str, folder: str, model: str | None, firmware: str | None) -> Port:
-    def read(term: PortCounter) -> float | None:
-        found = _NUMBER.match(_text(f"{folder}/{term.file}"))
-        return float(found[0]) * term.file_scale if found else None
+    def read(counter: PortCounter) -> float | None:
+        found = _NUMBER.match(_text(f"{folder}/{counter.file}"))
+        return float(found[0]) * counter.file_scale if found else None
 
     layer = _text(f"{folder}/link_layer").lower()
     return Port(name, port_signals(read), model, layer if layer in _LINK_LAYERS else None, firmware)
@@ -63,14 +63,14 @@ def add_nearest_nics(report: Report, root: Path = Path("/sys")) -> None:
 @lru_cache(maxsize=1)
 def _nearest(root: Path, gpus: tuple[str, ...], adapters: tuple[str, ...]) -> dict[str, str]:
     """The nearest adapter shares the most PCI ancestors, and then the NUMA node. Equally near adapters take turns."""
-    places = {name: _place(f"{root}/class/infiniband/{name}/device") for name in adapters}
+    positions = {name: _pci_position(f"{root}/class/infiniband/{name}/device") for name in adapters}
     nearest: dict[str, str] = {}
     taken: Counter[str] = Counter()
     for pci in sorted(gpus):
-        ancestors, numa = _place(f"{root}/bus/pci/devices/{pci}.0")
+        ancestors, numa = _pci_position(f"{root}/bus/pci/devices/{pci}.0")
         scores = {
             name: (len(ancestors & theirs), numa is not None and numa == their_numa)
-            for name, (theirs, their_numa) in places.items()
+            for name, (theirs, their_numa) in positions.items()
         }
         best = max(scores.values())
         equals = [name for name in adapters if scores[name] == best]
@@ -81,7 +81,7 @@ def _nearest(root: Path, gpus: tuple[str, ...], adapters: tuple[str, ...]) -> di
     return nearest
 
 
-def _place(device: str) -> tuple[set[str], int | None]:
+def _pci_position(device: str) -> tuple[set[str], int | None]:
     """The root complex and the bridges above a device, and its NUMA node."""
     above = Path(os.path.realpath(device)).parent.parts
     numa = _text(f"{device}/numa_node")

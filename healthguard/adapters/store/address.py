@@ -50,8 +50,8 @@ def parse(url: str) -> dict[str, str]:
     except (Error, ValueError):
         raise ValueError(f"the URL cannot be read; {_EXAMPLE}") from None
     # Part of a password with an unescaped @ or / ends up in the host or the database name, which are shown.
-    spilt = "@" in found.get("host", "") + found.get("dbname", "")
-    if spilt or not url.isprintable() or found.get("port", "").strip("0123456789,"):
+    password_misplaced = "@" in found.get("host", "") + found.get("dbname", "")
+    if password_misplaced or not url.isprintable() or found.get("port", "").strip("0123456789,"):
         raise ValueError(f"the URL cannot be read; {_EXAMPLE}")
     return found
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, bindparam, delete, exists, func, insert, or_, select, update
+from sqlalchemy import Connection, Executable, bindparam, delete, exists, func, insert, or_, select, update
 
 from healthguard.adapters.store.prepared import PreparedWrite
 from healthguard.adapters.store.tables import outbox
@@ -57,6 +57,7 @@ _WAITING_FOR_KEYS = (
     .where(_PENDING, outbox.c.channel.in_(bindparam("channels")), outbox.c.key.in_(bindparam("keys")))
     .order_by(outbox.c.id)
 )
+_ROWS = select(outbox.c.id, outbox.c.channel, outbox.c.outcome)
 _INSERT = insert(outbox)
 _ADD = PreparedWrite(_INSERT)
 _OVERWRITE = update(outbox).where(outbox.c.id == bindparam("row")).values(revision=outbox.c.revision + 1)
@@ -132,8 +133,11 @@ def finish(connection: Connection, results: Sequence[DeliveryResult]) -> Counts:
 
 def prune(connection: Connection, before: float, limit: int) -> Counts:
     finished = outbox.c.outcome.in_([DeliveryState.DELIVERED.value, DeliveryState.REFUSED.value])
-    old = select(outbox.c.id, outbox.c.channel, outbox.c.outcome).where(finished, outbox.c.time < before).limit(limit)
-    rows = connection.execute(old).all()
+    return _delete(connection, _ROWS.where(finished, outbox.c.time < before).limit(limit))
+
+
+def _delete(connection: Connection, query: Executable) -> Counts:
+    rows = connection.execute(query).all()
     connection.execute(delete(outbox).where(outbox.c.id.in_([row.id for row in rows])))
     change: Counts = Counter()
     change.subtract((row.channel, DeliveryState(row.outcome)) for row in rows)
@@ -164,11 +168,5 @@ def drop_undelivered(connection: Connection, before: float, channels: Collection
         later.c.status == "resolved",
         later.c.time < before,
     )
-    old = select(outbox.c.id, outbox.c.channel).where(
-        _PENDING, outbox.c.time < before, or_(outbox.c.channel.not_in(channels), over)
-    )
-    rows = connection.execute(old.order_by(outbox.c.id).limit(limit)).all()
-    connection.execute(delete(outbox).where(outbox.c.id.in_([row.id for row in rows])))
-    change: Counts = Counter()
-    change.subtract((row.channel, DeliveryState.PENDING) for row in rows)
-    return change
+    old = _ROWS.where(_PENDING, outbox.c.time < before, or_(outbox.c.channel.not_in(channels), over))
+    return _delete(connection, old.order_by(outbox.c.id).limit(limit))

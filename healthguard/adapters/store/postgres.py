@@ -6,8 +6,7 @@ Everything here blocks, and belongs to the thread that opened it.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import Connection, Insert, Table
-from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy import Connection
 
 from healthguard.adapters import fencing
 from healthguard.adapters.store.errors import StoreError
@@ -53,12 +52,6 @@ class PostgresDatabase:
         self._stamp += 1
         connection.execute(STAMP, self._term.key | {"stamp": self._stamp})
         self._on_stored = on_stored
-
-    def upsert(self, table: Table) -> Insert:
-        """An insert that overwrites the row with the same primary key."""
-        statement = insert(table)
-        others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
 
     def damaged(self, detail: str) -> StoreError:
         advice = "restore a backup, or name an empty database to start afresh"

@@ -7,7 +7,8 @@ straight to the driver. With PostgreSQL the round trip costs far more, so SQLAlc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Dialect
+from sqlalchemy import Connection, Dialect, Insert, Table
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.dml import UpdateBase
 
@@ -39,3 +40,10 @@ class PreparedWrite:
         assert isinstance(compiled, SQLCompiler) and compiled.positiontup
         types = {name: compiled.binds[name].type.dialect_impl(dialect) for name in compiled.positiontup}
         return compiled.string, [(name, types[name].bind_processor(dialect)) for name in compiled.positiontup]
+
+
+def upsert(table: Table, dialect: str) -> Insert:
+    """An insert that overwrites the row with the same primary key."""
+    statement = postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+    others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)

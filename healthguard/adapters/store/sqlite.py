@@ -16,8 +16,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import structlog
-from sqlalchemy import Connection, Insert, StaticPool, Table, create_engine, event
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy import Connection, StaticPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from healthguard.adapters.store.errors import InUse, StoreError
@@ -75,12 +74,6 @@ class SqliteDatabase:
             # The transaction is committed, so raising now would make the caller repeat it. The next one raises.
             with suppress(StoreError, sqlite3.Error, OSError):
                 self._restore_files()
-
-    def upsert(self, table: Table) -> Insert:
-        """An insert that overwrites the row with the same primary key."""
-        statement = insert(table)
-        others = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
 
     def damaged(self, detail: str) -> StoreError:
         return StoreError(

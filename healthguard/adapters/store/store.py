@@ -20,7 +20,7 @@ from healthguard.adapters.store import keys, outbox, postgres, sqlite
 from healthguard.adapters.store.errors import StoreError
 from healthguard.adapters.store.lease import Term
 from healthguard.adapters.store.outbox import Counts, DeliveryResult, DeliveryState, OutboxEntry
-from healthguard.adapters.store.prepared import PreparedWrite
+from healthguard.adapters.store.prepared import PreparedWrite, upsert
 from healthguard.adapters.store.tables import findings, records, tickets
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery
@@ -150,7 +150,7 @@ class Store:
         return rows[0][0] if rows else None
 
     async def drop_undelivered(self, before: float, channels: Collection[str]) -> int:
-        """Does `outbox.drop_undelivered` in small transactions. Returns how many messages were dropped."""
+        """Runs `outbox.drop_undelivered` in small transactions. Returns how many messages were dropped."""
         dropped = 0
         while gone := await self._change_outbox(
             lambda connection, _: outbox.drop_undelivered(connection, before, channels, PRUNE_BATCH), []
@@ -245,9 +245,10 @@ class Store:
             self._database.migrate()
         else:
             self._database = sqlite.SqliteDatabase(self._state)
-        self._upsert_record = PreparedWrite(self._database.upsert(records))
-        self._upsert_finding = PreparedWrite(self._database.upsert(findings))
-        self._upsert_ticket = self._database.upsert(tickets)
+        dialect = "postgresql" if isinstance(self._state, Term) else "sqlite"
+        self._upsert_record = PreparedWrite(upsert(records, dialect))
+        self._upsert_finding = PreparedWrite(upsert(findings, dialect))
+        self._upsert_ticket = upsert(tickets, dialect)
         self._refusals = self._in_transaction(outbox.last_refusals)
         self._count(self._in_transaction(outbox.count))
 

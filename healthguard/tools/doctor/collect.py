@@ -16,7 +16,7 @@ from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.adapters.sources.base import SourceSettings
 from healthguard.adapters.sources.http import FetchError, HttpAccess, ServerUrl, SourceClient
 from healthguard.config.settings import Config, split_address
-from healthguard.config.trust import is_loopback, trusting
+from healthguard.config.trust import is_loopback, tls_context
 from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.model.allocations import Allocation, PendingJob
 from healthguard.model.checkup import Sender
@@ -182,7 +182,7 @@ async def ask_controller(
     own = config.file.tls if url == own_address(config) and ca_file is None else None
     if trusted := own.cert_file if own else ca_file:
         # The configuration's own certificate identifies that controller, and need not list its loopback address.
-        client.tls = trusting(trusted)
+        client.tls = tls_context(trusted)
         client.tls.check_hostname = own is None
 
     async def get(path: str) -> bytes | None:

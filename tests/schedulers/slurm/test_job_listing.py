@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.job_listing import GpuJobListing, count_gpus_in, count_tasks
+from healthguard.adapters.schedulers.slurm.job_listing import JobListing, count_gpus_in, count_tasks
 from healthguard.adapters.schedulers.slurm.job_poller import JobOptions, JobPoller
 from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.model.report import Job
@@ -25,7 +25,7 @@ RECORD = """JobId=7 JobName={name}
 
 
 def listed(name="my run"):
-    listing = GpuJobListing()
+    listing = JobListing()
     return listing.parse(RECORD.format(name=name, seal=listing.time_format.removesuffix("%s")).encode())
 
 
@@ -46,7 +46,7 @@ async def test_a_job_whose_number_is_in_doubt_holds_its_gpu_and_is_never_ended()
 @pytest.mark.parametrize("output", [b"", b"JobId=7 JobName=cut"])
 def test_output_that_is_no_list_does_not_mean_that_all_is_free(output):
     with pytest.raises(SlurmError):
-        GpuJobListing().parse(output)
+        JobListing().parse(output)
 
 
 def test_counts():
@@ -62,7 +62,7 @@ TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=8), max_size=6).map("
 
 @given(TEXT, TEXT, TEXT)
 def test_no_name_or_comment_breaks_the_list_or_forges_a_job(first, comment, second):
-    listing = GpuJobListing()
+    listing = JobListing()
     seal = listing.time_format.removesuffix("%s")
     output = RECORD.format(name=first, seal=seal)[:-1] + f"   Comment={comment}\n\n"
     output += RECORD.replace("=7", "=8").replace("IDX:0", "IDX:1").format(name=second, seal=seal)
@@ -74,7 +74,7 @@ def test_no_name_or_comment_breaks_the_list_or_forges_a_job(first, comment, seco
 
 
 async def test_a_suspended_job_is_a_standby_and_is_not_ended():
-    listing, slurm = GpuJobListing(), AsyncMock()
+    listing, slurm = JobListing(), AsyncMock()
     output = RECORD.format(name="x", seal=listing.time_format.removesuffix("%s")).replace("RUNNING", "SUSPENDED")
     slurm.gpu_jobs.return_value = jobs = listing.parse(output.encode())
     poller = JobPoller(slurm, 1, JobOptions())

@@ -9,7 +9,7 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
-from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, NodeUpdate, SlurmError, SlurmNode
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.pyslurm import Pyslurm, PyslurmWorkers
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
@@ -55,7 +55,7 @@ SHOWN = {
 DRAIN = NodeUpdate(state="DRAIN", reason="hot")
 
 
-class Beside:
+class Beside(Transport):
     def __init__(self):
         self.written = {}
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.gres import candidates
-from healthguard.adapters.schedulers.slurm.job_listing import JobDetailsListing, gpu_indexes, parse_queue
+from healthguard.adapters.schedulers.slurm.job_listing import JobListing, gpu_indexes, parse_queue
 from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, SlurmError, SlurmJob, SlurmNode
 from healthguard.adapters.schedulers.slurm.notes import NodeNote, place_note
 from healthguard.adapters.schedulers.slurm.rebooting import reboot
@@ -171,12 +171,12 @@ FORGED = st.sampled_from(
 @settings(derandomize=True, max_examples=50)
 @given(st.lists(FORGED | st.text()).map("".join))
 def test_no_name_or_comment_changes_a_jobs_gpus(text):
-    details = JobDetailsListing()
+    details = JobListing()
     output = (
         f"JobId=7 JobName={text}\n   SubmitTime={details.time_format}\n"
         f"     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:1)\n   MinCPUsNode=1\n   Comment={text}\n"
     )
-    assert details.parse(output.encode()) == {"n1": {1}, "n2": {1}}
+    assert details.parse_gpu_indexes(output.encode()) == {"n1": {1}, "n2": {1}}
 
 
 def test_a_queue_that_cannot_be_read_is_an_error():

@@ -6,7 +6,7 @@ credentials, after the server refused the old ones.
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -52,6 +52,16 @@ class ApiError(Exception):
         """Whether the error is about one object, rather than about the whole resource."""
         self.causes = status.details.causes if status else ()
         self.retry_after = 0
+
+
+@contextlib.contextmanager
+def suppress_status(code: HTTPStatus) -> Iterator[None]:
+    """Like `contextlib.suppress`, for an ApiError with this status."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != code:
+            raise
 
 
 def decode(data: bytes | msgspec.Raw, shape: type[T]) -> T:

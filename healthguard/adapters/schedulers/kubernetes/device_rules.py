@@ -7,13 +7,13 @@ look at the ResourceSlices again. Polls are frequent while a node has or needs a
 import asyncio
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 import structlog
 from msgspec.structs import asdict, replace
 
-from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode, suppress_status
 from healthguard.adapters.schedulers.kubernetes.cache import NodeCache
 from healthguard.adapters.schedulers.kubernetes.dra import REDISCOVER_EVERY, Dra, NotServedError
 from healthguard.adapters.schedulers.kubernetes.names import MANAGED_BY, MANAGER, taint_value
@@ -145,9 +145,11 @@ class DeviceRules:
         async with self._polling:
             self._written_during_poll, self._polled = set(self._writing), None
             try:
-                found = await self._list()
-            except ApiError:
-                return
+                found = await list_rules(self._dra)
+            except ApiError as error:
+                if not _is_permanent(error):
+                    return
+                found = {}
             self._polled = time.monotonic()
             for name, uid in found.keys() | self._cache.rules.keys():
                 if name not in self._written_during_poll:
@@ -170,14 +172,6 @@ class DeviceRules:
             devices = ()
         if name not in self._written_during_poll:
             self._cache.set_rules(name, node.uid, replace(self._cache.rules_of(node), located=devices))
-
-    async def _list(self) -> RulesByNode:
-        try:
-            return await list_rules(self._dra)
-        except ApiError as error:
-            if _is_permanent(error):
-                return {}
-            raise
 
     async def _find(self, node: CachedNode) -> tuple[DraDevice, ...]:
         name = node.view.name
@@ -220,11 +214,8 @@ class DeviceRules:
             raise ApiError("Kubernetes accepted the DeviceTaintRule, but changed it; check admission webhooks")
 
     async def _delete(self, node: CachedNode, name: str) -> None:
-        try:
+        with suppress(NotServedError), suppress_status(HTTPStatus.NOT_FOUND):
             await self._dra.call("delete", RULES, name)
-        except ApiError as error:
-            if error.code != HTTPStatus.NOT_FOUND and not isinstance(error, NotServedError):
-                raise
         rules = self._cache.rules_of(node)
         stored = {other: device for other, device in rules.stored.items() if other != name}
         self._cache.set_rules(node.view.name, node.uid, replace(rules, stored=stored))

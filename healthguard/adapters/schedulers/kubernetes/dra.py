@@ -19,7 +19,7 @@ _GATE_OFF = re.compile(rb'\nkubernetes_feature_enabled\{name="DRADeviceTaint(s|R
 
 
 class NotServedError(ApiError):
-    pass
+    """The server offers no version of this resource."""
 
 
 class _Version(ApiStruct, frozen=True):
@@ -48,10 +48,6 @@ class Dra:
         self._discovering = asyncio.Lock()
         self._gate_enabled: bool | None = None
 
-    def forget(self) -> None:
-        """Makes the next call discover the versions again. The server may have been upgraded or reconfigured."""
-        self._discovered = -math.inf
-
     async def call(
         self, verb: str, resource: str, name: str = "", body: Any = None, namespace: str = "", **query: str
     ) -> bytes:
@@ -61,7 +57,7 @@ class Dra:
             return await self._api.call(verb, resource, path, query, body and ("application/json", body))
         except ApiError as error:
             if error.code == HTTPStatus.NOT_FOUND and not error.of_object:
-                self.forget()
+                self._discovered = -math.inf  # The server may have been upgraded, so discover its versions again.
                 raise ApiError(f"Kubernetes no longer serves this version of {resource}") from None
             raise
 
@@ -77,9 +73,6 @@ class Dra:
 
     async def claim(self, namespace: str, name: str) -> ResourceClaim:
         return decode(await self.call("get", "resourceclaims", name, namespace=namespace), ResourceClaim)
-
-    async def claimed(self, namespace: str, claim: str) -> set[DraDevice]:
-        return (await self.claim(namespace, claim)).gpus
 
     async def honours_taints(self) -> bool:
         """With the feature gate off, rules are accepted but do nothing. Only the server's metrics show the gate."""

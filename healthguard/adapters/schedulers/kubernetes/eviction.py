@@ -135,7 +135,8 @@ class Evictor:
         return not self._protection(pod) or bool(pod.plugin_gpus or await self._claimed(pod))
 
     async def _claimed(self, pod: Pod) -> set[DraDevice]:
-        return {device for claim in pod.claims for device in await self._dra.claimed(pod.metadata.namespace, claim)}
+        namespace = pod.metadata.namespace
+        return {device for name in pod.claims for device in (await self._dra.claim(namespace, name)).gpus}
 
     async def _pods_on(
         self, sick: Sequence[SickGpu], view: NodeView, work: list[Pod]

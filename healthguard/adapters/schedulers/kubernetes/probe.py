@@ -1,6 +1,8 @@
 """Asks the API server whether our credentials may do what a configuration needs. An access review stores nothing."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -61,13 +63,8 @@ async def _permissions(needs: Needs, dra: Dra) -> list[Permission]:
 async def _allowed(api: KubernetesApi, permission: Permission, verb: str) -> bool:
     resource, _, part = permission.resource.partition("/")
     if resource:
-        names = {
-            "group": permission.group,
-            "resource": resource,
-            "subresource": part,
-            "namespace": permission.namespace,
-        }
-        spec = {"resourceAttributes": {"verb": verb, **names}}
+        names = {"group": permission.group, "resource": resource, "subresource": part}
+        spec = {"resourceAttributes": {"verb": verb, "namespace": permission.namespace, **names}}
     else:
         spec = {"nonResourceAttributes": {"verb": verb, "path": permission.resource}}
     review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": spec}
@@ -89,26 +86,29 @@ def _missing(name: str, permission: Permission, verbs: list[str]) -> DoctorProbl
 async def probe_reviews(settings: KubernetesSettings) -> list[DoctorProblem]:
     """Raises UserError if the server cannot be asked."""
     permission = Permission("tokenreviews", ("create",), Level.ERROR, "let agents in", "authentication.k8s.io")
-    api = await asyncio.to_thread(settings.api)
-    try:
-        return (
-            [] if await _allowed(api, permission, "create") else [_missing("service_accounts", permission, ["create"])]
-        )
-    except ApiError as error:
-        raise UserError(str(error)) from None
-    finally:
-        await api.close()
+    async with _connected(settings) as api:
+        return await _check(api, "service_accounts", [permission])
 
 
 async def probe(name: str, settings: KubernetesSettings, needs: Needs) -> list[DoctorProblem]:
     """Raises UserError if the server cannot be asked."""
+    async with _connected(settings) as api:
+        return await _check(api, name, await _permissions(needs, Dra(api)))
+
+
+async def _check(api: KubernetesApi, name: str, permissions: list[Permission]) -> list[DoctorProblem]:
+    problems = []
+    for permission in permissions:
+        if lacking := [verb for verb in permission.verbs if not await _allowed(api, permission, verb)]:
+            problems.append(_missing(name, permission, lacking))
+    return problems
+
+
+@asynccontextmanager
+async def _connected(settings: KubernetesSettings) -> AsyncIterator[KubernetesApi]:
     api = await asyncio.to_thread(settings.api)
     try:
-        problems = []
-        for permission in await _permissions(needs, Dra(api)):
-            if lacking := [verb for verb in permission.verbs if not await _allowed(api, permission, verb)]:
-                problems.append(_missing(name, permission, lacking))
-        return problems
+        yield api
     except ApiError as error:
         raise UserError(str(error)) from None
     finally:

@@ -15,7 +15,7 @@ from healthguard.adapters.schedulers.kubernetes.api import ApiError, decode, sta
 from healthguard.adapters.schedulers.kubernetes.objects import ApiStatus, Bookmark, WatchEvent
 
 STEADY_AFTER = 30.0
-"""A watch that lasted this many seconds resets the back-off. A list does not, as it may be the watch that fails."""
+"""A watch that lasted this many seconds resets the back-off. A good list does not: only the watch may be failing."""
 SHORTEST_WATCH = 1.0
 FIRST_PAUSE = 0.25
 
@@ -41,7 +41,7 @@ class ReflectorStore(Protocol):
 class Reflector:
     """Keeps a store up to date: it lists, watches from the list's version, and lists again after any error.
 
-    It owns the resourceVersion, the back-off and the decision of which errors count as failures.
+    It owns the resourceVersion and the back-off, and decides which errors count as failures.
     """
 
     def __init__(self, resource: str, store: ReflectorStore, longest_pause: float, forbidden_pause: float = 0) -> None:

@@ -15,7 +15,7 @@ import structlog
 
 from healthguard.adapters.schedulers.base import JobObserver, Observer
 from healthguard.adapters.schedulers.kubernetes import patches
-from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi
+from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi, suppress_status
 from healthguard.adapters.schedulers.kubernetes.cache import NodeCache, NodeStore
 from healthguard.adapters.schedulers.kubernetes.device_rules import DeviceRules
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
@@ -117,11 +117,9 @@ class KubernetesScheduler:
             await self._api.close()
 
     def _patch_for(self, node: CachedNode, intent: Intent, devices: tuple[DraDevice, ...] = ()) -> patches.Body | None:
-        return (
-            None
-            if patches.released_by_person(node, intent)
-            else patches.marks_patch(node, intent, self._taint_key, devices)
-        )
+        if patches.released_by_person(node, intent):
+            return None
+        return patches.marks_patch(node, intent, self._taint_key, devices)
 
     def _by_device(self, intent: Intent) -> bool:
         return bool(intent.devices and intent.action is Action.TAINT) or self._rules.involves(intent.node)
@@ -177,12 +175,9 @@ class KubernetesScheduler:
     async def _fence(self, node: CachedNode, intent: Intent) -> CachedNode | None:
         """Gives the node a new resourceVersion, so that the server refuses a former leader's late patch."""
         patch = patches.condition_patch(node, patches.condition_for(intent), datetime.now(UTC))
-        try:
+        # The site may not let us write conditions. A late patch is then corrected after it has arrived.
+        with suppress_status(HTTPStatus.FORBIDDEN):
             self._cache.replied(await self._api.patch_status(intent.node, patch))
-        except ApiError as error:
-            # We may not write conditions. A late patch is then corrected after it has arrived.
-            if error.code != HTTPStatus.FORBIDDEN:
-                raise
         return self._cache.get(intent.node)
 
     async def _read(self, name: str) -> CachedNode | None:
@@ -213,17 +208,10 @@ class KubernetesScheduler:
         node = self._cache.get(name)
         if node is None or node.view.uid != uid or patches.has_condition(node, health):
             return
-        try:
-            reply = await self._api.patch_status(name, patches.condition_patch(node, health, datetime.now(UTC)))
-        except ApiError as error:
-            if error.code != HTTPStatus.NOT_FOUND:
-                raise
-        else:
-            self._cache.replied(reply)
+        with suppress_status(HTTPStatus.NOT_FOUND):
+            patch = patches.condition_patch(node, health, datetime.now(UTC))
+            self._cache.replied(await self._api.patch_status(name, patch))
 
     async def _write_event(self, event: patches.Body) -> None:
-        try:
+        with suppress_status(HTTPStatus.CONFLICT):  # An earlier attempt arrived, and only its reply was lost.
             await self._api.create_event(event)
-        except ApiError as error:
-            if error.code != HTTPStatus.CONFLICT:  # An earlier attempt arrived, and only its reply was lost.
-                raise

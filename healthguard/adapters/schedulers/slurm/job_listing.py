@@ -73,23 +73,6 @@ def gpu_indexes(gres: str) -> frozenset[int] | None:
     return frozenset(indexes)
 
 
-class JobDetailsListing:
-    """Parses one call of scontrol for one job. It must run with `time_format` as SLURM_TIME_FORMAT."""
-
-    def __init__(self) -> None:
-        self._seal = new_seal()
-        self.time_format = self._seal + "%s"
-
-    def parse(self, output: bytes) -> dict[str, frozenset[int]]:
-        """The job's GPU indexes on each node for which scontrol shows them, over all of the job's components."""
-        found: dict[str, list[frozenset[int] | None]] = {}
-        for record in output.decode(errors="replace").split(f"\n   SubmitTime={self._seal}")[1:]:
-            for nodes, gres in _ALLOCATION.findall(record.partition("\n   MinCPUsNode=")[0]):
-                for node in hosts(nodes):
-                    found.setdefault(node, []).append(gpu_indexes(gres))
-        return {node: frozenset().union(*filter(None, parts)) for node, parts in found.items() if None not in parts}
-
-
 def count_gpus_in(tres: str) -> int:
     """Counts the GPUs in a TRES such as `gres:gpu:2`, `gres/gpu:a100=2` or `gpu`."""
     return sum(int(count or 1) for count in _GPUS.findall(tres))
@@ -116,20 +99,29 @@ def hosts(hostlist: str) -> list[str]:
         raise SlurmError(f"a job's nodes cannot be read: {error}") from None
 
 
-class GpuJobListing:
-    """Parses one call of scontrol for all jobs. It must run with `time_format` as SLURM_TIME_FORMAT."""
+class JobListing:
+    """Parses one call of `scontrol show job`. It must run with `time_format` as SLURM_TIME_FORMAT."""
 
     def __init__(self) -> None:
         self._seal = new_seal()
         self.time_format = self._seal + "%s"
 
     def parse(self, output: bytes) -> list[GpuJob]:
-        """Raises SlurmError."""
+        """For a call about all jobs: those that have GPUs or wait for some. Raises SlurmError."""
         chunks = output.decode(errors="replace").split(f"\n   SubmitTime={self._seal}")
         if len(chunks) == 1 and chunks[0].strip() != "No jobs in the system":
             raise SlurmError(f"scontrol's output is not a list of jobs: {chunks[0][:80]!r}")
         jobs = (self._job(before, after) for before, after in pairwise(chunks))
         return [job for job in jobs if job.gres or job.wants]
+
+    def parse_gpu_indexes(self, output: bytes) -> dict[str, frozenset[int]]:
+        """For a call about one job: its GPU indexes on each node that shows them, over all of its components."""
+        found: dict[str, list[frozenset[int] | None]] = {}
+        for record in output.decode(errors="replace").split(f"\n   SubmitTime={self._seal}")[1:]:
+            for nodes, gres in _ALLOCATION.findall(record.partition("\n   MinCPUsNode=")[0]):
+                for node in hosts(nodes):
+                    found.setdefault(node, []).append(gpu_indexes(gres))
+        return {node: frozenset().union(*filter(None, parts)) for node, parts in found.items() if None not in parts}
 
     def _job(self, before: str, after: str) -> GpuJob:
         """`before` ends with the job's first lines, and `after` begins with the rest of them."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from healthguard.adapters.schedulers.base import JobObserver
-from healthguard.adapters.schedulers.slurm import nodes
 from healthguard.adapters.schedulers.slurm.gres import listed_minors
 from healthguard.adapters.schedulers.slurm.job_listing import UNNAMED
-from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmNode, Transport
+from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmJob, SlurmNode, Transport
 from healthguard.model.allocations import Allocation, PendingJob
 from healthguard.model.report import Job
 from healthguard.model.text import one_line
@@ -67,7 +66,7 @@ class JobPoller:
             if any(one.started == job.started for one in parts):
                 if any(self._job(one).standby for one in parts):
                     return "it is a standby, or suspended"
-                await self._transport.cancel(nodes.SlurmJob(id=job.id, state="RUNNING", nodes=frozenset()))
+                await self._transport.cancel(SlurmJob(id=job.id, state="RUNNING", nodes=frozenset()))
         except SlurmError as error:
             return str(error)
         return None
@@ -107,11 +106,8 @@ class JobPoller:
             for node in by_node.keys() | before.keys()
             if by_node.get(node) != before.get(node)
         }
-        return (
-            by_node,
-            changed,
-            [PendingJob(team, *waiting[team]) for team in sorted(waiting, key=lambda team: team or "")],
-        )
+        pending = [PendingJob(team, *waiting[team]) for team in sorted(waiting, key=lambda team: team or "")]
+        return by_node, changed, pending
 
     def _job(self, one: GpuJob) -> Job:
         # Slurm puts a star before a default wckey.

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.notes import read_note
-from healthguard.adapters.schedulers.slurm.updates import UnsafeUpdateError, update_for
+from healthguard.adapters.schedulers.slurm.updates import UnsafeUpdateError, changed_fields, update_for
 from healthguard.adapters.schedulers.slurm.views import owner_of
 from healthguard.model.directive import BY_NODE, Cause
 from healthguard.model.findings import Action
@@ -81,12 +81,8 @@ async def _undo_drain(slurm: Transport, before: SlurmNode, intent: Intent) -> bo
         undo = update_for(node, Intent(node=node.name, action=Action.NONE)) or NodeUpdate()
     except UnsafeUpdateError:
         return True
-    undo = replace(
-        undo,
-        weight=None if node.weight == before.weight else before.weight,
-        comment=None if node.comment == before.comment else before.comment,
-        extra=None if node.extra == before.extra else before.extra,
-    )
+    restored = changed_fields(node, before.weight, before.comment, before.extra)
+    undo = replace(restored, state=undo.state, reason=undo.reason)
     return bool(await slurm.write({node.name: undo})) and "DRAIN" in (await read_one(slurm, node.name)).state
 
 

@@ -20,15 +20,7 @@ import structlog
 
 from healthguard.adapters import fencing
 from healthguard.adapters.schedulers.slurm.commands import is_plain_name
-from healthguard.adapters.schedulers.slurm.nodes import (
-    GpuJob,
-    NoAnswerError,
-    NodeUpdate,
-    SlurmError,
-    SlurmJob,
-    SlurmNode,
-    Transport,
-)
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.views import count_gpus
 from healthguard.model.text import format_duration, one_line
 
@@ -102,6 +94,8 @@ class Pyslurm:
     def __init__(self, workers: PyslurmWorkers, scontrol: Transport, optional: bool) -> None:
         self._workers = workers
         self._scontrol = scontrol
+        self.jobs, self.gpu_jobs, self.reboot = scontrol.jobs, scontrol.gpu_jobs, scontrol.reboot
+        self.signal, self.requeue, self.cancel = scontrol.signal, scontrol.requeue, scontrol.cancel
         self._optional = optional
         self._given_up = False
         self._confirmed: dict[str, str] = {}
@@ -139,24 +133,6 @@ class Pyslurm:
 
         await asyncio.gather(*(work() for _ in range(WORKERS)))
         return errors | (await self._scontrol.write(others) if others else {})
-
-    async def jobs(self, nodes: Sequence[str], gpus: bool = False) -> list[SlurmJob]:
-        return await self._scontrol.jobs(nodes, gpus)
-
-    async def gpu_jobs(self) -> list[GpuJob]:
-        return await self._scontrol.gpu_jobs()
-
-    async def signal(self, job: SlurmJob, signal: str) -> None:
-        await self._scontrol.signal(job, signal)
-
-    async def requeue(self, job: SlurmJob) -> None:
-        await self._scontrol.requeue(job)
-
-    async def cancel(self, job: SlurmJob) -> None:
-        await self._scontrol.cancel(job)
-
-    async def reboot(self, node: str) -> None:
-        await self._scontrol.reboot(node)
 
     async def close(self) -> None:
         await self._workers.close()

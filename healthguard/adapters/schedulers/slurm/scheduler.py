@@ -39,12 +39,13 @@ class SlurmScheduler:
         interval: float,
         eviction: EvictionOptions | None = None,
         jobs: JobOptions | None = None,
+        topology: Topology | None = None,
     ) -> None:
         self._transport = transport
         self._requeuer = Requeuer(transport, eviction or EvictionOptions())
         self._job_poller = JobPoller(transport, interval, jobs or JobOptions())
         self._interval = interval
-        self.topology = Topology()
+        self._topology = topology or Topology()
         self._observer: Observer | None = None
         self._synced = False
         self._views: dict[str, NodeView] = {}
@@ -55,7 +56,7 @@ class SlurmScheduler:
     async def watch(self, observer: Observer) -> None:
         self._observer, self._synced = observer, False
         first = min(self._interval, 1.0)
-        topology_task = asyncio.create_task(self.topology.follow())
+        topology_task = asyncio.create_task(self._topology.follow())
         try:
             while True:
                 async for attempt in AsyncRetrying(
@@ -109,7 +110,7 @@ class SlurmScheduler:
         views = (
             await asyncio.to_thread(_views, nodes.values()) if len(nodes) > _VIEWED_INLINE else _views(nodes.values())
         )
-        views = {name: self.topology.add_switches(view) for name, view in views.items()}
+        views = {name: self._topology.add_switches(view) for name, view in views.items()}
 
         self._applied = {name: finished for name, finished in self._applied.items() if finished > started}
         before = self._views
@@ -157,7 +158,7 @@ class SlurmScheduler:
 
     def _report_view(self, node: SlurmNode) -> None:
         """An unreadable node keeps its last view: otherwise our drain would look as if a person had lifted it."""
-        if node.readable and (view := self.topology.add_switches(view_of(node))) != self._views.get(node.name):
+        if node.readable and (view := self._topology.add_switches(view_of(node))) != self._views.get(node.name):
             self._views[node.name] = view
             if self._observer is not None:
                 self._observer.changed(view)

@@ -15,12 +15,7 @@ from msgspec.structs import replace
 
 from healthguard.adapters import fencing
 from healthguard.adapters.schedulers.slurm.commands import ScontrolRun, is_plain_name, runs_for
-from healthguard.adapters.schedulers.slurm.job_listing import (
-    QUEUE_FORMAT,
-    GpuJobListing,
-    JobDetailsListing,
-    parse_queue,
-)
+from healthguard.adapters.schedulers.slurm.job_listing import QUEUE_FORMAT, JobListing, parse_queue
 from healthguard.adapters.schedulers.slurm.listing import NodeListing
 from healthguard.adapters.schedulers.slurm.nodes import (
     GpuJob,
@@ -91,22 +86,21 @@ class Scontrol:
 
         async def work() -> None:
             for job in left:
-                details = JobDetailsListing()
+                details = JobListing()
                 args = ["--all", "--details", "show", "job", job.name]
                 with contextlib.suppress(SlurmError):
                     output = await self._output("scontrol", args, {"SLURM_TIME_FORMAT": details.time_format})
-                    indexes[job.id, job.restarts] = details.parse(output)
+                    indexes[job.id, job.restarts] = details.parse_gpu_indexes(output)
 
         await asyncio.gather(*(work() for _ in range(PARALLEL_RUNS)))
         # Reading the details can take long. The jobs are listed again, so that none is ended by an old listing.
         return [replace(job, gpus=indexes.get((job.id, job.restarts), {})) for job in await self._queue(nodes)]
 
     async def gpu_jobs(self) -> list[GpuJob]:
-        gpu_jobs = GpuJobListing()
-        env = {"SLURM_TIME_FORMAT": gpu_jobs.time_format, "SLURM_BITSTR_LEN": "0"}
-        return await asyncio.to_thread(
-            gpu_jobs.parse, await self._output("scontrol", ["--all", "--details", "show", "job"], env)
-        )
+        listing = JobListing()
+        env = {"SLURM_TIME_FORMAT": listing.time_format, "SLURM_BITSTR_LEN": "0"}
+        output = await self._output("scontrol", ["--all", "--details", "show", "job"], env)
+        return await asyncio.to_thread(listing.parse, output)
 
     async def signal(self, job: SlurmJob, signal: str) -> None:
         await self._output("scancel", ["--full", f"--signal={signal}", job.name])

@@ -5,10 +5,10 @@ import os
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from healthguard.adapters.http import is_http_url
 from healthguard.adapters.schedulers.base import MarkCleaner, Scheduler
 from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.model.checkup import DoctorProblem, Needs
@@ -25,8 +25,6 @@ SIGNAL_GRACE = 120.0
 
 class SlurmSettings(SchedulerSettings):
     """A Slurm cluster."""
-
-    model_config = ConfigDict(hide_input_in_errors=True)
 
     capabilities = Capabilities(reboots_nodes=True, runs_inside_others=True, has_drain_reasons=True, has_job_hooks=True)
     wording = Wording(
@@ -65,26 +63,19 @@ class SlurmSettings(SchedulerSettings):
 
     @field_validator("checkpoint_signal", mode="before")
     @classmethod
-    def _bare(cls, name: object) -> object:
+    def _without_sig_prefix(cls, name: object) -> object:
         return name.upper().removeprefix("SIG") if isinstance(name, str) else name
 
     @field_validator("scontrol")
     @classmethod
-    def _from_file(cls, program: str, info: ValidationInfo) -> str:
+    def _relative_to_file(cls, program: str, info: ValidationInfo) -> str:
         folder: Path = (info.context or {}).get("folder", Path())
         return str(folder.absolute() / Path(program).expanduser()) if "/" in program else program
 
     @field_validator("url")
     @classmethod
     def _bare_address(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        try:
-            parts = urlsplit(url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or not url.isprintable() or set(url) & set(" @?#"):
+        if url is not None and (not is_http_url(url) or set(url) & set("@?#")):
             raise ValueError("write it as http://HOST:PORT or https://HOST:PORT, with no password and no query")
         return url
 
@@ -118,11 +109,10 @@ class SlurmSettings(SchedulerSettings):
         from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
         from healthguard.adapters.schedulers.slurm.topology import Topology
 
-        jobs = JobOptions(self.team, frozenset(self.standby_qos), self.eviction().gres_conf)
-        scheduler = SlurmScheduler(self.transport(), interval, self.eviction(), jobs=jobs)
-        if program := shutil.which(self.scontrol):
-            scheduler.topology = Topology(Scontrol(program, self.conf, self.timeout).topology)
-        return scheduler
+        eviction, program = self.eviction(), shutil.which(self.scontrol)
+        jobs = JobOptions(self.team, frozenset(self.standby_qos), eviction.gres_conf)
+        topology = Topology(Scontrol(program, self.conf, self.timeout).topology if program else None)
+        return SlurmScheduler(self.transport(), interval, eviction, jobs, topology)
 
     async def probe(self, name: str, needs: Needs) -> list[DoctorProblem]:
         from healthguard.adapters.schedulers.slurm.probe import probe

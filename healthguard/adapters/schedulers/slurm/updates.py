@@ -41,15 +41,22 @@ def reason_for(text: str) -> str:
     return one_line(" ".join([PREFIX, *words]).replace(" :", ":"), MAX_REASON)
 
 
+def changed_fields(node: SlurmNode, weight: int, comment: str, extra: str) -> NodeUpdate:
+    """An update with those of the values that the node does not have yet."""
+    return NodeUpdate(
+        weight=None if weight == node.weight else weight,
+        comment=None if comment == node.comment else comment,
+        extra=None if extra == node.extra else extra,
+    )
+
+
 def update_for_reboot(node: SlurmNode) -> NodeUpdate | None:
     """Adds to our note that the reboot to come is ours. None when there is nothing to write."""
     note = read_note(node)
     if not note or not note.mark or note.rebooted:
         return None
     comment, extra = place_note(node, replace(note, rebooted=True))
-    return NodeUpdate(
-        comment=None if comment == node.comment else comment, extra=None if extra == node.extra else extra
-    )
+    return changed_fields(node, node.weight, comment, extra)
 
 
 def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
@@ -84,13 +91,7 @@ def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
     else:
         stop = NodeUpdate()
 
-    update = NodeUpdate(
-        state=stop.state,
-        reason=stop.reason,
-        weight=None if weight == node.weight else weight,
-        comment=None if comment == node.comment else comment,
-        extra=None if extra == node.extra else extra,
-    )
+    update = replace(changed_fields(node, weight, comment, extra), state=stop.state, reason=stop.reason)
     return None if update == NodeUpdate() else update
 
 

@@ -11,7 +11,7 @@ from healthguard.adapters.sources.history.required_metrics import required_metri
 from healthguard.adapters.sources.history.timeline import Timeline
 from healthguard.adapters.sources.http import FetchError, ServerUrl
 from healthguard.adapters.sources.prometheus import PrometheusSettings
-from healthguard.adapters.sources.prometheus_api import matchers_of
+from healthguard.adapters.sources.prometheus_api import selector_of
 from healthguard.model.errors import UserError
 from healthguard.model.frames import Frame, Moment
 from healthguard.model.hosts import fold
@@ -58,7 +58,7 @@ def read_history(
     if coverage.first is None:
         if timeline.views.unnamed:
             raise UserError(f"no GPU series in {server} has a label that names its node; see `node_label`")
-        selector = " with {" + ",".join(matchers_of(settings.selector)) + "}" if settings.selector else ""
+        selector = f" with {selector_of(settings.selector)}" if settings.selector else ""
         raise UserError(
             f"{server} has no GPU series{selector} from {_date(start)} to {_date(end)}; check the range against its "
             "retention, the selector, and that it scrapes dcgm-exporter or AMD's exporter"

@@ -20,12 +20,13 @@ from healthguard.adapters.sources.history.required_metrics import RequiredMetric
 from healthguard.adapters.sources.http import FetchError, FetchTimeout, ReplyTooLarge, SourceClient, TransientFetchError
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.prometheus_api import (
+    BAD_SERIES,
     endpoint,
-    matchers_of,
     one_of,
     own_pods_query,
     parse_reply,
     pod_of,
+    selector_of,
 )
 from healthguard.adapters.sources.queries import QuerySettings
 
@@ -54,6 +55,7 @@ class _Part(NamedTuple):
 
     names: list[str]
     sampled: bool
+    """Whether every sample is fetched, rather than the last of each step."""
     only: list[str] | None = None
     """Its targets. None means all but those in `without`, so that a target which appears later is in some part."""
     without: tuple[str, ...] = ()
@@ -108,7 +110,7 @@ class ChunkFetcher:
                     raise FetchError(f"even a small query fails: {error}; see `timeout` and `selector`") from None
                 self._steps = self._most = max(FEWEST_STEPS, grid.size // 2)
             except ValueError:
-                raise FetchError("the reply holds a series that is not in the query API's form") from None
+                raise FetchError(BAD_SERIES) from None
             else:
                 self._resize(chunk)
                 return chunk
@@ -146,12 +148,12 @@ class ChunkFetcher:
         return decode(grid, stepped, sampled)
 
     def _selector(self, part: _Part) -> str:
-        matchers = [f"__name__=~{one_of(part.names)}", *matchers_of(self._settings.selector)]
+        matchers = [f"__name__=~{one_of(part.names)}"]
         if part.only:
             matchers.append(f"instance=~{one_of(part.only)}")
         elif part.without:
             matchers.append(f"instance!~{one_of(part.without)}")
-        return "{" + ",".join(matchers) + "}"
+        return selector_of(self._settings.selector, *matchers)
 
     async def _part(self, part: _Part, grid: Grid) -> list[msgspec.Raw]:
         selector = self._selector(part)

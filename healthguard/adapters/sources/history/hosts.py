@@ -80,13 +80,13 @@ class HostColumns:
         """What `port_signals` gives, with a line for each of `ports`."""
         if not self.ports:
             return {}
-        state = self._term(STATE)
+        state = self._counter(STATE)
         active, inactive = np.isin(state, ACTIVE), np.isin(state, INACTIVE)
         signals = {"up": np.where(active, 1.0, np.where(inactive, 0.0, np.nan))}
         for name in sorted(wanted & SIGNALS.keys()):
             signal = _BUILTIN.find(Scope.PORT, name)
             assert signal
-            total = np.sum([self._term(term) for term in SIGNALS[name]], axis=0)
+            total = np.sum([self._counter(counter) for counter in SIGNALS[name]], axis=0)
             values = plausible(total, total, *signal.bounds)
             unknown = np.isinf(values) | (inactive & (name not in WHILE_DOWN))
             if name == "speed":
@@ -94,9 +94,9 @@ class HostColumns:
             signals[name] = np.where(unknown, np.nan, values)
         return signals
 
-    def _term(self, term: PortCounter) -> Floats:
-        lines, ports = np.array(self._by_metric.get(METRIC_PREFIX + term.metric, []), np.int64).reshape(-1, 2).T
-        return fold(np.fmax, self._values[lines], ports, len(self.ports), np.nan) / term.metric_divisor
+    def _counter(self, counter: PortCounter) -> Floats:
+        lines, ports = np.array(self._by_metric.get(METRIC_PREFIX + counter.metric, []), np.int64).reshape(-1, 2).T
+        return fold(np.fmax, self._values[lines], ports, len(self.ports), np.nan) / counter.metric_divisor
 
     def boot_times(self) -> Iterator[tuple[int, str, float]]:
         """Each step at which a node's boot time is first seen or differs, with the node and that time."""
@@ -116,13 +116,13 @@ class BootTimes:
 
     def take(self, columns: HostColumns) -> list[tuple[int, str, float]]:
         """Records the chunk's boot times, and returns those that are new."""
-        news = []
+        new_boots = []
         for step, host, time in sorted(columns.boot_times()):
             known = self._hosts.setdefault(short(normal(host)), {}).setdefault(normal(host), [])
             if not known or time > known[-1] + _CLOCK_SLIP:
                 known[:] = [*known[-15:], time]
-                news.append((step, normal(host), time))
-        return news
+                new_boots.append((step, normal(host), time))
+        return new_boots
 
     def host_of(self, node: str) -> str | None:
         """node_exporter's name for the node. None if no host matches, or if several do."""

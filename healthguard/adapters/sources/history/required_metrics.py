@@ -30,7 +30,7 @@ def required_metrics(
     settings: PrometheusSettings, wanted: Mapping[Scope, Set[str]], table: MetricTable
 ) -> RequiredMetrics:
     signals = {
-        scope: {behind for name in wanted.get(scope, ()) for behind in DERIVED_FROM.get((scope, name), (name,))}
+        scope: {base for name in wanted.get(scope, ()) for base in DERIVED_FROM.get((scope, name), (name,))}
         for scope in Scope
     }
     queries = [query for query in settings.queries if query.signal in signals[query.bound.scope]]
@@ -38,7 +38,7 @@ def required_metrics(
     prefixes = ("", settings.amd_prefix)
     stepped = [*table.names_for(signals[Scope.GPU], prefixes), *XID_COUNTS, BOOT_TIME, "node_uname_info"]
     if settings.ports and signals[Scope.PORT]:
-        terms = [term for name in signals[Scope.PORT] for term in port_counters.SIGNALS.get(name, ())]
-        names = ["info", *(term.metric for term in (port_counters.STATE, *terms))]
+        counters = [one for name in signals[Scope.PORT] for one in port_counters.SIGNALS.get(name, ())]
+        names = ["info", *(one.metric for one in (port_counters.STATE, *counters))]
         stepped += [port_counters.METRIC_PREFIX + name for name in names]
     return RequiredMetrics(signals, sorted(stepped), table.names_for({LAST_XID}, prefixes), queries)
