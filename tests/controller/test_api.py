@@ -146,6 +146,15 @@ async def test_odd_but_well_formed_reports_are_taken_and_shown(rig):
     assert rig.controller.supervisor.caught == 0
 
 
+async def test_a_number_above_64_bits_in_one_nodes_finding_breaks_no_view(rig):
+    gpu = {"uuid": "GPU-a", "index": 0, "jobs": [{"id": "1", "instance": 10**30}]}
+    assert await rig.post({"node": "gpu1", "gpus": [gpu], "events": [{"kind": "xid", "code": 79, "index": 0}]}) == 200
+    (finding,) = (await rig.get("/v1/nodes"))["nodes"][0]["findings"]
+    assert finding["evidence"]["jobs"][0]["instance"] == 10**30
+    for path in ("/v1/nodes/gpu1/explain", "/v1/nodes/gpu1/evidence", "/v1/nodes/gpu1/trace", "/v1/jobs/1"):
+        assert await rig.status_of(path) == 200
+
+
 async def test_what_does_not_exist_is_refused_in_json(rig):
     for path, status in [("/v1/nodes/gpu9", 404), ("/v2/nodes", 404), ("/v1/reports", 405)]:
         async with rig.client.get(path) as reply:

@@ -1,6 +1,7 @@
 """What queries return. Each value is a copy or is frozen, so a caller cannot change the core through it."""
 
 from collections import Counter
+from copy import deepcopy
 from functools import cache
 from typing import Any, TypeVar
 
@@ -21,8 +22,12 @@ T = TypeVar("T", bound=Struct)
 
 
 def copy_of(value: T) -> T:
-    """A deep copy. Encoding and decoding is many times faster than `copy.deepcopy`."""
-    copy: T = _decoder(value.__class__).decode(msgspec.msgpack.encode(value))
+    """A deep copy. Encoding and decoding is many times faster than `deepcopy`."""
+    try:
+        copy: T = _decoder(value.__class__).decode(msgspec.msgpack.encode(value))
+    except (OverflowError, msgspec.ValidationError):
+        # MessagePack has no integers above 64 bits, though a report may. And decoding checks limits on length.
+        return deepcopy(value)
     return copy
 
 
