@@ -67,11 +67,11 @@ def report(node: int, job: str) -> Report:
 def history(steps: int) -> Iterator[float]:
     """Each job has 8 nodes for 4 hours. A step's time includes taking its reports and its frame."""
     core = Core(load_policy([]), CoreOptions(TimingOptions(interval=60, offline=True), takes_frames=True), START)
-    lineup = FrameIndex(Scope.GPU, "dcgm", [(f"node{node}", at) for node in range(125) for at in range(8)])
+    index = FrameIndex(Scope.GPU, "dcgm", [(f"node{node}", at) for node in range(125) for at in range(8)])
     for step in range(steps):
         now, ages = START + 60 * step, [step + 15 * (node // 8) for node in range(125)]
         news = [report(n, f"{n // 8}-{age // 240}") for n, age in enumerate(ages) if not step or not age % 240]
-        frame, began = Frame(now, lineup, NAMES, values(1000)), time.process_time()
+        frame, began = Frame(now, index, NAMES, values(1000)), time.process_time()
         for one in news:
             core.apply(one, now)
         core.apply(frame, now)

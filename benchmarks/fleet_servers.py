@@ -48,7 +48,7 @@ def fill(controller, nodes, fabric, go):
                 _write(fleet.tables[scope], now)
             for history in reaching:
                 history.sample(timing.step(now), now)
-        fleet.heard.data[:] = now
+        fleet.measured_at.data[:] = now
         if step > steps - TRACED:
             controller.features["webui"].recent.sample(now)
 

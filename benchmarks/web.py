@@ -43,7 +43,7 @@ async def measure(rig):
     costs, engine = [], engine_of(controller.core)
     for _ in range(FRAMES):
         rig.clock.now += 60
-        for column in [engine.fleet.heard, engine.fleet.tables[Scope.GPU].heard]:
+        for column in [engine.fleet.measured_at, engine.fleet.tables[Scope.GPU].measured_at]:
             column.data += 60
         for series in engine.fleet.tables[Scope.GPU].series.values():
             series.stamp.data += 60

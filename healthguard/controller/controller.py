@@ -34,10 +34,9 @@ from healthguard.core.decision import CommandDone, Decision, NodeWrite, Request
 from healthguard.core.inputs import ClockSkewed, ControllerStalled, Input, JobsFailed, PolicyChanged, RunCommand
 from healthguard.core.options import Mode
 from healthguard.model.hosts import MAX_NODES
-from healthguard.model.jobs import JobReport
 from healthguard.model.records import Changes
 from healthguard.model.report import Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.policy.rules import Policy
 
 log = structlog.get_logger()

@@ -166,7 +166,7 @@ class OperatorCommands(Undoable):
     def _is_true(self, active: ActiveFinding, now: float) -> bool:
         if active.rule.events or not active.rule.when:
             return False
-        verdict, _ = self._engine.conditions[active.subject.scope].look(active.rule.when, active.subject.row, now)
+        verdict, _ = self._engine.conditions[active.subject.scope].judge_row(active.rule.when, active.subject.row, now)
         return bool(verdict.true[0])
 
     def _set_pause(self, pause: Override | None) -> None:

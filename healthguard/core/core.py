@@ -32,10 +32,9 @@ from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.directive import Directive
 from healthguard.model.findings import Finding
 from healthguard.model.frames import Frame
-from healthguard.model.jobs import JobReport
 from healthguard.model.records import Snapshot
 from healthguard.model.report import Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.model.scheduling import Intent
 from healthguard.policy.rules import Policy
 
@@ -129,7 +128,7 @@ class Core:
             inputs.NodeChanged: lambda one, now: nodes.changed(one.scheduler, one.view, now),
             inputs.NodeRemoved: lambda one, now: nodes.removed(one.scheduler, one.name, now),
             inputs.SchedulerFailed: lambda one, now: nodes.failed(one.scheduler, one.error),
-            inputs.JobsListed: lambda one, now: jobs.holdings(one.scheduler, one.by_node, one.complete, now),
+            inputs.JobsListed: lambda one, now: jobs.take_allocations(one.scheduler, one.by_node, one.complete, now),
             inputs.JobsFailed: lambda one, now: jobs.failed(one.scheduler, now),
             inputs.WriteSucceeded: lambda one, now: planner.write_succeeded(one.write, now),
             inputs.WriteFailed: lambda one, now: planner.write_failed(one.write, one.error, one.attempts),
@@ -174,7 +173,7 @@ class Core:
 
     @property
     def has_unjudged_signals(self) -> bool:
-        return self.engine.has_news
+        return self.engine.has_unjudged
 
     def next_deadline(self) -> float:
         """The earliest time at which a step could change anything, if no input comes before."""

@@ -9,9 +9,8 @@ from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.drains import DrainStatus
 from healthguard.model.frames import Frame
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.model.scheduling import NodeView
 from healthguard.policy.rules import Policy
 

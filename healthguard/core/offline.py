@@ -46,4 +46,4 @@ class OfflineInputs:
 
     def _is_false(self, active: ActiveFinding, now: float) -> bool:
         conditions, when = self._engine.conditions[active.subject.scope], active.rule.when
-        return when is not None and bool(conditions.look(when, active.subject.row, now)[0].false[0])
+        return when is not None and bool(conditions.judge_row(when, active.subject.row, now)[0].false[0])

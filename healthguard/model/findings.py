@@ -1,4 +1,4 @@
-"""A finding: one rule that holds for one subject, with the evidence for it."""
+"""A finding is one rule that is true for one subject, with the evidence for it."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -42,7 +42,7 @@ class Action(StrEnum):
 
     @property
     def out(self) -> bool:
-        """Whether no new work lands on the node."""
+        """Whether the node is closed to new work."""
         return self.rank >= _ACTION_RANKS[Action.TAINT]
 
 
@@ -79,7 +79,7 @@ class GpuIdentity(Struct, omit_defaults=True, frozen=True, gc=False):
 
 
 class Tally(Struct, omit_defaults=True):
-    """Like events, folded into one entry."""
+    """Events of one kind, code and address, counted in one entry."""
 
     kind: str
     count: int
@@ -94,26 +94,28 @@ class Tally(Struct, omit_defaults=True):
 class Evidence(Struct, omit_defaults=True):
     condition: str | None = None
     values: dict[str, float | None] = {}
-    """Each signal and window in the condition, when the finding opened."""
+    """The value of each signal and window in the condition, when the finding opened."""
     notes: dict[str, str] = {}
-    """The words that the node sent with those signals."""
+    """The text that the node sent with each of those signals."""
     readings: dict[str, float] = {}
     """The GPU's temperature, clocks, power and memory at that moment."""
     events: list[Tally] = []
     gpu: GpuIdentity | None = None
     jobs: list[Job] = []
     versions: dict[str, str] = {}
-    """Of the driver, the kernel and the firmware, when the finding opened."""
+    """The versions of the driver, the kernel and the firmware, when the finding opened."""
 
 
 class Finding(Struct, kw_only=True):
+    """In the core, only `FindingSet` changes one. Everything outside the core gets a copy."""
+
     id: str
     rule: str
     scope: Scope
     subject: str
     node: str | None
     nodes: list[str] = []
-    """A job's nodes."""
+    """For a subject that spans nodes, such as a job: its nodes. `node` is then None."""
     severity: Severity
     action: Action
     opened: Timestamp
@@ -122,7 +124,7 @@ class Finding(Struct, kw_only=True):
     """What happened, in one line. It stays as it was when the finding opened."""
     evidence: Evidence
     count: int = 0
-    """Events so far; 0 for a `when` rule."""
+    """How many events there were so far. It is 0 for a `when` rule."""
     last_seen: Timestamp = 0.0
     """When the fault last showed: the latest event, or when the condition opened the finding."""
     runbook: str = ""
@@ -133,13 +135,13 @@ class Finding(Struct, kw_only=True):
     repaired: Timestamp | None = None
     """When a reboot, reset or replacement was noticed. The finding stays open through the soak."""
     rests_until: Timestamp | None = None
-    """A person released the node: until this time, the finding does not act on it."""
+    """A person has released the node, so the finding does not act on it until this time."""
     released: Timestamp | None = None
-    """When a person last put its node back to work while it was open."""
+    """When a person last released its node while it was open."""
     ends_job: Timestamp | None = None
     """When its job will be ended, at the earliest, if the condition goes on holding."""
     warned: dict[str, Timestamp] = {}
-    """When each channel was sent the first warning of that."""
+    """By notifier: when it was first sent the warning that the job will be ended."""
     cleared_because: str | None = None
     incident: str | None = None
 
@@ -149,7 +151,7 @@ def describe_versions(versions: dict[str, str]) -> str:
 
 
 def weight(finding: Finding) -> tuple[int, int, float]:
-    """Sorts the finding that matters most last; among equals, the oldest."""
+    """A sort key that puts the most important finding last. Among equal ones, that is the oldest."""
     return finding.action.rank, finding.severity.rank, -finding.opened
 
 

@@ -1,8 +1,8 @@
-"""Many subjects' values at one moment, as columns: how history reaches the engine without a report for each sample.
+"""A frame holds many subjects' values at one moment, as columns. So a history needs no report for each sample.
 
-A history is a stream of reports and frames in time order. A report says who is there: it comes when a node is first
-seen, and whenever its GPUs, ports, boot, versions, jobs or Xid gauge change. A frame says that those reports still
-stand for the nodes that it has values for, and gives the values.
+A history is a stream of reports and frames in time order. A report says which devices a node has. One comes when a node
+is first seen, and whenever its GPUs, ports, boot, versions, jobs or Xid gauge change. A frame gives new values, and
+says that the last reports of the nodes that have values in it are still true.
 """
 
 from collections.abc import Sequence
@@ -19,19 +19,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class FrameIndex:
-    """Whose values a frame holds. Frames share one lineup for as long as they can, so that it is looked up once."""
+    """Which subjects a frame has values for. Frames share one index where they can, so it is resolved only once."""
 
     scope: Scope
     source: str
     """The `source` of the reports that introduced its subjects."""
     subjects: Sequence[tuple[str, int]]
-    """A node's name, and a position in the `gpus` or `ports` of its latest report from `source`; 0 for a node."""
+    """Each is a node's name, and a position in the `gpus` or `ports` of its last report from `source`.
+
+    For the node scope, the position is 0.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
     time: float
-    lineup: FrameIndex
+    index: FrameIndex
     names: Sequence[str]
     values: "NDArray[np.float64]"
     """A line for each name and a column for each subject. NaN where there is no new sample."""

@@ -1,4 +1,4 @@
-"""The one shape that carries a node's state: a POST, a line of a recording, a parsed scrape or log.
+"""A report is one node's state at one moment. Agents post reports, and scrapes and saved files are parsed into them.
 
 Unknown keys are ignored when decoding, so that agents and controller can be upgraded in either order.
 """
@@ -20,7 +20,7 @@ _PCI = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2}
 
 
 def normal_pci(address: str) -> str | None:
-    """Any spelling of a PCI address as lower-case domain:bus:device, or None if it is none."""
+    """Turns any spelling of a PCI address into lower-case domain:bus:device. None if the text is not an address."""
     found = _PCI.fullmatch(address.strip().lower())
     if not found:
         return None
@@ -34,7 +34,7 @@ class Job(Struct, omit_defaults=True, frozen=True, gc=False):
     user: Text | None = None
     name: Text | None = None
     pod: Text | None = None
-    """`namespace/name` of the pod that holds this GPU, where `id` is its owner's."""
+    """`namespace/name` of the pod that holds this GPU, if `id` names the pod's owner."""
     instance: int | None = None
     """The MIG slice that it holds, if it does not hold the whole GPU."""
     standby: bool = False
@@ -88,7 +88,7 @@ class Gpu(Struct, omit_defaults=True, gc=False):
     serial: Text | None = None
     signals: Signals = {}
     jobs: list[Job] | None = None
-    """Empty: the GPU is free. None: unknown."""
+    """An empty list means that the GPU is free. None means that it is not known."""
     minor: Annotated[int, Meta(ge=0, le=65535)] | None = None
     """The N of /dev/nvidiaN, which need not be the index."""
     vbios: Text | None = None
@@ -96,9 +96,9 @@ class Gpu(Struct, omit_defaults=True, gc=False):
     """None unless MIG is on."""
     processes: list[Process] | None = None
     last_xid: int | None = None
-    """An exporter's Xid gauge. It is a state, not an event: the engine makes an event of each change."""
+    """An exporter's Xid gauge. It holds the last code, and the core makes an event of each change."""
     xid_counts: dict[int, float] | None = None
-    """An exporter's count for each Xid. The engine makes events of each rise."""
+    """An exporter's count for each Xid. The core makes events of each increase."""
     nvlink_peers: list[Text] | None = None
     """The PCI addresses at the other end of its NVLinks, or `nvswitch`."""
     nic: Text | None = None
@@ -146,17 +146,19 @@ class Report(Struct, omit_defaults=True, gc=False):
     signals: Signals = {}
     ports: list[Port] | None = None
     gpus: list[Gpu] | None = None
-    """None says nothing about the GPUs."""
+    """None means that the report says nothing about the GPUs."""
     events: list[Event] = []
     notes: dict[Text, Text] = {}
-    """Words that go with a node's signal, by its name, such as a site check's first line of output."""
+    """By the name of a node's signal: text that goes with it, such as a site check's first line of output."""
     uptime: float | None = None
     """Seconds since the node booted."""
     offers: Offers | None = None
-    """What the node's agent can run. None says nothing."""
+    """What the node's agent can run. None means that the report does not say."""
     outcome: TaskOutcome | None = None
     job_signals: dict[Text, Signals] = {}
     """Jobs' own metrics, by a job's id or `namespace/name` of a pod. Only jobs with a GPU on this node count."""
     omits_free: bool = False
-    """The source names a GPU's jobs only while it has some, as exporters do. Once it has named a job on this node,
-    a GPU without `jobs` is free rather than unknown."""
+    """Whether the source leaves out `jobs` for a free GPU, as exporters do.
+
+    Once such a source has named a job on this node, a GPU without `jobs` counts as free, and not as unknown.
+    """

@@ -1,4 +1,4 @@
-"""The signals that policies can read: one name and unit, whatever the source.
+"""The scopes, and the signals that policies can read. A signal has one name and unit, whatever its source.
 
 A new signal is a row in `_BUILTIN` plus its mapping in a source. Configuration can add rows too.
 """
@@ -61,7 +61,7 @@ class Signal(Struct, frozen=True):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """A value outside these is a sensor's blank, not a reading."""
+        """A value outside these limits means that the sensor could not be read."""
         return _RANGES[self.unit]
 
     def accepts(self, value: float) -> bool:
@@ -152,12 +152,15 @@ _BUILTIN = {
     ],
 }
 
-# The engine works these out. A report cannot set them.
+# The core computes these from other signals. A report cannot set them.
 DERIVED = {
     scope: frozenset(name for name, _, text in rows if text.endswith("; derived")) for scope, rows in _BUILTIN.items()
 }
 
-# The measured signals that derived ones are worked out from.
+# The core sets these from the jobs and the times of reports. A query or a job cannot set them.
+_SET_BY_CORE = {Scope.GPU: {"allocated", "standby"}, Scope.NODE: {"silent"}, Scope.JOB: {"gpus", "nodes", "age"}}
+
+# The measured signals that each derived one is computed from.
 DERIVED_FROM = {
     (Scope.GPU, "pcie_narrow"): ("pcie_width", "pcie_width_max", "util", "processes", "lost"),
     (Scope.GPU, "nvlinks_down"): ("nvlinks_up", "lost"),
@@ -170,8 +173,13 @@ DERIVED_FROM = {
 FAMILIES = {(Scope.NODE, "check."): (Unit.STATUS, "A site check's Nagios status: 0 OK, 1 warning, 2 critical")}
 
 
+def is_measured(signal: Signal) -> bool:
+    """False for a signal that the core computes."""
+    return signal.name not in DERIVED[signal.scope] and signal.name not in _SET_BY_CORE.get(signal.scope, ())
+
+
 class Registry:
-    """The signals of each scope."""
+    """The signals of each scope: the built-in ones, and those that the configuration adds."""
 
     def __init__(self, extra: Iterable[Signal] = ()) -> None:
         self._signals = {

@@ -25,22 +25,22 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 def advice(compiled: Compiled) -> Iterator[Problem]:
     for rule in compiled.policy.rules:
-        for keys, cause in _doubts(rule, compiled.policy):
-            yield compiled.drafts[rule.name].problem(cause, *keys)
+        for keys, message in _warnings(rule, compiled.policy):
+            yield compiled.drafts[rule.name].problem(message, *keys)
 
 
-def _doubts(rule: Rule, policy: Policy) -> Iterator[tuple[tuple[str, ...], str]]:
+def _warnings(rule: Rule, policy: Policy) -> Iterator[tuple[tuple[str, ...], str]]:
     if rule.action.out and rule.severity is Severity.INFO:
         yield ("severity", "action"), "it takes nodes out, and with the severity info nobody is told"
     if rule.match and rule.match == rule.exclude:
         yield ("match", "exclude"), "'exclude' removes all that 'match' selects, so it never fires"
     if rule.events:
-        yield from _event_doubts(rule, rule.events, policy)
+        yield from _event_warnings(rule, rule.events, policy)
     if rule.when is None:
         return
     for comparison in _comparisons(rule.when):
-        if cause := _foregone(comparison):
-            yield ("when",), cause
+        if message := _fixed_outcome(comparison):
+            yield ("when",), message
     if rule.events or not rule.action.out:
         return
     names = [read.signal.name for read in inputs(rule.when)]
@@ -50,11 +50,11 @@ def _doubts(rule: Rule, policy: Policy) -> Iterator[tuple[tuple[str, ...], str]]
         yield ("when", "action"), "it takes nodes out on throttle_power_cap, which a healthy GPU shows under load"
     loaded = [name for name in names if name in _FOLLOWS_LOAD]
     if loaded and not isinstance(rule.clear, str):
-        cause = f"{loaded[0]} changes once the node is empty, so the node may flap in and out; set 'clear: repair'"
-        yield ("clear", "action"), cause
+        message = f"{loaded[0]} changes once the node is empty, so the node may flap in and out; set 'clear: repair'"
+        yield ("clear", "action"), message
 
 
-def _event_doubts(rule: Rule, events: EventMatch, policy: Policy) -> Iterator[tuple[tuple[str, ...], str]]:
+def _event_warnings(rule: Rule, events: EventMatch, policy: Policy) -> Iterator[tuple[tuple[str, ...], str]]:
     harmless = [f"the class {name}" for name in _HARMLESS if name in events.classes]
     for code in sorted(events.codes):
         found = classify(Event(kind=code[0], code=code[1]), policy.moved)
@@ -79,8 +79,8 @@ def _comparisons(condition: Condition) -> Iterator[Comparison]:
         yield from _comparisons(condition.right)
 
 
-def _foregone(comparison: Comparison) -> str | None:
-    """Why the comparison has only one outcome, if so."""
+def _fixed_outcome(comparison: Comparison) -> str | None:
+    """A warning, if the comparison is always true or always false."""
     operator = comparison.operator
     return _one_sided(comparison.left, operator, comparison.right) or _one_sided(
         comparison.right, _MIRRORED.get(operator, operator), comparison.left

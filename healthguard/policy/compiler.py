@@ -1,11 +1,12 @@
-"""Layers to a policy: merges rules by name, then checks what must hold between a rule's keys."""
+"""Makes a policy from layers. It merges the rules by name, and then checks that each rule's keys fit together."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from healthguard.catalogue import KINDS
 from healthguard.model.errors import InputError, Problem, did_you_mean
-from healthguard.model.events import EventClass
+from healthguard.model.events import DeviceType, EventClass
 from healthguard.model.findings import Action
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.text import one_line
@@ -19,20 +20,20 @@ from healthguard.policy.summaries import Template, compile_summary
 from healthguard.yamlconf.loader import in_order
 
 MAX_WINDOWS = 4096
-"""Each has buckets for every GPU. Rules share a window of the same function, signal and length."""
+"""Each window takes memory for every GPU. Rules share a window that has the same function, signal and length."""
 
 
 @dataclass
 class Draft:
-    """A rule as the layers so far have left it."""
+    """The keys of one rule, merged from the layers that have been read so far."""
 
     name: Setting
     """Where it was first named."""
     settings: Settings = field(default_factory=dict)
     hint: str = ""
-    """What its author may have meant, should it turn out to be no whole rule."""
-    doubtful: bool = False
-    """It may be a change to a rule that could not be read."""
+    """What its author may have meant. It is added to the error if the rule turns out to be incomplete."""
+    may_be_partial: bool = False
+    """Whether it may be a change to a rule that could not be read. Then a missing key is not reported."""
 
     def get(self, key: str) -> Any:
         return self.settings[key].value if key in self.settings else None
@@ -41,14 +42,14 @@ class Draft:
         return key in self.settings and self.settings[key].broken
 
     def lacks(self, key: str) -> bool:
-        """Whether the key is unset, rather than set wrongly or in a file that could not be read."""
-        return self.get(key) is None and not self.doubtful and not self.broken(key)
+        """Whether the key is really missing. It is not if its value is wrong, or may be in an unreadable file."""
+        return self.get(key) is None and not self.may_be_partial and not self.broken(key)
 
-    def problem(self, cause: str, *keys: str) -> Problem:
+    def problem(self, message: str, *keys: str) -> Problem:
         """A problem on the line that last gave one of the keys."""
         given = [setting for key, setting in self.settings.items() if key in keys]
         prefix = f"rule '{self.name.value}': " if self.name.value else ""
-        return (given[-1] if given else self.name).problem(prefix + cause)
+        return (given[-1] if given else self.name).problem(prefix + message)
 
     @property
     def removed(self) -> bool:
@@ -58,15 +59,15 @@ class Draft:
 @dataclass
 class Compiled:
     policy: Policy
-    """The rules that are sound. Run it only if there are no errors."""
+    """It has only the valid rules. Run it only if there are no errors."""
     errors: list[Problem]
     drafts: dict[str, Draft]
-    """Removed rules too."""
+    """By name. This includes the removed rules."""
     moved: dict[tuple[str, int], Setting]
 
 
 def parse_policy(text: str, file: str = "policy", registry: Registry | None = None) -> Policy:
-    """A policy that is all in one text. Raises InputError."""
+    """Compiles a policy that is all in one text. Raises InputError."""
     compiled = compile_layers([read_layer(text, file)], registry or Registry())
     if compiled.errors:
         raise InputError(*compiled.errors)
@@ -74,19 +75,19 @@ def parse_policy(text: str, file: str = "policy", registry: Registry | None = No
 
 
 def compile_layers(layers: Sequence[Layer], registry: Registry, builtin_names: Collection[str] = ()) -> Compiled:
-    """`builtin_names` only improves the message for a file that needs the built-in policy under it."""
+    """`builtin_names` is used only for a hint, when a file changes a built-in rule and `builtin` is not listed."""
     errors = [problem for layer in layers for problem in layer.problems]
     drafts: dict[str, Draft] = {}
     nameless = []
-    doubtful = False
+    may_be_partial = False
     for layer in layers:
         earlier = list(drafts)
         for given in layer.rules:
             if given["name"].broken:
-                nameless.append(Draft(given["name"], given, doubtful=True))
+                nameless.append(Draft(given["name"], given, may_be_partial=True))
             else:
-                _merge(given, drafts, earlier, builtin_names).doubtful |= doubtful
-        doubtful |= not layer.readable or bool(nameless)
+                _merge(given, drafts, earlier, builtin_names).may_be_partial |= may_be_partial
+        may_be_partial |= not layer.readable or bool(nameless)
     rules, windows = [], set[Window]()
     for number, draft in enumerate([*drafts.values(), *nameless]):
         if number == MAX_RULES:
@@ -129,16 +130,17 @@ def _compile_rule(draft: Draft, registry: Registry) -> tuple[Rule | None, list[P
     when, problems = _condition(draft, scope, registry)
     template, mistakes = _summary(draft, scope, registry)
     problems += mistakes
-    problems += _omissions(draft)
+    problems += _missing_keys(draft)
     problems += _conflicts(draft, scope)
-    problems += _way_back(draft, scope)
-    problems += _ending(draft, scope)
-    whole = draft.get("severity") and (when or draft.get("xid"))
-    if problems or not whole or any(map(draft.broken, draft.settings)):
+    problems += _repair_problems(draft, scope)
+    problems += _end_job_problems(draft, scope)
+    complete = draft.get("severity") and (when or draft.get("xid"))
+    if problems or not complete or any(map(draft.broken, draft.settings)):
         return None, problems
     events = _events(draft)
     clear = draft.get("clear")
-    if clear is None and events and scope is Scope.JOB:
+    if clear is None and events and scope.spans_nodes:
+        # The repair of one node cannot clear it.
         clear = events.within
     return Rule(
         name=draft.name.value,
@@ -171,7 +173,7 @@ def _condition(draft: Draft, scope: Scope, registry: Registry) -> tuple[Conditio
     except ExpressionError as error:
         rescoped = "scope" in draft.settings and draft.settings["scope"].file != draft.settings["when"].file
         keys = ("when", "scope") if rescoped else ("when",)
-        return None, [draft.problem(cause, *keys) for cause in error.causes]
+        return None, [draft.problem(message, *keys) for message in error.errors]
 
 
 def _summary(draft: Draft, scope: Scope, registry: Registry) -> tuple[Template, list[Problem]]:
@@ -179,10 +181,10 @@ def _summary(draft: Draft, scope: Scope, registry: Registry) -> tuple[Template, 
     try:
         return compile_summary(text, scope, registry), []
     except ExpressionError as error:
-        return Template(()), [draft.problem(cause, "summary") for cause in error.causes]
+        return Template(()), [draft.problem(message, "summary") for message in error.errors]
 
 
-def _omissions(draft: Draft) -> Iterator[Problem]:
+def _missing_keys(draft: Draft) -> Iterator[Problem]:
     if draft.lacks("xid") and draft.lacks("when"):
         if draft.settings.keys() & {"xid", "when"}:
             yield draft.problem("it needs 'xid' or 'when'", "xid", "when")
@@ -207,7 +209,7 @@ def _conflicts(draft: Draft, scope: Scope) -> Iterator[Problem]:
             yield draft.problem(f"'distinct: {distinct}' needs the scope {needed}, not {scope}", "distinct", "scope")
         if draft.lacks("count") or draft.get("count") == 1:
             yield draft.problem(f"'distinct' needs a 'count' of 2 or more {distinct}", "distinct", "count")
-    elif scope not in (Scope.GPU, Scope.NODE) and not draft.broken("distinct"):
+    elif not _has_events(scope) and not draft.broken("distinct"):
         hint = "; a job takes it with 'distinct: nodes'" if scope is Scope.JOB else ""
         yield draft.problem(f"'xid' needs the scope gpu or node, not {scope}{hint}", "xid", "scope")
     if draft.get("for"):
@@ -222,7 +224,13 @@ def _conflicts(draft: Draft, scope: Scope) -> Iterator[Problem]:
         yield draft.problem("with 'clear: 0', an event's finding would close as it opens", "clear", "xid")
 
 
-def _way_back(draft: Draft, scope: Scope) -> Iterator[Problem]:
+def _has_events(scope: Scope) -> bool:
+    if scope is Scope.PORT:
+        return any(kind.device is DeviceType.PORT for kind in KINDS.values())
+    return scope in (Scope.GPU, Scope.NODE)
+
+
+def _repair_problems(draft: Draft, scope: Scope) -> Iterator[Problem]:
     if draft.broken("action") or draft.broken("scope"):
         return
     action, gpu_only = draft.get("action") or Action.NONE, draft.get("target") == "gpu"
@@ -230,14 +238,16 @@ def _way_back(draft: Draft, scope: Scope) -> Iterator[Problem]:
         yield draft.problem("'target: gpu' needs the scope gpu, and the action taint or evict", "target", "action")
     if not draft.get("repair"):
         return
-    if not action.out or scope is Scope.JOB or (gpu_only and action is Action.TAINT):
-        cause = "'repair' runs only on a node that is out and empty; give the whole node the action cordon or evict"
-        yield draft.problem(cause, "repair", "action", "target")
+    if not action.out or scope.spans_nodes or (gpu_only and action is Action.TAINT):
+        message = (
+            "'repair' runs only on a node that is out and empty; give the complete node the action cordon or evict"
+        )
+        yield draft.problem(message, "repair", "action", "target")
     if draft.get("clear") not in (None, "repair"):
         yield draft.problem("a rule with 'repair' must have 'clear: repair'", "repair", "clear")
 
 
-def _ending(draft: Draft, scope: Scope) -> Iterator[Problem]:
+def _end_job_problems(draft: Draft, scope: Scope) -> Iterator[Problem]:
     if draft.get("end_job") is None:
         return
     if draft.get("end_job") == 0:

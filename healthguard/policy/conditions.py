@@ -1,7 +1,7 @@
-"""A `when` text to a checked tree: every name known, every function on the right kind of signal.
+"""Compiles a `when` text into a tree. It checks that each name is known, and that each function suits its signal.
 
-Units are checked only where a signal, or its average, least or greatest, is compared with a constant. Arithmetic on a
-signal makes a plain number, so `util * 100 > 80` passes.
+Units are checked only where a signal, or its `avg`, `min` or `max`, is compared with a constant. Arithmetic on a signal
+gives a number without a unit, so `util * 100 > 80` is accepted.
 """
 
 import math
@@ -54,7 +54,7 @@ _CONDITIONS = ("either", "both", "inverse", "comparison")
 
 
 def compile_condition(text: str, scope: Scope, registry: Registry) -> Condition:
-    """Raises ExpressionError with a cause for each part that is wrong."""
+    """Raises ExpressionError with an error for each part that is wrong."""
     return _Checker(scope, registry).condition(parse(text), 0)
 
 
@@ -64,7 +64,7 @@ def compile_value(text: str, scope: Scope, registry: Registry) -> Value:
 
 
 def constant(value: Value) -> float | None:
-    """What a value that reads no signal comes to."""
+    """The result of a value that reads no signal. None for any other value."""
     if isinstance(value, Number):
         return value.value
     if isinstance(value, Arithmetic):
@@ -84,7 +84,7 @@ def measured(value: Value) -> Signal | None:
 
 
 def _is_flag(value: Value) -> bool:
-    """Whether it is 0 or 1, and never a share between the two."""
+    """Whether it is 0 or 1, and never anything in between."""
     if isinstance(value, OfJob):
         return _is_flag(value.value)
     plain = isinstance(value, Read) or (isinstance(value, Window) and value.function != "avg")
@@ -97,15 +97,15 @@ def _called(tree: Tree[Any]) -> str:
 
 
 def _pair(check: Callable[[Any, int], Any], left: Any, right: Any, depth: int) -> list[Any]:
-    """Checks both sides, so that a mistake in one does not hide a mistake in the other."""
-    checked, causes = [], list[str]()
+    """Checks both sides, so that an error in one does not hide an error in the other."""
+    checked, errors = [], list[str]()
     for side in (left, right):
         try:
             checked.append(check(side, depth + 1))
         except ExpressionError as error:
-            causes += error.causes
-    if causes:
-        raise ExpressionError(*dict.fromkeys(causes))
+            errors += error.errors
+    if errors:
+        raise ExpressionError(*dict.fromkeys(errors))
     return checked
 
 

@@ -18,7 +18,7 @@ Grouping = Literal["job", "node", "model"]
 class _Term:
     @cached_property
     def key(self) -> str:
-        """The same for equal terms, and far quicker to look up than a tree."""
+        """A text that is the same for equal terms. It is much faster to look up than the tree."""
         return sys.intern(repr(self))
 
 
@@ -32,7 +32,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Read(_Term):
-    """A signal's standing value."""
+    """A signal's current value."""
 
     signal: Signal
 
@@ -146,7 +146,7 @@ class Held(_Term):
 Value = Number | Read | Window | Arithmetic | OfJob | Peers | Aggregate | Held
 Condition = Comparison | Logic | Not | Quantifier
 Term = Read | Window | OfJob | Peers | Aggregate | Quantifier | Held
-"""What the engine reads for a row. The rest of a tree only combines these."""
+"""The parts of a tree that the rule engine reads for a row. The other parts only combine these."""
 
 
 def _grouped(tree: Value | Condition) -> str:

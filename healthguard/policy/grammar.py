@@ -1,6 +1,6 @@
-"""The syntax of `when`: text to a parse tree, or the reason why it is none.
+"""The syntax of `when`. It turns text into a parse tree, or says what is wrong with the text.
 
-The grammar lets through some wrong forms, such as `a < b < c` and `avg(util)`, so that the checker can name them.
+The grammar accepts some wrong forms, such as `a < b < c` and `avg(util)`, so that conditions.py can explain them.
 """
 
 import re
@@ -64,11 +64,11 @@ _HINTS = {
 
 
 class ExpressionError(ValueError):
-    """The mistakes in one condition."""
+    """All the errors in one condition."""
 
-    def __init__(self, *causes: str) -> None:
-        super().__init__("; ".join(causes))
-        self.causes = causes
+    def __init__(self, *errors: str) -> None:
+        super().__init__("; ".join(errors))
+        self.errors = errors
 
 
 @cache

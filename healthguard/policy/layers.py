@@ -1,6 +1,6 @@
-"""One policy file as a layer: the keys that it gives, each with its line.
+"""Reads one policy file as a layer, which holds the keys that the file gives and the line of each.
 
-A mistake in one key does not stop the others from being read, so that one run of `policy lint` shows everything.
+An error in one key does not stop the others from being read, so that one run of `policy lint` shows all errors.
 """
 
 from dataclasses import dataclass, field
@@ -27,14 +27,14 @@ class Setting:
     file: str
     line: int
     broken: bool = False
-    """The value is a mistake that has been reported; nothing more should be said about it."""
+    """The value has an error that is already reported, so no further error should mention it."""
 
-    def problem(self, cause: str) -> Problem:
-        return Problem(self.file, self.line, one_line(cause))
+    def problem(self, message: str) -> Problem:
+        return Problem(self.file, self.line, one_line(message))
 
 
 Settings = dict[str, Setting]
-"""A rule's keys, the latest given last. A value of None unsets the key."""
+"""A rule's keys, in the order in which they were given. A value of None unsets the key."""
 
 
 @dataclass
@@ -44,21 +44,21 @@ class Layer:
     moved: dict[tuple[str, int], Setting] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     readable: bool = True
-    """False when the file may hold rules that could not be read, which later layers may rely on."""
+    """False if some of the file's rules could not be read. Later layers may depend on those rules."""
 
 
 def read_layer(text: str, file: str) -> Layer:
-    """Never raises: the mistakes are in the layer."""
+    """It never raises an exception. The errors are in the layer's `problems`."""
     try:
         top, problems = parse(text, file)
     except InputError as error:
         return Layer(file, problems=list(error.problems), readable=False)
     rules = top.get("rules")
     if isinstance(rules, YamlList) and len(rules.items) > MAX_RULES:
-        cause = f"a policy may have at most {MAX_RULES:,} rules"
-        return Layer(file, problems=[Problem(file, rules.items[MAX_RULES].line, cause)], readable=False)
+        message = f"a policy may have at most {MAX_RULES:,} rules"
+        return Layer(file, problems=[Problem(file, rules.items[MAX_RULES].line, message)], readable=False)
     head, violations = validate(top.without("rules") if isinstance(rules, YamlList) else top, PolicySection)
-    # The rest of a file in another version of the language would only give noise.
+    # If the file is for another version of the language, errors about the rest of it would only confuse.
     if version := [violation for violation in violations if violation.path == ("version",)]:
         return Layer(file, problems=[Problem(file, version[0].line, version[0].message)], readable=False)
     problems += [Problem(file, violation.line, violation.message) for violation in violations]
@@ -72,8 +72,8 @@ def read_layer(text: str, file: str) -> Layer:
             continue
         name = rule["name"]
         if name.value in lines and not name.broken:
-            cause = f"duplicate rule name '{name.value}'; it is also on line {lines[name.value]}"
-            layer.problems.append(name.problem(cause))
+            message = f"duplicate rule name '{name.value}'; it is also on line {lines[name.value]}"
+            layer.problems.append(name.problem(message))
         else:
             lines[name.value] = name.line
             layer.rules.append(rule)
@@ -88,8 +88,8 @@ def _read_classes(head: PolicySection, table: YamlMapping, layer: Layer) -> None
             code, setting = split_code(text), Setting(target, layer.file, node.line)
             earlier = layer.moved.setdefault(code, setting)
             if earlier.value is not target:
-                cause = f"{show_code(code)} is in two classes: {target} here, {earlier.value} on line {earlier.line}"
-                layer.problems.append(setting.problem(cause))
+                message = f"{show_code(code)} is in two classes: {target} here, {earlier.value} on line {earlier.line}"
+                layer.problems.append(setting.problem(message))
 
 
 def _read_rule(node: YamlNode, layer: Layer) -> Settings | None:

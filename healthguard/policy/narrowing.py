@@ -1,6 +1,6 @@
 """Warnings for changes that make a built-in rule catch less, or do less.
 
-Conditions are compared by their form, so a rewritten one is reported even if it happens to catch as much.
+Conditions are compared by their structure. So one that was rewritten is reported, even if it catches the same faults.
 """
 
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from healthguard.policy.expressions import Comparison, Condition, Logic, Quantif
 from healthguard.policy.rules import EventMatch, Policy, Rule
 from healthguard.policy.sections import show_code
 
-_GRAVITY = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN, EventClass.DEGRADING, EventClass.FATAL]
+_BY_SEVERITY = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN, EventClass.DEGRADING, EventClass.FATAL]
 
 
 def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
-    """`compiled` has the built-in policy among its layers."""
+    """`compiled` must have the built-in policy among its layers."""
     rules = {rule.name: rule for rule in compiled.policy.rules}
     for old in builtin.rules:
         draft = compiled.drafts[old.name]
@@ -31,7 +31,9 @@ def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
                 yield draft.problem(f"this narrows the built-in rule: {change}", key)
     for code, setting in compiled.moved.items():
         was = builtin.classify(Event(kind=code[0], code=code[1]))
-        if was in (EventClass.FATAL, EventClass.DEGRADING) and _GRAVITY.index(setting.value) < _GRAVITY.index(was):
+        if was in (EventClass.FATAL, EventClass.DEGRADING) and _BY_SEVERITY.index(setting.value) < _BY_SEVERITY.index(
+            was
+        ):
             yield setting.problem(f"this narrows the built-in class {was}: {show_code(code)} becomes {setting.value}")
 
 
@@ -79,7 +81,7 @@ def _event_changes(old: EventMatch, new: EventMatch, policy: Policy) -> Iterator
 
 
 def _implies(old: Condition, new: Condition) -> bool:
-    """Whether the form of the two shows that `new` holds whenever `old` does."""
+    """Whether their structure shows that `new` is true whenever `old` is."""
     if old == new:
         return True
     if isinstance(old, Logic) and old.operator == "or":

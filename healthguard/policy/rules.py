@@ -1,4 +1,4 @@
-"""A compiled policy: what the engine runs."""
+"""A compiled policy, which is what the rule engine runs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -25,14 +25,14 @@ class EventMatch:
     """Pairs of an event's kind (`xid` or `sxid`) and its code."""
     count: int = 1
     within: float | None = None
-    """Set whenever `count` is above 1."""
+    """It is set whenever `count` is above 1."""
     distinct: Literal["nodes", "jobs"] | None = None
-    """What `count` counts, if not events."""
+    """What `count` counts. None means events."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """It has `events`, `when` or both; beside `events`, `when` is a guard."""
+    """A rule has `events`, `when` or both. With both, an event counts only while `when` is true."""
 
     name: str
     scope: Scope = Scope.GPU
@@ -53,16 +53,16 @@ class Rule:
     exclude: Selector | None = None
     dry_run: bool = False
     summary: str = ""
-    """What a finding means, in a few plain words. It needs no subject: placeholders have given way to words."""
+    """What a finding means, in a few words. Its placeholders are replaced by general words, such as "some time"."""
     template: Template | None = None
-    """The summary, if it has placeholders."""
+    """The summary with its placeholders, if it has any."""
     runbook: str = ""
     rationale: str = ""
     """Why the threshold is what it is."""
 
     @property
     def reads(self) -> Iterator[Read | Window]:
-        """All that its condition and its summary read, in any scope."""
+        """All the signals and windows that its condition and its summary read, in any scope."""
         if self.when:
             yield from inputs(self.when)
         for value in self.template.values if self.template else ():

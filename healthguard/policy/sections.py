@@ -1,7 +1,7 @@
-"""The keys of a policy file, each checked by itself.
+"""The keys of a policy file. Here each key is checked alone.
 
-Every key of a rule but its name is optional here, because a file may only change an earlier rule. What must hold
-between keys is checked once the files are merged.
+Every key of a rule except its name is optional here, because a file may only be changing an earlier rule. compiler.py
+checks that the keys fit together, once the files are merged.
 """
 
 import re
@@ -63,7 +63,7 @@ def _clear(value: Any) -> Any:
 
 
 def _code(value: Any) -> str:
-    """`xid:79` or `sxid:20034`."""
+    """Gives a code in the form `xid:79` or `sxid:20034`."""
     found = re.fullmatch(r"(?:(s?xid)[: ]*)?([0-9]{1,9})", str(value).strip().lower())
     if isinstance(value, dict) or not found:
         raise ValueError("expected an Xid, such as 79, or an SXid, such as sxid:20034 with no space")
@@ -81,7 +81,7 @@ def _class_or_code(value: Any) -> str:
     return _code(value)
 
 
-def _ladder(value: Any) -> tuple[str, ...]:
+def _repair_steps(value: Any) -> tuple[str, ...]:
     names = [str(name).strip() for name in (value if isinstance(value, list | tuple) else [value])]
     if len(names) == 1 and names[0].lower() in ("true", "false"):
         return (RESET, REBOOT) if names[0].lower() == "true" else ()
@@ -94,7 +94,7 @@ def _ladder(value: Any) -> tuple[str, ...]:
 
 
 def split_code(entry: str) -> tuple[str, int]:
-    """A checked code as an event's kind and number."""
+    """Splits a checked code into an event's kind and its number."""
     kind, _, number = entry.partition(":")
     return kind, int(number)
 
@@ -112,9 +112,9 @@ Code = Annotated[str, BeforeValidator(_code), WithJsonSchema({"anyOf": _CODE_SCH
 ClassOrCode = Annotated[
     str, BeforeValidator(_class_or_code), WithJsonSchema({"anyOf": [{"enum": _CLASSES}, *_CODE_SCHEMAS]})
 ]
-Ladder = Annotated[
+RepairSteps = Annotated[
     tuple[str, ...],
-    BeforeValidator(_ladder),
+    BeforeValidator(_repair_steps),
     WithJsonSchema({"anyOf": [{"type": ["boolean", "string"]}, {"type": "array", "items": {"type": "string"}}]}),
 ]
 ClearSetting = Annotated[
@@ -143,7 +143,7 @@ class RuleSection(Section):
     """What the rule judges, and so which signals it can read. Default gpu."""
     when: str | None = None
     """A condition on signals. Beside `xid`, it is a guard."""
-    hold: Duration | None = Field(None, alias="for")
+    for_duration: Duration | None = Field(None, alias="for")
     """How long the condition must hold without a break. Default 0."""
     clear: ClearSetting | None = None
     """What closes a finding: a quiet duration, repair or manual. Default 10m for `when`, repair for `xid`."""
@@ -153,7 +153,7 @@ class RuleSection(Section):
     """What happens to the node. Only evict ends running work. Default none."""
     target: Literal["node", "gpu"] | None = None
     """With gpu, evict ends only the sick GPU's work, and taint marks only that device where it can. Default node."""
-    repair: Ladder | None = None
+    repair: RepairSteps | None = None
     """The repair steps to try on the empty node, in order. True means [reset, reboot]. Default none."""
     end_job: Duration | None = None
     """Warn, and end the job if the condition holds on all its GPUs for this long after that. Default never."""

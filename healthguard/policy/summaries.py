@@ -1,6 +1,6 @@
 """A rule's `summary` with placeholders: `{VALUE}`, `{VALUE | UNIT}` and `{throttle_reason}`.
 
-Values go through the grammar of conditions, never through `str.format`.
+The values are parsed with the grammar of conditions. `str.format` is never used, because it can read any attribute.
 """
 
 import math
@@ -25,7 +25,7 @@ _REASONS = {
 _PIECE = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 
 
-# How each unit shows a value, and what stands in its place where there is no subject.
+# For each unit: how to format a value, and the words to use in its place when there is no subject.
 UNITS: dict[str, tuple[Callable[[float], str], str]] = {
     "duration": (lambda seconds: format_duration(seconds) if seconds >= 0 else UNKNOWN, "some time"),
     "bytes": (format_bytes, "N GiB"),
@@ -61,11 +61,11 @@ class Template:
 
     @property
     def general(self) -> str:
-        """How it reads with no subject, as in a drill."""
+        """The text for when there is no subject, as in a drill."""
         return "".join(map(_general, self.pieces))
 
     def fill(self, measure: Callable[[Value], float]) -> str:
-        """`measure` gives NaN for what is unknown."""
+        """`measure` gives each placeholder's value, or NaN if it is unknown."""
         return "".join(_filled(piece, measure) for piece in self.pieces)
 
 
@@ -85,11 +85,11 @@ def _filled(piece: Piece, measure: Callable[[Value], float]) -> str:
 
 
 def compile_summary(text: str, scope: Scope, registry: Registry) -> Template:
-    """Raises ExpressionError with a cause for each placeholder that is wrong."""
-    pieces, causes = list[Piece](), list[str]()
+    """Raises ExpressionError with an error for each placeholder that is wrong."""
+    pieces, errors = list[Piece](), list[str]()
     for piece in _PIECE.findall(text):
         if piece in ("{", "}"):
-            causes.append(f"the summary has a '{piece}' with no partner; write '{piece * 2}' for the character itself")
+            errors.append(f"the summary has a '{piece}' with no partner; write '{piece * 2}' for the character itself")
         elif piece in ("{{", "}}"):
             pieces.append(piece[0])
         elif not piece.startswith("{"):
@@ -98,9 +98,9 @@ def compile_summary(text: str, scope: Scope, registry: Registry) -> Template:
             try:
                 pieces.append(_placeholder(piece[1:-1], scope, registry))
             except ExpressionError as error:
-                causes += [f"in the summary's {piece}, {cause}" for cause in error.causes]
-    if causes:
-        raise ExpressionError(*dict.fromkeys(causes))
+                errors += [f"in the summary's {piece}, {message}" for message in error.errors]
+    if errors:
+        raise ExpressionError(*dict.fromkeys(errors))
     return Template(tuple(pieces))
 
 

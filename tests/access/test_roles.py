@@ -72,7 +72,7 @@ async def test_a_node_cannot_join_or_speak_for_a_job_that_the_scheduler_has_else
         rig.controller.decide()
 
     holding = Allocation(node="gpu2", job=Job("7", team="vision", pod="ml/rank-0"), count=1, devices=("GPU-gpu2",))
-    engine.attribution.holdings("fake", {"gpu2": [holding]}, True, rig.clock())
+    engine.attribution.take_allocations("fake", {"gpu2": [holding]}, True, rig.clock())
     await claim("gpu2", {"id": "7"}, 100)
     job, rates = engine.fleet.jobs["7"], engine.fleet.tables[Scope.JOB].series["tokens_per_second"]
     before = rates.value.data[job.row]

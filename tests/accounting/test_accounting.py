@@ -22,9 +22,9 @@ from healthguard.model.allocations import PendingJob
 from healthguard.model.durations import read_moment
 from healthguard.model.errors import InputError, UserError
 from healthguard.model.findings import GpuIdentity
-from healthguard.model.jobs import JobReport
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Gpu, Job, MigSlice, Report
+from healthguard.model.samples import JobReport
 from tests.core.world import DAY, FATAL, HOUR, MINUTE, RULES, World
 
 POLICY = f"""{RULES}

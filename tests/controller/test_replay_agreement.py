@@ -26,9 +26,8 @@ from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.errors import UserError
 from healthguard.model.findings import SYSTEM_RULES, Action
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Job, Report
-from healthguard.model.samples import Sample, Samples
+from healthguard.model.samples import JobReport, Sample, Samples
 from healthguard.model.scheduling import NodeView, Owner
 from healthguard.model.signals import Scope
 from healthguard.model.timing import TimingOptions

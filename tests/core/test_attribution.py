@@ -31,7 +31,7 @@ class Site(World):
 
     def hold(self, *holdings, by="slurm"):
         by_node = {one.node: [other for other in holdings if other.node == one.node] for one in holdings}
-        self.core.engine.attribution.holdings(by, by_node, True, self.now)
+        self.core.engine.attribution.take_allocations(by, by_node, True, self.now)
 
     def tell(self, node="gpu1", jobs=None, source="agent", minors=True, **more):
         gpus = [

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from healthguard.model.commands import Command
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Job, MigSlice, Port, Process, Report
+from healthguard.model.samples import JobReport
 from healthguard.model.signals import Scope
 from healthguard.policy.expressions import Read, inputs
 from healthguard.policy.rules import Policy, Rule

@@ -115,14 +115,14 @@ def test_spellings_that_mean_the_same(text, clean):
 def test_mistakes(text, words):
     with pytest.raises(ExpressionError) as caught:
         compiled(text)
-    [cause] = caught.value.causes
+    [cause] = caught.value.errors
     assert words in cause
 
 
 def test_each_wrong_part_is_reported():
     with pytest.raises(ExpressionError) as caught:
         compiled("utl > powr and util > 80")
-    assert len(caught.value.causes) == 3
+    assert len(caught.value.errors) == 3
 
 
 SUMS = st.recursive(
@@ -151,4 +151,4 @@ def test_any_text_is_a_condition_on_a_signal_or_is_refused(text):
     try:
         assert list(inputs(compiled(text)))
     except ExpressionError as error:
-        assert error.causes
+        assert error.errors

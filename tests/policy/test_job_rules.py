@@ -10,9 +10,9 @@ from healthguard.config.policies import load_policy
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Job, Report
 from healthguard.model.routes import Route
+from healthguard.model.samples import JobReport
 from healthguard.model.selector import Selector
 from healthguard.model.timing import TimingOptions
 

@@ -74,6 +74,6 @@ def test_any_summary_is_refused_or_can_be_filled(pieces):
     try:
         template = compile_summary("".join(pieces), Scope.GPU, Registry())
     except ExpressionError as error:
-        assert error.causes
+        assert error.errors
     else:
         assert "nan" not in template.fill(lambda value: float("nan"))

@@ -164,7 +164,7 @@ def readings(window, reports, seconds):
         if now % 10 == 0:
             model.step(now)
             if engine.fleet.nodes:
-                yield now, model, engine.conditions[Scope.GPU].look(when, 0, now)[1][str(window)]
+                yield now, model, engine.conditions[Scope.GPU].judge_row(when, 0, now)[1][str(window)]
 
 
 @settings(max_examples=25)

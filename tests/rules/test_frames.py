@@ -24,7 +24,7 @@ NAMES = {
 CHOICES = {"temperature": (50, 95, 96), "util": (0, 0, 0.9), "pcie_width": (16, 16, 8), "up": (1, 1, 0)}
 
 
-def lineup_of(scope, source):
+def index_of(scope, source):
     count = {Scope.GPU: GPUS, Scope.PORT: 2, Scope.NODE: 1}[scope]
     return FrameIndex(scope, source, [(node, position) for node in NODES for position in range(count)])
 
@@ -41,13 +41,13 @@ def introduction(rng, node, source, boot):
 
 
 def as_reports(frame, latest):
-    scope, columns = frame.lineup.scope, dict(zip(frame.lineup.subjects, frame.values.T.tolist(), strict=True))
+    scope, columns = frame.index.scope, dict(zip(frame.index.subjects, frame.values.T.tolist(), strict=True))
     signals = {
         subject: {name: value for name, value in zip(frame.names, values, strict=True) if value == value}
         for subject, values in columns.items()
     }
     for node in NODES:
-        report = latest.get((node, frame.lineup.source))
+        report = latest.get((node, frame.index.source))
         if report and any(values for (name, _), values in signals.items() if name == node):
             parts = {Scope.GPU: report.gpus, Scope.PORT: report.ports, Scope.NODE: []}[scope]
             parts = [replace(part, signals=signals[node, position]) for position, part in enumerate(parts)]
@@ -65,8 +65,8 @@ def state(engine, now):
         {
             "findings": {case.finding.id: case.finding for case in engine.findings},
             "nodes": [(n.record, n.reported, n.source, [g.jobs for g in n.gpus]) for n in fleet.nodes.values()],
-            "values": [table.standing(range(table.size), now) for table in fleet.tables.values()],
-            "heard": fleet.heard.data.tolist(),
+            "values": [table.current(range(table.size), now) for table in fleet.tables.values()],
+            "heard": fleet.measured_at.data.tolist(),
         }
     )
 
@@ -76,7 +76,7 @@ def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
     rng, timing = random.Random(seed), TimingOptions(interval=60)
     framed, reported = engines = RuleEngine(builtin(), timing, takes_frames=True), RuleEngine(builtin(), timing)
     sources = SOURCES[: 1 + seed % 2]
-    lineups = [lineup_of(scope, source) for source in sources for scope in NAMES]
+    indexes = [index_of(scope, source) for source in sources for scope in NAMES]
     latest, boots, quiet, opened = {}, dict.fromkeys(NODES, "b0"), {}, set()
     for step in range(100):
         now = START + step * 60
@@ -97,17 +97,17 @@ def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
                 for node in engine.fleet.nodes.values():
                     engine.fleet.update(node, schedulers={"slurm": node.name})
                     engine.fleet.touch(node)
-                engine.attribution.holdings("slurm", held, True, now)
-        for lineup in lineups:
-            names = NAMES[lineup.scope]
-            values = np.array([[rng.choice(CHOICES.get(n, (step, step * 9))) for _ in lineup.subjects] for n in names])
+                engine.attribution.take_allocations("slurm", held, True, now)
+        for index in indexes:
+            names = NAMES[index.scope]
+            values = np.array([[rng.choice(CHOICES.get(n, (step, step * 9))) for _ in index.subjects] for n in names])
             values = values.astype(float)
-            for column, (node, _) in enumerate(lineup.subjects):
-                if quiet.get((node, lineup.source), -1) >= step or rng.random() < 0.1:
+            for column, (node, _) in enumerate(index.subjects):
+                if quiet.get((node, index.source), -1) >= step or rng.random() < 0.1:
                     values[:, column] = np.nan
                 elif rng.random() < 0.1:
                     values[0, column] = np.nan
-            frame = Frame(now, lineup, names, values)
+            frame = Frame(now, index, names, values)
             framed.ingest_frame(frame, now)
             for report in as_reports(frame, latest):
                 reported.ingest(report, now)
@@ -119,23 +119,23 @@ def test_frames_and_the_reports_that_they_stand_for_leave_the_same_state(seed):
 
 
 def test_a_steady_fleet_repeats_no_report(monkeypatch):
-    engine, lineup = RuleEngine(builtin(), TimingOptions(interval=60), takes_frames=True), lineup_of(Scope.GPU, "dcgm")
+    engine, index = RuleEngine(builtin(), TimingOptions(interval=60), takes_frames=True), index_of(Scope.GPU, "dcgm")
     for node in NODES:
         gpus = [gpu(number, jobs=[Job("1")], last_xid=0) for number in range(GPUS)]
         engine.ingest(Report(node, source="dcgm", gpus=gpus, omits_free=True), START)
     for step in range(1, 20):
         now = START + step * 60
-        engine.ingest_frame(Frame(now, lineup, ["temperature"], np.full((1, 12), 40.0 + step)), now)
+        engine.ingest_frame(Frame(now, index, ["temperature"], np.full((1, 12), 40.0 + step)), now)
         engine.advance(now)
         monkeypatch.setattr(engine, "_take_state", None)
-    (values,) = engine.fleet.tables[Scope.GPU].standing([11], now)
+    (values,) = engine.fleet.tables[Scope.GPU].current([11], now)
     assert (values["temperature"], values["allocated"], engine.fleet.find("n3").reported) == (59, 1, now)
 
 
-def test_frames_need_notice_and_the_shape_of_their_lineup():
+def test_frames_need_notice_and_the_shape_of_their_index():
     engine, frame = (
         RuleEngine(builtin(), TimingOptions()),
-        Frame(START, lineup_of(Scope.GPU, "dcgm"), ["util"], np.ones((1, 2))),
+        Frame(START, index_of(Scope.GPU, "dcgm"), ["util"], np.ones((1, 2))),
     )
     with pytest.raises(RuntimeError, match="takes_frames"):
         engine.ingest_frame(frame, START)

@@ -4,9 +4,8 @@ from hypothesis import strategies as st
 
 from healthguard.adapters.formats.reports import decode_report
 from healthguard.core.fleet.job_signals import MAX_RANKS
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Job
-from healthguard.model.samples import Combine, Sample, Samples
+from healthguard.model.samples import Combine, JobReport, Sample, Samples
 from healthguard.model.signals import Registry, Scope, Signal, Unit
 from tests.rules.rig import START, Rig, gpu, policy, port
 
@@ -33,7 +32,7 @@ def tell(rig, *reports):
 
 
 def standing(rig):
-    return rig.engine.fleet.tables[Scope.JOB].standing([rig.engine.fleet.jobs["ml/train"].row], rig.now)[0]
+    return rig.engine.fleet.tables[Scope.JOB].current([rig.engine.fleet.jobs["ml/train"].row], rig.now)[0]
 
 
 def growth(rig):
@@ -56,7 +55,7 @@ def test_size_and_age_stand_with_no_rule_and_only_while_something_is_heard():
 def test_size_and_age_stand_while_a_scheduler_names_the_job():
     rig = training("when: temperature > 90")
     for slot in rig.node.gpus:
-        slot.vouched = True
+        slot.known_to_scheduler = True
     rig.run(600)
     assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 600}
 

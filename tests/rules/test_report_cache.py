@@ -76,7 +76,7 @@ def states(seed):
             (one.jobs, one.jobs_by_source, one.processes, one.mig, one.details_source, one.index_seen_at)
             for one in node.gpus
         ]
-        values = engine.fleet.tables[Scope.GPU].standing([one.row for one in node.gpus], now)
+        values = engine.fleet.tables[Scope.GPU].current([one.row for one in node.gpus], now)
         yield repr(
             (
                 node.record,

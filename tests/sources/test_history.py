@@ -143,8 +143,8 @@ def values(moments, scope=Scope.GPU):
     return {
         (frame.time - START, *subject): {n: v for n, v in zip(frame.names, column.tolist(), strict=True) if v == v}
         for frame in moments
-        if isinstance(frame, Frame) and frame.lineup.scope is scope
-        for subject, column in zip(frame.lineup.subjects, frame.values.T, strict=True)
+        if isinstance(frame, Frame) and frame.index.scope is scope
+        for subject, column in zip(frame.index.subjects, frame.values.T, strict=True)
     }
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Event, Gpu, Job, MigSlice, Report, Signals
+from healthguard.model.samples import JobReport
 from healthguard.tools.demo.simulation import TEAMS, address
 
 GIB = 2**30

@@ -180,10 +180,10 @@ def test_it_says_when_a_rule_needs_labels_that_the_history_lacks():
 
 
 def test_a_threshold_is_drawn_on_the_compared_value_not_the_raw_signal():
-    lineup = FrameIndex(Scope.GPU, "", [(f"n{n}", 0) for n in range(10)])
+    index = FrameIndex(Scope.GPU, "", [(f"n{n}", 0) for n in range(10)])
     moments = [report(f"n{n}", 0) for n in range(10)]
     rates = np.array([[1.0] * 9 + [500]])
-    moments += [Frame(MIDNIGHT + 60 * n, lineup, ["ecc_correctable"], 10**6 + rates * n) for n in range(400)]
+    moments += [Frame(MIDNIGHT + 60 * n, index, ["ecc_correctable"], 10**6 + rates * n) for n in range(400)]
     rule = "{name: ecc, when: '2 * 500 < increase(ecc_correctable[10m])', severity: ticket}"
     result = run(moments, rule, distributions=True)
     (one,) = result.thresholds

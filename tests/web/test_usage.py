@@ -4,8 +4,8 @@ import pytest
 from playwright.async_api import expect
 
 from healthguard.model.allocations import PendingJob
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Gpu, Job, Report
+from healthguard.model.samples import JobReport
 from tests.clusters.browser import chromium
 from tests.controller.rig import running
 from tests.web.support import feed

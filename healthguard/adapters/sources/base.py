@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar, Protocol
 
 from pydantic import AfterValidator
 
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.model.signals import Registry
 from healthguard.plugins import PluginSettings
 from healthguard.yamlconf.fields import Duration

@@ -13,9 +13,8 @@ from pydantic import AfterValidator, Field, PrivateAttr
 from healthguard.adapters.formats.exporter_labels import NODE_LABELS, first_host, target_of
 from healthguard.adapters.sources.base import Period
 from healthguard.model.errors import did_you_mean
-from healthguard.model.jobs import JobReport, usual_combine
-from healthguard.model.samples import Combine, Sample, Samples, is_measured
-from healthguard.model.signals import Registry, Scope, Signal, Unit
+from healthguard.model.samples import Combine, JobReport, Sample, Samples, usual_combine
+from healthguard.model.signals import Registry, Scope, Signal, Unit, is_measured
 from healthguard.model.text import one_line
 from healthguard.yamlconf.fields import Section
 

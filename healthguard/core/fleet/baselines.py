@@ -35,7 +35,7 @@ class DerivedSignals:
         # A row may have been freed since it was written.
         rows = rows[self._fleet.device_columns[scope].family.data[rows] >= 0]
         table, absent = self._fleet.tables[scope], self._fleet.device_columns[scope].absent.data[rows]
-        table.series["missing"].set(rows, absent.astype(np.float64), table.told.data[rows])
+        table.series["missing"].set(rows, absent.astype(np.float64), table.listed_at.data[rows])
         batch = _Batch(self._fleet, scope, rows[~absent], now)
         for derive in (_pcie_narrow, _nvlinks_down) if scope is Scope.GPU else (_down, _slow):
             derive(batch)
@@ -54,7 +54,7 @@ class _Batch:
         return self._columns.partitioned.data[self._rows]
 
     def read(self, name: str) -> Floats:
-        return self._table.series[name].standing(self._rows, self._now)
+        return self._table.series[name].current(self._rows, self._now)
 
     def best(self, name: str, reading: str, values: Floats) -> Floats:
         """The best that each row has had. A value from a grace period does not count."""

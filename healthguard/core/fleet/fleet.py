@@ -104,7 +104,7 @@ class Fleet:
         """For each GPU: the row of the job that holds it. It is -1 unless exactly one job does."""
         self.job_size = tables[Scope.JOB].column(0, np.int64, keep_on_wipe=True)
         """How many GPUs each job holds, shared ones included."""
-        self.heard = tables[Scope.NODE].column(-np.inf)
+        self.measured_at = tables[Scope.NODE].column(-np.inf)
         """When each node last gave a usable value of a GPU. If none of its GPUs has had one, any report counts."""
         self.report_times = ReportTimes(tables[Scope.NODE])
         self.revision = tables[Scope.NODE].column(0, np.int64, keep_on_wipe=True)

@@ -13,9 +13,8 @@ import numpy as np
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import JobSubject
 from healthguard.core.fleet.table import Floats, Indexes
-from healthguard.model.jobs import JobReport, least_is_slowest, usual_combine
-from healthguard.model.samples import Combine, is_measured
-from healthguard.model.signals import Registry, Scope, Signal
+from healthguard.model.samples import Combine, JobReport, least_is_slowest, usual_combine
+from healthguard.model.signals import Registry, Scope, Signal, is_measured
 
 MAX_SENDERS = 16_384
 MAX_RANKS = 4096
@@ -72,7 +71,7 @@ class JobSignals:
         """The jobs to write, each with the signals that have new values."""
 
     @property
-    def has_news(self) -> bool:
+    def has_unjudged(self) -> bool:
         return bool(self._to_write or self._fleet.grown_jobs)
 
     def find(self, name: str, now: float) -> JobSubject | None:
@@ -189,7 +188,7 @@ class JobSignals:
             for sender in senders:
                 sender.counted = sender.progress
         series.set(np.array([job.row]), np.array([of(sender.value for sender in senders)]), np.array([newest]))
-        self._table.heard.data[job.row] = max(self._table.heard.data[job.row], newest)
+        self._table.measured_at.data[job.row] = max(self._table.measured_at.data[job.row], newest)
 
     def _write_counted(self, jobs: list[JobSubject], now: float) -> Indexes:
         """`gpus`, `nodes` and `age` stay fresh while a scheduler lists the job, or the job or its GPUs send values."""
@@ -197,13 +196,13 @@ class JobSignals:
         if not jobs:
             return rows
         held = [self._states[job].gpu_rows for job in jobs]
-        gpu_rows, stamps = np.concatenate(held), self._table.heard.data[rows]
-        heard: Floats = self._gpus.heard.data[gpu_rows]
+        gpu_rows, stamps = np.concatenate(held), self._table.measured_at.data[rows]
+        heard: Floats = self._gpus.measured_at.data[gpu_rows]
         if allocated := self._gpus.series.get("allocated"):
             heard = np.maximum(heard, allocated.stamp.data[gpu_rows])
         np.maximum.at(stamps, np.repeat(np.arange(len(jobs)), list(map(len, held))), heard)
         for place in (stamps != now).nonzero()[0].tolist():
-            if (gpus := jobs[place].gpus) and next(iter(gpus)).vouched:
+            if (gpus := jobs[place].gpus) and next(iter(gpus)).known_to_scheduler:
                 stamps[place] = now
         started = self._started.data[rows] - self._fleet.skew
         values = {name: column.data[rows] for name, column in self._counts.items()}

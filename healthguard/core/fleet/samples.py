@@ -10,8 +10,8 @@ import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import GpuSubject, Subject
-from healthguard.model.samples import Sample, Samples, is_measured
-from healthguard.model.signals import Scope
+from healthguard.model.samples import Sample, Samples
+from healthguard.model.signals import Scope, is_measured
 
 
 class SampleWriter:

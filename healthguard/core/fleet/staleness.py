@@ -20,7 +20,7 @@ class StalenessTracker:
 
     def __init__(self, fleet: Fleet, signal: Signal) -> None:
         self._table = fleet.tables[signal.scope]
-        self._heard = fleet.heard
+        self._measured_at = fleet.measured_at
         self._series = self._table.track(signal)
         self._expected_since = self._table.column(keep_on_wipe=True)
         """NaN where no telemetry is expected."""
@@ -47,15 +47,15 @@ class StalenessTracker:
         self._changed = True
 
     def _due(self, rows: Rows) -> Floats:
-        due: Floats = np.maximum(self._heard.data[rows], self._expected_since.data[rows])
+        due: Floats = np.maximum(self._measured_at.data[rows], self._expected_since.data[rows])
         return due + self._table.stale_after
 
     def update(self, rows: Rows, now: float) -> None:
-        # A reboot wipes `heard`. This keeps a copy, so that the node does not look as if it had never reported.
-        self._expected_since.data[rows] = np.maximum(self._expected_since.data[rows], self._heard.data[rows])
+        # A reboot wipes `measured_at`. This keeps a copy, so that the node does not look as if it had never reported.
+        self._expected_since.data[rows] = np.maximum(self._expected_since.data[rows], self._measured_at.data[rows])
         self._changed &= not isinstance(rows, slice)
         due = self._due(rows)
-        heard = np.isnan(due) | (self._heard.data[rows] > now - self._table.stale_after)
+        heard = np.isnan(due) | (self._measured_at.data[rows] > now - self._table.stale_after)
         silent = ~heard & (now >= due)
         self._series.value.data[rows] = silent
         self._series.stamp.data[rows] = np.where(heard | silent, now, -np.inf)
@@ -67,5 +67,5 @@ class StalenessTracker:
         return float(due[due > after].min(initial=np.inf))
 
     def fresh(self, rows: Indexes, now: float) -> list[bool]:
-        fresh: list[bool] = (self._heard.data[rows] > now - self._table.stale_after).tolist()
+        fresh: list[bool] = (self._measured_at.data[rows] > now - self._table.stale_after).tolist()
         return fresh

@@ -6,6 +6,7 @@ Code that works for any scope asks the subject, and does not test its class. Eac
 - `node`: the one node that it belongs to, or None if it spans several;
 - `label`: what the summary of a finding calls it;
 - `related_nodes`, `related_gpus` and `related_jobs`, which give its facts, its evidence and the nodes to act on;
+- `on_node`: all subjects of the scope that one node has, which `status` and `explain` show for it;
 - `find`: how a stored name leads back to the subject after a restart;
 - `recreate`: the same, but it makes the subject if the fleet does not have it. For a GPU, `GpuResolver` does that.
 
@@ -176,6 +177,10 @@ class Node:
         return _each_once([job for gpu in self.gpus for job in gpu.jobs or ()] + self.unmatched_jobs)
 
     @staticmethod
+    def on_node(fleet: Fleet, node: Node) -> list[Node]:
+        return [node]
+
+    @staticmethod
     def find(fleet: Fleet, node: Node | None, name: str) -> Node | None:
         return node
 
@@ -195,7 +200,7 @@ class GpuSubject:
     former_jobs: Sequence[Job] = ()
     freed: float = 0.0
     """When `former_jobs` stopped holding it."""
-    xid_feed: XidSource | None = None
+    xid_source: XidSource | None = None
     index_seen_at: float = 0.0
     """When it was last reported at its index.
 
@@ -206,7 +211,7 @@ class GpuSubject:
     mig: list[MigSlice] | None = None
     _processes: bytes | None = None
     jobs_by_source: dict[str, ReportedJobs] = field(default_factory=dict)
-    vouched: bool = False
+    known_to_scheduler: bool = False
     """Whether its schedulers know which jobs hold it, or know that none does."""
 
     @property
@@ -219,7 +224,7 @@ class GpuSubject:
         self._processes = None if processes is None else marshal.dumps(list(map(astuple, processes)))
 
     @property
-    def reported(self) -> list[Job] | None:
+    def reported_jobs(self) -> list[Job] | None:
         """The jobs that telemetry shows on it, under the names that telemetry uses. None is unknown."""
         return [job for one in self.jobs_by_source.values() for job in one.jobs] if self.jobs_by_source else None
 
@@ -239,6 +244,10 @@ class GpuSubject:
 
     def related_jobs(self) -> list[Job]:
         return _each_once(self.jobs or [])
+
+    @staticmethod
+    def on_node(fleet: Fleet, node: Node) -> list[GpuSubject]:
+        return node.gpus
 
     @staticmethod
     def find(fleet: Fleet, node: Node | None, name: str) -> GpuSubject | None:
@@ -272,6 +281,10 @@ class PortSubject:
 
     def related_jobs(self) -> list[Job]:
         return _each_once([job for gpu in self.node.gpus for job in gpu.jobs or ()])
+
+    @staticmethod
+    def on_node(fleet: Fleet, node: Node) -> list[PortSubject]:
+        return list(node.ports.values())
 
     @staticmethod
     def find(fleet: Fleet, node: Node | None, name: str) -> PortSubject | None:
@@ -312,6 +325,10 @@ class JobSubject:
         return [self.job]
 
     @staticmethod
+    def on_node(fleet: Fleet, node: Node) -> list[JobSubject]:
+        return list(dict.fromkeys(fleet.jobs[job.id] for gpu in node.gpus for job in gpu.jobs or ()))
+
+    @staticmethod
     def find(fleet: Fleet, node: Node | None, name: str) -> JobSubject | None:
         return fleet.jobs.get(name)
 
@@ -346,19 +363,3 @@ def same_run(one: Job, other: Job) -> bool:
 
 def _each_once(jobs: list[Job]) -> list[Job]:
     return list({job.id: job for job in jobs}.values())
-
-
-def nodes_of(subject: Subject) -> list[Node]:
-    return subject.related_nodes()
-
-
-def gpus_of(subject: Subject) -> list[GpuSubject]:
-    return subject.related_gpus()
-
-
-def jobs_of(subject: Subject) -> list[Job]:
-    return subject.related_jobs()
-
-
-GpuSlot = GpuSubject
-JobSlot = JobSubject

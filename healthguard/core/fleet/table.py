@@ -118,7 +118,7 @@ class SignalSeries:
         stamps, stale = self.stamp.data[rows], now - self._stale_after
         return len(stamps) > 0 and (stamps.item(0) > stale or any_of(stamps > stale))
 
-    def standing(self, rows: Rows, now: float) -> Floats:
+    def current(self, rows: Rows, now: float) -> Floats:
         """NaN where the value is unknown. For a slice the result may be a view, valid until the next write."""
         if not self.stamp.used:
             return np.full(count_of(rows), np.nan)
@@ -165,9 +165,9 @@ class SignalTable:
         self._free: list[int] = []
         self._columns: dict[Column, bool] = {}
         self.series: dict[str, SignalSeries] = {}
-        self.heard = self.column(-np.inf)
+        self.measured_at = self.column(-np.inf)
         """When each row last had a usable value."""
-        self.told = self.column(-np.inf)
+        self.listed_at = self.column(-np.inf)
         """When a report last said whether each row is present."""
         self.grace = self.column(-np.inf, keep_on_wipe=True)
         """The end of each row's grace period. Until then, `when` rules open no finding for it."""
@@ -249,7 +249,7 @@ class SignalTable:
     def take(self, rows: Indexes, names: Sequence[str], values: Floats, now: float, source: str) -> None:
         """As `queue` and `flush`, for values that are in columns already."""
         self.flush()
-        self.told.data[rows] = now
+        self.listed_at.data[rows] = now
         lines = [line for line, name in enumerate(names) if self._accepts(name)]
         if lines:
             stamps, sources = np.full(len(rows), now), np.full(len(rows), self.number_of(source), np.int16)
@@ -264,7 +264,7 @@ class SignalTable:
         pending = self._pending
         rows, stamps, sources = np.array(pending.rows), np.array(pending.stamps), np.array(pending.sources, np.int16)
         names, values = pending.columns(self._accepts)
-        self.told.data[rows] = stamps
+        self.listed_at.data[rows] = stamps
         if names:
             self.write(rows, names, values, stamps, sources)
         else:
@@ -291,7 +291,7 @@ class SignalTable:
                 one.write(rows[good], line[good], stamps[good], sources[good])
                 measured |= good & measures
         measured |= all_measured
-        self.heard.data[rows[measured]] = stamps[measured]
+        self.measured_at.data[rows[measured]] = stamps[measured]
         self._written.append(rows)
 
     def take_written(self) -> Indexes:
@@ -304,13 +304,13 @@ class SignalTable:
             marked[rows] = True
         return marked.nonzero()[0]
 
-    def standing(self, rows: Sequence[int], now: float) -> list[Signals]:
+    def current(self, rows: Sequence[int], now: float) -> list[Signals]:
         """The known values of some rows, to show to people."""
         self.flush()
         result: list[Signals] = [{} for _ in rows]
         indexes = np.array(rows, np.intp)
         for name, series in sorted(self.series.items()):
-            for signals, value in zip(result, series.standing(indexes, now).tolist(), strict=True):
+            for signals, value in zip(result, series.current(indexes, now).tolist(), strict=True):
                 if value == value:
                     signals[name] = int(value) if value.is_integer() else value
         return result

@@ -31,10 +31,10 @@ def _set_lead(fleet: Fleet, gpu: GpuSubject, code: int, lead: int) -> None:
 def new_xids(fleet: Fleet, subject: GpuSubject, gpu: Gpu, source: str, now: float) -> dict[int, int]:
     """By code: how many Xids are new in this report of a GPU."""
     stale_after = fleet.tables[subject.scope].stale_after
-    record, used = subject.record, subject.xid_feed
+    record, used = subject.record, subject.xid_source
     # Two sources lag behind each other, so switching between them would look like changes. One is used until stale.
     if used is None or (used.source != source and now - used.shown >= stale_after):
-        used = subject.xid_feed = XidSource(source, now)
+        used = subject.xid_source = XidSource(source, now)
     if used.source != source:
         return {}
     if gpu.last_xid is not None or gpu.xid_counts is not None:

@@ -10,7 +10,7 @@ from healthguard.model.findings import Finding, Severity
 
 def member_of(active: ActiveFinding) -> str:
     """The key of the finding's node or job in `Incident.members`."""
-    return active.subject.node.key if active.subject.node else f"job {active.subject.name}"
+    return active.subject.node.key if active.subject.node else active.subject.label
 
 
 def fault_of(finding: Finding) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from healthguard.core.fleet.fleet import subjects_in
-from healthguard.core.fleet.subjects import GpuSubject, JobSubject, gpus_of
+from healthguard.core.fleet.subjects import GpuSubject, JobSubject
 from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows
 from healthguard.core.options import IncidentOptions
 from healthguard.core.planner.planner import Planner
@@ -100,7 +100,7 @@ class ColumnQueries:
         table = self._tables[scope]
         table.flush()
         series = table.series.get(name)
-        return series.standing(table.everything, now).copy() if series else np.full(table.size, np.nan)
+        return series.current(table.everything, now).copy() if series else np.full(table.size, np.nan)
 
     def measure(self, quantity: Read | Window, rows: Rows, now: float) -> Floats:
         """A signal, or a window that the policy uses, with NaN where it is unknown."""
@@ -116,14 +116,14 @@ class ColumnQueries:
         """Which rows have any value that is not stale. A node's values include those of its GPUs."""
         table = self._tables[scope]
         table.flush()
-        heard = self._fleet.heard if scope is Scope.NODE else table.heard
+        heard = self._fleet.measured_at if scope is Scope.NODE else table.measured_at
         return heard.data[table.everything] > now - table.stale_after
 
     def reported(self, scope: Scope, now: float) -> Bools:
         """Which rows a report has covered within `stale_after`, even if it had no value for them."""
         table = self._tables[scope]
         table.flush()
-        return table.told.data[table.everything] > now - table.stale_after
+        return table.listed_at.data[table.everything] > now - table.stale_after
 
     def rows_of(self, key: str) -> list[tuple[Scope, int]]:
         """The scope and row of a node, and of each of its GPUs and ports. Empty for an unknown key."""
@@ -171,7 +171,7 @@ class ColumnQueries:
                     continue
                 since = timers.true_since.data[self._tables[scope].everything]
                 for row in np.flatnonzero(since == since)[:timers_each].tolist():
-                    if (subject := self._fleet.subjects[scope].get(row)) and not isinstance(subject, JobSubject):
+                    if (subject := self._fleet.subjects[scope].get(row)) and subject.node:
                         yield subject.node.key
 
     def finding_rows(self, key: str | None = None, rules: Container[str] | None = None) -> list[FindingRows]:
@@ -182,7 +182,7 @@ class ColumnQueries:
                 active.subject.scope,
                 active.finding.action,
                 active.finding.opened,
-                [gpu.row for gpu in gpus_of(active.subject)],
+                [gpu.row for gpu in active.subject.related_gpus()],
                 [job.team for job in active.finding.evidence.jobs],
             )
             for active in (self._engine.findings if key is None else self._fleet.nodes[key].findings.values())

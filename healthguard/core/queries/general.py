@@ -8,8 +8,7 @@ from functools import cached_property
 import msgspec
 
 from healthguard.core.commands import OperatorCommands
-from healthguard.core.fleet.fleet import subjects_in
-from healthguard.core.fleet.subjects import GpuSubject, Node, Subject, facts_of
+from healthguard.core.fleet.subjects import SUBJECT_TYPES, GpuSubject, Node, Subject, facts_of
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT, Incident
 from healthguard.core.incidents.manager import IncidentManager
@@ -270,8 +269,8 @@ class Queries:
     def subjects(self, key: str) -> list[SubjectInfo]:
         """The node, and then its GPUs, its ports and the jobs on its GPUs."""
         node = self._fleet.nodes[key]
-        jobs = dict.fromkeys(self._fleet.jobs.get(job.id) for gpu in node.gpus for job in gpu.jobs or ())
-        return [status.subject_info(subject) for subject in (*subjects_in(node), *filter(None, jobs))]
+        subjects = (subject for kind in SUBJECT_TYPES.values() for subject in kind.on_node(self._fleet, node))
+        return list(map(status.subject_info, subjects))
 
     def is_open(self, rule: Rule, subject: SubjectInfo) -> bool:
         """Whether the rule has an open finding for the subject."""
@@ -283,11 +282,11 @@ class Queries:
 
     def signals(self, subject: SubjectInfo, now: float) -> Signals:
         """The subject's values that are not stale."""
-        return self._fleet.tables[subject.scope].standing([subject.row], now)[0]
+        return self._fleet.tables[subject.scope].current([subject.row], now)[0]
 
     def condition(self, rule: Rule, subject: SubjectInfo, now: float) -> ConditionState:
         """Why a rule's `when` is or is not true. The rule must have one, and be of the subject's scope."""
-        return self._engine.conditions[subject.scope].probe(rule, subject.row, now)
+        return self._engine.conditions[subject.scope].status_of(rule, subject.row, now)
 
     def event_count(self, rule: Rule, subject: SubjectInfo, now: float) -> int:
         """How many events count toward the rule's `count` so far."""

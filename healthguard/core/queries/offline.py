@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject, Subject, gpus_of, jobs_of, nodes_of
+from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject, Subject
 from healthguard.core.fleet.table import Floats
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT
@@ -84,9 +84,9 @@ class OfflineQueries:
     def judging_is_due(self, now: float) -> bool:
         """Whether a step that judges signals could change anything now."""
         engine, interval_of = self._engine, self._engine.timing.step
-        if engine.has_news or engine.advanced == -math.inf or engine.attribution.has_expired(now):
+        if engine.has_unjudged or engine.advanced_at == -math.inf or engine.attribution.has_expired(now):
             return True
-        return interval_of(now) > interval_of(engine.advanced)
+        return interval_of(now) > interval_of(engine.advanced_at)
 
     def managed_node(self, scheduler: str, name: str) -> str | None:
         """The key of the managed node that a scheduler lists under this name."""
@@ -120,7 +120,7 @@ class OfflineQueries:
 
     def first_node(self, subject: SubjectInfo) -> str | None:
         """The key of the subject's node, or of a job's first node."""
-        return next((node.key for node in nodes_of(self._fleet.subjects[subject.scope][subject.row])), None)
+        return next((node.key for node in self._fleet.subjects[subject.scope][subject.row].related_nodes()), None)
 
     def count_alike(self, name: str) -> int:
         """How many nodes this host name could mean."""
@@ -140,9 +140,9 @@ class OfflineQueries:
                             by_row[row].signals[name] = value
             copies |= zip(subjects.values(), by_row.values(), strict=True)
         for subject, copy in copies.items():
-            jobs = filter(None, (self._fleet.jobs.get(job.id) for job in jobs_of(subject)))
-            copy.related[Scope.NODE] = [copies[node] for node in nodes_of(subject)]
-            copy.related[Scope.GPU] = [copies[gpu] for gpu in gpus_of(subject)]
+            jobs = filter(None, (self._fleet.jobs.get(job.id) for job in subject.related_jobs()))
+            copy.related[Scope.NODE] = [copies[node] for node in subject.related_nodes()]
+            copy.related[Scope.GPU] = [copies[gpu] for gpu in subject.related_gpus()]
             copy.related[Scope.JOB] = [copies[job] for job in jobs]
         return {scope: [copies[one] for one in subjects.values()] for scope, subjects in self._fleet.subjects.items()}
 
@@ -155,7 +155,7 @@ class OfflineQueries:
 
     def verdict(self, condition: Condition, subject: SubjectInfo, now: float) -> Verdict:
         """Judges a rule's condition, or a part of it, for one subject of the rule's scope."""
-        truth, values = self._engine.conditions[subject.scope].look(condition, subject.row, now)
+        truth, values = self._engine.conditions[subject.scope].judge_row(condition, subject.row, now)
         return Verdict(True if truth.true[0] else False if truth.false[0] else None, dict(values))
 
     def value(self, value: Value, subject: SubjectInfo, now: float) -> float:
@@ -207,7 +207,7 @@ class OfflineQueries:
     def has_xid_gauge(self) -> bool:
         """Whether any GPU has an exporter's Xid gauge."""
         gpus = (gpu for node in self._fleet.nodes.values() for gpu in node.gpus)
-        return any(gpu.xid_feed and gpu.xid_feed.gauge_absent is None for gpu in gpus)
+        return any(gpu.xid_source and gpu.xid_source.gauge_absent is None for gpu in gpus)
 
     def has_scheduler_facts(self) -> bool:
         """Whether a scheduler has given the labels, partitions and features of any node."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, JobSubject, Node, Subject, nodes_of
+from healthguard.core.fleet.subjects import SUBJECT_TYPES, ActiveFinding, GpuSubject, JobSubject, Node, Subject
 from healthguard.core.options import IncidentOptions
 from healthguard.core.queries.values import JobInfo, OpenFinding, SubjectInfo, copy_of
 from healthguard.core.rules.engine import RuleEngine
@@ -30,7 +30,7 @@ def subject_info(subject: Subject) -> SubjectInfo:
         scope=subject.scope,
         name=subject.name,
         label=gpu.identity.label if gpu else subject.name,
-        node=None if isinstance(subject, JobSubject) else subject.node.name,
+        node=subject.node.name if subject.node else None,
         row=subject.row,
         listed=gpu.listed if gpu else True,
     )
@@ -44,7 +44,7 @@ def open_finding(active: ActiveFinding, healthy_since: float | None = None) -> O
 def standing_signals(
     engine: RuleEngine, scope: Scope, rows: list[int], now: float, wanted: bool = True
 ) -> dict[int, Signals]:
-    found = engine.fleet.tables[scope].standing(rows, now) if wanted else [{} for _ in rows]
+    found = engine.fleet.tables[scope].current(rows, now) if wanted else [{} for _ in rows]
     for signals in found if wanted else ():
         # A derived signal that is 0 is left out, so that nobody takes it for a measured value.
         for name in DERIVED[scope]:
@@ -94,13 +94,16 @@ def rack_and_switch(options: IncidentOptions, node: Node) -> dict[str, Any]:
     return {"rack": rack_of(options, node), "switch": ",".join(switches) or None}
 
 
-def _add_pending_of_jobs(engine: RuleEngine, nodes: list[Node], pending: dict[str, list[Finding]], now: float) -> None:
-    """Adds each pending finding of a job to all of the job's nodes."""
-    rows = {engine.fleet.jobs[job.id].row for node in nodes for gpu in node.gpus for job in gpu.jobs or ()}
-    for change in engine.conditions[Scope.JOB].pending(np.array(sorted(rows), np.intp), now):
-        finding = copy_of(engine.draft(change, now))
-        for node in nodes_of(engine.fleet.subjects[Scope.JOB][change.row]):
-            pending.setdefault(node.key, []).append(finding)
+def _pending(engine: RuleEngine, nodes: list[Node], now: float) -> dict[str, list[Finding]]:
+    """By node key. The finding of a subject that spans nodes is listed under each of them."""
+    pending: dict[str, list[Finding]] = {}
+    for scope, kind in SUBJECT_TYPES.items():
+        rows = dict.fromkeys(subject.row for node in nodes for subject in kind.on_node(engine.fleet, node))
+        for change in engine.conditions[scope].pending(np.array(list(rows), np.intp), now):
+            finding = copy_of(engine.draft(change, now))
+            for node in engine.fleet.subjects[scope][change.row].related_nodes():
+                pending.setdefault(node.key, []).append(finding)
+    return pending
 
 
 def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool) -> list[dict[str, Any]]:
@@ -111,13 +114,7 @@ def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool)
         Scope.PORT: [port.row for node in nodes for port in node.ports.values()],
     }
     signals = {scope: standing_signals(engine, scope, rows[scope], now, detail) for scope in rows}
-    pending: dict[str, list[Finding]] = {}
-    for scope in rows if detail else ():
-        for change in engine.conditions[scope].pending(np.array(rows[scope], np.intp), now):
-            node = nodes_of(engine.fleet.subjects[scope][change.row])[0]
-            pending.setdefault(node.key, []).append(copy_of(engine.draft(change, now)))
-    if detail:
-        _add_pending_of_jobs(engine, nodes, pending, now)
+    pending = _pending(engine, nodes, now) if detail else {}
     fields = []
     for node, fresh in zip(nodes, freshness(engine, nodes, now), strict=True):
         findings = sorted((copy_of(active.finding) for active in node.findings.values()), key=weight, reverse=True)
@@ -173,7 +170,7 @@ def hardware(node: Node, unlisted: bool) -> Hardware:
 
 def job_info(engine: RuleEngine, options: IncidentOptions, slot: JobSubject, now: float) -> JobInfo:
     gpus = sorted(slot.gpus, key=lambda gpu: (gpu.node.key, gpu.record.identity.index or 0))
-    nodes = sorted(nodes_of(slot), key=lambda node: node.key)
+    nodes = sorted(slot.related_nodes(), key=lambda node: node.key)
     ports = [port for node in nodes for port in node.ports.values()]
     gpu_signals = standing_signals(engine, Scope.GPU, [gpu.row for gpu in gpus], now)
     port_signals = standing_signals(engine, Scope.PORT, [port.row for port in ports], now)

@@ -110,6 +110,6 @@ def _sick_gpu(gpu: GpuSubject) -> SickGpu:
     The scheduler knows its own allocations. Our copy of them may rest on a guessed GPU index, which is not safe enough
     for ending a job.
     """
-    jobs = None if gpu.jobs is None else gpu.reported
+    jobs = None if gpu.jobs is None else gpu.reported_jobs
     names = None if jobs is None else tuple(dict.fromkeys(job.pod or job.id for job in jobs))
     return SickGpu(gpu.record.identity, gpu.record.minor, names)

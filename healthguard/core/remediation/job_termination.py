@@ -119,7 +119,7 @@ class JobTerminator(Undoable):
         if len(self.terminations) >= self._max_disrupting:
             return
         due = [active for active in self._findings.values() if self._wait_is_over(active, now)]
-        owners = self._engine.attribution.holders() if due else {}
+        owners = self._engine.attribution.owners() if due else {}
         for active in sorted(due, key=lambda active: active.finding.ends_job or 0):
             rule = active.rule.name
             for job in active.subject.related_jobs():
@@ -144,7 +144,7 @@ class JobTerminator(Undoable):
         termination = self.terminations.get(request.job_id)
         if not termination or not termination.is_pending(now):
             return False
-        owners = self._engine.attribution.holders()
+        owners = self._engine.attribution.owners()
         may_end = self._may_end(request.job_id, termination.rule, owners, now)
         return may_end and owners[request.job_id].job.started == termination.job.started
 

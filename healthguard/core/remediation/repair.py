@@ -70,7 +70,7 @@ def _reset_can_help(context: NodeContext, faults: list[ActiveFinding]) -> bool:
         return False
     if any(map(_needs_reboot, node.findings.values())):
         return False
-    signals = context.engine.fleet.tables[Scope.GPU].standing([gpu.row for gpu in node.gpus], context.now)
+    signals = context.engine.fleet.tables[Scope.GPU].current([gpu.row for gpu in node.gpus], context.now)
     return not any(of_gpu.get("reboot_required") for of_gpu in signals)
 
 

@@ -164,7 +164,7 @@ class FindingClearer:
         subject, node = active.subject, active.nodes[0]
         watched = node.gpus if active.finding.action.out else subject.related_gpus()
         rows = [gpu.row for gpu in watched if gpu.record.measured]
-        heard = self._fleet.tables[Scope.GPU].heard.data[rows].min(initial=self._fleet.heard.data[node.row])
+        heard = self._fleet.tables[Scope.GPU].measured_at.data[rows].min(initial=self._fleet.measured_at.data[node.row])
         if heard < active.finding.repaired or heard <= now - self._timing.stale_after:
             return False
         if any(gpu.record.missing is not None for gpu in node.gpus):

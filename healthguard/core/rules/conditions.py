@@ -145,7 +145,7 @@ class _Reader:
                 if self._must_be_full and self._must_be_full(term)
                 else reading
             )
-        values = conditions.table.series[term.signal.name].standing(rows, now)
+        values = conditions.table.series[term.signal.name].current(rows, now)
         if isinstance(term, Window) and term.function in ("increase", "rate", "slope"):
             values = values * 0
         elif lasting and (term.signal.scope, term.signal.name) == (Scope.JOB, "age"):
@@ -333,7 +333,7 @@ class Conditions:
         seen = np.maximum.reduce([self.table.series[name].stamp.data[rows] for name in timers.own])
         return np.where(seen >= opens - SEEN_WITHIN, opens, np.nan)
 
-    def look(self, condition: Condition, row: int, now: float) -> tuple[Truth, Values]:
+    def judge_row(self, condition: Condition, row: int, now: float) -> tuple[Truth, Values]:
         """Judges one row now, without changing any timer."""
         self.table.flush()
         read = self.reader(np.array([row]), now)
@@ -344,10 +344,10 @@ class Conditions:
         self.table.flush()
         return _summaries(rule, self.reader(np.array([row]), now), np.zeros(1))(0)
 
-    def probe(self, rule: Rule, row: int, now: float) -> ConditionStatus:
+    def status_of(self, rule: Rule, row: int, now: float) -> ConditionStatus:
         """Describes the condition for one row, without changing any timer."""
         assert rule.when
-        truth, values = self.look(rule.when, row, now)
+        truth, values = self.judge_row(rule.when, row, now)
         rows, parts = np.array([row]), list(dict.fromkeys(_shown(rule.when)))
         read, timers = self.reader(rows, now), self.timers.get(rule.name)
         stale = [part for part in parts if self._lacks(part, read, rows, now)]

@@ -31,10 +31,9 @@ from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.core.rules.ingest.reports import ReportIngest
 from healthguard.model.findings import SYSTEM_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
-from healthguard.model.jobs import JobReport
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.model.signals import Scope
 from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.rules import Policy, Rule
@@ -54,18 +53,18 @@ class RuleEngine:
         self.conditions = conditions = conditions_of(fleet, timing)
         self.findings = findings = FindingSet(fleet, conditions, changes)
         self.clearer = clearer = FindingClearer(fleet, conditions, findings, timing)
-        self.identities = identities = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
-        self.attribution = attribution = JobAttribution(fleet, identities, timing.stale_after)
+        self.gpu_resolver = gpu_resolver = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
+        self.attribution = attribution = JobAttribution(fleet, gpu_resolver, timing.stale_after)
         self._derived = DerivedSignals(fleet)
         self._ecc_history = EccHistory(fleet)
         self.job_signals = JobSignals(fleet, policy.registry)
         self._samples = SampleWriter(fleet)
         self._distinct = DistinctCounter(fleet, findings, changes)
         self._events = events = EventJudge(
-            fleet, conditions, findings, clearer, identities, attribution, self._distinct, timing, changes.events
+            fleet, conditions, findings, clearer, gpu_resolver, attribution, self._distinct, timing, changes.events
         )
-        self._reports = ReportIngest(fleet, findings, identities, attribution, events, policy.registry, timing)
-        self._frames = FrameIngest(fleet, identities, self._take) if takes_frames else None
+        self._reports = ReportIngest(fleet, findings, gpu_resolver, attribution, events, policy.registry, timing)
+        self._frames = FrameIngest(fleet, gpu_resolver, self._take) if takes_frames else None
         self._for_state = ForStateStore(fleet, conditions, timing)
         silent = policy.registry.find(Scope.NODE, SIGNAL)
         assert silent
@@ -80,7 +79,7 @@ class RuleEngine:
         """The last interval for which the windows opened their buckets."""
         self._sampled: int | None = None
         """The last interval in which the windows were sampled and all rows were judged."""
-        self.judged_all_at = self.advanced = self._timers_stored_at = self._timers_stored_for = -math.inf
+        self.judged_all_at = self.advanced_at = self._timers_stored_at = self._timers_stored_for = -math.inf
         self._fresh_until = -math.inf
         """After this time, every value is stale."""
         self.set_policy(policy, 0.0)
@@ -167,7 +166,7 @@ class RuleEngine:
                 self.job_signals.take(JobReport(name, values, source=f"{report.source or ''} on {node.key}"), now)
         measured = any(gpu.record.measured for gpu in node.gpus)
         if not measured:
-            self.fleet.heard.data[node.row] = now
+            self.fleet.measured_at.data[node.row] = now
         # A report without values needs only one more interval, in which the node stops being `silent`.
         has_values = report.signals or report.gpus or report.ports or report.job_signals
         self._fresh_until = max(self._fresh_until, now + (self.timing.stale_after if has_values else 0))
@@ -209,18 +208,18 @@ class RuleEngine:
         return self.judged_all_at <= self._fresh_until
 
     @property
-    def has_news(self) -> bool:
+    def has_unjudged(self) -> bool:
         """Whether telemetry has come that `advance` has not judged yet."""
-        return bool(self._queued) or self._took_frame or self.job_signals.has_news
+        return bool(self._queued) or self._took_frame or self.job_signals.has_unjudged
 
     def advance(self, now: float) -> None:
         step = self.timing.step(now)
         self._undo.add(self._queued.update, tuple(self._queued))
         self._turn(step)
         self.attribution.advance(now)
-        self.advanced = now
+        self.advanced_at = now
         all_rows = self._sampled is None or step > self._sampled
-        if not all_rows and not self.has_news:
+        if not all_rows and not self.has_unjudged:
             return
         self._undo.save_attributes(self, "_took_frame", "_sampled", "judged_all_at")
         self._for_state.advance(now)
@@ -233,7 +232,9 @@ class RuleEngine:
         for scope in self.fleet.device_columns:
             self._derived.derive(scope, written[scope], now)
         gpus = written[Scope.GPU]
-        np.maximum.at(self.fleet.heard.data, self.fleet.node_row.data[gpus], tables[Scope.GPU].heard.data[gpus])
+        np.maximum.at(
+            self.fleet.measured_at.data, self.fleet.node_row.data[gpus], tables[Scope.GPU].measured_at.data[gpus]
+        )
         for scope, conditions in self.conditions.items():
             rows: Rows = tables[scope].everything if all_rows else written[scope]
             if not tables[scope].size or not (all_rows or len(written[scope])):
@@ -299,7 +300,7 @@ class RuleEngine:
 
         Returns whether it did.
         """
-        left_over = self._for_state.is_behind and self.advanced >= self._timers_stored_at + 1
+        left_over = self._for_state.is_behind and self.advanced_at >= self._timers_stored_at + 1
         if not (final or left_over or self.judged_all_at > self._timers_stored_for):
             return False
         self._undo.set_attributes(self, {"_timers_stored_for": self.judged_all_at, "_timers_stored_at": now})

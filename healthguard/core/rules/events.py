@@ -37,7 +37,7 @@ class EventJudge:
         conditions: Mapping[Scope, Conditions],
         findings: FindingSet,
         clearer: FindingClearer,
-        identities: GpuResolver,
+        gpu_resolver: GpuResolver,
         attribution: JobAttribution,
         distinct: DistinctCounter,
         timing: TimingOptions,
@@ -45,7 +45,7 @@ class EventJudge:
     ) -> None:
         """An offline core adds each event to `judged`."""
         self._fleet, self._conditions, self._findings, self._clearer = fleet, conditions, findings, clearer
-        self._identities, self._attribution, self._distinct = identities, attribution, distinct
+        self._gpu_resolver, self._attribution, self._distinct = gpu_resolver, attribution, distinct
         self._timing, self._judged = timing, judged
         self._policy = Policy(())
 
@@ -74,7 +74,7 @@ class EventJudge:
         """A GPU that no report has listed is added. An event of such a port counts as an event of the node."""
         device_type = kind_of(event.kind).device
         if device_type is DeviceType.GPU:
-            return self._identities.named(node, identity_of(event.uuid, event.index, event.pci), now)
+            return self._gpu_resolver.named(node, identity_of(event.uuid, event.index, event.pci), now)
         return node.ports.get(event.port or "") if device_type is DeviceType.PORT else None
 
     def judge(self, node: Node, device: Device | None, event: Event, new: int, now: float) -> None:
@@ -125,7 +125,7 @@ class EventJudge:
             return {}
         if subject is None or subject.scope is not rule.scope:
             return None
-        truth, values = self._conditions[rule.scope].look(rule.when, subject.row, now)
+        truth, values = self._conditions[rule.scope].judge_row(rule.when, subject.row, now)
         return values if truth.true[0] else None
 
     def _apply(self, rule: Rule, subject: Node | Device, event: Event, count: int, now: float) -> None:

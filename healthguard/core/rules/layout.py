@@ -12,7 +12,10 @@ _BLANK = np.array([np.nan])
 
 class GroupLayout:
     def __init__(self, keys: NDArray[np.int64], asked: NDArray[np.int64], whole: bool) -> None:
-        """`keys` has each GPU's group, negative for none. With `whole`, values are given for all GPUs of the table."""
+        """`keys` has each GPU's group, which is negative for a GPU in no group.
+
+        With `whole`, the caller will give values for all GPUs of the table.
+        """
         self.keys = keys
         ordered = np.sort(asked)
         self.wanted = np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
@@ -22,7 +25,7 @@ class GroupLayout:
         groups = self.wanted.searchsorted(keys)
         groups[(keys < 0) | (np.append(self.wanted, -1)[groups] != keys)] = count
         self.members: Rows = slice(0, len(keys)) if whole else np.flatnonzero(groups < count)
-        """The rows to give values for."""
+        """The rows for which the caller must give values."""
         self._groups = groups[self.members]
         self.sizes = np.bincount(self._groups, minlength=count)[:count]
 
@@ -33,22 +36,22 @@ class GroupLayout:
         return np.bincount(self._groups, values, count)[:count].astype(np.float64)
 
     def medians(self, parts: tuple[Floats, ...], least: int) -> list[Floats]:
-        """Of each group's values that are not NaN. NaN where it has fewer than `least`."""
+        """The median of each group's known values. It is NaN for a group that has fewer than `least` of them."""
         first, *others = parts
         median = self._median(first, least)
-        # Sorting is the dear part, and the parts are mostly the same.
+        # Sorting is slow, and the parts are usually equal, so an equal part is not sorted again.
         return [median, *(median if _same(part, first) else self._median(part, least) for part in others)]
 
     @cached_property
     def _blocks(self) -> list[tuple[Indexes, Indexes]]:
-        """Groups of about one size, and a line of members for each, padded with -1. Short lines sort quickly."""
+        """Blocks of groups of about the same size, because short lines sort faster. Each line is padded with -1."""
         order, starts = np.argsort(self._groups, kind="stable"), np.cumsum(self.sizes) - self.sizes
         classes, blocks = np.frexp(self.sizes)[1], []
         for one in set(classes[self.sizes > 0].tolist()):
             groups = np.flatnonzero(classes == one)
-            seats = np.arange(self.sizes[groups].max())
-            members = order.take(starts[groups, None] + seats, mode="clip")
-            blocks.append((groups, np.where(seats < self.sizes[groups, None], members, -1)))
+            places = np.arange(self.sizes[groups].max())
+            members = order.take(starts[groups, None] + places, mode="clip")
+            blocks.append((groups, np.where(places < self.sizes[groups, None], members, -1)))
         return blocks
 
     def _median(self, values: Floats, least: int) -> Floats:
@@ -63,5 +66,5 @@ class GroupLayout:
 
 
 def _same(one: Floats, other: Floats) -> bool:
-    """Bit for bit, so that NaN equals NaN."""
+    """Compares the bits, so that NaN equals NaN."""
     return one is other or all_of(one.view(np.int64) == other.view(np.int64))

@@ -1,6 +1,6 @@
-"""Evaluates a condition for many rows at once, in three-valued logic.
+"""Evaluates a condition for many rows at once. For each row it is true, false or unknown.
 
-Values are ranges, so that a window which is mostly empty still decides a comparison when it can.
+Each value is a range. So a window that is mostly empty can still decide a comparison, if its data is already enough.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _OPERATIONS: dict[str, np.ufunc] = {"+": np.add, "-": np.subtract, "*": np.multi
 
 
 class Truth(NamedTuple):
-    """Where neither holds, the condition is unknown."""
+    """The rows in which a condition is true, and those in which it is false. In all others it is unknown."""
 
     true: Bools
     false: Bools
@@ -51,14 +51,14 @@ def judge(condition: Condition, read: Reader) -> Truth:
 
 
 def holds(condition: Condition) -> Callable[[Reader], Bools]:
-    """Gives the true half of `judge`, which is all that a search needs."""
+    """Gives a function that computes only the `true` of `judge`, which is all that a search needs."""
     if not isinstance(condition, Comparison) or condition.operator in ("==", "!="):
         return lambda read: judge(condition, read).true
     more, less = condition.left, condition.right
     if condition.operator in ("<", "<="):
         more, less = less, more
     exceeds = np.greater if condition.operator in ("<", ">") else np.greater_equal
-    # Most comparisons are with a constant, which numpy takes more quickly as one number than as a row of one.
+    # Most comparisons are with a constant. numpy is faster with a scalar than with an array of one element.
     if not any(terms(less)):
         limit = span(less, _unread)[1].reshape(())
         return lambda read: exceeds(span(more, read)[0], limit)
@@ -84,7 +84,7 @@ def _compare(operator: str, left: _Range, right: _Range) -> Truth:
 
 
 def estimate(value: Value, read: Reader) -> Floats:
-    """The value over the data that there is, for showing."""
+    """The value of the data that there is, to show to people."""
     if not isinstance(value, (Number, Arithmetic)):
         return read(value).seen
     return span(value, lambda term: ValueRange.exactly(read(term).seen))[0]

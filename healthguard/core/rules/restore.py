@@ -29,7 +29,7 @@ def _rule_for(engine: RuleEngine, name: str, scope: Scope, action: Action) -> Ru
 
 def _subject(engine: RuleEngine, node: Node, scope: Scope, name: str, known: Evidence, now: float) -> Subject | None:
     if scope is Scope.GPU:
-        return engine.identities.named(node, known.gpu or GpuIdentity(uuid=name), now)
+        return engine.gpu_resolver.named(node, known.gpu or GpuIdentity(uuid=name), now)
     return SUBJECT_TYPES[scope].recreate(engine.fleet, node, name, known)
 
 
@@ -192,7 +192,7 @@ def forget(engine: RuleEngine, node: Node, now: float) -> None:
     for active in list(node.findings.values()):
         engine.findings.close(active, now, "its node was removed")
     for gpu in list(node.gpus):
-        engine.identities.remove(gpu, now)
+        engine.gpu_resolver.remove(gpu, now)
     for port in list(node.ports.values()):
         engine.fleet.remove(port)
     engine.attribution.forget(node)

@@ -1,7 +1,8 @@
-"""A window's buckets for every row of a table, and what they come to together.
+"""A window's buckets for every row of a table, and their sum, minimum or maximum.
 
-Only the newest bucket is written to. In a large table the others are packed, without loss: most are the same for
-nearly all rows, and most of the rest take few bits. A turn works a row out again only if the bucket that left mattered.
+Only the newest bucket is written to. In a large table the others are packed without loss, because most buckets are the
+same for nearly all rows, and most of the rest need few bits. To turn a ring is to close its newest bucket and drop its
+oldest. A row's result is computed again only if the dropped bucket affected it.
 """
 
 import math
@@ -24,7 +25,10 @@ class _Plain:
         self._values = values
 
     def at(self, rows: Rows) -> NDArray[Any]:
-        """Rows are in order. Those added since get any value, and one value alone stands for all rows."""
+        """The rows must be sorted. A row that was added after this bucket gets an arbitrary value.
+
+        A result with one element is the value of all rows.
+        """
         if not isinstance(rows, slice):
             return self._values.take(rows, mode="clip")
         if rows.stop <= len(self._values):
@@ -33,7 +37,7 @@ class _Plain:
 
 
 class _Scaled(_Plain):
-    """Whole numbers of a step above a base. The highest code is NaN."""
+    """Each value is `base + code * step`. The highest code means NaN."""
 
     def __init__(self, codes: NDArray[Any], base: float, step: float) -> None:
         super().__init__(codes)
@@ -50,7 +54,7 @@ class _Scaled(_Plain):
 
 
 class _Decimal(_Plain):
-    """Numbers with few decimal places, as shares are given. The highest code is NaN."""
+    """For numbers with few decimal places, such as ratios. The highest code means NaN."""
 
     def __init__(self, codes: NDArray[Any], scale: float) -> None:
         super().__init__(codes)
@@ -66,7 +70,7 @@ class _Decimal(_Plain):
 
 
 class _Sparse:
-    """One value, and the rows that have another."""
+    """The usual value, and the few rows that have another."""
 
     def __init__(self, usual: NDArray[Any], rows: Indexes, values: NDArray[Any]) -> None:
         self._usual, self._rows, self._values = usual, rows, values
@@ -129,11 +133,11 @@ class Buckets:
         """The oldest first."""
         self._room, self._turns = depth - 1, 0
         self._joined = table.column(_NEVER, np.int32)
-        """The number of each row's first bucket. What earlier ones hold is from before the row was wiped."""
+        """The number of each row's first bucket. Earlier buckets hold values from before the row was wiped."""
         self.columns = [self.current, self._joined]
         self._resets, self._last_joined = -1, 0
         self._stack: NDArray[Any] | None = None
-        """In a small table, the closed buckets as `past` last gave them for all rows, kept up by each turn."""
+        """For a small table: a cache of the closed buckets, as `past` last gave them. Each turn updates it."""
 
     def add(self, rows: Rows, values: NDArray[Any]) -> None:
         current = self.current.data
@@ -161,22 +165,22 @@ class Buckets:
             if self._stack is not None:
                 kept = self._stack[gone is not None :]
                 self._stack = np.concatenate((kept, current[None])) if kept.shape[1] == len(current) else None
-            # Most counters never grow and most flags stay down, so the bucket that came is often the one that left.
+            # Most counters never grow and most flags stay 0, so the new bucket often equals the dropped one.
             if gone is None or len(current) >= PACK_FROM or gone.tobytes() != current.tobytes():
                 self._moved(current, gone)
             current.fill(self._fill)
 
     def _forget(self) -> None:
-        """A gap has outlasted the window."""
+        """Empties all buckets, after a gap that was longer than the window."""
         none, self._stack = np.empty(0, np.intp), None
         self._closed = deque([_Sparse(np.full(1, self._fill, self.current.data.dtype), none, none)] * self._room)
         self._turns += self._room + 1
 
     def _moved(self, new: NDArray[Any], gone: NDArray[Any] | None) -> None:
-        """A bucket has closed, and perhaps one has left."""
+        """Is called when a bucket has closed. `gone` is the bucket that was dropped, if any."""
 
     def past(self, rows: Rows) -> NDArray[Any]:
-        """A line for each closed bucket, the oldest first. One column alone stands for all rows."""
+        """A line for each closed bucket, the oldest first. A single column means that all rows are equal."""
         if not self._closed:
             return np.empty((0, 1))
         whole = isinstance(rows, slice) and rows == self._table.everything and rows.stop < PACK_FROM
@@ -193,7 +197,7 @@ class Buckets:
 
 
 class Ring(Buckets):
-    """Buckets that are read as their sum, their least or their most."""
+    """Buckets that are read as their sum, minimum or maximum."""
 
     def __init__(self, table: SignalTable, depth: int, combine: np.ufunc, dtype: type = np.float64) -> None:
         super().__init__(table, depth, combine, dtype)
@@ -220,7 +224,7 @@ class Ring(Buckets):
                 self._redo(rows)
 
     def _redo(self, rows: Indexes) -> None:
-        """These rows had the bucket that left, so all the others are theirs too."""
+        """Combines all buckets again for these rows. They had the dropped bucket, so they also have all later ones."""
         many = 4 * len(rows) > self._table.size
         asked = self._table.everything if many else rows
         together = np.full(self._table.size if many else len(rows), self._fill, self._together.data.dtype)
@@ -230,7 +234,7 @@ class Ring(Buckets):
 
 
 class Earliest(Ring):
-    """For values that never fall, whose least is the first."""
+    """A faster minimum for values that never fall, where the first value is the least."""
 
     def __init__(self, table: SignalTable, depth: int) -> None:
         super().__init__(table, depth, np.fmin)

@@ -1,7 +1,8 @@
-"""Finds the rows for which a condition is true, and reads no more than that takes.
+"""Finds the rows for which a condition is true. It gives the same answer as `judge`, but reads as little as it can.
 
-Each side of an `and` is judged only while some row is left, the cheapest side first. The answer is that of `judge`.
-Among few rows a side costs the same however many are left, so the one that last left none goes first.
+The sides of an `and` are judged one after the other, and only while some row is left. In a large table the cheapest
+side goes first. In a small table a side costs the same however many rows are left, so the side that last ruled out all
+rows goes first.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from healthguard.core.rules.windows import ValueRange
 from healthguard.policy.expressions import Aggregate, Condition, Logic, Peers, Quantifier, Read, Term, inputs, terms
 
 NARROW_FROM = 4096
-"""With fewer rows, numpy's calls cost more than the rows do, so it is better to share what was read for all."""
+"""With fewer rows than this, numpy's calls cost more than the rows do. Then it is faster to read all rows once."""
 
 
 class Readings(Protocol):
@@ -56,7 +57,7 @@ def search_for(condition: Condition) -> Search:
 
 
 def where(wanted: Bools, search: Search, read: Readings) -> Bools:
-    """The wanted rows that a search finds."""
+    """Which of the wanted rows the search finds."""
     if len(wanted) < NARROW_FROM or 8 * np.count_nonzero(wanted) > len(wanted):
         return wanted & search(read)
     places, found = np.flatnonzero(wanted), np.zeros(len(wanted), np.bool_)
@@ -71,6 +72,6 @@ def _sides(condition: Condition, operator: str) -> list[Condition]:
 
 
 def _cost(condition: Condition) -> int:
-    """Roughly, in reads of a standing value."""
+    """A rough cost, where reading one current value costs 1."""
     groups = sum(isinstance(term, Peers | Aggregate | Quantifier) for term in set(terms(condition)))
     return 8 * groups + sum(1 if isinstance(part, Read) else 4 for part in set(inputs(condition)))

@@ -83,8 +83,16 @@ class WindowHistory(ABC):
         bucket = step // self._width
         if self._bucket is None or bucket > self._bucket:
             if self._bucket is not None and self._series.stamp.used:
-                self._turn(bucket - self._bucket)
+                self._all_rings(self._turn, bucket - self._bucket)
             self._bucket = bucket
+
+    def _all_rings(self, change: Callable[..., None], *arguments: object) -> None:
+        """If only some rings were changed, a sum would not fit its count. So an exception empties the window."""
+        try:
+            change(*arguments)
+        except BaseException:
+            self._turn(self._depth + 1)
+            raise
 
     def _turn(self, count: int) -> None:
         for ring in self._rings:
@@ -93,7 +101,7 @@ class WindowHistory(ABC):
     def sample(self, step: int, now: float) -> None:
         # A sample is not undone after an exception, so a step that is tried again must not add it twice.
         if self._series.stamp.used and step != self._sampled:
-            self._sample(self._table.everything, step, now)
+            self._all_rings(self._sample, self._table.everything, step, now)
             self._sampled = step
             if self._full_at.used and any_of(empty := self._full_at.data[self._table.everything] == np.inf):
                 begun = np.flatnonzero(empty & self._series.fresh(self._table.everything, now))
@@ -172,7 +180,7 @@ class _Sampled(WindowHistory):
         self._least, self._most = window.signal.bounds if bounded else (-np.inf, np.inf)
 
     def _sample(self, rows: slice, step: int, now: float) -> None:
-        values = self._series.standing(rows, now)
+        values = self._series.current(rows, now)
         known = values == values
         self._count.add(rows, known)
         self._add(rows, values, known, step)

@@ -75,7 +75,7 @@ def _idle(queries: Queries, rule: Rule, subject: SubjectInfo, in_maintenance: bo
     since = now if state.true_since is None else state.true_since
     due: float | None = max(since + rule.for_duration, state.grace, now)
     reason, text = IdleReason.WAITING, f"true for {format_elapsed(now - since)}"
-    if subject.scope is not Scope.JOB and in_maintenance:
+    if not subject.scope.spans_nodes and in_maintenance:
         due, text = None, f"{text}, but nothing opens during maintenance"
     elif state.grace > max(now, since + rule.for_duration):
         reason = IdleReason.GRACE

@@ -17,9 +17,8 @@ from healthguard.features.recording.writer import RecordingWriter
 from healthguard.model.allocations import Allocation
 from healthguard.model.commands import Command
 from healthguard.model.hosts import expand
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Gpu, Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.model.scheduling import NodeView
 
 

@@ -8,9 +8,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from healthguard.model.allocations import Allocation
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
-from healthguard.model.samples import Combine, Sample
+from healthguard.model.samples import Combine, JobReport, Sample
 from healthguard.model.signals import Scope
 
 VERSION = 2

@@ -21,9 +21,8 @@ from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.model.allocations import Allocation, PendingJob
 from healthguard.model.checkup import Sender
 from healthguard.model.errors import UserError
-from healthguard.model.jobs import JobReport
 from healthguard.model.report import Report
-from healthguard.model.samples import Samples
+from healthguard.model.samples import JobReport, Samples
 from healthguard.model.scheduling import NodeView
 from healthguard.model.signals import Scope
 from healthguard.model.status import ControllerStatus

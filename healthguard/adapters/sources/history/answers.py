@@ -9,9 +9,8 @@ from healthguard.adapters.sources.history.chunks import Chunk
 from healthguard.adapters.sources.history.gpu_columns import GpuColumns, Key, key_of
 from healthguard.adapters.sources.queries import QueryResult, QuerySettings
 from healthguard.model.hosts import normal, same_host, short
-from healthguard.model.jobs import usual_combine
 from healthguard.model.report import Report, Signals
-from healthguard.model.samples import Combine, Sample
+from healthguard.model.samples import Combine, Sample, usual_combine
 from healthguard.model.signals import Scope
 
 SOURCE = "prometheus queries"

@@ -70,15 +70,17 @@ def flags_of(jobs: Sequence[Job]) -> Signals:
 class JobAttribution:
     """Owns the schedulers' allocations. `Core` gives it those, and `ReportIngest` the jobs that reports name."""
 
-    def __init__(self, fleet: Fleet, identities: GpuResolver, stale_after: float) -> None:
-        self._fleet, self._identities, self._stale_after = fleet, identities, stale_after
+    def __init__(self, fleet: Fleet, gpu_resolver: GpuResolver, stale_after: float) -> None:
+        self._fleet, self._gpu_resolver, self._stale_after = fleet, gpu_resolver, stale_after
         self._allocations = UndoDict[str, dict[str, tuple[Allocation, ...]]](fleet.undo)
         """By scheduler, then by its name for the node. A scheduler is dropped when its list of jobs goes stale."""
         self._failed_since = UndoDict[str, float](fleet.undo)
         """By scheduler: since when its jobs could not be read."""
         self._last_match = UndoDict[str, _LastMatch](fleet.undo)
 
-    def holdings(self, scheduler: str, by_node: Mapping[str, Sequence[Allocation]], complete: bool, now: float) -> None:
+    def take_allocations(
+        self, scheduler: str, by_node: Mapping[str, Sequence[Allocation]], complete: bool, now: float
+    ) -> None:
         if not complete and scheduler not in self._allocations:
             return
         recovered = complete and self._failed_since.pop(scheduler, None) is not None
@@ -124,7 +126,7 @@ class JobAttribution:
                 last.time = now
             elif last or len(by_source) < MAX_SOURCES:
                 by_source[shared(source)], gpu.node.jobs_outdated = ReportedJobs(_shared(*jobs), now), True
-        if len(by_source) > (jobs is not None) and (jobs is not None or gpu.vouched):
+        if len(by_source) > (jobs is not None) and (jobs is not None or gpu.known_to_scheduler):
             for stale in [name for name, last in by_source.items() if now - last.time >= self._stale_after]:
                 del by_source[stale]
                 gpu.node.jobs_outdated = True
@@ -137,7 +139,7 @@ class JobAttribution:
     def forget(self, node: Node) -> None:
         self._last_match.pop(node.key, None)
 
-    def holders(self) -> dict[str, GpuOwner]:
+    def owners(self) -> dict[str, GpuOwner]:
         """By job id, from the schedulers that can be read now. It visits every allocation."""
         found: dict[str, GpuOwner] = {}
         for scheduler, held in self._allocations.items():
@@ -155,7 +157,7 @@ class JobAttribution:
     def knows_jobs(self) -> bool:
         return any(self._allocations.values())
 
-    def places(self, node: Node, name: str) -> bool:
+    def has_job_on(self, node: Node, name: str) -> bool:
         """Whether a scheduler has this job or pod on the node."""
         return any(
             name in _aliases(allocation) or name in (allocation.job.id, qualified(scheduler, allocation.job.id))
@@ -174,7 +176,7 @@ class JobAttribution:
         changed = [gpu for node in nodes for gpu in self._match(node, now)]
         self._unset_flags(changed)
         table = self._fleet.tables[Scope.GPU]
-        if known := [gpu for gpu in changed if gpu.vouched]:
+        if known := [gpu for gpu in changed if gpu.known_to_scheduler]:
             table.flush()
             rows = np.array([gpu.row for gpu in known], np.intp)
             for name in _FREE:
@@ -201,7 +203,7 @@ class JobAttribution:
             for one, name in schedulers.items()
             for allocation in self._allocations.get(one, {}).get(name, ())
         ]
-        by_telemetry = {gpu: gpu.reported for gpu in node.gpus}
+        by_telemetry = {gpu: gpu.reported_jobs for gpu in node.gpus}
         reported_names = {job.pod or job.id for jobs in by_telemetry.values() for job in jobs or ()}
         names = {name: job for name, job in before.names.items() if name in reported_names}
         names |= {alias: allocation.job for allocation in allocations for alias in allocation.aliases}
@@ -214,23 +216,23 @@ class JobAttribution:
         changed = []
         for gpu, reported in by_telemetry.items():
             found = held.get(gpu, [])
-            vouched = bool(found) or (all_read and not node.unmatched_jobs)
+            is_known = bool(found) or (all_read and not node.unmatched_jobs)
             for job in reported or ():
                 job = _renamed(job, names.get(job.pod or job.id), only)
                 if not any(one.id == job.id and job.pod in (None, one.pod) for one in found):
                     found.append(job)
-            free = vouched or (reported is not None and not node.unmatched_jobs)
+            free = is_known or (reported is not None and not node.unmatched_jobs)
             jobs = _shared(*found[:MAX_JOBS_PER_GPU]) if found or free else None
             if gpu.record.missing is not None and now - gpu.record.missing >= self._stale_after:
-                jobs, vouched = None, False
+                jobs, is_known = None, False
                 gpu.jobs_by_source.clear()
-            if vouched != gpu.vouched:
-                self._fleet.undo.set_attributes(gpu, {"vouched": vouched})
+            if is_known != gpu.known_to_scheduler:
+                self._fleet.undo.set_attributes(gpu, {"known_to_scheduler": is_known})
             if jobs != gpu.jobs:
-                self._identities.assign(gpu, jobs, now)
+                self._gpu_resolver.assign(gpu, jobs, now)
                 changed.append(gpu)
         if node.findings and self._failed_since.keys().isdisjoint(schedulers):
-            self._identities.end_missing_jobs(node, now)
+            self._gpu_resolver.end_missing_jobs(node, now)
         if changed:
             self._fleet.facts_changed(node)
         return changed

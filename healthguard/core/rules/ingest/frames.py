@@ -41,13 +41,13 @@ class _LastReport:
 class _FramePlan:
     """Where the values of one `FrameIndex` go. The arrays that `lay_out` sets are by subject. The rest are by node."""
 
-    def __init__(self, lineup: FrameIndex) -> None:
+    def __init__(self, index: FrameIndex) -> None:
         places: dict[str, dict[int, int]] = {}
-        for column, (name, position) in enumerate(lineup.subjects):
+        for column, (name, position) in enumerate(index.subjects):
             places.setdefault(name, {})[position] = column
         self.names, self.places = list(places), list(places.values())
         numbers = {name: number for number, name in enumerate(places)}
-        self.node_of_column = np.array([numbers[name] for name, _ in lineup.subjects], np.intp)
+        self.node_of_column = np.array([numbers[name] for name, _ in index.subjects], np.intp)
         self.node_row = np.zeros(len(places), np.intp)
         self.revision = np.zeros(len(places), np.int64)
         self.steady_until = np.full(len(places), -np.inf)
@@ -67,8 +67,8 @@ class _FramePlan:
 class FrameIngest:
     """Keeps each node's last reports, which takes too much memory for a live fleet. Only `RuleEngine` calls it."""
 
-    def __init__(self, fleet: Fleet, identities: GpuResolver, ingest: Callable[[Report, float], Node]) -> None:
-        self._fleet, self._identities, self._ingest = fleet, identities, ingest
+    def __init__(self, fleet: Fleet, gpu_resolver: GpuResolver, ingest: Callable[[Report, float], Node]) -> None:
+        self._fleet, self._gpu_resolver, self._ingest = fleet, gpu_resolver, ingest
         self._stale_after = fleet.tables[Scope.NODE].stale_after
         self._last_reports: dict[str, dict[tuple[Scope, str], _LastReport]] = {}
         """By node key."""
@@ -94,12 +94,12 @@ class FrameIngest:
 
     def take(self, frame: Frame, now: float) -> tuple[Indexes, Indexes]:
         """Returns the rows of the steady nodes that had values, and of those from which telemetry is now expected."""
-        lineup, fleet = frame.lineup, self._fleet
-        if lineup.scope.spans_nodes or frame.values.shape != (len(frame.names), len(lineup.subjects)):
+        index, fleet = frame.index, self._fleet
+        if index.scope.spans_nodes or frame.values.shape != (len(frame.names), len(index.subjects)):
             raise ValueError("a frame has a line for each name and a column for each node, GPU or port")
-        if lineup not in self._plans:
-            self._plans[lineup] = _FramePlan(lineup)
-        plan, key = self._plans[lineup], (lineup.scope, lineup.source)
+        if index not in self._plans:
+            self._plans[index] = _FramePlan(index)
+        plan, key = self._plans[index], (index.scope, index.source)
         if key not in self._repeated:
             self._repeated[key] = fleet.tables[Scope.NODE].column(-np.inf, keep_on_wipe=True)
         # The extra element is for the subjects that have no column in the frame.
@@ -117,12 +117,12 @@ class FrameIngest:
         if len(rows):
             self._write(frame, plan, steady[plan.owner], now)
             self._repeated[key].data[rows] = now
-            fleet.report_times.note(rows, lineup.source or None, now)
-            fleet.heard.data[plan.node_row[steady & ~plan.measured]] = now
-        return rows, plan.node_row[steady & plan.measured] if lineup.scope is Scope.GPU else rows
+            fleet.report_times.note(rows, index.source or None, now)
+            fleet.measured_at.data[plan.node_row[steady & ~plan.measured]] = now
+        return rows, plan.node_row[steady & plan.measured] if index.scope is Scope.GPU else rows
 
     def _write(self, frame: Frame, plan: _FramePlan, targets: Bools, now: float) -> None:
-        scope, given, columns = frame.lineup.scope, len(frame.names), plan.columns[targets]
+        scope, given, columns = frame.index.scope, len(frame.names), plan.columns[targets]
         names = [*frame.names, *(name for name in _FLAGS if scope is Scope.GPU and name not in frame.names)]
         values: Floats = np.empty((len(names), len(columns)))
         gaps = any_of(columns < 0)
@@ -134,10 +134,10 @@ class FrameIngest:
                 np.copyto(values[names.index(name)], line, where=line == line)
         elif scope is Scope.NODE and SIGNAL in names:
             values[names.index(SIGNAL)] = np.nan
-        self._fleet.tables[scope].take(plan.rows[targets], names, values, now, frame.lineup.source)
+        self._fleet.tables[scope].take(plan.rows[targets], names, values, now, frame.index.source)
 
     def _repeat(self, frame: Frame, plan: _FramePlan, number: int, now: float) -> None:
-        scope, source, places = frame.lineup.scope, frame.lineup.source, plan.places[number]
+        scope, source, places = frame.index.scope, frame.index.source, plan.places[number]
         plan.steady_until[number] = -np.inf
         node = self._fleet.find(plan.names[number])
         last = self._last_reports.get(node.key, {}).get((scope, source)) if node else None
@@ -170,9 +170,13 @@ class FrameIngest:
             (node.ports[name].row, at, np.nan, np.nan, False) for name, at in ports.items() if name in node.ports
         ]
         columns = {id(gpu): places.get(position, -1) for position, gpu in enumerate(report.gpus or ())}
-        for subject, gpu in self._identities.listed(node, report.gpus or [], now):
+        for subject, gpu in self._gpu_resolver.listed(node, report.gpus or [], now):
             names_jobs = gpu.jobs is not None or (report.omits_free and node.record.names_jobs)
-            flags = flags_of(subject.jobs) if subject.jobs is not None and (names_jobs or subject.vouched) else {}
+            flags = (
+                flags_of(subject.jobs)
+                if subject.jobs is not None and (names_jobs or subject.known_to_scheduler)
+                else {}
+            )
             allocated, standby = (float(flags[name] or 0) if flags else np.nan for name in _FLAGS)
             targets.append((subject.row, columns[id(gpu)], allocated, standby, not subject.record.measured))
             until = min(
@@ -190,13 +194,13 @@ class FrameIngest:
         others = (
             reported.time
             for reported in subject.jobs_by_source.values()
-            if reported is not own and (names_jobs or subject.vouched)
+            if reported is not own and (names_jobs or subject.known_to_scheduler)
         )
         return min(others, default=math.inf) + self._stale_after
 
     def _xid_source_changes(self, last: _LastReport, subject: GpuSubject, gpu: Gpu) -> float:
         """The earliest time at which a repeat would become the GPU's Xid source, or take a missing gauge as reset."""
-        record, feed = subject.record, subject.xid_feed
+        record, feed = subject.record, subject.xid_source
         shows = gpu.last_xid is not None or gpu.xid_counts is not None
         if not feed or not (shows or (last.report.omits_free and (record.last_xid or record.xid_counts))):
             return math.inf

@@ -18,8 +18,8 @@ MAX_SOURCES = 8
 class PresenceTracker:
     """Sets the `sources` and `missing` of each device's record. Only `ReportIngest` calls it."""
 
-    def __init__(self, fleet: Fleet, findings: FindingSet, identities: GpuResolver) -> None:
-        self._fleet, self._findings, self._identities = fleet, findings, identities
+    def __init__(self, fleet: Fleet, findings: FindingSet, gpu_resolver: GpuResolver) -> None:
+        self._fleet, self._findings, self._gpu_resolver = fleet, findings, gpu_resolver
 
     def see(self, node: Node, scope: Scope, source: str, rows: list[int], now: float) -> None:
         """Takes the rows that a report lists. Call it before their signals are queued."""
@@ -54,7 +54,7 @@ class PresenceTracker:
                 for other in node.device_lists.values():
                     other.settled = False
             elif isinstance(device, GpuSubject) and device.jobs and now - device.record.missing >= table.stale_after:
-                self._identities.assign(device, None, now)
+                self._gpu_resolver.assign(device, None, now)
         table.queue(missing, [{}] * len(missing), now, source)
         self._fleet.undo.save(node.device_lists)
         node.device_lists.pop((scope, source), None)
@@ -89,7 +89,7 @@ class PresenceTracker:
                 new.remove(successor)
                 self._fleet.update_device(successor, sources=old.record.sources)
             if isinstance(old, GpuSubject) and isinstance(successor, GpuSubject):
-                self._identities.replace_gpu(old, successor, now)
+                self._gpu_resolver.replace_gpu(old, successor, now)
             else:
                 self._drop(old, now, "the node has other hardware now")
         return left
@@ -98,7 +98,7 @@ class PresenceTracker:
         for active in self._findings.of(device):
             self._findings.close(active, now, because)
         if isinstance(device, GpuSubject):
-            self._identities.remove(device, now)
+            self._gpu_resolver.remove(device, now)
         else:
             self._fleet.remove(device)
 

@@ -33,15 +33,15 @@ class ReportIngest:
         self,
         fleet: Fleet,
         findings: FindingSet,
-        identities: GpuResolver,
+        gpu_resolver: GpuResolver,
         attribution: JobAttribution,
         events: EventJudge,
         registry: Registry,
         timing: TimingOptions,
     ) -> None:
-        self._fleet, self._identities, self._attribution, self._events = fleet, identities, attribution, events
+        self._fleet, self._gpu_resolver, self._attribution, self._events = fleet, gpu_resolver, attribution, events
         self._registry, self._timing = registry, timing
-        self._presence = PresenceTracker(fleet, findings, identities)
+        self._presence = PresenceTracker(fleet, findings, gpu_resolver)
         self._cache = ReportCache(fleet, timing.stale_after)
 
     def take(self, node: Node, report: Report, now: float) -> None:
@@ -125,7 +125,7 @@ class ReportIngest:
         self._presence.see(node, Scope.GPU, source, rows, now)
         self._attribution.match_jobs(node, now)
         flags = [
-            flags_of(subject.jobs) if subject.jobs is not None and (names_jobs or subject.vouched) else {}
+            flags_of(subject.jobs) if subject.jobs is not None and (names_jobs or subject.known_to_scheduler) else {}
             for subject, names_jobs in zip(match.subjects, match.names_jobs, strict=True)
         ]
         self._fleet.tables[Scope.GPU].queue(rows, [gpu.signals for gpu in match.gpus], now, source, flags)
@@ -138,7 +138,7 @@ class ReportIngest:
         if report.omits_free and not record.names_jobs and any(gpu.jobs for gpu in gpus):
             fleet.update(node, names_jobs=True)
         match, xids = GpuMatch([], [], []), []
-        for subject, gpu in self._identities.listed(node, gpus, now):
+        for subject, gpu in self._gpu_resolver.listed(node, gpus, now):
             jobs = [] if gpu.jobs is None and report.omits_free and record.names_jobs else gpu.jobs
             if jobs is not None or subject.jobs_by_source:
                 self._attribution.take_reported(subject, jobs, source, now)
@@ -146,7 +146,7 @@ class ReportIngest:
                 fleet.mark_measured(subject)
             has_details = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
             if has_details or gpu.nic or gpu.nvlink_peers or subject.details_source == source:
-                self._identities.take_details(subject, gpu, source)
+                self._gpu_resolver.take_details(subject, gpu, source)
             match.gpus.append(gpu)
             match.subjects.append(subject)
             match.names_jobs.append(jobs is not None)
