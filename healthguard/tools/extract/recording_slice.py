@@ -22,9 +22,8 @@ from healthguard.model.events import Effect
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job, Report
-from healthguard.model.samples import is_measured
 from healthguard.model.selector import Facts
-from healthguard.model.signals import DERIVED_FROM, Scope
+from healthguard.model.signals import DERIVED_FROM, Scope, is_measured
 from healthguard.model.text import iso_time
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.expressions import Window
