@@ -32,7 +32,7 @@ class ChangeSet:
         """Without `stored` there is no database: no record is encoded, and nothing is undone after an exception."""
         self.has_store = stored is not None
         self.stored = stored or Snapshot()
-        """What the database held at the start. `Core` empties it once all parts are restored."""
+        """What the database held at the start. `finish_restoring` empties it."""
         self.undo = undo = UndoLog()
         self.findings = UndoDict[str, Finding](undo)
         """The findings to store, by id."""
@@ -43,6 +43,11 @@ class ChangeSet:
         self.events = UndoList[JudgedEvent](undo)
         self._records = UndoDict[tuple[RecordKind, str], Struct | bytes | None](undo)
         self._tables: list[RecordTable[Any]] = []
+
+    def finish_restoring(self) -> None:
+        """Call it before the first transaction. Without it, a record that a constructor used could not be put back."""
+        self._collect()
+        self.stored = Snapshot()
 
     def run(self, work: Callable[P, R], *arguments: P.args, **keywords: P.kwargs) -> R:
         """Calls `work` as one transaction. If it raises, all that it changed is put back."""

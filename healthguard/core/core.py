@@ -88,7 +88,9 @@ class Core:
         self.incidents = incidents = IncidentManager(engine, planner, options, changes, now)
         self.remediation = RemediationManager(engine, planner, options.remediation, changes, now)
         self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, changes)
-        self._hand_over = PageHandOver(engine, planner, incidents, self.remediation.drains, changes.undo)
+        self._hand_over: PageHandOver | None = None
+        if options.incidents.hand_over:
+            self._hand_over = PageHandOver(engine, planner, incidents, self.remediation.drains, changes.undo)
 
         self.recovery.resume(engine, incidents, now)
         self.node_sync = NodeSync(engine, planner, changes.undo, now, recorded_schedulers)
@@ -99,7 +101,7 @@ class Core:
         )
         self._handlers = self._input_handlers()
         self._forgotten_at = now
-        changes.stored = Snapshot()
+        changes.finish_restoring()
 
     # The way in.
 
@@ -218,7 +220,7 @@ class Core:
         findings, writes, action_changes = self._plan_and_remediate(now)
         for key in sorted(self.planner.take_changed_outcomes()):
             self.incidents.revise(key)
-        if self.options.incidents.hand_over:
+        if self._hand_over:
             self._hand_over.advance(now)
         self.job_terminator.prepare_warnings(findings, now)
         self.job_terminator.advance(self.incidents.notify(now), now)

@@ -18,20 +18,20 @@ ALLOCATED = "allocated"
 
 
 class PageHandOver:
-    """`Core` calls `advance` at each step, if `incidents.hand_over` is set."""
+    """`Core` makes one only if `incidents.hand_over` is set, and calls `advance` at each step."""
 
     def __init__(
         self, engine: RuleEngine, planner: Planner, incidents: IncidentManager, drains: DrainTracker, undo: UndoLog
     ) -> None:
         self._incidents, self._planner, self._drains, self._timing = incidents, planner, drains, engine.timing
         self._nodes, self._gpus = engine.fleet.nodes, engine.fleet.tables[Scope.GPU]
+        self._gpus.track_name(ALLOCATED)
         self._offline = engine.timing.offline
         """In a replay there is no scheduler to ask, and a node is out as soon as that is decided."""
         self._no_work_since = UndoDict[str, float](undo)
         """For each watched node: since when it has been out with no known work on it."""
 
     def advance(self, now: float) -> None:
-        self._gpus.track_name(ALLOCATED)
         out = (self._nodes[key] for key in sorted(self._planner.out) if key in self._nodes)
         watched = {
             node.key: node
