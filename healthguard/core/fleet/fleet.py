@@ -23,7 +23,16 @@ from healthguard.core.fleet.records import (
     NodeRecord,
     PortRecord,
 )
-from healthguard.core.fleet.subjects import Device, GpuSubject, JobSubject, Node, PortSubject, ReportTimes, Subject
+from healthguard.core.fleet.subjects import (
+    SUBJECT_TYPES,
+    Device,
+    GpuSubject,
+    JobSubject,
+    Node,
+    PortSubject,
+    ReportTimes,
+    Subject,
+)
 from healthguard.core.fleet.table import SignalTable
 from healthguard.core.fleet.versions import VersionCounts
 from healthguard.core.undo import UndoDict, UndoSet
@@ -254,10 +263,10 @@ class Fleet:
 
     def job(self, job: Job) -> JobSubject:
         """Finds the job, or adds it."""
-        if job.id not in self.jobs:
-            self.jobs[job.id] = self._add(JobSubject(self.tables[Scope.JOB].add_row(), job))
-        self.grown_jobs.add(subject := self.jobs[job.id])
-        self.undo.add(self.shrunk_jobs.add, subject)
+        if (subject := self.jobs.get(job.id)) is None:
+            subject = self.jobs[job.id] = self._add(JobSubject(self.tables[Scope.JOB].add_row(), job))
+            self.undo.add(self.shrunk_jobs.add, subject)
+            self.grown_jobs.add(subject)
         return subject
 
     def _add_device(self, device: D, node: Node) -> D:
@@ -315,38 +324,40 @@ class Fleet:
 
     def set_jobs(self, gpu: GpuSubject, jobs: list[Job] | None, now: float) -> list[JobSubject]:
         """Sets which jobs hold a GPU. Returns the jobs that hold no GPU any more, which the caller must remove."""
-        undo, before, holders = self.undo, gpu.jobs or [], {job.id for job in jobs or ()}
-        undo.save_attributes(gpu, "jobs", "former_jobs", "freed")
-        gpu.jobs = jobs
-        if before and not holders:
-            gpu.former_jobs, gpu.freed = before, now
+        undo, before = self.undo, gpu.jobs or []
+        if before and not jobs:
+            undo.set_attributes(gpu, {"former_jobs": before, "freed": now})
+        affected = tuple(dict.fromkeys(map(self.job, [*before, *(jobs or ())])))
+        # A scheduler's first list of jobs sets every GPU in one transaction, so each gets only one undo entry.
+        undo.add(self._link_jobs, gpu, gpu.jobs, affected)
+        self._link_jobs(gpu, jobs, affected)
         for job in jobs or ():
-            subject = self.job(job)
-            if gpu not in subject.gpus:
-                undo.add(subject.gpus.pop, gpu, None)
-                subject.gpus[gpu] = None
+            subject = self.jobs[job.id]
             if len(subject.gpus) == 1 or _has_more_details(job, subject.job):
                 undo.set_attributes(subject, {"job": job})
                 self.facts_changed(subject)
-        former = [self.jobs[job_id] for job_id in dict.fromkeys(job.id for job in before) if job_id not in holders]
-        for subject in former:
-            undo.add(subject.gpus.setdefault, gpu)
-            undo.add(self.grown_jobs.add, subject)
-            del subject.gpus[gpu]
-        for subject in [*former, *map(self.jobs.__getitem__, holders)]:
-            self.job_size.set(subject.row, len(subject.gpus))
+        return [subject for subject in affected if not subject.gpus]
+
+    def _link_jobs(self, gpu: GpuSubject, jobs: list[Job] | None, affected: tuple[JobSubject, ...]) -> None:
+        gpu.jobs, holders = jobs, {job.id for job in jobs or ()}
+        for subject in affected:
+            if subject.job.id in holders:
+                subject.gpus[gpu] = None
+                self.grown_jobs.add(subject)
+            else:
+                subject.gpus.pop(gpu, None)
+            self.job_size.data[subject.row] = len(subject.gpus)
             self.shrunk_jobs.add(subject)
-        self.job_row.set(gpu.row, self.jobs[min(holders)].row if len(holders) == 1 else -1)
+        self.job_row.data[gpu.row] = self.jobs[min(holders)].row if len(holders) == 1 else -1
         self.reassigned.data[gpu.row] = True
-        self.facts_changed(gpu)
-        return [subject for subject in former if not subject.gpus]
+        self.changed_facts[Scope.GPU].add(gpu.row)
 
     def set_facts(self, node: Node, facts: Facts) -> None:
         if facts != node.facts:
             self.undo.set_attributes(node, {"facts": facts})
             self.touch(node)
-            for subject in subjects_in(node):
-                self.changed_facts[subject.scope].add(subject.row)
+            for table, rows in self._rows_of(node):
+                self.changed_facts[table.scope].update(rows)
 
     def facts_changed(self, subject: Subject) -> None:
         changed = self.changed_facts[subject.scope]
@@ -363,28 +374,30 @@ class Fleet:
         """Forgets all that was measured of a node and its devices."""
         node.notes.clear()
         self.touch(node)
-        self.tables[Scope.NODE].wipe([node.row])
-        self.tables[Scope.GPU].wipe([gpu.row for gpu in node.gpus])
-        self.tables[Scope.PORT].wipe([port.row for port in node.ports.values()])
+        for table, rows in self._rows_of(node):
+            table.wipe(rows)
 
     def give_grace(self, node: Node, until: float) -> None:
         """Until then, `when` rules open no finding on the node or its devices, and no baseline is learnt."""
         if until < math.inf:
             self.undo.set_attributes(node, {"grace_until": max(node.grace_until, until)})
-        for subject in subjects_in(node):
-            grace = self.tables[subject.scope].grace
-            grace.set(subject.row, max(grace.data[subject.row], until))
+        for table, rows in self._rows_of(node):
+            table.grace.set(indexes := np.array(rows, np.intp), np.maximum(table.grace.data[indexes], until))
 
     def set_grace(self, node: Node, until: float) -> None:
         """As `give_grace`, but this can also shorten a grace period."""
-        for subject in subjects_in(node):
-            self.tables[subject.scope].grace.set(subject.row, until)
+        for table, rows in self._rows_of(node):
+            table.grace.set(np.array(rows, np.intp), until)
+
+    def _rows_of(self, node: Node) -> Iterator[tuple[SignalTable, list[int]]]:
+        """The rows of the node itself, and of its devices."""
+        for scope, kind in SUBJECT_TYPES.items():
+            if not scope.spans_nodes and (rows := [subject.row for subject in kind.on_node(self, node)]):
+                yield self.tables[scope], rows
 
 
-def subjects_in(node: Node) -> Iterator[Subject]:
-    yield node
-    yield from node.gpus
-    yield from node.ports.values()
+def subjects_in(node: Node) -> list[Subject]:
+    return [node, *node.gpus, *node.ports.values()]
 
 
 def _has_more_details(job: Job, known: Job) -> bool:

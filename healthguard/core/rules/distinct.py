@@ -152,7 +152,7 @@ class DistinctCounter:
         """How many jobs have had this event on the GPU in the rule's `within`. It is 0 if this job is at fault."""
         assert rule.events and rule.events.within
         kind = _kind_of(event)
-        spreads = (self._spreads.get((one.name, job.id, kind)) for one in rules)
+        spreads = (self._spreads.get((one.name, job.id, kind)) for one in rules if one.events)
         if any(spread and spread.blamed and not spread.has_expired(now) for spread in spreads):
             return 0
         kept = [one for one in gpu.record.sightings.get(rule.name, ()) if now - one[0] <= rule.events.within]

@@ -23,7 +23,7 @@ from healthguard.model.report import Event, Report, normal_pci
 from healthguard.model.signals import Scope
 from healthguard.model.text import format_duration, one_line
 from healthguard.model.timing import TimingOptions
-from healthguard.policy.rules import Policy, Rule
+from healthguard.policy.rules import EventMatch, Policy, Rule
 
 MAX_TALLIES = 32
 
@@ -48,9 +48,11 @@ class EventJudge:
         self._gpu_resolver, self._attribution, self._distinct = gpu_resolver, attribution, distinct
         self._timing, self._judged = timing, judged
         self._policy = Policy(())
+        self._event_rules: list[tuple[Rule, EventMatch]] = []
 
     def set_policy(self, policy: Policy) -> None:
-        self._fleet.undo.set_attributes(self, {"_policy": policy})
+        event_rules = [(rule, rule.events) for rule in policy.rules if rule.events]
+        self._fleet.undo.set_attributes(self, {"_policy": policy, "_event_rules": event_rules})
 
     def take(self, node: Node, report: Report, now: float) -> None:
         """Takes a report's events. One that was seen before is ignored, and one from an earlier boot is only noted."""
@@ -97,9 +99,8 @@ class EventJudge:
             self._recovered(gpu, now)
         event_class, code = self._policy.classify(event), code_of(event)
         distinct = []
-        for rule in self._policy.rules:
-            match = rule.events
-            if not match or not (event_class in match.classes or (code in match.codes and not is_recovery(event))):
+        for rule, match in self._event_rules:
+            if not (event_class in match.classes or (code in match.codes and not is_recovery(event))):
                 continue
             if match.distinct:
                 distinct.append(rule)

@@ -138,7 +138,7 @@ class FindingSet:
         for node in active.nodes:
             self._undo.save(node.findings)
             node.findings[finding.id] = active
-        self.set_rule(active, rule)
+        self.update(active)
         self._arm(active, opening=True)
         return active
 
@@ -151,11 +151,11 @@ class FindingSet:
         if subject.node and finding.node != subject.node.name:
             self._set(active, {"node": subject.node.name})
         if not isinstance(subject, GpuSubject):
-            self._set(active, {"subject": subject.name})
-        elif finding.repaired is None:
+            if finding.subject != subject.name:
+                self._set(active, {"subject": subject.name})
+        elif finding.repaired is None and finding.evidence.gpu is not (identity := subject.record.identity):
             # After a repair the subject may be a replacement GPU. The finding goes on naming the one that failed.
-            evidence = replace(finding.evidence, gpu=subject.record.identity)
-            self._set(active, {"subject": subject.name, "evidence": evidence})
+            self._set(active, {"subject": identity.subject, "evidence": replace(finding.evidence, gpu=identity)})
         self.changed[finding.id] = active
         clears_by_time = active.rule.events and not isinstance(active.rule.clear, str)
         if clears_by_time or finding.repaired is not None or finding.rests_until is not None:

@@ -67,6 +67,7 @@ class _Stored:
     unmatched: dict[str, tuple[str, StoredTimer, float]] = field(default_factory=dict)
     """By name: the key, record and start of each timer whose subject spans nodes and is not known again yet."""
     known: float = 0.0
+    """When the restored timers were last known to run."""
     unseen: float = 0.0
     """How much of the time since `known` does not count towards the restored timers."""
 
@@ -109,11 +110,8 @@ class ForStateStore:
             refill = max((part.seconds for part in rule.reads if isinstance(part, Window)), default=0.0)
             keep_for = stale_after + refill + 2 * self._timing.interval
             known = self._unconfirmed.carried.get(rule.name, stopped)
-            if (
-                outage <= max_outage
-                and now - known <= 2 * max_outage + keep_for
-                and rule.name not in self._unconfirmed.behind
-            ):
+            is_recent = outage <= max_outage and now - known <= 2 * max_outage + keep_for
+            if is_recent and rule.name not in self._unconfirmed.behind:
                 usable[rule.name, _checksum(timers)] = timers
                 # If the last controller never resumed these timers, nobody watched them while it ran either.
                 gap, reads_silent = outage + max(stopped - known - refill, 0.0), SIGNAL in timers.own

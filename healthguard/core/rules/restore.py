@@ -38,6 +38,7 @@ def _open(
 ) -> ActiveFinding:
     # It opens as if the rule had covered everything. `apply_policy` then checks the rule's real `match` and `exclude`.
     active = engine.findings.open(finding, replace_in_rule(rule, match=None, exclude=None), subject, nodes)
+    engine.findings.set_rule(active, active.rule)
     engine.apply_policy(active, now)
     return active
 

@@ -84,10 +84,8 @@ class JobAttribution:
         if not complete and scheduler not in self._allocations:
             return
         recovered = complete and self._failed_since.pop(scheduler, None) is not None
-        first, held = (
-            scheduler not in self._allocations,
-            self._allocations.setdefault(scheduler, UndoDict(self._fleet.undo)),
-        )
+        first = scheduler not in self._allocations
+        held = self._allocations.setdefault(scheduler, UndoDict(self._fleet.undo))
         changed = list(held.keys() - by_node.keys()) if complete else []
         for name in changed:
             del held[name]

@@ -30,9 +30,7 @@ class PresenceTracker:
         listed, table = set(rows), self._fleet.tables[scope]
         in_grace = now < self._fleet.tables[Scope.NODE].grace.data[node.row]
         present = [device for device in _devices(node, scope) if device.row in listed]
-        absent = [
-            device for device in _devices(node, scope) if device.row not in listed and source in device.record.sources
-        ]
+        absent = [one for one in _devices(node, scope) if one.row not in listed and source in one.record.sources]
         elsewhere = self._listed_by_others(node, scope, source, now)
         gone = [device for device in absent if device.row not in elsewhere]
         rebooted = node.rebooted is not None and (in_grace or not last or last.time <= node.rebooted)
@@ -79,9 +77,7 @@ class PresenceTracker:
         other_machine = rebooted and len(new) == len(present)
         left = []
         for old in gone:
-            successor = next(
-                (device for device in new if _same_place(old, device)), new[0] if rebooted and new else None
-            )
+            successor = next((one for one in new if _same_place(old, one)), new[0] if rebooted and new else None)
             if successor is None and not other_machine:
                 left.append(old)
                 continue
