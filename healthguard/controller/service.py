@@ -22,9 +22,9 @@ from healthguard.controller.controller import Adapters, Controller, steady_clock
 from healthguard.controller.dispatcher import resend_incidents
 from healthguard.controller.election import Election
 from healthguard.controller.heartbeat import keep_beating
-from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.credentials import ServerCredentials
 from healthguard.controller.http.listener import AppSwitch, Standby
-from healthguard.controller.http.server import Api
+from healthguard.controller.http.server import HttpServer
 from healthguard.controller.reload import follow_policy
 from healthguard.controller.self_alerts import DatabaseAlert, OpenPages
 from healthguard.controller.supervisor import Supervisor
@@ -56,8 +56,8 @@ async def serve(config: Config, dry_run: bool, install_features: InstallFeatures
     _allow_many_connections()
     service = _Service(config, dry_run, install_features)
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(service.keys.close)
-        following = asyncio.create_task(Supervisor().keep_running("following the secrets", service.keys.follow))
+        stack.push_async_callback(service.credentials.close)
+        following = asyncio.create_task(Supervisor().keep_running("following the secrets", service.credentials.follow))
         stack.push_async_callback(_end, following)
         stack.push_async_callback(_end, asyncio.create_task(collect_on_growth()))
         if isinstance(file.state, Address):
@@ -75,7 +75,7 @@ class _Service:
         self._config, self._dry_run, self._options = config, dry_run, config.options(dry_run)
         self._loaded = fingerprint(file.policies, config.folder)
         self._policy = config.policy()
-        self.keys = Keys.open(config)
+        self.credentials = ServerCredentials.open(config)
         self._app_switch = AppSwitch()
         self._fail_over: tuple[Election, Standby] | None = None
 
@@ -118,7 +118,8 @@ class _Service:
                 raise StoreError(f"a record in {file.state} cannot be read ({error}); {advice}") from None
             controller.max_nodes = file.limits.max_nodes
             access_records = snapshot.records.get(RecordKind.ACCESS)
-            application = Api(controller, self.keys, file.limits.reports_per_second, access_records).application()
+            server = HttpServer(controller, self.credentials, file.limits.reports_per_second, access_records)
+            application = server.application()
             del snapshot  # It is large, and this function runs for the whole term.
             if self._fail_over and isinstance(state, Term):
                 election, standby = self._fail_over
@@ -166,8 +167,8 @@ class _Service:
                 self._policy, self._loaded = await asyncio.to_thread(self._config.policy), seen
 
     async def _listen(self) -> asyncio.Server:
-        host, port = self.keys.address(self._config.file.listen)
-        tls = self.keys.tls.context if self.keys.tls else None
+        host, port = self.credentials.address(self._config.file.listen)
+        tls = self.credentials.tls.context if self.credentials.tls else None
         try:
             server = await asyncio.get_running_loop().create_server(self._app_switch, host, port, backlog=4096, ssl=tls)
         except OSError as error:

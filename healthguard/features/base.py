@@ -45,7 +45,7 @@ def install_features(
     records: Mapping[RecordKind, Mapping[str, bytes]] | None = None,
     simulated: bool = False,
 ) -> None:
-    """Call it before the controller runs, and before its `Api` is made."""
+    """Call it before the controller runs, and before its `HttpServer` is made."""
     setup = FeatureSetup(config, records or {}, simulated)
     for name in FEATURES:
         controller.features[name] = import_module(f"healthguard.features.{name}.route").FEATURE(controller, setup)

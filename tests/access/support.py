@@ -13,7 +13,7 @@ from structlog.testing import capture_logs
 
 from healthguard.cli.main import invoke
 from healthguard.config.settings import load_config
-from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.credentials import ServerCredentials
 from healthguard.controller.http.access.tokens import Tokens
 
 SECRET = "the first secret"
@@ -26,7 +26,7 @@ def open_keys(folder, **config):
     if not (folder / "secret").exists():
         (folder / "secret").write_text(SECRET)
     (folder / "healthguard.yaml").write_text(json.dumps(config or FILES))
-    return Keys.open(load_config(folder / "healthguard.yaml"))
+    return ServerCredentials.open(load_config(folder / "healthguard.yaml"))
 
 
 def bearer(token):

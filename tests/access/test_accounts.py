@@ -12,7 +12,7 @@ from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettin
 from healthguard.config.sections import ServiceAccountsSection
 from healthguard.controller.http.access import accounts
 from healthguard.controller.http.access.accounts import ReviewUnavailableError, ServiceAccounts, TokenRejectedError
-from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.credentials import ServerCredentials
 from healthguard.controller.http.access.tokens import Role
 from healthguard.model.errors import UserError
 from tests.access.support import TOKENS, looks, open_keys, reports
@@ -127,7 +127,7 @@ def checker(server, clock):
 
 async def test_a_proven_token_lasts_through_an_outage_until_it_expires(tmp_path, server, clock, checker, monkeypatch):
     proven, new = server.issue("gpu1"), server.issue("gpu2")
-    async with running(tmp_path, tokens=Keys(accounts=checker)) as rig:
+    async with running(tmp_path, tokens=ServerCredentials(accounts=checker)) as rig:
         assert await asyncio.gather(*(reports(rig, proven, "gpu1") for _ in range(5))) == [200] * 5
         assert server.reviews == 1
         server.down, clock.now = True, clock.now + 300
@@ -155,8 +155,8 @@ async def test_junk_neither_floods_the_server_nor_keeps_real_tokens_out(server, 
 
 
 async def test_without_a_secret_people_get_in_from_this_machine_only(tmp_path, checker, monkeypatch):
-    keys = Keys(accounts=checker)
-    assert (keys.address(":9470"), Keys().address(":9470")) == (("0.0.0.0", 9470), ("127.0.0.1", 9470))
+    keys = ServerCredentials(accounts=checker)
+    assert (keys.address(":9470"), ServerCredentials().address(":9470")) == (("0.0.0.0", 9470), ("127.0.0.1", 9470))
     async with running(tmp_path, tokens=keys) as rig:
         assert await looks(rig, None) == 200
         assert await rig.status_of("/v1/session", headers={"X-Forwarded-For": "somewhere"}) == 403

@@ -130,6 +130,6 @@ async def test_lines_that_a_new_file_lacks_are_logged(tmp_path, keys, run, monke
     (tmp_path / "revoked").unlink()
     await keys.refresh()
     log = SimpleNamespace(warning=lambda _, line: lines.append(line), info=lambda *_, **__: None)
-    monkeypatch.setattr("healthguard.controller.http.access.keys.log", log)
+    monkeypatch.setattr("healthguard.controller.http.access.credentials.log", log)
     await run("revoke", "--viewer", "bo")
     assert lines == [f"token {token_id(token)}", "viewer 'Ada L'"]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from healthguard.controller.http.access.keys import Keys
+from healthguard.controller.http.access.credentials import ServerCredentials
 from healthguard.controller.http.access.tokens import Role
 from healthguard.model.allocations import Allocation
 from healthguard.model.report import Job
@@ -86,7 +86,7 @@ async def test_a_node_cannot_join_or_speak_for_a_job_that_the_scheduler_has_else
 
 @pytest.mark.parametrize("path", ["/v1/nodes", "/metrics", "/"])
 async def test_without_a_secret_a_foreign_host_name_is_refused(tmp_path, path):
-    keys = Keys()
+    keys = ServerCredentials()
     keys.own_host = "guard.example"
     async with running(tmp_path, tokens=keys) as rig:
         for host in ("localhost:9470", "LOCALHOST", "127.0.0.1:1", "[::1]:9470", "guard.example"):

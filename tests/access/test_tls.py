@@ -101,7 +101,7 @@ async def test_a_bad_new_pair_keeps_the_old_one(tmp_path):
 
 def test_a_token_in_the_clear_is_warned_of(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("healthguard.controller.http.access.keys.log", SimpleNamespace(warning=warnings.append))
+    monkeypatch.setattr("healthguard.controller.http.access.credentials.log", SimpleNamespace(warning=warnings.append))
     keys = open_keys(tmp_path, secret_file="secret", listen=":9470")
     keys.address("127.0.0.1:9470")
     keys.address(":9470")

@@ -10,7 +10,8 @@ from healthguard.adapters.notifiers.base import Retry
 from healthguard.adapters.store.store import Store
 from healthguard.config.policies import load_policy
 from healthguard.controller.controller import Adapters, Controller
-from healthguard.controller.http.server import Api
+from healthguard.controller.http.access.credentials import ServerCredentials
+from healthguard.controller.http.server import HttpServer
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota
 from healthguard.features.base import install_features
@@ -103,7 +104,12 @@ async def running(folder, scheduler=None, sources=(), tokens=None, mode=Mode.ENF
     core = Core(load_policy([]), options, clock(), snapshot)
     controller = Controller(core, store, Adapters({"fake": scheduler}, sources, pagers), clock, keep_history=86400)
     install_features(controller, records=snapshot.records)
-    api = Api(controller, tokens, per_second, snapshot.records.get(RecordKind.ACCESS))
+    api = HttpServer(
+        controller,
+        tokens if isinstance(tokens, ServerCredentials) else ServerCredentials(tokens),
+        per_second,
+        snapshot.records.get(RecordKind.ACCESS),
+    )
     if prepare:
         prepare(controller)
     task = asyncio.create_task(controller.run())

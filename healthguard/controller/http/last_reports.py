@@ -28,7 +28,7 @@ class _Latest:
 
 
 class LastReports:
-    """`Api` passes each report to `note`, and `serve` answers `GET /v1/senders`."""
+    """`HttpServer` passes each report to `note`, and `serve` answers `GET /v1/senders`."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock

@@ -66,7 +66,7 @@ def work_of(report: Report) -> int:
 
 
 class ReportLimits:
-    """Owns each node's rate limits. `Api` calls `receive` and then `take` for each report."""
+    """Owns each node's rate limits. `HttpServer` calls `receive` and then `take` for each report."""
 
     def __init__(self, controller: Controller, reports_per_second: float) -> None:
         self._controller, self._queries = controller, controller.core.queries

@@ -1,4 +1,4 @@
-"""The HTTP API. Every error reply is JSON with the key `error`."""
+"""The routes that a leading controller serves. Every error reply is JSON with the key `error`."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,8 +13,7 @@ from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.access.auth import Authenticator
 from healthguard.controller.http.access.authz import drop_foreign_jobs
-from healthguard.controller.http.access.keys import Keys
-from healthguard.controller.http.access.tokens import Tokens
+from healthguard.controller.http.access.credentials import ServerCredentials
 from healthguard.controller.http.body_reader import MAX_BODY, handler_args
 from healthguard.controller.http.last_reports import LastReports
 from healthguard.controller.http.metrics import ControllerMetrics
@@ -25,21 +24,22 @@ from healthguard.model.commands import Command, CommandRequest, CommandResult
 from healthguard.model.directive import Directive
 
 
-class Api:
+class HttpServer:
     """Serves reports, operators' commands, health checks and metrics, and the routes of the controller's features.
 
-    The service makes one for each term as the leader. `access_records` are the stored records of the kind `access`.
+    The service makes one for each term as the leader, and listens with its `application`. `access_records` are the
+    stored records of the kind `access`.
     """
 
     def __init__(
         self,
         controller: Controller,
-        keys: Keys | Tokens | None,
+        credentials: ServerCredentials,
         reports_per_second: float,
         access_records: Mapping[str, bytes] | None = None,
     ) -> None:
         self._controller, self._core = controller, controller.core
-        self._auth = Authenticator(controller, keys if isinstance(keys, Keys) else Keys(keys), access_records or {})
+        self._auth = Authenticator(controller, credentials, access_records or {})
         self._last_directive: tuple[Directive | None, bytes] = None, b""
         self._limits = ReportLimits(controller, reports_per_second)
         self._last_reports = LastReports(controller.clock)
@@ -103,8 +103,8 @@ class Api:
         with user_errors_as(web.HTTPBadRequest):
             entry, names = self._controller.run_command(CALLER.get().command(command, asked))
         await self._stored("it is not stored: it takes effect once the store works, and a restart before then loses it")
-        keys = filter(None, map(queries.node_key, names))
-        return json_reply(CommandResult(entry, [queries.command_effect(command, key) for key in keys]))
+        credentials = filter(None, map(queries.node_key, names))
+        return json_reply(CommandResult(entry, [queries.command_effect(command, key) for key in credentials]))
 
     async def _stored(self, otherwise: str) -> None:
         try:

@@ -16,7 +16,8 @@ from msgspec import Struct
 from healthguard.adapters.store.store import Store
 from healthguard.config.policies import load_policy
 from healthguard.controller.controller import Adapters, Controller
-from healthguard.controller.http.server import Api
+from healthguard.controller.http.access.credentials import ServerCredentials
+from healthguard.controller.http.server import HttpServer
 from healthguard.core.core import Core
 from healthguard.core.decision import Decision
 from healthguard.core.options import CoreOptions, PlannerOptions
@@ -155,7 +156,7 @@ async def running_demo(tell: Callable[[StoryLine], None]) -> AsyncIterator[Demo]
         demo = Demo(store, tell)
         group = await stack.enter_async_context(asyncio.TaskGroup())
         stack.callback(group.create_task(demo.controller.run()).cancel)
-        application = Api(demo.controller, None, reports_per_second=1).application()
+        application = HttpServer(demo.controller, ServerCredentials(), reports_per_second=1).application()
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.accounts import ReviewUnavailableError, TokenRejectedError, is_from_kubernetes
 from healthguard.controller.http.access.audit import CALLER, AccessLog, Caller, store_record
-from healthguard.controller.http.access.keys import FILES, Keys
+from healthguard.controller.http.access.credentials import FILES, ServerCredentials
 from healthguard.controller.http.access.tokens import Principal, Role
 from healthguard.controller.http.metrics import MetricFactory
 from healthguard.controller.http.replies import http_error
@@ -43,22 +43,22 @@ def _unauthorized(message: str) -> web.HTTPError:
 
 
 class Authenticator(Collector):
-    """The middleware that `Api` puts before every route. It owns the access log and the metrics about tokens."""
+    """The middleware that `HttpServer` puts before every route. It owns the access log and the metrics about tokens."""
 
-    def __init__(self, controller: Controller, keys: Keys, records: Mapping[str, bytes]) -> None:
-        self._controller, self._keys = controller, keys
+    def __init__(self, controller: Controller, credentials: ServerCredentials, records: Mapping[str, bytes]) -> None:
+        self._controller, self._credentials = controller, credentials
         self.access_log = AccessLog(controller, records)
         self._refusals = Counter({401: 0, 403: 0})
         self._old_uses = 0
         self._log_again_at: dict[str, float] = {}
         """When the use of each token of the old secret may be logged again, by the token's id."""
         stored = records.get(_REVOKED)
-        keys.keep_revoked_in_store(
+        credentials.keep_revoked_in_store(
             msgspec.json.decode(stored, type=str) if stored else None, partial(store_record, controller, _REVOKED)
         )
 
     def install(self, application: web.Application) -> None:
-        application[USES_TOKENS] = self._keys.tokens is not None
+        application[USES_TOKENS] = self._credentials.tokens is not None
         application.middlewares.append(self._serve)
         application.on_cleanup.append(self._store)
 
@@ -70,7 +70,8 @@ class Authenticator(Collector):
         resource = request.match_info.route.resource
         route = resource.canonical if resource else ""
         if not route.startswith("/v1/"):
-            if self._keys.tokens is None and self._keys.accounts is None and route not in ("/healthz", "/readyz"):
+            needs_no_token = self._credentials.tokens is None and self._credentials.accounts is None
+            if needs_no_token and route not in ("/healthz", "/readyz"):
                 self._check_host(request)
             return await handler(request)
         roles = _NODES if route == REPORTS else _READERS if request.method in ("GET", "HEAD") else _OPERATORS
@@ -88,32 +89,32 @@ class Authenticator(Collector):
             raise
 
     async def _identify(self, request: web.Request, caller: Caller, reporting: bool) -> None:
-        keys = self._keys
+        credentials = self._credentials
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
-        if keys.tokens is None and not (keys.accounts and (token or reporting)):
+        if credentials.tokens is None and not (credentials.accounts and (token or reporting)):
             self._check_local(request, caller)
             return
         principal = caller.principal = await self._principal(token, caller.address)
         if principal.expires <= time.time():
             raise _unauthorized(f"this token expired at {utc(principal.expires)} UTC")
-        if keys.revoked.covers(principal):
+        if credentials.revoked.covers(principal):
             raise _unauthorized("this token has been revoked")
         if principal.old_secret:
             self._note_old_secret(principal, caller.address)
 
     async def _principal(self, token: str, address: str) -> Principal:
-        keys, accounts = self._keys, self._keys.accounts
+        credentials, accounts = self._credentials, self._credentials.accounts
         if not (accounts and accounts.knows(token)):
-            if keys.tokens and (principal := keys.tokens.principal(token)):
+            if credentials.tokens and (principal := credentials.tokens.principal(token)):
                 return principal
             if not (accounts and is_from_kubernetes(token)):
-                if keys.tokens is None:
+                if credentials.tokens is None:
                     raise _unauthorized("the ServiceAccount token of an agent's pod is needed")
                 # The token may be signed with a secret that was written a moment ago, so read the files again.
                 if token.startswith("eyJ"):
-                    await keys.refresh()
-                if principal := keys.tokens.principal(token):
+                    await credentials.refresh()
+                if principal := credentials.tokens.principal(token):
                     return principal
                 raise _unauthorized(_NEEDED)
         try:
@@ -125,18 +126,18 @@ class Authenticator(Collector):
             raise http_error(web.HTTPServiceUnavailable, message, Retry_After="2") from None
 
     def _check_local(self, request: web.Request, caller: Caller) -> None:
-        if self._keys.accounts and not _is_local(request, caller):
+        if self._credentials.accounts and not _is_local(request, caller):
             message = "without a `secret_file`, only the controller's own machine or pod may ask; forward a port to it"
             raise http_error(web.HTTPForbidden, message)
         # A page from another site, open in a browser on this machine, can also reach loopback.
         self._check_host(request)
         origin = request.headers.get("Origin")
-        if origin and origin.partition("://")[2] != request.host and origin != self._keys.own_origin:
+        if origin and origin.partition("://")[2] != request.host and origin != self._credentials.own_origin:
             raise http_error(web.HTTPForbidden, "requests from another site's page are refused")
 
     def _check_host(self, request: web.Request) -> None:
         host = request.headers.get("Host")
-        if host and not self._keys.is_own(host):
+        if host and not self._credentials.is_own(host):
             message = "without a `secret_file`, ask for localhost, an IP address or the host of `external_url`"
             raise http_error(web.HTTPForbidden, message)
 
@@ -151,14 +152,14 @@ class Authenticator(Collector):
             )
 
     def collect(self) -> Iterator[Metric]:
-        keys, metrics = self._keys, MetricFactory(self._controller)
+        credentials, metrics = self._credentials, MetricFactory(self._controller)
         denied = {str(status): count for status, count in self._refusals.items()}
         yield metrics.counter("requests_denied", "Requests that lacked the right token.", denied, "status")
         yield metrics.counter("old_secret_requests", "Requests with a token of the old secret.", self._old_uses)
-        failing = {name: name in keys.errors for name in FILES}
-        failing["service_accounts"] = bool(keys.accounts and keys.accounts.error)
+        failing = {name: name in credentials.errors for name in FILES}
+        failing["service_accounts"] = bool(credentials.accounts and credentials.accounts.error)
         yield metrics.gauge("access_failing", "1 while a key's file or service cannot be used.", failing, "key")
-        expires = keys.tls.certificate.expires if keys.tls else None
+        expires = credentials.tls.certificate.expires if credentials.tls else None
         yield metrics.gauge("certificate_expiry_timestamp_seconds", "When the TLS certificate ends.", expires or {})
 
 

@@ -29,7 +29,7 @@ SETTLE = 0.05
 FILES = ("secret_file", "old_secret_file", "revoked_file", "tls")
 
 
-class Keys:
+class ServerCredentials:
     """Owns all that the server checks callers with: its secrets, the revoked tokens and its TLS certificate.
 
     The service runs `follow` for the life of the process, and `Authenticator` reads the attributes. Without arguments
@@ -52,24 +52,26 @@ class Keys:
         self._reading, self._last_read = asyncio.Lock(), -math.inf
 
     @classmethod
-    def open(cls, config: Config) -> "Keys":
+    def open(cls, config: Config) -> "ServerCredentials":
         """Raises UserError."""
-        keys, file = cls(), config.file
-        keys._file, outside = file, urlsplit(file.external_url or "")
+        credentials, file = cls(), config.file
+        credentials._file, outside = file, urlsplit(file.external_url or "")
         if outside.hostname:
             host_and_port = outside.netloc.lower().removesuffix(":443" if outside.scheme == "https" else ":80")
-            keys.own_host, keys.own_origin = outside.hostname, f"{outside.scheme}://{host_and_port}"
+            credentials.own_host, credentials.own_origin = outside.hostname, f"{outside.scheme}://{host_and_port}"
         if file.old_secret_file and not file.secret_file:
             raise UserError("`old_secret_file` needs a `secret_file`")
-        keys._contents = keys._read()
-        for name in keys._contents:
-            keys._load(name)
-        keys._use_secrets()
+        credentials._contents = credentials._read()
+        for name in credentials._contents:
+            credentials._load(name)
+        credentials._use_secrets()
         if file.service_accounts:
             from healthguard.adapters.schedulers.kubernetes.settings import reviewing_cluster
 
-            keys.accounts = ServiceAccounts(file.service_accounts, TokenReviewer(reviewing_cluster(file.schedulers)))
-        return keys
+            credentials.accounts = ServiceAccounts(
+                file.service_accounts, TokenReviewer(reviewing_cluster(file.schedulers))
+            )
+        return credentials
 
     def address(self, listen: str) -> tuple[str, int]:
         """The address to listen on, which is loopback if no token is needed. It logs warnings about unsafe set-ups."""
