@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from healthguard.core.changes import ChangeSet
+from healthguard.core.remediation.soak import Soak
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.logic import judge
 from healthguard.core.rules.windows import ValueRange
@@ -223,14 +224,20 @@ def outcomes(rule, reports, skip):
     )
     changes = ChangeSet()
     engine, times = RuleEngine(Policy((rule, *others.rules)), TIMING, changes), [*sorted(reports), START + 2500]
-    engine.advance(now := START)
+    soak = Soak(engine, changes.undo)
+
+    def advance(now):
+        engine.advance(now)
+        soak.advance(now, needs_verification=lambda active: False)
+
+    advance(now := START)
     for time in times:
         while (due := engine.next_deadline() if skip else (now // 10 + 1) * 10) < time:
             assert due > now
-            engine.advance(now := due)
+            advance(now := due)
         if time in reports:
             engine.ingest(reports[time], time)
-        engine.advance(now := time)
+        advance(now := time)
     return sorted((f.rule, f.node, f.opened, f.cleared or 0, f.repaired or 0) for f in changes.findings.values())
 
 

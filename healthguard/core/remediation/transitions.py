@@ -33,13 +33,13 @@ class Transition(NamedTuple):
     """It changes no record. It may ask the schedulers what runs on the node."""
     next_step: Step | Literal["same"] | None
     action: Callable[[NodeContext], Wait | None]
-    """Returns what the node waits for now, or None if that has not changed."""
+    """Returns what the node waits for now. In a `SAME` row it may return None, if that has not changed."""
     goes_on: bool = False
 
 
 # fmt: off
 TRANSITIONS = (
-    #          From                  If                              Next step   Action
+    #          From                   If                              Next step   Action
     Transition({IN_SERVICE, BACK},    lifecycle.is_out,               OUT,        lifecycle.begin, GO_ON),
     Transition({BACK},                lifecycle.probation_is_over,    IN_SERVICE, lifecycle.end_probation),
     Transition(ANY_OUT,               lifecycle.is_in_maintenance,    SAME,       lifecycle.wait_for_maintenance),
@@ -75,6 +75,7 @@ def visit(context: NodeContext) -> None:
 def _take(row: Transition, context: NodeContext) -> None:
     """This is the only code that sets `Remediation.step`."""
     if (wait := row.action(context)) is None:
+        assert row.next_step == SAME
         return
     store, key, now, reason = context.store, context.node.key, context.now, one_line(wait.reason)
     store.waits_for[key] = reason
