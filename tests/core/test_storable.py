@@ -6,12 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from healthguard.core.inputs import JobsListed
+from healthguard.core.inputs import JobsListed, NodeChanged
+from healthguard.core.options import GroupLimit, IncidentOptions, Quota, Racks
 from healthguard.core.recovery import RECORD_TYPES
 from healthguard.model.allocations import Allocation
 from healthguard.model.findings import Finding
 from healthguard.model.messages import Delivery
-from healthguard.model.report import MAX_TEXT, Gpu, Job, Report, storable
+from healthguard.model.records import RecordKind
+from healthguard.model.report import MAX_TEXT, Event, Gpu, Job, Report, storable
+from healthguard.model.scheduling import NodeView
 from tests.core.cluster import Cluster
 from tests.core.world import FATAL, World, names
 
@@ -69,3 +72,12 @@ def test_no_other_stored_type_has_a_limit_that_the_core_could_break():
     """msgspec checks limits only when it decodes. Jobs go through `storable`. Offers come from a decoded report."""
     types = [Finding, Delivery, *(record_type for _, _, record_type in RECORD_TYPES)]
     assert {name for one in types for name in limited_structs(inspect.type_info(one))} == {"Job", "Offers"}
+
+
+def test_a_slurm_feature_that_is_not_utf8_can_name_a_group_and_a_rack():
+    limit = GroupLimit("rack", Quota.parse("1"), feature="rack*")
+    world = World(Cluster("slurm", []), per_group=(limit,), incidents=IncidentOptions(Racks(feature="rack*")))
+    world.apply(NodeChanged("slurm", NodeView(name="gpu1", gpus=1, features=("rack\udcff",))))
+    world.apply(Report("gpu1", events=[Event(code=FATAL, index=0)]))
+    changes = world.core.step(world.now).changes
+    assert changes.deliveries and b"rack?" in changes.records[RecordKind.NODE, "gpu1"]

@@ -18,6 +18,7 @@ from healthguard.core.undo import UndoDict, UndoLog
 from healthguard.model.commands import Override
 from healthguard.model.findings import HOLD, UNREADABLE_MARK, Action, strongest
 from healthguard.model.hosts import normal, same_host, short
+from healthguard.model.report import storable_text
 from healthguard.model.scheduling import NodeView, Owner
 from healthguard.model.selector import Facts
 from healthguard.model.text import one_line
@@ -304,12 +305,16 @@ def _not_in_mark(node: Node, view: NodeView) -> list[ActiveFinding]:
 
 
 def _facts(name: str, views: list[NodeView]) -> Facts:
-    if len(views) == 1:
-        return Facts(name, views[0].labels, views[0].partitions, views[0].features, switches=views[0].switches)
     return Facts(
         name,
-        {key: value for view in views for key, value in view.labels.items()},
-        tuple(partition for view in views for partition in view.partitions),
-        tuple(feature for view in views for feature in view.features),
-        switches=tuple(switch for view in views for switch in view.switches),
+        views[0].labels if len(views) == 1 else {key: value for view in views for key, value in view.labels.items()},
+        _joined([view.partitions for view in views]),
+        _joined([view.features for view in views]),
+        switches=_joined([view.switches for view in views]),
     )
+
+
+def _joined(names_by_view: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """The names of groups and racks are stored, so they must be valid Unicode. Slurm allows any bytes."""
+    names = names_by_view[0] if len(names_by_view) == 1 else sum(names_by_view, ())
+    return names if "".join(names).isascii() else tuple(map(storable_text, names))
