@@ -80,6 +80,7 @@ def arguments(world):
         "row": [0],
         "gpu": [subjects[1]],
         "since": [0.0],
+        "finding_id": [one.finding.id for one in queries.findings("a1")],
         "condition": [queries.rule("hot").when],
         "value": [Read(temperature)],
         "wanted": [[("hot", Scope.GPU, Read(temperature))]],

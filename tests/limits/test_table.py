@@ -8,7 +8,7 @@ from healthguard.config.files import MAX_BYTES
 from healthguard.config.sections import LimitsSection
 from healthguard.controller.http import body_reader, report_limits
 from healthguard.core.rules.ingest.attribution import MAX_JOBS_PER_GPU
-from healthguard.features.recording import decoding as recording
+from healthguard.features.recording import reader as recording
 from healthguard.model.durations import parse_duration
 from healthguard.model.hosts import MAX_HOSTS
 from healthguard.policy import compiler, conditions, grammar
