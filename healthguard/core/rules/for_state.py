@@ -18,7 +18,8 @@ from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.staleness import SIGNAL
 from healthguard.core.fleet.subjects import SUBJECT_TYPES, GpuSubject, Subject, same_run
 from healthguard.core.fleet.table import Floats, Indexes
-from healthguard.core.rules.conditions import Conditions, RuleTimers
+from healthguard.core.rules.conditions import Conditions
+from healthguard.core.rules.timers import RuleTimers
 from healthguard.core.undo import UndoDict
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
