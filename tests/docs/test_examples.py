@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import threading
+import tomllib
 from functools import cache, reduce
 
 import jsonschema
@@ -12,6 +13,7 @@ import msgspec
 import pytest
 from ruamel.yaml import YAML
 
+from healthguard import api
 from healthguard.adapters.formats.reports import decode_report
 from healthguard.agent.config import read_config
 from healthguard.cli.main import invoke
@@ -158,6 +160,12 @@ def script(block, folder):
             assert program in OTHER_PROGRAMS
 
 
+def plugin_project(block, folder):
+    assert tomllib.loads(block.text)["project"]["entry-points"].keys() <= {
+        base.GROUP for base in (api.NotifierSettings, api.SourceSettings, api.SchedulerSettings)
+    }
+
+
 def output(block, folder):
     assert not re.match(r"(\$ )?(healthguard|kubectl|helm|make) ", block.text), "a command is not output"
 
@@ -174,6 +182,8 @@ def kind(block):
     if block.language == "json":
         marks = {"node": report, "entry": command_answer, "totals": replay_result}
         return next((check for key, check in marks.items() if key in json.loads(block.text)), None)
+    if block.language == "toml":
+        return plugin_project
     if block.language == "text":
         return revoked_file if block.text.startswith("version 1\n") else output
     return {"sh": script, "console": script, "ini": slurm_conf, "python": python, "sql": sql}.get(block.language)
