@@ -75,7 +75,7 @@ def test_the_table_gives_the_limits_in_the_code():
         assert title.startswith(start) and number(text) == value, title
     for words in (
         f"sends {BATCH} at",
-        f"is {report_limits.RESEATING} more",
+        f"is {report_limits.DEVICE_CHANGE} more",
         f"over {report_limits.HEAVY:,} work",
         f"have {report_limits.MAX_WAITING} waiting",
     ):
