@@ -9,7 +9,7 @@ from healthguard.core.rules.engine import RuleEngine
 
 
 def engine_of(core: Core) -> RuleEngine:
-    return core.engine
+    return core._engine
 
 
 def unstored_records(core: Core) -> dict:

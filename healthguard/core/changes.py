@@ -80,7 +80,8 @@ class ChangeSet:
 
     def _collect(self) -> None:
         for table in self._tables:
-            table.collect()
+            if table.used:
+                table.collect()
 
     def take(self) -> Changes:
         """Empties the records, findings and messages into a copy, which later changes to the core do not affect."""
@@ -112,17 +113,18 @@ class RecordTable(MutableMapping[str, S], Generic[S]):
         """Each record as it was when the last transaction ended."""
         self._records = {key: self._decode(text) for key, text in self._json.items()}
         self.view: Mapping[str, S] = MappingProxyType(self._records)
-        self._used: set[str] = set()
+        self.used: set[str] = set()
+        """The keys of the records that were handed out in this transaction."""
 
     def _use(self, key: str) -> None:
         changes = self._changes
-        if changes.has_store and key not in self._used:
+        if changes.has_store and key not in self.used:
             # Outside a transaction this logs nothing, and the record is stored with the next one.
             changes.undo.add(self._put_back, key, self._records.get(key), self._json.get(key))
-            self._used.add(key)
+            self.used.add(key)
 
     def _put_back(self, key: str, record: S | None, text: bytes | None) -> None:
-        self._used.discard(key)
+        self.used.discard(key)
         if record is None or text is None:
             self._records.pop(key, None)
         else:
@@ -132,9 +134,7 @@ class RecordTable(MutableMapping[str, S], Generic[S]):
 
     def collect(self) -> None:
         """Hands the records that have changed to the change set."""
-        if not self._used:
-            return
-        for key in self._used:
+        for key in self.used:
             record = self._records.get(key)
             text = None if record is None else _encode(record)
             if text != self._json.get(key):
@@ -143,8 +143,8 @@ class RecordTable(MutableMapping[str, S], Generic[S]):
                     del self._json[key]
                 else:
                     self._json[key] = text
-        self._changes.undo.save(self._used)
-        self._used.clear()
+        self._changes.undo.save(self.used)
+        self.used.clear()
 
     def __getitem__(self, key: str) -> S:
         record = self._records[key]

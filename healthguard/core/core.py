@@ -36,6 +36,7 @@ from healthguard.model.records import Snapshot
 from healthguard.model.report import Report
 from healthguard.model.samples import JobReport, Samples
 from healthguard.model.scheduling import Intent
+from healthguard.model.timing import EPSILON
 from healthguard.policy.rules import Policy
 
 FORGET_EVERY = 3600.0
@@ -56,7 +57,8 @@ class Core:
         decision = core.step(now)
         ...                          # store decision.changes, then carry out its writes, messages and requests
 
-    Each input and each decision is one transaction: if it raises an exception, the core is left as it was before.
+    Each input and each decision is one transaction. If it raises an exception, all that it changed is put back, except
+    measured values. Read the core through `queries`. Its other parts are private.
     """
 
     def __init__(
@@ -75,29 +77,29 @@ class Core:
         the database says that a controller last ran. Stored nodes stay in the `recorded_schedulers`.
         """
         self.options = options
-        self.recovery = Recovery(stored, options.timing, now, stopped)
-        self.started, self.stopped = now, self.recovery.stopped_at
+        self._recovery = Recovery(stored, options.timing, now, stopped)
+        self.started, self.stopped = now, self._recovery.stopped_at
         """When this core was made, and when the one before it was last known to run."""
-        self.downtime = self.recovery.downtime
+        self.downtime = self._recovery.downtime
         """How long no controller ran before this one."""
-        self.set_back = self.recovery.set_back
+        self.set_back = self._recovery.set_back
         """How far the clock is behind the last controller's. The stored times were moved back by this much."""
-        self._changes = changes = self.recovery.changes
-        self.engine = engine = RuleEngine(policy, options.timing, changes, options.takes_frames)
-        self.planner = planner = Planner(engine, options.planner, changes)
-        self.incidents = incidents = IncidentManager(engine, planner, options, changes, now)
-        self.remediation = RemediationManager(engine, planner, options.remediation, changes, now)
-        self.job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, changes)
+        self._changes = changes = self._recovery.changes
+        self._engine = engine = RuleEngine(policy, options.timing, changes, options.takes_frames)
+        self._planner = planner = Planner(engine, options.planner, changes)
+        self._incidents = incidents = IncidentManager(engine, planner, options, changes, now)
+        self._remediation = RemediationManager(engine, planner, options.remediation, changes, now)
+        self._job_terminator = JobTerminator(engine, planner, incidents, options.remediation.max_disrupting, changes)
         self._hand_over: PageHandOver | None = None
         if options.incidents.hand_over:
-            self._hand_over = PageHandOver(engine, planner, incidents, self.remediation.drains, changes.undo)
+            self._hand_over = PageHandOver(engine, planner, incidents, self._remediation.drains, changes.undo)
 
-        self.recovery.resume(engine, incidents, now)
-        self.node_sync = NodeSync(engine, planner, changes.undo, now, recorded_schedulers)
-        self.commands = OperatorCommands(engine, planner, self.node_sync, self.remediation, changes)
-        self._directives = Directives(engine, planner, self.remediation)
+        self._recovery.resume(engine, incidents, now)
+        self._node_sync = NodeSync(engine, planner, changes.undo, now, recorded_schedulers)
+        self._commands = OperatorCommands(engine, planner, self._node_sync, self._remediation, changes)
+        self._directives = Directives(engine, planner, self._remediation)
         self.queries = Queries(
-            engine, planner, self.remediation, incidents, self.commands, options.incidents, self.node_sync
+            engine, planner, self._remediation, incidents, self._commands, options.incidents, self._node_sync
         )
         self._handlers = self._input_handlers()
         self._forgotten_at = now
@@ -118,7 +120,7 @@ class Core:
         return self._changes.run(self._handlers[type(given)], given, now)
 
     def _input_handlers(self) -> Mapping[type, Callable[[Any, float], object]]:
-        engine, planner, nodes, jobs = self.engine, self.planner, self.node_sync, self.engine.attribution
+        engine, planner, nodes, jobs = self._engine, self._planner, self._node_sync, self._engine.attribution
         offline = OfflineInputs(engine, nodes)
         return {
             Report: self._take_report,
@@ -126,7 +128,7 @@ class Core:
             JobReport: engine.ingest_job,
             Samples: engine.ingest_samples,
             inputs.IssueDirective: lambda one, now: self._directives.of(engine.fleet.find(one.node)),
-            inputs.NodesListed: lambda one, now: nodes.listed(one, now),
+            inputs.NodesListed: nodes.listed,
             inputs.NodeChanged: lambda one, now: nodes.changed(one.scheduler, one.view, now),
             inputs.NodeRemoved: lambda one, now: nodes.removed(one.scheduler, one.name, now),
             inputs.SchedulerFailed: lambda one, now: nodes.failed(one.scheduler, one.error),
@@ -136,11 +138,11 @@ class Core:
             inputs.WriteFailed: lambda one, now: planner.write_failed(one.write, one.error, one.attempts),
             inputs.WriteDropped: lambda one, now: planner.write_dropped(one.write),
             inputs.StartRequest: self._start,
-            inputs.DrainAnswered: self.remediation.drain_answered,
-            inputs.RepairRefused: self.remediation.repair_refused,
-            inputs.EndJobAnswered: self.job_terminator.answered,
-            inputs.NotifiersFailing: self.job_terminator.notifiers_failing,
-            inputs.RunCommand: self.commands.run,
+            inputs.DrainAnswered: self._remediation.drain_answered,
+            inputs.RepairRefused: self._remediation.repair_refused,
+            inputs.EndJobAnswered: self._job_terminator.answered,
+            inputs.NotifiersFailing: self._job_terminator.notifiers_failing,
+            inputs.RunCommand: self._commands.run,
             inputs.PolicyChanged: lambda one, now: engine.set_policy(one.policy, now),
             inputs.TookOver: lambda one, now: nodes.stale_writes.begin(now),
             inputs.ControllerStalled: lambda one, now: engine.staleness.restart(now),
@@ -153,21 +155,21 @@ class Core:
 
     def _take_report(self, report: Report, now: float) -> None:
         # The repair's outcome goes first, so that a fault in the same report counts as a fault after the repair.
-        if report.outcome and (node := self.engine.fleet.find(report.node)):
-            self.remediation.take_outcome(node, report.outcome, now)
-        self.node_sync.self_drains.reported(self.engine.ingest(report, now), report, now)
+        if report.outcome and (node := self._engine.fleet.find(report.node)):
+            self._remediation.take_outcome(node, report.outcome, now)
+        self._node_sync.self_drains.reported(self._engine.ingest(report, now), report, now)
 
     def _start(self, given: inputs.StartRequest, now: float) -> bool:
         if isinstance(given.request, EndJobRequest):
-            return self.job_terminator.start(given.request, now)
-        return self.remediation.start(given.request)
+            return self._job_terminator.start(given.request, now)
+        return self._remediation.start(given.request)
 
     # When to step.
 
     @property
     def needs_step(self) -> bool:
         """Whether a finding has changed since the last decision, so that the next step should come at once."""
-        return bool(self.engine.findings.changed)
+        return bool(self._engine.findings.changed)
 
     @property
     def has_unstored_findings(self) -> bool:
@@ -175,11 +177,11 @@ class Core:
 
     @property
     def has_unjudged_signals(self) -> bool:
-        return self.engine.has_unjudged
+        return self._engine.has_unjudged
 
     def next_deadline(self) -> float:
         """The earliest time at which a step could change anything, if no input comes before."""
-        return min(self.engine.next_deadline(), self.incidents.next_deadline(), self.commands.next_deadline())
+        return min(self._engine.next_deadline(), self._incidents.next_deadline(), self._commands.next_deadline())
 
     # The way out.
 
@@ -193,14 +195,15 @@ class Core:
         """
         # These are transactions of their own, so that one that keeps failing does not stop cordons and pages.
         errors: list[StepError] = []
-        self._try("ending silences and maintenance", errors, self.commands.expire, now)
+        if self._commands.next_deadline() <= now + EPSILON:
+            self._try("ending silences and maintenance", errors, self._commands.expire, now)
         if judge:
-            self._try("judging signals", errors, self.engine.advance, now)
+            self._try("judging signals", errors, self._engine.advance, now)
         if now - self._forgotten_at >= FORGET_EVERY:
             self._try("forgetting old nodes", errors, self._forget, now)
             self._forgotten_at = now
         if self._changes.has_store:
-            self._try("storing timers", errors, self.recovery.store_timers, self.engine, now, final)
+            self._try("storing timers", errors, self._recovery.store_timers, self._engine, now, final)
         return self._changes.run(self._decide, now, final, errors)
 
     def _try(self, doing: str, errors: list[StepError], work: Callable[..., object], *arguments: object) -> None:
@@ -212,25 +215,25 @@ class Core:
             errors.append(StepError(doing, error))
 
     def _forget(self, now: float) -> None:
-        self.node_sync.forget_old_nodes(now)
-        self.remediation.tidy_up(now)
+        self._node_sync.forget_old_nodes(now)
+        self._remediation.tidy_up(now)
 
     def _decide(self, now: float, final: bool, errors: list[StepError]) -> Decision:
         changes = self._changes
         findings, writes, action_changes = self._plan_and_remediate(now)
-        for key in sorted(self.planner.take_changed_outcomes()):
-            self.incidents.revise(key)
+        for key in sorted(self._planner.take_changed_outcomes()):
+            self._incidents.revise(key)
         if self._hand_over:
             self._hand_over.advance(now)
-        self.job_terminator.prepare_warnings(findings, now)
-        self.job_terminator.advance(self.incidents.notify(now), now)
+        self._job_terminator.prepare_warnings(findings, now)
+        self._job_terminator.advance(self._incidents.notify(now), now)
         stored = changes.take()
         if changes.has_store:
-            self.recovery.add_last_alive(stored, now, self.incidents.next_deadline() < math.inf, final)
+            self._recovery.add_last_alive(stored, now, self._incidents.next_deadline() < math.inf, final)
         return Decision(
             stored,
             writes,
-            [*self.remediation.open_requests(), *self.job_terminator.open_requests(now)],
+            [*self._remediation.open_requests(), *self._job_terminator.open_requests(now)],
             _copied([active.finding for active in dict.fromkeys(findings)]),
             action_changes,
             changes.escalations.take(),
@@ -242,7 +245,7 @@ class Core:
 
     def _plan_and_remediate(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:
         all_findings, all_writes, all_action_changes = [], [], []
-        self.remediation.prepare(now)
+        self._remediation.prepare(now)
         for number in range(MAX_PASSES + 1):
             findings, writes, action_changes = self._plan(now)
             all_findings += findings
@@ -251,24 +254,24 @@ class Core:
             if number == MAX_PASSES or self.options.timing.offline:
                 break
             keys = [node.key for active in findings for node in active.nodes]
-            self.remediation.advance([*keys, *(one.key for one in writes), *(one.key for one in action_changes)], now)
-            if not self.engine.findings.changed:
+            self._remediation.advance([*keys, *(one.key for one in writes), *(one.key for one in action_changes)], now)
+            if not self._engine.findings.changed:
                 break
         return all_findings, all_writes, all_action_changes
 
     def _plan(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:
         """Gives each changed finding its incident, and each of their nodes a new plan."""
-        findings = self.engine.findings.take_changed()
-        self.incidents.assign(findings, now)
+        findings = self._engine.findings.take_changed()
+        self._incidents.assign(findings, now)
         keys = [node.key for active in findings for node in active.nodes]
-        writes, action_changes = self.planner.plan(keys, now)
+        writes, action_changes = self._planner.plan(keys, now)
         for key in dict.fromkeys([change.key for change in action_changes] + keys):
-            self.incidents.check_limit(key)
+            self._incidents.check_limit(key)
         return findings, writes, action_changes
 
     def intent_for(self, write: NodeWrite) -> Intent | None:
         """What to send for a write just now, or None if it is out of date. Only `WriteQueue` asks this."""
-        return self.planner.intent_for(write)
+        return self._planner.intent_for(write)
 
 
 def _copied(findings: list[Finding]) -> list[Finding]:

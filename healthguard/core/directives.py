@@ -69,25 +69,30 @@ class Directives:
         if self._engine.policy is not self._policy:
             self._read(self._engine.policy)
         scheduler = next((name for name in node.record.schedulers if name in self._with_hooks), None)
-        mode = planner.options.mode
-        if mode is Mode.ENFORCE and (not node.record.schedulers or planner.passive(node) or node.in_maintenance):
+        mode, in_maintenance = planner.options.mode, node.in_maintenance
+        if mode is Mode.ENFORCE and (not node.record.schedulers or planner.passive(node) or in_maintenance):
             mode = Mode.NOTIFY
-        plan = planner.plans.get(node.key)
-        stays_in = node.in_maintenance or planner.kept_in_by_pause(node.key)
-        causes = self._causes(node, plan, scheduler) if plan and plan.action.out and not stays_in else ()
-        resting = (active.finding for active in node.findings.values() if active.finding.rests_until)
-        return Directive(
+        directive = Directive(
             cluster=planner.options.cluster,
             mode=mode,
             slurm_name=node.record.schedulers[scheduler] if scheduler else None,
+            max_out=self._max_out(node, scheduler),
+            triggers=() if planner.paused or in_maintenance else self._table(node),
+            xid_classes=self._moved,
+        )
+        plan = planner.plans.get(node.key)
+        if plan is None and not node.findings:
+            return directive
+        stays_in = in_maintenance or planner.kept_in_by_pause(node.key)
+        causes = self._causes(node, plan, scheduler) if plan and plan.action.out and not stays_in else ()
+        resting = (active.finding for active in node.findings.values() if active.finding.rests_until)
+        return replace(
+            directive,
             out=bool(causes),
             reason=causes[0].reason if causes else "",
             causes=causes,
-            max_out=self._max_out(node, scheduler),
             over_limit=bool(plan and plan.over_limit),
             released=tuple((finding.rule, finding.subject) for finding in resting),
-            triggers=() if planner.paused or node.in_maintenance else self._table(node),
-            xid_classes=self._moved,
             task=self._remediation.task_for(node),
         )
 

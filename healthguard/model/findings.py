@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
+from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -24,9 +26,9 @@ class Severity(StrEnum):
     TICKET = "ticket"
     PAGE = "page"
 
-    @property
+    @cached_property
     def rank(self) -> int:
-        return _SEVERITY_RANKS[self]
+        return list(Severity).index(self)
 
 
 class Action(StrEnum):
@@ -36,22 +38,21 @@ class Action(StrEnum):
     CORDON = "cordon"
     EVICT = "evict"
 
-    @property
+    @cached_property
     def rank(self) -> int:
-        return _ACTION_RANKS[self]
+        return list(Action).index(self)
 
-    @property
+    @cached_property
     def out(self) -> bool:
         """Whether the node is closed to new work."""
-        return self.rank >= _ACTION_RANKS[Action.TAINT]
-
-
-_SEVERITY_RANKS = {severity: rank for rank, severity in enumerate(Severity)}
-_ACTION_RANKS = {action: rank for rank, action in enumerate(Action)}
+        return self.rank >= Action.TAINT.rank
 
 
 def strongest(actions: Iterable[Action]) -> Action:
-    return max(actions, key=_ACTION_RANKS.__getitem__, default=Action.NONE)
+    return max(actions, key=_RANK, default=Action.NONE)
+
+
+_RANK = attrgetter("rank")
 
 
 class State(StrEnum):

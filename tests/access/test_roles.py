@@ -34,11 +34,11 @@ async def test_every_route_admits_its_roles_and_no_others(rig):
             async with rig.client.request(method, path.format(name="gpu1", id=1), json=body, headers=headers) as reply:
                 refused = reply.status if reply.status in (401, 403) else None
                 assert refused == (None if role in roles else 403 if role else 401), (method, path, role)
-    assert {entry.command for entry in rig.controller.core.commands.log} <= {"drill"}
+    assert {entry.command for entry in rig.controller.core._commands.log} <= {"drill"}
 
 
 async def test_no_spelling_of_a_name_reaches_another_node_or_makes_more_nodes(rig):
-    token, fleet = TOKENS.issue(Role.NODE, "gpu1,new,twin.a"), rig.controller.core.engine.fleet
+    token, fleet = TOKENS.issue(Role.NODE, "gpu1,new,twin.a"), rig.controller.core._engine.fleet
     for name in ("GPU2", "gpu2.", "gpu2.gpu1", "gpu01", "gpu1,gpu2", "gpu[1-2]", "gpu1/../gpu2", "ｇpu1", "twin.b"):
         assert await reports(rig, token, name) == 403, name
     assert [await reports(rig, token, name) for name in ("new.a", "NEW", "new.b")] == [200, 200, 403]
@@ -51,7 +51,7 @@ async def test_naming_another_nodes_gpu_neither_blames_nor_mends_it(rig):
     one, two = (bearer(TOKENS.issue(Role.NODE, name)) for name in ("gpu1", "gpu2"))
     await rig.post(xid("gpu2", boot_id="a"), headers=two)
     await until(lambda: rig.scheduler.out() == ["gpu2"])
-    victim = rig.controller.core.engine.fleet.find("gpu2")
+    victim = rig.controller.core._engine.fleet.find("gpu2")
     before = [(case.finding.id, case.finding.count, case.finding.repaired) for case in victim.findings.values()]
     for boot, kind in (("a", "xid"), ("b", "gpu_reset")):
         events = [{"id": "1", "kind": kind, "code": 79, "uuid": "GPU-gpu2"}]
@@ -63,7 +63,7 @@ async def test_naming_another_nodes_gpu_neither_blames_nor_mends_it(rig):
 
 
 async def test_a_node_cannot_join_or_speak_for_a_job_that_the_scheduler_has_elsewhere(rig):
-    engine, token = rig.controller.core.engine, TOKENS.issue(Role.NODE, "gpu[1-2]")
+    engine, token = rig.controller.core._engine, TOKENS.issue(Role.NODE, "gpu[1-2]")
 
     async def claim(node, job, rate):
         gpus = [{"uuid": f"GPU-{node}", "index": 0, "jobs": [job]}]

@@ -81,7 +81,7 @@ def run(world, minutes, *gpus, own=None):
         world.now += MINUTE
         world.core.apply(Report("gpu1", gpus=cards), world.now)
         if own:
-            world.core.engine.ingest_job(JobReport("1", own), world.now)
+            world.core._engine.ingest_job(JobReport("1", own), world.now)
         world.settle()
 
 

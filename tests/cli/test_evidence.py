@@ -23,7 +23,7 @@ def moved(monkeypatch):
     """GPU-a fails in n1, is replaced there, and turns up in n2. n3 has a fault of its own."""
     bench = Bench()
     bench.send(ecc_uncorrectable=2, events=[Event(code=79, pci="0000:3b:00", text=LINE, count=3)])
-    store, first = bench.core.remediation._store, bench.core.engine.fleet.find("n1")
+    store, first = bench.core._remediation._store, bench.core._engine.fleet.find("n1")
     store.add_attempt(first, Purpose.REPAIR, "reset", bench.now, ("GPU-a",))
     store.finish_attempt(first, False, "exit code 255", bench.now)
     for _ in range(80):

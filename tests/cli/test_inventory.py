@@ -19,9 +19,9 @@ from tests.rules.rig import START, builtin, gpu, port
 def inventory_of(*reports, **view):
     core = Core(builtin(), CoreOptions(), START)
     for report in reports:
-        node = core.engine.ingest(report, START)
+        node = core._engine.ingest(report, START)
         core.step(START)
-    core.planner.views[node.key] = {"slurm": NodeView(name=node.name, **view)}
+    core._planner.views[node.key] = {"slurm": NodeView(name=node.name, **view)}
     return inventory_node(core.queries, node.key)
 
 

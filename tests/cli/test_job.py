@@ -84,7 +84,7 @@ def test_an_idle_job_has_no_slowest_and_a_silent_one_is_not_compared(cli, world)
 def test_erring_parts_the_slowest_rank_and_mfu(cli, world):
     run(world)
     run(world, up=0, events=[Event(code=FATAL, index=5)])
-    fleet = world.core.engine.fleet
+    fleet = world.core._engine.fleet
     fleet.jobs[JOB].ranks = {"collective_latency": {"11": 0.9, "0": 0.11, "1": 0.1}}
     own = {"parameters": 1e9, "tokens_per_second": 989e3}
     fleet.tables[Scope.JOB].queue([fleet.jobs[JOB].row], [own], world.now, "test")

@@ -62,7 +62,7 @@ async def test_every_page_is_fired_and_resolved_beside_a_real_one(tmp_path):
         await rig.post(xid("gpu1"))
         (real,) = await until(lambda: list(rig.pagers[0].messages))
         record = await ended(rig, await begin(rig, node="gpu1", user="ana", reason="weekly"))
-        rules = rig.controller.core.engine.rules.values()
+        rules = rig.controller.core._engine.rules.values()
         assert {one["rule"]: one["verdict"] for one in record["rules"]} == {
             rule.name: "dry_run"
             if rule.dry_run
@@ -76,7 +76,7 @@ async def test_every_page_is_fired_and_resolved_beside_a_real_one(tmp_path):
             assert pager.told(real.key) == ["firing"]
             assert all(one.test and one.summary.startswith("TEST") for one in pager.messages if one.key != real.key)
         assert naps.taken.count(DEFAULT_GAP) == 2 * (2 * len(keys) - 1)
-        assert (len(rig.controller.core.engine.findings.by_id), rig.scheduler.out()) == (1, ["gpu1"])
+        assert (len(rig.controller.core._engine.findings.by_id), rig.scheduler.out()) == (1, ["gpu1"])
         assert (await rig.store.load()).records[RecordKind.DRILL] == {}
         (entry,) = (await rig.get("/v1/audit"))["entries"]
         assert (entry["command"], entry["who"], entry["why"]) == ("drill", "ana", "weekly (every rule on gpu1)")

@@ -90,7 +90,7 @@ async def test_observing_pages_nobody_even_about_the_store(tmp_path, monkeypatch
 
 
 async def test_a_report_that_makes_the_core_raise_costs_only_that_report(rig, monkeypatch):
-    sabotage(monkeypatch, rig.controller.core.engine, "ingest", when=lambda report, _: report.node == "gpu1")
+    sabotage(monkeypatch, rig.controller.core._engine, "ingest", when=lambda report, _: report.node == "gpu1")
     assert await rig.post(xid("gpu1")) == 500
     for name in ("gpu1", "gpu2"):
         rig.controller.report(fatal(name))
@@ -100,7 +100,7 @@ async def test_a_report_that_makes_the_core_raise_costs_only_that_report(rig, mo
 
 async def test_a_view_that_makes_the_core_raise_hides_no_other_node(tmp_path, monkeypatch):
     def prepare(controller):
-        sabotage(monkeypatch, controller.core.node_sync, "changed", when=lambda _, view, *__: view.name == "gpu1")
+        sabotage(monkeypatch, controller.core._node_sync, "changed", when=lambda _, view, *__: view.name == "gpu1")
 
     async with running(tmp_path, prepare=prepare) as rig:
         await rig.post(xid("gpu3"))
@@ -108,14 +108,14 @@ async def test_a_view_that_makes_the_core_raise_hides_no_other_node(tmp_path, mo
 
 
 async def test_events_are_acted_on_while_signals_cannot_be_judged(rig, monkeypatch):
-    sabotage(monkeypatch, rig.controller.core.engine, "advance")
+    sabotage(monkeypatch, rig.controller.core._engine, "advance")
     rig.controller.report(fatal("gpu1"))
     rig.controller.decide()
     assert await until(rig.scheduler.out) == ["gpu1"]
 
 
 async def test_decisions_that_keep_failing_page_and_are_made_up_for(rig, monkeypatch):
-    sabotage(monkeypatch, rig.controller.core.planner, "_grant_slots")
+    sabotage(monkeypatch, rig.controller.core._planner, "_grant_slots")
     assert await rig.post(xid("gpu1")) == 503
     for _ in range(BROKEN_AFTER):
         rig.controller.decide()
@@ -130,12 +130,12 @@ async def test_decisions_that_keep_failing_page_and_are_made_up_for(rig, monkeyp
 
 @pytest.mark.parametrize("step", ["intent_for", "apply", "write_succeeded"])
 async def test_a_write_that_crashes_is_tried_again(rig, monkeypatch, step):
-    failed = sabotage(monkeypatch, rig.scheduler if step == "apply" else rig.controller.core.planner, step)
+    failed = sabotage(monkeypatch, rig.scheduler if step == "apply" else rig.controller.core._planner, step)
     await rig.post(xid("gpu1"))
     await until(lambda: failed)
     monkeypatch.undo()
     await until(lambda: not rig.controller.reconcilers["fake"].pending)
-    assert rig.scheduler.out() == ["gpu1"] and rig.controller.core.planner.plans["gpu1"].confirmed
+    assert rig.scheduler.out() == ["gpu1"] and rig.controller.core._planner.plans["gpu1"].confirmed
 
 
 async def test_a_source_or_a_watch_that_crashes_is_started_again(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ async def test_it_stops_while_the_store_fails(rig, switch, monkeypatch):
 
 async def test_it_stops_while_signals_cannot_be_judged(rig, switch, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rig.controller.core.engine, "advance", lambda now: 1 / 0)
+        patch.setattr(rig.controller.core._engine, "advance", lambda now: 1 / 0)
         rig.clock.now += 11
         await stays_silent(rig, switch)
     await until(lambda: error(rig) is None)

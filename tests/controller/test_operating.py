@@ -67,8 +67,8 @@ async def test_only_an_operator_may_and_is_recorded_by_the_tokens_name(tmp_path)
         for role, status in ((None, 401), (Role.VIEWER, 403), (Role.NODE, 403), (Role.OPERATOR, 200)):
             headers = {"Authorization": f"Bearer {tokens.issue(role, 'ana')}"} if role else {}
             async with rig.client.post("/v1/pause", json={"user": "root"}, headers=headers) as reply:
-                assert (reply.status, rig.controller.core.planner.paused) == (status, status == 200)
-        assert [entry.who for entry in rig.controller.core.commands.log] == ["ana"]
+                assert (reply.status, rig.controller.core._planner.paused) == (status, status == 200)
+        assert [entry.who for entry in rig.controller.core._commands.log] == ["ana"]
 
 
 @pytest.mark.parametrize("body", ["{", "[]", json.dumps({"node": "gpu1"}), json.dumps({"nodes": 1})])

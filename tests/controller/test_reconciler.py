@@ -64,7 +64,7 @@ async def test_a_write_for_a_node_that_has_gone_is_given_up(pauses, rig):
     fake = rig.controller.reconcilers["fake"]
     fake.removed("gpu1")
     await until(lambda: not fake.pending)
-    assert fake.write_error is None and not rig.controller.core.planner.out
+    assert fake.write_error is None and not rig.controller.core._planner.out
 
 
 async def test_a_node_that_matches_is_left_in_peace(rig):

@@ -10,10 +10,8 @@ def operate(world, verb, nodes=None, **fields):
     """Returns the outcome for each node."""
     done = world.apply(RunCommand(Command(verb), CommandRequest(nodes=nodes, **fields), "ana"))
     world.settle()
-    return {
-        name: world.core.commands.effect(Command(verb), world.core.engine.fleet.find(name)).outcome
-        for name in done.nodes
-    }
+    queries = world.core.queries
+    return {name: queries.command_effect(Command(verb), queries.node_key(name)).outcome for name in done.nodes}
 
 
 def per_rack(max_out):

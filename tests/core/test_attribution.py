@@ -31,7 +31,7 @@ class Site(World):
 
     def hold(self, *holdings, by="slurm"):
         by_node = {one.node: [other for other in holdings if other.node == one.node] for one in holdings}
-        self.core.engine.attribution.take_allocations(by, by_node, True, self.now)
+        self.core._engine.attribution.take_allocations(by, by_node, True, self.now)
 
     def tell(self, node="gpu1", jobs=None, source="agent", minors=True, **more):
         gpus = [
@@ -43,7 +43,7 @@ class Site(World):
         self.core.apply(Report(node, source=source, gpus=gpus), self.now)
 
     def ids(self, node="gpu1"):
-        return [gpu.jobs and [job.id for job in gpu.jobs] for gpu in self.core.engine.fleet.find(node).gpus]
+        return [gpu.jobs and [job.id for job in gpu.jobs] for gpu in self.core._engine.fleet.find(node).gpus]
 
     def flag(self, name):
         return [gpu.signals.get(name) for gpu in self.status()["gpu1"].gpus]
@@ -80,7 +80,7 @@ def test_devices_go_by_uuid_address_or_slice():
     site.core.apply(Report("gpu1", gpus=[Gpu("GPU-gpu1-2", mig=[MigSlice(5, "MIG-a")])]), site.now)
     site.hold(Allocation(node="gpu1", job=ANN, count=3, devices=("GPU-gpu1-0", "00000000:01:00.0", "MIG-a")))
     assert site.ids() == [["7"], ["7"], ["7"], []]
-    assert site.core.engine.fleet.find("gpu1").gpus[2].jobs[0].instance == 5
+    assert site.core._engine.fleet.find("gpu1").gpus[2].jobs[0].instance == 5
 
 
 @pytest.mark.parametrize(("holding", "ids"), [
@@ -120,7 +120,7 @@ def test_nobodys_silence_erases_a_job_until_its_source_goes_stale():
 def test_an_unreadable_schedulers_word_goes_stale():
     site = Site()
     site.hold(on(0))
-    site.core.engine.attribution.failed("slurm", site.now)
+    site.core._engine.attribution.failed("slurm", site.now)
     site.run(30)
     assert site.ids()[3] == ["7"]
     site.run(HOUR / 4)
@@ -173,7 +173,7 @@ def test_what_spares_a_job(case):
     if case == "successor":
         site.hold(on(0, 1, job=Job("7", started=2.0)))
     if case == "unread":
-        site.core.engine.attribution.failed("slurm", site.now)
+        site.core._engine.attribution.failed("slurm", site.now)
     site.run(10 * MINUTE)
     assert not site.ended
 
@@ -196,7 +196,7 @@ def test_a_bad_rule_ends_few_jobs_at_a_time_even_over_a_restart():
     site.run(33 * MINUTE)
     assert len(site.ended) == 2
     site.restart()
-    assert sorted(site.core.job_terminator.terminations) == sorted(site.ended)
+    assert sorted(site.core._job_terminator.terminations) == sorted(site.ended)
     site.hold(*(one for one in holdings if one.job.id not in site.ended))
     site.run(KEEP_FOR / 2)
     assert len(site.ended) == 2

@@ -258,11 +258,11 @@ def drained_by_others():
 def test_adopt_holds_matching_drains_past_the_limit_and_asks_until_they_are_ours():
     world = drained_by_others()
     assert operate(world, "adopt", reason_prefix="NHC:").keys() == {"gpu1", "gpu2"}
-    assert world.core.planner.out == {"gpu1", "gpu2"} and not world.sent
+    assert world.core._planner.out == {"gpu1", "gpu2"} and not world.sent
     assert "NHC: no scratch" in world.findings("gpu1")[0].summary
     world.restart()
     world.cluster.edit("gpu1", stopped_by=Owner.US, their_reason=None)
-    world.core.planner.replan("gpu2")
+    world.core._planner.replan("gpu2")
     assert {order.key: order.intent.adopt for order in world.decide().writes} == {"gpu1": None, "gpu2": "NHC:"}
     operate(world, "release", "gpu1")
     assert world.cluster["gpu1"].stopped_by is Owner.NOBODY
@@ -290,5 +290,5 @@ def test_the_audit_log_is_stored_and_bounded(monkeypatch):
     for number in range(5):
         operate(world, "hold", "gpu1", reason=f"try\n{number}")
         world.restart()
-    assert [(entry.who, entry.why) for entry in world.core.commands.log] == [("ana", f"try {n}") for n in (4, 3, 2)]
+    assert [(entry.who, entry.why) for entry in world.core._commands.log] == [("ana", f"try {n}") for n in (4, 3, 2)]
     assert len(world.store.records[RecordKind.OPERATION]) == 3

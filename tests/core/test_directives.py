@@ -52,7 +52,7 @@ def test_the_table_has_the_rules_that_the_node_can_apply_alone():
     world = on_slurm(policy=POLICY)
     assert [trigger.rule for trigger in world.directive("gpu1").triggers] == ["plain", "left"]
     gpus = [Gpu("GPU-a", 0, model="NVIDIA H100"), Gpu("GPU-b", 1, model="NVIDIA A10")]
-    world.core.engine.ingest(Report("gpu1", gpus=gpus), world.now)
+    world.core._engine.ingest(Report("gpu1", gpus=gpus), world.now)
     told = world.directive("gpu1")
     assert {one.rule: one.gpus for one in told.triggers} == {"plain": None, "by-model": ("GPU-a",), "left": None}
     assert told.xid_classes == (("xid", 13, "fatal"),)

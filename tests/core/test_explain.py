@@ -130,7 +130,7 @@ def test_rules_without_a_finding():
 
 def test_a_finding_opens_when_it_was_said_to():
     world = World(policy=SLOW)
-    world.core.engine.fleet.give_grace(world.core.engine.fleet.find("gpu1"), world.now + 8 * MINUTE)
+    world.core._engine.fleet.give_grace(world.core._engine.fleet.find("gpu1"), world.now + 8 * MINUTE)
     world.measure("gpu1", temperature=95)
     hot = idle(world)["hot"]
     assert hot.reason == "grace"

@@ -7,9 +7,13 @@ from pathlib import Path
 import pytest
 
 import healthguard
+from healthguard.core.core import Core
 from healthguard.core.fleet.boots import Boots
 from healthguard.core.fleet.records import GpuRecord, NodeRecord, PortRecord
+from healthguard.core.options import CoreOptions
+from healthguard.core.write_queue import WriteQueue
 from healthguard.model.findings import Evidence, Finding
+from healthguard.policy.rules import Policy
 
 PACKAGE = Path(healthguard.__file__).parent
 CORE = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in (PACKAGE / "core").rglob("*.py")}
@@ -67,3 +71,23 @@ def test_the_check_sees_each_way_to_write(line):
 
 def test_the_core_has_no_flags_for_what_is_not_stored_yet():
     assert [name for name, source in CORE.items() if "unsaved" in source] == []
+
+
+def test_nothing_outside_reaches_through_the_core():
+    """import-linter keeps the core's parts from being imported. This keeps them from being reached as attributes."""
+    core = Core(Policy(()), CoreOptions(), 0)
+    queries = core.queries
+    faces = [core, queries, queries.columns, queries.reports, queries.offline, WriteQueue(core, "slurm")]
+    public = {type(value).__module__ for one in faces for name, value in vars(one).items() if name[0] != "_"}
+    inside = {name for name in public if name.startswith("healthguard.core") and ".core.queries" not in name}
+    assert inside == {"healthguard.core.options"}
+
+    private = {name for one in faces for name in dir(one) if name[0] == "_" and name[1] != "_"}
+    reached = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path in PACKAGE.rglob("*.py")
+        if not path.is_relative_to(PACKAGE / "core")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self"
+    ]
+    assert reached == []

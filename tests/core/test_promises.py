@@ -224,7 +224,7 @@ class TestStateNotEdges:
         world.xid(FATAL, "gpu1")
         for _ in range(8):
             gpus = [Gpu(uuid="GPU-new", index=0, signals={"temperature": 40})]
-            world.core.engine.ingest(Report("gpu1", gpus=gpus), world.now)
+            world.core._engine.ingest(Report("gpu1", gpus=gpus), world.now)
             world.wait(30)
         assert not world.out
 
@@ -246,7 +246,7 @@ class TestStateNotEdges:
         world.xid(FATAL, "gpu1")
         other = World(policy=RULES.replace("name: fatal", "name: renamed")).policy
         world.policy = other
-        world.core.engine.set_policy(other, world.now) if running else world.restart()
+        world.core._engine.set_policy(other, world.now) if running else world.restart()
         world.wait(6 * MINUTE)
         assert not world.out and not world.firing()
 

@@ -182,14 +182,14 @@ class History(RuleBasedStateMachine):
                     continue
                 assert (node.state is State.HEALTHY) == (not findings)
                 assert (node.mark is None) == (wanted is Action.NONE)
-                if wanted.out and name not in world.core.planner.out:
+                if wanted.out and name not in world.core._planner.out:
                     assert node.action is Action.AVOID
                     assert world.firing("pager") or {one.rule for one in findings if one.action.out} == {HOLD}
                 elif wanted.out and cluster.drains:
                     assert node.stopped_by is not Owner.NOBODY
                 else:
                     assert node.action is wanted
-        out = world.core.planner.out
+        out = world.core._planner.out
         full = {node for group in self.groups if out.intersection(group) for node in group}
         assert out <= wanting and len(out) <= self.limit
         assert len(out) == self.limit or wanting - out <= full, "a node waits though there is a place for it"

@@ -222,7 +222,7 @@ def test_health_and_flapping_write_no_timer_and_a_fleet_of_timers_goes_in_batche
     assert len(timers(world)) == 250
     world.restart()
     run(10, 85)
-    assert np.nanmin(world.core.engine.conditions["gpu"].timers["r0"].true_since.data) == world.now
+    assert np.nanmin(world.core._engine.conditions["gpu"].timers["r0"].true_since.data) == world.now
 
 
 RELEASING = rules(
@@ -314,7 +314,7 @@ def test_a_clock_that_is_set_back_moves_stored_times_once():
     operate(world, "maintenance", "gpu1", seconds=HOUR)
     outage(world, -YEAR)
     world.restart()
-    assert minutes_until(world, lambda: not world.core.engine.fleet.find("gpu1").in_maintenance) in (59, 60, 61)
+    assert minutes_until(world, lambda: not world.core._engine.fleet.find("gpu1").in_maintenance) in (59, 60, 61)
 
 
 @pytest.mark.parametrize("jump", [-YEAR, YEAR])
@@ -330,7 +330,7 @@ def test_a_jump_between_runs_is_no_silence(jump):
 @pytest.mark.parametrize("skew", [-DAY, DAY])
 def test_slurms_boot_times_follow_the_machines_clock(skew):
     world = World()
-    engine, booted = world.core.engine, world.now - HOUR
+    engine, booted = world.core._engine, world.now - HOUR
     node = engine.fleet.find("gpu1")
     engine.clearer.see_boot_time(node, booted, world.now)
     world.xid(79, "gpu1")

@@ -13,7 +13,7 @@ POLICY = RULES + "  - {name: trial, xid: [94], severity: page, action: cordon, d
 def reviewed(world, since=30 * DAY, horizon=DAY):
     findings = [msgspec.json.decode(body, type=Finding) for body in world.store.findings.values()]
     period = ReviewPeriod(world.now - since, world.now, horizon, 90 * DAY)
-    answer = review(findings, world.core.commands.log, world.policy, period)
+    answer = review(findings, world.core._commands.log, world.policy, period)
     return answer, {row.rule: row for row in answer.rules}
 
 

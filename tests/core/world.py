@@ -237,7 +237,7 @@ class World:
         return self.apply(IssueDirective(node))
 
     def findings(self, node=None):
-        return [case.finding for case in self.core.engine.findings if node in (None, case.finding.node)]
+        return [one.finding for one in self.core.queries.findings() if node in (None, one.finding.node)]
 
     def rules(self, node):
         return {finding.rule for finding in self.findings(node)}

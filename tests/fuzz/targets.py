@@ -162,7 +162,7 @@ def reports_through_the_engine(data):
         core.apply(report, now := now + 10)
         core.step(now)
     msgspec.json.encode(core.queries.node_status(core.queries.node_keys(), now))
-    for node in core.engine.fleet.nodes.values():
+    for node in core._engine.fleet.nodes.values():
         msgspec.json.decode(msgspec.json.encode(node.record), type=NodeRecord)
 
 

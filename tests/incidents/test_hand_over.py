@@ -20,7 +20,7 @@ class Asking(World):
         super().__init__(incidents=IncidentOptions(hand_over=hand_over), **options)
 
     def ask(self):
-        queries = self.core.remediation.drains.open_queries()
+        queries = self.core._remediation.drains.open_queries()
         self.wait(4, step=2)
         for query in queries:
             self.apply(DrainAnswered(query, self.cluster.empty(query.request), self.now))
@@ -36,7 +36,7 @@ def test_a_page_becomes_a_ticket_once_its_node_is_out_and_empty():
     world.cluster.work = {}
     world.ask()
     assert not world.firing() and "now a ticket" in world.firing("tickets")[0].summary
-    assert world.out == {"gpu1"} and not world.core.remediation.drains.open_queries()
+    assert world.out == {"gpu1"} and not world.core._remediation.drains.open_queries()
     world.restart()
     world.xid(FATAL, "gpu1")
     assert world.opened() == 1 and not world.firing()
@@ -102,7 +102,7 @@ def test_watching_leaves_an_eviction_alone():
     world = Asking(policy=EVICTING)
     world.cluster.work = {"gpu1": ["ml/a"]}
     world.xid(FATAL, "gpu1")
-    drains = world.core.remediation.drains
+    drains = world.core._remediation.drains
     (query,) = drains.open_queries()
     world.wait(10, step=2)
     assert query.request.evict and drains.is_open(query) and world.firing()
@@ -124,8 +124,8 @@ def test_in_a_replay_the_page_is_handed_over_when_the_recorded_job_ends():
         events = [Event(code=FATAL, index=0)] if now == 1 else []
         core.apply(Report("gpu1", gpus=[Gpu(uuid="GPU-1", index=0, jobs=jobs)], events=events), now)
         core.step(now)
-        seen += [incident.severity for incident in core.incidents.incidents.values()]
-    assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core.remediation.drains.open_queries()
+        seen += [incident.severity for incident in core._incidents.incidents.values()]
+    assert seen == [Severity.PAGE, Severity.PAGE, Severity.TICKET] and not core._remediation.drains.open_queries()
 
 
 def test_a_shared_page_waits_for_its_last_node_and_a_new_fault_pages_meanwhile():

@@ -89,7 +89,7 @@ def test_a_team_keeps_its_page_after_its_job_has_died():
     world.restart()
     world.wait(10 * MINUTE)
     assert world.firing("a") and not world.messages("b")
-    assert world.core.incidents.routes_for(world.findings()[0], Facts("gpu1", teams=("vision",)), world.now) == ["a"]
+    assert world.core._incidents.routes_for(world.findings()[0], Facts("gpu1", teams=("vision",)), world.now) == ["a"]
 
 
 def test_a_restart_before_labels_are_known_neither_resolves_nor_leaks():
@@ -110,11 +110,11 @@ def test_a_channel_is_told_when_its_hours_begin_and_of_the_resolve_after_them():
     nine = world.now + HOUR
     world.xid(FATAL, "gpu1")
     world.restart()
-    assert world.core.incidents.next_deadline() == nine and world.core.incidents.unrouted
+    assert world.core._incidents.next_deadline() == nine and world.core._incidents.unrouted
     world.wait(HOUR - 1, step=HOUR)
     assert not world.sent
     world.wait(1)
-    assert world.firing("a") and not world.core.incidents.unrouted
+    assert world.firing("a") and not world.core._incidents.unrouted
     world.wait(2 * HOUR, step=HOUR)
     world.repair("gpu1")
     world.wait(6 * MINUTE)
@@ -126,7 +126,9 @@ def test_an_incident_that_ends_before_the_hours_begin_is_never_told():
     world.xid(FATAL, "gpu1")
     world.repair("gpu1")
     world.wait(2 * HOUR, step=10 * MINUTE)
-    assert not world.sent and not world.core.incidents.unrouted and world.core.incidents.next_deadline() == float("inf")
+    assert (
+        not world.sent and not world.core._incidents.unrouted and world.core._incidents.next_deadline() == float("inf")
+    )
 
 
 def test_a_page_that_no_route_covers_is_logged_once_and_listed():
@@ -134,9 +136,9 @@ def test_a_page_that_no_route_covers_is_logged_once_and_listed():
     for node in ("gpu1", "gpu2"):
         world.report(node, [Event(code=FATAL, index=0)])
     assert [(one.node, one.rule) for one in world.decide().unrouted] == [("gpu2", "fatal")]
-    world.core.incidents.revise("gpu2")
+    world.core._incidents.revise("gpu2")
     assert not world.decide().unrouted
-    assert [one.node for findings in world.core.incidents.unrouted.values() for one in findings] == ["gpu2"]
+    assert [one.node for findings in world.core._incidents.unrouted.values() for one in findings] == ["gpu2"]
 
 
 @pytest.mark.parametrize("code", [FATAL, WORN])

@@ -119,7 +119,7 @@ async def test_large_bodies_that_hang_hold_up_only_their_senders_large_ones(rig)
 
 
 async def test_a_full_fleet_takes_no_new_node_but_from_a_scheduler(rig):
-    controller, nodes = rig.controller, rig.controller.core.engine.fleet.nodes
+    controller, nodes = rig.controller, rig.controller.core._engine.fleet.nodes
     controller.max_nodes = len(NAMES) + 1
     assert await post(rig, {"node": "last"}) == (200, "")
     status, cause = await post(rig, {"node": "extra"})

@@ -97,7 +97,7 @@ async def test_endless_new_names_do_not_grow_a_node(rig):
         assert await post(rig, all_new(n)) == (200, "")
         if n in (55, 79):
             rig.controller.decide()
-            sizes.append((objects_in(core.engine), len(msgspec.json.encode(core.engine.fleet.find("gpu1").record))))
+            sizes.append((objects_in(core._engine), len(msgspec.json.encode(core._engine.fleet.find("gpu1").record))))
     assert all(later < 1.05 * earlier for earlier, later in zip(*sizes, strict=True)), sizes
     await post(rig, {"node": "gpu2", "signals": {"check.own": 0}})
     assert (await rig.get("/v1/nodes/gpu2"))["signals"]["check.own"] == 0

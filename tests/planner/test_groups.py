@@ -61,7 +61,7 @@ def test_the_limit_holds_for_faults_that_come_before_the_scheduler_is_read(known
     world.xid(FATAL, "a1")
     world.restart(listed=False, per_group=per_rack("1"))
     world.xid(FATAL, "a2")
-    assert ("a2" in world.core.planner.out) != known_before
+    assert ("a2" in world.core._planner.out) != known_before
     world.list_nodes()
     world.settle()
     assert world.out == {"a1"}
@@ -82,7 +82,7 @@ def test_a_machine_in_both_schedulers_has_one_place_and_a_hook_gets_only_its_rac
 def test_one_event_does_not_look_at_the_nodes_that_other_racks_keep_waiting(monkeypatch):
     world = racks(size=50)
     world.xid(FATAL, *(f"a{number}" for number in range(1, 50)))
-    groups, seen = world.core.planner.groups, set()
+    groups, seen = world.core._planner.groups, set()
     of = groups.of
     monkeypatch.setattr(groups, "of", lambda key: seen.add(key) or of(key))
     world.xid(FATAL, "b1")

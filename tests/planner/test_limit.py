@@ -27,9 +27,9 @@ def test_nodes_over_the_limit_are_avoided_and_get_places_in_turn():
     for node in ("gpu1", "gpu3", "gpu2"):
         world.xid(WORN, node)
         world.wait(1)
-    assert world.cluster["gpu2"].action is Action.AVOID and world.core.planner.over_limit == 2 and world.opened() == 1
+    assert world.cluster["gpu2"].action is Action.AVOID and world.core._planner.over_limit == 2 and world.opened() == 1
     world.repair("gpu1")
-    assert world.out == {"gpu3"} and world.core.planner.over_limit == 1
+    assert world.out == {"gpu3"} and world.core._planner.over_limit == 1
 
 
 @pytest.mark.parametrize("mishap", [World.restart, World.lose_database])

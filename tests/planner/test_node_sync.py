@@ -58,7 +58,7 @@ def test_only_gpu_nodes_are_managed_and_losing_its_gpus_does_not_end_that():
     world.cluster.create("login", gpus=None)
     world.cluster.edit("gpu1", gpus=None)
     world.xid(FATAL, "login", "gpu1")
-    assert world.out == {"gpu1"} and world.core.planner.fleet_size == 1
+    assert world.out == {"gpu1"} and world.core._planner.fleet_size == 1
 
 
 def test_match_chooses_the_nodes_and_a_marked_one_is_seen_back():

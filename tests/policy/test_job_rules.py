@@ -56,7 +56,7 @@ class Fleet:
                     for rank in (2 * node, 2 * node + 1)
                 ]
                 events = [Event(code=code, index=0, count=500) for at, code in xids if at == node and not minute]
-                self.core.engine.ingest(Report(f"gpu{node}", gpus=gpus, events=events), now)
+                self.core._engine.ingest(Report(f"gpu{node}", gpus=gpus, events=events), now)
             if metrics:
                 self.core.apply(JobReport(JOB.id, metrics(minute)), now)
             decision = self.core.step(now)

@@ -65,7 +65,7 @@ class TableWatcher:
         self.rows.append(row)
 
     def check(self, site):
-        for key, record in site.core.remediation.records.items():
+        for key, record in site.core._remediation.records.items():
             assert record.step == self._steps.get(key)
             assert msgspec.json.decode(site.store.records["journey"][key], type=Remediation) == record
 
@@ -151,8 +151,8 @@ class Site(World):
         """Every test holds remediation to these assertions."""
         assert step.id not in self.ids, "an attempt was started twice"
         assert step.id.encode() in self.store.records["journey"][name], "it was started before it was stored"
-        assert not self.core.planner.paused
-        assert step.purpose is Purpose.CHECK or not self.core.planner.exceeded(name)
+        assert not self.core.queries.pause
+        assert step.purpose is Purpose.CHECK or not self.core._planner.exceeded(name)
         for cluster in self.clusters:
             assert not cluster.work.get(name), "a step ran on a node that is not empty"
             assert cluster[name].action.out or cluster[name].stopped_by == "others", "the node was not closed"

@@ -26,9 +26,9 @@ def test_a_waiting_hold_stops_nothing_until_its_node_is_sick():
     site.cluster.work = {"gpu1": ["ml/a"]}
     site.xid(PATIENT, "gpu1")
     operate(site, "hold", "gpu2")
-    assert site.core.planner.over_limit == 1 and not site.core.planner.exceeded("gpu1")
+    assert site.core._planner.over_limit == 1 and not site.core._planner.exceeded("gpu1")
     site.xid(MANUAL, "gpu2")
-    assert site.core.planner.exceeded("gpu1") == "max_out"
+    assert site.core._planner.exceeded("gpu1") == "max_out"
     operate(site, "release", "gpu2")
     operate(site, "hold", "gpu2")
     site.cluster.work = {}

@@ -103,7 +103,7 @@ class Remediations(RuleBasedStateMachine):
     @invariant()
     def limits_hold(self):
         site = self.site
-        remediations = site.core.remediation.records
+        remediations = site.core._remediation.records
         assert sum(one.step == "repairing" or one.evicting_since is not None for one in remediations.values()) <= 1
         for node, remediation in remediations.items():
             if remediation.step == "back" and node in self.faulted and remediation.since > self.faulted[node][0]:

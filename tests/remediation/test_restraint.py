@@ -290,7 +290,7 @@ def test_a_release_withdraws_a_reboot_that_has_not_begun():
     site.wait(MINUTE)
     assert site.step() == "repairing"
     site.cluster.uncordon("gpu1")
-    assert site.core.remediation.task_for(site.core.engine.fleet.find("gpu1")) is None
+    assert site.core._remediation.task_for(site.core._engine.fleet.find("gpu1")) is None
     site.agents["gpu1"].down = False
     site.wait(5 * MINUTE)
     assert (site.steps, site.out) == ([], set())
@@ -320,6 +320,6 @@ def test_with_no_scheduler_nothing_is_run_and_a_repair_is_still_noticed():
 
 def test_a_healthy_fleet_costs_nothing(monkeypatch):
     site = Site(nodes=20, checks=("diag",))
-    monkeypatch.setattr(site.core.remediation, "_visit", lambda *_: pytest.fail("a healthy node was looked at"))
+    monkeypatch.setattr(site.core._remediation, "_visit", lambda *_: pytest.fail("a healthy node was looked at"))
     site.wait(10 * MINUTE)
-    assert (site.asked, site.core.remediation.records) == (0, {})
+    assert (site.asked, site.core._remediation.records) == (0, {})

@@ -66,7 +66,7 @@ async def test_it_evicts_and_then_reboots_once(bench):
 async def test_a_refused_reboot_leads_to_the_next_step(bench):
     bench.refusal = "no RebootProgram"
     await bench.run()
-    attempts = bench.site.core.remediation.records["gpu1"].attempts
+    attempts = bench.site.core._remediation.records["gpu1"].attempts
     assert [(one.name, one.ok, one.note) for one in attempts] == [
         ("reboot", False, "no RebootProgram"),
         ("power-cycle", None, ""),

@@ -28,7 +28,7 @@ def test_the_whole_way_needs_no_person(code, text, offers, step):
     site.xid(code, "gpu1", text=text)
     assert site.until_back() >= SOAK
     assert (site.cluster.evicted, site.ran()) == (["ml/a"], [step, "diag", "nccl"])
-    log = [entry.text.partition(":")[0] for entry in site.core.remediation.records["gpu1"].log]
+    log = [entry.text.partition(":")[0] for entry in site.core._remediation.records["gpu1"].log]
     assert [text for text in log if " " not in text] == ["out", "emptying", "repairing", "verifying"]
     assert site.step() == "back"
     assert not site.cluster["gpu1"].view().marked

@@ -101,7 +101,7 @@ def test_a_snapshot_has_pending_findings_for_peers_and_jobs():
 def test_explain_says_why_a_job_is_unknown():
     rules = policy("scope: job, when: 'all(sm_clock > 1)'")
     rig, core = Rig(rules), Core(rules, CoreOptions(), START)
-    rig.engine = core.engine
+    rig.engine = core._engine
     rig.send(*clocks(1900, 1900), gpu(2, jobs=A))
     (idle,) = idle_rules(core.queries, rig.node.key, rig.now)
     assert "one of its GPUs" in idle.text

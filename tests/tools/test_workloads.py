@@ -14,7 +14,7 @@ def healthy_day(seed):
     for now in range(START, START + DAY, STEP):
         reports, jobs = fleet.step(now, STEP)
         for report in reports:
-            core.engine.ingest(report, now)
+            core._engine.ingest(report, now)
         for job in jobs:
             core.apply(job, now)
         findings += core.step(now).findings

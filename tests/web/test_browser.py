@@ -92,9 +92,9 @@ async def test_an_operator_holds_releases_and_silences_from_a_phone(browser, tmp
         await command(page, "Release", "done")
         await until(lambda: not rig.scheduler.out())
         await command(page, "Silence", "known")
-        log = [(one.command, one.who, one.why) for one in rig.controller.core.commands.log]
+        log = [(one.command, one.who, one.why) for one in rig.controller.core._commands.log]
         assert log == [("silence", "ana", "known"), ("release", "ana", "done"), ("hold", "ana", "new cables")]
-        assert rig.controller.core.engine.fleet.find("gpu2").record.silence.until == rig.clock() + 7200
+        assert rig.controller.core._engine.fleet.find("gpu2").record.silence.until == rig.clock() + 7200
 
 
 async def test_the_fleet_is_live_and_says_when_it_is_not(browser, tmp_path):

@@ -81,7 +81,7 @@ def test_silence_is_a_gap():
 def test_a_new_node_does_not_inherit_the_past_of_a_row():
     world = Traced()
     world.step(report("a", odd={0: {"temperature": 77}}))
-    fleet = world.core.engine.fleet
+    fleet = world.core._engine.fleet
     for subject in reversed(list(subjects_in(fleet.find("a")))):
         fleet.remove(subject)
     world.step(report("b"))

@@ -18,7 +18,7 @@ def work(rig):
     gpus = [Gpu(f"GPU-gpu1-{at}", at, model="H100", signals=signals, jobs=[job]) for at, job in enumerate(jobs)]
     for _ in range(10):
         feed(rig, Report("gpu1", "boot", gpus=gpus), after=60)
-        rig.controller.core.engine.ingest_job(
+        rig.controller.core._engine.ingest_job(
             JobReport("1", {"parameters": 7e9, "tokens_per_second": 4e4}), rig.clock()
         )
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.servers
 @pytest.fixture
 def lead(kubernetes, tmp_path):
     def begin(controller):
-        controller.core.node_sync.stale_writes.begin(controller.clock())
+        controller.core._node_sync.stale_writes.begin(controller.clock())
 
     @asynccontextmanager
     async def lead():
@@ -54,14 +54,14 @@ def land(kubernetes, patch):
 async def test_a_late_cordon_is_refused_once_its_place_is_free(kubernetes, lead):
     late = await leave_a_cordon_on_its_way(lead)
     async with lead() as rig:
-        await until(lambda: not rig.controller.core.planner.plans)
+        await until(lambda: not rig.controller.core._planner.plans)
         assert land(kubernetes, late) == 409 and not kubernetes.is_cordoned("gpu1")
 
 
 async def test_a_late_cordon_that_lands_is_lifted_and_brings_back_no_finding(kubernetes, lead):
     late = await leave_a_cordon_on_its_way(lead)
     async with lead() as rig:
-        await until(lambda: not rig.controller.core.planner.plans)
+        await until(lambda: not rig.controller.core._planner.plans)
         del late["metadata"]["resourceVersion"]
         assert late["spec"]["unschedulable"] and land(kubernetes, late) == 200
         await until(lambda: RECORD not in kubernetes.node("gpu1")["metadata"].get("annotations", {}))
