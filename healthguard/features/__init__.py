@@ -6,6 +6,7 @@ Each feature is one folder, with some of these modules:
     query.py     Builds that JSON from `core.queries`.
     route.py     The controller's side. Its `FEATURE` is a subclass of `Feature`, with routes, tasks and metrics.
     command.py   The command. `--help` imports it, so it imports all else inside its function.
+                 `@remote_options` gives it `--controller`, `--token-file` and `--ca-file`.
     text.py      Prints the JSON for people.
 """
 

@@ -44,7 +44,7 @@ class AccountedWorld(World):
     def start(self, *arguments, **options):
         self.usage, self.job_reconcilers = None, {"k8s": SimpleNamespace(pending=[])}
         super().start(*arguments, **options)
-        self.committer = SimpleNamespace(add=self.store.commit)
+        self.committer = SimpleNamespace(add=lambda changes: self.store.commit(changes))
         self.usage = UsageFeature(self, FeatureSetup(self.config, self.store.records))
 
     def settle(self, *arguments, **options):

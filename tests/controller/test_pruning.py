@@ -13,6 +13,7 @@ from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.node_sync import FORGET_UNSCHEDULED_AFTER
 from healthguard.model.messages import Delivery
 from healthguard.model.records import Changes
+from tests.accounting.test_accounting import AccountedWorld
 from tests.core.cluster import Cluster
 from tests.core.operating import operate
 from tests.core.world import DAY, HOUR, MINUTE, RULES, World
@@ -33,7 +34,8 @@ class Site:
     """Nobody delivers its messages, and its ticket desk has been taken out of the configuration."""
 
     def __init__(self):
-        self.world = World(Cluster("k8s", ["gpu1"]), policy=CHURNING, life=RemediationOptions(remember=2 * DAY))
+        life = RemediationOptions(remember=2 * DAY)
+        self.world = AccountedWorld(Cluster("k8s", ["gpu1"]), policy=CHURNING, life=life)
         self.changes, commit = Changes(), self.world.store.commit
         self.world.store.commit = lambda changes: (self.changes.absorb(changes), commit(changes))
 

@@ -119,7 +119,7 @@ def replay_result(block, folder):
 
 
 def revoked_file(block, folder):
-    assert RevokedTokens(block.text).entries == len(block.text.splitlines()) - 1
+    assert len(RevokedTokens(block.text).lines) == len(block.text.splitlines()) - 1
 
 
 def slurm_conf(block, folder):

@@ -48,9 +48,6 @@ from healthguard.model.selector import Facts
 from healthguard.model.status import InScheduler, PlacedNode
 from healthguard.policy.rules import Policy, Rule
 
-ConditionState = ConditionStatus
-"""Where one rule's condition stands for one subject."""
-
 
 class Queries:
     """Reads the core for the controller, the features and the tools. `Core` makes it, and it owns no state.
@@ -284,7 +281,7 @@ class Queries:
         """The subject's values that are not stale."""
         return self._fleet.tables[subject.scope].current([subject.row], now)[0]
 
-    def condition(self, rule: Rule, subject: SubjectInfo, now: float) -> ConditionState:
+    def condition(self, rule: Rule, subject: SubjectInfo, now: float) -> ConditionStatus:
         """Why a rule's `when` is or is not true. The rule must have one, and be of the subject's scope."""
         return self._engine.conditions[subject.scope].status_of(rule, subject.row, now)
 
