@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec import field
 from msgspec.structs import replace
 
 from healthguard.adapters.sources.kernel_log import LogPosition
@@ -28,12 +29,12 @@ _MAX_BYTES = 16 * 2**20
 
 
 class _Saved(msgspec.Struct):
-    version: int
-    boot_id: str = ""
+    version: int = field(name="version")
+    boot_id: str = field(default="", name="boot_id")
     """The boot of those events that have no `boot_id` of their own."""
-    place: LogPosition = msgspec.field(default_factory=LogPosition)
-    sealed: list[Event] = []
-    waiting: list[Event] = []
+    place: LogPosition = field(default_factory=LogPosition, name="place")
+    sealed: list[Event] = field(default_factory=list, name="sealed")
+    waiting: list[Event] = field(default_factory=list, name="waiting")
 
 
 def _load(path: Path, sidecar: SidecarFile) -> _Saved:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import msgspec
+from msgspec import field
 
 from healthguard.agent.files import replace_file
 from healthguard.agent.logs import log
@@ -18,16 +19,16 @@ _MAX_BYTES = 4 * 2**20
 
 
 class TaskRecord(msgspec.Struct, omit_defaults=True):
-    id: str
-    purpose: Purpose
-    name: str
-    boot_id: str
-    over: bool = False
-    outcome: TaskOutcome | None = None
+    id: str = field(name="id")
+    purpose: Purpose = field(name="purpose")
+    name: str = field(name="name")
+    boot_id: str = field(name="boot_id")
+    over: bool = field(default=False, name="over")
+    outcome: TaskOutcome | None = field(default=None, name="outcome")
     """None while the task runs, and for a task that was interrupted before it had a result."""
-    process: tuple[int, str] | None = None
+    process: tuple[int, str] | None = field(default=None, name="process")
     """The process id of its command, and that process's `start_time_of`."""
-    deadline: float = 0.0
+    deadline: float = field(default=0.0, name="deadline")
     """When the command times out, on the monotonic clock, which all processes of one boot share."""
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from msgspec import Struct, inspect
+from msgspec import Struct, field, inspect
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.commands import PAUSE_KEY
@@ -37,8 +37,8 @@ MIN_SET_BACK = 60.0
 
 
 class LastAlive(Struct, omit_defaults=True):
-    time: Timestamp
-    outages: list[tuple[Timestamp, Timestamp]] = []
+    time: Timestamp = field(name="time")
+    outages: list[tuple[Timestamp, Timestamp]] = field(default_factory=list, name="outages")
     """From when to when no controller ran."""
 
 

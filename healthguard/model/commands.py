@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.timing import Timestamp
 
@@ -34,10 +34,10 @@ class CommandRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forb
 class Override(Struct, frozen=True):
     """A hold, silence, maintenance or pause that is in force."""
 
-    who: str
-    why: str
-    since: Timestamp
-    until: Timestamp | None = None
+    who: str = field(name="who")
+    why: str = field(name="why")
+    since: Timestamp = field(name="since")
+    until: Timestamp | None = field(default=None, name="until")
 
     @property
     def by(self) -> str:
@@ -47,35 +47,35 @@ class Override(Struct, frozen=True):
 class AuditEntry(Struct, frozen=True, kw_only=True):
     """One line of the audit log."""
 
-    id: int
-    time: Timestamp
-    command: Command
-    who: str
-    why: str
-    nodes: str = ""
+    id: int = field(name="id")
+    time: Timestamp = field(name="time")
+    command: Command = field(name="command")
+    who: str = field(name="who")
+    why: str = field(name="why")
+    nodes: str = field(default="", name="nodes")
     """A hostlist."""
-    until: Timestamp | None = None
-    reason_prefix: str | None = None
-    token: str | None = None
+    until: Timestamp | None = field(default=None, name="until")
+    reason_prefix: str | None = field(default=None, name="reason_prefix")
+    token: str | None = field(default=None, name="token")
     """The id of the token that proved `who`. Without one, `who` is the sender's own word."""
-    address: str | None = None
+    address: str | None = field(default=None, name="address")
 
 
 class RefusedRequest(Struct):
     """Like requests that were refused."""
 
-    first: Timestamp
-    time: Timestamp
+    first: Timestamp = field(name="first")
+    time: Timestamp = field(name="time")
     """Of the latest."""
-    count: int
-    request: str
-    status: int
-    cause: str
-    address: str
-    who: str | None = None
+    count: int = field(name="count")
+    request: str = field(name="request")
+    status: int = field(name="status")
+    cause: str = field(name="cause")
+    address: str = field(name="address")
+    who: str | None = field(default=None, name="who")
     """None unless the token is genuine."""
-    role: str | None = None
-    token: str | None = None
+    role: str | None = field(default=None, name="role")
+    token: str | None = field(default=None, name="token")
 
 
 class CommandEffect(Struct, frozen=True):

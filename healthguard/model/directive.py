@@ -3,7 +3,7 @@
 The agent stores it whole. Unknown keys are ignored, and the defaults act on nothing.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Action, Severity
 from healthguard.model.repairs import Task
@@ -20,25 +20,25 @@ BY_NODE = "gate"
 class Trigger(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A rule that takes this node out on one event, or on one flag."""
 
-    rule: str
-    scope: Scope
-    severity: Severity
-    action: Action
-    classes: tuple[str, ...] = ()
-    codes: tuple[tuple[str, int], ...] = ()
-    flag: str | None = None
-    gpus: tuple[str, ...] | None = None
+    rule: str = field(name="rule")
+    scope: Scope = field(name="scope")
+    severity: Severity = field(name="severity")
+    action: Action = field(name="action")
+    classes: tuple[str, ...] = field(default=(), name="classes")
+    codes: tuple[tuple[str, int], ...] = field(default=(), name="codes")
+    flag: str | None = field(default=None, name="flag")
+    gpus: tuple[str, ...] | None = field(default=None, name="gpus")
     """The UUIDs and PCI addresses of the GPUs that it covers. None: all."""
-    whole_node: bool = True
+    whole_node: bool = field(default=True, name="whole_node")
     """Whether it covers an event that is about no one GPU."""
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):
     """A finding that wants the node out."""
 
-    finding: MarkedFinding
-    reason: str
-    shown: bool = False
+    finding: MarkedFinding = field(name="finding")
+    reason: str = field(name="reason")
+    shown: bool = field(default=False, name="shown")
     """A drain for it has been read back in this boot. If that drain is gone, it was lifted on purpose."""
 
     @property
@@ -47,25 +47,25 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 
 
 class Directive(Struct, frozen=True, kw_only=True):
-    version: int = DIRECTIVE_VERSION
-    cluster: str = "default"
-    mode: str = "observe"
+    version: int = field(default=DIRECTIVE_VERSION, name="version")
+    cluster: str = field(default="default", name="cluster")
+    mode: str = field(default="observe", name="mode")
     """As it holds for this node."""
-    slurm_name: str | None = None
+    slurm_name: str | None = field(default=None, name="slurm_name")
     """None: no Slurm that the controller manages has this node."""
-    out: bool = False
+    out: bool = field(default=False, name="out")
     """The node is meant to be out."""
-    reason: str = ""
-    causes: tuple[Cause, ...] = ()
+    reason: str = field(default="", name="reason")
+    causes: tuple[Cause, ...] = field(default=(), name="causes")
     """Why it is meant to be out, the weightiest first: the findings of its mark."""
-    max_out: int = 0
+    max_out: int = field(default=0, name="max_out")
     """How many nodes of its Slurm may be out."""
-    over_limit: bool = False
+    over_limit: bool = field(default=False, name="over_limit")
     """It is sick, and the limit keeps it in service."""
-    released: tuple[tuple[str, str], ...] = ()
+    released: tuple[tuple[str, str], ...] = field(default=(), name="released")
     """The rule and subject of each finding that rests because a person released the node."""
-    triggers: tuple[Trigger, ...] = ()
-    xid_classes: tuple[tuple[str, int, str], ...] = ()
+    triggers: tuple[Trigger, ...] = field(default=(), name="triggers")
+    xid_classes: tuple[tuple[str, int, str], ...] = field(default=(), name="xid_classes")
     """The kind, code and class of each code that the policy has moved."""
-    task: Task | None = None
+    task: Task | None = field(default=None, name="task")
     """At most one repair step or active check to run."""

@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope
@@ -63,11 +63,11 @@ class State(StrEnum):
 
 
 class GpuIdentity(Struct, omit_defaults=True, frozen=True, gc=False):
-    uuid: str | None = None
-    index: int | None = None
-    pci: str | None = None
-    model: str | None = None
-    serial: str | None = None
+    uuid: str | None = field(default=None, name="uuid")
+    index: int | None = field(default=None, name="index")
+    pci: str | None = field(default=None, name="pci")
+    model: str | None = field(default=None, name="model")
+    serial: str | None = field(default=None, name="serial")
 
     @property
     def subject(self) -> str:
@@ -82,69 +82,69 @@ class GpuIdentity(Struct, omit_defaults=True, frozen=True, gc=False):
 class Tally(Struct, omit_defaults=True):
     """Events of one kind, code and address, counted in one entry."""
 
-    kind: str
-    count: int
-    first: Timestamp
-    last: Timestamp
-    code: int | None = None
-    pci: str | None = None
-    text: str | None = None
-    boot_id: str | None = None
+    kind: str = field(name="kind")
+    count: int = field(name="count")
+    first: Timestamp = field(name="first")
+    last: Timestamp = field(name="last")
+    code: int | None = field(default=None, name="code")
+    pci: str | None = field(default=None, name="pci")
+    text: str | None = field(default=None, name="text")
+    boot_id: str | None = field(default=None, name="boot_id")
 
 
 class Evidence(Struct, omit_defaults=True):
-    condition: str | None = None
-    values: dict[str, float | None] = {}
+    condition: str | None = field(default=None, name="condition")
+    values: dict[str, float | None] = field(default_factory=dict, name="values")
     """The value of each signal and window in the condition, when the finding opened."""
-    notes: dict[str, str] = {}
+    notes: dict[str, str] = field(default_factory=dict, name="notes")
     """The text that the node sent with each of those signals."""
-    readings: dict[str, float] = {}
+    readings: dict[str, float] = field(default_factory=dict, name="readings")
     """The GPU's temperature, clocks, power and memory at that moment."""
-    events: list[Tally] = []
-    gpu: GpuIdentity | None = None
-    jobs: list[Job] = []
-    versions: dict[str, str] = {}
+    events: list[Tally] = field(default_factory=list, name="events")
+    gpu: GpuIdentity | None = field(default=None, name="gpu")
+    jobs: list[Job] = field(default_factory=list, name="jobs")
+    versions: dict[str, str] = field(default_factory=dict, name="versions")
     """The versions of the driver, the kernel and the firmware, when the finding opened."""
 
 
 class Finding(Struct, kw_only=True):
     """In the core, only `FindingSet` changes one. Everything outside the core gets a copy."""
 
-    id: str
-    rule: str
-    scope: Scope
-    subject: str
-    node: str | None
-    nodes: list[str] = []
+    id: str = field(name="id")
+    rule: str = field(name="rule")
+    scope: Scope = field(name="scope")
+    subject: str = field(name="subject")
+    node: str | None = field(name="node")
+    nodes: list[str] = field(default_factory=list, name="nodes")
     """For a subject that spans nodes, such as a job: its nodes. `node` is then None."""
-    severity: Severity
-    action: Action
-    opened: Timestamp
-    cleared: Timestamp | None = None
-    summary: str = ""
+    severity: Severity = field(name="severity")
+    action: Action = field(name="action")
+    opened: Timestamp = field(name="opened")
+    cleared: Timestamp | None = field(default=None, name="cleared")
+    summary: str = field(default="", name="summary")
     """What happened, in one line. It stays as it was when the finding opened."""
-    evidence: Evidence
-    count: int = 0
+    evidence: Evidence = field(name="evidence")
+    count: int = field(default=0, name="count")
     """How many events there were so far. It is 0 for a `when` rule."""
-    last_seen: Timestamp = 0.0
+    last_seen: Timestamp = field(default=0.0, name="last_seen")
     """When the fault last showed: the latest event, or when the condition opened the finding."""
-    runbook: str = ""
-    clears: str = ""
+    runbook: str = field(default="", name="runbook")
+    clears: str = field(default="", name="clears")
     """What will clear it, in words."""
-    dry_run: bool = False
-    boot_id: str | None = None
-    repaired: Timestamp | None = None
+    dry_run: bool = field(default=False, name="dry_run")
+    boot_id: str | None = field(default=None, name="boot_id")
+    repaired: Timestamp | None = field(default=None, name="repaired")
     """When a reboot, reset or replacement was noticed. The finding stays open through the soak."""
-    rests_until: Timestamp | None = None
+    rests_until: Timestamp | None = field(default=None, name="rests_until")
     """A person has released the node, so the finding does not act on it until this time."""
-    released: Timestamp | None = None
+    released: Timestamp | None = field(default=None, name="released")
     """When a person last released its node while it was open."""
-    ends_job: Timestamp | None = None
+    ends_job: Timestamp | None = field(default=None, name="ends_job")
     """When its job will be ended, at the earliest, if the condition goes on holding."""
-    warned: dict[str, Timestamp] = {}
+    warned: dict[str, Timestamp] = field(default_factory=dict, name="warned")
     """By notifier: when it was first sent the warning that the job will be ended."""
-    cleared_because: str | None = None
-    incident: str | None = None
+    cleared_because: str | None = field(default=None, name="cleared_because")
+    incident: str | None = field(default=None, name="incident")
 
 
 def describe_versions(versions: dict[str, str]) -> str:

@@ -1,6 +1,6 @@
 """A node's GPUs and ports, and what is stored of their past."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.timing import Timestamp
@@ -16,22 +16,22 @@ MEMORY_SIGNALS = (
 
 
 class MemoryPoint(Struct, frozen=True, gc=False):
-    time: Timestamp
-    values: dict[str, int]
+    time: Timestamp = field(name="time")
+    values: dict[str, int] = field(name="values")
     """The memory signals that were known."""
 
 
 class GpuPast(Struct, omit_defaults=True):
     """What a node's record keeps about a GPU, also after the GPU is removed."""
 
-    points: list[MemoryPoint] = []
-    vbios: str | None = None
+    points: list[MemoryPoint] = field(default_factory=list, name="points")
+    vbios: str | None = field(default=None, name="vbios")
 
 
 class Replacement(Struct, frozen=True):
-    time: Timestamp
-    old: GpuIdentity
-    new: GpuIdentity
+    time: Timestamp = field(name="time")
+    old: GpuIdentity = field(name="old")
+    new: GpuIdentity = field(name="new")
 
 
 class GpuEntry(Struct, kw_only=True):

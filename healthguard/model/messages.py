@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Finding, Severity
 
@@ -12,22 +12,22 @@ TEST = "[TEST]"
 class Message(Struct, kw_only=True):
     """The state of one incident. As JSON, it is the webhook's body."""
 
-    key: str
+    key: str = field(name="key")
     """The same for the life of the incident."""
-    cluster: str
-    status: Literal["firing", "resolved"]
-    severity: Severity
-    summary: str
-    nodes: list[str]
-    findings: list[Finding]
+    cluster: str = field(name="cluster")
+    status: Literal["firing", "resolved"] = field(name="status")
+    severity: Severity = field(name="severity")
+    summary: str = field(name="summary")
+    nodes: list[str] = field(name="nodes")
+    findings: list[Finding] = field(name="findings")
     """The most important come first. In a large incident, only the first 50 are listed."""
-    actions: dict[str, str] = {}
+    actions: dict[str, str] = field(default_factory=dict, name="actions")
     """By node name: what healthguard did about each node of those findings, in words."""
-    link: str | None = None
+    link: str | None = field(default=None, name="link")
     """The address of its node in the web UI, or of the fleet if it has several nodes."""
-    test: bool = False
+    test: bool = field(default=False, name="test")
     """True for a drill, in which nothing is really wrong. The summary then begins with "[TEST]"."""
-    time: float
+    time: float = field(name="time")
 
     def __post_init__(self) -> None:
         if self.test and not self.summary.startswith((TEST, "TEST")):
@@ -37,6 +37,6 @@ class Message(Struct, kw_only=True):
 class Delivery(Struct, frozen=True):
     """A message on its way to one configured notifier."""
 
-    channel: str
+    channel: str = field(name="channel")
     """The notifier's name."""
-    message: Message
+    message: Message = field(name="message")

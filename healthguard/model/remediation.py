@@ -22,71 +22,71 @@ class Step(StrEnum):
 class Attempt(Struct, omit_defaults=True):
     """One run of a repair step or an active check. It is stored before it starts, and is never started twice."""
 
-    id: str
-    purpose: Purpose
-    name: str
-    started: Timestamp
-    gpus: tuple[str, ...] = ()
-    boot_id: str | None = None
-    scheduler: str | None = None
+    id: str = field(name="id")
+    purpose: Purpose = field(name="purpose")
+    name: str = field(name="name")
+    started: Timestamp = field(name="started")
+    gpus: tuple[str, ...] = field(default=(), name="gpus")
+    boot_id: str | None = field(default=None, name="boot_id")
+    scheduler: str | None = field(default=None, name="scheduler")
     """The scheduler that runs it. None means the node's agent."""
-    ok: bool | None = None
+    ok: bool | None = field(default=None, name="ok")
     """None until it has ended."""
-    note: str = ""
+    note: str = field(default="", name="note")
 
 
 class RemediationLogEntry(Struct, frozen=True):
-    time: Timestamp
-    text: str
+    time: Timestamp = field(name="time")
+    text: str = field(name="text")
 
 
 class PastFault(Struct, omit_defaults=True):
     """A fault after which the node was repaired and returned to service."""
 
-    time: Timestamp
-    rules: list[str]
-    gpus: list[str] = []
+    time: Timestamp = field(name="time")
+    rules: list[str] = field(name="rules")
+    gpus: list[str] = field(default_factory=list, name="gpus")
     """The UUIDs of the GPUs that failed. It is empty for a fault of the whole node."""
-    cured_by: str | None = None
+    cured_by: str | None = field(default=None, name="cured_by")
     """The repair step. None if a person made the repair."""
 
 
 class Remediation(Struct, omit_defaults=True):
     """One node's record. It is kept after the node has returned, because it holds the node's history."""
 
-    step: Step | None = None
+    step: Step | None = field(default=None, name="step")
     """None for a node that is in service and not on probation."""
-    since: Timestamp = 0.0
-    waits_for: str = ""
+    since: Timestamp = field(default=0.0, name="since")
+    waits_for: str = field(default="", name="waits_for")
     """As it was when the step began. `RemediationManager.progress` has the present text."""
     timeout_from: Timestamp = field(default=0.0, name="timed_from")
     """When the step's timeout began to run. A pause or maintenance starts it again."""
-    relapses: int = 0
+    relapses: int = field(default=0, name="relapses")
     """How many past faults counted against the node when it went out."""
 
     evicting_since: Timestamp | None = field(default=None, name="evicting")
     """None unless an eviction is running."""
-    evicted_for: list[str] = []
+    evicted_for: list[str] = field(default_factory=list, name="evicted_for")
     """The ids of the findings that the last eviction was for, whether or not it emptied the node."""
     spared_work: list[str] = field(default_factory=list, name="spared")
     """The jobs or pods that the last eviction left running."""
-    evictions: int = 0
+    evictions: int = field(default=0, name="evictions")
     """How many there have been for those findings."""
 
-    faults: list[str] = []
+    faults: list[str] = field(default_factory=list, name="faults")
     """The ids of the findings that have needed a repair since the node went out."""
     repairs_stopped: bool = field(default=False, name="given_up")
     """A repair gave no outcome, and may still be running. No other is tried until a repair has been noticed."""
     attempts_unknown: bool = field(default=False, name="forgotten")
     """The node was out before this record began, as after a lost database. No repair is tried, so none is repeated."""
-    checks_from: int = 0
+    checks_from: int = field(default=0, name="checks_from")
     """The index in `attempts` at which the present verification begins."""
     checks_only: bool = field(default=False, name="routine")
     """This time, the node has been out only for scheduled checks."""
     probation_since: Timestamp | None = field(default=None, name="returned")
     step_to_skip: str | None = field(default=None, name="skip_through")
     """The repair step after which the node failed again on probation. It and the steps before it are skipped."""
-    attempts: list[Attempt] = []
+    attempts: list[Attempt] = field(default_factory=list, name="attempts")
     """Those since the node went out."""
     attempt_count: int = field(default=0, name="ordered")
     """How many attempts there have ever been. It goes into each id, so that no two ids are the same."""
@@ -95,7 +95,7 @@ class Remediation(Struct, omit_defaults=True):
     past_faults: list[PastFault] = field(default_factory=list, name="offences")
     checked_at: Timestamp | None = field(default=None, name="checked")
     """When active checks last ran. Before the first, when `check_every` began to count for this node."""
-    log: list[RemediationLogEntry] = []
+    log: list[RemediationLogEntry] = field(default_factory=list, name="log")
 
     @property
     def running(self) -> Attempt | None:

@@ -6,7 +6,7 @@ The controller sends only a name. The command that the name stands for is in the
 from enum import StrEnum
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 RESET = "reset"
 REBOOT = "reboot"
@@ -17,8 +17,8 @@ Name = Annotated[str, Meta(max_length=128)]
 class Offers(Struct, omit_defaults=True, frozen=True):
     """The names of the repair steps and active checks in an agent's configuration."""
 
-    repairs: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
-    checks: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
+    repairs: Annotated[tuple[Name, ...], Meta(max_length=64)] = field(default=(), name="repairs")
+    checks: Annotated[tuple[Name, ...], Meta(max_length=64)] = field(default=(), name="checks")
 
 
 class Purpose(StrEnum):
@@ -29,20 +29,20 @@ class Purpose(StrEnum):
 class Task(Struct, omit_defaults=True, frozen=True):
     """One repair step or check for an agent. The agent runs each id at most once, and only in the boot `boot_id`."""
 
-    id: str
-    purpose: Purpose
-    name: str
-    boot_id: str | None = None
-    gpus: tuple[str, ...] = ()
+    id: str = field(name="id")
+    purpose: Purpose = field(name="purpose")
+    name: str = field(name="name")
+    boot_id: str | None = field(default=None, name="boot_id")
+    gpus: tuple[str, ...] = field(default=(), name="gpus")
     """The sick GPUs, each by its UUID or else its PCI address."""
 
 
 class TaskOutcome(Struct, omit_defaults=True, frozen=True):
     """How a task ended. An agent repeats it in each report while the directive names the task."""
 
-    id: Name
-    ok: bool
-    note: Annotated[str, Meta(max_length=2000)] = ""
+    id: Name = field(name="id")
+    ok: bool = field(name="ok")
+    note: Annotated[str, Meta(max_length=2000)] = field(default="", name="note")
 
 
 class StepResult(NamedTuple):

@@ -7,7 +7,7 @@ import re
 import zlib
 from typing import Annotated
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from healthguard.model.repairs import Offers, TaskOutcome
@@ -29,17 +29,17 @@ def normal_pci(address: str) -> str | None:
 
 
 class Job(Struct, omit_defaults=True, frozen=True, gc=False):
-    id: Text
-    team: Text | None = None
-    user: Text | None = None
-    name: Text | None = None
-    pod: Text | None = None
+    id: Text = field(name="id")
+    team: Text | None = field(default=None, name="team")
+    user: Text | None = field(default=None, name="user")
+    name: Text | None = field(default=None, name="name")
+    pod: Text | None = field(default=None, name="pod")
     """`namespace/name` of the pod that holds this GPU, if `id` names the pod's owner."""
-    instance: int | None = None
+    instance: int | None = field(default=None, name="instance")
     """The MIG slice that it holds, if it does not hold the whole GPU."""
-    standby: bool = False
+    standby: bool = field(default=False, name="standby")
     """A label or QOS says that it is idle on purpose."""
-    started: float | None = None
+    started: float | None = field(default=None, name="started")
 
 
 def storable_text(text: str) -> str:
@@ -66,42 +66,42 @@ def storable(job: Job) -> Job:
 
 
 class MigSlice(Struct, omit_defaults=True, frozen=True, gc=False):
-    instance: int
+    instance: int = field(name="instance")
     """The GPU instance's id."""
-    uuid: Text | None = None
-    profile: Text | None = None
-    memory_used: float | None = None
-    memory_total: float | None = None
+    uuid: Text | None = field(default=None, name="uuid")
+    profile: Text | None = field(default=None, name="profile")
+    memory_used: float | None = field(default=None, name="memory_used")
+    memory_total: float | None = field(default=None, name="memory_total")
 
 
 class Process(Struct, omit_defaults=True, frozen=True, gc=False):
-    pid: int
-    name: Text | None = None
-    memory_used: float | None = None
+    pid: int = field(name="pid")
+    name: Text | None = field(default=None, name="name")
+    memory_used: float | None = field(default=None, name="memory_used")
 
 
 class Gpu(Struct, omit_defaults=True, gc=False):
-    uuid: Text | None = None
-    index: Annotated[int, Meta(ge=0, le=65535)] | None = None
-    pci: Text | None = None
-    model: Text | None = None
-    serial: Text | None = None
-    signals: Signals = {}
-    jobs: list[Job] | None = None
+    uuid: Text | None = field(default=None, name="uuid")
+    index: Annotated[int, Meta(ge=0, le=65535)] | None = field(default=None, name="index")
+    pci: Text | None = field(default=None, name="pci")
+    model: Text | None = field(default=None, name="model")
+    serial: Text | None = field(default=None, name="serial")
+    signals: Signals = field(default_factory=dict, name="signals")
+    jobs: list[Job] | None = field(default=None, name="jobs")
     """An empty list means that the GPU is free. None means that it is not known."""
-    minor: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    minor: Annotated[int, Meta(ge=0, le=65535)] | None = field(default=None, name="minor")
     """The N of /dev/nvidiaN, which need not be the index."""
-    vbios: Text | None = None
-    mig: list[MigSlice] | None = None
+    vbios: Text | None = field(default=None, name="vbios")
+    mig: list[MigSlice] | None = field(default=None, name="mig")
     """None unless MIG is on."""
-    processes: list[Process] | None = None
-    last_xid: int | None = None
+    processes: list[Process] | None = field(default=None, name="processes")
+    last_xid: int | None = field(default=None, name="last_xid")
     """An exporter's Xid gauge. It holds the last code, and the core makes an event of each change."""
-    xid_counts: dict[int, float] | None = None
+    xid_counts: dict[int, float] | None = field(default=None, name="xid_counts")
     """An exporter's count for each Xid. The core makes events of each increase."""
-    nvlink_peers: list[Text] | None = None
+    nvlink_peers: list[Text] | None = field(default=None, name="nvlink_peers")
     """The PCI addresses at the other end of its NVLinks, or `nvswitch`."""
-    nic: Text | None = None
+    nic: Text | None = field(default=None, name="nic")
     """The nearest network adapter, such as `mlx5_0`."""
 
     def __post_init__(self) -> None:
@@ -110,54 +110,56 @@ class Gpu(Struct, omit_defaults=True, gc=False):
 
 
 class Port(Struct, omit_defaults=True, gc=False):
-    name: Text
-    signals: Signals = {}
-    model: Text | None = None
+    name: Text = field(name="name")
+    signals: Signals = field(default_factory=dict, name="signals")
+    model: Text | None = field(default=None, name="model")
     """The adapter's type or board id. Only ports of one model are compared with each other."""
-    link_layer: Text | None = None
+    link_layer: Text | None = field(default=None, name="link_layer")
     """`infiniband` or `ethernet`."""
-    firmware: Text | None = None
+    firmware: Text | None = field(default=None, name="firmware")
 
 
 class Event(Struct, gc=False):
-    kind: Text = "xid"
+    kind: Text = field(default="xid", name="kind")
     """The name of one of `healthguard.catalogue.KINDS`. An event of any other kind is only recorded."""
-    id: Text | int | None = None
+    id: Text | int | None = field(default=None, name="id")
     """Unique within a boot. An event without one is always new."""
-    code: Annotated[int, Meta(ge=0, le=2**32)] | None = None
-    pci: Text | None = None
-    uuid: Text | None = None
-    index: Annotated[int, Meta(ge=0, le=65535)] | None = None
-    text: str | None = None
-    boot_id: Text | None = None
+    code: Annotated[int, Meta(ge=0, le=2**32)] | None = field(default=None, name="code")
+    pci: Text | None = field(default=None, name="pci")
+    uuid: Text | None = field(default=None, name="uuid")
+    index: Annotated[int, Meta(ge=0, le=65535)] | None = field(default=None, name="index")
+    text: str | None = field(default=None, name="text")
+    boot_id: Text | None = field(default=None, name="boot_id")
     """Set when the event is from another boot than the report's."""
-    count: Annotated[int, Meta(ge=1, le=2**40)] = 1
+    count: Annotated[int, Meta(ge=1, le=2**40)] = field(default=1, name="count")
     """How many such events this one stands for."""
-    port: Text | UnsetType = UNSET
+    port: Text | UnsetType = field(default=UNSET, name="port")
     """The port's name, for a kind of event whose device is a port."""
 
 
 class Report(Struct, omit_defaults=True, gc=False):
-    node: Annotated[str, Meta(max_length=253, pattern=r"^[^\s\x00-\x1f\x7f.][^\s\x00-\x1f\x7f]*\Z")]
-    boot_id: Text | None = None
-    time: float | None = None
-    source: Text | None = None
-    versions: dict[Text, Text] = {}
-    signals: Signals = {}
-    ports: list[Port] | None = None
-    gpus: list[Gpu] | None = None
+    node: Annotated[str, Meta(max_length=253, pattern=r"^[^\s\x00-\x1f\x7f.][^\s\x00-\x1f\x7f]*\Z")] = field(
+        name="node"
+    )
+    boot_id: Text | None = field(default=None, name="boot_id")
+    time: float | None = field(default=None, name="time")
+    source: Text | None = field(default=None, name="source")
+    versions: dict[Text, Text] = field(default_factory=dict, name="versions")
+    signals: Signals = field(default_factory=dict, name="signals")
+    ports: list[Port] | None = field(default=None, name="ports")
+    gpus: list[Gpu] | None = field(default=None, name="gpus")
     """None means that the report says nothing about the GPUs."""
-    events: list[Event] = []
-    notes: dict[Text, Text] = {}
+    events: list[Event] = field(default_factory=list, name="events")
+    notes: dict[Text, Text] = field(default_factory=dict, name="notes")
     """By the name of a node's signal: text that goes with it, such as a site check's first line of output."""
-    uptime: float | None = None
+    uptime: float | None = field(default=None, name="uptime")
     """Seconds since the node booted."""
-    offers: Offers | None = None
+    offers: Offers | None = field(default=None, name="offers")
     """What the node's agent can run. None means that the report does not say."""
-    outcome: TaskOutcome | None = None
-    job_signals: dict[Text, Signals] = {}
+    outcome: TaskOutcome | None = field(default=None, name="outcome")
+    job_signals: dict[Text, Signals] = field(default_factory=dict, name="job_signals")
     """Jobs' own metrics, by a job's id or `namespace/name` of a pod. Only jobs with a GPU on this node count."""
-    omits_free: bool = False
+    omits_free: bool = field(default=False, name="omits_free")
     """Whether the source leaves out `jobs` for a free GPU, as exporters do.
 
     Once such a source has named a job on this node, a GPU without `jobs` counts as free, and not as unknown.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 from statistics import fmean
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.report import Signals
 from healthguard.model.signals import Signal, Unit
@@ -29,12 +29,12 @@ _FUNCTIONS: dict[str, Callable[[Iterable[float]], float]] = {"max": max, "min": 
 
 
 class Sample(Struct, frozen=True, gc=False):
-    value: float
-    node: str | None = None
+    value: float = field(name="value")
+    node: str | None = field(default=None, name="node")
     """It can be left out if `uuid` is given."""
-    uuid: str | None = None
-    index: int | None = None
-    port: str | None = None
+    uuid: str | None = field(default=None, name="uuid")
+    index: int | None = field(default=None, name="index")
+    port: str | None = field(default=None, name="port")
 
 
 class Samples(Struct, frozen=True):
@@ -49,14 +49,14 @@ class Samples(Struct, frozen=True):
 class JobReport(Struct, frozen=True):
     """A job's own metrics, as a source reads them."""
 
-    id: str
+    id: str = field(name="id")
     """The job's id, or `namespace/name` of one of its pods."""
-    signals: Signals
-    ranks: dict[str, dict[str, float]] = {}
+    signals: Signals = field(name="signals")
+    ranks: dict[str, dict[str, float]] = field(default_factory=dict, name="ranks")
     """For a signal that is measured for each rank, its value by rank."""
-    source: str = ""
+    source: str = field(default="", name="source")
     """Tells apart several senders that use one id. The values of each are kept separately."""
-    combine: Combine | None = None
+    combine: Combine | None = field(default=None, name="combine")
     """How the job's senders are combined. Default: `usual_combine`."""
 
 

@@ -3,7 +3,7 @@
 import shlex
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.findings import Action, GpuIdentity, Severity, State
 from healthguard.model.signals import Scope
@@ -46,16 +46,16 @@ class Wording(Struct, frozen=True, kw_only=True):
 
 
 class MarkedFinding(Struct, frozen=True, omit_defaults=True):
-    rule: str
-    scope: Scope
-    subject: str
-    severity: Severity
-    action: Action
-    opened: float
-    boot_id: str | None = None
-    pci: str | None = None
-    incident: str | None = None
-    repaired: bool = False
+    rule: str = field(name="rule")
+    scope: Scope = field(name="scope")
+    subject: str = field(name="subject")
+    severity: Severity = field(name="severity")
+    action: Action = field(name="action")
+    opened: float = field(name="opened")
+    boot_id: str | None = field(default=None, name="boot_id")
+    pci: str | None = field(default=None, name="pci")
+    incident: str | None = field(default=None, name="incident")
+    repaired: bool = field(default=False, name="repaired")
 
 
 class Mark(Struct, frozen=True):
@@ -64,10 +64,10 @@ class Mark(Struct, frozen=True):
     A scheduler stores it on the node, and gives it back unchanged in the node's view.
     """
 
-    version: int
-    cluster: str
-    findings: tuple[MarkedFinding, ...]
-    boots: dict[str, str] = {}
+    version: int = field(name="version")
+    cluster: str = field(name="cluster")
+    findings: tuple[MarkedFinding, ...] = field(name="findings")
+    boots: dict[str, str] = field(default_factory=dict, name="boots")
     """The boot id that each source showed."""
 
 

@@ -1,6 +1,8 @@
 """Stored JSON keeps its names, types and defaults. To rename an attribute, give it its old wire name."""
 
+import ast
 import gzip
+import inspect
 import json
 import re
 
@@ -57,3 +59,28 @@ def test_each_document_is_read_and_written_again_with_nothing_lost(release, tmp_
         names.add(name)
     pinned = {re.split(r"[.\[(]", path)[0] for path in read_json(release / "schema.json")}
     assert pinned - names == {"operation/pause"}, "only the PostgreSQL state is paused"
+
+
+def stored_structs():
+    """Each Struct that can be in a stored document, and each of its base classes."""
+    found, queue = set(), list(msgspec.inspect.multi_type_info(list(STORED_TYPES.values())))
+    for info in queue:
+        if isinstance(info, msgspec.inspect.StructType):
+            queue += [] if info.cls in found else [one.type for one in info.fields]
+            found.update(base for base in info.cls.__mro__ if base.__module__.startswith("healthguard"))
+        queue += [getattr(info, name) for name in ("type", "item_type", "value_type") if hasattr(info, name)]
+        queue += [*getattr(info, "types", ()), *getattr(info, "item_types", ())]
+    return found
+
+
+def test_each_stored_field_gives_its_wire_name():
+    """Then renaming an attribute cannot change what is stored."""
+    structs = stored_structs()
+    unnamed = [
+        f"{struct.__name__}.{line.target.id}"
+        for struct in structs
+        for line in ast.parse(inspect.getsource(struct)).body[0].body
+        if isinstance(line, ast.AnnAssign) and line.target.id in struct.__struct_fields__
+        if not any(keyword.arg == "name" for keyword in getattr(line.value, "keywords", ()))
+    ]
+    assert len(structs) > 40 and unnamed == []

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import msgspec
 import structlog
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.adapters.notifiers.base import Refused, Retry, StateStore
 from healthguard.adapters.notifiers.ticket_text import TicketText, ticket_text
@@ -31,8 +31,8 @@ class NotCarriedOut(Retry):
 
 
 class Ticket(Struct, frozen=True):
-    id: str
-    name: str
+    id: str = field(name="id")
+    name: str = field(name="name")
     """The name that people use, such as OPS-12."""
 
 
@@ -71,9 +71,9 @@ class _MemoryStateStore:
 class _Record(Struct):
     destination: str = msgspec.field(default="", name="place")
     """A digest of the destination. After that has changed, the stored id may be someone else's ticket."""
-    ticket: Ticket | None = None
+    ticket: Ticket | None = field(default=None, name="ticket")
     """The incident's latest ticket, open or not."""
-    creating: float | None = None
+    creating: float | None = field(default=None, name="creating")
     """When we last tried to create a ticket, if we do not know whether that worked."""
     sent_marks: list[str] = msgspec.field(default_factory=list, name="said")
     """The digests of the last messages that were delivered."""

@@ -5,7 +5,7 @@ import select
 from collections.abc import Iterator
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.adapters.formats.kernel_messages import MessageParser, read_record
 from healthguard.model.report import Event
@@ -14,26 +14,26 @@ from healthguard.model.report import Event
 class FileCursor(Struct):
     """How far one plain file has been read."""
 
-    inode: int = 0
-    offset: int = 0
-    mark: int = 0
+    inode: int = field(default=0, name="inode")
+    offset: int = field(default=0, name="offset")
+    mark: int = field(default=0, name="mark")
     """A checksum of the file's first bytes and of those before the offset."""
-    stem: str = ""
+    stem: str = field(default="", name="stem")
     """Names the file in event ids. It is empty until the first line is whole."""
-    overlong: bool = False
+    overlong: bool = field(default=False, name="overlong")
     """The offset is inside a line that was too long to read."""
 
 
 class LogPosition(Struct):
     """All that a reader needs to continue where an earlier one stopped. The spool stores it."""
 
-    boot_id: str = ""
-    sequence: int = -1
-    cursors: list[FileCursor] = []
+    boot_id: str = field(default="", name="boot_id")
+    sequence: int = field(default=-1, name="sequence")
+    cursors: list[FileCursor] = field(default_factory=list, name="cursors")
     """The file that was last rotated away, if it is still open, and then the current file."""
-    stems: list[str] = []
+    stems: list[str] = field(default_factory=list, name="stems")
     """The stems of the latest files, so that a new file which starts like an old one gets different event ids."""
-    shows_boots: bool = False
+    shows_boots: bool = field(default=False, name="shows_boots")
     """The log has shown the start of a boot before, so it can be expected to show the next one."""
 
 

@@ -5,7 +5,7 @@ It has no I/O, clock or lock. `Gate` adds those.
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from healthguard import catalogue
@@ -27,26 +27,26 @@ MAX_KEYS = 256
 class PendingEvents(Struct):
     """The events with one aggregation key that the controller has not acknowledged."""
 
-    event: Event
-    opened: float
-    waiting: int = 0
-    ids: list[str | int] = []
+    event: Event = field(name="event")
+    opened: float = field(name="opened")
+    waiting: int = field(default=0, name="waiting")
+    ids: list[str | int] = field(default_factory=list, name="ids")
     """The ids of the first events and of the latest, to recognise them when the spool is read again."""
-    released: bool = False
-    quiet_replies: int | None = None
+    released: bool = field(default=False, name="released")
+    quiet_replies: int | None = field(default=None, name="quiet_replies")
     """How many replies have acknowledged no event, since some of these events were acknowledged."""
 
 
 class GateState(Struct):
     """What is stored across a restart of the agent. After a reboot, only the policy in the directive is kept."""
 
-    boot_id: str
-    version: int = DIRECTIVE_VERSION
-    directive: Directive = Directive()
-    seen: dict[str, PendingEvents] = {}
-    left: dict[str, tuple[Leftover, float]] = {}
-    drained: list[Key] = []
-    released: list[Key] = []
+    boot_id: str = field(name="boot_id")
+    version: int = field(default=DIRECTIVE_VERSION, name="version")
+    directive: Directive = field(default=Directive(), name="directive")
+    seen: dict[str, PendingEvents] = field(default_factory=dict, name="seen")
+    left: dict[str, tuple[Leftover, float]] = field(default_factory=dict, name="left")
+    drained: list[Key] = field(default_factory=list, name="drained")
+    released: list[Key] = field(default_factory=list, name="released")
 
 
 def _key_of(event: Event) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.directive import Cause
 from healthguard.model.report import Gpu
@@ -29,10 +29,10 @@ Key = tuple[str, float]
 class Leftover(Struct, frozen=True):
     """What a job has left on one GPU."""
 
-    gpu: str
-    job: str
-    pids: tuple[int, ...] = ()
-    memory: bool = False
+    gpu: str = field(name="gpu")
+    job: str = field(name="job")
+    pids: tuple[int, ...] = field(default=(), name="pids")
+    memory: bool = field(default=False, name="memory")
     """Memory that no process accounts for."""
 
 

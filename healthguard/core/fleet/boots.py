@@ -6,7 +6,7 @@ source that showed it goes on to show another.
 
 from collections.abc import Container
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from healthguard.model.timing import Timestamp
@@ -20,13 +20,13 @@ _MAX_PAST = 32
 class Boots(Struct, omit_defaults=True, frozen=True):
     """The methods return a changed copy, which the caller gives to `Fleet.update`."""
 
-    shown: dict[str, str] = {}
+    shown: dict[str, str] = field(default_factory=dict, name="shown")
     """The latest boot that each source showed."""
-    past: list[str] = []
+    past: list[str] = field(default_factory=list, name="past")
     """The boots that are over."""
-    started: float | None = None
+    started: float | None = field(default=None, name="started")
     """When the latest boot began, as a scheduler gave it."""
-    began: Timestamp | None = None
+    began: Timestamp | None = field(default=None, name="began")
     """The same time, by the controller's clock."""
 
     def current(self, stale_schedulers: Container[str] = ()) -> str | None:

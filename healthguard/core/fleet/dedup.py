@@ -8,7 +8,7 @@ newer ones have come.
 import re
 from bisect import bisect_right
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 MAX_STEMS = 512
 MAX_RANGES = 128
@@ -16,7 +16,7 @@ _NUMBERED = re.compile(r"(.*?)([1-9]\d{0,17}|0)", re.ASCII | re.DOTALL)
 
 
 class SeenEventIds(Struct):
-    stems: dict[str, list[int]] = {}
+    stems: dict[str, list[int]] = field(default_factory=dict, name="stems")
     """By stem, which is an id without its number: the sorted edges of half-open ranges. The latest stem is last."""
 
     def add(self, event_id: str | int) -> bool:

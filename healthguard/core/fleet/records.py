@@ -25,26 +25,26 @@ JobEvents = Mapping[str, list[tuple[Timestamp, str, str]]]
 class Baseline(Struct, omit_defaults=True, frozen=True, gc=False):
     """The best value that a device has had, such as its widest PCIe link."""
 
-    best: float | None = None
-    accepted: bool = False
+    best: float | None = field(default=None, name="best")
+    accepted: bool = field(default=False, name="accepted")
     """A person has accepted that the device has less than the others of its model on the node."""
 
 
 class DeviceRecord(Struct, omit_defaults=True, kw_only=True, gc=False):
-    sources: Sequence[str] = []
+    sources: Sequence[str] = field(default_factory=list, name="sources")
     """The sources that are expected to list the device."""
-    missing: Timestamp | None = None
+    missing: Timestamp | None = field(default=None, name="missing")
     """Since when they have not listed it."""
-    baselines: Mapping[str, Baseline] = {}
+    baselines: Mapping[str, Baseline] = field(default_factory=dict, name="baselines")
     """By the name of the derived signal."""
-    counting: EventCounts = {}
+    counting: EventCounts = field(default_factory=dict, name="counting")
 
 
 class PortRecord(DeviceRecord, omit_defaults=True, gc=False):
-    name: str
-    model: str | None = None
-    link_layer: str | None = None
-    firmware: str | None = None
+    name: str = field(name="name")
+    model: str | None = field(default=None, name="model")
+    link_layer: str | None = field(default=None, name="link_layer")
+    firmware: str | None = field(default=None, name="firmware")
 
     @property
     def was_up(self) -> bool:
@@ -52,58 +52,58 @@ class PortRecord(DeviceRecord, omit_defaults=True, gc=False):
 
 
 class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
-    identity: GpuIdentity
-    listed: bool = False
+    identity: GpuIdentity = field(name="identity")
+    listed: bool = field(default=False, name="listed")
     """Whether a report has listed the GPU. Otherwise it is known only from the address in an event."""
-    measured: bool = False
+    measured: bool = field(default=False, name="measured")
     """Whether a report has given any signal of the GPU."""
-    last_xid: int = 0
-    xid_counts: Mapping[int, int] = {}
-    log_lead: Mapping[int, int] = {}
+    last_xid: int = field(default=0, name="last_xid")
+    xid_counts: Mapping[int, int] = field(default_factory=dict, name="xid_counts")
+    log_lead: Mapping[int, int] = field(default_factory=dict, name="log_lead")
     """By Xid: how many more the kernel log has shown than an exporter has. It is negative if the log lags."""
-    sightings: JobEvents = {}
-    minor: int | None = None
-    vbios: str | None = None
-    slices: int | None = None
+    sightings: JobEvents = field(default_factory=dict, name="sightings")
+    minor: int | None = field(default=None, name="minor")
+    vbios: str | None = field(default=None, name="vbios")
+    slices: int | None = field(default=None, name="slices")
     """How many MIG slices it has. None unless MIG is on."""
-    nvlink_peers: Sequence[str] | None = None
-    nic: str | None = None
+    nvlink_peers: Sequence[str] | None = field(default=None, name="nvlink_peers")
+    nic: str | None = field(default=None, name="nic")
 
 
 class NodeRecord(Struct, omit_defaults=True):
-    name: str
-    boots: Boots
-    gpus: list[GpuRecord] = []
-    versions: dict[str, str] = {}
+    name: str = field(name="name")
+    boots: Boots = field(name="boots")
+    gpus: list[GpuRecord] = field(default_factory=list, name="gpus")
+    versions: dict[str, str] = field(default_factory=dict, name="versions")
     seen_events: dict[str, SeenEventIds] = field(default_factory=dict, name="ledgers")
     """By boot id, for the last few boots."""
-    recent: list[Tally] = []
+    recent: list[Tally] = field(default_factory=list, name="recent")
     """The latest events, whether or not a rule matched them."""
-    counting: EventCounts = {}
-    names_jobs: bool = False
+    counting: EventCounts = field(default_factory=dict, name="counting")
+    names_jobs: bool = field(default=False, name="names_jobs")
     """Whether an exporter has ever named a job on this node. From then on, a GPU on which it names none is free."""
-    schedulers: dict[str, str] = {}
+    schedulers: dict[str, str] = field(default_factory=dict, name="schedulers")
     """The node's name in each scheduler that manages it."""
-    removed: Timestamp | None = None
+    removed: Timestamp | None = field(default=None, name="removed")
     """When it left its last scheduler."""
-    retired: list[Finding] = []
+    retired: list[Finding] = field(default_factory=list, name="retired")
     """The findings that it had when it was removed. They open again if it comes back without a repair."""
-    ports: list[PortRecord] = []
-    replacements: list[Replacement] = []
-    pasts: dict[str, GpuPast] = {}
+    ports: list[PortRecord] = field(default_factory=list, name="ports")
+    replacements: list[Replacement] = field(default_factory=list, name="replacements")
+    pasts: dict[str, GpuPast] = field(default_factory=dict, name="pasts")
     """By UUID: the GPUs that have had memory errors, or were replaced."""
-    offers: Offers = Offers()
-    hold: Override | None = None
+    offers: Offers = field(default=Offers(), name="offers")
+    hold: Override | None = field(default=None, name="hold")
     """The last hold. It is in force only while the finding `hold` is open."""
-    silence: Override | None = None
-    maintenance: Override | None = None
+    silence: Override | None = field(default=None, name="silence")
+    maintenance: Override | None = field(default=None, name="maintenance")
     scheduler_maintenance: dict[str, Override] = field(default_factory=dict, name="upkeep")
     """By scheduler: the maintenance that the scheduler itself shows."""
-    released: list[tuple[str, Timestamp]] = []
+    released: list[tuple[str, Timestamp]] = field(default_factory=list, name="released")
     """The rule and opening time of each finding that the latest `release` was for."""
-    groups: list[tuple[str, str]] = []
+    groups: list[tuple[str, str]] = field(default_factory=list, name="groups")
     """The groups that it is in, among those that have a limit of their own."""
-    quiet: Timestamp | None = None
+    quiet: Timestamp | None = field(default=None, name="quiet")
     """For a node that no scheduler has: since when it is known to have sent nothing."""
 
 

@@ -12,15 +12,15 @@ LIMIT = "limits.max_out"
 class Member(Struct, omit_defaults=True):
     """A node or a job in an incident."""
 
-    nodes: list[str]
-    rules: list[str] = []
-    left: Timestamp | None = None
+    nodes: list[str] = field(name="nodes")
+    rules: list[str] = field(default_factory=list, name="rules")
+    left: Timestamp | None = field(default=None, name="left")
     """When its last finding cleared."""
     page_ended: Timestamp | None = field(default=None, name="calm")
     """When its last paging finding cleared, or was handed over to a ticket."""
-    boot_id: str | None = None
+    boot_id: str | None = field(default=None, name="boot_id")
     """The boot in which it paged."""
-    repaired: dict[str, Timestamp] = {}
+    repaired: dict[str, Timestamp] = field(default_factory=dict, name="repaired")
     """By finding id: when each of its paging findings was repaired."""
     handed_over: dict[str, Timestamp | None] = field(default_factory=dict, name="handed")
     """By `fault_of`: its paging faults that now count as tickets. The value is when the fault cleared, if it has."""
@@ -29,45 +29,45 @@ class Member(Struct, omit_defaults=True):
 class RouteState(Struct, omit_defaults=True):
     """The part of an incident that was sent to a notifier with a narrow route."""
 
-    faults: set[str] = set()
-    nodes: set[str] = set()
-    summary: str = ""
-    digest: str = ""
+    faults: set[str] = field(default_factory=set, name="faults")
+    nodes: set[str] = field(default_factory=set, name="nodes")
+    summary: str = field(default="", name="summary")
+    digest: str = field(default="", name="digest")
     """A hash of the latest message. A change on nodes outside the route leaves it the same, so nothing is sent."""
     downgrade_since: Timestamp | None = field(default=None, name="eased")
     """As in `Incident`, for this part alone."""
 
 
 class LastSent(Struct, omit_defaults=True):
-    revision: int
-    severity: Severity
-    part: RouteState | None = None
+    revision: int = field(name="revision")
+    severity: Severity = field(name="severity")
+    part: RouteState | None = field(default=None, name="part")
     """None if the notifier gets the whole incident."""
 
 
 class Incident(Struct, omit_defaults=True):
-    key: str
-    rule: str
+    key: str = field(name="key")
+    rule: str = field(name="rule")
     """The rule that opened it, or that last raised its severity."""
-    opened: Timestamp
+    opened: Timestamp = field(name="opened")
     """When it opened, or last became a page."""
-    severity: Severity = Severity.INFO
-    members: dict[str, Member] = {}
+    severity: Severity = field(default=Severity.INFO, name="severity")
+    members: dict[str, Member] = field(default_factory=dict, name="members")
     """By `member_of`."""
-    causes: set[str] = set()
+    causes: set[str] = field(default_factory=set, name="causes")
     """Rules, switches, racks and jobs. A finding on another node may join if it shares one of them."""
-    summary: str = ""
+    summary: str = field(default="", name="summary")
     over_limit: bool = field(default=False, name="limited")
     """Whether the limit keeps one of its nodes in service."""
     reports_limit: bool = field(default=False, name="carries_limit")
     """Whether its messages also say that other nodes are over the limit. In a storm, this saves one more page."""
     downgrade_since: Timestamp | None = field(default=None, name="eased")
     """Since when all of its open findings have been less severe than `severity`."""
-    revision: int = 0
+    revision: int = field(default=0, name="revision")
     """Counts the changes that need a new message."""
-    sent: Timestamp | None = None
+    sent: Timestamp | None = field(default=None, name="sent")
     """When the latest firing message was made."""
-    updates: int = 0
+    updates: int = field(default=0, name="updates")
     """How many there have been. The wait between them doubles each time."""
     last_sent: dict[str, LastSent] = field(default_factory=dict, name="told")
     """By notifier. It has only those at which the incident is still firing."""

@@ -15,12 +15,12 @@ class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
     If it is removed in that boot, a person did it.
     """
 
-    since: Timestamp
-    uid: str | None = None
-    boot_id: str | None = None
+    since: Timestamp = field(name="since")
+    uid: str | None = field(default=None, name="uid")
+    boot_id: str | None = field(default=None, name="boot_id")
     """As the scheduler shows it."""
-    booted_at: float | None = None
-    node_boot_id: str | None = None
+    booted_at: float | None = field(default=None, name="booted_at")
+    node_boot_id: str | None = field(default=None, name="node_boot_id")
     """As the core knew it, from any source."""
 
     def same_boot(self, view: NodeView, node: Node) -> bool:
@@ -33,20 +33,20 @@ class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
 
 
 class NodePlan(Struct, omit_defaults=True):
-    since: Timestamp
+    since: Timestamp = field(name="since")
     """When `action` last changed."""
-    wanted: Action = Action.NONE
+    wanted: Action = field(default=Action.NONE, name="wanted")
     """The strongest action that the node's findings ask for."""
-    action: Action = Action.NONE
+    action: Action = field(default=Action.NONE, name="action")
     """The action that it gets. It is weaker than `wanted` while the node waits for a slot."""
-    over_limit: bool = False
-    written: dict[str, Action] = {}
+    over_limit: bool = field(default=False, name="over_limit")
+    written: dict[str, Action] = field(default_factory=dict, name="written")
     """By scheduler: the strongest mark of ours that may be on the node. It is stored before the write is sent."""
     confirmed: dict[str, ConfirmedCordon] = field(default_factory=dict, name="standing")
     """By scheduler."""
-    adopting: dict[str, str] = {}
+    adopting: dict[str, str] = field(default_factory=dict, name="adopting")
     """By scheduler: the reason prefix of another tool's drain, until that drain has been read back as ours."""
-    withheld: bool = False
+    withheld: bool = field(default=False, name="withheld")
     """It had a slot when a pause began, but no scheduler showed it out yet.
 
     It stays in service until the pause ends.

@@ -6,7 +6,7 @@ The wait begins with the first message that carried the warning. If anything is 
 import math
 from collections.abc import Iterable, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.decision import EndJobRequest
@@ -29,14 +29,14 @@ RETRY_AFTER = 60.0
 
 
 class JobTermination(Struct, kw_only=True):
-    job: Job
+    job: Job = field(name="job")
     """As its scheduler gave it."""
-    scheduler: str
-    rule: str
-    decided: Timestamp
+    scheduler: str = field(name="scheduler")
+    rule: str = field(name="rule")
+    decided: Timestamp = field(name="decided")
     """When it was decided. Once it is done, when that was."""
-    done: bool = False
-    retry_at: Timestamp = 0.0
+    done: bool = field(default=False, name="done")
+    retry_at: Timestamp = field(default=0.0, name="retry_at")
 
     def is_pending(self, now: float) -> bool:
         return not self.done and now >= self.retry_at

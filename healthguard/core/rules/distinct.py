@@ -50,12 +50,12 @@ class _Spread:
 
 
 class StoredSpread(Struct):
-    key: _Key
-    seen: list[tuple[str, str, Timestamp]]
+    key: _Key = msgspec.field(name="key")
+    seen: list[tuple[str, str, Timestamp]] = msgspec.field(name="seen")
     """A node's key, a GPU's name and a time."""
-    latest: Timestamp
-    blamed: bool
-    within: float
+    latest: Timestamp = msgspec.field(name="latest")
+    blamed: bool = msgspec.field(name="blamed")
+    within: float = msgspec.field(name="within")
 
 
 def job_behind(gpu: GpuSubject, now: float) -> Job | None:

@@ -37,23 +37,23 @@ STORE_AFTER = 60.0
 
 
 class StoredTimer(Struct, omit_defaults=True, frozen=True):
-    rule: str
-    condition: int
+    rule: str = msgspec.field(name="rule")
+    condition: int = msgspec.field(name="condition")
     """A checksum of the rule's scope and condition."""
-    node: str
+    node: str = msgspec.field(name="node")
     """The node's key. It is empty for a subject that spans nodes."""
-    subject: str
-    since: Timestamp
-    boot_id: str | None = None
-    jobs: list[Job] = []
+    subject: str = msgspec.field(name="subject")
+    since: Timestamp = msgspec.field(name="since")
+    boot_id: str | None = msgspec.field(default=None, name="boot_id")
+    jobs: list[Job] = msgspec.field(default_factory=list, name="jobs")
 
 
 class UnconfirmedTimers(Struct, omit_defaults=True):
     """The rules whose stored timers cannot be fully trusted after a restart."""
 
-    behind: list[str] = []
+    behind: list[str] = msgspec.field(default_factory=list, name="behind")
     """The rules with timers that have stopped, but whose records have not been deleted yet."""
-    carried: dict[str, Timestamp] = {}
+    carried: dict[str, Timestamp] = msgspec.field(default_factory=dict, name="carried")
     """For each rule with restored timers that are still set aside: when they were last known to run."""
 
 

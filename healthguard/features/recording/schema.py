@@ -5,7 +5,7 @@ This is a released format: add lines and fields, and never change one. docs/reco
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.allocations import Allocation
 from healthguard.model.report import Report
@@ -24,19 +24,19 @@ class FileReason(StrEnum):
 
 
 class RecordingLine(Struct, tag_field="record", omit_defaults=True, frozen=True):
-    time: float
+    time: float = field(name="time")
 
 
 class HeaderLine(RecordingLine, tag="header", frozen=True):
     """The first line of each file. The schedulers' current lines follow it, so that a file can be read alone."""
 
-    version: int
-    cluster: str
-    began: FileReason
-    schedulers: tuple[str, ...] = ()
-    interval: float | None = None
+    version: int = field(name="version")
+    cluster: str = field(name="cluster")
+    began: FileReason = field(name="began")
+    schedulers: tuple[str, ...] = field(default=(), name="schedulers")
+    interval: float | None = field(default=None, name="interval")
     """The controller's `interval`. It is given if the file has the controller's steps, which format 1 does not."""
-    stopped: float | None = None
+    stopped: float | None = field(default=None, name="stopped")
     """When the controller before this one was last known to run, as the database said."""
 
 
@@ -47,15 +47,15 @@ class TickLine(RecordingLine, tag="tick", frozen=True):
 class StepLine(RecordingLine, tag="step", frozen=True):
     """The controller called `Core.step` with these arguments. Steps that changed nothing are left out."""
 
-    judge: bool = True
-    final: bool = False
+    judge: bool = field(default=True, name="judge")
+    final: bool = field(default=False, name="final")
 
 
 class GapLine(RecordingLine, tag="gap", frozen=True):
     """Nothing is known from `time` to `until`. This line is never written: the reader puts it between two files."""
 
-    until: float
-    restart: bool = False
+    until: float = field(name="until")
+    restart: bool = field(default=False, name="restart")
 
 
 class StalledLine(RecordingLine, tag="stalled", frozen=True):
@@ -65,7 +65,7 @@ class StalledLine(RecordingLine, tag="stalled", frozen=True):
 class ClockLine(RecordingLine, tag="clock", frozen=True):
     """The machine's clock was set, and is now this far ahead of the controller's."""
 
-    seconds: float
+    seconds: float = field(name="seconds")
 
 
 class ListedLine(RecordingLine, tag="listed", frozen=True):
@@ -74,16 +74,16 @@ class ListedLine(RecordingLine, tag="listed", frozen=True):
     In format 1, the labels, partitions, features, switches and power state are merged from all of its schedulers.
     """
 
-    scheduler: str
-    name: str
-    boot_id: str | None = None
-    booted_at: float | None = None
-    labels: dict[str, str] = {}
-    partitions: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()
-    switches: tuple[str, ...] = ()
-    powered_down: bool = False
-    maintenance: str | None = None
+    scheduler: str = field(name="scheduler")
+    name: str = field(name="name")
+    boot_id: str | None = field(default=None, name="boot_id")
+    booted_at: float | None = field(default=None, name="booted_at")
+    labels: dict[str, str] = field(default_factory=dict, name="labels")
+    partitions: tuple[str, ...] = field(default=(), name="partitions")
+    features: tuple[str, ...] = field(default=(), name="features")
+    switches: tuple[str, ...] = field(default=(), name="switches")
+    powered_down: bool = field(default=False, name="powered_down")
+    maintenance: str | None = field(default=None, name="maintenance")
 
 
 VIEW_FIELDS = ListedLine.__struct_fields__[2:]
@@ -91,56 +91,56 @@ VIEW_FIELDS = ListedLine.__struct_fields__[2:]
 
 
 class UnlistedLine(RecordingLine, tag="unlisted", frozen=True):
-    scheduler: str
-    name: str
+    scheduler: str = field(name="scheduler")
+    name: str = field(name="name")
 
 
 class NodesReadLine(RecordingLine, tag="nodes-read", frozen=True):
     """The scheduler gave a complete list. Its nodes are those that are listed, and not unlisted, in this run so far."""
 
-    scheduler: str
+    scheduler: str = field(name="scheduler")
 
 
 class NodesUnreadLine(RecordingLine, tag="nodes-unread", frozen=True):
     """The scheduler's nodes cannot be read, or have not been read yet."""
 
-    scheduler: str
+    scheduler: str = field(name="scheduler")
 
 
 class JobsLine(RecordingLine, tag="jobs", frozen=True):
-    scheduler: str
-    nodes: dict[str, tuple[Allocation, ...]]
-    complete: bool = False
+    scheduler: str = field(name="scheduler")
+    nodes: dict[str, tuple[Allocation, ...]] = field(name="nodes")
+    complete: bool = field(default=False, name="complete")
     """Whether the nodes that are not named have no jobs. Otherwise they are unchanged."""
 
 
 class JobsUnreadLine(RecordingLine, tag="jobs-unread", frozen=True):
-    scheduler: str
+    scheduler: str = field(name="scheduler")
 
 
 class JobValuesLine(RecordingLine, tag="job", frozen=True):
-    job: JobReport
+    job: JobReport = field(name="job")
 
 
 class QueryLine(RecordingLine, tag="query", frozen=True):
-    scope: Scope
-    signal: str
-    values: list[Sample]
-    combine: Combine = Combine.MAX
-    source: str = ""
+    scope: Scope = field(name="scope")
+    signal: str = field(name="signal")
+    values: list[Sample] = field(name="values")
+    combine: Combine = field(default=Combine.MAX, name="combine")
+    source: str = field(default="", name="source")
 
 
 class ReleasedLine(RecordingLine, tag="released", frozen=True):
-    nodes: tuple[str, ...]
-    command: bool = False
+    nodes: tuple[str, ...] = field(name="nodes")
+    command: bool = field(default=False, name="command")
     """Whether it was done with `healthguard release`. Otherwise a person removed our cordon or drain."""
-    kept: tuple[tuple[str, str], ...] = ()
+    kept: tuple[tuple[str, str], ...] = field(default=(), name="kept")
     """The rule and subject of each finding that stayed open, because the person could not have known of it."""
 
 
 class MaintenanceLine(RecordingLine, tag="maintenance", frozen=True):
-    nodes: tuple[str, ...]
-    seconds: float
+    nodes: tuple[str, ...] = field(name="nodes")
+    seconds: float = field(name="seconds")
 
 
 AnyLine = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from enum import IntEnum
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 NO_TEAM = ""
 OTHER = "other"
@@ -35,10 +35,10 @@ def zeros() -> list[float]:
 
 
 class Bucket(Struct):
-    start: int
-    span: int
-    covered: float = 0.0
-    teams: dict[str, list[float]] = {}
+    start: int = field(name="start")
+    span: int = field(name="span")
+    covered: float = field(default=0.0, name="covered")
+    teams: dict[str, list[float]] = field(default_factory=dict, name="teams")
 
     def add(self, team: str, measure: Measure, amount: float) -> None:
         if team not in self.teams:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from healthguard.config.settings import Config
@@ -41,9 +42,9 @@ class UsageOptions:
 
 
 class Shortage(Struct):
-    team: str
-    key: str
-    told: list[str] = []
+    team: str = msgspec.field(name="team")
+    key: str = msgspec.field(name="key")
+    told: list[str] = msgspec.field(default_factory=list, name="told")
     """The notifiers that were sent the ticket."""
 
 

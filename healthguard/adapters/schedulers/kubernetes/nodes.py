@@ -6,7 +6,7 @@ from sys import intern
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
@@ -54,13 +54,13 @@ _UNKNOWN_MANAGER = "before-first-apply"
 class MarkRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What we changed on a node and why. It is written in the same patch as the change."""
 
-    version: Literal[1]
-    action: Action
-    cordoned: bool
+    version: Literal[1] = field(name="version")
+    action: Action = field(name="action")
+    cordoned: bool = field(name="cordoned")
     """Whether we set `spec.unschedulable`, and so may clear it."""
-    taint_key: str
-    mark: Mark
-    devices: tuple[DraDevice, ...] = ()
+    taint_key: str = field(name="taint_key")
+    mark: Mark = field(name="mark")
+    devices: tuple[DraDevice, ...] = field(default=(), name="devices")
     """The devices that have DeviceTaintRules in place of a taint on the whole node."""
 
 

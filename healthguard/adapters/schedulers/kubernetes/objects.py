@@ -17,9 +17,9 @@ class ApiStruct(Struct, rename="camel", frozen=True, gc=False):
 class DraDevice(Struct, frozen=True, order=True, gc=False):
     """How Dynamic Resource Allocation names a device."""
 
-    driver: str = ""
-    pool: str = ""
-    device: str = ""
+    driver: str = field(default="", name="driver")
+    pool: str = field(default="", name="pool")
+    device: str = field(default="", name="device")
 
 
 class OwnerReference(ApiStruct, frozen=True):

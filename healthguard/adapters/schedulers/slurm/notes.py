@@ -9,7 +9,7 @@ import re
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
 from healthguard.model.scheduling import MARK_VERSION, Mark
@@ -22,16 +22,16 @@ _Weight = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class WeightChange(Struct, frozen=True):
-    prior: _Weight
-    ours: _Weight
+    prior: _Weight = field(name="prior")
+    ours: _Weight = field(name="ours")
 
 
 class NodeNote(Struct, frozen=True, omit_defaults=True):
     """If a note that was read from a node has no mark, then this version cannot read its mark."""
 
-    mark: Mark | None = None
-    weight: WeightChange | None = None
-    rebooted: bool = False
+    mark: Mark | None = field(default=None, name="mark")
+    weight: WeightChange | None = field(default=None, name="weight")
+    rebooted: bool = field(default=False, name="rebooted")
 
 
 def read_note(node: SlurmNode) -> NodeNote | None:
