@@ -15,8 +15,9 @@ from healthguard.adapters.store.store import StoreError
 from healthguard.controller.dispatcher import Dispatcher
 from healthguard.controller.reconciler import Loop
 from healthguard.core.decision import DrainQuery, EndJobRequest, RepairRequest, Request
-from healthguard.core.inputs import DrainAnswered, EndJobAnswered, NotifiersFailing, RepairRefused, StartRequest
+from healthguard.core.inputs import DrainAnswered, EndJobAnswered, NotifiersFailing, RepairAnswered, StartRequest
 from healthguard.model.drains import DrainStatus
+from healthguard.model.repairs import REBOOT
 
 log = structlog.get_logger()
 
@@ -77,11 +78,14 @@ class RemediationRunner:
     async def _repair(self, name: str, request: RepairRequest) -> None:
         """Carries out a repair step that no agent runs. The only such step is a reboot by the scheduler `name`."""
         scheduler = self._schedulers[name]
-        error = await scheduler.reboot(request.node) if isinstance(scheduler, Rebooter) else f"{name} cannot reboot it"
+        if request.step == REBOOT and isinstance(scheduler, Rebooter):
+            error = await scheduler.reboot(request.node)
+        else:
+            error = f"{name} cannot {request.step} it"
         if error:
             log.warning("reboot refused", node=request.node, scheduler=name, cause=error)
-            self._loop.apply(RepairRefused(request, error), "noting a refused reboot", request.node)
-            self._loop.wake()
+        self._loop.apply(RepairAnswered(request, error), "noting a repair's result", request.node)
+        self._loop.wake()
 
     async def end_jobs(self, name: str, source: JobSource, dispatcher: Dispatcher) -> None:
         """Ends one scheduler's jobs. It first tells the core which notifiers may not have delivered the warning."""

@@ -139,7 +139,7 @@ class Core:
             inputs.WriteDropped: lambda one, now: planner.write_dropped(one.write),
             inputs.StartRequest: self._start,
             inputs.DrainAnswered: self._remediation.drain_answered,
-            inputs.RepairRefused: self._remediation.repair_refused,
+            inputs.RepairAnswered: self._remediation.repair_answered,
             inputs.EndJobAnswered: self._job_terminator.answered,
             inputs.NotifiersFailing: self._job_terminator.notifiers_failing,
             inputs.RunCommand: self._commands.run,

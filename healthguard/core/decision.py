@@ -33,15 +33,17 @@ class DrainQuery(NamedTuple):
 
 
 class RepairRequest(NamedTuple):
-    """Start a repair step or an active check. If the scheduler refuses it, answer with `RepairRefused`."""
+    """Start a repair step or an active check. If it has a `scheduler`, run it and answer with `RepairAnswered`."""
 
     scheduler: str | None
-    """The scheduler that reboots the node. With None, the node's agent gets the step in its next directive."""
+    """The scheduler through which the controller runs it. With None, the agent gets the step in a directive."""
     key: str
     node: str
     """The node's name in that scheduler."""
     attempt: str
     """The attempt's id."""
+    step: str
+    """The name of the repair step or check."""
 
 
 class EndJobRequest(NamedTuple):

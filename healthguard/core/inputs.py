@@ -101,9 +101,11 @@ class DrainAnswered(Struct, frozen=True):
     """When the scheduler was asked."""
 
 
-class RepairRefused(Struct, frozen=True):
+class RepairAnswered(Struct, frozen=True):
+    """A repair step that the controller ran has ended. A reboot without an error still waits for the new boot."""
+
     request: RepairRequest
-    error: str
+    error: str | None
 
 
 class EndJobAnswered(Struct, frozen=True):
@@ -198,7 +200,7 @@ Input = (
     | WriteDropped
     | StartRequest
     | DrainAnswered
-    | RepairRefused
+    | RepairAnswered
     | EndJobAnswered
     | NotifiersFailing
     | RunCommand

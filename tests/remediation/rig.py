@@ -137,7 +137,7 @@ class Site(World):
         for request in [one for one in self.requests if isinstance(one, RepairRequest)]:
             if self.apply(StartRequest(request)) and request.scheduler:
                 next(one for one in self.clusters if one.name == request.scheduler).reboots.append(request.node)
-                self._run(request.key, Task(request.attempt, Purpose.REPAIR, REBOOT, None))
+                self._run(request.key, Task(request.attempt, Purpose.REPAIR, request.step, None))
 
     def _obey(self):
         for name, agent in self.agents.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from healthguard.core.changes import ChangeSet
 from healthguard.core.decision import DrainQuery, RepairRequest
 from healthguard.core.fleet.subjects import ActiveFinding, Node
-from healthguard.core.inputs import DrainAnswered, RepairRefused
+from healthguard.core.inputs import DrainAnswered, RepairAnswered
 from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation import repair, transitions
@@ -123,7 +123,7 @@ class RemediationManager(Undoable):
             if attempt := self._startable(key):
                 node = self._nodes[key]
                 name = node.record.schedulers.get(attempt.scheduler or "", node.name)
-                requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id))
+                requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id, attempt.name))
         return requests
 
     def start(self, request: DrainQuery | RepairRequest) -> bool:
@@ -168,9 +168,9 @@ class RemediationManager(Undoable):
         self.drains.take_answer(answer.query, answer.status, answer.asked)
         self._to_visit.add(answer.query.key)
 
-    def repair_refused(self, refused: RepairRefused, now: float) -> None:
-        if node := self._nodes.get(refused.request.key):
-            self.take_outcome(node, TaskOutcome(refused.request.attempt, ok=False, note=refused.error), now)
+    def repair_answered(self, answer: RepairAnswered, now: float) -> None:
+        if node := self._nodes.get(answer.request.key):
+            self.take_outcome(node, TaskOutcome(answer.request.attempt, answer.error is None, answer.error or ""), now)
 
     def take_outcome(self, node: Node, outcome: TaskOutcome, now: float) -> None:
         if node.key in self._store.in_progress and repair.take_outcome(self._context(node, now), outcome):
