@@ -77,7 +77,7 @@ class Committer:
             await self._commit_until_stored()
 
     async def _commit_until_stored(self) -> None:
-        """A plain loop, since a retry library's set-up would be paid ahead of every cordon."""
+        """This is a plain loop, because setting up a retry library would delay every cordon."""
         for attempt in itertools.count(1):
             with suppress(StoreError):
                 await self._commit()

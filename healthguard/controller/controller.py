@@ -44,7 +44,7 @@ log = structlog.get_logger()
 JUDGE_DELAY = 0.1
 """How long a report's signals wait for others, to be judged with them. Events do not wait."""
 FIRST_READING = 3.0
-"""How long the start waits for schedulers, so that the first reports meet their nodes' names and labels."""
+"""How long the start waits for schedulers, so that node names and labels are known before the first reports."""
 PRUNE_EVERY = 3600.0
 BROKEN_AFTER = 5
 """Decisions in a row that fail before on-call is paged."""

@@ -61,6 +61,7 @@ class RemediationRunner:
             began = loop.clock()
             answers = await self._schedulers[name].empty([query.request for query in due])
             for query in due:
+                # The error is shown after "waits for".
                 status = answers.get(query.request.node, DrainStatus(error=f"{name} to say what runs there"))
                 loop.apply(DrainAnswered(query, status, began), "taking in a node's work", query.request.node)
             loop.wake()
@@ -83,7 +84,7 @@ class RemediationRunner:
         else:
             error = f"{name} cannot {request.step} it"
         if error:
-            log.warning("reboot refused", node=request.node, scheduler=name, cause=error)
+            log.warning(f"{request.step} refused", node=request.node, scheduler=name, cause=error)
         self._loop.apply(RepairAnswered(request, error), "noting a repair's result", request.node)
         self._loop.wake()
 

@@ -162,12 +162,12 @@ def test_the_limits_page_is_not_lost_to_a_narrow_route(code):
 async def test_an_alarm_always_reaches_someone_who_then_gets_its_resolve(channels, told):
     sent, now = [], at("2027-01-15T08:00Z")
 
-    class Courier:
+    class Dispatcher:
         async def send_now(self, channel, message):
             sent.append((channel, message.status))
             return True
 
-    alarm = SelfAlert("store", "store", Courier(), CoreOptions(channels=channels), lambda: now)
+    alarm = SelfAlert("store", "store", Dispatcher(), CoreOptions(channels=channels), lambda: now)
     task = asyncio.create_task(alarm.run())
     for cause in ("the disk is full", None):
         alarm.set(cause)

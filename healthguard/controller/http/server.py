@@ -103,8 +103,8 @@ class HttpServer:
         with user_errors_as(web.HTTPBadRequest):
             entry, names = self._controller.run_command(CALLER.get().command(command, asked))
         await self._stored("it is not stored: it takes effect once the store works, and a restart before then loses it")
-        credentials = filter(None, map(queries.node_key, names))
-        return json_reply(CommandResult(entry, [queries.command_effect(command, key) for key in credentials]))
+        keys = filter(None, map(queries.node_key, names))
+        return json_reply(CommandResult(entry, [queries.command_effect(command, key) for key in keys]))
 
     async def _stored(self, otherwise: str) -> None:
         try:

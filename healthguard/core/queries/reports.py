@@ -48,13 +48,13 @@ class ReportQueries:
         return {name for name in names if self._is_foreign(name, node, now)}
 
     def _is_foreign(self, name: str, node: Node | None, now: float) -> bool:
-        places = self._engine.attribution.has_job_on
-        if node and places(node, name):
+        has_job_on = self._engine.attribution.has_job_on
+        if node and has_job_on(node, name):
             return False
         for spelling in {name, *(qualified(one, name) for one in (node.record.schedulers if node else ()))}:
             job = self._engine.job_signals.find(spelling, now)
-            if job is None or (node and places(node, job.name)):
+            if job is None or (node and has_job_on(node, job.name)):
                 continue
-            if any(places(gpu.node, job.name) for gpu in job.gpus if gpu.known_to_scheduler):
+            if any(has_job_on(gpu.node, job.name) for gpu in job.gpus if gpu.known_to_scheduler):
                 return True
         return False

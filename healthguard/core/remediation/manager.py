@@ -138,7 +138,7 @@ class RemediationManager(Undoable):
         return True
 
     def task_for(self, node: Node) -> Task | None:
-        """The repair step or check for the node's directive. It is named only while the node is closed and empty."""
+        """The repair step or check for the node's directive. It is named only while the node is out and empty."""
         attempt = self.records[node.key].running if node.key in self._store.in_progress else None
         if not attempt or attempt.scheduler or node.key in self._store.unstarted:
             return None

@@ -20,6 +20,9 @@ from healthguard.model.report import Event
 from healthguard.model.signals import Scope
 from healthguard.model.text import format_duration
 
+ENDS_WITH_NEW_BOOT = frozenset({REBOOT})
+"""The success of these repair steps says only that they were accepted. They end when a new boot is seen."""
+
 # Choosing a repair step.
 
 
@@ -82,7 +85,7 @@ def _needs_reboot(active: ActiveFinding) -> bool:
     return any(first_repair(one) is FirstRepair.REBOOT for one in events)
 
 
-# When there is none.
+# When no repair step is left.
 
 
 def has_no_step(context: NodeContext) -> bool:
@@ -171,8 +174,7 @@ def take_outcome(context: NodeContext, outcome: TaskOutcome) -> bool:
     if not attempt or attempt.id != outcome.id:
         return False
     repaired = outcome.ok and attempt.purpose is Purpose.REPAIR
-    if repaired and attempt.name == REBOOT:
-        # This says only that the reboot was accepted. The repair ends when a new boot is seen.
+    if repaired and attempt.name in ENDS_WITH_NEW_BOOT:
         return False
     context.finish_attempt(outcome.ok, outcome.note)
     if repaired:
