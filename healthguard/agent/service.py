@@ -30,7 +30,7 @@ from healthguard.agent.shared_probe import SharedProbe
 from healthguard.agent.snapshot import machine_report
 from healthguard.agent.spool import Spool
 from healthguard.agent.tasks import TaskRunner
-from healthguard.config.trust import exposure
+from healthguard.config.trust import plain_text_warning
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Report
@@ -58,7 +58,7 @@ class Agent:
         urls = controller_urls(options.controller)
         client = LeaderFinder([ReportClient(url, options.token_file, ca_file=options.ca_file).post for url in urls])
         for url in urls if options.token_file else ():
-            if warning := exposure(url):
+            if warning := plain_text_warning(url):
                 log.warning(warning)
         self._sender = ReportSender(self._spool, client.post, self._build_report, self._on_reply)
         path = Path(options.kernel_log)

@@ -44,7 +44,7 @@ def tls_context(ca_file: Path | str | None) -> "ssl.SSLContext":
     return context
 
 
-def exposure(url: str) -> str | None:
+def plain_text_warning(url: str) -> str | None:
     """A warning, if a token sent to this URL can be read on the network."""
     parts = urlsplit(url if "://" in url else f"http://{url}")
     if parts.scheme == "https" or is_loopback(parts.hostname or ""):

@@ -1,7 +1,7 @@
 """Carries out the core's requests: asks schedulers what runs on a node, evicts it, starts repairs and ends jobs.
 
 A request is carried out only after the decision behind it is stored. A reboot is ordered at most once: if the
-controller dies between storing and ordering it, the repair step times out, and that opens a ticket.
+controller stops between storing and ordering it, the repair step times out, and that opens a ticket.
 """
 
 import asyncio
@@ -45,7 +45,11 @@ class RemediationRunner:
         return False
 
     def _may_start(self, request: Request) -> bool:
-        return self._loop.core.apply(StartRequest(request), self._loop.clock())
+        try:
+            return self._loop.core.apply(StartRequest(request), self._loop.clock())
+        except Exception as crash:
+            self._loop.supervisor.note("starting a request", crash)
+            return False
 
     async def ask(self, name: str) -> None:
         """Sends one scheduler its new drain queries at once, and repeats the open ones every few seconds."""
@@ -79,10 +83,16 @@ class RemediationRunner:
     async def _repair(self, name: str, request: RepairRequest) -> None:
         """Carries out a repair step that no agent runs. The only such step is a reboot by the scheduler `name`."""
         scheduler = self._schedulers[name]
-        if request.step == REBOOT and isinstance(scheduler, Rebooter):
-            error = await scheduler.reboot(request.node)
-        else:
-            error = f"{name} cannot {request.step} it"
+        try:
+            if request.step == REBOOT and isinstance(scheduler, Rebooter):
+                error = await scheduler.reboot(request.node)
+            else:
+                error = f"{name} cannot {request.step} it"
+        except Exception as crash:
+            # The step may have been ordered, so it gets no answer, and waits for its time-out. Other nodes' steps go
+            # on.
+            self._loop.supervisor.note("starting a repair", crash, request.node)
+            return
         if error:
             log.warning(f"{request.step} refused", node=request.node, scheduler=name, cause=error)
         self._loop.apply(RepairAnswered(request, error), "noting a repair's result", request.node)
@@ -98,7 +108,11 @@ class RemediationRunner:
             for request in [one for one in self.requests if isinstance(one, EndJobRequest) and one.scheduler == name]:
                 if not await self._store_works() or not self._may_start(request):
                     continue
-                if error := await source.end_job(request.job):
+                try:
+                    error = await source.end_job(request.job)
+                except Exception as crash:
+                    error = loop.supervisor.note("ending a job", crash)
+                if error:
                     log.warning("job not ended", job=request.job_id, rule=request.rule, cause=error)
                 else:
                     log.info("job ended", job=request.job_id, rule=request.rule, user=request.job.user)

@@ -191,7 +191,8 @@ class Core:
         Without `judge`, signals wait for a later step, and only events, schedulers and commands are acted on. With
         `final`, the controller is about to stop, so all timers are stored.
 
-        If the decision raises an exception, nothing has changed, and the next step starts from the same inputs.
+        If the decision raises an exception, it is undone, and made again without remediation. If that raises too, so
+        does this method: no decision was made, and the next step starts from the same inputs.
         """
         # These are transactions of their own, so that one that keeps failing does not stop cordons and pages.
         errors: list[StepError] = []
@@ -204,7 +205,14 @@ class Core:
             self._forgotten_at = now
         if self._changes.has_store:
             self._try("storing timers", errors, self._recovery.store_timers, self._engine, now, final)
-        return self._changes.run(self._decide, now, final, errors)
+        try:
+            return self._changes.run(self._decide, now, final, errors, remediate=True)
+        except Exception as error:
+            if not self._changes.has_store:
+                raise
+            # One node's remediation must not stop the fleet's cordons and pages. A later step makes up for it.
+            errors.append(StepError("deciding", error))
+            return self._changes.run(self._decide, now, final, errors, remediate=False)
 
     def _try(self, doing: str, errors: list[StepError], work: Callable[..., object], *arguments: object) -> None:
         try:
@@ -218,12 +226,12 @@ class Core:
         self._node_sync.forget_old_nodes(now)
         self._remediation.tidy_up(now)
 
-    def _decide(self, now: float, final: bool, errors: list[StepError]) -> Decision:
+    def _decide(self, now: float, final: bool, errors: list[StepError], remediate: bool) -> Decision:
         changes = self._changes
-        findings, writes, action_changes = self._plan_and_remediate(now)
+        findings, writes, action_changes = self._plan_and_remediate(now) if remediate else self._plan(now)
         for key in sorted(self._planner.take_changed_outcomes()):
             self._incidents.revise(key)
-        if self._hand_over:
+        if remediate and self._hand_over:
             self._hand_over.advance(now)
         self._job_terminator.prepare_warnings(findings, now)
         self._job_terminator.advance(self._incidents.notify(now), now)
@@ -233,7 +241,7 @@ class Core:
         return Decision(
             stored,
             writes,
-            [*self._remediation.open_requests(), *self._job_terminator.open_requests(now)],
+            [*self._remediation.open_requests(), *self._job_terminator.open_requests(now)] if remediate else [],
             _copied([active.finding for active in dict.fromkeys(findings)]),
             action_changes,
             changes.escalations.take(),

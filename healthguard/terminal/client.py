@@ -14,7 +14,7 @@ from urllib.parse import quote
 import msgspec
 
 from healthguard.config.files import read_text
-from healthguard.config.trust import describe_request_error, exposure, tls_context
+from healthguard.config.trust import describe_request_error, plain_text_warning, tls_context
 from healthguard.model.controllers import STANDBY_HEADER, controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.text import one_line
@@ -141,7 +141,7 @@ def _unreachable(base: str, error: BaseException) -> str:
 
 @cache
 def _warn_once(url: str) -> None:
-    if warning := exposure(url):
+    if warning := plain_text_warning(url):
         print(f"warning: {warning}", file=sys.stderr)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from healthguard.agent.client import ReportClient
 from healthguard.config.settings import load_config
-from healthguard.config.trust import exposure, tls_context
+from healthguard.config.trust import plain_text_warning, tls_context
 from healthguard.controller.http.access.tokens import Role
 from healthguard.model.errors import UserError
 from healthguard.tools.doctor.local import check_secrets
@@ -107,5 +107,7 @@ def test_a_token_in_the_clear_is_warned_of(tmp_path, monkeypatch):
     keys.address(":9470")
     assert ["unencrypted" in text for text in warnings] == [True]
     assert "tls" in [trouble.check for trouble in check_secrets(load_config(tmp_path / "healthguard.yaml"))]
-    assert not any(map(exposure, ["https://guard:9470", "http://127.0.0.1:9470", "localhost:9470", "http://[::1]"]))
-    assert all(map(exposure, ["http://guard:9470", "guard:9470"]))
+    assert not any(
+        map(plain_text_warning, ["https://guard:9470", "http://127.0.0.1:9470", "localhost:9470", "http://[::1]"])
+    )
+    assert all(map(plain_text_warning, ["http://guard:9470", "guard:9470"]))

@@ -153,3 +153,28 @@ async def test_a_source_or_a_watch_that_crashes_is_started_again(tmp_path, monke
     async with running(tmp_path, scheduler, [source]) as rig:
         assert await until(scheduler.out) == ["gpu1"]
         assert rig.controller.supervisor.caught == 2
+
+
+async def test_an_exception_after_the_messages_were_made_loses_no_page(rig, monkeypatch):
+    failed = sabotage(monkeypatch, rig.controller.core._job_terminator, "advance")
+    assert await rig.post(xid("gpu1")) == 503
+    assert failed and rig.scheduler.calls == [] and rig.pagers[0].messages == []
+    monkeypatch.undo()
+    assert await rig.post(xid("gpu1")) == 200
+    await until(lambda: rig.scheduler.out() and all(pager.messages for pager in rig.pagers))
+    assert [[message.nodes for message in pager.messages] for pager in rig.pagers] == [[["gpu1"]], [["gpu1"]]]
+
+
+async def test_remediation_that_keeps_failing_stops_no_cordon_or_page(rig, monkeypatch):
+    sabotage(monkeypatch, rig.controller.core._remediation, "advance")
+    assert await rig.post(xid("gpu1")) == 200
+    await until(lambda: rig.scheduler.out() and any(one.nodes == ["gpu1"] for one in rig.pagers[0].messages))
+    for _ in range(BROKEN_AFTER):
+        rig.controller.decide()
+    await until(lambda: rig.pagers[0].told("train-controller"))
+    assert rig.controller.core.queries.progress("gpu1", rig.clock()) is None
+
+    monkeypatch.undo()
+    rig.clock.now += 1
+    rig.controller.decide()
+    assert rig.controller.core.queries.progress("gpu1", rig.clock()).step == "out"

@@ -6,6 +6,7 @@ import pytest
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller import remediation
+from healthguard.controller.supervisor import Supervisor
 from tests.core.world import World
 from tests.remediation.rig import OFF_BUS, Site, slurm
 
@@ -19,6 +20,7 @@ class Bench:
         site.cluster.work = {"gpu1": ["17"]}
         self.refusal, self.answers, self.on_store = None, True, lambda: None
         self.core, self.clock, self.wake = site.core, lambda: site.now, site.settle
+        self.supervisor, self.crashes = Supervisor(), set()
         self.runner = remediation.RemediationRunner(self, {"slurm": self})
 
     def apply(self, given, *_):
@@ -34,6 +36,9 @@ class Bench:
         return {request.node: self.site.cluster.empty(request) for request in requests if self.answers}
 
     async def reboot(self, node):
+        if node in self.crashes:
+            raise RuntimeError
+        await asyncio.sleep(0)
         self.site.cluster.reboots.append(node)
         return self.refusal
 
@@ -92,3 +97,10 @@ async def test_a_node_that_the_answer_leaves_out_is_not_empty(bench):
     bench.site.cluster.work, bench.answers = {}, False
     assert await bench.run() == ([], [])
     assert bench.site.progress().waits_for == "slurm to say what runs there"
+
+
+async def test_a_reboot_that_crashes_is_not_repeated_and_cancels_no_other(bench):
+    bench.site.cluster.work, bench.crashes = {}, {"gpu1"}
+    bench.site.xid(OFF_BUS, "gpu2")
+    assert await bench.run() == ([], ["gpu2"])
+    assert (bench.supervisor.caught, bench.site.step("gpu1")) == (1, "repairing")
