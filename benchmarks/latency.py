@@ -136,7 +136,7 @@ class DrainWatch:
     def __init__(self, stack, path):
         self._file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
         self._growth = stack.enter_context(contextlib.closing(Inotify()))
-        self._growth.aim(path, [self._file.fileno()])
+        self._growth.watch(path, [self._file.fileno()])
 
     def until(self, name):
         text = b""

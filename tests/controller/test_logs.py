@@ -16,6 +16,6 @@ def test_a_crash_in_one_decision_holds_up_no_later_line():
     journal = DecisionLogger(Core(Policy(()), CoreOptions(), 0))
     with capture_logs() as lines:
         with pytest.raises(RuntimeError):
-            journal.note(Decision(None, [], [], [], [], [], breaking(), [], []))
-        journal.note(Decision(None, [], [], [], [], [], [("gpu2", "rebooting")], [], []))
+            journal.note(Decision(None, [], [], [], [], [], breaking(), [], [], []))
+        journal.note(Decision(None, [], [], [], [], [], [("gpu2", "rebooting")], [], [], []))
     assert [line["node"] for line in lines] == ["gpu1", "gpu2"]

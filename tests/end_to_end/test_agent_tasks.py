@@ -103,12 +103,12 @@ def test_only_what_is_listed_runs_and_only_when_enforcing_in_its_own_boot(rig):
 
 def test_a_reset_needs_an_idle_gpu_has_the_driver_to_itself_and_runs_once(rig):
     agent, nvml = rig.agent, rig.nvml
-    nvml.set(1, processes={4242: 2**30})
+    nvml.set(1, processes={5000000: 2**30})  # Above any real pid, so it has no name.
     agent.start(kernel_log=str(agent.folder))  # With no log to read, it holds NVML open for its Xids.
     agent.wait(lambda: nvml.watching, "NVML to be held")
     both = [nvml.uuid(0), nvml.pci(1)]
     rig.order("a", "reset", gpus=both)
-    assert rig.outcome("a") == (False, f"not run: {nvml.uuid(1)} still has processes: 4242")
+    assert rig.outcome("a") == (False, f"not run: {nvml.uuid(1)} still has processes: 5000000")
     nvml.set(1, processes={})
     rig.hold("b", "reset", gpus=both)
     inits = nvml.inits

@@ -133,7 +133,7 @@ ROUTES = """
 /v1/nodes/k1/trace /v1/usage /v1/review /v1/jobs/default/llm /v1/inventory /v1/senders /v1/audit?refused=true
 /v1/fleet /v1/fleet/layout /v1/session /web/site.json
 """
-READING_COMMANDS = """doctor --config healthguard.yaml --timeout 2s
+READING_COMMANDS = """doctor --config healthguard.yaml --timeout 15s
 policy extract recording --config healthguard.yaml --nodes k6 --rule warm
 status; explain k1; evidence k1; job default/llm; usage; inventory; audit; policy review; counters
 check report.json kern.log --node k1; policy lint builtin bad.json; policy test policy.test.yaml
