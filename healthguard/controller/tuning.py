@@ -1,4 +1,4 @@
-"""Three changes to how Python runs the controller. docs/performance.md says which benchmark needs each of them."""
+"""Three changes to how Python runs the controller. docs/performance.md says what they are for."""
 
 import asyncio
 import gc
