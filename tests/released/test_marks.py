@@ -28,7 +28,9 @@ def assert_rebuilt(product, marks):
 
 
 def assert_paged_under_an_old_key(product, incidents):
-    product.wait(lambda: set(product.notifiers.pager.open_alerts) & incidents, "a page with an old incident's key")
+    # The page may be resolved again at once: its nodes are out and empty, so it is handed over to a ticket.
+    pages = product.notifiers.pager.pages
+    product.wait(lambda: {page["dedup_key"] for page in pages} & incidents, "a page with an old incident's key")
 
 
 def test_kubernetes_marks_are_rebuilt_and_lifted(product, release, kubernetes):
