@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 
 from msgspec.structs import replace
 
-from healthguard.catalogue import classify, describe, first_repair
+from healthguard.catalogue import classify, meaning_of
 from healthguard.model.events import EventClass
 from healthguard.model.report import Event
 
@@ -21,7 +21,7 @@ _MILDEST_FIRST = [EventClass.BENIGN, EventClass.APPLICATION, EventClass.UNKNOWN,
 def aggregation_key(event: Event) -> Hashable:
     """Events with the same key are merged."""
     device = event.pci or (event.uuid, event.index)
-    return event.boot_id, event.kind, event.code, device, classify(event), first_repair(event), describe(event)
+    return event.boot_id, event.kind, event.code, device, meaning_of(event)
 
 
 class EventAggregator:

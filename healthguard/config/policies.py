@@ -93,12 +93,12 @@ def fingerprint(entries: Sequence[str], folder: Path = Path()) -> bytes:
 
 @cache
 def _builtin() -> Layer:
-    return _layer(builtin_path(), BUILTIN)
+    return _layer(builtin_path(), BUILTIN, packaged=True)
 
 
-def _layer(path: Path, name: str) -> Layer:
+def _layer(path: Path, name: str, packaged: bool = False) -> Layer:
     try:
-        return read_layer(read_text(path), name)
+        return read_layer(read_text(path), name, packaged)
     except InputError as error:
         return Layer(name, problems=list(error.problems), readable=False)
 

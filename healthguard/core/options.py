@@ -1,6 +1,5 @@
 """The options of the core, as plain values. config/ makes them from the configuration file."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -44,7 +43,9 @@ class Quota:
         return cls(Fraction(found[1] or found[2]), percent=bool(found[2]))
 
     def of(self, nodes: int) -> int:
-        return math.ceil(self.amount * nodes / 100) if self.percent else int(self.amount)
+        """A percentage is rounded up. The planner asks this often, and whole numbers are faster than a Fraction."""
+        numerator, denominator = self.amount.as_integer_ratio()
+        return -(-numerator * nodes // (denominator * 100)) if self.percent else numerator // denominator
 
     def of_group(self, nodes: int) -> int:
         """A percentage below 100 never takes a group's last node."""

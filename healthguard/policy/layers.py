@@ -47,10 +47,10 @@ class Layer:
     """False if some of the file's rules could not be read. Later layers may depend on those rules."""
 
 
-def read_layer(text: str, file: str) -> Layer:
+def read_layer(text: str, file: str, packaged: bool = False) -> Layer:
     """It never raises an exception. The errors are in the layer's `problems`."""
     try:
-        top, problems = parse(text, file)
+        top, problems = parse(text, file, packaged)
     except InputError as error:
         return Layer(file, problems=list(error.problems), readable=False)
     rules = top.get("rules")

@@ -10,15 +10,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.reader import ReaderError
+from typing import TYPE_CHECKING, Any
 
 from healthguard.model import hosts
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.text import one_line
+
+if TYPE_CHECKING:
+    from ruamel.yaml.error import MarkedYAMLError
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 32
@@ -91,19 +90,38 @@ def shown_key(key: str) -> str:
     return one_line(re.sub(r"(?s)([:= ]).+", r"\1...", key), 64)
 
 
-def parse(text: str, file: str) -> tuple[YamlMapping, list[Problem]]:
-    """The top mapping, and the errors that did not stop the parser. Raises InputError for any other error."""
+def parse(text: str, file: str, packaged: bool = False) -> tuple[YamlMapping, list[Problem]]:
+    """The top mapping, and the errors that did not stop the parser. Raises InputError for any other error.
+
+    A `packaged` file is our own, and is known to be valid. It is read by libyaml, which is 30 times faster. A user's
+    file is not, because libyaml knows only YAML 1.1 and gives other errors.
+    """
     if len(text) > MAX_CHARACTERS:
         raise InputError(Problem(file, None, f"the file is too large: the limit is {MAX_CHARACTERS:,} characters"))
     text = "\n".join(line.rstrip(" \t") for line in text.replace("\xa0", " ").split("\n"))
-    builder = _Builder(file, _events(text, file))
+    builder = _Builder(file, _packaged_events(text) if packaged else _events(text, file))
     try:
         return builder.document(), builder.problems
     except InputError as error:
         raise InputError(*builder.problems, *error.problems) from None
 
 
+def _packaged_events(text: str) -> Iterator[Any]:
+    import yaml
+
+    yield from yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+
+
+def _type_of(event: object) -> str:
+    """The two parsers have their own classes of event, with the same names."""
+    return type(event).__name__
+
+
 def _events(text: str, file: str) -> Iterator[Any]:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+    from ruamel.yaml.reader import ReaderError
+
     try:
         yield from YAML(typ="safe", pure=True).parse(text)
     except ReaderError as error:
@@ -166,7 +184,7 @@ class _Builder:
     def document(self) -> YamlMapping:
         top: YamlNode | None = None
         for event in self._stream:
-            if isinstance(event, events.DocumentStartEvent):
+            if _type_of(event) == "DocumentStartEvent":
                 node = self._node(next(self._stream), 0)
                 if isinstance(node, YamlScalar) and node.value is None:
                     continue
@@ -199,7 +217,7 @@ class _Builder:
 
     def _node(self, event: Any, depth: int) -> YamlNode:
         line = event.start_mark.line + 1
-        if isinstance(event, events.AliasEvent):
+        if _type_of(event) == "AliasEvent":
             return self._alias(event.anchor, line, depth)
         if event.tag is not None and event.tag not in _CORE_TAGS:
             raise self._fatal(line, "a value that starts with ! is a YAML tag, and tags are not supported; quote it")
@@ -208,9 +226,9 @@ class _Builder:
         weight, deepest, self._deepest = self._weight, self._deepest, depth
         self._grow(line, max(_VALUE_WEIGHT, len(getattr(event, "value", ""))), depth)
         node: YamlNode
-        if isinstance(event, events.ScalarEvent):
+        if _type_of(event) == "ScalarEvent":
             node = self._scalar(event, line)
-        elif isinstance(event, events.SequenceStartEvent):
+        elif _type_of(event) == "SequenceStartEvent":
             node = YamlList(line, list(self._children(depth)))
         else:
             node = self._table(line, depth)
@@ -220,7 +238,7 @@ class _Builder:
         return node
 
     def _children(self, depth: int) -> Iterator[YamlNode]:
-        while not isinstance(event := next(self._stream), events.CollectionEndEvent):
+        while _type_of(event := next(self._stream)) not in ("SequenceEndEvent", "MappingEndEvent"):
             yield self._node(event, depth + 1)
 
     def _alias(self, name: str, line: int, depth: int) -> YamlNode:

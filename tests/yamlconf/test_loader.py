@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AfterValidator, Field, SecretStr
 
+from healthguard.config.policies import builtin_path
 from healthguard.model.errors import InputError
 from healthguard.yamlconf.fields import Duration, RelativePath, Section
 from healthguard.yamlconf.loader import load_document
+from healthguard.yamlconf.tree import parse
 
 
 class Mode(StrEnum):
@@ -219,3 +221,8 @@ def test_any_text_loads_or_is_refused_in_plain_words(text):
     except InputError as error:
         assert error.problems
         assert not any("\n" in problem.cause or "Input should" in problem.cause for problem in error.problems)
+
+
+def test_the_fast_parser_reads_the_built_in_policy_as_the_other_one_does():
+    text = builtin_path().read_text()
+    assert parse(text, "builtin", packaged=True) == parse(text, "builtin")

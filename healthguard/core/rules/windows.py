@@ -109,7 +109,8 @@ class WindowHistory(ABC):
 
     def mark_lost(self) -> None:
         """The controller has restarted, so the windows of the present rows are not complete."""
-        self._full_at.data[self._table.everything] = np.inf
+        if self._table.size:  # At a first start there are no rows, and the column needs no memory.
+            self._full_at.data[self._table.everything] = np.inf
 
     def refilling(self, rows: Rows, now: float) -> Bools:
         refilling: Bools = (self._full_at.data[rows] > now + EPSILON) & self._series.fresh(rows, now)
