@@ -28,6 +28,14 @@ class Mode(StrEnum):
     ENFORCE = "enforce"
 
 
+class OutsideRelease(StrEnum):
+    """Which removal of our cordon or drain from outside releases a node whose fault is not repaired."""
+
+    FIRST = "first"
+    SECOND = "second"
+    NEVER = "never"
+
+
 @dataclass(frozen=True)
 class Quota:
     """A count of nodes, or a percentage of them."""
@@ -89,6 +97,9 @@ class PlannerOptions:
 
     wording: Mapping[str, Wording] = field(default_factory=dict)
     """By scheduler. Only queries use it."""
+    outside_release: OutsideRelease = OutsideRelease.FIRST
+    count_holds: bool = True
+    """Whether holds and adopted drains need and use slots."""
 
     def schedulers_that(self, can: Callable[[Capabilities], bool]) -> frozenset[str]:
         return frozenset(name for name, capabilities in self.capabilities.items() if can(capabilities))

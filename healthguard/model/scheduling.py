@@ -85,6 +85,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     name: str
     uid: str | None = None
     """Changes when the node is deleted and created again."""
+    machine_id: str | None = None
+    """Names the machine behind the node, as a cloud's instance id does. It changes when the machine is replaced."""
     boot_id: str | None = None
     booted_at: float | None = None
     """For a scheduler that gives a boot's time rather than its id. It may jitter by a few seconds."""
@@ -98,6 +100,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     powered_down: bool = False
     maintenance: str | None = None
     """Describes planned work that the scheduler itself shows, such as a driver upgrade."""
+    reservation: str | None = None
+    """Describes a reservation that covers the node now."""
     action: Action = Action.NONE
     """The effect that our own marks have now: `none`, `avoid`, `taint` or `cordon`."""
     stopped_by: Owner = Owner.NOBODY
@@ -135,6 +139,8 @@ class Intent(Struct, frozen=True, kw_only=True):
     """With `taint`: only these GPUs need be out. A scheduler that cannot do that takes the node out."""
     adopt: str | None = None
     """Make someone else's drain ours, if its reason starts with this. Only the command `adopt` sets it."""
+    notice: str = ""
+    """Why a cordon or drain that someone removed is put back, and how to insist. Show it where they will look."""
     confirmed: bool = False
     """Whether a view has already shown our cordon or drain. If it is gone now, a person lifted it: write nothing."""
     fence: bool = False

@@ -332,12 +332,12 @@ def test_slurms_boot_times_follow_the_machines_clock(skew):
     world = World()
     engine, booted = world.core._engine, world.now - HOUR
     node = engine.fleet.find("gpu1")
-    engine.clearer.see_boot_time(node, booted, world.now)
+    engine.reboots.see_boot_time(node, booted, world.now)
     world.xid(79, "gpu1")
     engine.fleet.set_skew(skew)
     for told in (booted, booted + skew):
-        engine.clearer.see_boot_time(node, told, world.now)
+        engine.reboots.see_boot_time(node, told, world.now)
         assert world.findings()[0].repaired is None
     world.now += MINUTE
-    engine.clearer.see_boot_time(node, world.now + skew - 10, world.now)
+    engine.reboots.see_boot_time(node, world.now + skew - 10, world.now)
     assert world.findings()[0].repaired

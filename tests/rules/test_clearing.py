@@ -14,7 +14,7 @@ def rig():
 
 
 def scheduler_shows(rig, boot_id):
-    rig.engine.clearer.see_boot(rig.node, "kubernetes", boot_id, rig.now)
+    rig.engine.reboots.see_boot(rig.node, "kubernetes", boot_id, rig.now)
 
 
 def test_a_reboot_clears_the_finding_after_the_soak(rig):
@@ -96,7 +96,7 @@ def test_a_fault_that_repeats_while_the_scheduler_is_unreadable_is_not_repaired_
 @pytest.mark.parametrize(("started", "repaired"), [(-998, False), (-100, False), (5, True)])
 def test_only_a_boot_time_after_the_fault_repairs_it(rig, started, repaired):
     for offset in (-1000, started):
-        rig.engine.clearer.see_boot_time(rig.node, rig.finding.opened + offset, rig.now)
+        rig.engine.reboots.see_boot_time(rig.node, rig.finding.opened + offset, rig.now)
     assert (rig.finding.repaired is not None) is repaired
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from healthguard.core.fleet.subjects import Node
-from healthguard.core.rules.clearing import BOOT_TIME_JITTER
+from healthguard.core.rules.reboots import BOOT_TIME_JITTER
 from healthguard.model.findings import Action, Finding, Severity
 from healthguard.model.scheduling import NodeView
 from healthguard.model.timing import Timestamp

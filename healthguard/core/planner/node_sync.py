@@ -5,21 +5,21 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.subjects import ActiveFinding, Node
+from healthguard.core.fleet.subjects import Node
 from healthguard.core.inputs import NodesListed
+from healthguard.core.planner.outside_releases import OutsideReleases
 from healthguard.core.planner.planner import Planner
 from healthguard.core.planner.self_drains import RELEASED, SelfDrainAdopter
 from healthguard.core.planner.stale_writes import StaleWriteDetector
-from healthguard.core.planner.writes import MAX_MARKED
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import open_system_finding, system_rule
 from healthguard.core.undo import UndoDict, UndoLog
 from healthguard.model.commands import Override
-from healthguard.model.findings import HOLD, UNREADABLE_MARK, Action, strongest
+from healthguard.model.findings import UNREADABLE_MARK, Action, strongest
 from healthguard.model.hosts import normal, same_host, short
 from healthguard.model.report import storable_text
-from healthguard.model.scheduling import NodeView, Owner
+from healthguard.model.scheduling import NodeView
 from healthguard.model.selector import Facts
 from healthguard.model.text import one_line
 
@@ -48,6 +48,7 @@ class NodeSync:
         self._matches, self._started = planner.options.schedulers, now
         self.self_drains = SelfDrainAdopter(engine, planner, undo)
         self.stale_writes = StaleWriteDetector(planner, undo)
+        self.outside_releases = OutsideReleases(planner, self.self_drains, self.stale_writes)
         self._by_name = UndoDict[tuple[str, str], Node](undo)
         """By scheduler, and the node's name there."""
         for scheduler in self._matches:
@@ -119,10 +120,10 @@ class NodeSync:
         self._take_facts(node, now)
         self._take_marks(scheduler, node, view, now)
         if view.boot_id:
-            self._engine.clearer.see_boot(node, scheduler, view.boot_id, now)
+            self._engine.reboots.see_boot(node, scheduler, view.boot_id, now)
         if view.booted_at:
-            self._engine.clearer.see_boot_time(node, view.booted_at, now)
-        self._notice_release(scheduler, node, view, now)
+            self._engine.reboots.see_boot_time(node, view.booted_at, now)
+        self.outside_releases.take(scheduler, node, view, now)
         if not view.maintenance:
             self._set_scheduler_maintenance(scheduler, node, None, now)
         if joined or node.findings or node.key in planner.plans:
@@ -227,23 +228,6 @@ class NodeSync:
             if left.rank < min(hold.finding.action.rank, Action.CORDON.rank) or not any(view.marked for view in views):
                 self._engine.findings.close(hold, now, RELEASED)
 
-    def _notice_release(self, scheduler: str, node: Node, view: NodeView, now: float) -> None:
-        """Releases the node if a person has removed our cordon or drain, or a drain that we were adopting."""
-        if (plan := self._planner.edit(node.key)) is None:
-            return
-        prefix = plan.adopting.get(scheduler)
-        if prefix and not (view.stopped_by is Owner.OTHERS and (view.reason or "").startswith(prefix)):
-            del plan.adopting[scheduler]
-            if view.stopped_by is Owner.NOBODY and not node.in_maintenance:
-                self._planner.invalidate_writes(node.key)
-                self.self_drains.release(node, now, [one for one in node.findings.values() if one.rule.name != HOLD])
-        if scheduler in plan.confirmed and view.stopped_by is not Owner.US:
-            confirmed = plan.confirmed.pop(scheduler)
-            self._planner.invalidate_writes(node.key)
-            lifted = view.stopped_by is Owner.NOBODY and confirmed.same_boot(view, node)
-            if lifted and not self.stale_writes.lifted_late(scheduler, node.key, view, now):
-                self.self_drains.release(node, now, _not_in_mark(node, view))
-
     def set_maintenance(self, node: Node, override: Override | None, now: float) -> None:
         """Begins or ends the maintenance that an operator asked for."""
         before = node.in_maintenance
@@ -293,15 +277,6 @@ class NodeSync:
 
 def _without(by_scheduler: Mapping[str, V], scheduler: str) -> dict[str, V]:
     return {name: value for name, value in by_scheduler.items() if name != scheduler}
-
-
-def _not_in_mark(node: Node, view: NodeView) -> list[ActiveFinding]:
-    """The findings that want the node out and are not in its mark. They may have opened after the person acted."""
-    if view.mark is None or len(view.mark.findings) >= MAX_MARKED:
-        return []
-    marked = {(finding.rule, finding.opened) for finding in view.mark.findings}
-    wanting_out = (active for active in node.findings.values() if active.finding.action.out)
-    return [active for active in wanting_out if (active.finding.rule, active.finding.opened) not in marked]
 
 
 def _facts(name: str, views: list[NodeView]) -> Facts:

@@ -29,6 +29,7 @@ from healthguard.core.rules.ingest.attribution import JobAttribution
 from healthguard.core.rules.ingest.frames import FrameIngest
 from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.core.rules.ingest.reports import ReportIngest
+from healthguard.core.rules.reboots import RebootDetector
 from healthguard.model.findings import SYSTEM_RULES, Evidence, Finding
 from healthguard.model.frames import Frame
 from healthguard.model.records import RecordKind
@@ -53,6 +54,7 @@ class RuleEngine:
         self.conditions = conditions = conditions_of(fleet, timing)
         self.findings = findings = FindingSet(fleet, conditions, changes)
         self.clearer = clearer = FindingClearer(fleet, conditions, findings, timing)
+        self.reboots = RebootDetector(fleet, findings, clearer, timing)
         self.gpu_resolver = gpu_resolver = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
         self.attribution = attribution = JobAttribution(fleet, gpu_resolver, timing.stale_after)
         self._derived = DerivedSignals(fleet)
@@ -146,7 +148,7 @@ class RuleEngine:
             self._frames.catch_up(node)
         self._before_values(now)
         if report.boot_id:
-            self.clearer.see_boot(node, REPORTS, report.boot_id, now)
+            self.reboots.see_boot(node, REPORTS, report.boot_id, now)
         if report.boot_id not in node.record.boots.past:
             self._take_state(node, report, now)
         if report.events:
@@ -158,7 +160,7 @@ class RuleEngine:
             self._flush()
         self._queued.add(node)
         if report.uptime is not None:
-            self.clearer.see_uptime(node, report.uptime, now)
+            self.reboots.see_uptime(node, report.uptime, now)
         self._reports.take(node, report, now)
         for name, values in report.job_signals.items():
             job = self.job_signals.find(name, now)

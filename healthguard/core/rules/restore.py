@@ -106,7 +106,7 @@ def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[Acti
     for source, boot_id in mark.boots.items():
         engine.fleet.update(node, boots=node.record.boots.with_recalled(source, boot_id))
     rebuilt = [active for marked in mark.findings if (active := _rebuild_one(engine, node, marked, now))]
-    engine.clearer.match_findings_to_boots(node, now)
+    engine.reboots.match_findings_to_boots(node, now)
     return rebuilt
 
 
