@@ -197,7 +197,15 @@ PROCESSES(v2, nvmlProcessInfo_v2_t)
 static nvmlReturn_t field(nvmlDevice_t device, nvmlFieldValue_t *out) {
 #define FIELD(id, ...) case NVML_FI_DEV_##id: GET(out->value.ullVal, __VA_ARGS__); return NVML_SUCCESS;
     out->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
-    switch (out->fieldId) {
+    unsigned id = out->fieldId, major = 0, minor = 0;
+    /* The headers of CUDA 12.9 and 13.0.0 have five fields at 251 that later ones have at 269, after power smoothing. */
+    sscanf(library, "%u.%u", &major, &minor);
+    if ((major == 575 || (major == 580 && minor < 82)) && id >= 251 && id <= 273) id = id < 256 ? id + 18 : id - 5;
+    if (id >= NVML_FI_PWR_SMOOTHING_ENABLED && id <= NVML_FI_PWR_SMOOTHING_ADMIN_OVERRIDE_RAMP_DOWN_HYST_VAL) {
+        GET(out->value.ullVal, "power_smoothing");
+        return NVML_SUCCESS;
+    }
+    switch (id) {
         FIELD(RETIRED_SBE, "retired_single")
         FIELD(RETIRED_DBE, "retired_double")
         FIELD(MEMORY_TEMP, "memory_temperature")

@@ -62,6 +62,7 @@ HEALTHY = {
     "software_thermal_ns": 0,
     "hardware_thermal_ns": 0,
     "power_brake_ns": 0,
+    "power_smoothing": None,
     "pcie_width": 16,
     "pcie_width_max": 16,
     "pcie_replays": 0,

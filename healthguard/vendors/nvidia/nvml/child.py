@@ -83,7 +83,7 @@ class NvmlServer:
         reached = {}
         for index in sorted(range(count), key=lambda index: last.index(index) if index in last else -1):
             self._send(at=index)
-            handle, gpu = read_device(index, self._top_clocks)
+            handle, gpu = read_device(index, versions["driver"], self._top_clocks)
             gpu["nvlink_peers"] = self._peers.of(handle, gpu.get("uuid"), gpu["signals"].get("nvlinks_up"))
             self._send(gpu=gpu)
             if handle is not None:

@@ -12,12 +12,12 @@ MAX_PROCESSES = 64
 
 # Field ids are numbers, because older releases of pynvml lack some of the names.
 _RETIRED_SINGLE, _RETIRED_DOUBLE, _RETIRED_PENDING = 29, 30, 31
-_POWER_CAP_NS, _THERMAL_NS, _SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS, _POWER_BRAKE_NS = 74, 75, 269, 270, 271
+_POWER_CAP_NS, _THERMAL_NS = 74, 75
 _MEMORY_TEMPERATURE, _RECOVERY_ACTION = 82, 230
 _REMAPS = (142, 143, 144, 145)  # correctable, uncorrectable, pending, failed
 _FIELDS = (
     *(_RETIRED_SINGLE, _RETIRED_DOUBLE, _RETIRED_PENDING, *_REMAPS, _MEMORY_TEMPERATURE, _RECOVERY_ACTION),
-    *(_POWER_CAP_NS, _SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS, _POWER_BRAKE_NS, links.LINK_COUNT),
+    *(_POWER_CAP_NS, links.LINK_COUNT),
 )
 _REASONS = {"throttle_thermal": 0x60, "throttle_power_brake": 0x80, "throttle_hardware": 0x08, "throttle_power_cap": 4}
 _NEEDS_RESET = {action: action not in (0, 3, 5) for action in range(8)}
@@ -28,7 +28,7 @@ Values = dict[str, float | None]
 Fields = Mapping[Field, float | None]
 
 
-def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
+def read_device(index: int, driver: str | None, top_clocks: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
     """Returns the GPU's handle, or None if it cannot be reached, and what is known about the GPU.
 
     `top_clocks` caches each GPU's highest clock by UUID. It never changes, and reading it takes milliseconds.
@@ -39,9 +39,10 @@ def read_device(index: int, top_clocks: dict[str, float]) -> tuple[object | None
     handle = call("DeviceGetHandleByIndex", index)
     if handle is not None:
         gpu |= _identity(call, handle)
-        fields = call.fields(handle, _FIELDS)
+        slowdowns = _slowdown_fields(driver)
+        fields = call.fields(handle, _FIELDS + slowdowns)
         signals = _sensors(call, handle, fields) | _memory_health(call, handle, fields)
-        signals |= _throttling(call, handle, fields) | links.nvlink_signals(call, handle, fields)
+        signals |= _throttling(call, handle, fields, slowdowns) | links.nvlink_signals(call, handle, fields)
         signals["sm_clock_max"] = _top_clock(call, handle, gpu["uuid"], top_clocks)
         signals["fabric_unhealthy"] = links.fabric_unhealthy(call, handle)
         if (action := fields.get(_RECOVERY_ACTION)) is not None:
@@ -111,13 +112,23 @@ def _memory_health(call: NvmlCalls, handle: object, fields: Fields) -> Values:
     }
 
 
-def _throttling(call: NvmlCalls, handle: object, fields: Fields) -> Values:
-    thermal = [fields[field] for field in (_SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS) if field in fields]
+def _slowdown_fields(driver: str | None) -> tuple[int, int, int]:
+    """The ids for the nanoseconds of software thermal, hardware thermal and power brake slowdown.
+
+    NVIDIA moved them in driver 580.82. On either side of that, the other three ids are settings of power smoothing.
+    """
+    version = [int(part) for part in (driver or "").split(".") if part.isdecimal()]
+    return (251, 252, 253) if [575] <= version < [580, 82] else (269, 270, 271)
+
+
+def _throttling(call: NvmlCalls, handle: object, fields: Fields, slowdowns: tuple[int, int, int]) -> Values:
+    software, hardware, power_brake = slowdowns
+    thermal = [fields[field] for field in (software, hardware) if field in fields]
     # The older field takes the driver milliseconds, so it is asked for only where the newer ones are missing.
     thermal = thermal or list(call.fields(handle, [_THERMAL_NS]).values())
     signals = {
         "throttle_thermal_seconds": scaled(total(*thermal), 1e-9),
-        "throttle_power_brake_seconds": scaled(fields.get(_POWER_BRAKE_NS), 1e-9),
+        "throttle_power_brake_seconds": scaled(fields.get(power_brake), 1e-9),
         "throttle_power_cap_seconds": scaled(fields.get(_POWER_CAP_NS), 1e-9),
     }
     reasons = call.first(("DeviceGetCurrentClocksEventReasons", "DeviceGetCurrentClocksThrottleReasons"), handle)
