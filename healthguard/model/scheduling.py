@@ -16,6 +16,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 
     reboots_nodes: bool = False
     """It reboots a node when asked, so the repair step `reboot` needs no agent."""
+    wakes_nodes: bool = False
+    """It powers up a node that it has powered down, when asked, so that the node can be repaired or verified."""
     runs_inside_others: bool = False
     """Its node daemon can be a pod of another scheduler, so its jobs are evicted first."""
     has_drain_reasons: bool = False

@@ -1,7 +1,7 @@
 """The interfaces that a scheduler implements, and the observers that it reports to.
 
-A scheduler must be able to watch its nodes and apply intents to them. Listing and evicting work, rebooting and
-watching jobs are optional.
+A scheduler must be able to watch its nodes and apply intents to them. Listing and evicting work, rebooting,
+waking and watching jobs are optional.
 """
 
 from collections.abc import Mapping, Sequence
@@ -74,6 +74,17 @@ class Rebooter(Protocol):
 
     async def reboot(self, node: str) -> str | None:
         """Orders one reboot, after which the node stays out. Returns an error only if it certainly was not ordered."""
+
+
+@runtime_checkable
+class Waker(Protocol):
+    """A scheduler that powers its idle nodes down. Its capabilities must also say `wakes_nodes`."""
+
+    async def wake(self, node: str) -> str | None:
+        """Asks once for a powered-down node to be powered up. The node stays out. Returns the error, if it failed.
+
+        It does not wait for the boot. A node that is up, or on its way up, is left alone, and that is not a failure.
+        """
 
 
 class JobObserver(Protocol):

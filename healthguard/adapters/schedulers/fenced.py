@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from healthguard.adapters.fencing import NOT_LEADER, NotLeaderError, fenced
-from healthguard.adapters.schedulers.base import JobSource, Observer, Rebooter, Scheduler
+from healthguard.adapters.schedulers.base import JobSource, Observer, Rebooter, Scheduler, Waker
 from healthguard.model.drains import DrainRequest, DrainStatus
 from healthguard.model.report import Job
 from healthguard.model.scheduling import Intent
@@ -13,13 +13,15 @@ from healthguard.model.scheduling import Intent
 class FencedScheduler:
     """Wraps each scheduler that the controller builds. It turns the end of the term into an ordinary failure.
 
-    It is a Rebooter or a JobSource only if the scheduler inside is one. Reads are passed through.
+    It is a Rebooter, a Waker or a JobSource only if the scheduler inside is one. Reads are passed through.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         if isinstance(scheduler, Rebooter):
             self.reboot = partial(_reboot, scheduler)
+        if isinstance(scheduler, Waker):
+            self.wake = partial(_wake, scheduler)
         if isinstance(scheduler, JobSource):
             self.watch_jobs, self.end_job = scheduler.watch_jobs, partial(_end_job, scheduler)
 
@@ -51,6 +53,13 @@ async def _reboot(scheduler: Rebooter, node: str) -> str | None:
     except NotLeaderError as error:
         # An error means that no reboot was ordered, which is not certain once the call has started.
         return None if error.started else NOT_LEADER
+
+
+async def _wake(scheduler: Waker, node: str) -> str | None:
+    try:
+        return await fenced(scheduler.wake, node)
+    except NotLeaderError:
+        return NOT_LEADER
 
 
 async def _end_job(scheduler: JobSource, job: Job) -> str | None:
