@@ -11,6 +11,7 @@ image:
 
 # The controller's configuration (docs/configuration.md). A change restarts the controller.
 # The chart itself sets the keys for its address, state, policies, tokens and TLS.
+# Without `version` here, a new release gets version 2, and an upgrade keeps the version that the release has.
 config:
   mode: observe
   schedulers:

@@ -186,6 +186,8 @@ class LimitsSection(Section):
     """How many nodes healthguard has out at once: a count, or a share of the managed nodes, rounded up."""
     per_group: list[GroupSection] = []
     """Further limits, for each rack, pool or partition."""
+    count_holds: bool = True
+    """Whether holds and adopted drains need and use slots under those limits."""
     max_disrupting: int = Field(default=2, ge=0)
     """How many nodes are evicted, reset or rebooted at once."""
     reports_per_second: float = Field(default=50, gt=0)

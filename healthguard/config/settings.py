@@ -29,7 +29,8 @@ from healthguard.config.sections import (
     UsageSection,
 )
 from healthguard.config.state import DEFAULT_FOLDER, LeaseLength, State, StatePasswordFile, StateUrlFile, state_location
-from healthguard.core.options import CoreOptions, Mode, PlannerOptions, RemediationOptions
+from healthguard.config.versions import with_new_defaults
+from healthguard.core.options import CoreOptions, Mode, OutsideRelease, PlannerOptions, RemediationOptions
 from healthguard.model.selector import Selector
 from healthguard.model.signals import Registry, Signal
 from healthguard.model.text import format_duration
@@ -71,7 +72,8 @@ def _about_nodes(selector: SelectorSection | None, key: str) -> None:
 class ConfigFile(Section):
     """The top-level keys. `plugins` chooses the class of each entry under `sources`, `schedulers` and `notify`."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """It chooses among defaults; see versions.py."""
     cluster: Annotated[str, AfterValidator(_cluster)] = "default"
     mode: Mode = Mode.ENFORCE
     enforce_on: SelectorSection | None = None
@@ -92,6 +94,7 @@ class ConfigFile(Section):
     resolve_after: Duration = CoreOptions.resolve_after
     incidents: IncidentsSection = IncidentsSection()
     soak: Duration = 600.0
+    outside_release: OutsideRelease = PlannerOptions.outside_release
     release_rest: Duration = TimingOptions().release_rest
     timeouts: TimeoutsSection = TimeoutsSection()
     relapses: RelapsesSection = RelapsesSection()
@@ -182,6 +185,8 @@ class Config:
     """A checked configuration file. The controller and the tools take their policy and options from it."""
 
     def __init__(self, file: ConfigFile, folder: Path) -> None:
+        if file.version == 2:
+            file = with_new_defaults(file)
         if "stale_after" not in file.model_fields_set:
             stale_after = max(file.stale_after, POLLS_TO_STALE * _slowest(file.interval, file.sources))
             file = file.model_copy(update={"stale_after": stale_after})
@@ -212,6 +217,8 @@ class Config:
                 tuple(limit for section in file.limits.per_group for limit in section.compile()),
                 {name: entry.capabilities for name, entry in self.schedulers.items()},
                 {name: entry.wording for name, entry in self.schedulers.items()},
+                file.outside_release,
+                file.limits.count_holds,
             ),
             file.resolve_after,
             {notifier.channel: notifier.route for notifier in file.notify if notifier.takes_faults},

@@ -106,7 +106,7 @@ def test_signals(load):
     [
         ("intervall: 5s", 2, "did you mean 'interval'"),
         ("cluster: b", 2, "duplicate key 'cluster'"),
-        ("version: 2", 2, "version"),
+        ("version: 3", 2, "version"),
         ("mode: enforse", 2, "did you mean 'enforce'"),
         ("interval: 10", 2, "has no unit"),
         ("interval: 0s", 2, "at least 10ms"),

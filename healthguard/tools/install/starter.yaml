@@ -1,6 +1,6 @@
 # healthguard's controller. docs/configuration.md has every key; relative paths start at this file.
 # A line with no space after its # is an example: remove the # to use it.
-version: 1
+version: 2
 
 # The name in every message, and in the marks on nodes. Choose it before you enforce.
 cluster: default
