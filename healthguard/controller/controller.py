@@ -31,7 +31,15 @@ from healthguard.controller.supervisor import Supervisor
 from healthguard.controller.tuning import MESSAGE_DELAY
 from healthguard.core.core import Core
 from healthguard.core.decision import CommandDone, Decision, NodeWrite, Request
-from healthguard.core.inputs import ClockSkewed, ControllerStalled, Input, JobsFailed, PolicyChanged, RunCommand
+from healthguard.core.inputs import (
+    ClockSkewed,
+    ControllerStalled,
+    Input,
+    JobsFailed,
+    PageRefused,
+    PolicyChanged,
+    RunCommand,
+)
 from healthguard.core.options import Mode
 from healthguard.model.hosts import MAX_NODES
 from healthguard.model.records import Changes
@@ -82,7 +90,7 @@ class Controller:
         }
         for name in self.job_reconcilers:
             core.apply(JobsFailed(name), core.started)
-        self.dispatcher = Dispatcher(store, adapters.notifiers)
+        self.dispatcher = Dispatcher(store, adapters.notifiers, on_refusal=self._page_refused)
         self._store_alert = SelfAlert(*STORE, self.dispatcher, core.options, clock, adapters.open_pages)
         self._decisions_alert = SelfAlert(*DECISIONS, self.dispatcher, core.options, clock, adapters.open_pages)
         alarm = self._store_alert.set if adapters.pages_for_store else lambda error: None
@@ -177,6 +185,10 @@ class Controller:
         if not error and self.observer:
             self.supervisor.call("recording an input", self.observer.applied, given, now, node=node)
         return error
+
+    def _page_refused(self, channel: str, key: str, refused: bool) -> None:
+        self.apply(PageRefused(channel, key, refused), "noting a refused page")
+        self.wake()
 
     def run_command(self, command: RunCommand) -> CommandDone:
         """Raises UserError."""

@@ -32,6 +32,8 @@ from healthguard.model.messages import Message
 log = structlog.get_logger()
 
 Sleep = Callable[[float], Awaitable[None]]
+OnRefusal = Callable[[str, str, bool], None]
+"""It is given a channel, an incident's key, and whether the channel has refused that page or taken it."""
 
 BACKOFF = wait_exponential(multiplier=0.2, max=27) + wait_random(0, 0.2)
 LONGEST_RETRY_AFTER = 300.0
@@ -62,7 +64,13 @@ class Dispatcher:
     Self-alerts use `send_now`. `healthguard status`, the metrics and drills read `status`.
     """
 
-    def __init__(self, store: Store, notifiers: Mapping[str, Notifier], sleep: Sleep = asyncio.sleep) -> None:
+    def __init__(
+        self,
+        store: Store,
+        notifiers: Mapping[str, Notifier],
+        sleep: Sleep = asyncio.sleep,
+        on_refusal: OnRefusal = lambda channel, key, refused: None,
+    ) -> None:
         self._store = store
         self._queues = {
             channel: _NotifierQueue(channel, notifier, store, sleep) for channel, notifier in notifiers.items()

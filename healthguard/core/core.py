@@ -142,6 +142,7 @@ class Core:
             inputs.RepairAnswered: self._remediation.repair_answered,
             inputs.EndJobAnswered: self._job_terminator.answered,
             inputs.NotifiersFailing: self._job_terminator.notifiers_failing,
+            inputs.PageRefused: self._incidents.page_refused,
             inputs.RunCommand: self._commands.run,
             inputs.PolicyChanged: lambda one, now: engine.set_policy(one.policy, now),
             inputs.TookOver: lambda one, now: nodes.stale_writes.begin(now),

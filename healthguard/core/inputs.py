@@ -119,6 +119,14 @@ class NotifiersFailing(Struct, frozen=True):
     channels: frozenset[str]
 
 
+class PageRefused(Struct, frozen=True):
+    """A notifier has refused an incident's page in every size, or has now taken it after all."""
+
+    channel: str
+    key: str
+    refused: bool = True
+
+
 # From operators.
 
 
@@ -203,6 +211,7 @@ Input = (
     | RepairAnswered
     | EndJobAnswered
     | NotifiersFailing
+    | PageRefused
     | RunCommand
     | PolicyChanged
     | TookOver

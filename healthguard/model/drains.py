@@ -28,6 +28,8 @@ class DrainStatus(Struct, frozen=True, kw_only=True):
     """The part of `work` that the request asks to end, even if that is blocked."""
     blocked: str | None = None
     """Why `to_end` cannot be ended now."""
+    ending: tuple[str, ...] = ()
+    """With `blocked`: the part of `to_end` that is being ended all the same. Without it, all of `to_end` is."""
     error: str | None = None
     """Why the node's work is unknown. Such a node is not empty. People may see it after the words "It waits for"."""
 

@@ -143,6 +143,8 @@ class Finding(Struct, kw_only=True):
     """When its job will be ended, at the earliest, if the condition goes on holding."""
     warned: dict[str, Timestamp] = field(default_factory=dict, name="warned")
     """By notifier: when it was first sent the warning that the job will be ended."""
+    job_outcome: str = field(default="", name="job_outcome")
+    """What healthguard did about ending its job, in words."""
     cleared_because: str | None = field(default=None, name="cleared_because")
     incident: str | None = field(default=None, name="incident")
 

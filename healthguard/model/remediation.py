@@ -51,6 +51,21 @@ class PastFault(Struct, omit_defaults=True):
     """The repair step. None if a person made the repair."""
 
 
+class EvictedWork(Struct, frozen=True, omit_defaults=True):
+    """What the evictions in one scheduler have done to a node's jobs or pods."""
+
+    ended: list[str] = field(default_factory=list, name="ended")
+    ending: list[str] = field(default_factory=list, name="ending")
+    """They were told to end, and the scheduler still listed them."""
+    refused: list[str] = field(default_factory=list, name="refused")
+    """They should have been ended, and could not be."""
+    why: str = field(default="", name="why")
+    spared: bool = field(default=False, name="spared")
+    """Whether other work was on the node, which the eviction was not for."""
+    error: str = field(default="", name="error")
+    """Why the scheduler's last answer did not list the work."""
+
+
 class Remediation(Struct, omit_defaults=True):
     """One node's record. It is kept after the node has returned, because it holds the node's history."""
 
@@ -72,6 +87,8 @@ class Remediation(Struct, omit_defaults=True):
     """The jobs or pods that the last eviction left running."""
     evictions: int = field(default=0, name="evictions")
     """How many there have been for those findings."""
+    evicted_work: dict[str, EvictedWork] = field(default_factory=dict, name="evicted_work")
+    """By scheduler, since the node went out."""
 
     faults: list[str] = field(default_factory=list, name="faults")
     """The ids of the findings that have needed a repair since the node went out."""

@@ -109,7 +109,7 @@ class Cluster:
         self.evicted += ending
         self.work[request.node] = [job for job in work if job not in ending]
         blocked = next((self.protected[job] for job in to_end if job in self.protected), None)
-        return DrainStatus(work=work, to_end=to_end, blocked=blocked)
+        return DrainStatus(work=work, to_end=to_end, blocked=blocked, ending=tuple(ending) if blocked else ())
 
     def edit(self, node, /, **changes):
         self.nodes[node] = replace(self.nodes[node], **changes)

@@ -71,3 +71,5 @@ class Incident(Struct, omit_defaults=True):
     """How many there have been. The wait between them doubles each time."""
     last_sent: dict[str, LastSent] = field(default_factory=dict, name="told")
     """By notifier. It has only those at which the incident is still firing."""
+    refused_by: set[str] = field(default_factory=set, name="refused_by")
+    """The notifiers that refuse its page."""

@@ -17,6 +17,7 @@ from healthguard.core.incidents.grouping import Grouping
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
 from healthguard.core.incidents.notifications import MAX_FINDINGS, IncidentEvaluation, NotificationPlanner
 from healthguard.core.incidents.routing import Routing
+from healthguard.core.inputs import PageRefused
 from healthguard.core.options import CoreOptions, Mode
 from healthguard.core.planner.budget import is_sick
 from healthguard.core.planner.planner import Planner
@@ -145,6 +146,12 @@ class IncidentManager:
         for key in self._grouping.by_member.get(member, ()):
             self._table[key].revision += 1
             self._changed.add(key)
+
+    def page_refused(self, given: PageRefused, now: float) -> None:
+        incident = self._table.find(given.key)
+        if incident and given.refused != (given.channel in incident.refused_by):
+            incident.refused_by ^= {given.channel}
+            self._changed.add(given.key)
 
     def hand_over(self, node: Node, now: float) -> None:
         """The node is out and empty, so its paging findings count as tickets from now on."""

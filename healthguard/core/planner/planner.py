@@ -21,7 +21,7 @@ from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Intent, NodeView
 
 STUCK_AFTER = 5
-"""After this many failed attempts at a write, the node's messages say that the scheduler has not changed it."""
+"""After this many failed attempts at a write, no other node counts on getting this node's slot."""
 
 
 class Planner(Undoable):
@@ -392,6 +392,7 @@ class Planner(Undoable):
         self._set_stuck(write, None)
 
     def write_failed(self, write: NodeWrite, error: str, attempts: int) -> None:
+        self.write_status.errors[write.scheduler, write.key] = error
         if attempts >= STUCK_AFTER:
             self._set_stuck(write, error)
 

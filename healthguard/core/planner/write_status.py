@@ -12,6 +12,12 @@ class WriteStatus:
     def __init__(self, schedulers: Iterable[str], undo: UndoLog) -> None:
         self.stuck = UndoDict[tuple[str, str], str](undo)
         """By scheduler and node key: why a write keeps failing, or cannot be tried."""
+        self.errors = UndoDict[tuple[str, str], str](undo)
+        """By scheduler and node key: why the last attempt at a write failed, even if it was the first."""
+        self.overdue = UndoSet[str](undo)
+        """The nodes whose schedulers have taken too long to show a write. `OutcomeWatch` keeps this."""
+        self.deeds = UndoDict[str, str](undo)
+        """By node key: what remediation has done to its work and to repair it, in words. It is made from records."""
         self.unfenced = UndoSet[tuple[str, str]](undo)
         """By scheduler and node key: where a former leader's write may still arrive, until one of ours has succeeded.
         """
@@ -40,7 +46,15 @@ class WriteStatus:
         before = self.stuck.pop((scheduler, key), None)
         if error:
             self.stuck[scheduler, key] = error
+        else:
+            self.errors.pop((scheduler, key), None)
         return bool(error) != bool(before)
+
+    def set_deeds(self, key: str, words: str) -> None:
+        if not words:
+            self.deeds.pop(key, None)
+        elif words != self.deeds.get(key):
+            self.deeds[key] = words
 
     def set_unwritable(self, key: str, schedulers: Collection[str]) -> bool:
         """The node should be out in these schedulers, which have not shown it yet. Returns as `set_stuck` does."""

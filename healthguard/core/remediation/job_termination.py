@@ -21,6 +21,7 @@ from healthguard.core.undo import Undoable, UndoDict
 from healthguard.model.messages import Delivery
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Job
+from healthguard.model.text import one_line
 from healthguard.model.timing import EPSILON, Timestamp
 
 KEEP_FOR = 600.0
@@ -146,13 +147,28 @@ class JobTerminator(Undoable):
             return False
         owners = self._engine.attribution.owners()
         may_end = self._may_end(request.job_id, termination.rule, owners, now)
-        return may_end and owners[request.job_id].job.started == termination.job.started
+        if not may_end or owners[request.job_id].job.started != termination.job.started:
+            return False
+        if not termination.retry_at:
+            self._tell(request, "healthguard has ordered the end of job {}")
+        return True
 
     def answered(self, answer: EndJobAnswered, now: float) -> None:
         if termination := self._table.find(answer.request.job_id):
             termination.done, termination.retry_at = answer.error is None, now + RETRY_AFTER
             if termination.done:
                 termination.decided = now
+            failed = "" if termination.done else f": {one_line(answer.error or '', 300)}"
+            self._tell(answer.request, f"healthguard {'could NOT end' if failed else 'ended'} job {{}}", failed)
+
+    def _tell(self, request: EndJobRequest, words: str, why: str = "") -> None:
+        """Puts the words in the findings that the job is ended for. Their messages and `status` show them."""
+        text = words.format(one_line(request.job_id, 100)) + why
+        for active in self._findings.values():
+            is_about = any(job.id == request.job_id for job in active.finding.evidence.jobs)
+            if is_about and active.rule.name == request.rule and text != active.finding.job_outcome:
+                self._engine.findings.store(active, job_outcome=text)
+                self._incidents.revise(member_of(active))
 
     def notifiers_failing(self, failing: NotifiersFailing, now: float) -> None:
         self._failing_notifiers = failing.channels

@@ -33,7 +33,7 @@ def begin(context: NodeContext) -> Wait:
         record.earlier_attempts = (record.earlier_attempts + worth_keeping)[-MAX_HISTORY:]
         record.attempts, record.faults, record.repairs_stopped, record.checks_only = [], [], False, True
         record.attempts_unknown = _was_already_out(context)
-    record.evicted_for, record.spared_work = [], []
+    record.evicted_for, record.spared_work, record.evicted_work = [], [], {}
     return Wait("its findings to clear")
 
 

@@ -10,7 +10,7 @@ from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.inputs import DrainAnswered, RepairAnswered
 from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
-from healthguard.core.remediation import repair, transitions
+from healthguard.core.remediation import deeds, repair, transitions
 from healthguard.core.remediation.context import NodeContext, keeps_out, rebooted_since
 from healthguard.core.remediation.drains import DrainTracker
 from healthguard.core.remediation.scheduled_checks import CheckScheduler
@@ -18,6 +18,7 @@ from healthguard.core.remediation.soak import Soak
 from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import Undoable, UndoSet
+from healthguard.model.findings import Action
 from healthguard.model.remediation import Attempt, Progress, Step
 from healthguard.model.repairs import Purpose, Task, TaskOutcome
 
@@ -114,6 +115,9 @@ class RemediationManager(Undoable):
         self._store.disrupting.put(key, disrupting)
         # A repair that gave no outcome may still happen, so that node must not be returned to free its slot either.
         self._planner.pin(key, disrupting or (in_progress and record.repairs_stopped))
+        evicts = key in self._planner.plans and self._planner.plans[key].wanted is Action.EVICT
+        done = deeds.in_words(record, self._store.waits_for.get(key, record.waits_for), evicts) if in_progress else ""
+        self._planner.write_status.set_deeds(key, done)
 
     # Requests, and what comes of them.
 
@@ -166,6 +170,7 @@ class RemediationManager(Undoable):
 
     def drain_answered(self, answer: DrainAnswered, now: float) -> None:
         self.drains.take_answer(answer.query, answer.status, answer.asked)
+        deeds.note_answer(self._store, answer)
         self._to_visit.add(answer.query.key)
 
     def repair_answered(self, answer: RepairAnswered, now: float) -> None:

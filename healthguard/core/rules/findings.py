@@ -48,6 +48,7 @@ class StoredFields(TypedDict, total=False):
     incident: str | None
     ends_job: float | None
     warned: dict[str, float]
+    job_outcome: str
     count: int
     last_seen: float
     released: float | None

@@ -5,12 +5,14 @@ import os
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
 from time import monotonic
 
 import structlog
 
+from healthguard.adapters.schedulers.kubernetes import patches
 from healthguard.adapters.schedulers.kubernetes.api import ApiError, KubernetesApi
 from healthguard.adapters.schedulers.kubernetes.dra import Dra
 from healthguard.adapters.schedulers.kubernetes.nodes import CachedNode
@@ -20,13 +22,14 @@ from healthguard.adapters.schedulers.kubernetes.slices import devices_of
 from healthguard.model.drains import DrainRequest, DrainStatus, SickGpu
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Job
-from healthguard.model.scheduling import NodeView, Owner
+from healthguard.model.scheduling import Intent, NodeView, Owner
 from healthguard.model.text import one_line
 
 NODES_AT_ONCE = 16
 EVICTIONS_AT_ONCE = 8
 LONGEST_RETRY_AFTER = 120.0
 OBSTACLES_SHOWN = 3
+PODS_NAMED = 10
 NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 log = structlog.get_logger()
@@ -42,7 +45,7 @@ def own_pod() -> str | None:
 
 
 class Evictor:
-    """Implements `empty` and `end_job` for KubernetesScheduler. It remembers only the server's Retry-After times."""
+    """Implements `empty` and `end_job` for KubernetesScheduler."""
 
     def __init__(
         self,
@@ -57,6 +60,8 @@ class Evictor:
         self._evictions = asyncio.Semaphore(EVICTIONS_AT_ONCE)
         self._retry_after: dict[str, tuple[float, str]] = {}
         """By pod UID: until when the server asked us to wait, and why."""
+        self._blocked: dict[str, str] = {}
+        """By node: the obstacle that its last Event named."""
 
     async def empty(self, requests: Sequence[DrainRequest]) -> dict[str, DrainStatus]:
         self._expire_waits()
@@ -110,16 +115,41 @@ class Evictor:
         )
         running = [pod for pod in affected if pod.metadata.deletion_timestamp is None]
         obstacles = [uncertainty, *map(self._protection, running)]
+        evicted: list[str] = []
         if request.evict and (due := [pod for pod in running if not self._protection(pod)]):
             if node.view.stopped_by is Owner.NOBODY and not node.tainted:
                 obstacles.append("no pod is evicted while the node is in service")
             else:
-                obstacles += await asyncio.gather(*map(self._evict, due))
+                errors = await asyncio.gather(*map(self._evict, due))
+                obstacles += errors
+                evicted = [pod.name for pod, error in zip(due, errors, strict=True) if not error]
+        blocked = _summary(list(filter(None, obstacles)))
+        if request.evict:
+            await self._tell(node.view, evicted, blocked)
+        leaving = [pod.name for pod in affected if pod.metadata.deletion_timestamp or pod.name in evicted]
         return DrainStatus(
             work=tuple(pod.name for pod in work),
             to_end=tuple(pod.name for pod in affected + uncertain),
-            blocked=_summary(list(filter(None, obstacles))),
+            blocked=blocked,
+            ending=tuple(leaving) if blocked and request.evict else (),
         )
+
+    async def _tell(self, view: NodeView, evicted: list[str], blocked: str | None) -> None:
+        """Puts Events on the Node. An Event that cannot be made does not fail the eviction."""
+        news = []
+        if evicted:
+            more = f" and {len(evicted) - PODS_NAMED} more" if len(evicted) > PODS_NAMED else ""
+            news.append(("GpuNodeEvicted", f"healthguard evicted {', '.join(evicted[:PODS_NAMED])}{more}"))
+        if blocked != self._blocked.pop(view.name, None) and blocked:
+            news.append(("GpuNodeEvictionBlocked", f"Not evicted: {blocked}"))
+        if blocked:
+            self._blocked[view.name] = blocked
+        for reason, message in news:
+            event = patches.event(view, Intent(node=view.name, action=view.action), datetime.now(UTC))
+            with suppress(ApiError):
+                await self._api.create_event(
+                    event | {"type": "Warning", "reason": reason, "message": one_line(message, 1000)}
+                )
 
     def _protection(self, pod: Pod) -> str | None:
         if pod.name == self._own_pod:

@@ -71,7 +71,9 @@ class Requeuer:
         failures = await self._evict({job.name: job for of_node in to_evict.values() for job in of_node})
         for name, of_node in to_evict.items():
             errors = [statuses[name].blocked, *(failures[job.name] for job in of_node)]
-            statuses[name] = replace(statuses[name], blocked=next(filter(None, errors), None))
+            blocked = next(filter(None, errors), None)
+            ending = tuple(f"job {job.name}" for job in of_node if blocked and not failures[job.name])
+            statuses[name] = replace(statuses[name], blocked=blocked, ending=ending)
         return statuses
 
     async def _jobs(self, requests: Sequence[DrainRequest]) -> dict[str, list[SlurmJob]]:
