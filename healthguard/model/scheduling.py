@@ -89,6 +89,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """Changes when the node is deleted and created again."""
     machine_id: str | None = None
     """Names the machine behind the node, as a cloud's instance id does. It changes when the machine is replaced."""
+    hardware_id: str | None = None
+    """The id that the machine's firmware gives it. It stays when the machine gets a new image or a new name."""
     boot_id: str | None = None
     booted_at: float | None = None
     """For a scheduler that gives a boot's time rather than its id. It may jitter by a few seconds."""
@@ -112,6 +114,11 @@ class NodeView(Struct, frozen=True, kw_only=True):
     mark: Mark | None = None
     unreadable: bool = False
     """Whether the node has a taint, drain or note of ours, but no mark that this version can read."""
+    called_healthy: bool | None = None
+    """Whether the state that we last wrote beside the marks is better than `unhealthy`. None if none is kept.
+
+    Those who remove our marks leave that state alone. So it shows whether a controller has returned the node.
+    """
     drift: str = ""
     """A digest of everything else that `apply` writes, so that a change to any of it makes a different view.
 

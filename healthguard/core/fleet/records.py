@@ -14,6 +14,7 @@ from healthguard.model.commands import Override
 from healthguard.model.findings import Finding, GpuIdentity, Tally
 from healthguard.model.hardware import GpuPast, Replacement
 from healthguard.model.repairs import Offers
+from healthguard.model.scheduling import MarkedFinding
 from healthguard.model.timing import Timestamp
 
 EventCounts = Mapping[str, list[tuple[Timestamp, int]]]
@@ -70,6 +71,35 @@ class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
     nic: str | None = field(default=None, name="nic")
 
 
+class Listing(Struct, omit_defaults=True, frozen=True, gc=False):
+    """What one scheduler last showed of a node. It is kept while the node is away."""
+
+    scheduler: str = field(name="scheduler")
+    uid: str | None = field(default=None, name="uid")
+    machine_id: str | None = field(default=None, name="machine_id")
+    hardware_id: str | None = field(default=None, name="hardware_id")
+    outdated: bool = field(default=False, name="outdated")
+    """Another scheduler has shown a new machine since, so these ids may be the former one's."""
+    marked: tuple[MarkedFinding, ...] = field(default=(), name="marked")
+    """The findings in our mark."""
+    marked_at: Timestamp = field(default=0.0, name="marked_at")
+    """When the mark was first seen with these findings."""
+
+
+class FormerMachine(Struct, omit_defaults=True, frozen=True):
+    """A machine that has left a node. If it shows up again, under any name, it gets back what is kept here."""
+
+    key: str = field(name="key")
+    """The key of its remediation record."""
+    left: Timestamp = field(name="left")
+    listings: tuple[Listing, ...] = field(default=(), name="listings")
+    gpus: tuple[str, ...] = field(default=(), name="gpus")
+    """Their UUIDs, in lower case and without a prefix."""
+    boot_id: str | None = field(default=None, name="boot_id")
+    findings: tuple[Finding, ...] = field(default=(), name="findings")
+    hold: Override | None = field(default=None, name="hold")
+
+
 class NodeRecord(Struct, omit_defaults=True):
     name: str = field(name="name")
     boots: Boots = field(name="boots")
@@ -87,7 +117,14 @@ class NodeRecord(Struct, omit_defaults=True):
     removed: Timestamp | None = field(default=None, name="removed")
     """When it left its last scheduler."""
     retired: list[Finding] = field(default_factory=list, name="retired")
-    """The findings that it had when it was removed. They open again if it comes back without a repair."""
+    """The findings that it had when it was removed. They open again if the same machine comes back."""
+    listings: tuple[Listing, ...] = field(default=(), name="listings")
+    unsure_since: Timestamp | None = field(default=None, name="unsure_since")
+    """Since when only its GPUs can tell whether it is still the same machine."""
+    former: tuple[FormerMachine, ...] = field(default=(), name="former")
+    """The machines that had this name before."""
+    inherited: tuple[str, ...] = field(default=(), name="inherited")
+    """The findings that it has taken over from other names, by their ids there."""
     ports: list[PortRecord] = field(default_factory=list, name="ports")
     replacements: list[Replacement] = field(default_factory=list, name="replacements")
     pasts: dict[str, GpuPast] = field(default_factory=dict, name="pasts")
@@ -119,6 +156,10 @@ class NodeFields(TypedDict, total=False):
     schedulers: dict[str, str]
     removed: float | None
     retired: list[Finding]
+    listings: tuple[Listing, ...]
+    unsure_since: float | None
+    former: tuple[FormerMachine, ...]
+    inherited: tuple[str, ...]
     replacements: list[Replacement]
     pasts: dict[str, GpuPast]
     offers: Offers

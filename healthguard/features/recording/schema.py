@@ -84,6 +84,9 @@ class ListedLine(RecordingLine, tag="listed", frozen=True):
     switches: tuple[str, ...] = field(default=(), name="switches")
     powered_down: bool = field(default=False, name="powered_down")
     maintenance: str | None = field(default=None, name="maintenance")
+    uid: str | None = field(default=None, name="uid")
+    machine_id: str | None = field(default=None, name="machine_id")
+    hardware_id: str | None = field(default=None, name="hardware_id")
 
 
 VIEW_FIELDS = ListedLine.__struct_fields__[2:]

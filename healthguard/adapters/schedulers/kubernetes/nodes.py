@@ -49,6 +49,8 @@ _UPGRADING = frozenset(
 """`upgrade-required` is left out, because every node has it while it waits for its turn."""
 # The server gives this name to whoever wrote a field before it began to track the object.
 _UNKNOWN_MANAGER = "before-first-apply"
+_NO_SYSTEM_UUID = re.compile(r"[0\-]*|[f\-]*|03000200-0400-0500-0006-000700080009|not ?(settable|present|specified)")
+"""What firmware gives when its maker has set no UUID. `machineID` is not read at all: it comes from the disk image."""
 
 
 class MarkRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -98,6 +100,8 @@ class CachedNode(Struct, frozen=True, kw_only=True, gc=False):
     own_taints: tuple[Taint, ...]
     annotations: Annotations
     record: MarkRecord | None
+    copied_by: str | None
+    """The field manager that has written our cordon again, from a saved copy of the Node."""
     health: GpuCondition | None
     health_since: str | None
 
@@ -127,12 +131,16 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         if taint.get("key") in keys and taint.get("effect") in (NO_SCHEDULE, PREFER_NO_SCHEDULE)
     )
     has_marks = bool(own_taints) or annotations != Annotations()
-    stopped_by = _cordon_owner(source, presumed_ours=record.cordoned if record else has_marks)
+    copied_by = _copied_by(source) if record and record.cordoned else None
+    stopped_by = _cordon_owner(source, copied_by, presumed_ours=record.cordoned if record else has_marks)
+    system_uuid = source.status.node_info.system_uuid.strip().lower()
     condition = next((found for found in source.status.conditions if found.type == CONDITION), None)
     health = _health(condition)
     view = NodeView(
         name=metadata.name,
         uid=metadata.uid,
+        machine_id=source.spec.provider_id.strip() or None,
+        hardware_id=None if _NO_SYSTEM_UUID.fullmatch(system_uuid) else system_uuid,
         boot_id=source.status.node_info.boot_id or None,
         gpus=_gpus(source),
         labels=_labels(metadata.labels, previous),
@@ -144,6 +152,7 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         reason=None if annotations.reason is None else one_line(annotations.reason),
         mark=record.mark if record else None,
         unreadable=record is None and (has_marks or stopped_by is Owner.US),
+        called_healthy=None if health is None else health.status == HEALTHY.status,
         drift=digest(own_taints, annotations, health) if has_marks or health not in (None, HEALTHY) else "",
     )
     view = previous.bare_view if previous and previous.bare_view == view else view
@@ -155,6 +164,7 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         own_taints=own_taints,
         annotations=annotations,
         record=record,
+        copied_by=copied_by if stopped_by is Owner.US else None,
         health=health,
         health_since=condition.last_transition_time if condition else None,
     )
@@ -184,12 +194,25 @@ def _record(text: str | None) -> MarkRecord | None:
     return record if record.mark.version == MARK_VERSION else None
 
 
-def _cordon_owner(source: NodeObject, presumed_ours: bool) -> Owner:
+def _copied_by(source: NodeObject) -> str | None:
+    """Whoever wrote the cordon together with our record has copied both. A person who cordons writes no record.
+
+    Our next patch takes the record over, but cannot take over a cordon that it leaves as it is. So it notes the name.
+    """
+    for entry in source.metadata.managed_fields:
+        if entry.manager != MANAGER and entry.fields_v1.spec.unschedulable is not None:
+            wrote_record = entry.fields_v1.metadata.annotations.record is not None
+            if wrote_record or entry.manager == source.metadata.annotations.copied_by:
+                return entry.manager
+    return None
+
+
+def _cordon_owner(source: NodeObject, copied_by: str | None, presumed_ours: bool) -> Owner:
     """Trusts managedFields over our record: someone may have uncordoned and cordoned the node since we wrote it."""
     if not source.spec.unschedulable:
         return Owner.NOBODY
     managers = {
-        entry.manager
+        MANAGER if entry.manager == copied_by else entry.manager
         for entry in source.metadata.managed_fields
         if entry.fields_v1.spec.unschedulable is not None and entry.manager != _UNKNOWN_MANAGER
     }

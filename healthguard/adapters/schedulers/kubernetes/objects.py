@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
-from healthguard.adapters.schedulers.kubernetes.names import REASON_ANNOTATION, RECORD_ANNOTATION
+from healthguard.adapters.schedulers.kubernetes.names import CORDON_ANNOTATION, REASON_ANNOTATION, RECORD_ANNOTATION
 
 Taint = dict[str, Any]
 """A taint keeps all its fields, because a patch writes the list back with other people's taints in it."""
@@ -32,6 +32,16 @@ class OwnerReference(ApiStruct, frozen=True):
 class Annotations(ApiStruct, frozen=True):
     record: str | None = field(default=None, name=RECORD_ANNOTATION)
     reason: str | None = field(default=None, name=REASON_ANNOTATION)
+    copied_by: str | None = field(default=None, name=CORDON_ANNOTATION)
+    """The field manager that made the Node from a saved copy, and so is named as the owner of our cordon."""
+
+
+class _AnnotationFields(ApiStruct, frozen=True):
+    record: dict[str, Any] | None = field(default=None, name=f"f:{RECORD_ANNOTATION}")
+
+
+class _MetadataFields(ApiStruct, frozen=True):
+    annotations: _AnnotationFields = field(default=_AnnotationFields(), name="f:annotations")
 
 
 class _SpecFields(ApiStruct, frozen=True):
@@ -39,6 +49,7 @@ class _SpecFields(ApiStruct, frozen=True):
 
 
 class _Fields(ApiStruct, frozen=True):
+    metadata: _MetadataFields = field(default=_MetadataFields(), name="f:metadata")
     spec: _SpecFields = field(default=_SpecFields(), name="f:spec")
 
 
@@ -60,6 +71,7 @@ class NodeMetadata(ApiStruct, frozen=True):
 class NodeSpec(ApiStruct, frozen=True):
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
+    provider_id: str = field(default="", name="providerID")
 
 
 class NodeCondition(ApiStruct, frozen=True):
@@ -72,6 +84,7 @@ class NodeCondition(ApiStruct, frozen=True):
 
 class NodeInfo(ApiStruct, frozen=True):
     boot_id: str = field(default="", name="bootID")
+    system_uuid: str = field(default="", name="systemUUID")
 
 
 class NodeObjectStatus(ApiStruct, frozen=True):

@@ -7,6 +7,7 @@ import msgspec
 
 from healthguard.adapters.schedulers.kubernetes.names import (
     CONDITION,
+    CORDON_ANNOTATION,
     MANAGER,
     REASON_ANNOTATION,
     RECORD_ANNOTATION,
@@ -68,8 +69,11 @@ def marks_patch(node: CachedNode, intent: Intent, taint_key: str, devices: tuple
     if list(map(_key_value_effect, taints)) != list(map(_key_value_effect, node.own_taints)):
         spec["taints"] = [taint for taint in node.taints if taint not in node.own_taints] + taints or None
     annotations = _annotations(intent, cordoned, taint_key, devices)
+    annotations = msgspec.structs.replace(annotations, copied_by=node.copied_by if cordoned else None)
     if annotations != node.annotations:
         metadata["annotations"] = {RECORD_ANNOTATION: annotations.record, REASON_ANNOTATION: annotations.reason}
+        if annotations.copied_by != node.annotations.copied_by:
+            metadata["annotations"][CORDON_ANNOTATION] = annotations.copied_by
     if not spec and not metadata:
         return None
     return {"metadata": {"resourceVersion": str(node.version), **metadata}, "spec": spec}
