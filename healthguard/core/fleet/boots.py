@@ -6,15 +6,42 @@ source that showed it goes on to show another.
 
 from collections.abc import Container
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
+from healthguard.model.identifiers import same_boot
+from healthguard.model.report import MAX_TEXT, Event
 from healthguard.model.timing import Timestamp
 
 REPORTS = "reports"
 """The name of the source for the `boot_id` of every report. The other sources are schedulers."""
 
+AGENT = "agent"
+"""The `source` of the reports that have the boot id from the node's own kernel."""
+
 _MAX_PAST = 32
+_MAX_HELD = 32
+
+
+class HeldEvent(Struct, omit_defaults=True, frozen=True):
+    boot_id: str = field(name="boot_id")
+    kind: str = field(name="kind")
+    count: int = field(name="count")
+    code: int | None = field(default=None, name="code")
+    pci: str | None = field(default=None, name="pci")
+    uuid: str | None = field(default=None, name="uuid")
+    index: int | None = field(default=None, name="index")
+    port: str | None = field(default=None, name="port")
+    text: str | None = field(default=None, name="text")
+
+    @classmethod
+    def of(cls, event: Event, boot_id: str) -> "HeldEvent":
+        device = event.pci, event.uuid, event.index, event.port or None
+        return cls(boot_id, event.kind, event.count, event.code, *device, event.text and event.text[:MAX_TEXT])
+
+    def event(self) -> Event:
+        device = self.pci, self.uuid, self.index
+        return Event(self.kind, None, self.code, *device, self.text, count=self.count, port=self.port or UNSET)
 
 
 class Boots(Struct, omit_defaults=True, frozen=True):
@@ -28,6 +55,23 @@ class Boots(Struct, omit_defaults=True, frozen=True):
     """When the latest boot began, as a scheduler gave it."""
     began: Timestamp | None = field(default=None, name="began")
     """The same time, by the controller's clock."""
+    held: tuple[HeldEvent, ...] = field(default=(), name="held")
+    """The events that were not judged, because their boot seemed to be over."""
+
+    def is_over(self, boot_id: str | None) -> bool:
+        """Use this, and not `past`, because one boot's id has several spellings."""
+        return bool(self.past) and any(same_boot(boot_id, other) for other in self.past)
+
+    def is_present(self, boot_id: str | None) -> bool:
+        """Whether a source shows this boot, and it is not over."""
+        return any(same_boot(boot_id, other) for other in self.shown.values()) and not self.is_over(boot_id)
+
+    def with_held(self, event: HeldEvent) -> "Boots":
+        """Events of one kind, code and device share an entry."""
+        alike = next((one for one in self.held if replace(one, count=event.count, text=event.text) == event), None)
+        others = [one for one in self.held if one is not alike]
+        event = replace(alike, count=min(alike.count + event.count, 2**40)) if alike else event
+        return replace(self, held=(*others[1 - _MAX_HELD :], event))
 
     def current(self, stale_schedulers: Container[str] = ()) -> str | None:
         """The boot id in the node's own reports is preferred to a scheduler's."""

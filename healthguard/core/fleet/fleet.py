@@ -37,8 +37,9 @@ from healthguard.core.fleet.table import SignalTable
 from healthguard.core.fleet.versions import VersionCounts
 from healthguard.core.undo import UndoDict, UndoSet
 from healthguard.model.hosts import normal, same_host, short
+from healthguard.model.identifiers import boot_key, same_boot
 from healthguard.model.records import RecordKind
-from healthguard.model.report import Job
+from healthguard.model.report import Event, Job
 from healthguard.model.selector import Facts
 from healthguard.model.signals import DERIVED, Registry, Scope
 from healthguard.model.timing import TimingOptions
@@ -177,16 +178,17 @@ class Fleet:
         self._store(gpu.node, gpu.record, {"measured": True})
         self.touch(gpu.node)
 
-    def see_event(self, node: Node, event_id: str | int, boot_id: str, reporting_boot: str) -> bool:
+    def see_event(self, node: Node, event: Event, boot_id: str, reporting_boot: str) -> bool:
         """Remembers an event's id, and returns whether it is new. The ids of the present boot are never dropped."""
         by_boot = node.record.seen_events
         self.undo.save(by_boot)
+        boot_id = next((other for other in by_boot if same_boot(boot_id, other)), boot_id)
         seen = by_boot[boot_id] = by_boot.pop(boot_id, SeenEventIds())
         if len(by_boot) > MAX_BOOTS_WITH_EVENTS:
-            present = reporting_boot, node.record.boots.current()
-            del by_boot[next(other for other in by_boot if other not in present)]
+            present = {boot_key(one) for one in (reporting_boot, node.record.boots.current()) if one is not None}
+            del by_boot[next(other for other in by_boot if boot_key(other) not in present)]
         self.undo.save(seen.stems)
-        if is_new := seen.add(event_id):
+        if is_new := seen.add_event(event, node.record.recent):
             self._changes.put(RecordKind.NODE, node.key, node.record)
         return is_new
 

@@ -28,7 +28,7 @@ class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
         return (
             (self.uid, self.boot_id) == (view.uid, view.boot_id)
             and not moved
-            and self.node_boot_id not in node.record.boots.past
+            and not node.record.boots.is_over(self.node_boot_id)
         )
 
 

@@ -56,7 +56,8 @@ class SelfDrainAdopter:
         self._taken[node.key] = mark, lifted
         boot_id, known = mark.boots[BY_NODE] or None, set(node.findings)
         marked = restore.adopt(self._engine, node, mark, view.reason, now)
-        rebooted = boot_id in node.record.boots.past or any((view.booted_at or 0) > one.opened for one in mark.findings)
+        booted_since = any((view.booted_at or 0) > one.opened for one in mark.findings)
+        rebooted = booted_since or node.record.boots.is_over(boot_id)
         released = lifted and not rebooted and not node.in_maintenance
         backlog = self._backlog(node, boot_id)
         self._backlogs[node.key] = backlog._replace(

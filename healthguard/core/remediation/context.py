@@ -122,4 +122,6 @@ def reasons_of(node: Node) -> list[ActiveFinding]:
 
 def rebooted_since(node: Node, attempt: Attempt) -> bool:
     boots = node.record.boots
-    return attempt.boot_id in boots.past or max(node.rebooted or 0, boots.began or boots.started or 0) > attempt.started
+    return (
+        boots.is_over(attempt.boot_id) or max(node.rebooted or 0, boots.began or boots.started or 0) > attempt.started
+    )

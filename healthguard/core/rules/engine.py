@@ -11,7 +11,6 @@ import numpy as np
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.baselines import DerivedSignals
-from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.ecc_history import EccHistory
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.job_signals import JobSignals
@@ -147,11 +146,9 @@ class RuleEngine:
         if self._frames:
             self._frames.catch_up(node)
         self._before_values(now)
-        if report.boot_id:
-            self.reboots.see_boot(node, REPORTS, report.boot_id, now)
-        if report.boot_id not in node.record.boots.past:
+        if self.reboots.see_report(node, report, now):
             self._take_state(node, report, now)
-        if report.events:
+        if report.events or node.record.boots.held:
             self._events.take(node, report, now)
         return node
 

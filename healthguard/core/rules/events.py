@@ -15,6 +15,7 @@ from healthguard.core.rules.conditions import Conditions, Values
 from healthguard.core.rules.distinct import DistinctCounter, job_behind
 from healthguard.core.rules.findings import FindingSet
 from healthguard.core.rules.ingest.attribution import JobAttribution
+from healthguard.core.rules.ingest.event_intake import new_events
 from healthguard.core.rules.ingest.identity import GpuResolver, identity_of
 from healthguard.core.undo import UndoList
 from healthguard.model.events import DeviceType, Effect
@@ -57,12 +58,8 @@ class EventJudge:
     def take(self, node: Node, report: Report, now: float) -> None:
         """Takes a report's events. One that was seen before is ignored, and one from an earlier boot is only noted."""
         fleet = self._fleet
-        current = report.boot_id or fleet.boot_of(node)
-        for event in report.events:
-            boot_id = event.boot_id or report.boot_id
-            if event.id is not None and not fleet.see_event(node, event.id, boot_id or "", report.boot_id or ""):
-                continue
-            if boot_id in node.record.boots.past or (boot_id and boot_id != current):
+        for event, boot_id in new_events(fleet, node, report):
+            if boot_id:
                 fleet.update(node, recent=_with_event(node.record.recent, event, boot_id, now))
                 continue
             device = self._device_of(node, event, now)

@@ -151,7 +151,7 @@ class ForStateStore:
     def _is_same(self, timers: RuleTimers, row: int) -> bool:
         """Whether a restored timer is about the boot and the job that the row has now."""
         timer, subject = self._stored[timers].restored[row], self._fleet.subjects[timers.rule.scope][row]
-        if subject.node and timer.boot_id in subject.node.record.boots.past:
+        if subject.node and subject.node.record.boots.is_over(timer.boot_id):
             return False
         return not timer.jobs or any(same_run(old, new) for old in timer.jobs for new in subject.related_jobs())
 

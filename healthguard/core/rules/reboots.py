@@ -10,6 +10,7 @@ from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
+from healthguard.model.report import Report
 from healthguard.model.timing import TimingOptions
 
 BOOT_TIME_JITTER = 3.0
@@ -22,6 +23,12 @@ class RebootDetector:
 
     def __init__(self, fleet: Fleet, findings: FindingSet, clearer: FindingClearer, timing: TimingOptions) -> None:
         self._fleet, self._findings, self._clearer, self._timing = fleet, findings, clearer, timing
+
+    def see_report(self, node: Node, report: Report, now: float) -> bool:
+        """Returns whether the report is from the present boot."""
+        if report.boot_id:
+            self.see_boot(node, REPORTS, report.boot_id, now)
+        return not node.record.boots.is_over(report.boot_id)
 
     def see_boot(self, node: Node, source: str, boot_id: str, now: float) -> None:
         if source == REPORTS:

@@ -1,0 +1,38 @@
+"""Compares the ids of boots and GPUs. Senders spell one id in different ways, and some send a placeholder for none."""
+
+import re
+
+_BLANK = re.compile(
+    r"\[.*\]|<.*>|n/?a|[-0{}?_ ]*|0x0+|err!|error|none|null|nil|undefined|unavailable|unknown(?: error)?"
+    r"|not (?:supported|available|found|specified)|insufficient permissions|gpu (?:is lost|requires reset).*",
+    re.IGNORECASE,
+)
+_NO_GPU_UUID = re.compile(r"mig-.*|gpu-(?:[-0]{16,}|[-f]{32,})?|[-f]{32,}", re.IGNORECASE)
+_PUNCTUATION = re.compile(r"^urn:uuid:|[-{}\s\"']")
+
+
+def is_blank(text: str | None) -> bool:
+    """Whether the text only says that a value could not be read, as `[N/A]` and a row of zeros do."""
+    return not text or _BLANK.fullmatch(text.strip()) is not None
+
+
+def gpu_uuid(text: str | None) -> str | None:
+    """None for a blank, and for the UUID of a MIG slice, which changes whenever the GPU is partitioned again."""
+    if not text or is_blank(text) or _NO_GPU_UUID.fullmatch(text.strip()):
+        return None
+    return None if text[:4].lower() == "gpu-" and text[4:].strip("0") and is_blank(text[4:]) else text
+
+
+def uuid_key(uuid: str) -> str:
+    """Equal for all spellings of one GPU's UUID."""
+    return _PUNCTUATION.sub("", uuid.strip().lower().removeprefix("gpu-"))
+
+
+def boot_key(boot_id: str) -> str:
+    """Equal for all spellings of one boot's id. The kernel writes it with dashes, and the journal without."""
+    return _PUNCTUATION.sub("", boot_id.lower())
+
+
+def same_boot(one: str | None, other: str | None) -> bool:
+    """A boot that is not known is the same as no other."""
+    return bool(one and other and (one == other or boot_key(one) == boot_key(other)))
