@@ -1,0 +1,190 @@
+"""Node objects in memory, with the API server's rules for them. The real adapter reads them and makes the patches."""
+
+import copy
+from datetime import UTC, datetime
+
+import msgspec
+
+from healthguard.adapters.schedulers.kubernetes import patches
+from healthguard.adapters.schedulers.kubernetes.names import DEFAULT_TAINT_KEY, MANAGER
+from healthguard.adapters.schedulers.kubernetes.nodes import read_node
+from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
+from healthguard.adapters.schedulers.kubernetes.settings import KubernetesSettings
+
+US = "healthguard"
+
+
+class Kubernetes:
+    name, settings = "kubernetes", KubernetesSettings
+    watched = True
+    """Each change is seen, in order. A scheduler that is polled shows only the state at each poll."""
+
+    def __init__(self, world):
+        self._world, self._version = world, 0
+        self.nodes, self._read = {}, {}
+        self._managers = {}
+        """By node, then by field: who wrote it last, as managedFields shows."""
+        self._cordoned_by = {}
+        """The truth: whose decision each cordon is, whoever wrote the field."""
+        self.changes = []
+
+    # The truth.
+
+    def we_have_out(self, name):
+        taints = self.nodes[name]["spec"].get("taints", ())
+        tainted = any((one["key"], one["effect"]) == (DEFAULT_TAINT_KEY, "NoSchedule") for one in taints)
+        return tainted or self.we_have_stopped(name)
+
+    def we_have_stopped(self, name):
+        return self._cordoned_by.get(name) == US
+
+    def theirs(self, name):
+        """Someone else's stop on the node, in words, or None."""
+        return None if self.we_have_stopped(name) else self._cordoned_by.get(name)
+
+    def reserved(self, name):
+        return False
+
+    def is_closed(self, name):
+        return name in self._cordoned_by or self.we_have_out(name)
+
+    def leftovers(self, name):
+        """All that healthguard has left on the node."""
+        node = self.nodes[name]
+        taints = [one for one in node["spec"].get("taints", ()) if one["key"] == DEFAULT_TAINT_KEY]
+        notes = [key for key in node["metadata"]["annotations"] if key.startswith("healthguard/")]
+        return [*taints, *notes, *(["the cordon"] if self.we_have_stopped(name) else [])]
+
+    # The adapter.
+
+    def view(self, name):
+        return self._read[name].view
+
+    def prepare(self, intent):
+        """The patch that the adapter would send now, or None."""
+        node = self._read[intent.node]
+        if patches.released_by_person(node, intent):
+            return None
+        patch = patches.marks_patch(node, intent, DEFAULT_TAINT_KEY)
+        if patch is None and intent.fence:
+            self._changed(intent.node)
+        return patch
+
+    def send(self, name, patch):
+        if patch["metadata"]["resourceVersion"] == self.nodes[name]["metadata"]["resourceVersion"]:
+            self._patch(name, patch, MANAGER, US)
+
+    def follow_up(self, intent):
+        node, health = self._read[intent.node], patches.condition_for(intent)
+        if not patches.released_by_person(node, intent) and not patches.has_condition(node, health):
+            patch = patches.condition_patch(node, health, datetime.fromtimestamp(self._world.now, UTC))
+            self.nodes[intent.node]["status"] |= patch["status"]
+            self._changed(intent.node)
+
+    # The kubelet and the cloud.
+
+    def add(self, machine):
+        node = {
+            "metadata": {"name": machine.node, "labels": {"nvidia.com/gpu.present": "true"}, "annotations": {}},
+            "spec": {"providerID": f"aws:///zone-a/i-{machine.id[-12:]}"},
+            "status": {"capacity": {"nvidia.com/gpu": "2"}, "nodeInfo": _info(machine, machine.boot_id)},
+        }
+        self._create(node, "kubelet", None)
+
+    def machine_down(self, machine):
+        if machine.deleted_when_down and machine.node in self.nodes:
+            self.delete(machine.node)
+
+    def machine_up(self, machine):
+        if machine.node in self.nodes:
+            self.show_boot(machine, machine.boot_id)
+        else:
+            self.add(machine)
+
+    def show_boot(self, machine, boot_id):
+        self.nodes[machine.node]["status"]["nodeInfo"] = _info(machine, boot_id)
+        self._changed(machine.node)
+
+    def delete(self, name):
+        del self.nodes[name], self._read[name]
+        self._cordoned_by.pop(name, None)
+        self.changes.append((name, None))
+
+    # People and their tools.
+
+    def stop(self, name, who):
+        """kubectl sends no patch for a node that is cordoned already."""
+        if name not in self._cordoned_by:
+            self._patch(name, {"spec": {"unschedulable": True}}, "kubectl-cordon", who)
+
+    def resume(self, name, manager="kubectl-uncordon"):
+        self._patch(name, {"spec": {"unschedulable": None}}, manager, None)
+
+    def label(self, name, key, value):
+        self._patch(name, {"metadata": {"labels": {key: value}}}, "operator", None)
+
+    def save(self, name):
+        return copy.deepcopy(self.nodes[name]), self._cordoned_by.get(name)
+
+    def create_from(self, saved):
+        self._create(copy.deepcopy(saved[0]), "kubectl-create", saved[1])
+
+    def _create(self, node, manager, cordoned_by):
+        name = node["metadata"]["name"]
+        node["metadata"]["uid"] = f"uid-{self._version}"
+        self.nodes[name], self._managers[name] = node, dict.fromkeys(_fields(node), manager)
+        if cordoned_by:
+            self._cordoned_by[name] = cordoned_by
+        self._changed(name)
+
+    def _patch(self, name, patch, manager, who):
+        node, managers = self.nodes[name], self._managers[name]
+        before = _fields(node)
+        _merge(node, patch)
+        after = _fields(node)
+        self._managers[name] = {
+            path: managers[path] if before.get(path) == one else manager for path, one in after.items()
+        }
+        if node["spec"].get("unschedulable"):
+            self._cordoned_by.setdefault(name, who)
+        else:
+            self._cordoned_by.pop(name, None)
+        self._changed(name)
+
+    def _changed(self, name):
+        self._version += 1
+        node, by_manager = self.nodes[name], {}
+        for path, manager in self._managers[name].items():
+            level = by_manager.setdefault(manager, {})
+            for key in path:
+                level = level.setdefault(f"f:{key}", {})
+        node["metadata"]["resourceVersion"] = str(self._version)
+        node["metadata"]["managedFields"] = [
+            {"manager": manager, "operation": "Update", "fieldsV1": fields} for manager, fields in by_manager.items()
+        ]
+        source = msgspec.json.decode(msgspec.json.encode(node), type=NodeObject, strict=False)
+        before = self._read.get(name)
+        self._read[name] = read_node(source, DEFAULT_TAINT_KEY, before)
+        if before is None or before.view is not self.view(name):
+            self.changes.append((name, self.view(name)))
+
+
+def _info(machine, boot_id):
+    return {"bootID": boot_id, "systemUUID": machine.id}
+
+
+def _fields(node):
+    fields = {("spec", key): value for key, value in node["spec"].items()}
+    for part in ("labels", "annotations"):
+        fields |= {("metadata", part, key): value for key, value in node["metadata"][part].items()}
+    return fields
+
+
+def _merge(target, patch):
+    for key, value in patch.items():
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict):
+            _merge(target.setdefault(key, {}), value)
+        else:
+            target[key] = value

@@ -1,0 +1,328 @@
+"""Checks the ten promises of docs/safety.md against the truth. The rest of the simulation tells it what happens.
+
+It judges by the machines and by what the schedulers hold. It reads the controller's stored findings only to learn that
+a fault was noticed, and when the controller has finished with a node.
+"""
+
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from healthguard.core.options import Mode, OutsideRelease
+from healthguard.model.findings import HOLD, Action
+from tests.simulation.machines import HELD, HOT, TICK, Fault
+
+TICKS_TO_NOTICE = 4
+"""A signal that has reached the controller for so many ticks has outlasted any grace period."""
+SECOND_REMOVAL_WITHIN = 12 * TICK
+"""Ten minutes, and the time that a poll can take to show each of the two removals."""
+
+
+class BrokenPromise(AssertionError):
+    def __init__(self, promise, text):
+        super().__init__(f"promise {promise}: {text}")
+        self.promise = promise
+
+
+class Backup(NamedTuple):
+    time: float
+    unmarked: set[str]
+    """The nodes that had findings which their marks did not show yet. After a restore they may go out again."""
+    firing: set[tuple[str, str]]
+
+
+class Promises:
+    def __init__(self, world):
+        self._world = world
+        self._findings = {}
+        """The open findings in the database, by id."""
+        self.firing = {}
+        """The latest message of each open page and ticket, by notifier and key."""
+        self._forgotten = set()
+        """The pages and tickets of which neither the database nor a mark knows."""
+        self._unlisted = set()
+        """The schedulers that have not been read since the database was replaced."""
+        self._removed_at, self._deleted_at, self._heard = {}, {}, {}
+
+    def fail(self, promise, text):
+        raise BrokenPromise(promise, text)
+
+    # Questions.
+
+    def _is_out(self, node):
+        return any(scheduler.we_have_out(node) for scheduler in self._world.listing(node))
+
+    def open_rules(self, node):
+        return {finding.rule for finding in self._findings.values() if finding.node == node}
+
+    def is_calm(self, node):
+        """Whether the controller has had all it needs to act on the node, and has had the time."""
+        world = self._world
+        if not world.controller.can_store or self._unlisted or world.options.planner.mode is not Mode.ENFORCE:
+            return False
+        return not any(
+            world.has(trouble, scheduler.name) or not world.controller.links[scheduler.name].synced
+            for scheduler in world.schedulers_of(node)
+            for trouble in ("scheduler down", "scheduler slow", "scheduler loses replies")
+        )
+
+    def _in_maintenance(self, node):
+        return self._world.has("maintenance", node) or self._world.has("driver install", node)
+
+    def _is_held(self, node):
+        return self._world.machines[node].hold is not None or HOLD in self.open_rules(node)
+
+    def _limit_may_be_full(self, node):
+        world = self._world
+        others = [
+            name for name, one in world.machines.items() if name != node and (one.suspect or self.open_rules(name))
+        ]
+        if not world.setup.count_holds:
+            if (hold := world.machines[node].hold) and not hold.released and hold.known:
+                return False
+            others = [name for name in others if self.open_rules(name) != {HOLD} or not self.is_calm(name)]
+        return len(others) >= world.setup.max_out
+
+    # What the controller is told.
+
+    def agent_heard(self, machine, faults):
+        """A report was acknowledged, with the events of these faults from the present boot."""
+        self._heard[machine.node] = self._world.tick, machine.boot_id
+        for fault in faults:
+            if fault and fault.known is None and not fault.acknowledged:
+                fault.known, fault.acknowledged = self._world.now, True
+
+    def stored(self, findings):
+        for finding in findings:
+            if finding.cleared is not None:
+                self._findings.pop(finding.id, None)
+                continue
+            self._findings[finding.id] = finding
+            machine = self._world.machines.get(finding.node)
+            if machine and finding.rule == "typo":
+                machine.suspect = True
+
+    def held(self, machine):
+        machine.hold, machine.suspect = Fault(HELD, 0, None, known=self._world.now), True
+
+    def released(self, machine):
+        machine.hold = None
+        machine.repairs_run.clear()
+        for fault in machine.faults:
+            fault.released = True
+        self._world.controller.settle()
+        is_settled = self.is_calm(machine.node) and not self._in_maintenance(machine.node) and machine.up
+        if is_settled and not machine.faults and self._is_out(machine.node) and self._world.policy_name != "bad rule":
+            self.fail(3, f"{machine.node} was released, and stays out")
+
+    def stop_removed(self, machine, by_robot=False):
+        world, setting = self._world, self._world.setup.outside_release
+        before, self._removed_at[machine.node] = self._removed_at.get(machine.node), world.now
+        again = before is not None and world.now - before <= SECOND_REMOVAL_WITHIN
+        if (setting is OutsideRelease.FIRST and not by_robot) or (setting is not OutsideRelease.NEVER and again):
+            machine.repairs_run.clear()
+            for fault in machine.reasons:
+                fault.released = True
+
+    def machine_down(self, machine):
+        if machine.deleted_when_down:
+            self.node_deleted(machine)
+
+    def node_deleted(self, machine):
+        self._deleted_at[machine.node] = self._world.now
+
+    def backup(self):
+        machines = self._world.machines.values()
+        unmarked = {
+            one.node for one in machines if one.suspect and not (self._is_out(one.node) and self.is_calm(one.node))
+        }
+        return Backup(self._world.now, unmarked, set(self.firing))
+
+    def database_replaced(self, backup):
+        """From now on, the controller owes only what the marks say."""
+        world = self._world
+        self._findings = {finding.id: finding for finding in world.controller.store.snapshot().findings}
+        self._unlisted = {scheduler.name for scheduler in world.schedulers}
+        self._forgotten |= self.firing.keys() - (backup.firing if backup else set())
+        for node, machine in world.machines.items():
+            for fault in machine.reasons:
+                fault.on_mark, fault.taken_out = fault.on_mark or fault.taken_out, False
+                fault.known, fault.seen_ticks = None, 0
+            if backup and self.open_rules(node):
+                machine.suspect |= node in backup.unmarked or self._deleted_at.get(node, 0) > backup.time
+
+    def scheduler_listed(self, scheduler):
+        if scheduler.name not in self._unlisted:
+            return
+        self._unlisted.remove(scheduler.name)
+        for node, machine in self._world.machines.items() if not self._unlisted else ():
+            if not self._is_out(node):
+                machine.repairs_run.clear()
+            for fault in machine.reasons:
+                if fault.on_mark and self._is_out(node):
+                    fault.known, fault.taken_out = self._world.now, True
+                fault.on_mark = False
+
+    # What the controller does.
+
+    @contextmanager
+    def writing(self, scheduler, node):
+        world, machine = self._world, self._world.machines[node]
+        theirs, was_out, was_out_anywhere = scheduler.theirs(node), scheduler.we_have_out(node), self._is_out(node)
+        yield
+        if world.options.planner.mode is not Mode.ENFORCE:
+            self.fail(8, f"{node} was written to in mode {world.options.planner.mode}")
+        if theirs and scheduler.theirs(node) != theirs:
+            self.fail(2, f"someone else's stop on {node} was changed")
+        if scheduler.we_have_out(node) and not was_out:
+            world.log(f"healthguard takes {node} out in {scheduler.name}")
+            if not was_out_anywhere:
+                self._went_out(machine)
+        elif was_out and not scheduler.we_have_out(node):
+            world.log(f"healthguard returns {node} in {scheduler.name}")
+            self._returned(machine, over_limit=scheduler.view(node).action is Action.AVOID)
+
+    def _went_out(self, machine):
+        world = self._world
+        if not machine.suspect:
+            self.fail(5, f"{machine.node} is healthy, and was taken out")
+        out = [node for node in world.machines if self._is_out(node)]
+        counted = [node for node in out if world.setup.count_holds or not self._is_held(node)]
+        if machine.node in counted and len(counted) > world.setup.max_out and not self._unlisted:
+            self.fail(4, f"{', '.join(counted)} are out, with max_out {world.setup.max_out}")
+
+    def _returned(self, machine, over_limit):
+        owed = [fault for fault in machine.owed if fault.taken_out]
+        if owed and not (over_limit and self._limit_may_be_full(machine.node)):
+            self.fail(6, f"{machine.node} was returned with {owed[0].kind.name}")
+        if not over_limit:
+            machine.repairs_run.clear()
+        machine.evicted = False
+        for fault in machine.reasons:
+            fault.taken_out = False
+
+    def _disrupting(self, machine, what):
+        world, node = self._world, machine.node
+        if world.options.planner.mode is not Mode.ENFORCE:
+            self.fail(8, f"{what} on {node} in mode {world.options.planner.mode}")
+        if not machine.suspect:
+            self.fail(5, f"{what} on {node}, which is healthy")
+        for scheduler in world.listing(node):
+            if machine.node in self._stopped_by_others.get(scheduler.name, ()) and _is_anothers(scheduler, node):
+                self.fail(2, f"{what} on {node}, under someone else's stop or reservation")
+
+    _stopped_by_others = {}
+    """By scheduler: the nodes that someone else had stopped or reserved at the end of the last tick."""
+
+    def evicting(self, machine):
+        self._disrupting(machine, "an eviction")
+        machine.evicted = True
+
+    def check_started(self, machine):
+        self._disrupting(machine, "a check")
+
+    def repair_started(self, machine, step):
+        self._disrupting(machine, f"a {step}")
+        if step in machine.repairs_run:
+            self.fail(7, f"the {step} of {machine.node} was repeated")
+        machine.repairs_run.append(step)
+
+    def delivered(self, delivery):
+        message, key = delivery.message, (delivery.channel, delivery.message.key)
+        if message.status == "firing":
+            if key not in self.firing:
+                self._world.log(f"{delivery.channel} opens {message.key}: {message.summary}")
+            self.firing[key] = message
+        elif self.firing.pop(key, None):
+            self._world.log(f"{delivery.channel} resolves {message.key}")
+
+    # After each step.
+
+    def check(self, tick):
+        world = self._world
+        for node, machine in world.machines.items():
+            if tick:
+                self._follow_signals(machine)
+            if not self.is_calm(node):
+                if node in self._removed_at:
+                    self._removed_at[node] += TICK * tick
+            elif machine.suspect:
+                self._check_node(machine, tick)
+        if tick:
+            self._stopped_by_others = {
+                one.name: {node for node in one.nodes if _is_anothers(one, node) and self.is_calm(node)}
+                for one in world.schedulers
+            }
+
+    def _follow_signals(self, machine):
+        world, node = self._world, machine.node
+        heard = self._heard.get(node) == (world.tick, machine.boot_id) and world.controller.can_store
+        for fault in machine.faults:
+            watched = heard and machine.shows(fault) and not self._in_maintenance(node)
+            fault.seen_ticks = fault.seen_ticks + 1 if watched else 0
+            if fault.known is None and fault.seen_ticks >= TICKS_TO_NOTICE:
+                fault.known = world.now
+            if fault.kind is HOT and not heard and world.has("exporter stuck", node):
+                # The only source that is left says that the GPU is cool.
+                fault.known, fault.taken_out = None, False
+
+    def _check_node(self, machine, tick):
+        world, node = self._world, machine.node
+        listing, owed = world.listing(node), machine.owed
+        if not owed:
+            self._end_suspicion(machine)
+        if not owed or not listing or self._in_maintenance(node):
+            return
+        # Slurm is polled, so what was done to it since the last tick may not have been seen yet.
+        open_in = [one.name for one in listing if (tick or one.watched) and not one.is_closed(node)]
+        if not open_in:
+            for fault in owed:
+                fault.taken_out |= self._is_out(node) and all(one.is_closed(node) for one in listing)
+        elif not world.controller.core.queries.pause and not self._limit_may_be_full(node):
+            promise = 3 if owed[0].taken_out else 1
+            self.fail(promise, f"{node} has {owed[0].kind.name}, and is in service in {open_in[0]}")
+        if tick:
+            self._check_messages(machine, [fault for fault in owed if world.now - fault.known > TICK])
+
+    def _check_messages(self, machine, owed):
+        node = machine.node
+        messages = [(channel, one) for (channel, _), one in self.firing.items() if node in one.nodes]
+        if self._world.has("silence", node):
+            return
+        for fault in owed:
+            if fault.kind.pages and not any(channel == "pager" for channel, _ in messages):
+                self.fail(7, f"{node} has {fault.kind.name}, and no page is open for it")
+
+    def _end_suspicion(self, machine):
+        node = machine.node
+        heard = self._heard.get(node, (0, None))[1] == machine.boot_id
+        is_listed = self._world.listing(node) == self._world.schedulers_of(node)
+        if (
+            heard
+            and is_listed
+            and machine.up
+            and not machine.faults
+            and not self.open_rules(node)
+            and not self._is_out(node)
+        ):
+            machine.suspect, machine.hold = False, None
+            machine.repairs_run.clear()
+
+    # At the end.
+
+    def unfinished(self):
+        """The first thing that shows that the fleet is not whole again, or None."""
+        world = self._world
+        for node, machine in world.machines.items():
+            for scheduler in world.listing(node):
+                if left := scheduler.leftovers(node):
+                    return f"{node} still has {left[0]} in {scheduler.name}"
+            if machine.faults or machine.boots_at is not None:
+                return f"{node} is not mended yet"
+            if rules := self.open_rules(node):
+                return f"{node} still has the finding {min(rules)}"
+        open_keys = sorted(self.firing.keys() - self._forgotten)
+        return f"{' '.join(open_keys[0])} is never resolved" if open_keys else None
+
+
+def _is_anothers(scheduler, node):
+    return bool(scheduler.theirs(node) or scheduler.reserved(node))

@@ -1,0 +1,119 @@
+"""What reports about a machine: its agent, an exporter and a site's script. Each can be wrong in its own ways.
+
+`world.has(trouble, node)` says whether one of these troubles is going on. happenings.py starts them.
+"""
+
+from msgspec.structs import replace
+
+from healthguard.model.repairs import Offers, Purpose, TaskOutcome
+from healthguard.model.report import Event, Gpu, Report
+from tests.simulation.machines import TICK, number_from, pci_of
+
+MODEL = "NVIDIA H100 80GB HBM3"
+
+
+def _gpus(readings, uuids):
+    """The driver numbers the GPUs that it has, so the indexes shift when one is lost."""
+    return [
+        Gpu(uuids[slot], index, pci_of(slot), MODEL, signals=signals)
+        for index, (slot, signals) in enumerate(readings.items())
+    ]
+
+
+class Agent:
+    """It keeps each event until it is acknowledged, and runs each task at most once."""
+
+    def __init__(self, world, machine):
+        self._world, self._machine = world, machine
+        self._spool, self._tasks, self._outcome, self._sequence = [], set(), None, 0
+
+    def forget(self):
+        """The node was re-imaged, so the state folder is empty."""
+        self._spool, self._tasks, self._outcome = [], set(), None
+
+    def log(self, code, slot, fault=None):
+        self._sequence += 1
+        event = Event("xid", str(self._sequence), code, pci_of(slot), boot_id=self._machine.boot_id)
+        self._spool.append((event, fault))
+
+    def post(self):
+        world, machine = self._world, self._machine
+        if not machine.up or world.has("agent cut off", machine.node):
+            return
+        spooled, report = list(self._spool), self._report()
+        if world.has("agent duplicated", machine.node):
+            world.after(1 + number_from(machine.id, world.tick) % 3, world.controller.post, report)
+        directive = world.controller.post(report)
+        if directive is None:
+            return
+        world.promises.agent_heard(machine, [fault for event, fault in spooled if event.boot_id == machine.boot_id])
+        if not world.has("agent loses replies", machine.node):
+            del self._spool[: len(spooled)]
+            self._follow(directive.task)
+
+    def _report(self):
+        world, machine = self._world, self._machine
+        uuids = machine.gpus
+        if world.has("blank UUIDs", machine.node):
+            uuids = ["[N/A]", *uuids[1:]]
+        return Report(
+            machine.node,
+            machine.boot_id,
+            source="agent",
+            gpus=_gpus(machine.readings(), uuids),
+            events=[replace(one, boot_id=None) if one.boot_id == machine.boot_id else one for one, _ in self._spool],
+            uptime=world.now - machine.booted_at,
+            offers=Offers(world.setup.agent_repairs, world.setup.agent_checks),
+            outcome=self._outcome,
+        )
+
+    def _follow(self, task):
+        if task is None:
+            self._outcome = None
+        elif task.id not in self._tasks and task.boot_id in (None, self._machine.boot_id):
+            self._tasks.add(task.id)
+            if task.purpose is Purpose.CHECK:
+                self._world.promises.check_started(self._machine)
+                self._outcome = TaskOutcome(task.id, not self._machine.faults)
+            else:
+                self._outcome = TaskOutcome(task.id, True)
+                self._world.repair(self._machine, task.name)
+
+
+class Exporter:
+    """It knows no boot and no event. Through a Prometheus, its values can be a tick old."""
+
+    def __init__(self, world, machine):
+        self._world, self._machine, self._last = world, machine, None
+
+    def post(self):
+        world, machine = self._world, self._machine
+        readings = machine.readings()
+        if world.has("exporter stuck", machine.node):
+            readings = {slot: signals | {"temperature": 62} for slot, signals in readings.items()}
+        uuids = machine.former_gpus if world.has("exporter has old UUIDs", machine.node) else machine.gpus
+        report = Report(machine.node, source="dcgm", gpus=_gpus(readings, uuids), omits_free=True)
+        before, self._last = self._last, report if machine.up else None
+        if report := before if world.has("exporter late", machine.node) else self._last:
+            world.controller.post(report)
+
+
+class Script:
+    """A site's own script. It sends a boot id, in its own way, and nothing else of use."""
+
+    def __init__(self, world, machine):
+        self._world, self._machine = world, machine
+
+    def post(self):
+        world, machine = self._world, self._machine
+        if not machine.up:
+            return
+        if world.has("script drops dashes", machine.node):
+            boot_id = machine.boot_id.replace("-", "").upper()
+        elif world.has("script uses boot time", machine.node):
+            boot_id = str(int(machine.booted_at))
+        elif world.has("script has old boot id", machine.node):
+            boot_id = machine.former_boot_id if world.now - machine.booted_at < 3 * TICK else machine.boot_id
+        else:
+            return
+        world.controller.post(Report(machine.node, boot_id, source="script"))
