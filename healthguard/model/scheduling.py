@@ -104,6 +104,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     powered_down: bool = False
     maintenance: str | None = None
     """Describes planned work that the scheduler itself shows, such as a driver upgrade."""
+    automation: str | None = None
+    """Describes a tool's work that removes cordons or drains as it goes, such as a reboot."""
     reservation: str | None = None
     """Describes a reservation that covers the node now."""
     action: Action = Action.NONE

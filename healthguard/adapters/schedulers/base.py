@@ -87,6 +87,14 @@ class Waker(Protocol):
         """
 
 
+@runtime_checkable
+class GuardsRepairs(Protocol):
+    """A scheduler that refuses to reboot or wake a node under someone else's cordon, drain or reservation."""
+
+    def allow_under_others(self) -> None:
+        """Ends that refusal. The controller calls it once, if the configuration allows such repairs."""
+
+
 class JobObserver(Protocol):
     """Is told which job has which GPU, and which jobs wait for GPUs. Call it only on the event loop."""
 

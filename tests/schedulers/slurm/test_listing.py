@@ -50,6 +50,9 @@ def test_reads_every_field():
             reason="fan [a@b]\nState=IDLE",
             comment="rack \udcff 4\nrow 2",
             extra='{"a": 1}',
+            slurmd_started=1798200000.0,
+            instance_id="i-1",
+            reservation="weekend",
         )
     }
 

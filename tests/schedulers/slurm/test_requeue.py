@@ -212,7 +212,7 @@ async def test_scontrol_tells_a_refused_reboot_from_an_unanswered_one(tmp_path, 
 @pytest.mark.parametrize(
     ("state", "additions", "sent", "reason"),
     [
-        ("DOWN+DRAIN", "reboot issued : reboot timed out", "RESUME", "released by healthguard"),
+        ("DOWN+DRAIN", "reboot issued : reboot timed out", "RESUME", "Not responding"),
         (
             "DOWN+DRAIN+NOT_RESPONDING",
             "reboot issued : reboot timed out",

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
 from healthguard.adapters.schedulers.slurm.updates import (
-    AVOID_WEIGHT,
     MAX_REASON,
-    MAX_WEIGHT,
     UnsafeUpdateError,
     reason_for,
     update_for,
 )
 from healthguard.adapters.schedulers.slurm.views import count_gpus, view_of
+from healthguard.adapters.schedulers.slurm.weights import AVOID_WEIGHT, MAX_WEIGHT, looks_raised
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Owner
 from tests.schedulers.slurm.support import avoid, cordon, mark, release
@@ -41,7 +40,8 @@ def after(before, *intents):
 
 
 intents = st.lists(st.builds(cordon, reason=st.text(), subject=st.text()) | st.just(avoid()) | st.just(release()))
-nodes = st.builds(node, weight=st.integers(0, MAX_WEIGHT), comment=st.text(), extra=st.text() | st.just('{"a": 1}'))
+weights = st.integers(0, MAX_WEIGHT).filter(lambda weight: not looks_raised(weight))
+nodes = st.builds(node, weight=weights, comment=st.text(), extra=st.text() | st.just('{"a": 1}'))
 
 
 @given(nodes, intents)
@@ -170,9 +170,10 @@ def test_gpus_are_counted_from_gres(gres, gpus):
     assert count_gpus(gres) == gpus
 
 
-def test_only_a_node_that_is_off_is_powered_down():
-    states = ["IDLE+POWERED_DOWN", "IDLE+POWERING_DOWN", "MIXED+POWERING_UP", "FUTURE", "IDLE+POWER_DOWN", "DOWN"]
-    assert [view_of(node(state)).powered_down for state in states] == [True] * 4 + [False] * 2
+def test_only_a_node_that_is_off_or_about_to_be_is_powered_down():
+    states = ["IDLE+POWERED_DOWN", "IDLE+POWERING_DOWN", "MIXED+POWERING_UP", "FUTURE", "IDLE+POWER_DOWN"]
+    states += ["MIXED+POWER_DOWN", "DOWN"]
+    assert [view_of(node(state)).powered_down for state in states] == [True] * 5 + [False] * 2
 
 
 def test_a_view_does_not_change_with_jobs_or_heartbeats():

@@ -6,7 +6,7 @@ from healthguard.adapters.schedulers.base import MarkCleaner, MarkedNode
 from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.notes import read_note
 from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
-from healthguard.adapters.schedulers.slurm.views import owner_of
+from healthguard.adapters.schedulers.slurm.views import cleaned_reason, owner_of
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Intent, Owner
@@ -38,4 +38,6 @@ def _marked(node: SlurmNode) -> MarkedNode:
         marks.append("weight")
     if note is not None:
         marks.append("note")
+    if "healthguard" in node.reason and cleaned_reason(node):
+        marks.append("reason")
     return MarkedNode(node.name, tuple(marks), note.mark.cluster if note and note.mark else None)

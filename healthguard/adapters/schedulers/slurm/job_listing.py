@@ -15,7 +15,7 @@ from healthguard.model.hosts import expand
 
 QUEUE_FORMAT = "JobID:|,ArrayJobID:|,ArrayTaskID:|,HetJobID:|,State:|,BatchFlag:|,Requeue:|,RestartCnt:|,NodeList:|"
 _ROW = re.compile(r"(\d+)\|(\d+)\|(\d+|N/A)\|(\d+|N/A)\|(\w+)\|(\d+)\|(\d+)\|(\d{1,9})\|([^|]+)\|", re.ASCII)
-_ALLOCATION = re.compile(r"^ {5}Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(.*)$", re.MULTILINE)
+_ALLOCATION = re.compile(r"^ {5}(?:\S+=\S* )*?Nodes=(\S+) (?:\S+=\S* )*?GRES=(\S*)", re.MULTILINE)
 _GRES = re.compile(r"([^,:(]+)[^,(]*(?:\(([^()]*)\))?")
 _INDEXES = re.compile(r"IDX:(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*)", re.ASCII)
 
@@ -31,7 +31,11 @@ UNNAMED = "unnamed-"
 _HEAD = re.compile(r"^JobId=(\d+) ((?:\w+=\S+ )*?)JobName=(.*)$", re.MULTILINE)
 _PAIR = re.compile(r"(?<!\S)(\w+)=(\S*)")
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?(?:gpu|shard|mps)(?::[^:=,(]*[^\d:=,(][^:=,(]*)?(?:[:=](\d{1,9}))?(?=[,(]|$)")
-_PER = re.compile(r"^   TresPer(Job|Node|Socket|Task)=(\S+)$", re.MULTILINE)
+_PER = re.compile(
+    r"^   (?!Command=|WorkDir=|\w*Comment=|Std\w+=|Extra=)(?:\S+=\S* )*?TresPer(Job|Node|Socket|Task)=(\S+)", re.M
+)
+_NEEDED = ("UserId", "JobState", "SubmitTime", "MinCPUsNode")
+"""The fields that tell the parts of a job from each other. Each starts a line in the releases that are known."""
 _SPAN = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?")
 
 
@@ -108,7 +112,7 @@ class JobListing:
 
     def parse(self, output: bytes) -> list[GpuJob]:
         """For a call about all jobs: those that have GPUs or wait for some. Raises SlurmError."""
-        chunks = output.decode(errors="replace").split(f"\n   SubmitTime={self._seal}")
+        chunks = _lines(output).split(f"\n   SubmitTime={self._seal}")
         if len(chunks) == 1 and chunks[0].strip() != "No jobs in the system":
             raise SlurmError(f"scontrol's output is not a list of jobs: {chunks[0][:80]!r}")
         jobs = (self._job(before, after) for before, after in pairwise(chunks))
@@ -117,7 +121,7 @@ class JobListing:
     def parse_gpu_indexes(self, output: bytes) -> dict[str, frozenset[int]]:
         """For a call about one job: its GPU indexes on each node that shows them, over all of its components."""
         found: dict[str, list[frozenset[int] | None]] = {}
-        for record in output.decode(errors="replace").split(f"\n   SubmitTime={self._seal}")[1:]:
+        for record in _lines(output).split(f"\n   SubmitTime={self._seal}")[1:]:
             for nodes, gres in _ALLOCATION.findall(record.partition("\n   MinCPUsNode=")[0]):
                 for node in hosts(nodes):
                     found.setdefault(node, []).append(gpu_indexes(gres))
@@ -161,6 +165,15 @@ class JobListing:
             wants=wants if waits else 0,
             waiting=count_tasks(task) if waits else 0,
         )
+
+
+def _lines(output: bytes) -> str:
+    """scontrol's output, with each field that we split at on a line of its own."""
+    text = output.decode(errors="replace")
+    for key in _NEEDED:
+        if f"\n   {key}=" not in text:
+            text = re.sub(rf"(\n   (?:\S+=\S* )+?){key}=", rf"\1\n   {key}=", text)
+    return text
 
 
 def _text(value: str | None) -> str:

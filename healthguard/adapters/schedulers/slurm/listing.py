@@ -6,9 +6,12 @@ that was written before the call cannot contain it.
 
 Limits: a node that has never booted or run a job shows no time, and so no seal. If a Comment imitates such a node
 exactly, the node's state is unreadable. An imitation with an unused name is taken for a node. A line of a Comment that
-looks like a later field of the same node is taken for that field.
+starts as a field does, with three spaces and `Key=`, is taken for a field.
+
+Each release of Slurm adds fields, in any place. So a field is found by its key, and one that is not known is skipped.
 """
 
+import json
 import re
 import secrets
 from collections import Counter
@@ -20,10 +23,17 @@ from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 _START = "\n\nNodeName="
 _FIELD = "\n   "
 _NAME = re.compile(r"\S+")
-_FREE_TEXT = re.compile(r"\n   (?:Comment|Extra)=")
-_STATE = re.compile(r"\n   State=(\S+) [^\n]*?\bWeight=(\d{1,10})\b")
-_REASON = re.compile(r"\n   Reason=([^\n]*(?:\n {10}[^\n]*)*)")
-_LAST_FIELD = re.compile(r"   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w+|Topology)=")
+_KEY = r"[A-Z][\w:/]*="
+_LINE = rf"\n   (?!Reason=)(?:(?!Comment=|Extra=){_KEY}\S* +)*?"
+"""The start of a line, and any fields on it that are not free text."""
+_FREE_TEXT = re.compile(rf"{_LINE}(Comment|Extra)=")
+_EXTRA = re.compile(rf"{_LINE}Extra=")
+_REASON = re.compile(rf"\n   (?:{_KEY}\S* +)*?Reason=([^\n]*(?:\n {{10}}[^\n]*)*)")
+_ANY_FIELD = re.compile(rf"\n   (?:\n   )?{_KEY}")
+_LAST_FIELD = re.compile(r"\n   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w+|Topology|Parameters)=")
+_SAME_LINE = re.compile(rf" +{_KEY}.*")
+_NOTE_ALONE = re.compile(rf"(\[healthguard:\S*\]){_SAME_LINE.pattern}")
+_WEIGHT = re.compile(r"\d{1,10}", re.ASCII)
 
 
 def new_seal() -> str:
@@ -37,6 +47,7 @@ class NodeListing:
     def __init__(self) -> None:
         self._seal = new_seal()
         self.time_format = "%s" + self._seal
+        self._sealed = re.compile(rf"(?: (?:Boot|SlurmdStart|LastBusy|ResumeAfter)Time=|@)\d+{self._seal}")
 
     def parse(self, output: bytes, names: Collection[str] | None = None) -> dict[str, SlurmNode]:
         """`names` are those that the call asked for, if it did. Raises SlurmError."""
@@ -51,7 +62,7 @@ class NodeListing:
         sure, after_free_text = [], False
         for block in blocks:
             head = _head(block)
-            sure.append(not after_free_text or self._seal in head.partition(f"{_FIELD}TLSCert")[0])
+            sure.append(not after_free_text or bool(self._sealed.search(head)))
             if sure[-1]:
                 after_free_text = len(head) < len(block)
         known = {_name(block) for block, is_node in zip(blocks, sure, strict=True) if is_node}
@@ -68,32 +79,36 @@ class NodeListing:
 
     def _node(self, block: str) -> SlurmNode:
         head = _head(block)
-        state = _STATE.search(head)
-        if state is None:
+        reason = _REASON.search(head) if "Reason=" in head else None
+        fixed = head[: reason.start()] if reason else head
+        state, weight = _field(fixed, "State"), _field(fixed, "Weight")
+        if not state or not _WEIGHT.fullmatch(weight):
             return SlurmNode(_name(block))
-        booted, sealed, _ = _field(head, "BootTime").partition(self._seal)
         comment, extra = _free_text(block[len(head) :])
         return SlurmNode(
             name=_name(block),
-            state=_flags(state[1]),
-            weight=int(state[2]),
-            gres=_field(head, "Gres"),
-            partitions=_items(_field(head, "Partitions")),
-            features=_items(_field(head, "AvailableFeatures")),
-            boot_time=float(booted) if sealed and booted.isdecimal() else None,
-            reason=self._reason(head),
+            state=_flags(state),
+            weight=int(weight),
+            gres=_field(fixed, "Gres"),
+            partitions=_items(_field(fixed, "Partitions")),
+            features=_items(_field(fixed, "AvailableFeatures")),
+            boot_time=self._time(fixed, "BootTime"),
+            reason=self._reason(reason[1]) if reason else "",
             comment=comment,
             extra=extra,
+            slurmd_started=self._time(fixed, "SlurmdStartTime"),
+            instance_id=_late_field(block, "InstanceId"),
+            reservation=_late_field(block, "ReservationName"),
         )
 
-    def _reason(self, head: str) -> str:
-        found = _REASON.search(head)
-        if found is None:
-            return ""
-        first, *rest = found[1].split("\n" + " " * 10)
-        if first.endswith(f"{self._seal}]"):
-            first = first.rpartition(" [")[0]
-        return "\n".join([first, *rest])
+    def _time(self, text: str, key: str) -> float | None:
+        seconds, sealed, _ = _field(text, key).partition(self._seal)
+        return float(seconds) if sealed and seconds.isdecimal() else None
+
+    def _reason(self, text: str) -> str:
+        first, *rest = text.split("\n" + " " * 10)
+        signed, sealed, _ = first.partition(f"{self._seal}]")
+        return "\n".join([signed.rpartition(" [")[0] if sealed else first, *rest])
 
 
 def _name(block: str) -> str:
@@ -103,33 +118,59 @@ def _name(block: str) -> str:
 
 def _head(block: str) -> str:
     """All that comes before a node's free text."""
-    found = _FREE_TEXT.search(block)
+    found = _FREE_TEXT.search(block) if "Comment=" in block or "Extra=" in block else None
     return block[: found.start()] if found else block
 
 
 def _could_be_node(block: str, names: Collection[str] | None) -> bool:
     head = _head(block)
-    return (names is None or _name(block) in names) and bool(_STATE.search(head)) and _field(head, "CfgTRES") != ""
+    return (names is None or _name(block) in names) and all(_field(head, key) for key in ("Weight", "CfgTRES"))
 
 
-def _field(head: str, key: str) -> str:
-    """The rest of the line that starts with this key."""
-    value = head.partition(f"{_FIELD}{key}=")[2].partition("\n")[0].strip()
-    return "" if value == "(null)" else value
+def _field(text: str, key: str) -> str:
+    """The value of a field that has no spaces in it, wherever on a line it is."""
+    found = text.find(f"{_FIELD}{key}=")
+    start = found + len(_FIELD) if found >= 0 else text.find(f" {key}=") + 1
+    value = _NAME.match(text, start + len(key) + 1) if start else None
+    return value[0] if value and value[0] != "(null)" else ""
+
+
+def _late_field(block: str, key: str) -> str:
+    """The value of a field that comes after the free text. It is the last line with that key that counts."""
+    found = re.findall(rf"{_LINE}{key}=(\S*)", block) if f" {key}=" in block else None
+    return found[-1] if found else ""
 
 
 def _free_text(tail: str) -> tuple[str, str]:
     """Comment and Extra, from the part of a node that starts with one of them."""
-    if not tail:
+    if not (first := _FREE_TEXT.match(tail)):
         return "", ""
-    lines = tail.split("\n")
-    while _LAST_FIELD.match(lines[-1]):
-        lines.pop()
-    key, _, text = "\n".join(lines).partition("=")
-    if key.endswith("Extra"):
-        return "", text
-    comment, found, extra = text.rpartition(f"{_FIELD}Extra=")
-    return (comment, extra) if found else (text, "")
+    text = tail[first.end() :]
+    if first[1] == "Extra":
+        return "", _extra(text)
+    if not (extras := list(_EXTRA.finditer(text))):
+        return _without_later_lines(text), ""
+    return _without_later_lines(text[: extras[-1].start()]), _extra(text[extras[-1].end() :])
+
+
+def _without_later_lines(text: str) -> str:
+    """Cuts free text at the next line that starts as a field does. Text with an empty line imitates a whole node."""
+    found = (_LAST_FIELD if "\n\n" in text else _ANY_FIELD).search(text)
+    text = text[: found.start()] if found else text
+    alone = _NOTE_ALONE.fullmatch(text)
+    return alone[1] if alone else text
+
+
+def _extra(text: str) -> str:
+    """A JSON object shows where it ends, so it can also be told from the fields that follow on its line."""
+    text = _without_later_lines(text)
+    if not text.startswith("{") or "=" not in text:
+        return text
+    try:
+        end = json.JSONDecoder().raw_decode(text)[1]
+    except (ValueError, RecursionError):
+        return text
+    return text[:end] if _SAME_LINE.fullmatch(text, end) else text
 
 
 @lru_cache(maxsize=1024)

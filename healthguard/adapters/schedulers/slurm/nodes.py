@@ -30,6 +30,16 @@ class SlurmNode(Struct, frozen=True, gc=False):
     reason: str = ""
     comment: str = ""
     extra: str = ""
+    slurmd_started: float | None = None
+    instance_id: str = ""
+    reservation: str = ""
+    """The name of the reservation that it is in now. Slurm 22.05 shows only a flag in the state."""
+    prior_weight: int | None = None
+    """Its Weight before we raised it. This and the fields below come from `NodeHistory`, and not from Slurm."""
+    rebooting: bool = False
+    """Its drain has gone together with a reboot."""
+    stale_reason: bool = False
+    """Its reason is ours, but is left from a drain that has ended."""
 
     @property
     def readable(self) -> bool:
@@ -39,7 +49,7 @@ class SlurmNode(Struct, frozen=True, gc=False):
 class NodeUpdate(Struct, frozen=True, kw_only=True):
     """None leaves a field as it is. An empty comment or extra clears it."""
 
-    state: Literal["DRAIN", "UNDRAIN", "RESUME"] | None = None
+    state: Literal["DRAIN", "UNDRAIN", "RESUME", "POWER_UP"] | None = None
     reason: str | None = None
     weight: int | None = None
     comment: str | None = None

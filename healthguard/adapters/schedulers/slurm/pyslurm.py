@@ -1,7 +1,7 @@
 """The transport that reads and changes nodes through pyslurm, in worker processes.
 
 A call has a worker to itself, so a call that blocks or crashes delays no other call. scontrol does what pyslurm
-lacks or gets wrong: jobs, reboots, clearing a field, a Weight of 0, text that is not UTF-8, and some GRES.
+lacks or gets wrong: jobs, reboots, power-ups, clearing a field, a Weight of 0, text that is not UTF-8, and some GRES.
 Limit: pyslurm does not list FUTURE nodes, so those are found by name only.
 """
 
@@ -175,7 +175,7 @@ def _fields(update: NodeUpdate) -> dict[str, Any]:
 
 def _pyslurm_can_send(update: NodeUpdate) -> bool:
     """pyslurm takes an empty text or a 0 for no change, and cannot encode a byte that is not UTF-8."""
-    return all(value and str(value).isascii() for value in _fields(update).values())
+    return update.state != "POWER_UP" and all(value and str(value).isascii() for value in _fields(update).values())
 
 
 async def _ask(worker: asyncio.subprocess.Process, call: str, argument: object) -> Any:

@@ -59,6 +59,10 @@ def _described(node: Any) -> dict[str, Any] | None:
             "reason": node.reason or "",
             "comment": node.comment or "",
             "extra": node.extra or "",
+            # Not every release of pyslurm has these.
+            "slurmd_started": getattr(node, "slurmd_start_time", None) or None,
+            "instance_id": getattr(node, "instance_id", None) or "",
+            "reservation": getattr(node, "reservation", None) or "",
         }
     except (AttributeError, TypeError, ValueError):
         return None

@@ -1,23 +1,25 @@
-"""Asks Slurm to reboot a node that is drained and empty.
+"""Asks Slurm to reboot a node that is drained and empty, or to power up one that is drained.
 
 The order is a plain `scontrol reboot`, because that is the only form that keeps DRAIN after the boot. Any next state,
 even DOWN, clears the flag. A reboot lifts a DOWN, so a node that someone else has set DOWN is not rebooted.
 """
 
 import structlog
+from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, SlurmError, SlurmNode, Transport
+from healthguard.adapters.schedulers.slurm.nodes import NoAnswerError, NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.own_drain import read_one
-from healthguard.adapters.schedulers.slurm.updates import REBOOTING, update_for_reboot
-from healthguard.adapters.schedulers.slurm.views import owner_of
+from healthguard.adapters.schedulers.slurm.updates import update_for_reboot
+from healthguard.adapters.schedulers.slurm.views import REBOOTING, owner_of, powered_down, reservation_of
 from healthguard.model.scheduling import Owner
+from healthguard.model.text import one_line
 
 _POWER = frozenset({"POWER_DOWN", "POWERING_DOWN", "POWERED_DOWN", "POWERING_UP", "FUTURE"})
 
 log = structlog.get_logger(scheduler="slurm")
 
 
-async def reboot(slurm: Transport, name: str) -> str | None:
+async def reboot(slurm: Transport, name: str, under_others: bool = False) -> str | None:
     """Returns an error only if no reboot was ordered, and none is under way."""
     try:
         await read_one(slurm, name)
@@ -28,7 +30,7 @@ async def reboot(slurm: Transport, name: str) -> str | None:
         return str(error)
     if node.state & REBOOTING:
         return None
-    if obstacle := f"job {jobs[0].name} is still on the node" if jobs else _obstacle(node):
+    if obstacle := f"job {jobs[0].name} is still on the node" if jobs else _obstacle(node, under_others):
         return obstacle
     if update := update_for_reboot(node):
         await slurm.write({name: update})
@@ -41,14 +43,44 @@ async def reboot(slurm: Transport, name: str) -> str | None:
     return None
 
 
-def _obstacle(node: SlurmNode) -> str | None:
-    state = "+".join(sorted(node.state))
+async def wake(slurm: Transport, name: str, under_others: bool = False) -> str | None:
+    """Returns an error unless the node is up, or has been ordered to power up. POWER_UP leaves DRAIN as it is."""
+    try:
+        node = await read_one(slurm, name)
+    except SlurmError as error:
+        return str(error)
+    if node.readable and (not powered_down(node) or node.state & {"POWER_UP", "POWERING_UP"}):
+        return None
+    if obstacle := _not_ours(node, under_others):
+        return obstacle
+    if "FUTURE" in node.state:
+        return "Slurm does not power up a node that is FUTURE"
+    if "POWERED_DOWN" not in node.state or node.state & {"POWER_DOWN", "POWERING_DOWN"}:
+        return "the node is still powering down, and Slurm does not power it up before SuspendTimeout has passed"
+    note = update_for_reboot(node) if owner_of(node) is Owner.US else None
+    return (await slurm.write({name: replace(note or NodeUpdate(), state="POWER_UP")})).get(name)
+
+
+def _not_ours(node: SlurmNode, under_others: bool) -> str | None:
+    """Says why the node is not ours to boot."""
     if not node.readable:
         return "the node's state cannot be read"
     if "DRAIN" not in node.state:
         return "the node is not drained"
     if "DOWN" in node.state and owner_of(node) is not Owner.US:
         return "the node is DOWN for someone else's reason, which a reboot would lift"
+    if under_others:
+        return None
+    if owner_of(node) is not Owner.US:
+        return f"someone else has drained the node: {one_line(node.reason, 200) or 'no reason is given'}"
+    reservation = reservation_of(node)
+    return reservation and f"the node is in {reservation}"
+
+
+def _obstacle(node: SlurmNode, under_others: bool) -> str | None:
+    state = "+".join(sorted(node.state))
+    if obstacle := _not_ours(node, under_others):
+        return obstacle
     if node.state & _POWER:
         return f"Slurm does not reboot a node that is {state}"
     if "COMPLETING" in node.state or not node.state & {"IDLE", "DOWN"}:

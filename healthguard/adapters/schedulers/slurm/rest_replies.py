@@ -71,6 +71,9 @@ class _Node(Struct, gc=False):
     partitions: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
     boot_time: _Number = _Number()
+    slurmd_start_time: _Number = _Number()
+    instance_id: str = ""
+    reservation: str = ""
 
 
 class _Nodes(Struct):
@@ -169,6 +172,9 @@ def nodes_in(body: bytes) -> dict[str, SlurmNode]:
             reason=node.reason,
             comment=node.comment,
             extra=node.extra,
+            slurmd_started=float(node.slurmd_start_time.number) or None,
+            instance_id=node.instance_id,
+            reservation=node.reservation,
         )
         for node in _decode(body, _Nodes).nodes
         if node.name

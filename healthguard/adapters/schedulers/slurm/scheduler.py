@@ -13,6 +13,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from healthguard.adapters.schedulers.base import JobObserver, Observer
 from healthguard.adapters.schedulers.slurm import rebooting
+from healthguard.adapters.schedulers.slurm.history import NodeHistory
 from healthguard.adapters.schedulers.slurm.job_poller import JobOptions, JobPoller
 from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmError, SlurmNode, Transport
 from healthguard.adapters.schedulers.slurm.requeue import EvictionOptions, Requeuer
@@ -31,7 +32,7 @@ log = structlog.get_logger(scheduler="slurm")
 
 
 class SlurmScheduler:
-    """Implements Scheduler, Rebooter and JobSource over any transport. It owns the last view of each node."""
+    """Implements Scheduler, Rebooter, Waker, GuardsRepairs and JobSource over any transport. It owns the last views."""
 
     def __init__(
         self,
@@ -49,6 +50,8 @@ class SlurmScheduler:
         self._observer: Observer | None = None
         self._synced = False
         self._views: dict[str, NodeView] = {}
+        self._history = NodeHistory()
+        self._under_others = False
         self._sequence = itertools.count()
         self._applied: dict[str, float] = {}
         """By node: the sequence number at which `apply` last finished. A poll that started earlier is out of date."""
@@ -92,7 +95,13 @@ class SlurmScheduler:
         return await self._job_poller.end(job)
 
     async def reboot(self, node: str) -> str | None:
-        return await rebooting.reboot(self._transport, node)
+        return await rebooting.reboot(self._transport, node, self._under_others)
+
+    async def wake(self, node: str) -> str | None:
+        return await rebooting.wake(self._transport, node, self._under_others)
+
+    def allow_under_others(self) -> None:
+        self._under_others = True
 
     async def close(self) -> None:
         await self._transport.close()
@@ -107,6 +116,11 @@ class SlurmScheduler:
             observer.failed(str(error))
             raise
         self._job_poller.note_nodes(nodes.values())
+        self._history.keep_only(nodes)
+        nodes = {
+            name: node if self._applied.get(name, -1) > started else self._history.recall(node)
+            for name, node in nodes.items()
+        }
         views = (
             await asyncio.to_thread(_views, nodes.values()) if len(nodes) > _VIEWED_INLINE else _views(nodes.values())
         )
@@ -138,15 +152,18 @@ class SlurmScheduler:
             if name not in nodes:
                 failures[name] = _UNKNOWN
                 continue
+            node = self._history.recall(nodes[name])
             try:
-                if update := update_for(nodes[name], intent):
+                if update := update_for(node, intent):
                     updates[name] = update
             except UnsafeUpdateError as error:
                 failures[name] = str(error)
-            self._report_view(nodes[name])
+            self._report_view(node)
         return updates, failures
 
     async def _write(self, updates: dict[str, NodeUpdate], wanted: dict[str, Intent]) -> dict[str, str]:
+        for name, update in updates.items():
+            self._history.will_write(name, update)
         errors = await self._transport.write(updates)
         left, failures = await self._compare({name: wanted[name] for name in updates})
         for name in left:

@@ -26,7 +26,9 @@ SIGNAL_GRACE = 120.0
 class SlurmSettings(SchedulerSettings):
     """A Slurm cluster."""
 
-    capabilities = Capabilities(reboots_nodes=True, runs_inside_others=True, has_drain_reasons=True, has_job_hooks=True)
+    capabilities = Capabilities(
+        reboots_nodes=True, wakes_nodes=True, runs_inside_others=True, has_drain_reasons=True, has_job_hooks=True
+    )
     wording = Wording(
         stopped="drained", tainted="tainted", resume_command=("scontrol", "update", "nodename={node}", "state=resume")
     )

@@ -1,8 +1,9 @@
 """Works out the one update that makes a node match an intent. No I/O.
 
 The update changes only what is ours. It sends RESUME only to a node that our own reboot has left DOWN. If someone else
-has stopped the node, it sets a state or a reason in only two cases: to adopt their drain, and to restore a drain that
-Slurm removed during our reboot. Slurm itself counts as someone else.
+has stopped the node, it sets a state or a reason in only three cases: to adopt their drain, to restore a drain that
+Slurm removed during our reboot, and to take out words that are left from our own drain. Slurm itself counts as someone
+else.
 """
 
 import unicodedata
@@ -11,34 +12,42 @@ from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.nodes import NodeUpdate, SlurmNode
 from healthguard.adapters.schedulers.slurm.notes import NodeNote, WeightChange, place_note, read_note
-from healthguard.adapters.schedulers.slurm.views import PREFIX, lost_drain, owner_of, timed_out
+from healthguard.adapters.schedulers.slurm.views import (
+    APPENDED,
+    NOT_RESPONDING,
+    PREFIX,
+    REBOOTING,
+    cleaned_reason,
+    lost_drain,
+    lost_reason,
+    owner_of,
+    powered_down,
+    timed_out,
+)
+from healthguard.adapters.schedulers.slurm.weights import prior_weight, raised
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Intent, Owner
 from healthguard.model.text import one_line
 
-AVOID_WEIGHT = 1_000_000_000
-"""It is added to a node's Weight, so avoided nodes keep their order. It is above the weights that sites use."""
-MAX_WEIGHT = 0xFFFFFFF0
 MAX_REASON = 200
-RELEASED = "released by healthguard"
-"""Replaces our reason. Some versions keep a reason after the drain, and the next drain would then look like ours."""
-
-REBOOTING = frozenset({"REBOOT_REQUESTED", "REBOOT_ISSUED"})
-
-_APPENDED = " : "
-"""What Slurm puts between a reason and its own additions, such as `reboot issued`."""
+"""The limit for the text about the fault. A notice has as much room again."""
 
 
 class UnsafeUpdateError(Exception):
     """The node cannot be changed safely in its present state. The text says why."""
 
 
-def reason_for(text: str) -> str:
+def reason_for(text: str, notice: str = "") -> str:
     """Our reason as Slurm will hold it: one short ASCII line without double quotes, which scontrol would interpret."""
+    reason = _plain(f"{PREFIX} {text}")
+    return f"{reason} [{_plain(notice)}]" if notice else reason
+
+
+def _plain(text: str) -> str:
     letters = unicodedata.normalize("NFKD", one_line(text).replace("°", ""))
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     words = plain.encode("ascii", "replace").decode().replace('"', "'").split()
-    return one_line(" ".join([PREFIX, *words]).replace(" :", ":"), MAX_REASON)
+    return one_line(" ".join(words).replace(" :", ":"), MAX_REASON)
 
 
 def changed_fields(node: SlurmNode, weight: int, comment: str, extra: str) -> NodeUpdate:
@@ -68,28 +77,32 @@ def update_for(node: SlurmNode, intent: Intent) -> NodeUpdate | None:
         return None
 
     found = read_note(node)
-    weights, rebooted = (found.weight, found.rebooted) if found else (None, False)
-    prior = weights.prior if weights and weights.ours == node.weight else node.weight
+    rebooted = bool(found and found.rebooted)
+    if powered_down(node):
+        # Slurm may erase the reason at the power-up. Then only the note tells whose drain it is.
+        rebooted = owner is not Owner.OTHERS
+    prior = prior_weight(node, found, avoiding=intent.action is Action.AVOID)
     if intent.action is Action.AVOID:
-        weight = max(prior, min(prior + AVOID_WEIGHT, MAX_WEIGHT))
+        weight = raised(prior)
         note: NodeNote | None = NodeNote(intent.mark, WeightChange(prior, weight))
     else:
         weight = prior
         note = NodeNote(intent.mark, rebooted=rebooted) if intent.action.out and intent.mark else None
     comment, extra = (node.comment, node.extra) if note == found else place_note(node, note)
 
-    if lost_drain(node) and (intent.action.out or owner is Owner.OTHERS):
+    reason = reason_for(intent.reason, intent.notice)
+    if intent.action.out and lost_reason(node):
+        stop = NodeUpdate(state="DRAIN", reason=reason + (node.reason and APPENDED + node.reason))
+    elif lost_drain(node) and (intent.action.out or owner is Owner.OTHERS):
         stop = NodeUpdate(state="DRAIN", reason=node.reason)
     elif intent.action.out and owner is Owner.OTHERS and _may_adopt(node, intent.adopt):
-        stop = NodeUpdate(reason=reason_for(intent.reason))
-    elif intent.action.out:
-        stop = _drain(node, owner, reason_for(intent.reason))
+        stop = NodeUpdate(reason=reason)
+    elif intent.action.out and owner is not Owner.OTHERS:
+        stop = _drain(node, owner, reason, again=bool(found and found.mark and not found.weight))
     elif owner is Owner.US:
         stop = _undrain(node, rebooted)
-    elif owner is Owner.NOBODY and found and node.reason.startswith(PREFIX):
-        stop = NodeUpdate(reason=RELEASED)
     else:
-        stop = NodeUpdate()
+        stop = NodeUpdate(reason=cleaned_reason(node))
 
     update = replace(changed_fields(node, weight, comment, extra), state=stop.state, reason=stop.reason)
     return None if update == NodeUpdate() else update
@@ -100,13 +113,12 @@ def _may_adopt(node: SlurmNode, prefix: str | None) -> bool:
     return bool(prefix and "DRAIN" in node.state and one_line(node.reason).startswith(prefix))
 
 
-def _drain(node: SlurmNode, owner: Owner, reason: str) -> NodeUpdate:
-    if owner is Owner.OTHERS:
-        return NodeUpdate()
+def _drain(node: SlurmNode, owner: Owner, reason: str, again: bool) -> NodeUpdate:
+    """`again` says that the node was out before. A job that it has been given since is not to start on it."""
     if owner is Owner.US:
-        ours, separator, appended = node.reason.partition(_APPENDED)
+        ours, separator, appended = node.reason.partition(APPENDED)
         return NodeUpdate() if ours == reason else NodeUpdate(reason=reason + separator + appended)
-    if node.state & {"ALLOCATED", "MIXED"} and node.state & {"POWERING_UP", "POWERED_DOWN"}:
+    if node.state & {"ALLOCATED", "MIXED"} and node.state & {"POWERING_UP", "POWERED_DOWN"} and not again:
         raise UnsafeUpdateError("it is powering up for a job, which a drain would end")
     return NodeUpdate(state="DRAIN", reason=reason)
 
@@ -117,11 +129,12 @@ def _undrain(node: SlurmNode, rebooted: bool) -> NodeUpdate:
     if "INVALID_REG" in node.state:
         raise UnsafeUpdateError("Slurm refuses to undrain it until its slurmd registers with valid resources")
     if "DOWN" not in node.state:
-        return NodeUpdate(state="UNDRAIN", reason=RELEASED)
-    if rebooted and timed_out(node) and "NOT_RESPONDING" not in node.state:
-        return NodeUpdate(state="RESUME", reason=RELEASED)
+        # Most versions drop this reason with the drain. `cleaned_reason` says why the others get these words.
+        return NodeUpdate(state="UNDRAIN", reason=NOT_RESPONDING)
+    if rebooted and timed_out(node) and "NOT_RESPONDING" not in node.state and not powered_down(node):
+        return NodeUpdate(state="RESUME", reason=NOT_RESPONDING)
     # Slurm itself has set the node DOWN: a person would have replaced our reason, and Slurm keeps an existing one.
     # The node gets the reason that Slurm would have given it, because ReturnToService=1 looks for those words.
-    appended = node.reason.partition(_APPENDED)[2]
-    usual = "Not responding" if "NOT_RESPONDING" in node.state else "Node unexpectedly rebooted"
+    appended = node.reason if lost_reason(node) else node.reason.partition(APPENDED)[2]
+    usual = NOT_RESPONDING if "NOT_RESPONDING" in node.state else "Node unexpectedly rebooted"
     return NodeUpdate(state="UNDRAIN", reason=usual if appended in ("", "reboot issued") else appended)
