@@ -1,6 +1,5 @@
 """The controller's process around the real core: decide, store, then act. It can crash between any two of these."""
 
-from healthguard.adapters.schedulers.slurm.updates import UnsafeUpdateError
 from healthguard.core import inputs
 from healthguard.core.core import Core
 from healthguard.core.decision import DrainQuery, RepairRequest
@@ -22,43 +21,23 @@ class Link:
 
     def __init__(self, controller, scheduler):
         self._controller, self._world, self.scheduler = controller, controller.world, scheduler
-        self.queue = WriteQueue(controller.core, scheduler.name)
-        self.in_flight = {}
-        self.synced = self.failed = False
-        self.shown = {}
-        """By node: the last view that the core was given."""
+        self.queue, self.adapter = WriteQueue(controller.core, scheduler.name), scheduler.connect(self)
+        self.in_flight, self.is_synced = {}, False
 
-    @property
-    def is_down(self):
-        return self._world.has("scheduler down", self.scheduler.name)
+    def synced(self, views):
+        self.is_synced = True
+        self._controller.apply(inputs.NodesListed(self.scheduler.name, views))
+        self._world.promises.scheduler_listed(self.scheduler)
 
-    def read(self, poll):
-        scheduler, apply = self.scheduler, self._controller.apply
-        if self.is_down:
-            if not self.failed and (poll or scheduler.watched):
-                self.synced, self.failed = False, True
-                apply(inputs.SchedulerFailed(scheduler.name, "connection refused"))
-        elif not self.synced:
-            self.synced, self.failed = True, False
-            self.shown = {name: scheduler.view(name) for name in scheduler.nodes}
-            if scheduler.watched:
-                scheduler.changes.clear()
-            apply(inputs.NodesListed(scheduler.name, list(self.shown.values())))
-            self._world.promises.scheduler_listed(scheduler)
-        elif scheduler.watched:
-            while scheduler.changes:
-                self._show(*scheduler.changes.pop(0))
-        elif poll:
-            for name in scheduler.nodes:
-                self._show(name, scheduler.view(name))
+    def changed(self, view):
+        self._controller.apply(inputs.NodeChanged(self.scheduler.name, view))
 
-    def _show(self, name, view):
-        if view is None:
-            self.shown.pop(name, None)
-            self._controller.apply(inputs.NodeRemoved(self.scheduler.name, name))
-        elif view != self.shown.get(name):
-            self.shown[name] = view
-            self._controller.apply(inputs.NodeChanged(self.scheduler.name, view))
+    def removed(self, name):
+        self._controller.apply(inputs.NodeRemoved(self.scheduler.name, name))
+
+    def failed(self, error):
+        self.is_synced = False
+        self._controller.apply(inputs.SchedulerFailed(self.scheduler.name, error))
 
     def start_writes(self, retry):
         for key in list(self.queue.pending):
@@ -68,43 +47,17 @@ class Link:
     def finish_writes(self):
         for key in list(self.in_flight):
             write, intent = self.in_flight.pop(key)
-            self.queue.finish(write, self._write(intent), self._world.now)
+            error = self.adapter.apply(intent)
+            if self._world.has("scheduler loses replies", self.scheduler.name):
+                error = "the reply was lost"
+            self.queue.finish(write, error, self._world.now)
             self._controller.woken = True
-
-    def _write(self, intent):
-        """Reads the node, sends the change, and reads the node back. Returns the error."""
-        scheduler, name = self.scheduler, intent.node
-        if self.is_down:
-            return "connection refused"
-        self._read_node(name)
-        if name not in scheduler.nodes:
-            return "there is no such node"
-        try:
-            change = scheduler.prepare(intent)
-        except UnsafeUpdateError as error:
-            return str(error)
-        if change:
-            with self._world.promises.writing(scheduler, name):
-                scheduler.send(name, change)
-            if self._world.has("scheduler loses replies", scheduler.name):
-                return "the reply was lost"
-        scheduler.follow_up(intent)
-        self._read_node(name)
-        return None
-
-    def _read_node(self, name):
-        self.read(poll=False)
-        if not self.scheduler.watched:
-            self._show(name, self.scheduler.view(name))
 
     def frozen_writes(self):
         """What a leader that freezes now has ready to send."""
         for _, intent in self.in_flight.values():
-            try:
-                if intent.node in self.scheduler.nodes and (change := self.scheduler.prepare(intent)):
-                    yield self.scheduler, intent.node, change
-            except UnsafeUpdateError:
-                continue
+            if intent.node in self.scheduler.nodes and (change := self.adapter.prepare(intent)):
+                yield self.scheduler, intent.node, change
 
 
 class Controller:
@@ -187,7 +140,7 @@ class Controller:
             self._asked = set()
         for _ in range(MAX_ROUNDS):
             for link in self.links.values():
-                link.read(poll=tick)
+                link.adapter.watch(poll=tick)
             if self.core is None or not (tick or self.woken):
                 return
             self.decide(judge=tick)
@@ -220,8 +173,8 @@ class Controller:
             return
         world, link = self.world, self.links[request.scheduler]
         if isinstance(request, DrainQuery):
-            status = DrainStatus(error="its scheduler") if link.is_down else world.empty(request.request)
+            is_down = world.has("scheduler down", request.scheduler)
+            status = DrainStatus(error="its scheduler") if is_down else world.empty(request.request)
             self.apply(inputs.DrainAnswered(request, status, world.now))
         elif isinstance(request, RepairRequest):
-            error = "connection refused" if link.is_down else link.scheduler.reboot(request.node)
-            self.apply(inputs.RepairAnswered(request, error))
+            self.apply(inputs.RepairAnswered(request, link.adapter.run_reboot(request.node)))

@@ -55,7 +55,13 @@ class Kubernetes:
         notes = [key for key in node["metadata"]["annotations"] if key.startswith("healthguard/")]
         return [*taints, *notes, *(["the cordon"] if self.we_have_stopped(name) else [])]
 
-    # The adapter.
+    def avoids(self, name):
+        return any(one["effect"] == "PreferNoSchedule" for one in self.nodes[name]["spec"].get("taints", ()))
+
+    # The API server, as the adapter uses it.
+
+    def connect(self, observer):
+        return _Adapter(self, self._world, observer)
 
     def view(self, name):
         return self._read[name].view
@@ -167,6 +173,41 @@ class Kubernetes:
         self._read[name] = read_node(source, DEFAULT_TAINT_KEY, before)
         if before is None or before.view is not self.view(name):
             self.changes.append((name, self.view(name)))
+
+
+class _Adapter:
+    """Lists and watches, and sends what `patches` works out. `KubernetesScheduler` does the same over HTTP."""
+
+    def __init__(self, kubernetes, world, observer):
+        self._kubernetes, self._world, self._observer = kubernetes, world, observer
+        self._synced, self.prepare = None, kubernetes.prepare
+
+    def watch(self, poll):
+        kubernetes, observer = self._kubernetes, self._observer
+        is_up = not self._world.has("scheduler down", kubernetes.name)
+        if is_up and not self._synced:
+            kubernetes.changes.clear()
+            observer.synced([kubernetes.view(name) for name in kubernetes.nodes])
+        elif not is_up and self._synced is not False:
+            observer.failed("connection refused")
+        self._synced = is_up
+        while is_up and kubernetes.changes:
+            name, view = kubernetes.changes.pop(0)
+            observer.changed(view) if view else observer.removed(name)
+
+    def apply(self, intent):
+        kubernetes = self._kubernetes
+        self.watch(poll=False)
+        if not self._synced:
+            return "connection refused"
+        if intent.node not in kubernetes.nodes:
+            return None
+        if patch := kubernetes.prepare(intent):
+            with self._world.promises.writing(kubernetes, intent.node):
+                kubernetes.send(intent.node, patch)
+        kubernetes.follow_up(intent)
+        self.watch(poll=False)
+        return None
 
 
 def _info(machine, boot_id):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from healthguard.core.options import Mode, OutsideRelease
-from healthguard.model.findings import HOLD, Action
+from healthguard.model.findings import HOLD
 from tests.simulation.machines import HELD, HOT, TICK, Fault
 
 TICKS_TO_NOTICE = 4
@@ -60,7 +60,7 @@ class Promises:
         if not world.controller.can_store or self._unlisted or world.options.planner.mode is not Mode.ENFORCE:
             return False
         return not any(
-            world.has(trouble, scheduler.name) or not world.controller.links[scheduler.name].synced
+            world.has(trouble, scheduler.name) or not world.controller.links[scheduler.name].is_synced
             for scheduler in world.schedulers_of(node)
             for trouble in ("scheduler down", "scheduler slow", "scheduler loses replies")
         )
@@ -179,7 +179,7 @@ class Promises:
                 self._went_out(machine)
         elif was_out and not scheduler.we_have_out(node):
             world.log(f"healthguard returns {node} in {scheduler.name}")
-            self._returned(machine, over_limit=scheduler.view(node).action is Action.AVOID)
+            self._returned(machine, over_limit=scheduler.avoids(node))
 
     def _went_out(self, machine):
         world = self._world

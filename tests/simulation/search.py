@@ -3,6 +3,8 @@
 import traceback
 from typing import NamedTuple
 
+from structlog.testing import capture_logs
+
 from tests.simulation.promises import BrokenPromise
 from tests.simulation.story import story_of
 from tests.simulation.world import World
@@ -19,7 +21,8 @@ def play(story):
     """Returns the failure, or None."""
     world = World(story)
     try:
-        world.play()
+        with capture_logs():
+            world.play()
     except BrokenPromise as broken:
         return Failure(broken.promise, str(broken), world.lines)
     except Exception as error:

@@ -1,12 +1,14 @@
-"""Slurm's nodes in memory, with slurmctld's rules for them. The real adapter reads them and makes the updates."""
+"""Slurm's nodes in memory, with slurmctld's rules for them. The real adapter polls them and changes them."""
+
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from healthguard.adapters.schedulers.slurm import rebooting
-from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
+from healthguard.adapters.schedulers.slurm.listing import NodeListing
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
+from healthguard.adapters.schedulers.slurm.scheduler import SlurmScheduler
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
-from healthguard.adapters.schedulers.slurm.updates import update_for
-from healthguard.adapters.schedulers.slurm.views import view_of
+from healthguard.adapters.schedulers.slurm.updates import UnsafeUpdateError, update_for
 
 US = "healthguard"
 WEIGHT = 10
@@ -17,7 +19,9 @@ class Slurm:
     watched = False
 
     def __init__(self, world):
-        self._world, self.nodes, self._views = world, {}, {}
+        self._world, self.nodes, self._listed = world, {}, {}
+        self._is_new = world.setup.slurm_version != "22.05"
+        """A newer Slurm prints more fields, and keeps a reason after a resume."""
         self._drained_by = {}
         """The truth: who has drained each node."""
         self._resumes = set()
@@ -44,15 +48,30 @@ class Slurm:
         texts = [text for text in (node.reason, node.extra, node.comment) if "healthguard" in text]
         return texts + [f"Weight={node.weight}"] * (node.weight != WEIGHT)
 
-    # The adapter.
+    def avoids(self, name):
+        return self.nodes[name].weight != WEIGHT
 
-    def view(self, name):
-        if name not in self._views:
-            self._views[name] = view_of(self.nodes[name])
-        return self._views[name]
+    # scontrol.
 
-    def prepare(self, intent):
-        return update_for(self.nodes[intent.node], intent)
+    def connect(self, observer):
+        return _Adapter(self, self._world, observer)
+
+    def show(self, name):
+        """The node, as our parser reads it from `scontrol show node`."""
+        if name not in self._listed:
+            node, listing = self.nodes[name], NodeListing()
+            booted = listing.time_format.replace("%s", str(int(node.boot_time)))
+            lines = [
+                f"NodeName={name} Arch=x86_64",
+                f"Gres={node.gres}",
+                f"State={'+'.join(sorted(node.state))} TmpDisk=0 Weight={node.weight} Owner=N/A",
+                f"BootTime={booted} SlurmdStartTime={booted}",
+                "CfgTRES=cpu=8",
+                *(f"{key}={text}" for key in ("Reason", "Comment", "Extra") if (text := getattr(node, key.lower()))),
+                *["SomeLaterField=1"] * self._is_new,
+            ]
+            self._listed[name] = listing.parse("\n   ".join(lines).encode() + b"\n\n")[name]
+        return self._listed[name]
 
     def send(self, name, update):
         fields = {key: getattr(update, key) for key in ("weight", "comment", "extra", "reason")}
@@ -62,13 +81,9 @@ class Slurm:
             self._set(name, add={"DRAIN"})
         elif update.state in ("UNDRAIN", "RESUME"):
             self.resume(name, down_too=update.state == "RESUME")
-
-    def follow_up(self, intent):
-        pass
-
-    def reboot(self, name):
-        """Runs the adapter's own checks before the reboot. Returns their error."""
-        return _run(rebooting.reboot(_Transport(self, self._world), name))
+        elif update.state == "POWER_UP":
+            self._world.log(f"healthguard wakes {name}")
+            self.wake(name)
 
     # slurmd and slurmctld.
 
@@ -87,6 +102,8 @@ class Slurm:
             self.resume(name)
         remove = {"NOT_RESPONDING", "REBOOT_ISSUED", "DOWN", "POWERED_DOWN", "POWERING_UP"}
         self._set(name, add={"IDLE"}, remove=remove, boot_time=float(int(machine.booted_at)))
+        if name not in self._drained_by and not self._is_new:
+            self._set(name, reason="")
 
     def issue_reboot(self, name, resume=False):
         node = self.nodes[name]
@@ -119,7 +136,7 @@ class Slurm:
     def resume(self, name, down_too=False):
         self._drained_by.pop(name, None)
         self._set(name, add={"IDLE"} if down_too else (), remove={"DRAIN", "DOWN"} if down_too else {"DRAIN"})
-        if "DOWN" not in self.nodes[name].state:
+        if "DOWN" not in self.nodes[name].state and not self._is_new:
             self._set(name, reason="")
 
     def reserve(self, name, reserved):
@@ -129,24 +146,49 @@ class Slurm:
     def _set(self, name, add=(), remove=(), **fields):
         node = self.nodes[name]
         self.nodes[name] = replace(node, state=node.state.union(add).difference(remove), **fields)
-        self._views.pop(name, None)
+        self._listed.pop(name, None)
 
 
-class _Transport:
-    """The part of a transport that the adapter needs for a reboot. Nothing in it waits."""
+class _Adapter:
+    """The real `SlurmScheduler`, with this class as its transport. Nothing in it waits, so it needs no event loop."""
 
-    def __init__(self, slurm, world):
-        self._slurm, self._world = slurm, world
+    def __init__(self, slurm, world, observer):
+        self._slurm, self._world, self._observer = slurm, world, observer
+        self._real = SlurmScheduler(self, interval=1)
+        self._real._observer = observer
 
-    async def read(self, names):
-        return {name: self._slurm.nodes[name] for name in names}
+    def watch(self, poll):
+        if poll:
+            with suppress(SlurmError):
+                _run(self._real._poll(self._observer))
+
+    def apply(self, intent):
+        return _run(self._real.apply([intent])).get(intent.node)
+
+    def prepare(self, intent):
+        with suppress(UnsafeUpdateError):
+            return update_for(self._slurm.show(intent.node), intent)
+
+    def run_reboot(self, name):
+        return _run(self._real.reboot(name))
+
+    def run_wake(self, name):
+        return _run(self._real.wake(name))
+
+    # The transport.
+
+    async def read(self, names=None):
+        if self._world.has("scheduler down", "slurm"):
+            raise SlurmError("slurmctld does not answer")
+        return {name: self._slurm.show(name) for name in names or self._slurm.nodes}
 
     async def jobs(self, nodes):
         return []
 
     async def write(self, updates):
         for name, update in updates.items():
-            self._slurm.send(name, update)
+            with self._world.promises.writing(self._slurm, name):
+                self._slurm.send(name, update)
         return {}
 
     async def reboot(self, name):

@@ -14,6 +14,7 @@ _LAYOUTS = ((NODES, ()), ((), NODES), (NODES[:3], NODES[1:]), (NODES[::2], NODES
 class Setup(NamedTuple):
     kubernetes: tuple[str, ...]
     slurm: tuple[str, ...]
+    slurm_version: str
     max_out: int
     outside_release: OutsideRelease
     count_holds: bool
@@ -46,6 +47,7 @@ def story_of(seed):
     nodes = dice.sample(NODES, len(NODES))
     setup = Setup(
         *dice.choice(_LAYOUTS),
+        slurm_version=dice.choice(("22.05", "25.11")),
         max_out=dice.choice((1, 2, 3)),
         outside_release=dice.choice(list(OutsideRelease)),
         count_holds=dice.random() < 0.5,
