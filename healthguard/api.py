@@ -13,6 +13,7 @@ from healthguard.adapters.schedulers.base import (
     Observer,
     Rebooter,
     Scheduler,
+    Waker,
 )
 from healthguard.adapters.schedulers.settings import SchedulerSettings
 from healthguard.adapters.sources.base import Sink, Source, SourceSettings
@@ -69,5 +70,6 @@ __all__ = [
     "Source",
     "SourceSettings",
     "UserError",
+    "Waker",
     "Wording",
 ]

@@ -99,6 +99,7 @@ class ConfigFile(Section):
     timeouts: TimeoutsSection = TimeoutsSection()
     relapses: RelapsesSection = RelapsesSection()
     check_every: Period | None = None
+    repair_despite: list[Literal["cordon", "drain", "reservation"]] = []
     keep_history: Period = 90 * 86400.0
     record: RecordSection | None = None
     signals: list[SignalSection] = []
@@ -233,6 +234,7 @@ class Config:
                 remember=file.relapses.remember,
                 hold_after=file.relapses.hold_after,
                 check_every=file.check_every,
+                repair_despite=frozenset(file.repair_despite),
             ),
             file.incidents.compile(file.external_url),
         )

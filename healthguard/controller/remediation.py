@@ -1,7 +1,7 @@
-"""Carries out the core's requests: asks schedulers what runs on a node, evicts it, starts repairs and ends jobs.
+"""Carries out the core's requests: lists and evicts work, wakes and repairs nodes, and ends jobs.
 
 A request is carried out only after the decision behind it is stored. A reboot is ordered at most once: if the
-controller stops between storing and ordering it, the repair step times out, and that opens a ticket.
+controller stops in the moment between offering and ordering it, the repair step times out, and that opens a ticket.
 """
 
 import asyncio
@@ -10,11 +10,11 @@ from contextlib import suppress
 
 import structlog
 
-from healthguard.adapters.schedulers.base import JobSource, Rebooter, Scheduler
+from healthguard.adapters.schedulers.base import JobSource, Rebooter, Scheduler, Waker
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller.dispatcher import Dispatcher
 from healthguard.controller.reconciler import Loop
-from healthguard.core.decision import DrainQuery, EndJobRequest, RepairRequest, Request
+from healthguard.core.decision import DrainQuery, EndJobRequest, RepairRequest, Request, WakeRequest
 from healthguard.core.inputs import DrainAnswered, EndJobAnswered, NotifiersFailing, RepairAnswered, StartRequest
 from healthguard.model.drains import DrainStatus
 from healthguard.model.repairs import REBOOT
@@ -75,10 +75,24 @@ class RemediationRunner:
         async with asyncio.TaskGroup() as group:
             while True:
                 await asyncio.sleep(POLL_EVERY)
-                requests = [one for one in self.requests if isinstance(one, RepairRequest)]
+                requests = [one for one in self.requests if isinstance(one, RepairRequest | WakeRequest)]
                 for request in requests if requests and await self._store_works() else ():
-                    if self._may_start(request) and request.scheduler:
+                    if not self._may_start(request) or not request.scheduler:
+                        continue
+                    if isinstance(request, WakeRequest):
+                        group.create_task(self._wake(request))
+                    else:
                         group.create_task(self._repair(request.scheduler, request))
+
+    async def _wake(self, request: WakeRequest) -> None:
+        """A failure is only logged. The core asks again, and opens a ticket if the node stays down."""
+        scheduler = self._schedulers[request.scheduler]
+        try:
+            error = await scheduler.wake(request.node) if isinstance(scheduler, Waker) else "it cannot wake nodes"
+        except Exception as crash:
+            error = self._loop.supervisor.note("waking a node", crash, request.node)
+        if error:
+            log.warning("wake refused", node=request.node, scheduler=request.scheduler, cause=error)
 
     async def _repair(self, name: str, request: RepairRequest) -> None:
         """Carries out a repair step that no agent runs. The only such step is a reboot by the scheduler `name`."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from healthguard.adapters.schedulers.base import GuardsRepairs
 from healthguard.adapters.schedulers.fenced import FencedScheduler
 from healthguard.adapters.store.address import Address
 from healthguard.adapters.store.errors import InUse
@@ -151,8 +152,12 @@ class _Service:
 
     def _adapters(self) -> Adapters:
         config, file = self._config, self._config.file
+        schedulers = {name: entry.build(file.interval) for name, entry in config.schedulers.items()}
+        for scheduler in schedulers.values():
+            if file.repair_despite and isinstance(scheduler, GuardsRepairs):
+                scheduler.allow_under_others()
         return Adapters(
-            {name: FencedScheduler(entry.build(file.interval)) for name, entry in config.schedulers.items()},
+            {name: FencedScheduler(scheduler) for name, scheduler in schedulers.items()},
             [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],
             {entry.channel: entry.build() for entry in file.notify},
             OpenPages.of(config),

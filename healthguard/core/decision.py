@@ -46,6 +46,15 @@ class RepairRequest(NamedTuple):
     """The name of the repair step or check."""
 
 
+class WakeRequest(NamedTuple):
+    """Ask a scheduler to power up a node. It needs no answer, because the node's view shows the result."""
+
+    scheduler: str
+    key: str
+    node: str
+    """The node's name in that scheduler."""
+
+
 class EndJobRequest(NamedTuple):
     """End a job. Answer with `EndJobAnswered`."""
 
@@ -57,7 +66,7 @@ class EndJobRequest(NamedTuple):
     rule: str
 
 
-Request = DrainQuery | RepairRequest | EndJobRequest
+Request = DrainQuery | RepairRequest | WakeRequest | EndJobRequest
 
 
 class CommandDone(NamedTuple):

@@ -167,6 +167,8 @@ class RemediationOptions:
     hold_after: int = 3
     """Relapses within `remember` before a node is held. 0 never holds."""
     check_every: float | None = None
+    repair_despite: frozenset[str] = frozenset()
+    """Which of `cordon`, `drain` and `reservation` hold back no eviction, repair or check, if someone else's."""
 
 
 @dataclass(frozen=True)

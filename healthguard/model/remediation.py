@@ -33,6 +33,8 @@ class Attempt(Struct, omit_defaults=True):
     ok: bool | None = field(default=None, name="ok")
     """None until it has ended."""
     note: str = field(default="", name="note")
+    held_back: bool = field(default=False, name="held_back")
+    """For a step that a scheduler runs: it has certainly not been ordered yet, as during a pause."""
 
 
 class RemediationLogEntry(Struct, frozen=True):
@@ -78,6 +80,15 @@ class Remediation(Struct, omit_defaults=True):
     """When the step's timeout began to run. A pause or maintenance starts it again."""
     relapses: int = field(default=0, name="relapses")
     """How many past faults counted against the node when it went out."""
+
+    ticket_cause: str = field(default="", name="ticket_cause")
+    """Why the node's latest `stalled` ticket was opened. Nodes with the same cause share a ticket."""
+    gpus_offered: int = field(default=0, name="gpus_offered")
+    """How many GPUs its schedulers offered when it went out."""
+    waking_since: Timestamp | None = field(default=None, name="waking")
+    """None unless it is powered down, and its scheduler is being asked to wake it."""
+    wakes: int = field(default=0, name="wakes")
+    """How often it has been woken since it went out, or since its last repair step."""
 
     evicting_since: Timestamp | None = field(default=None, name="evicting")
     """None unless an eviction is running."""

@@ -25,6 +25,8 @@ class Machine:
     damaged: bool = False
     state: State = State.HEALTHY
     maintenance: str | None = None
+    reservation: str | None = None
+    powered_down: bool = False
 
     @property
     def action(self):
@@ -40,6 +42,8 @@ class Machine:
             gpus=self.gpus,
             labels=self.labels,
             maintenance=self.maintenance,
+            reservation=self.reservation,
+            powered_down=self.powered_down,
             action=self.action,
             stopped_by=self.stopped_by,
             reason=self.their_reason or self.our_reason or None,

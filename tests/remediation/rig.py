@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from healthguard.core.decision import DrainQuery, RepairRequest
+from healthguard.core.decision import DrainQuery, RepairRequest, WakeRequest
 from healthguard.core.inputs import DrainAnswered, RunCommand, StartRequest
 from healthguard.core.options import RemediationOptions
 from healthguard.core.remediation import transitions
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.remediation import Remediation
-from healthguard.model.repairs import REBOOT, Offers, Purpose, Task, TaskOutcome
+from healthguard.model.repairs import Offers, Purpose, Task, TaskOutcome
 from healthguard.model.report import Event, Gpu, Job, Report
 from tests.core.cluster import Cluster
 from tests.core.world import HEALTHY, MINUTE, World, names
@@ -82,9 +82,10 @@ class Site(World):
         self.agents = {name: Agent(f"GPU-{name}", checks=checks) for name in clusters[0].nodes}
         self.steps = []
         """The node and the name of each step that was really run."""
-        self.ids, self.asked = [], 0
+        self.ids, self.asked, self.wakes = [], 0, []
         self.runner_stopped = False
-        super().__init__(*clusters, policy=RULES, max_out=max_out, life=RemediationOptions(**life or {}), **options)
+        options.setdefault("policy", RULES)
+        super().__init__(*clusters, max_out=max_out, life=RemediationOptions(**life or {}), **options)
         self.wait(30)
 
     def tell(self, name, *events):
@@ -139,6 +140,10 @@ class Site(World):
                 next(one for one in self.clusters if one.name == request.scheduler).reboots.append(request.node)
                 self._run(request.key, Task(request.attempt, Purpose.REPAIR, request.step, None))
 
+        for request in [one for one in self.requests if isinstance(one, WakeRequest)]:
+            if self.apply(StartRequest(request)):
+                self.wakes.append(request.node)
+
     def _obey(self):
         for name, agent in self.agents.items():
             if agent.down or not (task := self.directive(name).task):
@@ -155,13 +160,14 @@ class Site(World):
         assert step.purpose is Purpose.CHECK or not self.core._planner.exceeded(name)
         for cluster in self.clusters:
             assert not cluster.work.get(name), "a step ran on a node that is not empty"
+            assert cluster[name].stopped_by != "others" or self.options.remediation.repair_despite
             assert cluster[name].action.out or cluster[name].stopped_by == "others", "the node was not closed"
         self.ids.append(step.id)
         self.steps.append((name, step.name))
         agent = self.agents[name]
         if step.name in agent.hanging:
             return None
-        if step.name == REBOOT and REBOOT not in agent.failing:
+        if step.name in ("reboot", "power-cycle") and step.name not in agent.failing:
             self.reboot(name)
         return TaskOutcome(step.id, step.name not in agent.failing, "it broke" if step.name in agent.failing else "")
 

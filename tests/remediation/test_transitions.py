@@ -8,7 +8,7 @@ from healthguard.core.options import Mode
 from healthguard.core.remediation.transitions import ANY_OUT, SAME, TRANSITIONS, VERIFYING
 from tests.core.operating import operate
 from tests.core.world import DAY, HOUR, MINUTE
-from tests.remediation.rig import MANUAL, PATIENT, RESETTABLE, SOAK, Site, TableWatcher
+from tests.remediation.rig import MANUAL, PATIENT, RESETTABLE, SOAK, Site, TableWatcher, slurm
 
 
 @pytest.fixture
@@ -37,6 +37,15 @@ def test_each_row_is_reached(watcher):
     site.agents["gpu1"].failing = site.agents["gpu2"].hanging = {"diag"}
     site.wait(9 * MINUTE)
     site.xid(MANUAL, "gpu2")
+    watcher.check(site)
+
+    watcher.forget_steps()
+    site = Site(slurm())
+    site.agents["gpu1"].hanging = {"reset"}
+    site.xid(RESETTABLE, "gpu1")
+    site.wait(MINUTE)
+    site.cluster.edit("gpu1", powered_down=True)
+    site.wait(MINUTE)
     watcher.check(site)
 
     assert [row for row in TRANSITIONS if row not in watcher.rows] == []

@@ -188,8 +188,8 @@ def test_slurms_jobs_end_before_the_pod_that_carries_them():
     assert (inner.evicted, outer.evicted, inner.reboots) == (["17"], ["slurm/slurmd"], ["gpu1"])
 
 
-def test_an_admins_cordon_outlives_it_all():
-    site = Site()
+def test_an_admins_cordon_outlives_a_repair_that_is_allowed_under_it():
+    site = Site(life={"repair_despite": frozenset({"cordon"})})
     site.cluster.cordon("gpu1", "mine")
     site.xid(RESETTABLE, "gpu1")
     site.until_back()

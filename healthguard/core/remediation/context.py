@@ -12,8 +12,12 @@ from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules import system_rules
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.remediation import Attempt, Remediation
+from healthguard.model.scheduling import Owner
+from healthguard.model.text import one_line
 
 PAUSED = "the end of the pause"
+CLAIMED = "someone else's"
+"""The cause of the ticket for a node that waits for the end of someone else's cordon, drain or reservation."""
 _NO_RECORD = Remediation()
 
 
@@ -80,7 +84,28 @@ class NodeContext:
     def open_ticket(self, cause: str, text: str) -> None:
         """Tells people that the node is stuck, unless it already has such a ticket."""
         if not self.engine.findings.get(system_rules.STALLED, self.node):
+            self.edit().ticket_cause = cause
             self.store.open_ticket(self.node, system_rules.STALLED, cause, text, self.now)
+
+    @property
+    def ticket_cause(self) -> str | None:
+        """The cause of the node's open ticket. It is empty for a ticket that an earlier version opened."""
+        return self.record.ticket_cause if self.engine.findings.get(system_rules.STALLED, self.node) else None
+
+    def tell(self, cause: str, text: str) -> None:
+        """Makes the node's ticket say this. A ticket with another cause gives way."""
+        if self.ticket_cause != cause:
+            self.close_ticket()
+        self.open_ticket(cause, text)
+        ticket = self.engine.findings.get(system_rules.STALLED, self.node)
+        if ticket and ticket.finding.summary != one_line(text):
+            self.engine.findings.update(ticket, summary=one_line(text))
+
+    def withdraw(self, cause: str) -> None:
+        """The cause is over. The step's timeout starts again, so that another ticket does not follow at once."""
+        if self.ticket_cause == cause:
+            self.close_ticket()
+            self.edit().timeout_from = self.now
 
     def close_ticket(self) -> None:
         self.close_finding(system_rules.STALLED, "the node moved on")
@@ -95,6 +120,36 @@ class NodeContext:
         since = max(self.record.timeout_from, self.store.suspended_at.get(self.node.key, 0.0))
         return self.store.is_overdue(since, timeout, self.now)
 
+    def claim(self) -> str | None:
+        """Someone else's cordon, drain or reservation on the node, in words, unless `repair_despite` allows it."""
+        allowed = self.options.repair_despite
+        for scheduler, view in sorted(self.planner.views.get(self.node.key, {}).items()):
+            if view.stopped_by is Owner.OTHERS:
+                # Only a drain has a reason of its owner's. Beside someone else's cordon, the reason is ours.
+                is_drain = scheduler in self.planner.options.schedulers_that(lambda can: can.has_drain_reasons)
+                if (stop := "drain" if is_drain else "cordon") not in allowed:
+                    reason = f" ({one_line(view.reason, 150)})" if is_drain and view.reason else ""
+                    return f"someone else's {stop} in {scheduler}{reason}"
+            if view.reservation and "reservation" not in allowed:
+                return f"{one_line(view.reservation, 150)} in {scheduler}"
+        return None
+
+    def wait_for_others(self, action: str) -> str | None:
+        """If `claim` holds back an action such as "repair", this opens a ticket and returns what the node waits for."""
+        if not (claim := self.claim()):
+            return None
+        text = f"healthguard does not {action} it until the end of {claim}; the setting repair_despite can allow that"
+        self.tell(CLAIMED, text)
+        return f"the end of {claim}"
+
+    def powered_down_in(self) -> str | None:
+        """The scheduler that has powered the node down, if it can also wake it."""
+        views = self.planner.views.get(self.node.key, {})
+        if not (down := [scheduler for scheduler, view in views.items() if view.powered_down]):
+            return None
+        can_wake = self.planner.options.schedulers_that(lambda can: can.wakes_nodes)
+        return next((scheduler for scheduler in down if scheduler in can_wake), None)
+
     def obstacle(self, work: str | None = None) -> str | None:
         """What an eviction or a repair must wait for before it starts. `work` is what still runs on the node."""
         key, disrupting = self.node.key, self.store.disrupting
@@ -102,6 +157,8 @@ class NodeContext:
             return PAUSED
         if not self.drains.is_closed(self.node):
             return NOT_CLOSED
+        if claim := self.claim():
+            return f"the end of {claim}"
         if work:
             return work
         if limit := self.planner.exceeded(key):

@@ -43,6 +43,7 @@ def evict(context: NodeContext) -> Wait:
     verification.cancel_checks(context)
     if context.record.evicting_since is None:
         if obstacle := context.obstacle():
+            context.wait_for_others("empty")
             return Wait(obstacle, context.options.emptying_timeout)
         context.edit().evicting_since = context.now
         context.log("eviction ordered")
@@ -62,7 +63,7 @@ def note_progress(context: NodeContext) -> None:
     if has_new_finding and record.evictions:
         context.edit().evictions = 0
     if record.evicting_since is not None:
-        if context.drains.is_closed(context.node):
+        if context.drains.is_closed(context.node) and not context.claim():
             _finish_if_over(context, record.evicting_since)
         else:
             stop(context)

@@ -3,8 +3,8 @@
 No action takes a node out or returns it. The planner does that, and these actions follow what it has decided.
 """
 
-from healthguard.core.remediation import eviction, repair, verification
-from healthguard.core.remediation.context import NodeContext, Wait, rebooted_since
+from healthguard.core.remediation import eviction, repair, verification, waking
+from healthguard.core.remediation.context import CLAIMED, NodeContext, Wait, rebooted_since
 from healthguard.core.remediation.store import MAX_HISTORY, gpu_replaced_since
 from healthguard.core.rules.system_rules import FAILED_CHECK, REPEAT_OFFENDER, SCHEDULED_CHECK
 from healthguard.model.directive import BY_NODE
@@ -32,8 +32,11 @@ def begin(context: NodeContext) -> Wait:
         worth_keeping = [] if record.checks_only else record.attempts
         record.earlier_attempts = (record.earlier_attempts + worth_keeping)[-MAX_HISTORY:]
         record.attempts, record.faults, record.repairs_stopped, record.checks_only = [], [], False, True
+        views = context.planner.views.get(context.node.key, {}).values()
+        record.gpus_offered = max((view.gpus or 0 for view in views), default=0)
         record.attempts_unknown = _was_already_out(context)
     record.evicted_for, record.spared_work, record.evicted_work = [], [], {}
+    record.wakes, record.waking_since = 0, None
     return Wait("its findings to clear")
 
 
@@ -52,11 +55,22 @@ def observe(context: NodeContext) -> None:
     """Brings the record up to date with all that has happened since the last visit."""
     if context.planner.paused:
         _suspend(context)
+    _note_claim(context)
     _note_new_faults(context)
     if context.node.record.replacements:
         _note_replaced_gpus(context)
+    waking.note_end(context)
     repair.note_end(context)
     eviction.note_progress(context)
+
+
+def _note_claim(context: NodeContext) -> None:
+    """Under someone else's cordon, drain or reservation, a step that was ordered waits as it does in a pause."""
+    attempt = context.record.running
+    if not context.claim() or context.hold:
+        context.withdraw(CLAIMED)
+    elif attempt and (not attempt.scheduler or context.node.key in context.store.unstarted):
+        _hold_back(context)
 
 
 def _note_new_faults(context: NodeContext) -> None:
@@ -101,6 +115,7 @@ def is_in_maintenance(context: NodeContext) -> bool:
 
 def wait_for_maintenance(context: NodeContext) -> Wait:
     _suspend(context)
+    context.drains.stop_asking(context.node.key)
     for active in context.faults:
         context.soak.restart(active, context.now)
     return Wait(f"the end of {context.planner.halted(context.node)}")
@@ -108,9 +123,13 @@ def wait_for_maintenance(context: NodeContext) -> Wait:
 
 def _suspend(context: NodeContext) -> None:
     """Called at each visit during a pause or maintenance. The step's timeout starts again when that ends."""
-    key, now = context.node.key, context.now
     eviction.stop(context)
-    context.drains.stop_asking(key)
+    waking.stop(context)
+    _hold_back(context)
+
+
+def _hold_back(context: NodeContext) -> None:
+    key, now = context.node.key, context.now
     context.store.suspended_at[key] = now
     if now // 60 != context.record.timeout_from // 60:
         # Storing it once a minute is exact enough for a restart.
@@ -158,6 +177,7 @@ def end(context: NodeContext) -> Wait:
     verification.cancel_checks(context)
     eviction.stop(context)
     context.drains.stop_asking(context.node.key)
+    waking.stop(context)
     context.close_ticket()
     if not sick and not record.checks_only:
         record.probation_since = context.now

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from healthguard.core.changes import ChangeSet
-from healthguard.core.decision import DrainQuery, RepairRequest
+from healthguard.core.decision import DrainQuery, RepairRequest, WakeRequest
 from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.inputs import DrainAnswered, RepairAnswered
 from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
-from healthguard.core.remediation import deeds, repair, transitions
+from healthguard.core.remediation import deeds, repair, transitions, waking
 from healthguard.core.remediation.context import NodeContext, keeps_out, rebooted_since
 from healthguard.core.remediation.drains import DrainTracker
 from healthguard.core.remediation.scheduled_checks import CheckScheduler
@@ -41,7 +41,7 @@ class RemediationManager(Undoable):
         self.records = self._store.records
         """By node key, to read."""
         self.drains = DrainTracker(planner, engine.fleet.stale_schedulers, undo)
-        self.soak = Soak(engine, undo)
+        self.soak = Soak(engine, undo, lambda key: self.records[key].gpus_offered if key in self.records else 0)
         self._checks = CheckScheduler(engine, planner, self._store, self.drains, options, undo)
         self._to_visit = UndoSet[str](undo)
         self._visited_all = -math.inf
@@ -103,8 +103,15 @@ class RemediationManager(Undoable):
     def _visit(self, key: str, now: float) -> None:
         if node := self._nodes.get(key):
             transitions.visit(self._context(node, now))
+            self._note_held_back(key)
         if key in self.records:
             self._count(key)
+
+    def _note_held_back(self, key: str) -> None:
+        """Stores that a scheduler's step is not on offer, so that a controller that starts knows it was not ordered."""
+        attempt = self.records[key].running if key in self._store.unstarted else None
+        if attempt and attempt.scheduler and attempt.held_back == self._may_start(self._nodes[key], attempt):
+            self._store.edit(key).attempts[-1].held_back = not attempt.held_back
 
     def _context(self, node: Node, now: float) -> NodeContext:
         return NodeContext(self._engine, self._planner, self._store, self.drains, self.soak, self._options, node, now)
@@ -121,20 +128,26 @@ class RemediationManager(Undoable):
 
     # Requests, and what comes of them.
 
-    def open_requests(self) -> list[DrainQuery | RepairRequest]:
-        requests: list[DrainQuery | RepairRequest] = [*self.drains.open_queries()]
+    def open_requests(self) -> list[DrainQuery | RepairRequest | WakeRequest]:
+        requests: list[DrainQuery | RepairRequest | WakeRequest] = [*self.drains.open_queries()]
         for key in sorted(self._store.unstarted):
             if attempt := self._startable(key):
                 node = self._nodes[key]
                 name = node.record.schedulers.get(attempt.scheduler or "", node.name)
                 requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id, attempt.name))
+        waking_up = sorted(key for key in self._store.in_progress if self.records[key].waking_since is not None)
+        requests += filter(None, map(self._wake_request, waking_up))
         return requests
 
-    def start(self, request: DrainQuery | RepairRequest) -> bool:
+    def start(self, request: DrainQuery | RepairRequest | WakeRequest) -> bool:
         """Returns whether a stored request may be carried out now. If not, it is offered again when it may."""
         if isinstance(request, DrainQuery):
             node = self._nodes.get(request.key)
             return bool(node and self.drains.is_open(request) and (not request.request.evict or self._may_act(node)))
+        if isinstance(request, WakeRequest):
+            if is_due := self._wake_request(request.key) == request:
+                self._store.woken_at[request.key] = self._advanced
+            return is_due
         attempt = self._startable(request.key)
         if not attempt or attempt.id != request.attempt:
             return False
@@ -147,6 +160,8 @@ class RemediationManager(Undoable):
         if not attempt or attempt.scheduler or node.key in self._store.unstarted:
             return None
         if self._may_run(node):
+            if node.key not in self._store.handed_at:
+                self._store.handed_at[node.key] = max(self._advanced, node.reported or 0)
             return Task(attempt.id, attempt.purpose, attempt.name, attempt.boot_id, attempt.gpus)
         if attempt.purpose is Purpose.CHECK:
             self._store.interrupted_checks.add(node.key)
@@ -156,16 +171,28 @@ class RemediationManager(Undoable):
         node = self._nodes.get(key)
         if not node or key not in self._store.unstarted or not (attempt := self.records[key].running):
             return None
-        over_limit = attempt.purpose is Purpose.REPAIR and self._planner.exceeded(key)
-        return attempt if self._may_run(node) and not over_limit else None
+        return attempt if not attempt.held_back and self._may_start(node, attempt) else None
+
+    def _may_start(self, node: Node, attempt: Attempt) -> bool:
+        over_limit = attempt.purpose is Purpose.REPAIR and self._planner.exceeded(node.key)
+        return self._may_run(node) and not over_limit and not self._context(node, self._advanced).powered_down_in()
+
+    def _wake_request(self, key: str) -> WakeRequest | None:
+        if not (node := self._nodes.get(key)) or not self._may_act(node):
+            return None
+        context = self._context(node, self._advanced)
+        scheduler = context.powered_down_in()
+        if not scheduler or not waking.should_ask(context):
+            return None
+        return WakeRequest(scheduler, key, node.record.schedulers[scheduler])
 
     def _may_run(self, node: Node) -> bool:
         return self._may_act(node) and self.drains.is_empty(node, self._advanced)
 
     def _may_act(self, node: Node) -> bool:
-        """Whether the node may be evicted, repaired or checked. An input since the last step may have changed that."""
+        """Whether the node may be emptied, woken, repaired or checked. An input since the last step may change that."""
         context = self._context(node, self._advanced)
-        stopped = self._planner.paused or node.in_maintenance or context.hold
+        stopped = self._planner.paused or node.in_maintenance or context.hold or context.claim()
         return context.is_out and not stopped and self.drains.is_closed(node)
 
     def drain_answered(self, answer: DrainAnswered, now: float) -> None:

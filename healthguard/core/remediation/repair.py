@@ -14,13 +14,13 @@ from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebo
 from healthguard.core.remediation.drains import describe_work
 from healthguard.model.events import FirstRepair
 from healthguard.model.findings import weight
-from healthguard.model.remediation import Step
+from healthguard.model.remediation import Attempt, Step
 from healthguard.model.repairs import REBOOT, RESET, Purpose, TaskOutcome
 from healthguard.model.report import Event
 from healthguard.model.signals import Scope
 from healthguard.model.text import format_duration
 
-ENDS_WITH_NEW_BOOT = frozenset({REBOOT})
+ENDS_WITH_NEW_BOOT = frozenset({REBOOT, "power-cycle"})
 """The success of these repair steps says only that they were accepted. They end when a new boot is seen."""
 
 # Choosing a repair step.
@@ -49,9 +49,14 @@ def _sick_gpus(faults: Collection[ActiveFinding]) -> tuple[str, ...]:
     return tuple(sorted({active.subject.name for active in faults if isinstance(active.subject, GpuSubject)}))
 
 
-def _next_step(context: NodeContext) -> str | None:
+def has_step_for(context: NodeContext, faults: list[ActiveFinding]) -> bool:
+    """Whether there would be a next step if these repaired faults needed another repair."""
+    return _next_step(context, [active for active in faults if active.rule.repair]) is not None
+
+
+def _next_step(context: NodeContext, faults: list[ActiveFinding]) -> str | None:
     """The first step of the most important fault's rule that has not been tried, can be run, and can help."""
-    record, faults = context.record, _repairable(context)
+    record = context.record
     if not faults or record.repairs_stopped or record.attempts_unknown or not context.node.record.schedulers:
         return None
     steps, available = max(faults, key=lambda active: weight(active.finding)).rule.repair, available_steps(context)
@@ -89,7 +94,7 @@ def _needs_reboot(active: ActiveFinding) -> bool:
 
 
 def has_no_step(context: NodeContext) -> bool:
-    return _next_step(context) is None
+    return _next_step(context, _repairable(context)) is None
 
 
 def wait_for_person(context: NodeContext) -> Wait:
@@ -127,16 +132,18 @@ def is_blocked(context: NodeContext) -> bool:
 
 
 def wait_to_start(context: NodeContext) -> Wait:
+    context.wait_for_others("repair")
     return Wait(context.repair_obstacle, context.options.emptying_timeout)
 
 
 def start(context: NodeContext) -> Wait:
-    name = _next_step(context)
+    name = _next_step(context, _repairable(context))
     assert name
     gpus, scheduler = _sick_gpus(_repairable(context)), available_steps(context)[name]
     context.store.add_attempt(context.node, Purpose.REPAIR, name, context.now, gpus, scheduler)
     context.close_ticket()
-    context.edit().timeout_from = context.now
+    record = context.edit()
+    record.timeout_from, record.wakes = context.now, 0
     return Wait(f"the repair '{name}'")
 
 
@@ -148,7 +155,10 @@ def is_running(context: NodeContext) -> bool:
 def wait_for_outcome(context: NodeContext) -> Wait:
     # The repair may not have started yet. It starts only while a fresh answer shows that the node is empty.
     context.drains.ask(context.node, context.now)
-    return Wait(PAUSED if context.planner.paused else f"the repair '{context.record.attempts[-1].name}'")
+    if context.planner.paused:
+        return Wait(PAUSED)
+    others = context.wait_for_others("repair") if context.node.key in context.store.unstarted else None
+    return Wait(others or f"the repair '{context.record.attempts[-1].name}'")
 
 
 def note_end(context: NodeContext) -> None:
@@ -170,18 +180,29 @@ def note_end(context: NodeContext) -> None:
 
 def take_outcome(context: NodeContext, outcome: TaskOutcome) -> bool:
     """Takes the result of the running repair or check. Returns False if the result does not end it."""
-    attempt, clearer = context.record.running, context.engine.clearer
+    attempt = context.record.running
     if not attempt or attempt.id != outcome.id:
         return False
     repaired = outcome.ok and attempt.purpose is Purpose.REPAIR
     if repaired and attempt.name in ENDS_WITH_NEW_BOOT:
         return False
+    began = context.store.handed_at.get(context.node.key, attempt.started)
     context.finish_attempt(outcome.ok, outcome.note)
     if repaired:
-        because = f"the repair '{attempt.name}' was done"
-        for gpu in context.node.gpus:
-            if gpu.name in attempt.gpus:
-                clearer.reset_gpu(gpu, context.now, because)
-        for active in _repairable(context) if attempt.name != RESET else ():
-            clearer.repair(active, context.now, because)
+        _note_success(context, attempt, began)
     return True
+
+
+def _note_success(context: NodeContext, attempt: Attempt, began: float) -> None:
+    """A step repairs only the faults that it is meant for, and that have not shown since the agent was given it."""
+    clearer, now, because = context.engine.clearer, context.now, f"the repair '{attempt.name}' was done"
+    meant = [active for active in context.unrepaired if attempt.name in active.rule.repair]
+    for gpu in context.node.gpus:
+        if gpu.name in attempt.gpus and (attempt.name == RESET or gpu.name in _sick_gpus(meant)):
+            clearer.reset_gpu(gpu, now, because, began)
+    for active in meant if attempt.name != RESET else ():
+        if active.finding.last_seen <= began:
+            clearer.repair_by_step(active, now, because)
+    for active in context.node.findings.values():
+        if active.finding.repaired == now:
+            context.soak.distrust_report(active, now)

@@ -50,13 +50,20 @@ def run(context: NodeContext) -> Wait | None:
     verification.note_interrupted_check(context)
     if record.failed_check:
         return None
-    if not record.running and context.drains.ask(context.node, context.now).work:
+    if _is_reserved(context.planner, context.node) or context.claim():
+        verification.cancel_checks(context)
+    elif not record.running and context.drains.ask(context.node, context.now).work:
         context.close_finding(SCHEDULED_CHECK, "a job came first")
     elif reason := verification.run_checks(context):
         return Wait(reason, context.options.verifying_timeout)
     else:
         _finish(context)
     return None
+
+
+def _is_reserved(planner: Planner, node: Node) -> bool:
+    """No setting lets a scheduled check take a reserved node from its owner."""
+    return any(view.reservation for view in planner.views.get(node.key, {}).values())
 
 
 def has_failed(context: NodeContext) -> bool:
@@ -164,12 +171,12 @@ class CheckScheduler(Undoable):
         self._candidates.update({key: now for _, _, key in sorted(due)[:room]})
 
     def _can_be_checked(self, node: Node, now: float) -> bool:
-        """Whether the node is in normal service, nobody has marked it, and its agent is alive."""
+        """Whether the node is in normal service, nobody has marked or reserved it, and its agent is alive."""
         planner = self._planner
         views = planner.views.get(node.key, {}).values()
         return (
             node.key not in planner.plans
-            and not (planner.paused or planner.passive(node) or planner.halted(node))
+            and not (planner.paused or planner.passive(node) or planner.halted(node) or _is_reserved(planner, node))
             and now - (node.reported or 0) < self._engine.timing.stale_after
             and all(view.stopped_by is Owner.NOBODY and not view.powered_down for view in views)
         )

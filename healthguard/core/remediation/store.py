@@ -44,6 +44,10 @@ class RemediationStore:
         self.waits_for = UndoDict[str, str](undo)
         self.suspended_at = UndoDict[str, float](undo)
         """When each node was last seen in a pause or maintenance."""
+        self.handed_at = UndoDict[str, float](undo)
+        """When a directive first named each node's running attempt."""
+        self.woken_at = UndoDict[str, float](undo)
+        """When each node's scheduler was last asked to wake it."""
         self._latest_tickets = UndoDict[str, tuple[str, float]](undo)
         """By cause: the key of the latest ticket, and when a node last joined it."""
         self._nodes_by_gpu = UndoDict[str, frozenset[str]](undo)
@@ -52,6 +56,8 @@ class RemediationStore:
             if record.step not in (None, Step.BACK):
                 self.in_progress.add(key)
                 self.offer_again(key)
+                if record.running and record.running.held_back:
+                    self.unstarted.add(key)
             self._index_gpus(key)
 
     def edit(self, key: str) -> Remediation:
@@ -76,12 +82,21 @@ class RemediationStore:
     def open_ticket(self, node: Node, rule: str, cause: str, text: str, now: float) -> None:
         """Opens a system finding outside the node's own incident, because the node's page would hide a ticket."""
         active = open_system_finding(self._engine.findings, rule, node, now, one_line(text), self._cluster)
-        key, last_joined = self._latest_tickets.get(cause, (None, 0.0))
+        key, last_joined = self._latest_tickets.get(cause) or self._stored_ticket(active, cause)
         if key and now - last_joined < SHARE_TICKET_WITHIN and active.finding.opened == now:
             self._engine.findings.store(active, incident=key)
         if active.finding.incident:
             self._latest_tickets[cause] = active.finding.incident, now
         self.log(node, text, now)
+
+    def _stored_ticket(self, new: ActiveFinding, cause: str) -> tuple[str | None, float]:
+        """The latest open ticket for this cause from before a restart, and when a node last joined it."""
+        alike = []
+        for key in self.in_progress & self._engine.fleet.nodes.keys():
+            other = self._engine.findings.get(new.rule.name, self._engine.fleet.nodes[key])
+            if other and other is not new and cause in (other.rule.name, self.records[key].ticket_cause):
+                alike.append((other.finding.incident, other.finding.opened))
+        return max(alike, key=lambda one: (one[1], one[0] or ""), default=(None, 0.0))
 
     # Attempts.
 
@@ -125,6 +140,7 @@ class RemediationStore:
     def _attempt_ended(self, node: Node, text: str, now: float) -> None:
         self.unstarted.discard(node.key)
         self.interrupted_checks.discard(node.key)
+        self.handed_at.pop(node.key, None)
         self.log(node, text, now)
 
     # The history of faults.
@@ -167,8 +183,8 @@ class RemediationStore:
             del self._table[key]
             for keys in (self.in_progress, self.disrupting, self.unstarted, self.interrupted_checks):
                 keys.discard(key)
-            self.waits_for.pop(key, None)
-            self.suspended_at.pop(key, None)
+            for by_key in (self.waits_for, self.suspended_at, self.handed_at, self.woken_at):
+                by_key.pop(key, None)
         self._nodes_by_gpu.clear()
         for key in self.records:
             self._index_gpus(key)

@@ -12,7 +12,7 @@ A new way to repair a node needs no new row. See `repair.available_steps`.
 from collections.abc import Callable
 from typing import Final, Literal, NamedTuple
 
-from healthguard.core.remediation import eviction, lifecycle, repair, scheduled_checks, verification
+from healthguard.core.remediation import eviction, lifecycle, repair, scheduled_checks, verification, waking
 from healthguard.core.remediation.context import NodeContext, Wait
 from healthguard.model.remediation import Step
 from healthguard.model.text import format_duration, one_line
@@ -46,6 +46,7 @@ TRANSITIONS = (
     Transition(ANY_OUT,               lifecycle.is_out,               SAME,       lifecycle.observe, GO_ON),
     Transition(ANY_OUT,               lifecycle.returns_on_probation, BACK,       lifecycle.begin_probation),
     Transition(ANY_OUT,               lifecycle.returns,              IN_SERVICE, lifecycle.end),
+    Transition(ANY_OUT,               waking.is_due,                  SAME,       waking.wake),
     Transition({REPAIRING},           repair.is_running,              SAME,       repair.wait_for_outcome),
     Transition(ANY_OUT,               scheduled_checks.must_give_way, OUT,        scheduled_checks.call_off, GO_ON),
     Transition(ANY_OUT,               eviction.is_due,                EMPTYING,   eviction.evict),

@@ -1,8 +1,11 @@
 """The conditions and actions that verify a repaired node: first the soak, and then its agent's active checks."""
 
+from healthguard.core.remediation import repair
 from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebooted_since
 from healthguard.core.remediation.drains import NOT_CLOSED, describe_work
-from healthguard.core.remediation.soak import STAYED_HEALTHY
+from healthguard.core.remediation.soak import STAYED_HEALTHY, Watch
+from healthguard.core.rules.clearing import RESET_GRACE
+from healthguard.core.rules.proof import GapKind, worst
 from healthguard.core.rules.system_rules import SCHEDULED_CHECK
 from healthguard.model.findings import Action
 from healthguard.model.remediation import Step
@@ -15,6 +18,10 @@ MAX_DOUBLINGS = 6
 TELEMETRY = "fresh, healthy telemetry from every GPU"
 REBOOTED = "the node rebooted under it"
 CALLED_OFF = "it was called off"
+UNPROVEN = "no proof"
+"""The cause of the ticket for a repair whose proof is missing."""
+BROKEN_FOR = 180.0
+"""A device must be absent for this long, or for `boot_grace` if that is less. That outlasts a partial scrape."""
 
 
 def is_repaired(context: NodeContext) -> bool:
@@ -54,9 +61,13 @@ def verify(context: NodeContext) -> Wait | None:
     note_interrupted_check(context)
     doublings = min(record.relapses, len(context.store.past_faults(context.node, now)), MAX_DOUBLINGS)
     soak = context.engine.timing.soak * 2**doublings
+    timeout = soak + context.options.verifying_timeout
+    # A check loads the GPUs, and can delay their telemetry.
+    if not record.running and (wait := _follow_gap(context, timeout)):
+        return wait
     healthy_since = [since for active in faults if (since := context.soak.healthy_since(active)) is not None]
     all_healthy = len(healthy_since) == len(faults)
-    # A check loads the GPUs and can delay their telemetry. So once the checks have begun, the soak is not repeated.
+    # Once the checks have begun, the soak is not repeated.
     if record.checks or (all_healthy and now >= max(healthy_since) + soak - EPSILON):
         reason = run_checks(context)
     else:
@@ -65,12 +76,56 @@ def verify(context: NodeContext) -> Wait | None:
         for active in faults:
             context.engine.clearer.relapse(active, now)
     elif reason or not all_healthy:
-        return Wait(reason or TELEMETRY, soak + context.options.verifying_timeout)
+        return Wait(reason or TELEMETRY, timeout)
+    elif gap := worst(context.soak.gap(active, now) for active in faults):
+        return Wait(f"proof of its repair: {gap.text}", timeout)
     else:
         context.store.add_past_fault(context.node, faults, now)
         for active in faults:
             context.engine.findings.close(active, now, STAYED_HEALTHY)
     return None
+
+
+def _follow_gap(context: NodeContext, timeout: float) -> Wait | None:
+    """Acts on proof that stays missing. Returns what the node waits for, or None if no such gap is to be told of.
+
+    A device that is absent or unusable shows that the repair has failed, so the next step runs. What is only unknown
+    starts no step. With no step to run, the node stays in this one, and returns if the proof comes after all.
+    """
+    watches = [watch for active in context.faults if (watch := context.soak.watch(active))]
+    watch = max(watches, key=lambda one: (one.gap.kind if one.gap else 0, -one.since), default=None)
+    if not watch or not watch.gap or watch.gap.kind <= GapKind.TRUE or context.record.failed_check:
+        if len(watches) == len(context.faults):
+            context.withdraw(UNPROVEN)
+        return None
+    gap, release = watch.gap, f"`healthguard release {context.node.name}` returns it as it is"
+    reason = TELEMETRY if gap.kind is GapKind.SILENT else f"proof of its repair: {gap.text}"
+    if not _has_lasted(context, watch, timeout):
+        return Wait(reason, timeout)
+    if gap.kind is GapKind.SILENT:
+        context.tell(UNPROVEN, f"its repair is not proven: {gap.text}. It waits for {TELEMETRY}; {release}")
+    elif gap.kind is GapKind.UNKNOWN:
+        context.tell(UNPROVEN, f"its repair is not proven: {gap.text}. It waits for that value; {release}")
+    elif repair.has_step_for(context, context.faults):
+        context.log(f"the repair has failed: {gap.text}")
+        for active in context.faults:
+            context.engine.clearer.relapse(active, context.now)
+    else:
+        context.tell(UNPROVEN, f"it needs a person: after its repair, {gap.text}. {release}")
+    return Wait(reason)
+
+
+def _has_lasted(context: NodeContext, watch: Watch, timeout: float) -> bool:
+    """Whether a gap has outlasted the time in which a driver and its exporter start."""
+    assert watch.gap
+    timing, least = context.engine.timing, 2 * context.engine.timing.interval
+    if watch.gap.kind is GapKind.BROKEN:
+        grace = max(context.node.grace_until, watch.repaired + min(RESET_GRACE, timing.boot_grace))
+        return watch.gap.seen >= max(grace, watch.since + max(least, min(BROKEN_FOR, timing.boot_grace))) - EPSILON
+    silence = 2 * timing.stale_after if watch.gap.kind is GapKind.SILENT else 0.0
+    patience = max(least, timing.boot_grace, timing.soak + silence)
+    is_old = context.now >= watch.since + patience - EPSILON and context.has_timed_out(patience)
+    return is_old or context.has_timed_out(timeout)
 
 
 def give_up(context: NodeContext) -> None:
@@ -99,6 +154,8 @@ def run_checks(context: NodeContext) -> str | None:
     if not running:
         if not context.drains.is_closed(context.node):
             return NOT_CLOSED
+        if others := context.wait_for_others("check"):
+            return others
         if not status.empty:
             return describe_work(status, status.work)
         context.store.add_attempt(context.node, Purpose.CHECK, name, context.now)

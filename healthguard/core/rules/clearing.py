@@ -9,6 +9,7 @@ from healthguard.core.fleet.records import Baseline
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, PortSubject
 from healthguard.core.rules.conditions import Conditions
 from healthguard.core.rules.findings import FindingSet
+from healthguard.core.rules.proof import absent_at
 from healthguard.model.signals import DERIVED, Scope
 from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.expressions import Read, inputs
@@ -40,14 +41,24 @@ class FindingClearer:
         for gpu in subject.related_gpus():
             self._fleet.update_counts(gpu, counting={}, sightings={})
 
-    def reset_gpu(self, gpu: GpuSubject, now: float, because: str) -> None:
+    def reset_gpu(self, gpu: GpuSubject, now: float, because: str, began: float = math.inf) -> None:
+        """A fault that has shown since the reset `began` is not repaired by it."""
         table, until = self._fleet.tables[Scope.GPU], now + min(RESET_GRACE, self._timing.boot_grace)
         for other in gpu.node.gpus:
             table.grace.set(other.row, max(table.grace.data[other.row], until))
         table.wipe([gpu.row])
         self.reset_counts(gpu)
         for active in self._findings.of(gpu):
-            self.repair(active, now, because)
+            if active.finding.last_seen <= began:
+                self.repair(active, now, because)
+
+    def repair_by_step(self, active: ActiveFinding, now: float, because: str) -> None:
+        """A site's own repair step has succeeded. A condition is judged afresh, without the values from before it."""
+        if not active.rule.events:
+            table, row = self._fleet.tables[active.subject.scope], active.subject.row
+            table.grace.set(row, max(table.grace.data[row], now + min(RESET_GRACE, self._timing.boot_grace)))
+            table.wipe([row])
+        self.repair(active, now, because)
 
     def repair(self, active: ActiveFinding, now: float, because: str) -> None:
         """Marks a finding as repaired, if it waits for that. The repair of one node does not repair a job."""
@@ -70,26 +81,6 @@ class FindingClearer:
         boot_id = self._fleet.boot_of(active.nodes[0]) if finding.node else None
         if finding.repaired is not None or boot_id != finding.boot_id:
             self._findings.update(active, repaired=None, boot_id=boot_id)
-
-    def looks_healthy(self, active: ActiveFinding, now: float) -> bool:
-        """Whether a repaired finding's subject looks healthy just now. This changes nothing.
-
-        It needs fresh telemetry from after the repair, no missing GPU, and a condition that is not true.
-        """
-        assert active.finding.repaired is not None
-        subject, node = active.subject, active.nodes[0]
-        watched = node.gpus if active.finding.action.out else subject.related_gpus()
-        rows = [gpu.row for gpu in watched if gpu.record.measured]
-        heard = self._fleet.tables[Scope.GPU].measured_at.data[rows].min(initial=self._fleet.measured_at.data[node.row])
-        if heard < active.finding.repaired or heard <= now - self._timing.stale_after:
-            return False
-        if any(gpu.record.missing is not None for gpu in node.gpus):
-            return False
-        conditions = self._conditions[subject.scope]
-        timers = conditions.timers.get(active.rule.name)
-        return not timers or (
-            math.isnan(timers.true_since.at(subject.row)) and not conditions.may_be_true(timers, subject.row, now)
-        )
 
     def _has_relapsed(self, active: ActiveFinding, now: float) -> bool:
         """Whether the finding's condition has been true again for long enough to open a finding."""
@@ -114,8 +105,14 @@ class FindingClearer:
                 self._findings.update(active, rests_until=now + self._timing.release_rest)
         devices: list[Device] = [*node.gpus, *node.ports.values()]
         for device in devices:
-            if device.record.missing is not None and not any(one in unseen for one in self._findings.of(device)):
+            if self._is_gone(device, now) and not any(one in unseen for one in self._findings.of(device)):
                 self._stop_expecting(device, now, because)
+
+    def _is_gone(self, device: Device, now: float) -> bool:
+        """A GPU that was listed only in a grace period is never `missing`, but the proof of a repair waits for it."""
+        if isinstance(device, GpuSubject) and device.record.listed and not device.record.sources:
+            return absent_at(device, now - self._timing.stale_after) is not None
+        return device.record.missing is not None
 
     def _accept_baselines(self, active: ActiveFinding) -> bool:
         """Makes the device's next readings its baselines, for the derived signals that the finding's rule reads.

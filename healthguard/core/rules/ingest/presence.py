@@ -1,15 +1,20 @@
 """Notices the GPUs and ports that a source used to list, and no longer does.
 
 A device that was listed only during a grace period is not expected afterwards. A device that another source still lists
-is not missing. A report that lists the same devices as its source's last one costs one comparison.
+is not missing. A device is never forgotten while that would end a fault which waits for its proof.
+
+A report that lists the same devices as its source's last one costs one comparison.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import Device, DeviceList, GpuSubject, Node, PortSubject
+from healthguard.core.fleet.subjects import ActiveFinding, Device, DeviceList, GpuSubject, Node, PortSubject
 from healthguard.core.rules.findings import FindingSet
 from healthguard.core.rules.ingest.identity import GpuResolver
+from healthguard.core.rules.proof import can_be_recognised
 from healthguard.model.signals import Scope
 
 MAX_SOURCES = 8
@@ -20,6 +25,12 @@ class PresenceTracker:
 
     def __init__(self, fleet: Fleet, findings: FindingSet, gpu_resolver: GpuResolver) -> None:
         self._fleet, self._findings, self._gpu_resolver = fleet, findings, gpu_resolver
+        self._established = {
+            scope: fleet.tables[scope].column(False, np.bool_, keep_on_wipe=True) for scope in fleet.device_columns
+        }
+        """The devices that are known to have been there beside the others, so that they are no replacements."""
+        for scope, column in self._established.items():
+            column.data[list(fleet.subjects[scope])] = True
 
     def see(self, node: Node, scope: Scope, source: str, rows: list[int], now: float) -> None:
         """Takes the rows that a report lists. Call it before their signals are queued."""
@@ -35,6 +46,8 @@ class PresenceTracker:
         gone = [device for device in absent if device.row not in elsewhere]
         rebooted = node.rebooted is not None and (in_grace or not last or last.time <= node.rebooted)
         gone = self._without_replaced(gone, present, rebooted, now)
+        if not absent:
+            self._established[scope].set(np.array(rows, np.intp), True)
         for device in present:
             record = device.record
             expected = in_grace or source in record.sources
@@ -44,7 +57,8 @@ class PresenceTracker:
         missing = []
         for device in gone:
             if isinstance(device, PortSubject) and not device.record.was_up:
-                self._drop(device, now, "the port is no longer listed")
+                if not any(map(_needs_proof, self._findings.of(device))):
+                    self._drop(device, now, "the port is no longer listed")
                 continue
             missing.append(device.row)
             if device.record.missing is None:
@@ -69,12 +83,15 @@ class PresenceTracker:
         """Returns the devices that are really missing.
 
         After a reboot, devices can have other addresses or names, or the node can be another machine. A new device is
-        then taken as the replacement of one that is gone.
+        then taken as the replacement of one that is gone, or of a sick GPU that is known only from an event.
         """
-        new = [device for device in present if not device.record.sources]
-        if not gone or not new:
+        new = [device for device in present if self._is_new(device)]
+        if not new:
             return gone
-        other_machine = rebooted and len(new) == len(present)
+        node = new[0].node
+        # A node that is out for a fault must not come back with fewer devices, whatever machine it is now.
+        other_machine = rebooted and len(new) == len(present) and not any(map(_needs_proof, node.findings.values()))
+        unlisted = self._unlisted_sick(node) if rebooted and new[0].scope is Scope.GPU else []
         left = []
         for old in gone:
             successor = next((one for one in new if _same_place(old, one)), new[0] if rebooted and new else None)
@@ -87,8 +104,31 @@ class PresenceTracker:
             if isinstance(old, GpuSubject) and isinstance(successor, GpuSubject):
                 self._gpu_resolver.replace_gpu(old, successor, now)
             else:
+                if successor:
+                    self._hand_over_findings(old, successor)
                 self._drop(old, now, "the node has other hardware now")
+        for sick, successor in zip(unlisted, new, strict=False):
+            assert isinstance(successor, GpuSubject)
+            self._established[Scope.GPU].set(successor.row, True)
+            self._gpu_resolver.replace_gpu(sick, successor, now)
         return left
+
+    def _is_new(self, device: Device) -> bool:
+        """A GPU that has a finding was there before, even if only an event has named it."""
+        known = device.record.sources or self._established[device.scope].at(device.row) or self._findings.of(device)
+        return not known
+
+    def _unlisted_sick(self, node: Node) -> list[GpuSubject]:
+        """The sick GPUs that no report has listed. It is empty unless the node's other GPUs were known before."""
+        if not any(gpu.record.sources for gpu in node.gpus):
+            return []
+        return [gpu for gpu in node.gpus if not gpu.record.listed and self._findings.of(gpu) and can_be_recognised(gpu)]
+
+    def _hand_over_findings(self, old: Device, new: Device) -> None:
+        """A port that has another name after its repair must still be verified."""
+        for active in self._findings.of(old):
+            if active.finding.repaired is not None:
+                self._findings.move(active, new)
 
     def _drop(self, device: Device, now: float, because: str) -> None:
         for active in self._findings.of(device):
@@ -97,6 +137,10 @@ class PresenceTracker:
             self._gpu_resolver.remove(device, now)
         else:
             self._fleet.remove(device)
+
+
+def _needs_proof(active: ActiveFinding) -> bool:
+    return active.rule.clear == "repair" and active.finding.action.out and not active.finding.dry_run
 
 
 def _devices(node: Node, scope: Scope) -> Sequence[Device]:
