@@ -164,3 +164,5 @@ class Report(Struct, omit_defaults=True, gc=False):
 
     Once such a source has named a job on this node, a GPU without `jobs` counts as free, and not as unknown.
     """
+    token: Text | None = field(default=None, name="token_id")
+    """The id of the token that it came with. The controller sets this, whatever the sender wrote."""

@@ -85,6 +85,7 @@ class HttpServer:
         controller, principal = self._controller, CALLER.get().principal
         report = await self._limits.receive(request, principal)
         key = self._core.queries.node_key(report.node)
+        report.token = principal.token if principal else None
         if principal:
             drop_foreign_jobs(self._core.queries, report, key, controller.clock())
         self._last_reports.note(report)

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.subjects import JobSubject
+from healthguard.core.fleet.subjects import SCHEDULER, JobSubject, Node
 from healthguard.core.fleet.table import Floats, Indexes
+from healthguard.model.report import Report
 from healthguard.model.samples import Combine, JobReport, least_is_slowest, usual_combine
 from healthguard.model.signals import Registry, Scope, Signal, is_measured
 
@@ -75,11 +76,13 @@ class JobSignals:
         return bool(self._to_write or self._fleet.grown_jobs)
 
     def find(self, name: str, now: float) -> JobSubject | None:
-        """By its id, or by `namespace/name` of one of its pods."""
+        """By its id, or by `namespace/name` of one of its pods. A scheduler's pod is preferred to a node's job."""
         if name not in self._fleet.jobs and self._fleet.grown_jobs:
             self._count_grown(now)
-        job = self._fleet.jobs.get(name) or self._pods.get(name)
-        return job if job and self._exists(job) else None
+        job, owner = self._fleet.jobs.get(name), self._pods.get(name)
+        if owner and self._exists(owner) and (job is None or owner.witness == SCHEDULER != job.witness):
+            return owner
+        return job
 
     def _exists(self, job: JobSubject) -> bool:
         return self._fleet.jobs.get(job.name) is job
@@ -87,8 +90,22 @@ class JobSignals:
     def take(self, report: JobReport, now: float) -> bool:
         """Returns whether the job is known."""
         job = self.find(report.id, now)
-        if job is None:
-            return False
+        if job:
+            self._take(job, report, now)
+        return job is not None
+
+    def take_from_node(self, node: Node, report: Report, now: float) -> None:
+        """Takes the metrics of the jobs that hold one of the node's GPUs. A job `ID@NODE` is named by its `ID`."""
+        source, own = f"{report.source or ''} on {node.key}", dict[str, str]()
+        for name, values in report.job_signals.items():
+            job = self.find(name, now)
+            if job and not any(gpu in job.gpus for gpu in node.gpus):
+                own = own or _names_on(node)
+                job = self._fleet.jobs[own[name]] if name in own else None
+            if job:
+                self._take(job, JobReport(name, values, source=source), now)
+
+    def _take(self, job: JobSubject, report: JobReport, now: float) -> None:
         feeds = (self._states.get(job) or self._count(job, now)).feeds
         for name in report.signals.keys() | report.ranks.keys():
             signal = self._registry.find(Scope.JOB, name)
@@ -107,7 +124,6 @@ class JobSignals:
                 feed, (report.id, report.source), float(value), _slowest(signal, ranks), now, self._table.stale_after
             )
             self._to_write.setdefault(job, set()).add(name)
-        return True
 
     def write(self, now: float, whole: bool) -> Indexes:
         """Brings the table up to date, for all jobs or only for those that have changed. Returns their rows."""
@@ -154,7 +170,10 @@ class JobSignals:
             for name, feed in state.feeds.items():
                 feed.senders = {key: sender for key, sender in feed.senders.items() if key[0] not in gone}
                 changed.add(name)
-        self._pods.update(dict.fromkeys(pods, job))
+        for pod in pods:
+            owner = self._pods.get(pod)
+            if job.witness == SCHEDULER or not (owner and owner.witness == SCHEDULER and self._exists(owner)):
+                self._pods[pod] = job
         state.gpu_rows, state.pods = gpu_rows, pods
         self._counts["gpus"].data[job.row] = len(gpu_rows) or np.nan
         self._counts["nodes"].data[job.row] = len({gpu.node for gpu in job.gpus}) or np.nan
@@ -212,6 +231,12 @@ class JobSignals:
         for name, line in values.items():
             self._table.series[name].set(kept, line[fresh], stamps)
         return rows
+
+
+def _names_on(node: Node) -> dict[str, str]:
+    """The id of each job on the node, by the names that its reports may use."""
+    jobs = [job for gpu in node.gpus for job in gpu.jobs or ()]
+    return {name: job.id for job in jobs for name in (job.id.partition(f"@{node.key}")[0], job.pod) if name}
 
 
 def _take_value(

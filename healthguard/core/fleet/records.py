@@ -69,6 +69,8 @@ class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
     """How many MIG slices it has. None unless MIG is on."""
     nvlink_peers: Sequence[str] | None = field(default=None, name="nvlink_peers")
     nic: str | None = field(default=None, name="nic")
+    arrived: Timestamp | None = field(default=None, name="arrived")
+    """When a report first listed its UUID in this node. What other nodes say of that UUID later does not count."""
 
 
 class Listing(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -198,6 +200,7 @@ class CountFields(TypedDict, total=False):
 
     counting: EventCounts
     # Of a GPU.
+    arrived: float
     sightings: JobEvents
     last_xid: int
     xid_counts: Mapping[int, int]

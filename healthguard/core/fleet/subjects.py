@@ -33,6 +33,9 @@ from healthguard.policy.rules import Rule
 if TYPE_CHECKING:
     from healthguard.core.fleet.fleet import Fleet
 
+SCHEDULER, TELEMETRY = "scheduler", "telemetry"
+"""The witnesses of a job that are not a token's id. See core/rules/ingest/job_claims.py."""
+
 
 @dataclass(slots=True)
 class DeviceList:
@@ -61,6 +64,7 @@ class ReportedJobs:
 
     jobs: list[Job]
     time: float
+    token: str | None = None
 
 
 @dataclass(slots=True)
@@ -139,6 +143,8 @@ class Node:
     jobs_outdated: bool = True
     """Whether `JobAttribution` must match jobs to this node's GPUs again."""
     cached_match: CachedMatch | None = None
+    claims: dict[str, str] | None = None
+    """By id: the jobs that only a token has named here, each with that token's id."""
 
     @property
     def reported(self) -> float | None:
@@ -306,6 +312,8 @@ class JobSubject:
     gpus: dict[GpuSubject, None] = field(default_factory=dict)
     ranks: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each signal that is measured by rank: the current values, with the slowest rank first."""
+    witness: str = TELEMETRY
+    """Who says on which nodes it runs: `SCHEDULER`, `TELEMETRY` or a token's id."""
 
     @property
     def name(self) -> str:

@@ -64,6 +64,16 @@ def job_behind(gpu: GpuSubject, now: float) -> Job | None:
     return jobs[0] if len({job.id for job in jobs}) == 1 else None
 
 
+def _token_behind(gpu: GpuSubject, job: Job) -> str | None:
+    """The id of the token on whose word alone the job is on this GPU's node."""
+    return (gpu.node.claims or {}).get(job.id)
+
+
+def _counted_as(gpu: GpuSubject, job: Job) -> str:
+    """What a token alone says of a job is counted apart, so that it cannot add to the real job's count."""
+    return f"{job.id} by {token}" if (token := _token_behind(gpu, job)) else job.id
+
+
 def _kind_of(event: Event) -> str:
     return f"{event.kind}:{event.code}"
 
@@ -94,6 +104,12 @@ class DistinctCounter:
         del self._spreads[key]
         self._changes.put(RecordKind.TIMER, PREFIX + ascii(key), None)
 
+    def _make_room(self, node: Node) -> None:
+        """A node that names many jobs loses its own counts. Otherwise the oldest count goes."""
+        latest = islice(reversed(self._spreads.items()), 1, MAX_SIGHTINGS)
+        own = [key for key, spread in latest if all(gpu.node is node for gpu in spread.gpus)]
+        self._forget(own[-1] if own else next(iter(self._spreads)))
+
     def _store(self, key: _Key, spread: _Spread) -> None:
         spread.stored_at = spread.latest
         if self._changes.has_store:
@@ -105,10 +121,12 @@ class DistinctCounter:
     def count_nodes(self, rule: Rule, job: Job, gpu: GpuSubject, event: Event, now: float) -> list[Node]:
         """The job's nodes that have had this event in the rule's `within`. Once it has a finding, only this node."""
         assert rule.events and rule.events.within
-        key, undo = (rule.name, job.id, _kind_of(event)), self._changes.undo
+        if (token := _token_behind(gpu, job)) and (known := self._fleet.jobs.get(job.id)) and known.witness != token:
+            return []
+        key, undo = (rule.name, _counted_as(gpu, job), _kind_of(event)), self._changes.undo
         spread = self._spreads[key] = self._spreads.pop(key, _Spread())
         if len(self._spreads) > MAX_SPREADS:
-            self._forget(next(iter(self._spreads)))
+            self._make_room(gpu.node)
         undo.save_attributes(spread, "gpus", "latest", "blamed", "within", "stored_at")
         spread.within = rule.events.within
         spread.blamed &= not spread.has_expired(now)
@@ -152,7 +170,7 @@ class DistinctCounter:
         """How many jobs have had this event on the GPU in the rule's `within`. It is 0 if this job is at fault."""
         assert rule.events and rule.events.within
         kind = _kind_of(event)
-        spreads = (self._spreads.get((one.name, job.id, kind)) for one in rules if one.events)
+        spreads = (self._spreads.get((one.name, _counted_as(gpu, job), kind)) for one in rules if one.events)
         if any(spread and spread.blamed and not spread.has_expired(now) for spread in spreads):
             return 0
         kept = [one for one in gpu.record.sightings.get(rule.name, ()) if now - one[0] <= rule.events.within]

@@ -55,7 +55,7 @@ class RuleEngine:
         self.clearer = clearer = FindingClearer(fleet, conditions, findings, timing)
         self.reboots = RebootDetector(fleet, findings, clearer, timing)
         self.gpu_resolver = gpu_resolver = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
-        self.attribution = attribution = JobAttribution(fleet, gpu_resolver, timing.stale_after)
+        self.attribution = attribution = JobAttribution(fleet, findings, gpu_resolver, timing.stale_after)
         self._derived = DerivedSignals(fleet)
         self._ecc_history = EccHistory(fleet)
         self.job_signals = JobSignals(fleet, policy.registry)
@@ -88,6 +88,7 @@ class RuleEngine:
     def set_has_schedulers(self, has_schedulers: bool) -> None:
         """With schedulers, telemetry is expected from their nodes. Without, from each node that has sent signals."""
         self._undo.set_attributes(self, {"_has_schedulers": has_schedulers})
+        self.attribution.set_has_schedulers(has_schedulers)
 
     # The policy.
 
@@ -159,10 +160,8 @@ class RuleEngine:
         if report.uptime is not None:
             self.reboots.see_uptime(node, report.uptime, now)
         self._reports.take(node, report, now)
-        for name, values in report.job_signals.items():
-            job = self.job_signals.find(name, now)
-            if job and any(gpu in job.gpus for gpu in node.gpus):
-                self.job_signals.take(JobReport(name, values, source=f"{report.source or ''} on {node.key}"), now)
+        if report.job_signals:
+            self.job_signals.take_from_node(node, report, now)
         measured = any(gpu.record.measured for gpu in node.gpus)
         if not measured:
             self.fleet.measured_at.data[node.row] = now

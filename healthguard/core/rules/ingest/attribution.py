@@ -15,9 +15,11 @@ from msgspec.structs import replace
 
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import shared
-from healthguard.core.fleet.subjects import GpuSubject, Node, ReportedJobs
+from healthguard.core.fleet.subjects import SCHEDULER, TELEMETRY, GpuSubject, Node, ReportedJobs
+from healthguard.core.rules.findings import FindingSet
 from healthguard.core.rules.ingest.gpu_matching import GpuRef, gpus_of_allocation
 from healthguard.core.rules.ingest.identity import GpuResolver
+from healthguard.core.rules.ingest.job_claims import JobClaims, outranks
 from healthguard.core.rules.ingest.presence import MAX_SOURCES
 from healthguard.core.undo import UndoDict
 from healthguard.model.allocations import Allocation
@@ -70,13 +72,19 @@ def flags_of(jobs: Sequence[Job]) -> Signals:
 class JobAttribution:
     """Owns the schedulers' allocations. `Core` gives it those, and `ReportIngest` the jobs that reports name."""
 
-    def __init__(self, fleet: Fleet, gpu_resolver: GpuResolver, stale_after: float) -> None:
+    def __init__(self, fleet: Fleet, findings: FindingSet, gpu_resolver: GpuResolver, stale_after: float) -> None:
         self._fleet, self._gpu_resolver, self._stale_after = fleet, gpu_resolver, stale_after
+        self._claims = JobClaims(fleet, findings, gpu_resolver, self.has_job_on)
+        self._has_schedulers = False
         self._allocations = UndoDict[str, dict[str, tuple[Allocation, ...]]](fleet.undo)
         """By scheduler, then by its name for the node. A scheduler is dropped when its list of jobs goes stale."""
         self._failed_since = UndoDict[str, float](fleet.undo)
         """By scheduler: since when its jobs could not be read."""
         self._last_match = UndoDict[str, _LastMatch](fleet.undo)
+
+    def set_has_schedulers(self, has_schedulers: bool) -> None:
+        """Without a scheduler nothing can confirm a job, and no node can be taken out. So all reports are believed."""
+        self._fleet.undo.set_attributes(self, {"_has_schedulers": has_schedulers})
 
     def take_allocations(
         self, scheduler: str, by_node: Mapping[str, Sequence[Allocation]], complete: bool, now: float
@@ -115,7 +123,9 @@ class JobAttribution:
                 self._allocations.pop(scheduler, None)
                 self._match_now(self._nodes_of(scheduler), now)
 
-    def take_reported(self, gpu: GpuSubject, jobs: list[Job] | None, source: str, now: float) -> None:
+    def take_reported(
+        self, gpu: GpuSubject, jobs: list[Job] | None, source: str, now: float, token: str | None = None
+    ) -> None:
         """Takes the jobs that a report names on one GPU. Call `match_jobs` after the report's last GPU."""
         by_source = gpu.jobs_by_source
         if jobs is not None:
@@ -123,7 +133,8 @@ class JobAttribution:
             if last and last.jobs == jobs and now - last.time < self._stale_after:
                 last.time = now
             elif last or len(by_source) < MAX_SOURCES:
-                by_source[shared(source)], gpu.node.jobs_outdated = ReportedJobs(_shared(*jobs), now), True
+                by_source[shared(source)] = ReportedJobs(_shared(*jobs), now, token if self._has_schedulers else None)
+                gpu.node.jobs_outdated = True
         if len(by_source) > (jobs is not None) and (jobs is not None or gpu.known_to_scheduler):
             for stale in [name for name, last in by_source.items() if now - last.time >= self._stale_after]:
                 del by_source[stale]
@@ -156,11 +167,11 @@ class JobAttribution:
         return any(self._allocations.values())
 
     def has_job_on(self, node: Node, name: str) -> bool:
-        """Whether a scheduler has this job or pod on the node."""
+        """Whether a scheduler has this job or pod on the node, which need not be one that we manage."""
         return any(
             name in _aliases(allocation) or name in (allocation.job.id, qualified(scheduler, allocation.job.id))
-            for scheduler, listed in node.record.schedulers.items()
-            for allocation in self._allocations.get(scheduler, {}).get(listed, ())
+            for scheduler, held in self._allocations.items()
+            for allocation in held.get(node.record.schedulers.get(scheduler, node.name), ())
         )
 
     def _node(self, scheduler: str, name: str) -> Node | None:
@@ -211,12 +222,16 @@ class JobAttribution:
         node.jobs_outdated = bool(node.unmatched_jobs) and any(gpu.mig for gpu in node.gpus)
         all_read = bool(schedulers) and all(one in self._allocations for one in schedulers)
         only = next(iter(schedulers)) if len(schedulers) == 1 else ""
+        witnesses = self._witnesses(node, allocations, names, only)
+        own_ids, displaced = self._claims.admit(node, witnesses, now)
         changed = []
         for gpu, reported in by_telemetry.items():
             found = held.get(gpu, [])
             is_known = bool(found) or (all_read and not node.unmatched_jobs)
             for job in reported or ():
                 job = _renamed(job, names.get(job.pod or job.id), only)
+                if job.id in own_ids:
+                    job = replace(job, id=own_ids[job.id])
                 if not any(one.id == job.id and job.pod in (None, one.pod) for one in found):
                     found.append(job)
             free = is_known or (reported is not None and not node.unmatched_jobs)
@@ -229,11 +244,30 @@ class JobAttribution:
             if jobs != gpu.jobs:
                 self._gpu_resolver.assign(gpu, jobs, now)
                 changed.append(gpu)
+        self._claims.note(node, {own_ids.get(job_id, job_id): witness for job_id, witness in witnesses.items()})
         if node.findings and self._failed_since.keys().isdisjoint(schedulers):
             self._gpu_resolver.end_missing_jobs(node, now)
         if changed:
             self._fleet.facts_changed(node)
+        if displaced:
+            self._match_now(displaced, now)
         return changed
+
+    def _witnesses(
+        self, node: Node, allocations: list[Allocation], names: Mapping[str, Job], scheduler: str
+    ) -> dict[str, str]:
+        """By id: the best witness of each job on the node."""
+        witnesses = dict.fromkeys((allocation.job.id for allocation in allocations), SCHEDULER)
+        for gpu in node.gpus:
+            for reported in gpu.jobs_by_source.values():
+                for job in reported.jobs:
+                    known, witness = names.get(job.pod or job.id), reported.token or TELEMETRY
+                    job_id = known.id if known else qualified(scheduler, job.id)
+                    if job_id not in witnesses:
+                        witnesses[job_id] = SCHEDULER if self.has_job_on(node, job_id) else witness
+                    elif outranks(witness, witnesses[job_id]):
+                        witnesses[job_id] = witness
+        return witnesses
 
 
 @lru_cache(1024)

@@ -141,7 +141,9 @@ class ReportIngest:
         for subject, gpu in self._gpu_resolver.listed(node, gpus, now):
             jobs = [] if gpu.jobs is None and report.omits_free and record.names_jobs else gpu.jobs
             if jobs is not None or subject.jobs_by_source:
-                self._attribution.take_reported(subject, jobs, source, now)
+                self._attribution.take_reported(subject, jobs, source, now, report.token)
+            if subject.record.arrived is None and subject.record.identity.uuid:
+                fleet.update_counts(subject, arrived=now)
             if gpu.signals and not subject.record.measured:
                 fleet.mark_measured(subject)
             has_details = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
