@@ -12,7 +12,9 @@ from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Event, Gpu, Process
 from healthguard.model.scheduling import MarkedFinding
 from healthguard.model.signals import Scope
+from tests.schedulers.slurm.support import cordon, mark
 from tests.schedulers.slurm.test_own_drain import Racing
+from tests.schedulers.slurm.test_updates import after, node
 
 GIB = 2**30
 FATAL = Trigger(rule="fatal", scope=Scope.GPU, severity=Severity.PAGE, action=Action.CORDON, classes=("fatal",))
@@ -214,3 +216,30 @@ def test_a_gate_that_cannot_close_says_why_once(rig, monkeypatch, changes, why):
     rig.gate.see(xid(1))
     rig.gate.see(xid(2))
     assert not rig.closed and len(said) == 1 and why in said[0]
+
+
+def test_the_prolog_is_told_that_the_gate_is_open_only_after_a_directive(rig):
+    def is_open():
+        return bool(list((rig.state / "gate").glob("open-*")))
+
+    assert not is_open()
+    rig.direct(slurm_name=None)
+    assert not is_open()
+    rig.direct()
+    assert is_open()
+    rig.gate.see(xid())
+    assert rig.closed and not is_open()
+    rig.restart("boot-2")
+    assert not rig.closed and not is_open()
+    rig.direct(mode="observe")
+    rig.restart("boot-3")
+    assert is_open()
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+async def test_a_drain_that_a_boot_lifted_is_put_back_though_the_controller_is_away_again(repaired):
+    cause = replace(ORDER, finding=replace(ORDER.finding, repaired=repaired))
+    marked = after(node(boot_time=50.0), replace(cordon(), mark=replace(mark(), findings=(cause.finding,))))
+    slurm = Racing(2)
+    slurm.nodes["n1"] = replace(marked, state=frozenset({"IDLE"}))
+    assert await hooks.keep_out(slurm, "n1", wire.GateReply(ordered=[cause], boot_id="boot-2"), lambda request: None)

@@ -14,6 +14,8 @@ from healthguard.agent.gate import hooks, wire
 
 REFUSE = 75
 """The exit status that refuses the job. Python itself never exits with it, so a crash refuses nothing."""
+NO_AGENT = 69
+"""The exit status after which the prolog goes by our note in Slurm."""
 
 
 def main(hook: str) -> int:
@@ -23,7 +25,13 @@ def main(hook: str) -> int:
         left = hooks.left_behind(os.environ, ask) if hook == "epilog" else []
         if hook == "epilog" and not left:
             return 0
-        reply = ask(wire.GateRequest("verdict", left=left))
+        try:
+            reply = ask(wire.GateRequest("verdict", left=left))
+        except OSError as error:
+            if hook == "epilog":
+                raise
+            print(error)
+            return NO_AGENT
         name = os.environ.get("SLURMD_NODENAME") or reply.slurm_name
         if not (reply.ordered or reply.local):
             return _admit("the mode, the policy, the limit or a person keeps this node in")

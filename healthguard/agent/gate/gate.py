@@ -1,7 +1,9 @@
 """The agent's side of the Slurm gate, which keeps new jobs off a sick node even while the controller is away.
 
-The file `closed` only tells the prolog to ask the agent. The answer comes from the agent's memory, so a dead agent
-refuses no job. If the gate's folder cannot be used, the gate stays open and the agent carries on.
+The file `open-BOOT` tells the prolog to let jobs through. It is named after the kernel's boot id, so a reboot voids it.
+The file `closed` only tells the prolog to ask the agent, and the answer comes from the agent's memory. With neither
+file, or with a dead agent, the prolog goes by our note in Slurm. If the gate's folder cannot be used, the agent
+carries on.
 """
 
 import os
@@ -27,6 +29,8 @@ from healthguard.model.report import Event, Gpu
 MAX_CALLERS = 64
 FOLLOW_UP = 1.0
 """After a directive with a new cause, the agent reports again this soon, to learn whether it is drained."""
+KERNEL_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+"""The prolog reads this file, whichever file the agent takes its boot id from."""
 
 
 class Gate:
@@ -49,6 +53,10 @@ class Gate:
         self._callers = threading.BoundedSemaphore(MAX_CALLERS)
         self._saved = b""
         self._closed: bool | None = None
+        self._open: bool | None = None
+        stored = self._decision.state.directive
+        self._directed = stored.slurm_name is not None and stored.mode != "enforce"
+        """Whether the directive can be relied on. One from before a restart may be from an earlier boot."""
         self._stopped = False
         self._disabled_because: str | None = None
         """The result of `why_disabled` at the latest fault, so that each reason is logged once."""
@@ -71,12 +79,12 @@ class Gate:
         # Load the catalogue now, so that the first fault does not have to wait for it.
         GateDecision("", "", None).see(Event(code=79), 0)
         with self._lock:
-            self._update_closed_file()
+            self._update_files()
 
     def see(self, event: Event) -> None:
         with self._lock:
             if self._decision.see(event, time.time()) and not self._closed:
-                self._update_closed_file()
+                self._update_files()
             if not kind_of(event.kind).is_fault:
                 return
             before, why = self._disabled_because, self._decision.why_disabled()
@@ -95,7 +103,10 @@ class Gate:
         with self._lock:
             changed = directive.causes != self._decision.state.directive.causes
             self._decision.direct(directive, acknowledged)
-            self._update_closed_file()
+            if directive.slurm_name is not None and not self._directed:
+                self._forget_prolog_checks()
+            self._directed = directive.slurm_name is not None
+            self._update_files()
             self._replies += 1
             self._lock.notify_all()
             if changed and not self._stopped and not all(cause.shown for cause in directive.causes):
@@ -112,14 +123,14 @@ class Gate:
                 if (flagged := leftovers.name_of(gpu) in left) or gpu.signals:
                     gpu.signals[LEFT_BEHIND] = int(flagged)
             freed = len(left) < before
-            self._update_closed_file()
+            self._update_files()
         if freed:
             self._save()
 
     def close(self) -> None:
         with self._lock:
             self._stopped = True
-            self._update_closed_file()
+            self._update_files()
             if self._follow_up:
                 self._follow_up.cancel()
         if self._listener:
@@ -136,13 +147,27 @@ class Gate:
         self._follow_up.daemon = True
         self._follow_up.start()
 
-    def _update_closed_file(self) -> None:
+    def _update_files(self) -> None:
         closed = not self._stopped and any(self._decision.causes())
+        is_open = self._directed and not closed and not self._stopped
+        if is_open is not self._open:
+            with self._failing_open():
+                for flag in self._folder.glob("open-*"):
+                    flag.unlink()
+                if is_open:
+                    (self._folder / f"open-{KERNEL_BOOT_ID.read_text().strip()}").touch()
+                self._open = is_open
         if closed is not self._closed:
             with self._failing_open():
                 flag = self._folder / "closed"
                 flag.touch() if closed else flag.unlink(missing_ok=True)
                 self._closed = closed
+
+    def _forget_prolog_checks(self) -> None:
+        """Removes what the prolog has remembered while there was no directive, in this boot or an earlier one."""
+        with suppress(OSError):
+            for folder in [*self._folder.glob("checked-*"), *self._folder.glob("drained-*")]:
+                folder.rmdir()
 
     def _listen(self, listener: socket.socket) -> None:
         while not self._stopped:
@@ -174,7 +199,7 @@ class Gate:
             for left in request.left:
                 self._decision.add_leftover(left, time.time())
             self._decision.record_hook_result(request.drained, request.released)
-            self._update_closed_file()
+            self._update_files()
             replies = self._replies
         self._save()
         if request.ask == "nothing":

@@ -16,7 +16,7 @@ from healthguard.adapters.schedulers.slurm.views import owner_of
 from healthguard.agent.gate import leftovers
 from healthguard.agent.gate.wire import GateReply, GateRequest, Leftover
 from healthguard.model.directive import BY_NODE
-from healthguard.model.scheduling import Owner
+from healthguard.model.scheduling import MarkedFinding, Owner
 
 SCONTROL_TIMEOUT = 5.0
 USUAL_PLACES = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"
@@ -57,8 +57,9 @@ async def keep_out(slurm: Transport, name: str, reply: GateReply, ask: Ask) -> b
         ask(GateRequest(released=released))
         causes = [cause for cause in causes if cause.key not in released]
     if not reply.fresh:
-        # A repaired node is about to be returned. That may have happened since the last directive.
-        causes = [cause for cause in causes if not cause.finding.repaired]
+        # A repaired node is about to be returned. That may have happened since the last directive, if its mark is gone.
+        still_out = {(finding.rule, finding.opened) for finding in _out_for(node)}
+        causes = [cause for cause in causes if not cause.finding.repaired or cause.key in still_out]
     if not causes:
         return False
     limit = None if any(cause in reply.ordered for cause in causes) else reply.max_out
@@ -70,14 +71,21 @@ async def keep_out(slurm: Transport, name: str, reply: GateReply, ask: Ask) -> b
     return True
 
 
+def _out_for(node: SlurmNode) -> tuple[MarkedFinding, ...]:
+    """The findings in the node's mark, unless that mark is for `avoid`."""
+    note = read_note(node)
+    return note.mark.findings if note and note.mark and not note.weight else ()
+
+
 def _marked(node: SlurmNode, reply: GateReply) -> set[tuple[str, float]]:
     """The findings of a drain that a person has lifted. Its mark is still on the node."""
-    note = read_note(node)
-    if note is None or note.mark is None or note.weight:
-        return set()
+    mark, findings = own_drain.mark_on(node), _out_for(node)
+    if mark and BY_NODE in mark.boots:
+        return {(one.rule, one.opened) for one in findings if mark.boots[BY_NODE] == reply.boot_id}
     # The controller also marks a node under someone else's drain. So its mark counts only while it is away.
-    ours = note.mark.boots[BY_NODE] == reply.boot_id if BY_NODE in note.mark.boots else not reply.fresh
-    return {(finding.rule, finding.opened) for finding in note.mark.findings} if ours else set()
+    # If a finding is older than the boot, then the boot may have lifted its drain.
+    booted = node.boot_time or node.slurmd_started or 0
+    return {(one.rule, one.opened) for one in findings if not reply.fresh and one.opened >= booted}
 
 
 def left_behind(environment: Mapping[str, str], ask: Ask) -> list[Leftover]:
