@@ -1,6 +1,13 @@
 import pytest
 
-from healthguard.adapters.schedulers.slurm.probe import SlurmConf, SlurmUser, judge_rights, judge_settings
+from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
+from healthguard.adapters.schedulers.slurm.probe import (
+    SlurmConf,
+    SlurmUser,
+    judge_rights,
+    judge_settings,
+    judge_weights,
+)
 from healthguard.model.checkup import Needs
 
 SOUND = {
@@ -36,11 +43,18 @@ def conf(**changes):
         ({"HealthCheckProgram": "/usr/sbin/nhc"}, "note", "nhc"),
         ({"HealthCheckProgram": "/etc/slurm/healthguard/healthcheck"}, "warning", "beside the controller"),
         ({"SuspendProgram": "/bin/off", "SlurmctldParameters": "idle_on_node_suspend"}, "warning", "lifts the drain"),
+        ({"SuspendProgram": "/bin/off", "SuspendTimeout": "5 sec"}, "warning", "SuspendTimeout=5"),
+        ({"SLURM_VERSION": "24.11.5"}, "note", "never clears a reason"),
     ],
 )
 def test_each_setting_is_found_alone(changes, severity, words):
     (problem,) = judge_settings(conf(**changes), EVERYTHING)
     assert problem.severity == severity and words in problem.summary
+
+
+def test_a_weight_that_has_climbed_to_the_top_is_named():
+    (problem,) = judge_weights([SlurmNode("n1", weight=4294967280), SlurmNode("n2", weight=1_000_000_001)])
+    assert problem.nodes == ("n1",) and "reconfigure" in problem.fix
 
 
 def test_only_what_the_policy_uses_counts():

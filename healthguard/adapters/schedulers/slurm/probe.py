@@ -9,15 +9,18 @@ import pwd
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jwt
+from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.commands import is_plain_name
-from healthguard.adapters.schedulers.slurm.nodes import SlurmError
+from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 from healthguard.adapters.schedulers.slurm.scontrol import Scontrol
 from healthguard.adapters.schedulers.slurm.settings import SlurmSettings
+from healthguard.adapters.schedulers.slurm.weights import MAX_WEIGHT
 from healthguard.model.checkup import DoctorProblem, Level, Needs
 from healthguard.model.errors import UserError
 from healthguard.model.text import decode, format_duration
@@ -25,6 +28,8 @@ from healthguard.model.text import decode, format_duration
 HOOK_SECONDS = 40
 """The shortest safe timeout for a hook. Our hooks give up by themselves after 30 seconds."""
 BOOT_SECONDS = 300
+SUSPEND_SECONDS = 15
+"""The shortest SuspendTimeout within which a poll at the default interval puts a dropped drain back."""
 _SETTING = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*)$", re.MULTILINE)
 
 
@@ -89,6 +94,14 @@ def _other_drainers(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str,
     if needs.writes and forgets and not conf.has("SuspendExcStates", "drain"):
         summary = "idle_on_node_suspend lifts the drain of a node that is powered down"
         yield Level.WARNING, summary, "add DRAIN to SuspendExcStates, or remove idle_on_node_suspend"
+    seconds = conf.number("SuspendTimeout")
+    if needs.writes and conf["SuspendProgram"] and seconds is not None and seconds < SUSPEND_SECONDS:
+        summary = f"with SuspendTimeout={seconds}, a sick node can get a job before its dropped drain is back"
+        yield Level.WARNING, summary, "set SuspendTimeout above `interval`"
+    keeps_reasons = "23.11" <= conf["SLURM_VERSION"][:5] <= "25.11" and "slurmdbd" not in conf["AccountingStorageType"]
+    if needs.writes and keeps_reasons:
+        summary = "without slurmdbd this version never clears a reason, so a returned node reads `Not responding`"
+        yield Level.NOTE, summary, "nothing needs to be done; with slurmdbd or Slurm 26.05 no reason is left"
 
 
 def _reboots(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
@@ -108,6 +121,13 @@ def _reboots(conf: SlurmConf, needs: Needs) -> Iterator[tuple[Level, str, str]]:
 def judge_settings(conf: SlurmConf, needs: Needs) -> list[DoctorProblem]:
     found = (one for judge in (_hooks, _other_drainers, _reboots) for one in judge(conf, needs))
     return [DoctorProblem(level, "slurm.setting", summary, fix) for level, summary, fix in found]
+
+
+def judge_weights(nodes: Iterable[SlurmNode]) -> list[DoctorProblem]:
+    stuck = tuple(node.name for node in nodes if node.weight == MAX_WEIGHT)
+    summary = f"an earlier release of healthguard may have left these nodes at Weight={MAX_WEIGHT}"
+    fix = "run `scontrol reconfigure`, which resets each Weight"
+    return [DoctorProblem(Level.WARNING, "slurm.weight", summary, fix, stuck)] if stuck else []
 
 
 def judge_rights(conf: SlurmConf, needs: Needs, user: SlurmUser, admin_level: str | None) -> list[DoctorProblem]:
@@ -186,7 +206,9 @@ async def probe(name: str, settings: SlurmSettings, needs: Needs) -> list[Doctor
         user = SlurmUser(settings.user or str(_claims(settings).get("sun", "?"))) if settings.url else _current_user()
         level = await _admin_level(scontrol, conf, user)
         problems += judge_rights(conf, needs, user, level) + judge_settings(conf, needs)
-    return [DoctorProblem(one.severity, one.check, f"{name}: {one.summary}", one.fix) for one in problems]
+        with suppress(SlurmError):
+            problems += judge_weights((await scontrol.read()).values())
+    return [replace(one, summary=f"{name}: {one.summary}") for one in problems]
 
 
 async def _admin_level(scontrol: Scontrol, conf: SlurmConf, user: SlurmUser) -> str | None:
