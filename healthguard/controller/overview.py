@@ -20,6 +20,7 @@ def overview(controller: Controller) -> ControllerStatus:
         time=controller.clock(),
         managed=budget.managed,
         out=budget.out,
+        uncounted=budget.uncounted,
         max_out=budget.max_out,
         over_limit=budget.over_limit,
         paused=queries.pause is not None,

@@ -106,6 +106,11 @@ class OperatorCommands(Undoable):
         self._audit(entry)
         return CommandDone(entry, [node.name for node in nodes])
 
+    def audit_removals(self) -> None:
+        """Adds what people and tools have done to our marks since the last decision."""
+        for entry in self._node_sync.outside_releases.entries.take():
+            self._audit(msgspec.structs.replace(entry, id=self._last_id + 1))
+
     def _audit(self, entry: AuditEntry) -> None:
         self._last_id, self._audit_log[entry.id] = entry.id, entry
         self._changes.put(RecordKind.OPERATION, str(entry.id), entry)
@@ -159,8 +164,8 @@ class OperatorCommands(Undoable):
         for active in findings:
             if active.finding.cleared is None and active not in still_true:
                 self._engine.findings.close(active, now, because)
-        released = [(active.rule.name, active.finding.opened) for active in findings if active.finding.action.out]
-        self._fleet.update(node, hold=None, released=released or node.record.released)
+        self._fleet.update(node, hold=None)
+        self._node_sync.outside_releases.confirm_release(node)
         self._planner.invalidate_writes(node.key)
 
     def _is_true(self, active: ActiveFinding, now: float) -> bool:

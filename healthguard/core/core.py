@@ -158,7 +158,9 @@ class Core:
         # The repair's outcome goes first, so that a fault in the same report counts as a fault after the repair.
         if report.outcome and (node := self._engine.fleet.find(report.node)):
             self._remediation.take_outcome(node, report.outcome, now)
-        self._node_sync.self_drains.reported(self._engine.ingest(report, now), report, now)
+        node = self._engine.ingest(report, now)
+        self._node_sync.self_drains.reported(node, report, now)
+        self._node_sync.outside_releases.notice_reboot(node, now)
 
     def _start(self, given: inputs.StartRequest, now: float) -> bool:
         if isinstance(given.request, EndJobRequest):
@@ -232,6 +234,7 @@ class Core:
         findings, writes, action_changes = self._plan_and_remediate(now) if remediate else self._plan(now)
         for key in sorted(self._planner.take_changed_outcomes()):
             self._incidents.revise(key)
+        self._commands.audit_removals()
         if remediate and self._hand_over:
             self._hand_over.advance(now)
         self._job_terminator.prepare_warnings(findings, now)

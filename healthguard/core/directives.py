@@ -6,7 +6,7 @@ Rules with a guard, a count, a `for` or a team are left out. Only the controller
 from msgspec.structs import replace
 
 from healthguard.core.fleet.subjects import Node, facts_of
-from healthguard.core.options import Mode
+from healthguard.core.options import Mode, OutsideRelease
 from healthguard.core.planner.node_plan import NodePlan, acting_findings
 from healthguard.core.planner.planner import Planner
 from healthguard.core.planner.writes import MAX_MARKED, MAX_REASON
@@ -59,7 +59,7 @@ class Directives:
         self._tables: dict[str, tuple[object, tuple[Trigger, ...]]] = {}
         self._limit = -1, 0
         """A size of the fleet, and the limit for that size. Working it out for each report would be slow."""
-        self._drained: dict[str, tuple[int, int]] = {}
+        self._drained: dict[str, tuple[int, int, int]] = {}
         self._elsewhere: dict[str, tuple[int, int]] = {}
 
     def of(self, node: Node | None) -> Directive:
@@ -119,7 +119,9 @@ class Directives:
         view = self._planner.views.get(node.key, {}).get(scheduler or "")
         confirmed = plan.confirmed.get(scheduler or "")
         marked = view.mark.findings if view and view.mark and confirmed and confirmed.same_boot(view, node) else ()
-        shown = {(finding.rule, finding.opened) for finding in marked}
+        # The hook takes the removal of a drain that was shown for a release. Otherwise it drains the node again.
+        first_releases = self._planner.options.outside_release is OutsideRelease.FIRST
+        shown = {(finding.rule, finding.opened) for finding in marked if first_releases}
         findings = sorted((one for one in acting_findings(node) if one.action.out), key=weight, reverse=True)
         return tuple(
             Cause(to_mark(one), f"{one.rule}: {one.summary}"[:MAX_REASON], (one.rule, one.opened) in shown)
@@ -138,14 +140,19 @@ class Directives:
         if self._limit[0] != planner.fleet_size:
             self._limit = planner.fleet_size, planner.limit
         limit = max(0, self._limit[1] - self._out_elsewhere(scheduler))
-        if spare is None or scheduler is None:
+        if scheduler is None:
             return limit
-        known = self._drained.get(scheduler)
+        drains, without_slot = self._drains_in(scheduler)
+        return limit + without_slot if spare is None else min(limit + without_slot, drains + spare)
+
+    def _drains_in(self, scheduler: str) -> tuple[int, int]:
+        """How many drains of ours a hook counts, and how many of those are holds that use no slot."""
+        planner, known = self._planner, self._drained.get(scheduler)
         if known is None or known[0] != planner.round:
-            views = (planner.views.get(key, {}).get(scheduler) for key in planner.out)
-            known = planner.round, sum(view is not None and view.stopped_by is Owner.US for view in views)
-            self._drained[scheduler] = known
-        return min(limit, known[1] + spare)
+            views = ((key, planner.views.get(key, {}).get(scheduler)) for key in planner.out)
+            drained = {key for key, view in views if view and view.stopped_by is Owner.US}
+            known = self._drained[scheduler] = planner.round, len(drained), len(drained - planner.in_slots)
+        return known[1:]
 
     def _out_elsewhere(self, scheduler: str | None) -> int:
         """The nodes out that a hook cannot count, because they are not in its scheduler."""
@@ -154,6 +161,6 @@ class Directives:
             return 0
         known = self._elsewhere.get(scheduler)
         if known is None or known[0] != planner.round:
-            count = sum(key in nodes and scheduler not in nodes[key].record.schedulers for key in planner.out)
+            count = sum(key in nodes and scheduler not in nodes[key].record.schedulers for key in planner.in_slots)
             known = self._elsewhere[scheduler] = planner.round, count
         return known[1]

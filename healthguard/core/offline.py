@@ -31,7 +31,7 @@ class OfflineInputs:
     def release(self, released: NodeReleased, now: float) -> None:
         if node := self._engine.fleet.find(released.node):
             kept = [one for one in node.findings.values() if (one.rule.name, one.finding.subject) in released.kept]
-            self._node_sync.self_drains.release(node, now, kept)
+            self._node_sync.outside_releases.release(node, kept, now)
 
     def assume_repair(self, assumed: RepairAssumed, now: float) -> None:
         """Only clears the finding. What is known of the Xid gauge stays, so an unchanged gauge is no new fault."""

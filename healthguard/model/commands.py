@@ -16,6 +16,8 @@ class Command(StrEnum):
     UNPAUSE = "unpause"
     ADOPT = "adopt"
     DRILL = "drill"
+    PUT_BACK = "put-back"
+    """Only in the audit log: someone removed our mark, and that was no release."""
 
 
 class CommandRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

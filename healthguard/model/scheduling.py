@@ -106,6 +106,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """Describes planned work that the scheduler itself shows, such as a driver upgrade."""
     automation: str | None = None
     """Describes a tool's work that removes cordons or drains as it goes, such as a reboot."""
+    last_automation: str | None = None
+    """Describes the latest such work, with its time. It changes even if no view showed the work under way."""
     reservation: str | None = None
     """Describes a reservation that covers the node now."""
     action: Action = Action.NONE

@@ -60,6 +60,8 @@ class PlacedNode(NodeStatus, kw_only=True):
     since: float | None
     over_limit: bool
     outcome: str
+    notice: str = ""
+    """Why our mark was put back after someone removed it, and how to insist."""
     rack: str | None = None
     switch: str | None = None
     lifecycle: Progress | None = None
@@ -102,6 +104,8 @@ class ControllerStatus(Struct, kw_only=True):
     time: float
     managed: int
     out: int
+    uncounted: int = 0
+    """How many of those are held, and do not count towards `max_out`."""
     max_out: int
     over_limit: int
     paused: bool = False

@@ -26,6 +26,8 @@ class Machine:
     state: State = State.HEALTHY
     maintenance: str | None = None
     reservation: str | None = None
+    automation: str | None = None
+    last_automation: str | None = None
     powered_down: bool = False
 
     @property
@@ -43,6 +45,8 @@ class Machine:
             labels=self.labels,
             maintenance=self.maintenance,
             reservation=self.reservation,
+            automation=self.automation,
+            last_automation=self.last_automation,
             powered_down=self.powered_down,
             action=self.action,
             stopped_by=self.stopped_by,

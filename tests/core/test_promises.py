@@ -55,6 +55,9 @@ class TestUndoOnlyOurOwnChanges:
         assert world.rules("gpu1") == {UNREADABLE_MARK} and len(world.firing("tickets")) == 1
         assert len(world.writes) == writes
         world.cluster.uncordon("gpu1")
+        world.settle()
+        assert world.out == {"gpu1"}, "the first removal after a reboot is no release"
+        world.cluster.uncordon("gpu1")
         world.wait(6 * MINUTE)
         assert not world.cluster["gpu1"].view().marked and not world.firing("tickets")
 

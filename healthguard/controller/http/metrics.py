@@ -65,6 +65,7 @@ class ControllerMetrics(Collector):
         yield gauge("nodes", "Nodes by state.", {state.value: nodes[state] for state in State}, "state")
         yield gauge("gpus", "GPUs by state.", {state.value: gpus[state] for state in State}, "state")
         yield gauge("nodes_out", "Nodes that healthguard has out.", status.out)
+        yield gauge("nodes_out_uncounted", "Held nodes among those, which the limit does not count.", status.uncounted)
         yield gauge("nodes_max_out", "How many it may have out.", status.max_out)
         yield gauge("nodes_over_limit", "Nodes that the limit keeps in service.", status.over_limit)
         yield gauge("lifecycle_nodes", "Nodes by life-cycle step.", {step.value: steps[step] for step in Step}, "step")

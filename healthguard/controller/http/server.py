@@ -23,6 +23,8 @@ from healthguard.core.inputs import IssueDirective
 from healthguard.model.commands import Command, CommandRequest, CommandResult
 from healthguard.model.directive import Directive
 
+COMMANDS = [one for one in Command if one not in (Command.DRILL, Command.PUT_BACK)]
+
 
 class HttpServer:
     """Serves reports, operators' commands, health checks and metrics, and the routes of the controller's features.
@@ -54,7 +56,7 @@ class HttpServer:
         application.add_routes(
             [
                 web.post("/v1/reports", self._report),
-                *(web.post(f"/v1/{one}", partial(self._command, one)) for one in Command if one is not Command.DRILL),
+                *(web.post(f"/v1/{one}", partial(self._command, one)) for one in COMMANDS),
                 web.get("/v1/audit", self._auth.access_log.serve),
                 web.get("/v1/senders", self._last_reports.serve),
                 web.get("/healthz", self._alive),

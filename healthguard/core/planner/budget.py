@@ -22,6 +22,9 @@ class DisruptionBudget:
     def __init__(self, groups: Groups, undo: UndoLog) -> None:
         self._groups = groups
         self.out = UndoSet[str](undo)
+        self.in_slots = UndoSet[str](undo)
+        """The nodes that are out and use a slot."""
+        self.holds_in_slots = UndoSet[str](undo)
         self.returning = UndoSet[str](undo)
         """The nodes whose plan is to be in service, but that a scheduler may still show as out."""
         self.refused = UndoSet[str](undo)
@@ -33,12 +36,14 @@ class DisruptionBudget:
         """A cache for `exceeded`, by its argument `sick_only`."""
 
     def headroom(self, limit: int) -> Headroom:
-        return Headroom(limit, len(self.out), len(self.out) + len(self.returning))
+        return Headroom(limit, len(self.in_slots), len(self.in_slots) + len(self.returning))
 
     def count(self, key: str, node: Node | None, plan: NodePlan) -> None:
-        out, was_preemptible = plan.action.out, key in self.preemptible
-        self.out.put(key, out)
-        self.returning.put(key, not out and plan.out_written)
+        out, was_preemptible = plan.action.out and not plan.slotless, key in self.preemptible
+        self.out.put(key, plan.action.out)
+        self.in_slots.put(key, out)
+        self.holds_in_slots.put(key, out and node is not None and is_held(node))
+        self.returning.put(key, not out and plan.out_written and not plan.slotless)
         self.refused.put(key, plan.over_limit)
         self._refused_sick.put(key, plan.over_limit and node is not None and is_sick(node))
         self.preemptible.put(key, out and node is not None and _is_preemptible(node))
@@ -74,6 +79,11 @@ class DisruptionBudget:
 def is_sick(node: Node) -> bool:
     """Whether something other than a person's hold or a scheduled check wants the node out."""
     return any(one.action.out and one.rule not in (HOLD, SCHEDULED_CHECK) for one in acting_findings(node))
+
+
+def is_held(node: Node) -> bool:
+    """Whether a person holds the node, or has adopted its drain. healthguard's own holds always need a slot."""
+    return any(active.rule.name == HOLD for active in node.findings.values())
 
 
 def _is_preemptible(node: Node) -> bool:

@@ -79,12 +79,13 @@ class Groups:
         """The fewest free slots among a node's groups. None if it is in no group."""
         return min((max(0, one.limit - one.occupied) for one in map(self.headroom, self.of(key))), default=None)
 
+    def full_groups(self, key: str) -> list[Group]:
+        """The node's groups that have no free slot."""
+        return [group for group in self.of(key) if (headroom := self.headroom(group)).occupied >= headroom.limit]
+
     def full(self, key: str) -> str | None:
-        """The name of one of the node's groups that has no free slot."""
-        for group in self.of(key):
-            if (headroom := self.headroom(group)).occupied >= headroom.limit:
-                return title_of(group)
-        return None
+        """The name of one of those."""
+        return next(map(title_of, self.full_groups(key)), None)
 
     def park(self, key: str) -> None:
         for group in self.of(key):

@@ -32,6 +32,34 @@ class ConfirmedCordon(Struct, frozen=True, omit_defaults=True):
         )
 
 
+class LastView(Struct, frozen=True, omit_defaults=True):
+    """What is kept of a node's last view, to compare the next one with."""
+
+    cordoned: bool = field(default=False, name="cordoned")
+    """Whether it showed our cordon or drain."""
+    tainted: bool = field(default=False, name="tainted")
+    """Whether it showed our taint alone."""
+    automation: str | None = field(default=None, name="automation")
+    last_automation: str | None = field(default=None, name="last_automation")
+
+
+class RefusedRemoval(Struct, frozen=True, omit_defaults=True):
+    """Someone removed our mark, and that was no release."""
+
+    time: Timestamp = field(name="time")
+    scheduler: str = field(name="scheduler")
+    notice: str = field(name="notice")
+    """Why the mark is put back, and how to insist."""
+    times: int = field(name="times")
+    """How many removals were refused since the node went out."""
+    audited: Timestamp = field(name="audited")
+    """When the audit log last got an entry for one."""
+    counts_in: list[str] = field(default_factory=list, name="counts_in")
+    """The schedulers in which the next removal is a second one. Empty if this one did not count as a first."""
+    put_back: bool = field(default=False, name="put_back")
+    """Whether the scheduler has shown the mark again."""
+
+
 class NodePlan(Struct, omit_defaults=True):
     since: Timestamp = field(name="since")
     """When `action` last changed."""
@@ -53,6 +81,16 @@ class NodePlan(Struct, omit_defaults=True):
     """
     limit_page_suppressed: bool = field(default=False, name="hushed")
     """It is over the limit, and nobody is to be paged for that."""
+    slotless: bool = field(default=False, name="slotless")
+    """A hold has it out without a slot, or did so and its marks are still to be lifted."""
+    last_views: dict[str, LastView] = field(default_factory=dict, name="last_views")
+    """By scheduler."""
+    refused: RefusedRemoval | None = field(default=None, name="refused")
+    """The latest one, for as long as the node should be out."""
+
+    @property
+    def notice(self) -> str:
+        return self.refused.notice if self.refused and self.action.out else ""
 
     @property
     def out_written(self) -> bool:

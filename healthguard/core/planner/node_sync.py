@@ -48,7 +48,7 @@ class NodeSync:
         self._matches, self._started = planner.options.schedulers, now
         self.self_drains = SelfDrainAdopter(engine, planner, undo)
         self.stale_writes = StaleWriteDetector(planner, undo)
-        self.outside_releases = OutsideReleases(planner, self.self_drains, self.stale_writes)
+        self.outside_releases = OutsideReleases(engine, planner, self.self_drains, self.stale_writes, undo)
         self._by_name = UndoDict[tuple[str, str], Node](undo)
         """By scheduler, and the node's name there."""
         for scheduler in self._matches:
@@ -223,6 +223,8 @@ class NodeSync:
     def _review_unreadable_mark(self, node: Node, now: float) -> None:
         """The hold for a mark that cannot be read ends when a person removes or weakens that mark."""
         hold, views = self._engine.findings.get(UNREADABLE_MARK, node), self._planner.views.get(node.key, {}).values()
+        if hold and self.outside_releases.decides(node):
+            return
         if hold and views and len(views) == len(node.record.schedulers) and not node.in_maintenance:
             left = strongest(view.action for view in views)
             if left.rank < min(hold.finding.action.rank, Action.CORDON.rank) or not any(view.marked for view in views):

@@ -8,7 +8,7 @@ from healthguard.core.changes import ChangeSet
 from healthguard.core.decision import ActionChange, NodeWrite
 from healthguard.core.fleet.subjects import Node, facts_of
 from healthguard.core.options import Mode, PlannerOptions
-from healthguard.core.planner.budget import DisruptionBudget
+from healthguard.core.planner.budget import DisruptionBudget, is_held
 from healthguard.core.planner.groups import Groups
 from healthguard.core.planner.node_plan import NodePlan, acting_findings
 from healthguard.core.planner.slots import Group, SlotQueue, grant_slots
@@ -17,8 +17,10 @@ from healthguard.core.planner.writes import read_back, writes_for
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import Undoable, UndoDict, UndoSet
 from healthguard.model.findings import Action, Severity, strongest
+from healthguard.model.hosts import fold
 from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Intent, NodeView
+from healthguard.model.text import one_line
 
 STUCK_AFTER = 5
 """After this many failed attempts at a write, no other node counts on getting this node's slot."""
@@ -49,7 +51,7 @@ class Planner(Undoable):
         """Counts the calls of `plan` that had work to do."""
         self.groups = Groups(options.per_group, undo)
         self._budget = DisruptionBudget(self.groups, undo)
-        self.out = self._budget.out
+        self.out, self.in_slots = self._budget.out, self._budget.in_slots
         self._to_plan = UndoSet(undo, self.plans)
         self._waiting = SlotQueue(undo)
         self._pending = UndoSet[str](undo)
@@ -61,6 +63,8 @@ class Planner(Undoable):
         self._before_round = UndoDict[str, tuple[Action, bool]](undo)
         """The action and `over_limit` that each changed node had before this round."""
         self._changed_outcomes = UndoSet[str](undo)
+        self.released = UndoDict[str, str](undo)
+        """By node key: a sentence about its release from outside, until the incidents have taken it."""
         for plan in self._plans.values():
             self._restore(plan)
 
@@ -90,6 +94,22 @@ class Planner(Undoable):
     def exceeded(self, key: str, sick_only: bool = True) -> str | None:
         """The name of a limit that applies to this node, and that keeps some node in service."""
         return self._budget.exceeded(key, self.limit, sick_only)
+
+    def holds_in_the_way(self, key: str) -> str:
+        """If holds use slots of a limit that keeps this node in service: that, and the way out, in words."""
+        plan, holds = self.plans.get(key), self._budget.holds_in_slots
+        if not holds or plan is None or not plan.over_limit:
+            return ""
+        groups = self.groups.full_groups(key)
+        keys = holds & set().union(*map(self.groups.out, groups)) if groups else holds
+        names = one_line(fold(self._nodes[one].name for one in keys), 80)
+        way_out = "release a held node, or set limits.count_holds to false"
+        return f"holds use {len(keys)} of its places ({names}): {way_out}" if keys else ""
+
+    def notice(self, key: str) -> str:
+        """Why our mark was put back on this node, and how to insist. Empty if nobody has removed it."""
+        plan = self.plans.get(key)
+        return plan.notice if plan and plan.notice and not self._nodes[key].in_maintenance else ""
 
     def is_managed(self, key: str) -> bool:
         return key in (self.managed if self.options.schedulers else self._nodes)
@@ -164,6 +184,9 @@ class Planner(Undoable):
     def take_changed_outcomes(self) -> set[str]:
         return self._changed_outcomes.take()
 
+    def take_released(self) -> dict[str, str]:
+        return {key: self.released.pop(key) for key in sorted(self.released)}
+
     def regroup(self, key: str, groups: Iterable[Group]) -> bool:
         """Returns whether the node's groups changed."""
         if not self.groups.assign(key, groups):
@@ -220,7 +243,7 @@ class Planner(Undoable):
         plan = self.plan_for(key, now)
         plan.written[scheduler] = action
         if action.out and not plan.action.out:
-            full = within_limit and (len(self.out) >= self.limit or self.groups.spare(key) == 0)
+            full = within_limit and (len(self.in_slots) >= self.limit or self.groups.spare(key) == 0)
             self._set_action(key, Action.AVOID if full else action, now, over_limit=full)
         self.invalidate_writes(key)
 
@@ -277,9 +300,15 @@ class Planner(Undoable):
             return
         wanted = plan.wanted = strongest(finding.action for finding in findings)
         if not wanted.out:
-            plan.adopting, plan.withheld = {}, False
-        has_slot = plan.action.out or (plan.out_written and not plan.over_limit)
-        if not wanted.out or has_slot:
+            plan.adopting, plan.withheld, plan.refused = {}, False, None
+        held = node is not None and is_held(node)
+        # A node that is out may stay out. But one that a hold had out without a slot needs one when the hold ends.
+        stays_out = (plan.action.out or (plan.out_written and not plan.over_limit)) and (held or not plan.slotless)
+        needs_no_slot = held and not self.options.count_holds
+        if not wanted.out:
+            self._set_action(key, wanted, now)
+        elif stays_out or (needs_no_slot and node and self._in_rollout(node) and not self.paused):
+            plan.slotless = needs_no_slot
             self._set_action(key, wanted, now)
         elif node and not self._in_rollout(node):
             self._set_action(key, Action.NONE, now)
@@ -306,6 +335,7 @@ class Planner(Undoable):
             for key in grants.granted:
                 self._waiting.discard(key)
                 self._pending.discard(key)
+                self._plans[key].slotless = False
                 self._set_action(key, self.plans[key].wanted, now)
             if not grants.preempted:
                 break

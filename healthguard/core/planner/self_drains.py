@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from healthguard.core.fleet.subjects import ActiveFinding, Node, Subject
+from healthguard.core.options import OutsideRelease
 from healthguard.core.planner.planner import Planner
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
@@ -21,6 +22,18 @@ AGENT = "agent"
 RELEASED = "a person released the node"
 CATCH_UP = 5.0
 """For this long after an agent's first report, its events count as old ones that it had held back."""
+SAME_ACTION = 5.0
+"""Two changes to a node may be one action if they are seen within this time and one polling interval."""
+
+
+class LiftedDrain(NamedTuple):
+    """A drain was removed from a node that bears its hook's mark. `OutsideReleases` judges that."""
+
+    seen: tuple[ActiveFinding, ...]
+    """The findings that the drain was for."""
+    rebooted: bool
+    was_released: bool = False
+    """Whether this removal is known already, and was a release."""
 
 
 class _Backlog(NamedTuple):
@@ -44,6 +57,7 @@ class SelfDrainAdopter:
         self._taken = UndoDict[str, tuple[Mark, bool]](undo)
         """By node key: the last mark that was taken over, and whether its drain had been lifted."""
         self._backlogs = UndoDict[str, _Backlog](undo)
+        self._lifted = UndoDict[str, LiftedDrain](undo)
 
     def take(self, scheduler: str, node: Node, view: NodeView, now: float) -> bool:
         """Returns whether the node wrote the view's mark itself."""
@@ -58,25 +72,46 @@ class SelfDrainAdopter:
         marked = restore.adopt(self._engine, node, mark, view.reason, now)
         booted_since = any((view.booted_at or 0) > one.opened for one in mark.findings)
         rebooted = booted_since or node.record.boots.is_over(boot_id)
-        released = lifted and not rebooted and not node.in_maintenance
         backlog = self._backlog(node, boot_id)
         self._backlogs[node.key] = backlog._replace(
             awaited=backlog.awaited | {active.finding.id for active in marked if not active.finding.evidence.events},
             suppressed=backlog.suppressed - {(active.rule.name, active.subject) for active in marked},
-            marked_in=scheduler if released else backlog.marked_in,
         )
+        if lifted:
+            was_released = all((one.rule, one.opened) in node.record.released for one in mark.findings)
+            self._lifted[node.key] = LiftedDrain(tuple(marked), rebooted, was_released)
+            return True
         for active in marked:
             # A hook that could not ask the controller may drain for a finding that a person has already released.
             finding = active.finding
             was_released = (active.rule.name, finding.opened) in node.record.released and not finding.rests_until
             if was_released and finding.id not in known:
                 self._engine.findings.close(active, now, RELEASED)
-        if released:
-            self._planner.invalidate_writes(node.key)
-            self.release(node, now, [active for active in node.findings.values() if active not in marked])
-        else:
-            self._planner.found_mark(node.key, scheduler, view.action, now, within_limit=True)
+        self._notice_second_drain(scheduler, node, view, now)
+        self._planner.found_mark(node.key, scheduler, view.action, now, within_limit=True)
         return True
+
+    def _notice_second_drain(self, scheduler: str, node: Node, view: NodeView, now: float) -> None:
+        """The hook's drain has taken the place of ours. So ours was removed, and a job came before we saw that."""
+        plan = self._planner.plans.get(node.key)
+        confirmed = plan.confirmed.get(scheduler) if plan and view.stopped_by is Owner.US else None
+        if confirmed is None or self._planner.options.outside_release is OutsideRelease.FIRST:
+            return
+        # The hook and the controller can also drain a node at the same moment, for the same new fault.
+        if now - confirmed.since > self._engine.timing.interval + SAME_ACTION:
+            seen = tuple(active for active in node.findings.values() if active.finding.opened <= confirmed.since)
+            self._lifted[node.key] = LiftedDrain(seen, rebooted=not confirmed.same_boot(view, node))
+
+    def take_lifted(self, node: Node) -> LiftedDrain | None:
+        """The removal that `take` has just found, if any."""
+        lifted: LiftedDrain | None = self._lifted.pop(node.key, None)
+        return lifted
+
+    def remove_mark_later(self, scheduler: str, node: Node) -> None:
+        """The node was released. Its own mark stays until its agent has caught up."""
+        if backlog := self._backlogs.get(node.key):
+            self._backlogs[node.key] = backlog._replace(marked_in=scheduler)
+        self._planner.invalidate_writes(node.key)
 
     def release(self, node: Node, now: float, unseen: list[ActiveFinding], because: str = RELEASED) -> None:
         """A person returned the node to service.
@@ -90,6 +125,9 @@ class SelfDrainAdopter:
                     backlog = backlog or _Backlog(active.finding.boot_id)
                     suppressed = backlog.suppressed | {(active.rule.name, active.subject)}
                     self._backlogs[node.key] = backlog._replace(suppressed=suppressed)
+        seen = (active.finding for active in node.findings.values() if active not in unseen)
+        if released := [(finding.rule, finding.opened) for finding in seen if finding.action.out]:
+            self._engine.fleet.update(node, released=released)
         self._engine.clearer.release(node, now, unseen, because)
 
     def reported(self, node: Node, report: Report, now: float) -> None:

@@ -24,7 +24,8 @@ def writes_for(
         written = plan.written.get(scheduler, Action.NONE)
         # A mark that cannot be read is left as it is, unless we have since written more for another finding.
         as_found = rules == {UNREADABLE_MARK} and view.mark is None and written.rank <= plan.action.rank
-        if (rules or scheduler in plan.written) and not as_found:
+        to_put_back = plan.refused is not None and plan.refused.scheduler == scheduler
+        if (rules or scheduler in plan.written) and (to_put_back or not as_found):
             plan.written[scheduler] = strongest((written, plan.action))
             intent = _intent(node, view.name, plan, cluster, plan.adopting.get(scheduler))
             yield NodeWrite(scheduler, node.key, intent, plan_round)
@@ -49,6 +50,7 @@ def _intent(node: Node, name: str, plan: NodePlan, cluster: str, adopt: str | No
         devices=_sick_gpus(node) if plan.action is Action.TAINT else (),
         state=state_of(findings, fresh=True),
         adopt=adopt if plan.action.out else None,
+        notice=plan.notice,
     )
 
 
@@ -76,6 +78,10 @@ def read_back(write: NodeWrite, node: Node, plan: NodePlan, view: NodeView, now:
             finding.repaired is None and finding.last_seen >= node.rebooted for finding in acting_findings(node)
         )
         if confirmed is None or (relapsed and not confirmed.same_boot(view, node)):
-            boot_id = node.record.boots.current()
-            plan.confirmed[scheduler] = ConfirmedCordon(now, view.uid, view.boot_id, view.booted_at, boot_id)
+            plan.confirmed[scheduler] = confirm(node, view, now)
     return before != (plan.written, plan.confirmed)
+
+
+def confirm(node: Node, view: NodeView, now: float) -> ConfirmedCordon:
+    """`view` shows our cordon or drain."""
+    return ConfirmedCordon(now, view.uid, view.boot_id, view.booted_at, node.record.boots.current())

@@ -100,7 +100,11 @@ class Queries:
     def budget(self) -> BudgetInfo:
         planner = self._planner
         return BudgetInfo(
-            managed=planner.fleet_size, out=len(planner.out), max_out=planner.limit, over_limit=planner.over_limit
+            managed=planner.fleet_size,
+            out=len(planner.out),
+            uncounted=len(planner.out) - len(planner.in_slots),
+            max_out=planner.limit,
+            over_limit=planner.over_limit,
         )
 
     def counts(self, now: float) -> FleetCounts:
@@ -168,6 +172,7 @@ class Queries:
                     action=plan.action if plan else Action.NONE,
                     since=plan.since if plan else None,
                     over_limit=bool(plan and plan.over_limit),
+                    notice=planner.notice(node.key),
                     outcome=describe(planner, node),
                     lifecycle=self._remediation.progress(node.key, now),
                     hold=record.hold if self._engine.findings.get(HOLD, node) else None,
@@ -218,6 +223,7 @@ class Queries:
             halted=planner.halted(node),
             unread_schedulers=planner.awaited(key),
             full_group=planner.groups.full(key),
+            holds_in_the_way=planner.holds_in_the_way(key),
             write_errors={
                 name: error for name in node.record.schedulers if (error := planner.write_status.stuck.get((name, key)))
             },

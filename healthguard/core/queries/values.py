@@ -83,6 +83,7 @@ class PlanInfo(Struct, frozen=True, kw_only=True):
     """The maintenance that stops its remediation, in words."""
     unread_schedulers: str | None
     """The schedulers that must be read before the node can get a slot."""
+    holds_in_the_way: str
     full_group: str | None
     """A group of the node that has no free slot."""
     write_errors: dict[str, str]
@@ -138,6 +139,8 @@ class BudgetInfo(Struct, frozen=True, kw_only=True):
 
     managed: int
     out: int
+    uncounted: int
+    """How many of those are held, and use no slot."""
     max_out: int
     over_limit: int
     """How many nodes a limit keeps in service."""

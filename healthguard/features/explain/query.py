@@ -141,7 +141,8 @@ def _obstacles(
     if plan.over_limit:
         budget, limit = queries.budget(), f"The limit for {plan.full_group} is reached"
         if not plan.full_group:
-            limit = f"The fleet's limit is reached ({budget.out} out, max_out is {budget.max_out})"
+            limit = f"The fleet's limit is reached ({budget.out - budget.uncounted} out, max_out is {budget.max_out})"
+        limit += f"; {plan.holds_in_the_way}" if plan.holds_in_the_way else ""
         yield ObstacleKind.LIMIT, f"{limit}. It goes out when a place is free."
     for scheduler, error in plan.write_errors.items():
         yield ObstacleKind.STUCK, f"The write to {scheduler} keeps failing, and is being retried: {error}"

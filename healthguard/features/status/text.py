@@ -76,7 +76,8 @@ def print_status(status: FleetStatus, everything: bool) -> None:
     counts = ", ".join(f"{states[state]} {state}" for state in State if states[state]) or "none yet"
     out = "out" if controller.mode == "enforce" and controller.schedulers else "would be out"
     print(f"Cluster {one_line(controller.cluster)}, mode {one_line(controller.mode)}. Nodes: {counts}.")
-    print(f"{controller.out} {out}, of at most {controller.max_out}.")
+    held = f" Held nodes do not count: {controller.uncounted} more {out}." if controller.uncounted else ""
+    print(f"{controller.out - controller.uncounted} {out}, of at most {controller.max_out}.{held}")
     for line in _overrides(status):
         print(one_line(line, 2000))
     for warning in warnings(controller):
@@ -95,6 +96,8 @@ def print_status(status: FleetStatus, everything: bool) -> None:
     if rows:
         print()
         print_table(("node", "state", "action", "for", "finding"), rows)
+    if notices := [one_line(f"{node.node}: {node.notice}") for node in status.nodes if node.notice]:
+        print("", *notices, sep="\n")
     _print_remediations(status)
     groups = {
         "Healthy": [node.node for node in status.nodes if node.state is State.HEALTHY],

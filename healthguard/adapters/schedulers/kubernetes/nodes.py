@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from healthguard.adapters.schedulers.kubernetes import automation
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
 from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, NodeCondition, NodeObject, Taint
 from healthguard.model.findings import Action
@@ -121,7 +122,7 @@ class CachedNode(Struct, frozen=True, kw_only=True, gc=False):
 
 def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = None) -> CachedNode:
     """Reuses the view object of `previous` if it is unchanged, so that callers can compare views with `is`."""
-    metadata, annotations = source.metadata, source.metadata.annotations
+    metadata, annotations = source.metadata, source.metadata.annotations.own
     record = _record(annotations.record)
     keys = (taint_key, record.taint_key) if record else (taint_key,)
     # We never write NoExecute, so such a taint is someone else's even under our key.
@@ -147,6 +148,8 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         powered_down=metadata.deletion_timestamp is not None
         or any(taint.get("key") in _SHUTDOWN_TAINTS for taint in source.spec.taints),
         maintenance="the GPU Operator's driver upgrade" if metadata.labels.get(_UPGRADE_LABEL) in _UPGRADING else None,
+        automation=automation.under_way(source),
+        last_automation=automation.latest(source),
         action=_action(own_taints, stopped_by, record),
         stopped_by=stopped_by,
         reason=None if annotations.reason is None else one_line(annotations.reason),

@@ -36,6 +36,16 @@ class Annotations(ApiStruct, frozen=True):
     """The field manager that made the Node from a saved copy, and so is named as the owner of our cordon."""
 
 
+class NodeAnnotations(Annotations, frozen=True):
+    """Ours, and those of other tools that are read."""
+
+    kured_reboot: str | None = field(default=None, name="weave.works/kured-reboot-in-progress")
+
+    @property
+    def own(self) -> Annotations:
+        return Annotations(self.record, self.reason, self.copied_by)
+
+
 class _AnnotationFields(ApiStruct, frozen=True):
     record: dict[str, Any] | None = field(default=None, name=f"f:{RECORD_ANNOTATION}")
 
@@ -55,6 +65,7 @@ class _Fields(ApiStruct, frozen=True):
 
 class ManagedFields(ApiStruct, frozen=True):
     manager: str = ""
+    time: str | None = None
     fields_v1: _Fields = _Fields()
 
 
@@ -63,7 +74,7 @@ class NodeMetadata(ApiStruct, frozen=True):
     name: str
     uid: str
     labels: dict[str, str] = {}
-    annotations: Annotations = Annotations()
+    annotations: NodeAnnotations = NodeAnnotations()
     deletion_timestamp: str | None = None
     managed_fields: tuple[ManagedFields, ...] = ()
 

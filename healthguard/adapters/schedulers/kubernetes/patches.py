@@ -22,7 +22,7 @@ from healthguard.adapters.schedulers.kubernetes.nodes import (
     MarkRecord,
 )
 from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, Taint
-from healthguard.model.findings import Action, State
+from healthguard.model.findings import HOLD, Action, State
 from healthguard.model.scheduling import Intent, NodeView, Owner
 from healthguard.model.text import one_line
 
@@ -98,12 +98,17 @@ def _annotations(intent: Intent, cordoned: bool, taint_key: str, devices: tuple[
     record = MarkRecord(
         version=1, action=intent.action, cordoned=cordoned, taint_key=taint_key, mark=intent.mark, devices=devices
     )
-    return Annotations(msgspec.json.encode(record, order="deterministic").decode(), one_line(intent.reason) or None)
+    return Annotations(msgspec.json.encode(record, order="deterministic").decode(), _reason(intent) or None)
+
+
+def _reason(intent: Intent) -> str:
+    reason = one_line(intent.reason)
+    return f"{reason.rstrip('.')}. {one_line(intent.notice)}" if intent.notice else reason
 
 
 def condition_for(intent: Intent) -> GpuCondition:
     if intent.state is State.UNHEALTHY:
-        return GpuCondition("False", "GpuUnhealthy", one_line(intent.reason))
+        return GpuCondition("False", "GpuUnhealthy", _reason(intent))
     if intent.state is State.DEGRADED:
         return GpuCondition("True", "GpuDegraded", one_line(intent.reason))
     return HEALTHY
@@ -133,7 +138,10 @@ def event(view: NodeView, intent: Intent, now: datetime, devices: tuple[DraDevic
         names = one_line(", ".join(device.device for device in devices))
         reason, message = "GpuDeviceTainted", f"In service, except for {names}"
     if view.action is not Action.NONE and intent.reason:
-        message += f": {one_line(intent.reason)}"
+        message += f": {_reason(intent)}"
+        if view.stopped_by is Owner.US and intent.rule != HOLD:
+            # `kubectl cordon` and `drain` send no patch for a node that is cordoned, so we cannot know of that work.
+            message += f". To keep it cordoned after the fault has cleared, run: healthguard hold {view.name}"
     elif view.action is Action.NONE and view.stopped_by is Owner.OTHERS:
         message = "healthguard removed its marks; someone else's cordon stays"
     return {

@@ -138,11 +138,13 @@ function incidents({ incidents, incident_count, controller }) {
   return card(`Open incidents (${count(incident_count)})`, list(incidents, row, "None.", incident_count));
 }
 
-function limit({ out, max_out, managed, over_limit, mode, schedulers }) {
+function limit({ out: allOut, uncounted, max_out, managed, over_limit, mode, schedulers }) {
+  const out = allOut - uncounted;
   const acting = mode === "enforce" && schedulers.length > 0;
   return card("Limit",
     h("p", h("strong.big", `${count(out)} of ${count(max_out)}`), acting ? " allowed nodes are out" : " allowed nodes would be out"),
     h("progress", { value: out, max: max_out || 1, "aria-label": "Use of the limit", class: out >= max_out && out ? "full" : null }),
+    uncounted > 0 && h("p", `The limit does not count ${plural(uncounted, "held node")}.`),
     over_limit > 0 && h("p.problem", `A limit keeps ${plural(over_limit, "node")} in service.`),
     h("p.muted", plural(managed, "managed node"), !acting && `. Nothing is written: ${mode === "enforce" ? "there is no scheduler" : `the mode is ${mode}`}.`));
 }
