@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from healthguard.model.errors import InputError, Problem, did_you_mean
 from healthguard.model.signals import Registry
 from healthguard.policy.compiler import Compiled, compile_layers
 from healthguard.policy.layers import Layer, read_layer
+from healthguard.policy.overrides import surprises
 from healthguard.policy.rules import Policy
 from healthguard.yamlconf.loader import in_order
 
@@ -43,7 +44,7 @@ def load_policy(entries: Sequence[str], folder: Path = Path(), registry: Registr
     if compiled.errors:
         names = [rule["name"].value for rule in _builtin().rules]
         raise InputError(*compile_layers(layers, registry, names).errors)
-    return compiled.policy
+    return replace(compiled.policy, warnings=tuple(surprises(compiled)))
 
 
 def lint(entries: Sequence[str], registry: Registry | None = None) -> LintResult:
@@ -61,7 +62,7 @@ def lint(entries: Sequence[str], registry: Registry | None = None) -> LintResult
             warnings += [Problem(p.file, p.line, f"if listed after 'builtin': {p.cause}") for p in overlaid.errors]
         elif _needs_builtin(compiled, overlaid):
             compiled = overlaid
-    warnings += advice(compiled)
+    warnings += [*advice(compiled), *surprises(compiled if overlaid.errors else overlaid)]
     warnings += narrowings(compile_layers([builtin], registry).policy, overlaid)
     if not compiled.errors and not compiled.policy.rules and not compiled.moved:
         warnings.append(Problem(layers[-1].file, None, "the policy has no rules, so it finds nothing"))

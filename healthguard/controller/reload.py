@@ -8,6 +8,9 @@ from healthguard.config.policies import fingerprint
 from healthguard.config.settings import Config
 from healthguard.controller.controller import Controller
 from healthguard.model.errors import UserError
+from healthguard.model.findings import SYSTEM_RULES
+from healthguard.model.text import format_duration
+from healthguard.policy.rules import POLICY_WAIT, Policy
 
 log = structlog.get_logger()
 
@@ -19,6 +22,7 @@ POLLS_PER_REMINDER = 120
 async def follow_policy(controller: Controller, config: Config, loaded: bytes) -> None:
     """`loaded` is the fingerprint from before the running policy was read."""
     last, polls = loaded, 0
+    _log_policy(controller, controller.core.queries.policy)
     while True:
         await asyncio.sleep(POLL_EVERY)
         seen = await asyncio.to_thread(fingerprint, config.file.policies, config.folder)
@@ -46,5 +50,31 @@ async def _reload(controller: Controller, config: Config, seen: bytes) -> bool:
     except Exception as error:
         controller.policy_error = controller.supervisor.note("loading the policy", error)
     else:
-        log.info("policy reloaded", rules=len(policy.rules))
+        _log_reload(controller, policy)
     return True
+
+
+def _log_reload(controller: Controller, policy: Policy) -> None:
+    if missing := policy.lacks(controller.core.queries.policy.files):
+        log.warning(
+            "a policy file is gone or empty; the last policy keeps running for a time, in case the file comes back",
+            files=", ".join(missing),
+            wait=format_duration(POLICY_WAIT),
+        )
+    else:
+        log.info("policy reloaded", rules=len(policy.rules))
+    _log_policy(controller, policy)
+
+
+def _log_policy(controller: Controller, policy: Policy) -> None:
+    for warning in policy.warnings:
+        log.warning("the policy may not do what was meant", cause=str(warning))
+    names = {rule.name for rule in policy.rules} | SYSTEM_RULES
+    orphans = [one.finding for one in controller.core.queries.findings() if one.finding.rule not in names]
+    if orphans:
+        log.warning(
+            "open findings have lost their rule; they clear after a wait, unless a rule finds the same fault by then",
+            rules=", ".join(sorted({finding.rule for finding in orphans})),
+            findings=len(orphans),
+            wait=format_duration(POLICY_WAIT),
+        )

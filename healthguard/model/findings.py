@@ -147,6 +147,8 @@ class Finding(Struct, kw_only=True):
     """What healthguard did about ending its job, in words."""
     cleared_because: str | None = field(default=None, name="cleared_because")
     incident: str | None = field(default=None, name="incident")
+    first_rule: str | None = field(default=None, name="first_rule")
+    """The rule that opened it, if a change of policy has given it to another."""
 
 
 def describe_versions(versions: dict[str, str]) -> str:

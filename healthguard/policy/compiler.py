@@ -34,6 +34,8 @@ class Draft:
     """What its author may have meant. It is added to the error if the rule turns out to be incomplete."""
     may_be_partial: bool = False
     """Whether it may be a change to a rule that could not be read. Then a missing key is not reported."""
+    changes: list[Settings] = field(default_factory=list)
+    """The keys as each layer gave them."""
 
     def get(self, key: str) -> Any:
         return self.settings[key].value if key in self.settings else None
@@ -102,7 +104,13 @@ def compile_layers(layers: Sequence[Layer], registry: Registry, builtin_names: C
                 break
             rules.append(rule)
     moved = {code: setting for layer in layers for code, setting in layer.moved.items()}
-    policy = Policy(tuple(rules), {code: setting.value for code, setting in moved.items()}, registry)
+    policy = Policy(
+        tuple(rules),
+        {code: setting.value for code, setting in moved.items()},
+        registry,
+        disabled=frozenset(name for name, draft in drafts.items() if draft.removed),
+        files=tuple(dict.fromkeys(layer.file for layer in layers if layer.rules or layer.moved)),
+    )
     return Compiled(policy, in_order(errors), drafts, moved)
 
 
@@ -121,8 +129,15 @@ def _merge(given: Settings, drafts: dict[str, Draft], earlier: list[str], builti
     for key, setting in given.items():
         draft.settings.pop(key, None)
         draft.settings[key] = setting
+    draft.changes.append(given)
     drafts[name.value] = draft
     return draft
+
+
+def before_change(draft: Draft, number: int, registry: Registry) -> Rule | None:
+    """The rule as it was before one of `draft.changes`. None if it was not valid."""
+    settings = {key: setting for given in draft.changes[:number] for key, setting in given.items()}
+    return _compile_rule(Draft(draft.name, settings), registry)[0]
 
 
 def _compile_rule(draft: Draft, registry: Registry) -> tuple[Rule | None, list[Problem]]:

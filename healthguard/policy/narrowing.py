@@ -27,7 +27,7 @@ def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
         if draft.removed:
             yield draft.problem("this removes a built-in rule", "enabled")
         elif old.name in rules:
-            for key, change in _changes(old, rules[old.name], compiled.policy):
+            for key, change in changes(old, rules[old.name], compiled.policy):
                 yield draft.problem(f"this narrows the built-in rule: {change}", key)
     for code, setting in compiled.moved.items():
         was = builtin.classify(Event(kind=code[0], code=code[1]))
@@ -37,12 +37,12 @@ def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
             yield setting.problem(f"this narrows the built-in class {was}: {show_code(code)} becomes {setting.value}")
 
 
-def _changes(old: Rule, new: Rule, policy: Policy) -> Iterator[tuple[str, str]]:
+def changes(old: Rule, new: Rule, policy: Policy) -> Iterator[tuple[str, str]]:
     """Each key that narrows the rule, and how."""
     if new.match and new.match != old.match:
-        yield "match", "'match' limits where it applies"
+        yield "match", "'match' limits where it applies, and a fault elsewhere opens no finding of this rule"
     if new.exclude and new.exclude != old.exclude:
-        yield "exclude", "'exclude' limits where it applies"
+        yield "exclude", "'exclude' limits where it applies, and a fault there opens no finding of this rule"
     if new.dry_run and not old.dry_run:
         yield "dry_run", "as a dry run, it causes nothing"
     if old.events:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from healthguard.catalogue import classify
+from healthguard.catalogue import classify, code_of, is_recovery
+from healthguard.model.errors import Problem
 from healthguard.model.events import EventClass
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Event
@@ -14,6 +15,8 @@ from healthguard.policy.expressions import Condition, Read, Window, inputs
 from healthguard.policy.summaries import Template
 
 DEFAULT_CLEAR = 600.0
+POLICY_WAIT = 15.0
+"""For this long, a rule or a policy file that has gone releases nothing, because it may come back."""
 
 Clear = float | Literal["repair", "manual"]
 
@@ -28,6 +31,9 @@ class EventMatch:
     """It is set whenever `count` is above 1."""
     distinct: Literal["nodes", "jobs"] | None = None
     """What `count` counts. None means events."""
+
+    def names(self, event: Event, event_class: EventClass) -> bool:
+        return event_class in self.classes or (code_of(event) in self.codes and not is_recovery(event))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +65,12 @@ class Rule:
     runbook: str = ""
     rationale: str = ""
     """Why the threshold is what it is."""
+    stands_in: bool = False
+    """It is in no policy. It only keeps a finding open while that finding's real rule is away."""
+
+    @property
+    def needs_team(self) -> bool:
+        return any(selector and selector.team for selector in (self.match, self.exclude))
 
     @property
     def reads(self) -> Iterator[Read | Window]:
@@ -78,6 +90,25 @@ class Policy:
     moved: Mapping[tuple[str, int], EventClass] = field(default_factory=dict)
     """The policy's `xid_classes`, by event kind and code."""
     registry: Registry = field(default_factory=Registry, compare=False)
+    disabled: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of the rules that have `enabled: false`."""
+    files: tuple[str, ...] = field(default=(), compare=False)
+    """The files that gave it any rule or class."""
+    warnings: tuple[Problem, ...] = field(default=(), compare=False)
+    """What the controller logs about it. `policy lint` has these and more."""
+
+    def lacks(self, files: tuple[str, ...]) -> list[str]:
+        """Those of an earlier policy's files that are gone or empty. None are, if as many new ones have come."""
+        return [file for file in files if file not in self.files] if len(self.files) < len(files) else []
 
     def classify(self, event: Event) -> EventClass:
         return classify(event, self.moved)
+
+    def matches(self, rule: Rule, event: Event) -> bool:
+        """Whether the rule's `xid` names the event's class or code."""
+        return rule.events is not None and rule.events.names(event, self.classify(event))
+
+    def rules_for(self, event: Event) -> list[Rule]:
+        """The rules that name the event, except those that count jobs or nodes."""
+        found = self.classify(event)
+        return [one for one in self.rules if one.events and not one.events.distinct and one.events.names(event, found)]

@@ -144,7 +144,7 @@ def test_silence_leaves_other_nodes_alone_and_can_end_early():
 
 
 def test_maintenance_opens_closes_and_changes_nothing_and_then_judges_afresh():
-    world = slurm(max_out="3")
+    world = slurm(max_out="4")
     world.xid(FATAL, "gpu1")
     world.measure("gpu2", temperature=99)
     operate(world, "maintenance", "gpu[1-4]", seconds=HOUR)
@@ -160,9 +160,9 @@ def test_maintenance_opens_closes_and_changes_nothing_and_then_judges_afresh():
     told = directive(world, "gpu1")
     assert (told.mode, told.causes, told.triggers) == ("notify", (), ())
     world.wait(90)
-    assert world.out == {"gpu1", "gpu2", "gpu3"}
+    assert world.out == {"gpu1", "gpu2", "gpu3", "gpu4"}
     world.wait(2 * MINUTE)
-    assert world.out == {"gpu1", "gpu3"}
+    assert world.out == {"gpu1", "gpu3", "gpu4"}
 
 
 def test_a_reboot_during_maintenance_is_verified_after_it():
@@ -184,13 +184,13 @@ def test_a_driver_upgrade_across_the_fleet_raises_nothing_if_the_scheduler_tells
     world.options = replace(world.options, timing=world.options.timing._replace(boot_grace=5 * MINUTE))
     world.restart()
 
-    def run(minutes, gpus, errors=0, events=()):
+    def run(minutes, gpus, errors=0, events=(), driver="570"):
         signals = {"temperature": 50, "util": 0.9, "ecc_correctable": errors, "nvlinks_up": 18}
         for _ in range(minutes):
             world.now += MINUTE
             for name in names(6) if gpus else ():
                 listed = [Gpu(uuid=f"GPU-{name}-{index}", index=index, signals=signals) for index in range(gpus)]
-                world.core.apply(Report(name, gpus=listed, events=list(events)), world.now)
+                world.core.apply(Report(name, gpus=listed, events=list(events), versions={"driver": driver}), world.now)
             world.settle()
 
     run(10, gpus=4, errors=90_000)
@@ -201,8 +201,8 @@ def test_a_driver_upgrade_across_the_fleet_raises_nothing_if_the_scheduler_tells
     run(45, gpus=0)
     for name in names(6):
         world.cluster.edit(name, maintenance=None, stopped_by=Owner.NOBODY)
-    run(3, gpus=2)
-    run(30, gpus=4)
+    run(3, gpus=2, driver="580")
+    run(30, gpus=4, driver="580")
     assert bool(world.sent) == bool(world.writes) == bool(world.store.findings) == (not announced)
 
 

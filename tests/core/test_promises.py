@@ -247,7 +247,7 @@ class TestStateNotEdges:
     @pytest.mark.parametrize("running", [True, False])
     def test_a_removed_rule_returns_its_nodes_and_resolves_its_page(self, world, running):
         world.xid(FATAL, "gpu1")
-        other = World(policy=RULES.replace("name: fatal", "name: renamed")).policy
+        other = World(policy=RULES.replace("name: fatal, xid: [79]", "name: other, xid: [48]")).policy
         world.policy = other
         world.core._engine.set_policy(other, world.now) if running else world.restart()
         world.wait(6 * MINUTE)

@@ -102,6 +102,34 @@ class FormerMachine(Struct, omit_defaults=True, frozen=True):
     hold: Override | None = field(default=None, name="hold")
 
 
+class KeptEvent(Struct, omit_defaults=True, frozen=True, kw_only=True):
+    """Events of one boot that every rule judges alike, and that no repair or release has dealt with."""
+
+    kind: str = field(name="kind")
+    code: int | None = field(default=None, name="code")
+    text: str | None = field(default=None, name="text")
+    pci: str | None = field(default=None, name="pci")
+    gpu: GpuIdentity | None = field(default=None, name="gpu")
+    port: str | None = field(default=None, name="port")
+    boot_id: str | None = field(default=None, name="boot_id")
+    count: int = field(name="count")
+    times: tuple[tuple[Timestamp, int], ...] = field(name="times")
+    """When the latest ones came, and how many each time."""
+    last: Timestamp = field(name="last")
+    weight: int = field(default=0, name="weight")
+    """If a node has too many, those with the least weight are dropped."""
+    teams: Mapping[str, tuple[str, ...]] = field(default_factory=dict, name="teams")
+    """By scope: the teams that held the device, and the node. It is empty while the jobs are not known."""
+    guards: Mapping[str, bool] = field(default_factory=dict, name="guards")
+    """By scope and condition: whether each guard was true. One that was not known is left out."""
+    in_maintenance: bool = field(default=False, name="in_maintenance")
+    """They came during maintenance, and wait for its end."""
+    withdrawn: bool = field(default=False, name="withdrawn")
+    """A change of policy has closed their finding."""
+    timed_out: Mapping[str, Timestamp] = field(default_factory=dict, name="timed_out")
+    """By rule: the time of the last one whose finding has cleared by time."""
+
+
 class NodeRecord(Struct, omit_defaults=True):
     name: str = field(name="name")
     boots: Boots = field(name="boots")
@@ -111,6 +139,7 @@ class NodeRecord(Struct, omit_defaults=True):
     """By boot id, for the last few boots."""
     recent: list[Tally] = field(default_factory=list, name="recent")
     """The latest events, whether or not a rule matched them."""
+    kept: Sequence[KeptEvent] = field(default=(), name="kept")
     counting: EventCounts = field(default_factory=dict, name="counting")
     names_jobs: bool = field(default=False, name="names_jobs")
     """Whether an exporter has ever named a job on this node. From then on, a GPU on which it names none is free."""
@@ -154,6 +183,7 @@ class NodeFields(TypedDict, total=False):
     versions: dict[str, str]
     seen_events: dict[str, SeenEventIds]
     recent: list[Tally]
+    kept: Sequence[KeptEvent]
     names_jobs: bool
     schedulers: dict[str, str]
     removed: float | None

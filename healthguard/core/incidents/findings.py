@@ -15,7 +15,7 @@ def member_of(active: ActiveFinding) -> str:
 
 def fault_of(finding: Finding) -> str:
     """A key that stays the same when a finding clears and opens again, which its id does not."""
-    return f"{finding.rule} {finding.node or ''} {finding.subject}"
+    return f"{finding.first_rule or finding.rule} {finding.node or ''} {finding.subject}"
 
 
 def urgency(active: ActiveFinding) -> tuple[int, int, float, str]:

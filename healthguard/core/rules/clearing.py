@@ -48,6 +48,7 @@ class FindingClearer:
             table.grace.set(other.row, max(table.grace.data[other.row], until))
         table.wipe([gpu.row])
         self.reset_counts(gpu)
+        self._findings.kept.forget(gpu)
         for active in self._findings.of(gpu):
             if active.finding.last_seen <= began:
                 self.repair(active, now, because)
@@ -97,6 +98,7 @@ class FindingClearer:
     ) -> None:
         """A person returned the node to service. The `unseen` findings, which they did not know of, stay."""
         self.reset_counts(node)
+        self._findings.kept.forget(node)
         for active in [active for active in node.findings.values() if active not in unseen]:
             self._findings.store(active, released=now)
             if active.rule.events or not active.rule.when or self._accept_baselines(active):
@@ -156,7 +158,7 @@ class FindingClearer:
             if finding.repaired is not None and self._has_relapsed(active, now):
                 self.relapse(active, now)
             if now >= self._clears_at(active) - EPSILON:
-                self._findings.close(active, now, "no further event came")
+                self._findings.time_out(active, now, "no further event came")
             elif finding.rests_until is not None and now >= finding.rests_until - EPSILON:
                 self._findings.update(active, rests_until=None)
 

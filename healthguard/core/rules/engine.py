@@ -16,7 +16,7 @@ from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.job_signals import JobSignals
 from healthguard.core.fleet.samples import SampleWriter
 from healthguard.core.fleet.staleness import SIGNAL, StalenessTracker
-from healthguard.core.fleet.subjects import ActiveFinding, Node, facts_of
+from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.fleet.table import Rows
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.conditions import DueChange, conditions_of
@@ -28,8 +28,10 @@ from healthguard.core.rules.ingest.attribution import JobAttribution
 from healthguard.core.rules.ingest.frames import FrameIngest
 from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.core.rules.ingest.reports import ReportIngest
+from healthguard.core.rules.late_judge import LateJudge
+from healthguard.core.rules.policy_changes import PolicyChanges
 from healthguard.core.rules.reboots import RebootDetector
-from healthguard.model.findings import SYSTEM_RULES, Evidence, Finding
+from healthguard.model.findings import Evidence, Finding
 from healthguard.model.frames import Frame
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Report
@@ -71,7 +73,9 @@ class RuleEngine:
         assert silent
         self.staleness = StalenessTracker(fleet, silent)
         self._has_schedulers = False
-        self.policy = policy
+        self._late = LateJudge(fleet, findings, clearer, events, timing)
+        self._policy_changes = PolicyChanges(fleet, findings, policy, changes)
+        self.policy = self._latest_policy = policy
         self.rules: dict[str, Rule] = {}
         self._queued: set[Node] = set()
         """The nodes whose reports have not been judged yet."""
@@ -83,7 +87,7 @@ class RuleEngine:
         self.judged_all_at = self.advanced_at = self._timers_stored_at = self._timers_stored_for = -math.inf
         self._fresh_until = -math.inf
         """After this time, every value is stale."""
-        self.set_policy(policy, 0.0)
+        self._use_policy(policy, 0.0)
 
     def set_has_schedulers(self, has_schedulers: bool) -> None:
         """With schedulers, telemetry is expected from their nodes. Without, from each node that has sent signals."""
@@ -93,7 +97,16 @@ class RuleEngine:
     # The policy.
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        """Open findings take their rule's new severity and action, or clear if the rule no longer applies."""
+        """Open findings follow their rules, and kept events are judged again, before any node is released.
+
+        A policy that lacks a file of the running one waits for `POLICY_WAIT`, in case the file comes back.
+        """
+        self._undo.set_attributes(self, {"_latest_policy": policy})
+        if not self._policy_changes.awaits_file(policy, now):
+            self._use_policy(policy, now)
+            self._late.judge_all(now)
+
+    def _use_policy(self, policy: Policy, now: float) -> None:
         self._flush()
         self._undo.save_attributes(self, "policy", "rules")
         self.policy, self.rules = policy, {rule.name: rule for rule in policy.rules}
@@ -101,19 +114,38 @@ class RuleEngine:
         self._turned, self._fresh_until = None, max(self._fresh_until, now)
         for conditions in self.conditions.values():
             conditions.set_rules(policy.rules)
-        for active in self.findings:
-            self.apply_policy(active, now)
+        self._policy_changes.set_policy(policy, now)
 
     def apply_policy(self, active: ActiveFinding, now: float) -> None:
-        if active.rule.name in SYSTEM_RULES:
-            return
-        rule = self.rules.get(active.rule.name)
-        if rule is None or bool(rule.events) != bool(active.rule.events) or rule.scope is not active.rule.scope:
-            self.findings.close(active, now, "its rule was removed")
-        elif (rule.match, rule.exclude) != (active.rule.match, active.rule.exclude) and _is_left_out(rule, active):
-            self.findings.close(active, now, "its rule no longer covers it")
-        else:
-            self.findings.set_rule(active, rule)
+        """Gives a finding that was opened again the terms of its rule."""
+        self._policy_changes.restored(active, now)
+
+    def begin_restoring(self, now: float) -> None:
+        """If a file of the last controller's policy is missing, no finding is weakened for `POLICY_WAIT`."""
+        self._policy_changes.awaits_file(self.policy, now)
+
+    def finish_restoring(self, now: float) -> None:
+        """The policy may have changed, and maintenance may have ended, since the events were last judged."""
+        self._policy_changes.resume(now)
+        for node in self.fleet.nodes.values():
+            if node.record.kept and not node.in_maintenance:
+                self._late.await_reload(node, now)
+        if not self._may_lack_a_file:
+            self._late.judge_all(now)
+
+    @property
+    def _may_lack_a_file(self) -> bool:
+        """After a restart, the running policy may lack the very file that says which events are harmless."""
+        return self._policy_changes.file_awaited_until is not None and self.policy is self._latest_policy
+
+    def _judge_late(self, now: float) -> None:
+        until = self._policy_changes.file_awaited_until
+        if until is not None and now >= until - EPSILON:
+            self.set_policy(self._latest_policy, now)
+        for node in self._policy_changes.advance(now):
+            self._late.judge(node, now)
+        if not self._may_lack_a_file:
+            self._late.advance(now)
 
     # Telemetry.
 
@@ -211,6 +243,10 @@ class RuleEngine:
         return bool(self._queued) or self._took_frame or self.job_signals.has_unjudged
 
     def advance(self, now: float) -> None:
+        self._judge_signals(now)
+        self._judge_late(now)
+
+    def _judge_signals(self, now: float) -> None:
         step = self.timing.step(now)
         self._undo.add(self._queued.update, tuple(self._queued))
         self._turn(step)
@@ -274,6 +310,8 @@ class RuleEngine:
             return next_step
         due = min(
             self.clearer.next_deadline(),
+            self._late.next_deadline(),
+            self._policy_changes.next_deadline(),
             self.staleness.next_deadline(self.judged_all_at),
             *(one.next_deadline() for one in conditions.values() if one.table.size),
         )
@@ -285,11 +323,13 @@ class RuleEngine:
         self.fleet.give_grace(node, math.inf)
 
     def end_maintenance(self, node: Node, now: float) -> None:
-        """Forgets all that was measured or counted during the maintenance."""
+        """Forgets all that was measured during the maintenance, and judges the events that came in it."""
+        self._late.await_reload(node, now)
         self.fleet.wipe(node)
         self.fleet.set_grace(node, max(now, node.grace_until))
-        self.clearer.reset_counts(node)
         self.staleness.restart(now, node)
+        if not self._may_lack_a_file:
+            self._late.judge(node, now)
 
     # Timers over a restart.
 
@@ -325,11 +365,3 @@ class RuleEngine:
             table.wipe(list(self.fleet.subjects[scope]))
         self.restore_timers({key: record for key, record in stored.items() if record}, stopped, now)
         self.clearer.add_outage(stopped, now)
-
-
-def _is_left_out(rule: Rule, active: ActiveFinding) -> bool:
-    """Whether the rule is known not to cover the finding's subject. After a restart, some facts are not known yet."""
-    selectors = [selector for selector in (rule.match, rule.exclude) if selector]
-    facts, listed = facts_of(active.subject), all(node.facts for node in active.nodes)
-    unknown = any(s.team or (s.model and not facts.models) or (s.needs_scheduler and not listed) for s in selectors)
-    return bool(facts.node) and not unknown and not rule.covers(facts)

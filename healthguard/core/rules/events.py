@@ -1,14 +1,16 @@
 """Judges each event as soon as it arrives. Only its own node is looked at, unless a rule counts the nodes of a job."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace as replace_facts
 
 from msgspec.structs import replace
 
-from healthguard.catalogue import code_of, describe, first_repair, is_recovery, is_recovery_code, kind_of
+from healthguard.catalogue import describe, first_repair, is_recovery, is_recovery_code, kind_of
 from healthguard.core.decision import JudgedEvent
 from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.records import KeptEvent
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, Subject, facts_of
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.conditions import Conditions, Values
@@ -17,7 +19,8 @@ from healthguard.core.rules.findings import FindingSet
 from healthguard.core.rules.ingest.attribution import JobAttribution
 from healthguard.core.rules.ingest.event_intake import new_events
 from healthguard.core.rules.ingest.identity import GpuResolver, identity_of
-from healthguard.core.undo import UndoList
+from healthguard.core.rules.kept_events import event_of, judged_as
+from healthguard.core.undo import UndoDict, UndoList
 from healthguard.model.events import DeviceType, Effect
 from healthguard.model.findings import Evidence, Finding, Tally
 from healthguard.model.report import Event, Report, normal_pci
@@ -27,6 +30,7 @@ from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import EventMatch, Policy, Rule
 
 MAX_TALLIES = 32
+MAX_GUARDS = 32
 
 
 class EventJudge:
@@ -50,10 +54,15 @@ class EventJudge:
         self._timing, self._judged = timing, judged
         self._policy = Policy(())
         self._event_rules: list[tuple[Rule, EventMatch]] = []
+        self.watched = UndoDict[Node, tuple[bool, int, int, float | None] | None](fleet.undo)
+        """The nodes with events that a selector or a guard may yet judge otherwise. `LateJudge` sets the values."""
+        self._reloaded = UndoDict[Node, float](fleet.undo)
+        """When each node last sent the event of a driver reload, until its reports show the new version too."""
 
     def set_policy(self, policy: Policy) -> None:
         event_rules = [(rule, rule.events) for rule in policy.rules if rule.events]
         self._fleet.undo.set_attributes(self, {"_policy": policy, "_event_rules": event_rules})
+        self._findings.kept.set_policy(policy)
 
     def take(self, node: Node, report: Report, now: float) -> None:
         """Takes a report's events. One that was seen before is ignored, and one from an earlier boot is only noted."""
@@ -85,34 +94,56 @@ class EventJudge:
         effect = kind_of(event.kind).effect
         if effect is Effect.DRIVER_RELOAD:
             self._fleet.give_grace(node, now + self._timing.boot_grace)
+            self._findings.kept.driver_reloaded(node)
+            if node.in_maintenance:
+                self._reloaded[node] = now
         elif effect is Effect.GPU_RESET and isinstance(device, GpuSubject):
             self._clearer.reset_gpu(device, now, "the GPU was reset")
         elif effect is Effect.FAULT:
             self._judge_fault(node, device, event, new, now)
 
+    def driver_changed(self, node: Node, now: float) -> None:
+        """A report shows a new driver version. A slow source shows it long after the reload's own event."""
+        if now - self._reloaded.pop(node, -math.inf) >= self._timing.stale_after:
+            self._findings.kept.driver_reloaded(node)
+
     def _judge_fault(self, node: Node, device: Device | None, event: Event, new: int, now: float) -> None:
-        gpu = device if isinstance(device, GpuSubject) else None
-        if gpu and is_recovery(event):
+        gpu, kept = device if isinstance(device, GpuSubject) else None, self._findings.kept
+        if not is_recovery(event):
+            kept.add(node, self.with_circumstances(kept.draft(device or node, event, new, now), device or node, now))
+        elif gpu:
             self._recovered(gpu, now)
-        event_class, code = self._policy.classify(event), code_of(event)
-        distinct = []
+        event_class, distinct = self._policy.classify(event), []
         for rule, match in self._event_rules:
-            if not (event_class in match.classes or (code in match.codes and not is_recovery(event))):
+            if not match.names(event, event_class):
                 continue
             if match.distinct:
                 distinct.append(rule)
-            elif device and device.scope is rule.scope:
-                self._apply(rule, device, event, new, now)
-            elif rule.scope in (Scope.GPU, Scope.NODE):
-                # `gpu` is the default scope, so such a rule judges the node when an event names no GPU.
-                self._apply(rule, node, event, new, now)
+            elif subject := judged_as(rule, device or node):
+                self._apply(rule, subject, event, new, now)
+                if rule.when or ((rule.match or rule.exclude) and not self._findings.get(rule.name, subject)):
+                    self.watched[node] = None
         if gpu and new > 0 and not node.in_maintenance:
             # The job's rules go first, because an event that shows the job to be at fault must not count for its GPU.
             for rule in sorted(distinct, key=lambda rule: rule.scope is not Scope.JOB):
                 self._apply_distinct(rule, gpu, event, new, now)
 
+    def with_circumstances(self, one: KeptEvent, subject: Node | Device, now: float) -> KeptEvent:
+        """Adds what cannot be found out later to an event that lacks it: the teams, and whether each guard is true."""
+        teams, guards = one.teams, dict(one.guards)
+        if not teams and (subject.related_jobs() or any(gpu.jobs is not None for gpu in subject.related_gpus())):
+            teams = {each.scope.value: tuple(sorted(set(facts_of(each).teams))) for each in (subject, subject.node)}
+        for rule in self._policy.rules_for(event_of(one)):
+            judged = judged_as(rule, subject)
+            if rule.when and judged and judged.scope is rule.scope and guard_key(rule) not in guards:
+                truth, _ = self._conditions[rule.scope].judge_row(rule.when, judged.row, now)
+                if truth.true[0] or truth.false[0]:
+                    guards[guard_key(rule)] = bool(truth.true[0])
+        return replace(one, teams=teams, guards=dict(list(guards.items())[-MAX_GUARDS:]))
+
     def _recovered(self, gpu: GpuSubject, now: float) -> None:
         """The driver no longer asks for a recovery. That repairs the findings whose events asked for one."""
+        self._findings.kept.recovered(gpu)
         for active in self._findings.of(gpu):
             if any(is_recovery_code(tally.kind, tally.code) for tally in active.finding.evidence.events):
                 self._clearer.repair(active, now, "the driver recovered the GPU")
@@ -130,7 +161,7 @@ class EventJudge:
         assert rule.events
         if (values := self._check_guard(rule, subject, now)) is None:
             return
-        active = self._finding_for(rule, subject, event)
+        active = self.finding_for(rule, subject, event)
         if active is None:
             if subject.node.in_maintenance or ((rule.match or rule.exclude) and not rule.covers(facts_of(subject))):
                 return
@@ -140,8 +171,8 @@ class EventJudge:
                 if count < rule.events.count:
                     return
                 what += f" ({count} times within {format_duration(rule.events.within or 0)})"
-            active = self._findings.open(self._draft(rule, subject, what, values, now), rule, subject)
-        self._add_to_finding(active, event, count, now)
+            active = self.open(self.draft(rule, subject, what, values, now), rule, subject)
+        self.add_to_finding(active, event, count, now)
 
     def _apply_distinct(self, rule: Rule, gpu: GpuSubject, event: Event, count: int, now: float) -> None:
         assert rule.events
@@ -167,12 +198,21 @@ class EventJudge:
             what = f"{describe(event)} ({where.format(found)} within {format_duration(rule.events.within or 0)})"
             nodes = list(dict.fromkeys([*subject.related_nodes(), *nodes]))
             names = [node.name for node in nodes] if blames_job else []
-            finding = replace(self._draft(rule, subject, what, values, now), nodes=names)
+            finding = replace(self.draft(rule, subject, what, values, now), nodes=names)
             active, count = self._findings.open(finding, rule, subject, nodes), found
         if active and found:
-            self._add_to_finding(active, event, count, now)
+            self.add_to_finding(active, event, count, now)
 
-    def _draft(self, rule: Rule, subject: Subject, what: str, values: Values, now: float) -> Finding:
+    def open(self, finding: Finding, rule: Rule, subject: Node | Device) -> ActiveFinding:
+        """A finding that is known only from a mark, under a name that the policy lacks, becomes this one."""
+        for active in self._findings.of(subject) if rule.action.out and not rule.dry_run else ():
+            evidence = active.finding.evidence
+            if active.rule.stands_in and rule.clear == "repair" and not evidence.events and not evidence.condition:
+                self._findings.rename(active, rule, subject)
+                return active
+        return self._findings.open(finding, rule, subject)
+
+    def draft(self, rule: Rule, subject: Subject, what: str, values: Values, now: float) -> Finding:
         """The event says what happened. The rule's summary goes first if it adds values, or says what is at fault."""
         assert rule.events
         summary = rule.summary if rule.events.distinct else None
@@ -181,13 +221,13 @@ class EventJudge:
         evidence = Evidence(condition=rule.when_text or None, values=values)
         return self._findings.draft(rule, subject, now, f"{summary}: {what}" if summary else what, evidence)
 
-    def _add_to_finding(self, active: ActiveFinding, event: Event, count: int, now: float) -> None:
+    def add_to_finding(self, active: ActiveFinding, event: Event, count: int, now: float) -> None:
         finding = active.finding
         evidence = replace(finding.evidence, events=_with_event(finding.evidence.events, event, None, now))
         self._findings.store(active, count=max(1, finding.count + count), evidence=evidence)
         self._clearer.relapse(active, now)
 
-    def _finding_for(self, rule: Rule, subject: Node | Device, event: Event) -> ActiveFinding | None:
+    def finding_for(self, rule: Rule, subject: Node | Device, event: Event) -> ActiveFinding | None:
         if active := self._findings.get(rule.name, subject):
             return active
         if isinstance(subject, Node):
@@ -214,6 +254,10 @@ class EventJudge:
             counting[rule.name] = entries
         self._fleet.update_counts(subject, counting=counting)
         return total
+
+
+def guard_key(rule: Rule) -> str:
+    return f"{rule.scope} {rule.when_text}"
 
 
 def _with_event(tallies: list[Tally], event: Event, boot_id: str | None, now: float) -> list[Tally]:

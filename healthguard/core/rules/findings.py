@@ -12,6 +12,7 @@ from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node, Subject
 from healthguard.core.fleet.versions import versions_of
 from healthguard.core.rules.conditions import Conditions
+from healthguard.core.rules.kept_events import KeptEvents
 from healthguard.core.undo import UndoDict
 from healthguard.model.findings import Evidence, Finding
 from healthguard.model.signals import Scope
@@ -64,6 +65,8 @@ class FindingSet:
     def __init__(self, fleet: Fleet, conditions: Mapping[Scope, Conditions], changes: ChangeSet) -> None:
         self._fleet, self._conditions, self._undo = fleet, conditions, (undo := changes.undo)
         self._to_store = changes.findings
+        self.kept = KeptEvents(fleet)
+        """A finding that is repaired or clears takes its events out of these."""
         self.by_id = UndoDict[str, ActiveFinding](undo)
         self._by_subject = UndoDict[Subject, dict[str, ActiveFinding]](undo)
         """Then by rule."""
@@ -148,6 +151,8 @@ class FindingSet:
     def update(self, active: ActiveFinding, **fields: Unpack[PlannedFields]) -> None:
         """Sets fields, and asks for a new plan and message. Call it without fields if only the subject has changed."""
         finding, subject = active.finding, active.subject
+        if finding.repaired is None and fields.get("repaired") is not None:
+            self.kept.handled(active)
         self._set(active, fields)
         if subject.node and finding.node != subject.node.name:
             self._set(active, {"node": subject.node.name})
@@ -181,11 +186,21 @@ class FindingSet:
         """Gives a finding the severity, the action and the texts that its rule has now."""
         self._undo.set_attributes(active, {"rule": rule})
         self._set(active, {"severity": rule.severity, "action": rule.action, "dry_run": rule.dry_run})
-        self._set(active, {"runbook": rule.runbook, "clears": _how_it_clears(rule)})
+        if not rule.stands_in:
+            self._set(active, {"runbook": rule.runbook, "clears": _how_it_clears(rule)})
         if rule.clear == "repair":
             self.update(active)
         else:
             self.update(active, repaired=None)
+
+    def rename(self, active: ActiveFinding, rule: Rule, subject: Subject) -> None:
+        """Gives a finding to another rule. It keeps its id, and with that its incident and its repairs."""
+        finding = active.finding
+        self._leave(active)
+        self._set(active, {"rule": rule.name, "scope": subject.scope, "first_rule": finding.first_rule or finding.rule})
+        self._undo.set_attributes(active, {"rule": rule, "subject": subject})
+        self._add_to_subject(active)
+        self.set_rule(active, rule)
 
     def add_node(self, active: ActiveFinding, node: Node) -> None:
         """Makes the finding of a subject that spans nodes act on one more node."""
@@ -199,12 +214,15 @@ class FindingSet:
 
     def move(self, active: ActiveFinding, subject: Subject) -> None:
         """Moves a finding to another subject of the same node."""
-        if timers := self._conditions[active.subject.scope].timers.get(active.rule.name):
-            timers.clear_after.set(active.subject.row, math.nan)
-        self._remove_from_subject(active)
+        self._leave(active)
         self._undo.set_attributes(active, {"subject": subject})
         self._add_to_subject(active)
         self.update(active)
+
+    def _leave(self, active: ActiveFinding) -> None:
+        if timers := self._conditions[active.subject.scope].timers.get(active.rule.name):
+            timers.clear_after.set(active.subject.row, math.nan)
+        self._remove_from_subject(active)
 
     def _arm(self, active: ActiveFinding, opening: bool = False) -> None:
         """Tells a `when` rule's timers whether the subject has an open finding, and what clears it."""
@@ -225,6 +243,22 @@ class FindingSet:
     # Closing.
 
     def close(self, active: ActiveFinding, now: float, because: str) -> None:
+        """The finding's events never act again."""
+        if active.finding.repaired is None:
+            self.kept.handled(active)
+        self._close(active, now, because)
+
+    def time_out(self, active: ActiveFinding, now: float, because: str) -> None:
+        """Closes an event rule's finding whose `clear` has passed."""
+        self.kept.timed_out(active)
+        self._close(active, now, because)
+
+    def withdraw(self, active: ActiveFinding, now: float, because: str) -> None:
+        """Closes a finding that the policy no longer wants. A later policy judges its events again."""
+        self.kept.put_back(active)
+        self._close(active, now, because)
+
+    def _close(self, active: ActiveFinding, now: float, because: str) -> None:
         finding = active.finding
         self._set(active, {"cleared": now, "cleared_because": because})
         self._arm(active)

@@ -95,6 +95,7 @@ class RebootDetector:
         fleet.wipe(node)
         fleet.give_grace(node, started + self._timing.boot_grace)
         self._clearer.reset_counts(node)
+        self._findings.kept.rebooted(node, started)
         fleet.update(node, seen_events=without(node.record.seen_events, ""))
         for gpu in node.gpus:
             fleet.update_counts(gpu, log_lead={})

@@ -9,6 +9,7 @@ from healthguard.catalogue import describe
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.subjects import SUBJECT_TYPES, ActiveFinding, Node, Subject
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.policy_changes import stand_in, stand_in_for
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.directive import BY_NODE
 from healthguard.model.findings import Action, Evidence, Finding, GpuIdentity
@@ -38,7 +39,6 @@ def _open(
 ) -> ActiveFinding:
     # It opens as if the rule had covered everything. `apply_policy` then checks the rule's real `match` and `exclude`.
     active = engine.findings.open(finding, replace_in_rule(rule, match=None, exclude=None), subject, nodes)
-    engine.findings.set_rule(active, active.rule)
     engine.apply_policy(active, now)
     return active
 
@@ -50,6 +50,7 @@ def after_restart(
     engine: RuleEngine, stored: Snapshot, outages: Iterable[tuple[float, float]], stopped: float, now: float
 ) -> None:
     """Restores the findings and the timers. `stopped` is when the last controller was last known to run."""
+    engine.begin_restoring(now)
     for finding in stored.findings:
         reopen(engine, finding, now)
     for start, end in outages:
@@ -59,10 +60,11 @@ def after_restart(
         if (until := active.finding.rests_until) is not None:
             engine.findings.update(active, rests_until=min(until + now - stopped, now + engine.timing.release_rest))
     engine.restore_timers(stored.records.get(RecordKind.TIMER, {}), stopped, now)
+    engine.finish_restoring(now)
 
 
 def reopen(engine: RuleEngine, finding: Finding, now: float) -> None:
-    """Opens a stored finding as it was, unless the policy no longer has its rule."""
+    """Opens a stored finding as it was. If the policy no longer has its rule, `PolicyChanges` decides."""
     if not _try_to_reopen(engine, finding, now):
         engine.findings.close_stored(finding, now, "its rule was removed")
 
@@ -70,9 +72,9 @@ def reopen(engine: RuleEngine, finding: Finding, now: float) -> None:
 def _try_to_reopen(engine: RuleEngine, finding: Finding, now: float) -> bool:
     names = [finding.node] if finding.node else finding.nodes
     nodes = [engine.fleet.find(name) or engine.fleet.add_node(name) for name in names]
-    rule = _rule_for(engine, finding.rule, finding.scope, finding.action)
-    subject = rule and nodes and _subject(engine, nodes[0], finding.scope, finding.subject, finding.evidence, now)
-    if rule and subject and not engine.findings.get(rule.name, subject):
+    rule = _rule_for(engine, finding.rule, finding.scope, finding.action) or stand_in_for(finding)
+    subject = nodes and _subject(engine, nodes[0], finding.scope, finding.subject, finding.evidence, now)
+    if subject and not engine.findings.get(rule.name, subject):
         _open(engine, finding, rule, subject, nodes, now)
         return True
     return False
@@ -112,6 +114,8 @@ def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[Acti
 
 def _rebuild_one(engine: RuleEngine, node: Node, marked: MarkedFinding, now: float) -> ActiveFinding | None:
     rule = _rule_for(engine, marked.rule, marked.scope, marked.action)
+    if rule is None and marked.action.out:
+        rule = stand_in(marked.rule, marked.scope, marked.severity, marked.action)
     subject = rule and _subject(engine, node, marked.scope, marked.subject, Evidence(gpu=_identity(marked)), now)
     if not rule or not subject:
         return None

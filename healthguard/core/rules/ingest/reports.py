@@ -74,10 +74,13 @@ class ReportIngest:
         # Sources can spell one version in different ways, so each source is compared with its own last report.
         if driver and driver != node.drivers.get(source):
             before = node.drivers.get(source) if node.drivers else known.get("driver")
+            is_news = driver not in node.drivers.values()
             self._fleet.undo.save_attributes(node, "drivers")
             node.drivers = dict(list((node.drivers | {shared(source): shared(driver)}).items())[-MAX_SOURCES:])
             if before and before != driver:
                 self._fleet.give_grace(node, now + self._timing.boot_grace)
+                if is_news:
+                    self._events.driver_changed(node, now)
         if not versions.items() <= known.items():
             merged = {shared(name): shared(one) for name, one in list((known | versions).items())[:MAX_VERSIONS]}
             if merged != known:
