@@ -22,6 +22,8 @@ REPEAT_GAP = 0.5
 POST_GAP, BURST = 0.25, 10
 FIRST_RETRY, LAST_RETRY = 0.25, 5.0
 LAST_RETRY_IN_TAKE_OVER = 1.0
+LARGE = 256 * 2**10
+"""A controller or a proxy may refuse a larger report by closing the connection, so that no 413 is seen."""
 
 
 class ReportSender:
@@ -41,6 +43,8 @@ class ReportSender:
         self._wake = threading.Event()
         self._asked = False
         self._batch, self._events_only = BATCH, False
+        self._readings_at = 0.0
+        """After a report with readings was refused: when to try the next. Events do not wait for this."""
         self._recent: set[Hashable] = set()
         self._repeats_at = self._retry_at = self._paced_until = self._backoff = 0.0
         self._errors = ErrorLog("reporting")
@@ -64,6 +68,8 @@ class ReportSender:
         if not (self._asked or self._spool):
             return None
         now, due, for_events = self._clock(), self._retry_at, not self._asked
+        if not self._spool:
+            due = max(due, self._readings_at)
         if for_events:
             waiting = self._spool.waiting()
             repeats = waiting and waiting <= self._recent
@@ -83,7 +89,10 @@ class ReportSender:
             self._asked = False
         report = self._build_report(not events_only)
         report.events = events
-        reply = self._post(msgspec.json.encode(report))
+        reply = self._post(body := msgspec.json.encode(report))
+        refused = reply.status in (400, 413)
+        # A 429 or a 408 can also be about the size alone.
+        too_large = refused or (len(body) > LARGE and reply.status in (0, 408, 429, 502) and not events_only)
         self._errors.update(reply.error or None)
         if 200 <= reply.status < 300:
             self._spool.acknowledge(len(events))
@@ -94,13 +103,16 @@ class ReportSender:
                 self._batch, self._events_only = BATCH, False
             self._backoff = 0.0
             self._on_reply(reply.body, events)
-        elif reply.status in (400, 413) and (len(events) > 1 or (events and not events_only)):
+        elif too_large and (len(events) > 1 or (events and not events_only)):
             # The events must get through even if the rest of the report is refused. So send them alone, and then in
             # smaller and smaller batches.
             self._batch, self._events_only = max(1, len(events) // 2) if events_only else self._batch, True
             self._asked |= asked
+        elif too_large and not events:
+            self._events_only, self._readings_at = True, self._clock() + max(reply.retry_after, LAST_RETRY)
+            self._asked |= asked and not refused
         else:
             longest = LAST_RETRY_IN_TAKE_OVER if reply.standby else LAST_RETRY
             self._backoff = min(max(FIRST_RETRY, 2 * self._backoff), longest)
             self._retry_at = self._clock() + max(reply.retry_after, self._backoff * random.uniform(0.5, 1))
-            self._asked |= asked and reply.status not in (400, 413)
+            self._asked |= asked and not refused

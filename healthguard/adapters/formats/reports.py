@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from healthguard.model.errors import InputError, Problem
-from healthguard.model.report import Report
+from healthguard.model.report import MAX_TEXT, Report
 from healthguard.vendors.readings import is_prompt
 
 MAX_VALUES = 131_072
@@ -37,7 +37,7 @@ def decode_report(data: bytes | str) -> Report:
         raise ValueError(_not_json(data, error)) from None
     for event in report.events:
         # An unknown kind is not a fault. Normalise the spelling, so that `XID` is not ignored as unknown.
-        event.kind = unicodedata.normalize("NFKC", event.kind).strip().rstrip(".").lower()
+        event.kind = unicodedata.normalize("NFKC", event.kind).strip().rstrip(".").lower()[:MAX_TEXT]
         if not event.kind:
             raise ValueError("not a report: an event's `kind` is empty")
     return report

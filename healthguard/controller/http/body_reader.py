@@ -16,6 +16,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from healthguard.controller.http.access.tokens import token_id
 from healthguard.controller.http.rate_limiter import RateLimiter
 from healthguard.controller.http.replies import http_error
 
@@ -136,4 +137,5 @@ def _over_the_limit() -> web.HTTPError:
 
 
 def _sender(request: web.Request) -> _Sender:
-    return request.remote, request.headers.get("Authorization")
+    """One token can be spelt in many ways in the header, so this takes its id."""
+    return request.remote, token_id(request.headers.get("Authorization", "").partition(" ")[2].strip())

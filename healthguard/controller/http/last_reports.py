@@ -10,10 +10,13 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from healthguard.controller.http.replies import json_reply
+from healthguard.model.hosts import normal
 from healthguard.model.report import Report
 
 MAX_BYTES = 16 * 2**20
 """How many bytes of reports are kept. Of further senders, only the name and the time between reports are kept."""
+MAX_BYTES_EACH = 256 * 2**10
+"""A larger report is not kept, so that one node cannot use up the room."""
 MAX_SENDERS = 65_536
 FORGET_AFTER = 3600.0
 _GAPS = 3
@@ -22,6 +25,7 @@ _AT_ONCE = 1000
 
 @dataclass(slots=True)
 class _Latest:
+    node: str
     time: float
     gaps: tuple[float, ...] = ()
     body: bytes = b""
@@ -36,10 +40,11 @@ class LastReports:
         self._bytes = 0
         self._swept = clock()
 
-    def note(self, report: Report) -> None:
+    def note(self, report: Report, node_key: str | None = None) -> None:
+        """`node_key` is None for a new node. All spellings of a node's name count as one sender."""
         if not (report.gpus or report.ports or report.signals):
             return
-        now, key = self._clock(), (report.node, report.source or "")
+        now, key = self._clock(), (node_key or normal(report.node), report.source or "")
         if now - self._swept > FORGET_AFTER:
             self._swept = now
             self._latest = {key: one for key, one in self._latest.items() if now - one.time <= FORGET_AFTER}
@@ -47,20 +52,21 @@ class LastReports:
         if latest := self._latest.get(key):
             latest.time, latest.gaps = now, (now - latest.time, *latest.gaps)[:_GAPS]
         elif len(self._latest) < MAX_SENDERS:
-            latest = self._latest[key] = _Latest(now)
+            latest = self._latest[key] = _Latest(report.node, now)
         else:
             return
         self._bytes -= len(latest.body)
-        latest.body = msgspec.json.encode(replace(report, events=[], outcome=None)) if self._bytes < MAX_BYTES else b""
+        body = msgspec.json.encode(replace(report, events=[], outcome=None)) if self._bytes < MAX_BYTES else b""
+        latest.body = body if len(body) <= MAX_BYTES_EACH else b""
         self._bytes += len(latest.body)
 
     async def listing(self) -> list[dict[str, object]]:
         """Each entry has the keys of a `Sender`. It yields to the event loop now and then."""
         found: list[dict[str, object]] = []
-        for (node, source), one in list(self._latest.items()):
+        for (_, source), one in list(self._latest.items()):
             age, gap = self._clock() - one.time, median_high(one.gaps) if one.gaps else None
             report = msgspec.Raw(one.body or b"null")
-            found.append({"node": node, "source": source, "age": age, "gap": gap, "report": report})
+            found.append({"node": one.node, "source": source, "age": age, "gap": gap, "report": report})
             if len(found) % _AT_ONCE == 0:
                 await asyncio.sleep(0)
         return found

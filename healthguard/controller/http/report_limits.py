@@ -1,6 +1,8 @@
 """What a pushed report may hold, and how much of the controller one node may take.
 
 A node's share is counted in units of work and not in time, so that a busy controller does not refuse ordinary reports.
+A small report can still cost much, if its node has gathered much. So a node also pays for large records that it has
+caused to be stored, and for the processor's time that its slow reports took.
 """
 
 import asyncio
@@ -8,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Set
 
+import msgspec
 from aiohttp import web
 
 from healthguard.adapters.formats.reports import TooLarge, decode_report
@@ -20,6 +23,7 @@ from healthguard.controller.http.replies import http_error
 from healthguard.core.decision import Decision
 from healthguard.core.queries.reports import CONDITION_ENDED, MAX_GPUS, MAX_PORTS
 from healthguard.model.hosts import normal
+from healthguard.model.records import RecordKind
 from healthguard.model.report import Report
 from healthguard.model.signals import Scope
 
@@ -39,6 +43,14 @@ MAX_WAITING = 4
 """How many reports of one node may wait in that queue."""
 CLOSINGS_PER_HOUR = 3600
 """How many of a node's findings may be closed by a boot, a new GPU or a job's end. Each adds a row to the history."""
+FREE_TO_STORE = 256
+"""How many KiB of a node's record and findings one decision stores for nothing. Each further KiB is a unit of work."""
+SLOW = 0.02
+WATCH_FOR = 600.0
+CPU_SHARE = 0.25
+"""For WATCH_FOR after a report that took more than SLOW seconds, its node may take only this share of the processor."""
+MOST_DEBT = 10.0
+"""A node that must wait longer than this for its share has no reserve."""
 MAX_SOURCE_NAMES = 16
 MAX_CHECK_NAMES = 128
 _LONGEST_NAME = 256
@@ -74,12 +86,16 @@ class ReportLimits:
         self._posts, self._work = RateLimiter(reports_per_second), RateLimiter(WORK_PER_SECOND)
         self._reserve = RateLimiter(RESERVE_PER_SECOND)
         self._closings = RateLimiter(CLOSINGS_PER_HOUR / 3600, burst_seconds=3600)
+        self._cpu = RateLimiter(CPU_SHARE)
+        self._slow: dict[str, float] = {}
+        """By node: when its last slow report came. Only these nodes are measured, because that takes a system call."""
         self._turn, self._next_turn = asyncio.Lock(), 0.0
         self._waiting: Counter[str] = Counter()
         self._heavy: Report | None = None
         self._sources: dict[str, set[str]] = {}
         self._checks: dict[str, set[str]] = {}
         controller.listeners.append(self._count_closings)
+        controller.listeners.append(self._count_stored)
 
     async def receive(self, request: web.Request, principal: Principal | None) -> Report:
         """Reads a report, and checks that its sender may send it now. Raises the HTTP error if not."""
@@ -106,7 +122,14 @@ class ReportLimits:
     def take(self, report: Report, key: str | None) -> str | None:
         """Calls `Controller.take`, and charges the node for the devices that the report added or removed."""
         before, start = self._queries.reports.device_changes, time.monotonic()
+        cpu = time.thread_time() if key in self._slow else None
         error = self._controller.take(report)
+        if key and cpu is not None:
+            self._cpu.charge(key, now := self._controller.clock(), time.thread_time() - cpu)
+            if now - self._slow[key] > WATCH_FOR:
+                del self._slow[key]
+        if key and time.monotonic() - start > SLOW:
+            self._slow[key] = self._controller.clock()
         if report is self._heavy:
             self._heavy, self._next_turn = None, start + (1 + REST) * (time.monotonic() - start)
         if key and (changes := self._queries.reports.device_changes - before):
@@ -120,13 +143,15 @@ class ReportLimits:
             raise too_often(full, 60)
         if wait := self._closings.wait(key, now):
             raise too_often("this node's boots, GPUs or jobs change so often that its findings flood the history", wait)
+        if key in self._slow and (wait := self._cpu.wait(key, now)):
+            raise too_often("this node's reports take too much of the controller's time", wait)
         reserve = (key, report.source == "agent") if report.events and work <= HEAVY else None
         for limiter, error in (
             (self._posts, "this node reports too often"),
             (self._work, "this node sends more GPUs, ports, jobs, events and bytes a second than its share"),
         ):
             if wait := limiter.wait(key, now):
-                if reserve is None or not self._reserve.allow(reserve, now):
+                if reserve is None or wait > MOST_DEBT or not self._reserve.allow(reserve, now):
                     raise too_often(error, wait)
                 break
         if work > HEAVY and self._waiting[key] >= MAX_WAITING:
@@ -166,6 +191,19 @@ class ReportLimits:
                 name = finding.node or "".join(finding.nodes)
                 if key := self._queries.node_key(name):
                     self._closings.charge(key, self._controller.clock())
+
+    def _count_stored(self, decision: Decision) -> None:
+        """A node's whole record is stored again for each of its events, and so is the event's finding."""
+        changes, stored = decision.changes, Counter[str]()
+        for (kind, key), record in changes.records.items():
+            if kind is RecordKind.NODE and record:
+                stored[key] += len(record)
+        for finding in changes.findings.values():
+            if len(finding.nodes) < 2 and (owner := self._queries.node_key(finding.node or "".join(finding.nodes))):
+                stored[owner] += len(msgspec.json.encode(finding))
+        for key, size in stored.items():
+            if size // 1024 > FREE_TO_STORE:
+                self._work.charge(key, self._controller.clock(), size // 1024 - FREE_TO_STORE)
 
 
 def _decode(body: bytes) -> tuple[Report, int]:

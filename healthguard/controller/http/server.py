@@ -12,7 +12,7 @@ from healthguard.adapters.store.store import StoreError
 from healthguard.controller.controller import Controller
 from healthguard.controller.http.access.audit import CALLER
 from healthguard.controller.http.access.auth import Authenticator
-from healthguard.controller.http.access.authz import drop_foreign_jobs
+from healthguard.controller.http.access.authz import drop_foreign_jobs, name_for_new_node
 from healthguard.controller.http.access.credentials import ServerCredentials
 from healthguard.controller.http.body_reader import MAX_BODY, handler_args
 from healthguard.controller.http.last_reports import LastReports
@@ -89,8 +89,9 @@ class HttpServer:
         key = self._core.queries.node_key(report.node)
         report.token = principal.token if principal else None
         if principal:
+            report.node = report.node if key else name_for_new_node(principal, report.node)
             drop_foreign_jobs(self._core.queries, report, key, controller.clock())
-        self._last_reports.note(report)
+        self._last_reports.note(report, key)
         if error := self._limits.take(report, key):
             raise http_error(web.HTTPInternalServerError, error)
         if report.events or self._core.has_unstored_findings:

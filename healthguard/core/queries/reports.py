@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Set
 
+from healthguard.core.fleet.moved_gpus import was_here
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.fleet.table import MAX_SIGNALS
 from healthguard.core.rules.engine import CONDITION_ENDED, RuleEngine
@@ -26,6 +27,11 @@ class ReportQueries:
     def scheduler_names(self, key: str) -> dict[str, str]:
         """The node's name in each scheduler that manages it."""
         return dict(self._fleet.nodes[key].record.schedulers)
+
+    def had_gpu(self, key: str, uuid: str | None, time: float) -> bool:
+        """Whether this GPU was in the node at that time. Then no other node's report about it was true."""
+        gpu = self._fleet.nodes[key].by_uuid.get(uuid or "")
+        return gpu is not None and was_here(gpu, time)
 
     @property
     def device_changes(self) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 
 from healthguard.core.changes import ChangeSet
+from healthguard.core.fleet.moved_gpus import came_from
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node
 from healthguard.core.options import RemediationOptions
 from healthguard.core.rules.engine import RuleEngine
@@ -169,10 +170,16 @@ class RemediationStore:
             for key in sorted(keys)
             if key in self.records
             for one in self.records[key].past_faults
-            if now - one.time < self._options.remember
-            and (any(uuid in node.by_uuid for uuid in one.gpus) if one.gpus else key == node.key)
+            if now - one.time < self._options.remember and self._counts_for(node, key, one)
         ]
         return sorted(found, key=lambda one: one.time)
+
+    def _counts_for(self, node: Node, key: str, fault: PastFault) -> bool:
+        """`key` is that of the node in which the fault was."""
+        gpus = [node.by_uuid[uuid] for uuid in fault.gpus if uuid in node.by_uuid]
+        if key == node.key:
+            return bool(gpus) or not fault.gpus
+        return any(came_from(self._engine.fleet.nodes.get(key), gpu, fault.time) for gpu in gpus)
 
     def forget_old_nodes(self, now: float) -> None:
         """Deletes the record of a node that is gone, once the history of its GPUs no longer counts."""

@@ -31,11 +31,17 @@ def gather_evidence(core: Core, key: str, cleared: Iterable[Finding], now: float
     nodes = [(queries.hardware(one, unlisted=True), queries.history(one)) for one in keys]
     hardware, history = nodes[0]
     uuids = _uuids(hardware)
+
+    def was_elsewhere(named: Iterable[str | None], time: float) -> bool:
+        """What another node says of a GPU while that is in this node is no evidence."""
+        return any(uuid in uuids and not queries.reports.had_gpu(key, uuid, time) for uuid in named)
+
     known = [*(one.finding for other in keys for one in queries.findings(other)), *history.retired, *cleared]
     findings = [
         replace(finding, evidence=replace(finding.evidence, jobs=[]))
         for finding in {finding.id: finding for finding in known}.values()
-        if finding.rule != SCHEDULED_CHECK and (finding.node == hardware.node or _uuid_of(finding) in uuids)
+        if finding.rule != SCHEDULED_CHECK
+        and (finding.node == hardware.node or was_elsewhere([_uuid_of(finding)], finding.opened))
     ]
     signals = {one.name: queries.signals(one, now) for one in queries.subjects(key) if one.scope is Scope.GPU}
 
@@ -45,6 +51,7 @@ def gather_evidence(core: Core, key: str, cleared: Iterable[Finding], now: float
             MemoryEntry(point.time, host.node, point.values)
             for host, past in hosts
             for point in past.gpus.get(gpu.subject, GpuPast()).points
+            if host is hardware or was_elsewhere([gpu.uuid], point.time)
         ]
         names = {host.node for host, _ in hosts}
         names |= {one.node for one in findings if gpu.uuid and _uuid_of(one) == gpu.uuid and one.node}
@@ -69,9 +76,12 @@ def gather_evidence(core: Core, key: str, cleared: Iterable[Finding], now: float
     remediation = queries.remediation(key)
     elsewhere = [one for other, one in queries.remediations_of_gpus(uuids).items() if other != key]
     attempts = [
-        one for other in elsewhere for one in other.earlier_attempts + other.attempts if not uuids.isdisjoint(one.gpus)
+        one
+        for other in elsewhere
+        for one in other.earlier_attempts + other.attempts
+        if was_elsewhere(one.gpus, one.started)
     ]
-    past_faults = [one for other in elsewhere for one in other.past_faults if not uuids.isdisjoint(one.gpus)]
+    past_faults = [one for other in elsewhere for one in other.past_faults if was_elsewhere(one.gpus, one.time)]
     return NodeEvidence(
         node=hardware.node,
         cluster=core.options.planner.cluster,

@@ -24,6 +24,15 @@ def may_report(principal: Principal, core: Core, name: str, key: str | None) -> 
     return any(one == name or queries.node_key(one) == key for one in names)
 
 
+def name_for_new_node(principal: Principal, name: str) -> str:
+    """The token's name for the node, if it has more of the domain than the report's.
+
+    A node that is added as `gpu1` would later be taken for `gpu1.dc2`, though the token is for `gpu1.dc1`.
+    """
+    names = principal.nodes.matching(name) if principal.nodes else []
+    return names[0] if len(names) == 1 and len(names[0]) > len(normal(name)) else name
+
+
 def drop_foreign_jobs(queries: Queries, report: Report, key: str | None, now: float) -> None:
     """Removes the jobs that a scheduler has only on other nodes. Otherwise one node could open findings on those."""
     if not queries.reports.knows_jobs:
