@@ -94,6 +94,8 @@ class DecisionLogger:
                     self._queries.outcome(change.key),
                 )
                 self._add(level, "node placed", node=change.node, action=str(change.action), outcome=outcome)
+        for entry in decision.removals:
+            self._add(logging.WARNING, "mark removed", node=entry.nodes, command=str(entry.command), why=entry.why)
         for name, text in decision.remediation_log:
             self._add(logging.INFO, "life cycle", node=name, what=text)
         for finding in decision.unrouted:

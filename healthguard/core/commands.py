@@ -106,10 +106,13 @@ class OperatorCommands(Undoable):
         self._audit(entry)
         return CommandDone(entry, [node.name for node in nodes])
 
-    def audit_removals(self) -> None:
-        """Adds what people and tools have done to our marks since the last decision."""
+    def audit_removals(self) -> list[AuditEntry]:
+        """Adds what people and tools have done to our marks since the last decision, and returns those entries."""
+        entries = []
         for entry in self._node_sync.outside_releases.entries.take():
-            self._audit(msgspec.structs.replace(entry, id=self._last_id + 1))
+            entries.append(msgspec.structs.replace(entry, id=self._last_id + 1))
+            self._audit(entries[-1])
+        return entries
 
     def _audit(self, entry: AuditEntry) -> None:
         self._last_id, self._audit_log[entry.id] = entry.id, entry

@@ -234,7 +234,7 @@ class Core:
         findings, writes, action_changes = self._plan_and_remediate(now) if remediate else self._plan(now)
         for key in sorted(self._planner.take_changed_outcomes()):
             self._incidents.revise(key)
-        self._commands.audit_removals()
+        removals = self._commands.audit_removals()
         if remediate and self._hand_over:
             self._hand_over.advance(now)
         self._job_terminator.prepare_warnings(findings, now)
@@ -253,6 +253,7 @@ class Core:
             _copied(changes.unrouted.take()),
             errors,
             changes.events.take(),
+            removals,
         )
 
     def _plan_and_remediate(self, now: float) -> tuple[list[ActiveFinding], list[NodeWrite], list[ActionChange]]:

@@ -1,5 +1,6 @@
 """What the core gives back from a step. The caller stores `changes` first, and only then acts on the rest."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from healthguard.model.commands import AuditEntry
@@ -138,3 +139,5 @@ class Decision(NamedTuple):
     errors: list[StepError]
     events: list[JudgedEvent]
     """Only an offline core lists these."""
+    removals: Sequence[AuditEntry] = ()
+    """The new audit entries about marks that someone has removed."""

@@ -114,6 +114,16 @@ def test_the_api_server_takes_every_feature_and_the_controller_is_restricted(kub
         assert all(container["securityContext"]["readOnlyRootFilesystem"] for container in containers)
 
 
+def test_a_new_release_gets_version_2_and_an_upgrade_keeps_the_version_that_it_finds(kubernetes, release):
+    release.apply({})
+    assert "version: 2" in release.objects["ConfigMap/healthguard"]["data"]["healthguard.yaml"]
+    without_version = {"data": {"healthguard.yaml": "mode: observe\n"}}
+    path = f"/api/v1/namespaces/{release.namespace}/configmaps/healthguard"
+    kubernetes.request("PATCH", path, without_version, MERGE)
+    rendered = release.helm("upgrade", "healthguard", CHART, "--dry-run=server")
+    assert "version: 1" in rendered and "version: 2" not in rendered
+
+
 def test_from_observing_to_taking_a_node_out_emptying_it_and_giving_it_back(kubernetes, release, tmp_path):
     for name in ("gpu1", "gpu2"):
         kubernetes.add_node(name, labels={"nvidia.com/gpu.present": "true"} if name == "gpu1" else {})

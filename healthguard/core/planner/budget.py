@@ -9,6 +9,8 @@ from healthguard.core.planner.slots import Group, Headroom
 from healthguard.core.rules.system_rules import HOLDS
 from healthguard.core.undo import UndoDict, UndoLog, UndoSet
 from healthguard.model.findings import HOLD, SCHEDULED_CHECK, Severity
+from healthguard.model.hosts import fold
+from healthguard.model.text import one_line
 
 FLEET_LIMIT = "max_out"
 
@@ -24,7 +26,8 @@ class DisruptionBudget:
         self.out = UndoSet[str](undo)
         self.in_slots = UndoSet[str](undo)
         """The nodes that are out and use a slot."""
-        self.holds_in_slots = UndoSet[str](undo)
+        self._holds_in_slots = UndoDict[str, str](undo)
+        """The names of the held nodes among them."""
         self.returning = UndoSet[str](undo)
         """The nodes whose plan is to be in service, but that a scheduler may still show as out."""
         self.refused = UndoSet[str](undo)
@@ -42,7 +45,10 @@ class DisruptionBudget:
         out, was_preemptible = plan.action.out and not plan.slotless, key in self.preemptible
         self.out.put(key, plan.action.out)
         self.in_slots.put(key, out)
-        self.holds_in_slots.put(key, out and node is not None and is_held(node))
+        if out and node and is_held(node):
+            self._holds_in_slots[key] = node.name
+        elif key in self._holds_in_slots:
+            del self._holds_in_slots[key]
         self.returning.put(key, not out and plan.out_written and not plan.slotless)
         self.refused.put(key, plan.over_limit)
         self._refused_sick.put(key, plan.over_limit and node is not None and is_sick(node))
@@ -66,6 +72,15 @@ class DisruptionBudget:
             return FLEET_LIMIT
         group = next((group for group in self._groups.of(key) if group in by_groups), None)
         return group and f"the limit for {title_of(group)}"
+
+    def holds_in_the_way(self, key: str) -> str:
+        if key not in self.refused:
+            return ""
+        groups, holds = self._groups.full_groups(key), self._holds_in_slots
+        keys = holds.keys() & set().union(*map(self._groups.out, groups)) if groups else holds.keys()
+        names = one_line(fold(holds[one] for one in keys), 80)
+        way_out = "release a held node, or set limits.count_holds to false"
+        return f"holds use {len(keys)} of its places ({names}): {way_out}" if keys else ""
 
     def _limits_behind(self, refused: set[str]) -> tuple[bool, set[Group]]:
         """Whether only the fleet's limit refuses any of these nodes, and which of their groups are full."""

@@ -17,10 +17,8 @@ from healthguard.core.planner.writes import read_back, writes_for
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import Undoable, UndoDict, UndoSet
 from healthguard.model.findings import Action, Severity, strongest
-from healthguard.model.hosts import fold
 from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Intent, NodeView
-from healthguard.model.text import one_line
 
 STUCK_AFTER = 5
 """After this many failed attempts at a write, no other node counts on getting this node's slot."""
@@ -97,14 +95,10 @@ class Planner(Undoable):
 
     def holds_in_the_way(self, key: str) -> str:
         """If holds use slots of a limit that keeps this node in service: that, and the way out, in words."""
-        plan, holds = self.plans.get(key), self._budget.holds_in_slots
-        if not holds or plan is None or not plan.over_limit:
-            return ""
-        groups = self.groups.full_groups(key)
-        keys = holds & set().union(*map(self.groups.out, groups)) if groups else holds
-        names = one_line(fold(self._nodes[one].name for one in keys), 80)
-        way_out = "release a held node, or set limits.count_holds to false"
-        return f"holds use {len(keys)} of its places ({names}): {way_out}" if keys else ""
+        return self._budget.holds_in_the_way(key)
+
+    def needs_slot(self, node: Node) -> bool:
+        return self.options.count_holds or not is_held(node)
 
     def notice(self, key: str) -> str:
         """Why our mark was put back on this node, and how to insist. Empty if nobody has removed it."""
@@ -301,10 +295,9 @@ class Planner(Undoable):
         wanted = plan.wanted = strongest(finding.action for finding in findings)
         if not wanted.out:
             plan.adopting, plan.withheld, plan.refused = {}, False, None
-        held = node is not None and is_held(node)
+        held, needs_no_slot = node is not None and is_held(node), node is not None and not self.needs_slot(node)
         # A node that is out may stay out. But one that a hold had out without a slot needs one when the hold ends.
         stays_out = (plan.action.out or (plan.out_written and not plan.over_limit)) and (held or not plan.slotless)
-        needs_no_slot = held and not self.options.count_holds
         if not wanted.out:
             self._set_action(key, wanted, now)
         elif stays_out or (needs_no_slot and node and self._in_rollout(node) and not self.paused):

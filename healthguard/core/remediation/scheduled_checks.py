@@ -110,7 +110,8 @@ class CheckScheduler(Undoable):
             return
         findings, planner, nodes = self._engine.findings, self._planner, self._engine.fleet.nodes
         new = (active for active in findings.changed.values() if active.finding.cleared is None and keeps_out(active))
-        want_out = planner.out | {node.key for active in new for node in active.nodes if planner.is_managed(node.key)}
+        sick = (node for active in new for node in active.nodes if planner.is_managed(node.key))
+        want_out = planner.in_slots | {node.key for node in sick if planner.needs_slot(node)}
         for key in sorted(checking):
             no_slot = len(want_out) > planner.limit or planner.exceeded(key, sick_only=False)
             active = findings.get(SCHEDULED_CHECK, nodes[key]) if key in nodes else None
@@ -150,7 +151,7 @@ class CheckScheduler(Undoable):
         return (
             not planner.exceeded(key, sick_only=False)
             and planner.groups.spare(key) != 0
-            and len(planner.out | checking) < planner.limit
+            and len(planner.in_slots | checking) < planner.limit
             and len(checking) + len(self._store.disrupting) < self._options.max_disrupting
         )
 
