@@ -56,6 +56,7 @@ def test_a_fault_leads_to_empty_repair_verify_and_back(guard, kubernetes, kubele
     kubernetes.add_node("gpu1")
     if admins_cordon:
         kubernetes.cordon("gpu1")
+        guard.config["repair_despite"] = ["cordon"]
     fail_and_empty(guard, kubelet, agent, nvml)
     guard.wait(lambda: life(guard)["step"] == "back" and not kubernetes.taints("gpu1"), "the node's return")
     assert agent.runs() == ["reset", "burn"]

@@ -1,12 +1,16 @@
 """The remediation runner, between a real core and a scheduler in memory."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from healthguard.adapters.store.store import StoreError
 from healthguard.controller import remediation
 from healthguard.controller.supervisor import Supervisor
+from healthguard.core.decision import EndJobRequest
+from healthguard.core.inputs import EndJobAnswered
+from healthguard.model.report import Job
 from tests.core.world import World
 from tests.remediation.rig import OFF_BUS, Site, slurm
 
@@ -104,3 +108,38 @@ async def test_a_reboot_that_crashes_is_not_repeated_and_cancels_no_other(bench)
     bench.site.xid(OFF_BUS, "gpu2")
     assert await bench.run() == ([], ["gpu2"])
     assert (bench.supervisor.caught, bench.site.step("gpu1")) == (1, "repairing")
+
+
+async def test_a_wake_that_crashes_is_asked_for_again(bench):
+    bench.site.cluster.edit("gpu1", powered_down=True)
+    woken = []
+
+    async def wake(node):
+        woken.append(node)
+        raise RuntimeError
+
+    bench.runner = remediation.RemediationRunner(bench, {"slurm": SimpleNamespace(empty=bench.empty, wake=wake)})
+    assert await bench.run(80) == ([], [])
+    assert (woken, bench.supervisor.caught) == (["gpu1", "gpu1"], 2)
+
+
+async def test_an_end_of_a_job_that_crashes_is_a_failure_and_stops_no_other(bench, monkeypatch):
+    monkeypatch.setattr(remediation, "END_JOBS_EVERY", 0)
+    answers = {}
+
+    async def end_job(job):
+        if job.id == "17":
+            raise RuntimeError
+
+    def apply(given, *_):
+        if isinstance(given, EndJobAnswered):
+            answers[given.request.job_id] = given.error
+
+    bench.core, bench.apply = SimpleNamespace(apply=lambda *_: True), apply
+    bench.runner.requests = [EndJobRequest("slurm", job, Job(job), "idle") for job in ("17", "18")]
+    ending = bench.runner.end_jobs("slurm", SimpleNamespace(end_job=end_job), SimpleNamespace(status=list))
+    task = asyncio.create_task(ending)
+    for _ in range(3):
+        await asyncio.sleep(0)
+    assert task.cancel()
+    assert answers["17"] and answers["18"] is None and bench.supervisor.caught

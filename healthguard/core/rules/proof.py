@@ -89,16 +89,20 @@ class ProofReader:
     def _device_gaps(self, active: ActiveFinding, since: float, offered: int) -> Iterator[Gap | None]:
         subject, node = active.subject, active.nodes[0]
         is_named = isinstance(subject, PortSubject) or (isinstance(subject, GpuSubject) and can_be_recognised(subject))
+        # If the node's sources have only ever listed its GPUs, a list is all that can be asked for.
+        has_values = bool(active.finding.evidence.readings) or any(gpu.record.measured for gpu in node.gpus)
         if self._fleet.measured_at.data[node.row] < since:
             yield Gap(GapKind.SILENT, "the node sends no GPU telemetry")
         if is_named and isinstance(subject, Device):
-            yield self._device_gap(subject, since, is_sick=True)
+            yield self._device_gap(subject, since, is_sick=has_values or isinstance(subject, PortSubject))
         elif active.rule.scope is Scope.GPU:
             yield self._count_gap(node, since, offered)
         watched = node.gpus if active.finding.action.out or not is_named else subject.related_gpus()
         for gpu in node.gpus:
             if gpu.record.missing is not None or (gpu.record.listed and gpu in watched):
-                yield self._device_gap(gpu, since, is_sick=not is_named and active.rule.scope is Scope.GPU)
+                yield self._device_gap(
+                    gpu, since, is_sick=has_values and not is_named and active.rule.scope is Scope.GPU
+                )
 
     def _device_gap(self, device: Device, since: float, is_sick: bool) -> Gap | None:
         table, name = self._fleet.tables[device.scope], _describe(device)
@@ -112,7 +116,8 @@ class ProofReader:
                 if seen >= since and series.value.at(device.row) == 1:
                     return Gap(GapKind.BROKEN, f"{name} {text}", seen)
         needs_values = is_sick or (isinstance(device, GpuSubject) and device.record.measured)
-        if device.record.missing is not None or (needs_values and table.measured_at.at(device.row) < since):
+        heard = (table.measured_at if needs_values else table.listed_at).at(device.row)
+        if device.record.missing is not None or heard < since:
             return Gap(GapKind.SILENT, f"no source gives any value for {name}")
         return None
 
