@@ -2,7 +2,7 @@
 
 from healthguard.core import inputs
 from healthguard.core.core import Core
-from healthguard.core.decision import DrainQuery, RepairRequest
+from healthguard.core.decision import DrainQuery, WakeRequest
 from healthguard.core.options import Mode
 from healthguard.core.write_queue import WriteQueue
 from healthguard.model.drains import DrainStatus
@@ -176,5 +176,7 @@ class Controller:
             is_down = world.has("scheduler down", request.scheduler)
             status = DrainStatus(error="its scheduler") if is_down else world.empty(request.request)
             self.apply(inputs.DrainAnswered(request, status, world.now))
-        elif isinstance(request, RepairRequest):
+        elif isinstance(request, WakeRequest):
+            link.adapter.run_wake(request.node)
+        else:
             self.apply(inputs.RepairAnswered(request, link.adapter.run_reboot(request.node)))

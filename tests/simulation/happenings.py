@@ -42,7 +42,7 @@ def _break(world, machine, kind, choice, cure):
         return None
     fault = Fault(kind, slot, cure, hides=choice // 3 % 2 == 1 and kind is not HOT)
     machine.faults.append(fault)
-    machine.suspect = True
+    machine.suspect, machine.times_broken = True, machine.times_broken + 1
     world.log(f"{machine.node}: {kind.name} on GPU {slot}" + (f", which needs a {cure}" if cure else ""))
     if kind.xid:
         world.agents[machine.node].log(kind.xid, slot, fault)
@@ -319,7 +319,10 @@ def machine_is_replaced(world, machine, choice):
 @happening
 def policy_file_is_away(world, machine, choice):
     before = world.policy_name
-    world.set_policy("one file away")
+    world.set_policy(_pick(choice, "no Xid file", "no signal file", "empty Xid file"))
+    if choice % 5 == 0 and world.controller.core:
+        world.log("the controller restarts")
+        world.stop_controller(0)
     world.settle()
     world.now += 3
     world.set_policy(before)

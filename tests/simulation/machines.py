@@ -79,6 +79,7 @@ class Machine:
     """For this many ticks after each shutdown, its Node does not exist."""
 
     hold: Fault | None = None
+    times_broken: int = 0
     suspect: bool = False
     """It has a fault, or had one of which the controller may not know the end."""
     repairs_run: list[str] = field(default_factory=list)

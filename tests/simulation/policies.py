@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from healthguard.policy.compiler import parse_policy
+from healthguard.policy.compiler import compile_layers
+from healthguard.policy.layers import read_layer
 
 _EVENTS = """
   - {{name: {fatal}, xid: [79], severity: page, action: cordon, repair: [reboot, power-cycle]}}
@@ -13,15 +14,18 @@ _SIGNALS = """
   - {name: hot, when: temperature > 90, clear: 2m, severity: page, action: cordon}
   - {name: gpu-missing, when: missing, for: 3m, clear: 2m, severity: ticket, action: cordon}
 """
-_USUAL = _EVENTS.format(fatal="fatal-xid", memory="bad-memory") + _SIGNALS
-_RULES = {
-    "usual": _USUAL,
-    "renamed": _EVENTS.format(fatal="off-the-bus", memory="memory-error") + _SIGNALS,
-    "one file away": _SIGNALS,
-    "bad rule": _USUAL + "  - {name: typo, when: temperature > 9, clear: 1m, severity: ticket, action: cordon}\n",
+_USUAL = _EVENTS.format(fatal="fatal-xid", memory="bad-memory")
+_TYPO = "  - {name: typo, when: temperature > 9, clear: 1m, severity: ticket, action: cordon}\n"
+_FILES = {
+    "usual": {"signals": _SIGNALS, "xids": _USUAL},
+    "renamed": {"signals": _SIGNALS, "xids": _EVENTS.format(fatal="off-the-bus", memory="memory-error")},
+    "no Xid file": {"signals": _SIGNALS},
+    "no signal file": {"xids": _USUAL},
+    "empty Xid file": {"signals": _SIGNALS, "xids": " []"},
+    "bad rule": {"signals": _SIGNALS + _TYPO, "xids": _USUAL},
 }
 
 
 @cache
 def policy(name):
-    return parse_policy(f"version: 1\nrules:{_RULES[name]}")
+    return compile_layers([read_layer(f"version: 1\nrules:{rules}", file) for file, rules in _FILES[name].items()])

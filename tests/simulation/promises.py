@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from healthguard.core.options import Mode, OutsideRelease
-from healthguard.model.findings import HOLD
+from healthguard.model.findings import HOLD, REPEAT_OFFENDER
 from tests.simulation.machines import HELD, HOT, TICK, Fault
 
 TICKS_TO_NOTICE = 4
@@ -100,6 +100,8 @@ class Promises:
             machine = self._world.machines.get(finding.node)
             if machine and finding.rule == "typo":
                 machine.suspect = True
+            if finding.rule == REPEAT_OFFENDER and machine.times_broken == 1 and not machine.generation:
+                self.fail(10, f"{machine.node} is held as a repeat offender after its first fault")
 
     def held(self, machine):
         machine.hold, machine.suspect = Fault(HELD, 0, None, known=self._world.now), True

@@ -34,7 +34,7 @@ def _simpler(story):
     setup, happenings = story
     for at in reversed(range(len(happenings))):
         yield story._replace(happenings=happenings[:at] + happenings[at + 1 :])
-    for name in ("exporters", "agent_checks", "agent_repairs"):
+    for name in ("exporters", "same_uuids", "agent_checks", "agent_repairs"):
         if getattr(setup, name):
             yield story._replace(setup=setup._replace(**{name: ()}))
 

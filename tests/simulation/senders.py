@@ -65,6 +65,7 @@ class Agent:
             uptime=world.now - machine.booted_at,
             offers=Offers(world.setup.agent_repairs, world.setup.agent_checks),
             outcome=self._outcome,
+            token=machine.node,
         )
 
     def _follow(self, task):
@@ -116,4 +117,4 @@ class Script:
             boot_id = machine.former_boot_id if world.now - machine.booted_at < 3 * TICK else machine.boot_id
         else:
             return
-        world.controller.post(Report(machine.node, boot_id, source="script"))
+        world.controller.post(Report(machine.node, boot_id, source="script", token=machine.node))

@@ -22,6 +22,9 @@ class Setup(NamedTuple):
     agent_checks: tuple[str, ...]
     exporters: tuple[str, ...]
     """The nodes that have an exporter beside their agent."""
+    same_uuids: tuple[str, ...]
+    """These nodes all report the GPU UUIDs of the first of them."""
+    hold_after: int
 
     def __str__(self):
         parts = (f"{name}={','.join(one) if isinstance(one, tuple) else one}" for name, one in self._asdict().items())
@@ -54,6 +57,8 @@ def story_of(seed):
         agent_repairs=dice.choice(((), ("reboot",), ("reboot", "power-cycle"))),
         agent_checks=dice.choice(((), (), ("diag",))),
         exporters=tuple(sorted(nodes[: dice.choice((0, 1, 2))])),
+        same_uuids=dice.choice([(), (), (), (), (nodes[1], nodes[0])]),
+        hold_after=dice.choice((1, 3)),
     )
     faults = dice.sample(FAULTS, dice.randint(1, 2))
     others = dice.sample([name for name in HAPPENINGS if name not in FAULTS], dice.randint(2, 7))

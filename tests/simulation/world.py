@@ -41,6 +41,9 @@ class World:
             self.install(Machine(node, 0, START - 86_400))
             for scheduler in self.schedulers_of(node):
                 scheduler.add(self.machines[node])
+        for node in self.setup.same_uuids:
+            machine, first = self.machines[node], self.machines[self.setup.same_uuids[0]]
+            machine.gpus, machine.former_gpus = list(first.gpus), list(first.gpus)
 
     @property
     def policy(self):
@@ -56,7 +59,8 @@ class World:
             outside_release=self.setup.outside_release,
             count_holds=self.setup.count_holds,
         )
-        return CoreOptions(TIMING, planner, TICK, CHANNELS, RemediationOptions(repairing_timeout=10 * TICK))
+        remediation = RemediationOptions(repairing_timeout=10 * TICK, hold_after=self.setup.hold_after)
+        return CoreOptions(TIMING, planner, TICK, CHANNELS, remediation)
 
     # Time.
 
