@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from healthguard.model.signals import Registry
 from healthguard.policy.compiler import compile_layers
 from healthguard.policy.layers import read_layer
 
@@ -28,4 +29,7 @@ _FILES = {
 
 @cache
 def policy(name):
-    return compile_layers([read_layer(f"version: 1\nrules:{rules}", file) for file, rules in _FILES[name].items()])
+    layers = [read_layer(f"version: 1\nrules:{rules}", file) for file, rules in _FILES[name].items()]
+    compiled = compile_layers(layers, Registry())
+    assert not compiled.errors, compiled.errors
+    return compiled.policy
