@@ -38,6 +38,7 @@ def test_a_node_is_emptied_rebooted_once_verified_and_returned(guard, slurm, exp
     notes = tmp_path / "notes"
     job = slurm.checkpointing_job(notes, "n1")
     slurm.scontrol("update", "nodename=n3", "state=drain", "reason=new cables")
+    guard.config["repair_despite"] = ["drain"]
     guard.start(schedulers=[on_slurm(slurm) | {"checkpoint_signal": "USR1", "grace": "2s"}], soak="2s")
     exporter["n1"].gpus[1].xid = exporter["n3"].gpus[1].xid = 79
     guard.wait(lambda: slurm.node("n1").drained, "the drain")

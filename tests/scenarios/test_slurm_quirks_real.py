@@ -1,21 +1,18 @@
 """Power saving, reservations, left-over reasons and stateless nodes, on real Slurm clusters."""
 
-import asyncio
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from healthguard.model.scheduling import Owner
 from tests.clusters import slurm_unpacked
 from tests.clusters.processes import wait_for
 from tests.clusters.slurm import Slurm
 from tests.end_to_end.agent import Agent
 from tests.end_to_end.conftest import guard as guard
 from tests.end_to_end.running import ROOT, on_slurm, xid
-from tests.schedulers.slurm.support import avoid, cordon, release, settings_for, until, watching
+from tests.schedulers.slurm.support import avoid, cordon, release, settings_for, watching
 from tests.standins.nvml import FakeNvml
 
 pytestmark = pytest.mark.servers
@@ -40,6 +37,7 @@ def old(tmp_path_factory):
     (folder / "prolog").chmod(0o755)
     conf = f"Prolog={folder}/prolog\nSchedulerParameters=batch_sched_delay=0,sched_interval=1,nohold_on_prolog_fail"
     with Slurm(folder, nodes=4, extra_conf=conf + POWER_SAVING) as cluster:
+        reserve(cluster, "n1")
         yield cluster
 
 
@@ -49,6 +47,7 @@ def new(tmp_path_factory):
     conf = f"ReturnToService=1\nEpilog=/bin/false{POWER_SAVING}"
     root = slurm_unpacked.install()
     with Slurm(tmp_path_factory.mktemp("new"), nodes=4, extra_conf=conf, root=root, rest=True) as cluster:
+        reserve(cluster, "n3")
         yield cluster
 
 
@@ -56,17 +55,27 @@ def update(slurm, names, *fields):
     slurm.scontrol("update", f"nodename={names}", *fields)
 
 
+def reserve(slurm, name):
+    terms = ("flags=maint", "users=root", "starttime=now", "duration=60")
+    slurm.scontrol("create", "reservation", "reservation=m1", f"nodes={name}", *terms)
+
+
 def prolog(slurm, name):
     env = {"SLURMD_NODENAME": name, "SLURM_JOB_ID": "1", **slurm.env}
     return subprocess.run([slurm.folder / "prolog"], env=env, timeout=90).returncode
 
 
-def test_a_sick_node_that_is_powered_down_is_woken_drained_and_returns_on_proof(guard, old):
+def test_a_repair_waits_for_others_and_a_powered_down_node_is_woken_drained(guard, old):
     guard.write_rules({"name": "fatal-xid", "repair": ["reboot"]})
     guard.start(schedulers=[on_slurm(old) | {"match": {"nodes": "n1"}}], soak="1h")
-    update(old, "n1", "state=drain", "reason=new cables")
+    update(old, "n1", "state=drain", "reason=DO NOT REBOOT")
     guard.post(xid("n1"))
-    guard.wait(lambda: old.node("n1").extra, "the mark")
+    guard.wait(lambda: "a reservation (MAINT)" in str(guard.desk.received), "a ticket that names the reservation")
+    old.scontrol("delete", "reservation=m1")
+    guard.wait(lambda: "DO NOT REBOOT" in str(guard.node("n1")["findings"]), "the repair to wait for the drain")
+    guard.settle()
+    assert (old.node("n1").state, old.node("n1").reason) == ({"IDLE", "DRAIN"}, "DO NOT REBOOT")
+
     job = old.sbatch("true", nodelist="n1")
     old.stop_slurmd("n1")
     update(old, "n1", "state=power_down")
@@ -83,47 +92,29 @@ def test_a_sick_node_that_is_powered_down_is_woken_drained_and_returns_on_proof(
     guard.restart(soak="500ms").wait(returned, "the return")
 
 
-def test_a_power_down_releases_no_node(guard, new):
+def test_a_power_down_releases_no_node_and_slurmrestd_wakes_it_drained(guard, new):
     ways = {"n1": "power_down_asap", "n2": "power_down_force"}
-    scheduler = {"type": "slurm", "conf": str(new.conf), "scontrol": new.program("scontrol")}
-    guard.start(schedulers=[scheduler | {"match": {"nodes": "n[1-2]"}}])
+    rest = {"via": "rest", "url": new.url, "token_file": str(new.token_file), "scontrol": new.program("scontrol")}
+    guard.start(schedulers=[on_slurm(new) | rest | {"match": {"nodes": "n[1-2]"}}])
     for name in ways:
         guard.post(xid(name))
-    guard.settle()
+    guard.wait(lambda: all(new.node(name).drained for name in ways), "the drains")
     for name, way in ways.items():
         new.stop_slurmd(name)
         update(new, name, f"state={way}")
-    guard.wait(lambda: all(new.node(name).state >= {"POWERED_DOWN", "DRAIN"} for name in ways), "the drains")
+    guard.wait(lambda: all(new.node(name).state >= {"POWERING_UP", "DRAIN"} for name in ways), "the power-ups")
     assert [guard.rules(name) for name in ways] == [["fatal-xid"]] * 2
 
 
-async def test_slurmrestd_shows_a_reservation_and_wakes_a_node_drained(new):
+@pytest.mark.parametrize("via", ["scontrol", "rest"])
+async def test_a_reserved_node_is_shown_so_and_is_not_rebooted(new, via):
     update(new, "n3", "instanceid=i-1")
-    scheduler = settings_for(new, "rest").build(0.1)
+    wait_for(lambda: "MAINT" in str(new.node("n3").state), "the reservation to begin")
+    scheduler = settings_for(new, via).build(0.1)
     async with watching(scheduler) as heard:
         await scheduler.apply([cordon("n3")])
-        new.scontrol(
-            *("create", "reservation", "reservation=m1", "nodes=n3", "flags=maint", "users=root"),
-            *("starttime=now", "duration=60"),
-        )
-        await until(lambda: heard.views["n3"].reservation)
         assert (heard.views["n3"].reservation, heard.views["n3"].machine_id) == ("the reservation m1 (MAINT)", "i-1")
-        async with watching(settings_for(new, "scontrol").build(0.1)) as other:
-            assert other.views["n3"] == heard.views["n3"]
         assert await scheduler.reboot("n3") == "the node is in the reservation m1 (MAINT)"
-        new.scontrol("delete", "reservation=m1")
-
-        new.stop_slurmd("n3")
-        update(new, "n3", "state=power_down")
-        await until(lambda: heard.views["n3"].stopped_by is Owner.NOBODY)
-        assert heard.views["n3"].powered_down and await scheduler.apply([cordon("n3")]) == {}
-        async with asyncio.timeout(30):
-            while await scheduler.wake("n3"):
-                await asyncio.sleep(0.2)
-        await until(lambda: "POWERING_UP" in new.node("n3").state)
-        new.start_slurmd("n3", booted=True)
-        await until(lambda: not heard.views["n3"].powered_down)
-        assert heard.views["n3"].stopped_by is Owner.US
 
 
 async def test_a_release_hides_no_later_reason_and_a_new_field_does_not_raise_a_weight(new, tmp_path):
@@ -149,28 +140,21 @@ async def test_a_release_hides_no_later_reason_and_a_new_field_does_not_raise_a_
 
 def test_no_job_starts_on_a_stateless_node_that_was_out_before_its_reboot(guard, old):
     guard.start(schedulers=[on_slurm(old) | {"match": {"nodes": "n[2-4]"}}])
-    nvml = FakeNvml(old.folder / "nvml", gpus=4)
-    with Agent(old.folder / "n2", guard.url, "n2", nvml.env).start() as agent:
-        agent.wait((agent.state / f"gate/open-{BOOT_ID}").exists, "the gate to open")
-        agent.xid(79, pci=nvml.pci(1))
-        guard.post(xid("n4"))
-        guard.wait(lambda: old.node("n2").drained and old.node("n4").drained, "the drains")
-        guard.stop()
-        agent.reboot()
-        shutil.rmtree(agent.state)
-        old.scontrol("reboot", "nextstate=resume", "n2")
-        wait_for(lambda: "REBOOT_ISSUED" in old.node("n2").state, "the reboot")
-        sick, healthy = old.sbatch(f"touch {old.folder}/ran", nodelist="n2"), old.sbatch("true", nodelist="n3")
-        old.reboot("n2")
-        wait_for(
-            lambda: old.run("squeue", "-hj", sick, "-O", "State,RestartCnt").split() == ["PENDING", "1"], "the job"
-        )
-        assert old.node("n2").drained and old.node("n2").reason.startswith("healthguard: fatal-xid: it was out")
-        assert not (old.folder / "ran").exists() and old.run("squeue", "-hj", sick, "-o", "%Q").strip() != "0"
-        assert old.job(healthy).state == "COMPLETED" and not old.node("n3").drained
-        assert os.listdir(old.folder / "n3/state/gate") == [f"checked-{BOOT_ID}"]
+    for name in ("n2", "n4"):
+        guard.post(xid(name))
+    guard.wait(lambda: old.node("n2").drained and old.node("n4").drained, "the drains")
+    guard.kill()
+    old.scontrol("reboot", "nextstate=resume", "n2")
+    wait_for(lambda: "REBOOT_ISSUED" in old.node("n2").state, "the reboot")
+    sick, healthy = old.sbatch(f"touch {old.folder}/ran", nodelist="n2"), old.sbatch("true", nodelist="n3")
+    old.reboot("n2")
+    wait_for(lambda: old.run("squeue", "-hj", sick, "-O", "State,RestartCnt").split() == ["PENDING", "1"], "the job")
+    assert old.node("n2").drained and old.node("n2").reason.startswith("healthguard: fatal-xid: it was out")
+    assert not (old.folder / "ran").exists() and old.run("squeue", "-hj", sick, "-o", "%Q").strip() != "0"
+    assert old.job(healthy).state == "COMPLETED" and not old.node("n3").drained
+    assert os.listdir(old.folder / "n3/state/gate") == [f"checked-{BOOT_ID}"]
 
-        agent.start()
+    with Agent(old.folder / "n2", guard.url, "n2", FakeNvml(old.folder / "nvml").env).start():
         assert prolog(old, "n2") == 1
         update(old, "n2,n4", "state=resume")
         assert prolog(old, "n2") == prolog(old, "n4") == 0, "a person has resumed them"

@@ -79,7 +79,7 @@ class NodeListing:
 
     def _node(self, block: str) -> SlurmNode:
         head = _head(block)
-        reason = _REASON.search(head) if "Reason=" in head else None
+        reason = _search(_REASON, head, "Reason=")
         fixed = head[: reason.start()] if reason else head
         state, weight = _field(fixed, "State"), _field(fixed, "Weight")
         if not state or not _WEIGHT.fullmatch(weight):
@@ -116,9 +116,15 @@ def _name(block: str) -> str:
     return found[0] if found else ""
 
 
+def _search(pattern: re.Pattern[str], text: str, *keys: str) -> re.Match[str] | None:
+    """Starts at the first line that has one of the keys, which is much faster than trying the pattern on each line."""
+    places = [place for place in map(text.find, keys) if place >= 0]
+    return pattern.search(text, text.rfind("\n", 0, min(places))) if places else None
+
+
 def _head(block: str) -> str:
     """All that comes before a node's free text."""
-    found = _FREE_TEXT.search(block) if "Comment=" in block or "Extra=" in block else None
+    found = _search(_FREE_TEXT, block, "Comment=", "Extra=")
     return block[: found.start()] if found else block
 
 

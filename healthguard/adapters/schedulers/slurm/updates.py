@@ -23,6 +23,7 @@ from healthguard.adapters.schedulers.slurm.views import (
     owner_of,
     powered_down,
     timed_out,
+    usual_down_reason,
 )
 from healthguard.adapters.schedulers.slurm.weights import prior_weight, raised
 from healthguard.model.findings import Action
@@ -136,5 +137,6 @@ def _undrain(node: SlurmNode, rebooted: bool) -> NodeUpdate:
     # Slurm itself has set the node DOWN: a person would have replaced our reason, and Slurm keeps an existing one.
     # The node gets the reason that Slurm would have given it, because ReturnToService=1 looks for those words.
     appended = node.reason if lost_reason(node) else node.reason.partition(APPENDED)[2]
-    usual = NOT_RESPONDING if "NOT_RESPONDING" in node.state else "Node unexpectedly rebooted"
-    return NodeUpdate(state="UNDRAIN", reason=usual if appended in ("", "reboot issued") else appended)
+    return NodeUpdate(
+        state="UNDRAIN", reason=usual_down_reason(node) if appended in ("", "reboot issued") else appended
+    )

@@ -93,12 +93,15 @@ def cleaned_reason(node: SlurmNode) -> str | None:
         return None
     if owner is Owner.NOBODY:
         return NOT_RESPONDING
-    if appended and "DOWN" in node.state:
-        # ReturnToService=1 returns a node only if its whole reason is `Not responding`.
-        return appended.rpartition(APPENDED)[2]
-    return (
-        "Node unexpectedly rebooted" if "DOWN" in node.state else "drained by Slurm; see slurmctld's log for the cause"
-    )
+    if "DOWN" not in node.state:
+        return "drained by Slurm; see slurmctld's log for the cause"
+    # ReturnToService=1 returns a node only if its whole reason is `Not responding`.
+    return appended.rpartition(APPENDED)[2] or usual_down_reason(node)
+
+
+def usual_down_reason(node: SlurmNode) -> str:
+    """The reason that Slurm gives a node which it sets DOWN, if the node has none yet."""
+    return NOT_RESPONDING if "NOT_RESPONDING" in node.state else "Node unexpectedly rebooted"
 
 
 def view_of(node: SlurmNode) -> NodeView:
