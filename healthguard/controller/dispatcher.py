@@ -3,6 +3,9 @@
 Each notifier has a task of its own, so one that is down or hung delays no other. A message leaves the outbox only
 after its service has answered, so a crash in between sends it again. A notifier gets its messages in order, with one
 exception: other incidents may pass a message that keeps failing. One incident's messages never pass each other.
+
+A refused message is tried in smaller forms. If a page is refused in all of them, it stays in the outbox and is tried
+again later, until a newer message of its incident takes its place. The core is told, and sends it by another route.
 """
 
 import asyncio
@@ -23,10 +26,11 @@ from tenacity import (
 )
 
 from healthguard.adapters import fencing
-from healthguard.adapters.notifiers.base import Notifier, Refused, Resender, Retry, StatefulNotifier, send
+from healthguard.adapters.notifiers.base import Notifier, Refused, Resender, Retry, StatefulNotifier, send_any_size
 from healthguard.adapters.store.outbox import DeliveryResult, OutboxEntry
 from healthguard.adapters.store.store import Backlog, Store, StoreError
 from healthguard.controller.supervisor import Supervisor
+from healthguard.model.findings import Severity
 from healthguard.model.messages import Message
 
 log = structlog.get_logger()
@@ -43,6 +47,8 @@ FAILURES_TO_PASS = 3
 """How often one message must fail before others may pass it."""
 THROTTLES_TO_PASS = 10
 """The same, if the service asks for a pause. That is rarely the fault of the message."""
+REFUSED_WAITS = (5.0, 10.0, 30.0, 60.0, 120.0, *[600.0] * 144)
+"""The waits before a refused page is tried again. After the last, about a day later, it is given up."""
 DIRECT_TRIES = 3
 LONGEST_DIRECT_RETRY_AFTER = 5.0
 
@@ -53,6 +59,7 @@ class ChannelStatus(Struct, kw_only=True):
     delivered: int
     """This and `refused` count the outbox's rows, so they survive a restart and fall when history is pruned."""
     refused: int
+    """It includes the refused pages that wait to be tried again."""
     last_error: str | None
     """Why delivery is failing now, or else why the last refused message was refused."""
     configured: bool = True
@@ -73,7 +80,8 @@ class Dispatcher:
     ) -> None:
         self._store = store
         self._queues = {
-            channel: _NotifierQueue(channel, notifier, store, sleep) for channel, notifier in notifiers.items()
+            channel: _NotifierQueue(channel, notifier, store, sleep, on_refusal)
+            for channel, notifier in notifiers.items()
         }
 
     async def run(self) -> None:
@@ -112,7 +120,7 @@ class Dispatcher:
                     channel=channel,
                     pending=backlog.pending,
                     delivered=backlog.delivered,
-                    refused=backlog.refused,
+                    refused=backlog.refused + (queue.refused_pages if queue else 0),
                     last_error=error,
                     configured=queue is not None,
                 )
@@ -181,11 +189,21 @@ class _TicketStateStore:
             raise Retry(f"tickets wait until they can be recorded: {error}") from None
 
 
+class _RefusedPage(Struct):
+    entry: OutboxEntry
+    error: str
+    tries: int
+    wait: asyncio.Future[None]
+
+
 class _NotifierQueue:
     """Delivers one channel's messages, in rounds. Each round goes through the queue from its oldest message."""
 
-    def __init__(self, channel: str, notifier: Notifier, store: Store, sleep: Sleep) -> None:
-        self.error: str | None = None
+    def __init__(self, channel: str, notifier: Notifier, store: Store, sleep: Sleep, on_refusal: OnRefusal) -> None:
+        self._error: str | None = None
+        self._on_refusal = on_refusal
+        self._refused: dict[int, _RefusedPage] = {}
+        """By row."""
         self._channel, self._notifier, self._store, self._sleep = channel, notifier, store, sleep
         self._woken = asyncio.Event()
         self._failures: Counter[str] = Counter()
@@ -197,12 +215,29 @@ class _NotifierQueue:
         if isinstance(notifier, StatefulNotifier):
             notifier.use_state_store(self._states)
 
+    @property
+    def refused_pages(self) -> int:
+        """How many wait to be tried again."""
+        return len(self._refused)
+
+    @property
+    def error(self) -> str | None:
+        """Why messages wait."""
+        return self._error or next((f"it refuses a page: {one.error}" for one in self._refused.values()), None)
+
     def wake(self) -> None:
         backlog = self.backlog()
         if backlog.pending and backlog.total != self._rows_seen:
             self._woken.set()
 
     async def run(self) -> None:
+        try:
+            await self._run()
+        finally:
+            for page in self._refused.values():
+                page.wait.cancel()
+
+    async def _run(self) -> None:
         while True:
             retrying = AsyncRetrying(
                 sleep=self._back_off,
@@ -211,7 +246,7 @@ class _NotifierQueue:
                 before_sleep=self._log_failure,
             )
             had_work: bool = await retrying(self._round)
-            self.error = self._rows_seen = None
+            self._error = self._rows_seen = None
             if not had_work:
                 await self._woken.wait()
 
@@ -223,21 +258,24 @@ class _NotifierQueue:
         return self._store.backlogs.get(self._channel, Backlog())
 
     async def _round(self) -> bool:
-        """Returns whether any message waited, and raises if any still does.
+        """Returns whether any message was tried, and raises if one has failed.
 
         Two failures in a row end the round, so a service that is down gets few requests, however long its queue is.
         """
         self._woken.clear()
         self._rows_seen = self.backlog().total
         queue = deque(await self._store.waiting(self._channel))
-        had_work, failing = bool(queue), False
+        latest = {key: row_id for row_id, key in queue}
+        for row_id in self._refused.keys() - {row_id for row_id, _ in queue}:
+            self._refused.pop(row_id).wait.cancel()
+        had_work = failing = False
         last_retry: Retry | None = None
         while queue:
             row_id, key = queue.popleft()
             try:
-                await self._deliver(row_id)
+                had_work |= await self._deliver(row_id, is_latest=latest[key] == row_id)
             except Retry as error:
-                last_retry, self.error = error, str(error)
+                last_retry, self._error = error, str(error)
                 self._failures[key] += 1
                 if error.after:
                     await self._sleep(min(error.after, LONGEST_RETRY_AFTER))
@@ -254,22 +292,46 @@ class _NotifierQueue:
             raise last_retry
         return had_work
 
-    async def _deliver(self, row_id: int) -> None:
-        entry = await self._store.entry(row_id)
+    async def _deliver(self, row_id: int, is_latest: bool) -> bool:
+        """Returns False for a refused page whose wait is not over. A newer message of its incident ends that wait."""
+        entry, refused = await self._store.entry(row_id), self._refused.get(row_id)
         if entry is None or (entry.id, entry.revision) in self._results:
-            return
+            return True
+        if refused and is_latest and refused.entry.revision == entry.revision and not refused.wait.done():
+            return False
+        if refused:
+            refused.wait.cancel()
+        message = None
         try:
-            await send(self._notifier, _read(entry))
+            message = _read(entry)
+            await send_any_size(self._notifier, message)
         except Refused as error:
             log.error("message refused", channel=self._channel, key=entry.key, status=entry.status, cause=str(error))
+            tries = refused.tries if refused else 0
+            if message and self._is_worth_keeping(message) and is_latest and tries < len(REFUSED_WAITS):
+                wait = asyncio.ensure_future(self._sleep(REFUSED_WAITS[tries]))
+                wait.add_done_callback(lambda done: None if done.cancelled() else self._woken.set())
+                self._refused[row_id] = _RefusedPage(entry, str(error), tries + 1, wait)
+                if message.status == "firing":
+                    self._on_refusal(self._channel, entry.key, True)
+                return True
             result = DeliveryResult(entry, str(error))
         else:
             log.info("message delivered", channel=self._channel, key=entry.key, status=entry.status)
             result = DeliveryResult(entry)
+            if refused:
+                self._on_refusal(self._channel, entry.key, False)
+        self._refused.pop(row_id, None)
         self._results[entry.id, entry.revision] = result
         # A full disk must not hold back the pages that are already stored. The end of the round tries again.
         with suppress(StoreError):
             await self._store_results()
+        return True
+
+    def _is_worth_keeping(self, message: Message) -> bool:
+        """A page, or its resolve. A ticket system refuses a resolve when its workflow does not let us close tickets."""
+        closes_ticket = message.status == "resolved" and isinstance(self._notifier, StatefulNotifier)
+        return message.severity is Severity.PAGE and not closes_ticket
 
     async def _store_results(self) -> None:
         """Stores all results at once. If only a resolve were stored, a restart would send its trigger again."""
@@ -278,7 +340,7 @@ class _NotifierQueue:
             self._results.clear()
 
     def _log_failure(self, state: RetryCallState) -> None:
-        self.error = str(_failure(state))
+        self._error = str(_failure(state))
         log.warning("delivery failed", channel=self._channel, cause=self.error, pending=self.backlog().pending)
 
     async def _back_off(self, seconds: float) -> None:
@@ -303,7 +365,7 @@ async def _send_now(channel: str, notifier: Notifier, message: Message, sleep: S
         reraise=True,
     )
     try:
-        await retrying(send, notifier, message)
+        await retrying(send_any_size, notifier, message)
     except (Retry, Refused) as error:
         log.error("direct message not delivered", channel=channel, key=message.key, cause=str(error))
         return False

@@ -4,7 +4,7 @@ from itertools import islice
 
 from healthguard import __version__
 from healthguard.controller.controller import Controller
-from healthguard.model.status import ControllerStatus, NotifierStatus, SchedulerStatus
+from healthguard.model.status import ControllerStatus, NotifierStatus, SchedulerStatus, Standing
 
 MAX_TARGETS = 100
 
@@ -12,6 +12,7 @@ MAX_TARGETS = 100
 def overview(controller: Controller) -> ControllerStatus:
     queries = controller.core.queries
     budget = queries.budget()
+    standings = queries.standings()
     jobs_errors = {name: reconciler.error for name, reconciler in controller.job_reconcilers.items()}
     return ControllerStatus(
         version=__version__,
@@ -19,7 +20,9 @@ def overview(controller: Controller) -> ControllerStatus:
         mode=controller.mode,
         time=controller.clock(),
         managed=budget.managed,
-        out=budget.out,
+        out=standings[Standing.OUT] + standings[Standing.STILL_OUT],
+        not_out=standings[Standing.NOT_OUT],
+        planned_out=budget.out,
         uncounted=budget.uncounted,
         max_out=budget.max_out,
         over_limit=budget.over_limit,

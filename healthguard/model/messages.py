@@ -1,5 +1,6 @@
 """What a notifier is asked to deliver."""
 
+from collections import Counter
 from typing import Literal
 
 from msgspec import Struct, field
@@ -7,6 +8,7 @@ from msgspec import Struct, field
 from healthguard.model.findings import Finding, Severity
 
 TEST = "[TEST]"
+MAX_FINDINGS = 50
 
 
 class Message(Struct, kw_only=True):
@@ -27,11 +29,26 @@ class Message(Struct, kw_only=True):
     """The address of its node in the web UI, or of the fleet if it has several nodes."""
     test: bool = field(default=False, name="test")
     """True for a drill, in which nothing is really wrong. The summary then begins with "[TEST]"."""
+    goes_on: bool = field(default=False, name="goes_on")
+    """True in a page's resolve if the incident is not over, but goes on as a ticket."""
+    omitted: str = field(default="", name="omitted")
+    """What was left out to keep the message small, in words."""
     time: float = field(name="time")
 
     def __post_init__(self) -> None:
         if self.test and not self.summary.startswith((TEST, "TEST")):
             self.summary = f"{TEST} {self.summary}"
+
+
+def most_important(findings: list[Finding], count: int) -> list[Finding]:
+    """At most `count` of them, in their order. Each node gets one before any node gets a second."""
+    if len(findings) <= count:
+        return findings
+    seen, turns = Counter[str](), []
+    for position, finding in enumerate(findings):
+        seen[finding.node or finding.subject] += 1
+        turns.append((-finding.severity.rank, seen[finding.node or finding.subject], position))
+    return [findings[position] for position in sorted(turn[-1] for turn in sorted(turns)[:count])]
 
 
 class Delivery(Struct, frozen=True):

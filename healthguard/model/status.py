@@ -1,5 +1,7 @@
 """What `check`, `status` and `GET /v1/nodes` say of a node: a report, and the verdict on it."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from healthguard.model.commands import Override
@@ -25,6 +27,20 @@ class GpuStatus(Struct, omit_defaults=True, kw_only=True):
     nic: str | None = None
 
 
+class Standing(StrEnum):
+    """What a node's schedulers show, compared with what its findings ask for."""
+
+    IN_SERVICE = "in_service"
+    OUT = "out"
+    """It should be out, and each of its schedulers shows it closed to new work, by us or by someone else."""
+    NOT_OUT = "not_out"
+    """It should be out, and is not, or not in each of its schedulers."""
+    STILL_OUT = "still_out"
+    """No finding keeps it out, but a scheduler still shows our mark."""
+    OUT_BY_OTHERS = "out_by_others"
+    """No finding keeps it out, but someone else has cordoned or drained it."""
+
+
 class InScheduler(Struct):
     """What the scheduler really shows, which may differ from the plan."""
 
@@ -32,6 +48,8 @@ class InScheduler(Struct):
     action: Action
     stopped_by: Owner
     reason: str | None
+    stale: bool = False
+    """The scheduler cannot be read, so this is what it last showed."""
 
 
 class NodeStatus(Struct, kw_only=True):
@@ -60,6 +78,7 @@ class PlacedNode(NodeStatus, kw_only=True):
     since: float | None
     over_limit: bool
     outcome: str
+    standing: Standing = Standing.IN_SERVICE
     notice: str = ""
     """Why our mark was put back after someone removed it, and how to insist."""
     rack: str | None = None
@@ -104,6 +123,11 @@ class ControllerStatus(Struct, kw_only=True):
     time: float
     managed: int
     out: int
+    """How many nodes the schedulers show out for our findings."""
+    not_out: int = 0
+    """How many should be out, and are not."""
+    planned_out: int | None = None
+    """How many it has decided to have out. Outside `enforce` mode, how many it would."""
     uncounted: int = 0
     """How many of those are held, and do not count towards `max_out`."""
     max_out: int

@@ -2,8 +2,10 @@ import asyncio
 import sqlite3
 from contextlib import closing
 from itertools import pairwise
+from unittest.mock import ANY
 
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from healthguard.adapters.notifiers.base import Refused, Retry
@@ -12,6 +14,7 @@ from healthguard.adapters.notifiers.webhook import WebhookSettings
 from healthguard.adapters.store.sqlite import FILE_NAME
 from healthguard.adapters.store.store import Store, StoreError
 from healthguard.controller.dispatcher import FAILURES_TO_PASS, LONGEST_RETRY_AFTER, ChannelStatus, Dispatcher
+from healthguard.model.findings import Severity
 from tests.standins.pagerduty import PagerDuty
 from tests.standins.webhook import Webhook
 from tests.store.samples import NOW, message, queued, sending
@@ -235,13 +238,13 @@ async def test_an_update_to_a_message_in_flight_follows_it(rig):
     assert pager.got == [TRIGGER, message("a", summary="worse"), RESOLVE]
 
 
-async def test_a_refusal_is_final_and_stays_in_the_status(rig):
-    pager = failing(Refused("HTTP 400"))
-    await rig.post(TRIGGER, message("b"))
+async def test_a_ticket_that_is_refused_in_each_size_is_given_up_and_stays_in_the_status(rig):
+    pager, ticket = failing(*[Refused("HTTP 400")] * 2), replace(TRIGGER, severity=Severity.TICKET)
+    await rig.post(ticket, message("b"))
     rig.start(pager=pager)
     expected = ChannelStatus(channel="pager", pending=0, delivered=1, refused=1, last_error="HTTP 400")
     await rig.until(lambda: rig.dispatcher.status() == [expected])
-    assert pager.tried == [TRIGGER, message("b")]
+    assert pager.tried == [ticket, replace(ticket, findings=[], actions={}, omitted=ANY), message("b")]
 
 
 async def test_an_unreadable_row_is_refused_and_blocks_nothing(rig, tmp_path):
@@ -333,7 +336,8 @@ async def test_messages_for_a_channel_that_is_gone_are_kept_and_shown(rig):
         ([], True, 1),
         ([Retry("down"), Retry("HTTP 429", 600)], True, 3),
         ([Retry("down")] * 9, False, 3),
-        ([Refused("no")], False, 1),
+        ([Refused("no")], True, 2),
+        ([Refused("no")] * 2, False, 2),
     ],
 )
 async def test_send_now_tries_briefly_and_needs_no_store(rig, errors, sent, tries):

@@ -65,7 +65,7 @@ async def test_failing_and_refusing_notifiers_are_told_apart(rig):
     samples = await scrape(rig)
     kinds = ("pending", "failing", "refused", "delivered")
     assert [samples[f"notifications_{kind}", "first"] for kind in kinds] == [1, 1, 0, 0]
-    assert [samples[f"notifications_{kind}", "second"] for kind in kinds] == [0, 0, 1, 0]
+    assert [samples[f"notifications_{kind}", "second"] for kind in kinds] == [1, 1, 1, 0]
 
 
 async def test_a_failing_job_poll_shows_in_status_and_metrics(rig):

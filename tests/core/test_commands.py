@@ -148,7 +148,7 @@ def test_maintenance_opens_closes_and_changes_nothing_and_then_judges_afresh():
     world.xid(FATAL, "gpu1")
     world.measure("gpu2", temperature=99)
     operate(world, "maintenance", "gpu[1-4]", seconds=HOUR)
-    before = len(world.writes), len(world.sent), [one.id for one in world.findings()]
+    before = len(world.writes), len(world.sent) + 1, [one.id for one in world.findings()]
     world.cluster.uncordon("gpu1")
     world.measure("gpu2")
     world.measure("gpu3", temperature=99)
@@ -157,6 +157,7 @@ def test_maintenance_opens_closes_and_changes_nothing_and_then_judges_afresh():
     world.restart()
     world.wait(39 * MINUTE)
     assert (len(world.writes), len(world.sent), [one.id for one in world.findings()]) == before
+    assert "end of maintenance; it should be out and is not" in world.sent[-1].message.actions["gpu1"]
     told = directive(world, "gpu1")
     assert (told.mode, told.causes, told.triggers) == ("notify", (), ())
     world.wait(90)

@@ -52,7 +52,9 @@ def test_a_fatal_xid_does_not_age_out_while_the_reboot_is_put_off():
     world.xid(FATAL, "gpu1")
     world.measure("gpu1")
     world.wait(10 * DAY, step=6 * HOUR)
-    assert world.out == {"gpu1"} and len(world.firing()) == len(world.messages("pager")) == 1
+    assert world.out == {"gpu1"} and len(world.firing()) == world.opened() == 1
+    first, stalled = world.messages("pager")
+    assert stalled.findings[0].id == first.findings[0].id and "waits for a person to repair it" in stalled.summary
 
 
 @pytest.mark.parametrize("code", [FATAL, WORN])

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.core.options import RACK_LABEL, IncidentOptions, Racks
+from healthguard.core.options import RACK_LABEL, IncidentOptions, Mode, Racks
 from healthguard.model.hosts import HostSet
 from healthguard.model.report import Event, Job
 from healthguard.model.selector import Facts
@@ -112,15 +112,14 @@ def test_a_fault_after_the_storm_pages_by_itself():
 
 
 @pytest.mark.parametrize("nodes", [["gpu1"], ["gpu1", "gpu2"]])
-@pytest.mark.parametrize("after", [30, 3 * MINUTE], ids=["soaking", "back"])
 @pytest.mark.parametrize("restart", [False, True])
-def test_a_relapse_after_a_repair_pages_again(nodes, after, restart):
+def test_a_relapse_after_the_node_is_back_pages_again(nodes, restart):
     world = fleet()
     world.xid(FATAL, *nodes)
     world.reboot("gpu1")
     world.wait(10)
     world.measure("gpu1")
-    world.wait(after)
+    world.wait(3 * MINUTE)
     if restart:
         world.restart()
     assert world.opened() == 1
@@ -131,12 +130,13 @@ def test_a_relapse_after_a_repair_pages_again(nodes, after, restart):
     assert world.opened() == 2 and world.firing()[-1].nodes == ["gpu1"] and len(world.firing()) == len(nodes)
 
 
-def test_a_reboot_and_a_relapse_in_one_report_page_again():
-    world = fleet()
+@pytest.mark.parametrize(("mode", "pages"), [(Mode.ENFORCE, 1), (Mode.NOTIFY, 2)])
+def test_a_reboot_and_a_relapse_in_one_report_page_again_unless_the_node_is_out(mode, pages):
+    world = World(mode=mode)
     for boot in "ab":
         world.report("gpu1", [Event(code=FATAL, index=0)], boot_id=boot)
         world.settle()
-    assert world.opened() == 2
+    assert world.opened() == pages
 
 
 def test_nodes_that_relapse_together_make_one_more_page():
@@ -144,7 +144,9 @@ def test_nodes_that_relapse_together_make_one_more_page():
     world.xid(FATAL, *names(8))
     for node in names(8):
         world.reboot(node)
-    world.wait(30)
+    world.wait(10)
+    world.measure(*names(8))
+    world.wait(3 * MINUTE)
     for node in names(8):
         world.xid(FATAL, node)
     assert world.opened() == 2

@@ -138,7 +138,7 @@ def test_a_shared_page_waits_for_its_last_node_and_a_new_fault_pages_meanwhile()
     assert world.opened() == 2
 
 
-def test_flapping_after_a_hand_over_is_quiet_and_a_relapse_is_not():
+def test_flapping_after_a_hand_over_is_quiet_and_a_relapse_in_service_is_not():
     world = Asking()
     world.xid(FATAL, "gpu1")
     world.measure("gpu1", temperature=99)
@@ -150,5 +150,9 @@ def test_flapping_after_a_hand_over_is_quiet_and_a_relapse_is_not():
     assert world.opened() == 1 and not world.firing()
     world.reboot("gpu1")
     world.wait(30)
+    world.xid(FATAL, "gpu1")
+    assert world.opened() == 1 and not world.firing()
+    world.repair("gpu1")
+    assert not world.out
     world.xid(FATAL, "gpu1")
     assert world.opened() == 2 and world.firing()

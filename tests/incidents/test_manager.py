@@ -94,7 +94,9 @@ def test_a_page_resolves_after_resolve_after(world, restart):
         world.restart()
     assert world.firing()
     world.wait(1)
-    assert [(message.status, message.nodes) for message in world.messages("pager")][1:] == [("resolved", ["gpu1"])]
+    released, resolved = world.messages("pager")[1:]
+    assert released.status == "firing" and "gpu1 was released from outside" in released.summary
+    assert (resolved.status, resolved.nodes) == ("resolved", ["gpu1"])
 
 
 def test_an_update_that_was_waiting_its_turn_survives_a_restart(world):

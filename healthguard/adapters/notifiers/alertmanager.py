@@ -10,7 +10,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -22,7 +22,7 @@ from pydantic import Field, field_validator, model_validator
 
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused, Retry, Url
-from healthguard.adapters.notifiers.details import describe, runbook_link, unmention
+from healthguard.adapters.notifiers.details import cut, describe, omission, runbook_link, unmention
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import unreachable
 from healthguard.model.checkup import DoctorProblem, Level
@@ -38,6 +38,8 @@ LONGEST_GAP = 60.0
 _PATH = "/api/v2/alerts"
 _OWN_LABELS = ("alertname", "cluster", "incident", "severity", "test")
 _BATCH = 64
+_BATCH_BYTES = 256 * 1024
+_DESCRIPTION_BYTES = 64 * 1024
 _FINDINGS = 3
 
 _Failure = Retry | Refused | None
@@ -179,7 +181,7 @@ class Alertmanager:
         own = alerts.get(message.severity)
         if own is None or (firing and own.ended is not None):
             alerts[message.severity] = _Alert(message, started)
-        elif firing:
+        elif firing or own.ended is None:
             own.message = message
         for severity, alert in alerts.items():
             if alert.ended is None and not (firing and severity is message.severity):
@@ -211,11 +213,11 @@ class Alertmanager:
         for start in range(0, len(keys) or 1, _BATCH):
             # The alerts are looked up only now, so that a request which had to wait sends their current state.
             alerts = [alert for key in keys[start : start + _BATCH] for alert in self._incidents.get(key, {}).values()]
-            reply = await self._client.post(url, msgspec.json.encode([self._body(one) for one in alerts]), headers)
-            try:
-                reply.check()
-            except Refused as error:
-                refused = error
+            for body in _requests([msgspec.json.encode(self._body(one)) for one in alerts]):
+                try:
+                    (await self._client.post(url, body, headers)).check()
+                except Refused as error:
+                    refused = error
         if refused:
             raise refused
 
@@ -269,6 +271,17 @@ class _Replica:
             outcome.set_result(self.failure)
 
 
+def _requests(alerts: list[bytes]) -> Iterator[bytes]:
+    """JSON arrays of the alerts, each of a bounded size. There is always at least one."""
+    batch: list[bytes] = []
+    for alert in alerts:
+        if batch and sum(map(len, batch)) + len(alert) > _BATCH_BYTES:
+            yield b"[%b]" % b",".join(batch)
+            batch = []
+        batch.append(alert)
+    yield b"[%b]" % b",".join(batch)
+
+
 def endpoint(url: str) -> str:
     parts = urlsplit(url)
     return parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
@@ -278,11 +291,11 @@ def _annotations(message: Message) -> dict[str, str]:
     """Alertmanager's chat templates pass annotations on unescaped, so mentions are made harmless here."""
     described = [describe(finding, message) for finding in message.findings[:_FINDINGS]]
     paragraphs = ["\n".join(f"{label}: {text}" for label, text in lines.items()) for lines in described]
-    if len(message.findings) > _FINDINGS:
-        paragraphs.append("`healthguard status` lists the other findings.")
+    if left_out := omission(message, _FINDINGS):
+        paragraphs.append(left_out)
     annotations = {
         "summary": one_line(message.summary, 1024),
-        "description": "\n\n".join(paragraphs),
+        "description": cut("\n\n".join(paragraphs), _DESCRIPTION_BYTES),
         "nodes": one_line(fold(message.nodes), 4096),
         "rule": one_line(message.findings[0].rule) if message.findings else "",
     }

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Protocol, Self, runtime_checkable
 from urllib.parse import urlsplit
 
+import structlog
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -20,6 +21,7 @@ from pydantic import (
 
 from healthguard.adapters import fencing
 from healthguard.adapters.http import HttpError, is_http_url
+from healthguard.adapters.notifiers.sizes import each_size, fit
 from healthguard.model.checkup import DoctorProblem
 from healthguard.model.errors import did_you_mean
 from healthguard.model.findings import Severity
@@ -29,6 +31,8 @@ from healthguard.plugins import PluginSettings
 from healthguard.yamlconf.fields import Duration, OneOrMany
 from healthguard.yamlconf.hours import HoursSection
 from healthguard.yamlconf.selectors import Pattern, SelectorSection
+
+log = structlog.get_logger()
 
 
 class Retry(Exception):
@@ -40,7 +44,7 @@ class Retry(Exception):
 
 
 class Refused(Exception):
-    """The service will never take this message, so it is not sent again."""
+    """The service does not take this message as it is. The dispatcher tries a smaller one."""
 
 
 class Notifier(Protocol):
@@ -78,9 +82,9 @@ class StatefulNotifier(Protocol):
 
 
 async def send(notifier: Notifier, message: Message) -> None:
-    """The only caller of `Notifier.send`. It fences the call, and raises nothing but Retry and Refused."""
+    """The only caller of `Notifier.send`. It bounds the message, fences the call, and raises only Retry and Refused."""
     try:
-        await fencing.fenced(notifier.send, message)
+        await fencing.fenced(notifier.send, fit(message))
     except (Retry, Refused):
         raise
     except fencing.NotLeaderError:
@@ -91,6 +95,21 @@ async def send(notifier: Notifier, message: Message) -> None:
         # A bug in a notifier must not lose the page. The error's own text is not shown, as it might hold a secret.
         where = traceback.extract_tb(error.__traceback__)[-1]
         raise Retry(f"the notifier failed with {type(error).__name__} in {where.name}") from None
+
+
+async def send_any_size(notifier: Notifier, message: Message) -> None:
+    """Sends smaller and smaller forms of the message until one is taken. Raises the first refusal if none is."""
+    refusals = []
+    for form in each_size(message):
+        try:
+            await send(notifier, form)
+        except Refused as error:
+            refusals.append(error)
+        else:
+            if refusals:
+                log.warning("message refused, and taken once it was smaller", key=message.key, cause=str(refusals[0]))
+            return
+    raise refusals[0]
 
 
 def check_url(url: str) -> str:

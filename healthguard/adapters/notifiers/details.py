@@ -53,8 +53,8 @@ def describe(finding: Finding, message: Message) -> dict[str, str]:
         "jobs": _join_some([_job(job) for job in evidence.jobs])
         or (finding.subject if finding.scope is Scope.JOB else ""),
         "what healthguard did": _join_some([words if len(nodes) == 1 else f"{node}: {words}" for node, words in done]),
-        "warning": ""
-        if finding.ends_job is None or finding.cleared is not None
+        "warning": finding.job_outcome
+        if finding.job_outcome or finding.ends_job is None or finding.cleared is not None
         else f"if this goes on, on all the job's GPUs, healthguard ends the job at {_utc(finding.ends_job)} or later",
         "what to do": finding.runbook,
         "what clears it": finding.clears,
@@ -125,6 +125,13 @@ def runbook_link(message: Message) -> str | None:
     """The first URL in the runbook of the finding that matters most."""
     found = _LINK.search(message.findings[0].runbook[:4096]) if message.findings else None
     return found[0] if found else None
+
+
+def omission(message: Message, shown: int) -> str:
+    """What a notifier that shows only the first few findings must add. Empty if it shows all that there is."""
+    unshown = plural(len(message.findings) - shown, "more finding") if len(message.findings) > shown else ""
+    left_out = "; ".join(filter(None, [unshown, message.omitted]))
+    return left_out and f"Not shown: {left_out}. `healthguard status` lists the other findings."
 
 
 def unmention(text: str) -> str:

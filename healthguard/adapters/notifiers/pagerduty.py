@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from healthguard.adapters.http import redact
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Retry, Severities, Url
-from healthguard.adapters.notifiers.details import cut, describe, runbook_link
+from healthguard.adapters.notifiers.details import cut, describe, omission, runbook_link
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
 from healthguard.model.checkup import DoctorProblem, Level
@@ -125,8 +125,8 @@ def _details(message: Message, nodes: str) -> dict[str, Any]:
         details["all nodes"] = _cut(f"{len(message.nodes)}: {nodes}", 4096)
     if shown[1:]:
         details["other findings"] = shown[1:]
-    if len(message.findings) > _FINDINGS:
-        details["not shown"] = "more findings; `healthguard status` lists them all"
+    if left_out := omission(message, _FINDINGS):
+        details["not shown"] = left_out.removeprefix("Not shown: ")
     return details
 
 

@@ -17,7 +17,7 @@ from pydantic import model_validator
 
 from healthguard.adapters.notifiers import secrets
 from healthguard.adapters.notifiers.base import Notifier, NotifierSettings, Refused
-from healthguard.adapters.notifiers.details import describe, runbook_link, unmention
+from healthguard.adapters.notifiers.details import describe, omission, runbook_link, unmention
 from healthguard.adapters.notifiers.http import NotifierClient
 from healthguard.adapters.notifiers.probe import CONNECTION_ONLY, probe_connection
 from healthguard.adapters.notifiers.secrets import VariableName, secret_url
@@ -96,7 +96,7 @@ class Slack:
 
 def payload(message: Message) -> dict[str, Any]:
     firing = message.status == "firing"
-    state = message.severity.value.capitalize() if firing else "Resolved"
+    state = message.severity.value.capitalize() if firing else "Now a ticket" if message.goes_on else "Resolved"
     headline = f"*{state}:* {escape(message.summary, _SECTION - 20)}"
     blocks = _sections([headline])
     for finding in message.findings[:_FINDINGS]:
@@ -104,8 +104,8 @@ def payload(message: Message) -> dict[str, Any]:
         shown = [(label, text) for label, text in lines if (label != "link" if firing else label in _RESOLVE_LABELS)]
         blocks += _sections([f"*{_label(label)}:* {escape(text, _VALUE)}" for label, text in shown])
     footer = []
-    if firing and len(message.findings) > _FINDINGS:
-        footer.append("`healthguard status` lists the other findings.")
+    if firing and (left_out := omission(message, _FINDINGS)):
+        footer.append(left_out)
     if len(message.nodes) > 1:
         footer.append(f"*All {len(message.nodes)} nodes:* {escape(fold(message.nodes), _VALUE)}")
     links = [_link(message.link, "Open in healthguard"), _link(runbook_link(message) if firing else None, "Runbook")]

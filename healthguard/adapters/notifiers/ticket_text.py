@@ -44,7 +44,9 @@ class TicketText:
 
 def ticket_text(message: Message, mark: str, first: bool, follows: str | None = None) -> TicketText:
     """`follows` names the incident's earlier ticket."""
-    if message.status == "resolved":
+    if message.goes_on:
+        heading = "The page has ended. The incident goes on as a ticket."
+    elif message.status == "resolved":
         heading = "Resolved: the incident is over."
     elif follows:
         heading = "healthguard has news of an incident whose earlier ticket is no longer open."
@@ -60,6 +62,7 @@ def ticket_text(message: Message, mark: str, first: bool, follows: str | None = 
         "nodes": fold(message.nodes),
         "incident": message.key,
         "earlier ticket": follows or "",
+        "not shown": message.omitted,
     }
     sections = [incident, *(_section(finding, message) for finding in message.findings[:_FINDINGS])]
     link = quote(one_line(message.link, 1000), safe=":/?#&=%") if message.link else None

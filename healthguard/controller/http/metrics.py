@@ -64,7 +64,9 @@ class ControllerMetrics(Collector):
         nodes, gpus, steps = counts.nodes, counts.gpus, counts.steps
         yield gauge("nodes", "Nodes by state.", {state.value: nodes[state] for state in State}, "state")
         yield gauge("gpus", "GPUs by state.", {state.value: gpus[state] for state in State}, "state")
-        yield gauge("nodes_out", "Nodes that healthguard has out.", status.out)
+        yield gauge("nodes_out", "Nodes that the schedulers show out for our findings.", status.out)
+        yield gauge("nodes_not_out", "Nodes that should be out, and are not.", status.not_out)
+        yield gauge("nodes_planned_out", "Nodes that healthguard has decided to have out.", status.planned_out or 0)
         yield gauge("nodes_out_uncounted", "Held nodes among those, which the limit does not count.", status.uncounted)
         yield gauge("nodes_max_out", "How many it may have out.", status.max_out)
         yield gauge("nodes_over_limit", "Nodes that the limit keeps in service.", status.over_limit)
@@ -83,7 +85,7 @@ class ControllerMetrics(Collector):
         for outcome, text in [
             ("pending", "Messages in the outbox."),
             ("delivered", "Messages delivered within keep_history."),
-            ("refused", "Messages refused for good within keep_history."),
+            ("refused", "Messages refused in every size within keep_history."),
         ]:
             counts = {one.channel: getattr(one, outcome) for one in channels}
             yield gauge(f"notifications_{outcome}", text, counts, "notifier")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.undo import UndoDict, UndoLog, UndoSet
-from healthguard.model.findings import Finding, Severity
+from healthguard.model.findings import SYSTEM_RULES, Finding, Severity
 
 
 def member_of(active: ActiveFinding) -> str:
@@ -16,6 +16,11 @@ def member_of(active: ActiveFinding) -> str:
 def fault_of(finding: Finding) -> str:
     """A key that stays the same when a finding clears and opens again, which its id does not."""
     return f"{finding.first_rule or finding.rule} {finding.node or ''} {finding.subject}"
+
+
+def needs_person(finding: Finding) -> bool:
+    """Whether it is one of healthguard's own tickets, which say that a node will not come back by itself."""
+    return finding.rule in SYSTEM_RULES and finding.severity is Severity.TICKET
 
 
 def urgency(active: ActiveFinding) -> tuple[int, int, float, str]:
@@ -51,6 +56,7 @@ class IncidentFindings:
         self._per_member = UndoDict[str, int](undo)
         self._pages_per_member = UndoDict[str, int](undo)
         self._over_limit = UndoSet[str](undo)
+        self._needing_person = UndoSet[str](undo)
         self._may_have_left = UndoSet(undo, members)
 
     @property
@@ -65,6 +71,13 @@ class IncidentFindings:
     def over_limit(self) -> bool:
         return bool(self._over_limit)
 
+    @property
+    def need_person(self) -> bool:
+        return bool(self._needing_person)
+
+    def has(self, member: str) -> bool:
+        return self._per_member.get(member, 0) > 0
+
     def level_of(self, finding: Finding) -> Severity | None:
         return self._open[finding.id].level if finding.id in self._open else None
 
@@ -77,6 +90,8 @@ class IncidentFindings:
         self._open[finding.id] = IncidentFinding(active, level)
         self._count(active, level, 1)
         self.cleared.pop(finding.id, None)
+        if needs_person(finding):
+            self._needing_person.add(finding.id)
         if over_limit:
             self._over_limit.add(finding.id)
 
@@ -88,6 +103,7 @@ class IncidentFindings:
         self._count(entry.active, entry.level, -1)
         self._may_have_left.add(member_of(entry.active))
         self._over_limit.discard(finding.id)
+        self._needing_person.discard(finding.id)
         return entry.level
 
     def _count(self, active: ActiveFinding, level: Severity, change: int) -> None:

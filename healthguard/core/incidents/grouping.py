@@ -9,16 +9,20 @@ The first of these that exists is chosen:
 5. the node's own ticket, which then becomes a page;
 6. a new incident.
 
-A fault that returns after a repair never joins its old page. The person who has acknowledged that page would not be
-alerted again.
+A node that is out keeps its incident, whatever happens to it. Once it is back, a fault that returns after a repair
+never joins its old page. The person who has acknowledged that page would not be alerted again.
 """
+
+from collections.abc import Callable
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.incidents.correlation import switches_of
-from healthguard.core.incidents.findings import IncidentFindings, fault_of, highest, member_of
+from healthguard.core.incidents.findings import IncidentFindings, fault_of, highest, member_of, needs_person
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
+from healthguard.core.incidents.summary import why_cleared
 from healthguard.core.options import CoreOptions
+from healthguard.core.rules.restore import is_rebuilt
 from healthguard.core.undo import UndoDict
 from healthguard.model.findings import SYSTEM_RULES, Finding, Severity
 from healthguard.model.records import RecordKind
@@ -33,7 +37,9 @@ MAX_PAGES = 3
 class Grouping:
     """Keeps the table of incidents and the indexes into it. It is a part of `IncidentManager`, its only caller."""
 
-    def __init__(self, options: CoreOptions, changes: ChangeSet) -> None:
+    def __init__(self, options: CoreOptions, changes: ChangeSet, is_out: Callable[[str], bool]) -> None:
+        """`is_out` says whether the node with this key was out before the findings of this step."""
+        self._is_out = is_out
         self._cluster, self._resolve_after = options.planner.cluster, options.resolve_after
         self._racks, self._switches = options.incidents.racks, options.incidents.switches
         self._undo = undo = changes.undo
@@ -100,7 +106,9 @@ class Grouping:
         Returns the incident's key, and the level that the finding has there.
         """
         finding, name = active.finding, member_of(active)
-        if finding.incident and finding.incident not in self.incidents:
+        if home := self._incident_to_stay_in(active):
+            key = home
+        elif finding.incident and finding.incident not in self.incidents:
             # The finding came with its key: it was rebuilt from a mark, or it wants an incident of its own. A notifier
             # may already have an alert under that key, and only the same key can resolve it.
             key = self.add(Incident(finding.incident, finding.rule, finding.opened))
@@ -112,7 +120,19 @@ class Grouping:
             incident.members[name] = Member([])
             self.by_member[name] = (*self.by_member.get(name, ()), key)
         member = incident.members[name]
-        level = Severity.TICKET if self._is_handed_over(member, finding, now) else finding.severity
+        level = Severity.TICKET if self._is_handed_over(incident, active, now) else finding.severity
+        if finding.severity is Severity.PAGE and self._is_out(name) and _relapsed(member, finding):
+            seen_again = finding.incident == key and finding.last_seen > (incident.sent or 0)
+            if member.repaired.pop(finding.id, None) is not None or seen_again:
+                member.relapsed = True
+                incident.revision += 1
+            member.boot_id = finding.boot_id
+        if finding.incident is None and level.rank >= incident.severity.rank:
+            member.ended = ""
+        if needs_person(finding) and not level_before and finding.opened >= (incident.sent or 0):
+            incident.revision += 1
+            # A node's own ticket must say this at once. A ticket that many nodes join keeps its pace.
+            incident.sent = None if home and len(incident.members) == 1 else incident.sent
         if level.rank > self._severity(incident).rank:
             self._escalate(incident, active, level, now)
         if level.rank >= self._severity(incident).rank and level is finding.severity:
@@ -139,6 +159,12 @@ class Grouping:
         if not (level := self.findings[key].remove(finding)):
             return None
         member = self.table[key].members[name]
+        if finding.cleared is not None and not (
+            needs_person(finding) and (member.ended or self.findings[key].has(name))
+        ):
+            member.ended = why_cleared(finding, needs_repair=active.rule.clear == "repair")
+        if finding.cleared is not None and needs_person(finding):
+            self.table[key].revision += 1
         if finding.severity is Severity.PAGE and finding.repaired is not None:
             member.repaired[finding.id] = finding.repaired
         if finding.cleared is not None and fault_of(finding) in member.handed_over:
@@ -148,16 +174,35 @@ class Grouping:
             member.page_ended = now
         return level
 
+    def _incident_to_stay_in(self, active: ActiveFinding) -> str | None:
+        """For a finding that says that a node needs a person: the incident of the fault that the node is out for.
+
+        Such a finding comes with a key, which is used only if the node has no such incident.
+        """
+        finding, name = active.finding, member_of(active)
+        if not needs_person(finding) or is_rebuilt(finding):
+            return None
+        present = self.incidents.get(finding.incident or "")
+        if present and name in present.members and finding.opened < (present.sent or 0):
+            return None
+        others = (one.finding for node in active.nodes for one in node.findings.values() if one is not active)
+        keys = [one.incident for one in others if one.action.out and one.incident in self.by_member.get(name, ())]
+        return max(filter(None, keys), key=lambda key: self._severity(self.incidents[key]).rank, default=None)
+
     def _choose(self, active: ActiveFinding, level_before: Severity | None, now: float) -> Incident | None:
         """None means that the finding needs a new incident."""
         finding, name = active.finding, member_of(active)
         own = [self.incidents[key] for key in self.by_member.get(name, ())]
-        own = [one for one in own if self._is_recent(one.members[name].left, now)]
+        own = [
+            one for one in own if self._is_recent(one.members[name].left, now) or (self._is_out(name) and one.still_out)
+        ]
         for one in own:
-            if finding.incident in (None, one.key) and self._is_handed_over(one.members[name], finding, now):
+            if finding.incident in (None, one.key) and self._is_handed_over(one, active, now):
                 return one
         if finding.incident:
             present = self.incidents[finding.incident]
+            if needs_person(finding) and name not in present.members and present.rule not in SYSTEM_RULES:
+                return None  # Nodes that stall alike share a ticket, but not the incident of another node's fault.
             still_fits = level_before is finding.severity or self._severity(present).rank >= finding.severity.rank
             if still_fits and not self._needs_new_page(present, active, now):
                 return present
@@ -199,10 +244,13 @@ class Grouping:
         """Whether something has not ended, or ended less than `resolve_after` ago."""
         return ended is None or now - ended < self._resolve_after
 
-    def _is_handed_over(self, member: Member, finding: Finding, now: float) -> bool:
-        fault = fault_of(finding)
+    def _is_handed_over(self, incident: Incident, active: ActiveFinding, now: float) -> bool:
+        finding, name = active.finding, member_of(active)
+        member, fault = incident.members[name], fault_of(finding)
         handed_over = fault in member.handed_over and self._is_recent(member.handed_over[fault], now)
-        return handed_over and finding.severity is Severity.PAGE and not _relapsed(member, finding)
+        return (
+            handed_over and finding.severity is Severity.PAGE and (self._is_out(name) or not _relapsed(member, finding))
+        )
 
     def _needs_new_page(self, incident: Incident, active: ActiveFinding, now: float) -> bool:
         """Whether this paging finding must not join this page, because the page has already ended for its node."""
@@ -210,8 +258,10 @@ class Grouping:
         if not member or finding.severity is not Severity.PAGE or incident.severity is not Severity.PAGE:
             return False
         handed_over = bool(member.handed_over) and member.page_ended is not None
+        if self._is_out(member_of(active)) and not handed_over:
+            return False
         ended = finding.incident != incident.key and (handed_over or not self._is_recent(member.page_ended, now))
-        return ended or _relapsed(member, finding)
+        return ended or (_relapsed(member, finding) and not self._is_out(member_of(active)))
 
     def _escalate(self, incident: Incident, active: ActiveFinding, level: Severity, now: float) -> None:
         member = incident.members[member_of(active)]

@@ -24,6 +24,12 @@ class Member(Struct, omit_defaults=True):
     """By finding id: when each of its paging findings was repaired."""
     handed_over: dict[str, Timestamp | None] = field(default_factory=dict, name="handed")
     """By `fault_of`: its paging faults that now count as tickets. The value is when the fault cleared, if it has."""
+    relapsed: bool = field(default=False, name="relapsed")
+    """Whether its fault has come back after a repair, while it was still out."""
+    ended: str = field(default="", name="ended")
+    """Why its latest finding cleared, in words."""
+    told: str = field(default="", name="told")
+    """A digest of what the messages say was done about its nodes."""
 
 
 class RouteState(Struct, omit_defaults=True):
@@ -32,6 +38,7 @@ class RouteState(Struct, omit_defaults=True):
     faults: set[str] = field(default_factory=set, name="faults")
     nodes: set[str] = field(default_factory=set, name="nodes")
     summary: str = field(default="", name="summary")
+    title: str = field(default="", name="title")
     digest: str = field(default="", name="digest")
     """A hash of the latest message. A change on nodes outside the route leaves it the same, so nothing is sent."""
     downgrade_since: Timestamp | None = field(default=None, name="eased")
@@ -43,6 +50,8 @@ class LastSent(Struct, omit_defaults=True):
     severity: Severity = field(name="severity")
     part: RouteState | None = field(default=None, name="part")
     """None if the notifier gets the whole incident."""
+    for_person: bool = field(default=False, name="for_person")
+    """Whether the notifier takes no pages, and gets this page as a ticket because one of its nodes needs a person."""
 
 
 class Incident(Struct, omit_defaults=True):
@@ -57,6 +66,12 @@ class Incident(Struct, omit_defaults=True):
     causes: set[str] = field(default_factory=set, name="causes")
     """Rules, switches, racks and jobs. A finding on another node may join if it shares one of them."""
     summary: str = field(default="", name="summary")
+    title: str = field(default="", name="title")
+    """The part of the summary that says what is wrong. The resolve begins with it."""
+    still_out: bool = field(default=False, name="still_out")
+    """Whether all of its findings have cleared, and a scheduler fails to take a node back."""
+    released: dict[str, str] = field(default_factory=dict, name="released")
+    """By node name: a sentence about its release from outside, which the next message must tell."""
     over_limit: bool = field(default=False, name="limited")
     """Whether the limit keeps one of its nodes in service."""
     reports_limit: bool = field(default=False, name="carries_limit")
@@ -73,3 +88,5 @@ class Incident(Struct, omit_defaults=True):
     """By notifier. It has only those at which the incident is still firing."""
     refused_by: set[str] = field(default_factory=set, name="refused_by")
     """The notifiers that refuse its page."""
+    stand_ins: set[str] = field(default_factory=set, name="stand_ins")
+    """The notifiers that get its page in their place."""

@@ -1,6 +1,7 @@
 """Turns changed findings into incidents, and changed incidents into messages.
 
 - An incident's severity rises at once. It falls only after `resolve_after`, or when its page is handed over.
+- An incident does not end while a scheduler may still show one of its nodes out for it.
 - Nodes over the limit get a page of their own, unless another page already says that the limit is reached.
 - A silenced node's findings join no incident. Those that had joined before cause no message except the resolve.
 """
@@ -12,11 +13,14 @@ from functools import cache
 from healthguard.core.changes import ChangeSet
 from healthguard.core.decision import Escalation
 from healthguard.core.fleet.subjects import ActiveFinding, Node
+from healthguard.core.incidents.evaluation import RETURN_CHECK_EVERY, IncidentEvaluation
 from healthguard.core.incidents.findings import IncidentFinding, fault_of, member_of, urgency
 from healthguard.core.incidents.grouping import Grouping
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
-from healthguard.core.incidents.notifications import MAX_FINDINGS, IncidentEvaluation, NotificationPlanner
+from healthguard.core.incidents.notifications import NotificationPlanner
+from healthguard.core.incidents.outcome_watch import OutcomeWatch, digest_of
 from healthguard.core.incidents.routing import Routing
+from healthguard.core.incidents.writer import MessageWriter
 from healthguard.core.inputs import PageRefused
 from healthguard.core.options import CoreOptions, Mode
 from healthguard.core.planner.budget import is_sick
@@ -24,9 +28,13 @@ from healthguard.core.planner.planner import Planner
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import UndoDict, UndoSet
 from healthguard.model.findings import Finding, Severity
-from healthguard.model.messages import Delivery
+from healthguard.model.messages import MAX_FINDINGS, Delivery
 from healthguard.model.selector import Facts
+from healthguard.model.status import Standing
 from healthguard.model.timing import EPSILON
+
+UPDATES_BEFORE_CORRECTION = 2
+"""A message that says that a sick node is in service waits only as long as an incident's third message does."""
 
 
 class IncidentManager:
@@ -42,7 +50,8 @@ class IncidentManager:
         self._findings, self._nodes = engine.findings, engine.fleet.nodes
         self._planner, self._changes, self._resolve_after = planner, changes, options.resolve_after
         undo, routes = changes.undo, {} if options.planner.mode is Mode.OBSERVE else options.routes
-        self._routing, self._grouping = Routing(routes, now, undo), Grouping(options, changes)
+        self._watch = OutcomeWatch(planner, engine.fleet, options.remediation.repairing_timeout, undo)
+        self._routing, self._grouping = Routing(routes, now, undo), Grouping(options, changes, self._watch.is_out)
         self._table, self._findings_of = self._grouping.table, self._grouping.findings
         self.incidents = self._table.view
         """By key, to read."""
@@ -54,9 +63,8 @@ class IncidentManager:
         """The nodes that the limit keeps in service, and for which someone is to be paged."""
         self._limit_pages = UndoSet[str](undo)
         """The keys of the ordinary pages that say that the limit is reached."""
-        self._notifications = NotificationPlanner(
-            planner, self._routing, options, self._over_limit, engine.fleet.version_counts
-        )
+        writer = MessageWriter(planner, engine.fleet, options, self._over_limit)
+        self._notifications = NotificationPlanner(self._routing, writer, self._watch, options)
         self._changed = UndoSet(undo, self.incidents)
         self._deadlines = UndoDict[str, float](undo)
         """By incident key: when to evaluate it again, even if nothing changes."""
@@ -178,6 +186,10 @@ class IncidentManager:
 
     def notify(self, now: float) -> list[Delivery]:
         """Adds the messages of the changed and due incidents to the change set. It also returns them."""
+        for member, sentence in self._planner.take_released().items():
+            self._tell_of_release(member, sentence)
+        for member in self._watch.due(self._grouping.by_member, now):
+            self._correct(member, now)
         keys = self._changed.take() | {key for key, due in self._deadlines.items() if now >= due - EPSILON}
         if not keys:
             return []
@@ -188,6 +200,37 @@ class IncidentManager:
         self._changes.deliveries.extend(deliveries)
         return deliveries
 
+    def _tell_of_release(self, member: str, sentence: str) -> None:
+        """It is told in an update, even if no finding is left, because some pagers show no text in a resolve."""
+        for key in self._grouping.by_member.get(member, ()):
+            if self.incidents[key].last_sent:
+                incident = self._table[key]
+                incident.released.update(dict.fromkeys(incident.members[member].nodes, sentence))
+                incident.updates = min(incident.updates, UPDATES_BEFORE_CORRECTION)
+        self.revise(member)
+
+    def _correct(self, name: str, now: float) -> None:
+        """Makes a node's or a job's incidents send new messages, if what they have said about it is out of date."""
+        keys = self._grouping.by_member.get(name, ())
+        nodes = self._watch.nodes_of(name, self.incidents[keys[0]].members[name] if keys else None)
+        outcomes = [self._watch.look(node, now) for node in nodes]
+        if not outcomes or any(one.awaited for one in outcomes) or not (digest := digest_of(outcomes)):
+            return
+        for key in keys:
+            findings, known = self._findings_of[key], self.incidents[key]
+            # A node whose findings have cleared is news only if it fails to return. Otherwise flapping would be.
+            still_out = not findings.entries and outcomes[0].standing is Standing.STILL_OUT
+            if known.members[name].told == digest or not known.last_sent or not (findings.has(name) or still_out):
+                continue
+            incident = self._table[key]
+            told, incident.members[name].told, incident.still_out = incident.members[name].told, digest, still_out
+            # A node that no message has named yet has an update waiting, or is from a database that kept no digest.
+            if told or still_out:
+                incident.revision += 1
+                self._changed.add(key)
+                if any(one.standing is Standing.NOT_OUT for one in outcomes):
+                    incident.updates = min(incident.updates, UPDATES_BEFORE_CORRECTION)
+
     def _notify_of(self, incident: Incident, now: float) -> list[Delivery]:
         findings = self._findings_of[incident.key]
         for member in findings.take_departed():
@@ -195,6 +238,7 @@ class IncidentManager:
                 incident.members[member].left = now
         before = incident.over_limit, incident.reports_limit
         incident.over_limit = findings.over_limit
+        incident.still_out &= not findings.entries
         incident.reports_limit &= bool(self._over_limit) and findings.level is Severity.PAGE
         incident.revision += before != (incident.over_limit, incident.reports_limit)
         deliveries = self._evaluate(incident, findings.level, lambda: findings.entries, now)
@@ -261,6 +305,9 @@ class IncidentManager:
             incident.downgrade_since = now if incident.downgrade_since is None else incident.downgrade_since
             if now < incident.downgrade_since + self._resolve_after - EPSILON:
                 evaluation.again_at(incident.downgrade_since + self._resolve_after)
+                return
+            if level is Severity.INFO and any(self._watch.is_not_back(key, now) for key in incident.members):
+                evaluation.again_at(now + RETURN_CHECK_EVERY)
                 return
         incident.downgrade_since = None
         if level is not incident.severity:

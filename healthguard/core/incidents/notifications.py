@@ -1,91 +1,113 @@
 """Decides which messages to send, so that what each notifier shows about an incident stays true.
 
 The first message and a change of severity go at once, or when the notifier's hours begin. Other updates are spaced
-out. A resolve never waits. A notifier with a narrow route gets its part as if that were the whole incident.
+out. A resolve waits only for its nodes to be back. A notifier with a narrow route gets its part as if that were the
+whole incident.
 """
 
 import hashlib
-import math
-from collections.abc import Callable, Collection, Container
-from dataclasses import dataclass
-from typing import Literal
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.versions import VersionCounts
-from healthguard.core.incidents.correlation import common_causes
-from healthguard.core.incidents.findings import IncidentFinding, IncidentFindings, fault_of, highest, member_of, urgency
+from healthguard.core.incidents.evaluation import RETURN_CHECK_EVERY, IncidentEvaluation
+from healthguard.core.incidents.findings import IncidentFinding, fault_of, highest, member_of, needs_person
 from healthguard.core.incidents.incident import LIMIT, Incident, LastSent, RouteState
+from healthguard.core.incidents.outcome_watch import OutcomeWatch, digest_of
 from healthguard.core.incidents.routing import RoutedFindings, Routing
-from healthguard.core.incidents.summary import firing_summary, limit_summary, resolved_summary
+from healthguard.core.incidents.summary import MAX_SUMMARY
+from healthguard.core.incidents.writer import MessageWriter
 from healthguard.core.options import CoreOptions
-from healthguard.core.planner.outcome import describe
-from healthguard.core.planner.planner import Planner
-from healthguard.model.findings import Finding, Severity
+from healthguard.model.findings import Severity
 from healthguard.model.messages import Delivery, Message
+from healthguard.model.text import one_line
 from healthguard.model.timing import EPSILON
 
 MAX_UPDATE_GAP = 60.0
-MAX_FINDINGS = 50
 ROUTE_AGAIN_AFTER = 5.0
 """How often to try a route that needs a node's labels, while the node's scheduler has not been read."""
-
-
-@dataclass
-class IncidentEvaluation:
-    """The working values of one evaluation of one incident."""
-
-    incident: Incident
-    findings: IncidentFindings
-    entries: Callable[[], Collection[IncidentFinding]]
-    """Gives its open findings. The limit's incident has none of its own, so it lists them only when they are needed."""
-    level: Severity
-    """The highest level of its open findings. The incident's severity can stay above this for `resolve_after`."""
-    now: float
-    deadline: float = math.inf
-
-    def again_at(self, time: float) -> None:
-        self.deadline = min(self.deadline, time)
 
 
 class NotificationPlanner:
     """It has no state of its own: what was sent is kept in the `Incident`. Only `IncidentManager` calls it."""
 
-    def __init__(
-        self,
-        planner: Planner,
-        routing: Routing,
-        options: CoreOptions,
-        over_limit: Container[str],
-        version_counts: VersionCounts,
-    ) -> None:
-        self._planner, self._routing, self._options = planner, routing, options.incidents
-        self._cluster, self._resolve_after = options.planner.cluster, options.resolve_after
-        self._over_limit, self._version_counts = over_limit, version_counts
+    def __init__(self, routing: Routing, writer: MessageWriter, watch: OutcomeWatch, options: CoreOptions) -> None:
+        self._routing, self._writer, self._watch = routing, writer, watch
+        self._resolve_after, self._hands_over = options.resolve_after, options.incidents.hand_over
 
     def deliveries(self, evaluation: IncidentEvaluation) -> list[Delivery]:
         """The messages to send now. They are noted in the incident as sent."""
+        self._choose_stand_in(evaluation)
         incident, now, parts = evaluation.incident, evaluation.now, self._parts(evaluation)
         deliveries, outdated = [], {}
         for notifier in sorted({*self._routing.routes, *incident.last_sent}):
             route, last = self._routing.routes.get(notifier), incident.last_sent.get(notifier)
-            part = parts.get(notifier)
+            part, stands_in = parts.get(notifier), notifier in incident.stand_ins
             severity = incident.severity if part is None else self._severity_of_part(evaluation, part, last)
             if last and all(severity.rank < one.rank for one in (route.severities if route else (last.severity,))):
-                deliveries.append(Delivery(notifier, self._resolved(evaluation, incident.last_sent.pop(notifier))))
+                if not route or not self._stays_open(evaluation, last, part):
+                    deliveries.append(self._resolve(evaluation, notifier, severity))
+                    continue
+                severity = last.severity
+            has_cleared = evaluation.level is Severity.INFO or part == []
+            if not route or (has_cleared and not (last and (incident.still_out or _releases(incident, last)))):
                 continue
-            if not route or evaluation.level is Severity.INFO or part == []:
-                continue
+            if severity is Severity.PAGE and severity not in route.severities and not stands_in:
+                severity = Severity.TICKET if _is_for_person(evaluation, last, part) else severity
             up_to_date = last and (last.revision, last.severity) == (incident.revision, severity)
-            if up_to_date or (not last and severity not in route.severities) or _is_silenced(evaluation, part):
+            wanted = last or stands_in or severity in route.severities
+            if up_to_date or not wanted or _is_silenced(evaluation, part):
                 continue
-            if (opens := route.next_open(now)) > now:
+            if not stands_in and (opens := route.next_open(now)) > now:
                 evaluation.again_at(opens)
             else:
                 outdated[notifier] = severity
         if outdated and self._may_send(evaluation, outdated):
             deliveries += self._updates(evaluation, outdated, parts)
         return deliveries
+
+    def _resolve(self, evaluation: IncidentEvaluation, notifier: str, severity: Severity) -> Delivery:
+        incident = evaluation.incident
+        incident.stand_ins.discard(notifier)
+        incident.refused_by.discard(notifier)
+        last = incident.last_sent.pop(notifier)
+        return Delivery(notifier, self._writer.ended(evaluation, last, "resolved", goes_on=severity is Severity.TICKET))
+
+    def _stays_open(self, evaluation: IncidentEvaluation, last: LastSent, part: RoutedFindings | None) -> bool:
+        """Whether a notifier's resolve must wait, because a node that it was told of is still out for this incident.
+
+        With `hand_over`, a page that goes on as a ticket does not wait: that is what the setting asks for.
+        """
+        incident, findings = evaluation.incident, evaluation.findings
+        if self._hands_over and last.severity is Severity.PAGE and evaluation.level is not Severity.INFO:
+            return False
+        if part is None and evaluation.level is Severity.INFO:
+            return incident.severity is not Severity.INFO
+        entries = evaluation.entries() if part is None or last.for_person else (entry for entry, _ in part)
+        told = last.part.nodes if last.part else None
+        kept_out = (node for entry in entries if entry.active.finding.action.out for node in entry.active.nodes)
+        if any(self._watch.is_out(node.key) and (told is None or node.name in told) for node in kept_out):
+            return True
+        members = (key for key, one in incident.members.items() if told is None or not told.isdisjoint(one.nodes))
+        if waits := any(not findings.has(key) and self._watch.is_not_back(key, evaluation.now) for key in members):
+            evaluation.again_at(evaluation.now + RETURN_CHECK_EVERY)
+        return waits
+
+    def _choose_stand_in(self, evaluation: IncidentEvaluation) -> None:
+        """If a page is refused, and no other notifier has all of it, one more gets it, whatever its route says."""
+        incident, routes = evaluation.incident, self._routing.routes
+        if not incident.refused_by or incident.severity is not Severity.PAGE:
+            return
+        others = routes.keys() - incident.refused_by
+        sent = (incident.last_sent[name] for name in others if name in incident.last_sent)
+        if not others or any(one.part is None and one.severity is Severity.PAGE for one in sent):
+            return
+
+        def fitness(name: str) -> tuple[bool, bool, bool, str]:
+            return not routes[name].is_open(evaluation.now), routes[name].narrow, name not in self._routing.pagers, name
+
+        incident.stand_ins.add(name := min(others, key=fitness))
+        if last := incident.last_sent.get(name):
+            last.revision = -1
 
     def unrouted(self, evaluation: IncidentEvaluation) -> list[IncidentFinding]:
         """The paging findings that no pager has been sent, because none covers them or is within its hours."""
@@ -112,7 +134,9 @@ class NotificationPlanner:
             return {}
         entries, sent = evaluation.entries(), incident.last_sent
         parts = {
-            name: routing.part(name, entries, sent[name].part if name in sent else None) for name in routing.narrow
+            name: routing.part(name, entries, sent[name].part if name in sent else None)
+            for name in routing.narrow
+            if name not in incident.stand_ins
         }
         if any(entry.audience is None for entry in entries):
             evaluation.again_at(evaluation.now + ROUTE_AGAIN_AFTER)
@@ -134,9 +158,12 @@ class NotificationPlanner:
         level = highest(entry.level for entry, _ in part)
         if not last:
             # A node's page inhibits its tickets, also when the two go to different notifiers.
-            inhibited = all(evaluation.findings.pages_for(member_of(entry.active)) for entry, _ in part)
+            inhibited = all(
+                evaluation.findings.pages_for(member_of(entry.active)) and not needs_person(entry.active.finding)
+                for entry, _ in part
+            )
             return Severity.INFO if level is Severity.TICKET and inhibited else level
-        state = last.part = last.part or RouteState(summary=incident.summary)
+        state = last.part = last.part or RouteState(summary=incident.summary, title=incident.title)
         if last.severity is incident.severity is Severity.PAGE:
             # No ticket is opened until all nodes of the page are handed over. Until then, this part stays a page.
             level = highest(entry.active.finding.severity for entry, _ in part)
@@ -165,96 +192,88 @@ class NotificationPlanner:
         self, evaluation: IncidentEvaluation, outdated: dict[str, Severity], parts: dict[str, RoutedFindings]
     ) -> list[Delivery]:
         incident, deliveries = evaluation.incident, []
+        incident.sent, incident.updates = evaluation.now, incident.updates + 1
         everything = [(entry, [node.name for node in entry.active.nodes]) for entry in evaluation.entries()]
-        whole = self._firing(evaluation, everything, incident.severity)
-        incident.sent, incident.updates, incident.summary = evaluation.now, incident.updates + 1, whole.summary
-        if incident.rule == LIMIT:
-            incident.members[LIMIT].nodes = whole.nodes
+        whole: dict[Severity, Message] = {}
+        if everything:
+            self._note_told(evaluation)
+            whole[incident.severity], incident.title = self._writer.firing(evaluation, everything, incident.severity)
+            incident.summary = whole[incident.severity].summary
+            if incident.rule == LIMIT:
+                incident.members[LIMIT].nodes = whole[incident.severity].nodes
         for notifier, severity in outdated.items():
-            before = incident.last_sent.get(notifier)
+            before, part = incident.last_sent.get(notifier), parts.get(notifier)
             last = incident.last_sent[notifier] = LastSent(incident.revision, severity)
-            if notifier not in parts:
-                deliveries.append(Delivery(notifier, whole))
-                continue
-            message = self._firing(evaluation, parts[notifier], severity)
-            state = last.part = (before and before.part) or RouteState()
-            faults = sorted(fault_of(entry.active.finding) for entry, _ in parts[notifier])
-            digest = hashlib.sha256(repr((severity.value, faults, message.nodes, message.actions)).encode()).hexdigest()
-            if digest != state.digest:
-                state.faults.update(faults)
-                state.nodes.update(message.nodes)
-                state.summary, state.digest = message.summary, digest
-                deliveries.append(Delivery(notifier, message))
+            as_ticket = severity is Severity.TICKET and incident.severity is Severity.PAGE
+            if as_ticket and notifier not in self._routing.pagers:
+                last.for_person = _is_for_person(evaluation, before, part)
+            if part is not None:
+                last.part = (before and before.part) or RouteState()
+            message: Message | None
+            if not everything or part == []:
+                message = self._writer.ended(evaluation, last, "firing")
+                (last.part or incident).summary = message.summary
+            elif part:
+                message = self._part_if_changed(evaluation, part, last)
+            else:
+                if severity not in whole:
+                    whole[severity], _ = self._writer.firing(evaluation, everything, severity)
+                message = whole[severity]
+            if message:
+                deliveries.append(Delivery(notifier, _with_notes(message, incident, notifier)))
+        incident.released = {}
         return deliveries
 
-    def _firing(self, evaluation: IncidentEvaluation, part: RoutedFindings, severity: Severity) -> Message:
-        incident = evaluation.incident
-        part = sorted(part, key=lambda pair: (-pair[0].level.rank, urgency(pair[0].active)))
-        entries, names = [entry for entry, _ in part], {name for _, covered in part for name in covered}
-        shown = [node for entry in entries for node in entry.active.nodes if node.name in names]
-        findings = [_with_nodes(entry.active.finding, names) for entry in entries]
-        listed = (node for entry in entries[:MAX_FINDINGS] for node in entry.active.nodes)
-        actions = {node.name: describe(self._planner, node) for node in listed if node.name in names}
-        if incident.rule == LIMIT:
-            nodes = sorted({node.name for node in shown if node.key in self._over_limit} or names)
-            summary = limit_summary(self._cluster, findings[0], nodes)
-        else:
-            nodes = sorted(names)
-            over_limit = len(nodes) > 1 and incident.over_limit and any(node.key in self._over_limit for node in shown)
-            summary = firing_summary(
-                self._cluster,
-                findings,
-                nodes,
-                action=next(iter(actions.values()), ""),
-                causes=common_causes([one.active for one in entries], self._options.switches, self._version_counts),
-                over_limit=over_limit or incident.reports_limit,
-                paused=self._planner.paused,
-                handed_over=entries[0].level is not findings[0].severity,
-            )
-        return self._message(evaluation, "firing", severity, summary, nodes, findings, actions)
+    def _part_if_changed(self, evaluation: IncidentEvaluation, part: RoutedFindings, last: LastSent) -> Message | None:
+        incident, state = evaluation.incident, last.part
+        assert state
+        message, title = self._writer.firing(evaluation, part, last.severity)
+        faults = sorted(fault_of(entry.active.finding) for entry, _ in part)
+        members = (incident.members.get(member_of(entry.active)) for entry, _ in part)
+        told = sorted({(one.told, one.relapsed) for one in members if one})
+        digest = hashlib.sha256(repr((last.severity.value, faults, message.nodes, told)).encode()).hexdigest()
+        if digest == state.digest and not _releases(incident, last):
+            return None
+        state.faults.update(faults)
+        state.nodes.update(message.nodes)
+        state.summary, state.title, state.digest = message.summary, title, digest
+        return message
 
-    def _resolved(self, evaluation: IncidentEvaluation, last: LastSent) -> Message:
-        incident, findings = evaluation.incident, list(evaluation.findings.cleared.values())
-        summary, names = incident.summary, {node for member in incident.members.values() for node in member.nodes}
-        if state := last.part:
-            summary, names = state.summary, state.nodes
-            findings = [_with_nodes(finding, names) for finding in findings if fault_of(finding) in state.faults]
-        summary = resolved_summary(summary)
-        return self._message(evaluation, "resolved", last.severity, summary, sorted(names), findings, {})
+    def _note_told(self, evaluation: IncidentEvaluation) -> None:
+        """Keeps what this message says of each node, so that only a change to that causes another."""
+        for key, member in evaluation.incident.members.items():
+            if evaluation.findings.has(key):
+                outcomes = [self._watch.look(node, evaluation.now) for node in self._watch.nodes_of(key, member)]
+                member.told = digest_of(outcomes) or "unknown"
 
-    def _message(
-        self,
-        evaluation: IncidentEvaluation,
-        status: Literal["firing", "resolved"],
-        severity: Severity,
-        summary: str,
-        nodes: list[str],
-        findings: list[Finding],
-        actions: dict[str, str],
-    ) -> Message:
-        return Message(
-            key=evaluation.incident.key,
-            cluster=self._cluster,
-            status=status,
-            severity=severity,
-            summary=summary,
-            nodes=nodes,
-            findings=findings[:MAX_FINDINGS],
-            actions=actions,
-            link=self._options.link([] if evaluation.incident.rule == LIMIT else nodes),
-            time=evaluation.now,
-        )
+
+def _releases(incident: Incident, last: LastSent) -> list[str]:
+    """The sentences about releases from outside that this notifier must get."""
+    return [sentence for name, sentence in incident.released.items() if not last.part or name in last.part.nodes]
+
+
+def _with_notes(message: Message, incident: Incident, notifier: str) -> Message:
+    releases = _releases(incident, incident.last_sent[notifier])
+    notes = releases[:1] + ([f"So were {len(releases) - 1} more."] if releases[1:] else [])
+    if notifier in incident.stand_ins and (refusing := sorted(incident.refused_by - {notifier})):
+        notes.append(f"This page comes here because {' and '.join(refusing)} refused it.")
+    if not notes:
+        return message
+    note = one_line(" ".join(notes), MAX_SUMMARY // 2)
+    return replace(message, summary=f"{one_line(message.summary, MAX_SUMMARY - len(note) - 1)} {note}")
+
+
+def _is_for_person(evaluation: IncidentEvaluation, last: LastSent | None, part: RoutedFindings | None) -> bool:
+    """Whether a notifier that takes no pages gets this page as a ticket, because a node of it needs a person."""
+    if last and last.for_person:
+        return True
+    if part is None:
+        return evaluation.findings.need_person
+    return any(needs_person(entry.active.finding) for entry, _ in part)
 
 
 def _is_silenced(evaluation: IncidentEvaluation, part: RoutedFindings | None) -> bool:
-    if evaluation.incident.rule == LIMIT:
+    if evaluation.incident.rule == LIMIT or evaluation.level is Severity.INFO or part == []:
         return False
     entries = evaluation.entries() if part is None else (entry for entry, _ in part)
     return all(entry.active.silenced for entry in entries)
-
-
-def _with_nodes(finding: Finding, names: set[str]) -> Finding:
-    """A job's finding lists the job's nodes. This leaves out those that are not in `names`."""
-    if names.issuperset(finding.nodes):
-        return finding
-    return replace(finding, nodes=[name for name in finding.nodes if name in names])

@@ -18,6 +18,8 @@ class WriteStatus:
         """The nodes whose schedulers have taken too long to show a write. `OutcomeWatch` keeps this."""
         self.deeds = UndoDict[str, str](undo)
         """By node key: what remediation has done to its work and to repair it, in words. It is made from records."""
+        self.in_repair = UndoSet[str](undo)
+        """The nodes with a repair step that has been ordered and has not ended."""
         self.unfenced = UndoSet[tuple[str, str]](undo)
         """By scheduler and node key: where a former leader's write may still arrive, until one of ours has succeeded.
         """
@@ -50,7 +52,8 @@ class WriteStatus:
             self.errors.pop((scheduler, key), None)
         return bool(error) != bool(before)
 
-    def set_deeds(self, key: str, words: str) -> None:
+    def set_deeds(self, key: str, words: str, in_repair: bool) -> None:
+        self.in_repair.put(key, in_repair)
         if not words:
             self.deeds.pop(key, None)
         elif words != self.deeds.get(key):

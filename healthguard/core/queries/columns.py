@@ -15,12 +15,14 @@ from healthguard.core.fleet.fleet import subjects_in
 from healthguard.core.fleet.subjects import GpuSubject, JobSubject
 from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows
 from healthguard.core.options import IncidentOptions
+from healthguard.core.planner.outcome import standing_of
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries.status import listed_gpus, rack_of
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.findings import Action, State, state_of, weight
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope, Signal
+from healthguard.model.status import Standing
 from healthguard.policy.expressions import Read, Window
 from healthguard.policy.rules import Rule
 
@@ -43,6 +45,7 @@ class NodeRows(NamedTuple):
 
 
 class NodeSummary(NamedTuple):
+    standing: Standing
     action: Action
     over_limit: bool
     silenced: bool
@@ -148,6 +151,7 @@ class ColumnQueries:
                 continue
             findings = [active.finding for active in actives]
             result[node.key] = NodeSummary(
+                standing_of(self._planner, node),
                 plan.action if plan else Action.NONE,
                 bool(plan and plan.over_limit),
                 bool(node.record.silence),
@@ -190,12 +194,13 @@ class ColumnQueries:
         ]
 
     def gpus_of_nodes_out(self) -> dict[str, list[int]]:
-        """The GPU rows of each node that healthguard has written out and that is not in maintenance, by node key."""
+        """The GPU rows of each node that is out by our write and is not in maintenance, by node key."""
         nodes, plans = self._fleet.nodes, self._planner.plans
         return {
             key: [gpu.row for gpu in node.gpus]
             for key in self._planner.out
             if (node := nodes.get(key)) and plans[key].out_written and not node.in_maintenance
+            if standing_of(self._planner, node) is not Standing.NOT_OUT
         }
 
     def job_at(self, row: int) -> tuple[Job, list[str | None]] | None:

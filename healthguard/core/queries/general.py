@@ -12,10 +12,9 @@ from healthguard.core.fleet.subjects import SUBJECT_TYPES, GpuSubject, Node, Sub
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT, Incident
 from healthguard.core.incidents.manager import IncidentManager
-from healthguard.core.incidents.notifications import MAX_FINDINGS
 from healthguard.core.options import IncidentOptions
 from healthguard.core.planner.node_sync import NodeSync
-from healthguard.core.planner.outcome import describe
+from healthguard.core.planner.outcome import deeds_of, describe, stale_in, standing_of
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries import status
 from healthguard.core.queries.columns import ColumnQueries
@@ -40,12 +39,12 @@ from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.commands import AuditEntry, Command, CommandEffect, Override
 from healthguard.model.findings import HOLD, Action, Finding, Severity, weight
 from healthguard.model.hardware import Hardware
-from healthguard.model.messages import Message
+from healthguard.model.messages import MAX_FINDINGS, Message
 from healthguard.model.remediation import Progress, Remediation
 from healthguard.model.report import Signals
 from healthguard.model.scheduling import NodeView
 from healthguard.model.selector import Facts
-from healthguard.model.status import InScheduler, PlacedNode
+from healthguard.model.status import InScheduler, PlacedNode, Standing
 from healthguard.policy.rules import Policy, Rule
 
 
@@ -107,6 +106,12 @@ class Queries:
             over_limit=planner.over_limit,
         )
 
+    def standings(self) -> Counter[Standing]:
+        """Counts only the nodes that have a plan or a finding."""
+        nodes = self._fleet.nodes
+        keys = {*self._planner.plans, *(node.key for active in self._engine.findings for node in active.nodes)}
+        return Counter(standing_of(self._planner, nodes[key]) for key in keys if key in nodes)
+
     def counts(self, now: float) -> FleetCounts:
         nodes, gpus = status.count_states(self._engine, now)
         steps = self._remediation.count_steps(now)
@@ -163,7 +168,7 @@ class Queries:
         nodes = [node for key in keys if (node := self._fleet.nodes.get(key))]
         planner, result = self._planner, []
         for node, fields in zip(nodes, status.node_fields(self._engine, nodes, now, detail), strict=True):
-            plan, record = planner.plans.get(node.key), node.record
+            plan, record, stale = planner.plans.get(node.key), node.record, stale_in(planner, node)
             result.append(
                 PlacedNode(
                     **fields,
@@ -174,12 +179,13 @@ class Queries:
                     over_limit=bool(plan and plan.over_limit),
                     notice=planner.notice(node.key),
                     outcome=describe(planner, node),
+                    standing=standing_of(planner, node),
                     lifecycle=self._remediation.progress(node.key, now),
                     hold=record.hold if self._engine.findings.get(HOLD, node) else None,
                     silence=record.silence,
                     maintenance=record.maintenance or next(iter(record.scheduler_maintenance.values()), None),
                     schedulers={
-                        scheduler: InScheduler(view.name, view.action, view.stopped_by, view.reason)
+                        scheduler: InScheduler(view.name, view.action, view.stopped_by, view.reason, scheduler in stale)
                         for scheduler, view in planner.views.get(node.key, {}).items()
                     },
                 )
@@ -214,7 +220,7 @@ class Queries:
 
     def plan(self, key: str) -> PlanInfo:
         node, planner = self._fleet.nodes[key], self._planner
-        plan = planner.plans.get(key)
+        plan, writes = planner.plans.get(key), planner.write_status
         return PlanInfo(
             action=plan.action if plan else Action.NONE,
             over_limit=bool(plan and plan.over_limit),
@@ -225,13 +231,20 @@ class Queries:
             full_group=planner.groups.full(key),
             holds_in_the_way=planner.holds_in_the_way(key),
             write_errors={
-                name: error for name in node.record.schedulers if (error := planner.write_status.stuck.get((name, key)))
+                name: error
+                for name in node.record.schedulers
+                if (error := writes.errors.get((name, key)) or writes.stuck.get((name, key)))
             },
+            written_out=frozenset(name for name, action in (plan.written if plan else {}).items() if action.out),
         )
 
     def outcome(self, key: str) -> str:
         """What has been done to the node, in one line for people."""
         return describe(self._planner, self._fleet.nodes[key])
+
+    def deeds(self, key: str) -> str:
+        """What has been done to the node's work, and to repair it, in words. Empty if nothing has."""
+        return deeds_of(self._planner, self._fleet.nodes[key])
 
     def shown_out(self, key: str, scheduler: str) -> bool | None:
         """Whether the scheduler shows our mark that takes the node out. None if it does not show the node."""

@@ -87,7 +87,9 @@ class PlanInfo(Struct, frozen=True, kw_only=True):
     full_group: str | None
     """A group of the node that has no free slot."""
     write_errors: dict[str, str]
-    """The error of each write that keeps failing, by scheduler."""
+    """The error of each write that fails, by scheduler."""
+    written_out: frozenset[str] = frozenset()
+    """The schedulers in which a write of ours may have the node out."""
 
 
 class SubjectInfo(Struct, frozen=True, kw_only=True):

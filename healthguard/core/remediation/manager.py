@@ -124,7 +124,7 @@ class RemediationManager(Undoable):
         self._planner.pin(key, disrupting or (in_progress and record.repairs_stopped))
         evicts = key in self._planner.plans and self._planner.plans[key].wanted is Action.EVICT
         done = deeds.in_words(record, self._store.waits_for.get(key, record.waits_for), evicts) if in_progress else ""
-        self._planner.write_status.set_deeds(key, done)
+        self._planner.write_status.set_deeds(key, done, in_progress and record.running_repair is not None)
 
     # Requests, and what comes of them.
 

@@ -1,6 +1,6 @@
 """Explains why a node is out, or why it is not. It calls a node out only if a scheduler shows that."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from healthguard.core.core import Core
@@ -49,7 +49,11 @@ def explain(
     obstacles = [Obstacle(kind, one_line(text)) for kind, text in _obstacles(core, node, findings, errors, now)]
     idle = idle_rules(core.queries, node.key, now)
     entries, truncated = timeline(core.queries, node, [*(one.finding for one in findings), *cleared])
-    verdict = _verdict(node, findings, schedulers, obstacles, idle, now)
+    verdict = _verdict(node, findings, schedulers, obstacles, idle, core.queries.plan(node.key).written_out, now)
+    if stale := [one.scheduler for one in schedulers if one.closed is not None and one.scheduler in errors.schedulers]:
+        verdict += f" That may be out of date: {' and '.join(stale)} cannot be read."
+    if deeds := core.queries.deeds(node.key):
+        verdict += f" {deeds[0].upper()}{deeds[1:]}."
     steps = way_back(core, node, findings, schedulers, now)
     ranked = sorted(findings, key=lambda one: weight(one.finding), reverse=True)
     return Explanation(
@@ -58,7 +62,7 @@ def explain(
         time=now,
         state=state,
         out=any(one.closed for one in schedulers),
-        verdict=one_line(f"{node.name} {verdict}", 1000),
+        verdict=one_line(f"{node.name} {verdict}", 2000),
         obstacles=obstacles,
         faults=[_explained(core, one, now) for one in ranked],
         idle_rules=idle,
@@ -78,6 +82,7 @@ def _verdict(
     schedulers: list[SchedulerState],
     obstacles: list[Obstacle],
     idle: list[IdleRule],
+    written: Container[str],
     now: float,
 ) -> str:
     asking, closed = asking_out(findings), [one for one in schedulers if one.closed]
@@ -87,6 +92,9 @@ def _verdict(
     if asking:
         more = f" (and {plural(len(asking) - 1, 'more finding')})" if len(asking) > 1 else ""
         why = f"{asking[0].finding.summary}{more}."
+        unread = [one.scheduler for one in schedulers if one.closed is None and one.scheduler in written]
+        if unread and not any(one.closed is False for one in schedulers):
+            return f"should be out, but whether it is cannot be told until {' and '.join(unread)} can be read: {why}"
         if not closed:
             return f"should be out, but is NOT: {why} {obstacle}"
         if still_open:
@@ -120,6 +128,9 @@ def _obstacles(
     queries, options, plan = core.queries, core.options.planner, core.queries.plan(node.key)
     if not options.schedulers:
         yield ObstacleKind.UNMATCHED, "No scheduler is configured, so nothing is taken out."
+    elif not plan.managed and errors.schedulers:
+        name, error = min(errors.schedulers.items())
+        yield ObstacleKind.STUCK, f"{name} cannot be read, so nothing can be written to it: {error}"
     elif not plan.managed:
         similar = similar_hosts(node.name, queries.node_names(managed_only=True))
         hint = f" Nearest: {', '.join(similar)}." if similar else ""
@@ -146,6 +157,9 @@ def _obstacles(
         yield ObstacleKind.LIMIT, f"{limit}. It goes out when a place is free."
     for scheduler, error in plan.write_errors.items():
         yield ObstacleKind.STUCK, f"The write to {scheduler} keeps failing, and is being retried: {error}"
+    for scheduler in sorted(node.schedulers.keys() & errors.schedulers.keys() - plan.write_errors.keys()):
+        if asking_out(findings) and not queries.shown_out(node.key, scheduler):
+            yield ObstacleKind.STUCK, f"{scheduler} cannot be read: {errors.schedulers[scheduler]}"
     for rule, until in {one.finding.rule: end for one in findings if (end := one.finding.rests_until)}.items():
         yield ObstacleKind.RESTING, f"A person released it, so {rule} rests for another {format_elapsed(until - now)}."
     for rule in dict.fromkeys(one.finding.rule for one in findings if one.finding.dry_run):

@@ -15,6 +15,7 @@ from healthguard.features.lookup import MAX_SUGGESTIONS, similar_names
 from healthguard.features.usage.mfu import mfu
 from healthguard.model.errors import UserError
 from healthguard.model.findings import Finding, GpuIdentity, Severity, weight
+from healthguard.model.report import storable_text
 from healthguard.model.signals import Scope
 from healthguard.model.text import one_line
 
@@ -82,7 +83,11 @@ def _job_id(queries: Queries, wanted: str) -> str:
         for name in names:
             for spelling in (name, name.rpartition("/")[2]):
                 ids.setdefault(spelling, set()).add(job_id)
-    found, shown = sorted(ids.get(wanted, ())), one_line(wanted, 100)
+    found, shown = sorted(ids.get(wanted) or ids.get(storable_text(wanted), set())), one_line(wanted, 100)
+    if not found:
+        # A second scheduler's name goes before the id, and the two are shortened together.
+        prefixes = {job_id.partition(":")[0] for jobs in ids.values() for job_id in jobs if ":" in job_id}
+        found = sorted({job for prefix in prefixes for job in ids.get(storable_text(f"{prefix}:{wanted}"), ())})
     if len(found) == 1:
         return found[0]
     if found:

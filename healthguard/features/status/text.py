@@ -8,7 +8,7 @@ import typer
 from healthguard.model.findings import State
 from healthguard.model.hosts import fold
 from healthguard.model.remediation import Step
-from healthguard.model.status import ControllerStatus, FleetStatus, NotifierStatus
+from healthguard.model.status import ControllerStatus, FleetStatus, NotifierStatus, Standing
 from healthguard.model.text import format_duration, format_elapsed, one_line, plural, utc
 from healthguard.terminal.printing import finding_line, print_table
 
@@ -16,7 +16,8 @@ from healthguard.terminal.printing import finding_line, print_table
 def _notifier_warning(notifier: NotifierStatus) -> str:
     """The heartbeat and Alertmanager's repeats have no queue, so they can fail with no message waiting."""
     waiting = [f"has {plural(notifier.pending, 'message')} waiting"] if notifier.pending else []
-    refused = [f"has refused {plural(notifier.refused, 'message')} for good"] if notifier.refused else []
+    final = "" if notifier.pending else " for good"
+    refused = [f"has refused {plural(notifier.refused, 'message')}{final}"] if notifier.refused else []
     return f"{notifier.name} {' and '.join(waiting + refused) or 'is failing'}"
 
 
@@ -56,6 +57,40 @@ def _overrides(status: FleetStatus) -> Iterable[str]:
         yield f"{title}: {one_line(fold(names), 1000)}, {by}"
 
 
+def _acts(controller: ControllerStatus) -> bool:
+    return controller.mode == "enforce" and bool(controller.schedulers)
+
+
+def _count_out(controller: ControllerStatus) -> str:
+    acts, planned = _acts(controller), controller.out if controller.planned_out is None else controller.planned_out
+    count, out = (controller.out, "out") if acts else (planned, "would be out")
+    held = min(count, controller.uncounted)
+    notes = f" Held nodes do not count: {held} more {out}." if held else ""
+    notes += f" {controller.not_out} more should be out." if acts and controller.not_out else ""
+    return f"{count - held} {out}, of at most {controller.max_out}.{notes}"
+
+
+def _differences(status: FleetStatus) -> Iterable[str]:
+    """The nodes that their schedulers do not show as the findings ask."""
+    titles = {Standing.NOT_OUT: "should be out, but NOT out", Standing.STILL_OUT: "should be in service, but still out"}
+    for standing, title in titles.items() if _acts(status.controller) else ():
+        if names := [node.node for node in status.nodes if node.standing is standing]:
+            yield f"{title}: {fold(names)}"
+
+
+def _print_outcomes(status: FleetStatus) -> None:
+    alike: dict[str, list[str]] = {}
+    for node in status.nodes:
+        if node.standing in (Standing.OUT, Standing.NOT_OUT, Standing.STILL_OUT) or any(
+            finding.job_outcome for finding in node.findings
+        ):
+            alike.setdefault(node.outcome.removesuffix(f"; {node.notice}"), []).append(node.node)
+    if alike:
+        print(
+            "", *(one_line(f"{one_line(fold(names), 300)}: {words}", 1500) for words, names in alike.items()), sep="\n"
+        )
+
+
 def _print_remediations(status: FleetStatus) -> None:
     """Nodes that are out come before those on probation, and the longest wait first."""
     under_way = [(node.node, node.lifecycle) for node in status.nodes if node.lifecycle]
@@ -74,18 +109,18 @@ def print_status(status: FleetStatus, everything: bool) -> None:
     controller = status.controller
     states = Counter(node.state for node in status.nodes)
     counts = ", ".join(f"{states[state]} {state}" for state in State if states[state]) or "none yet"
-    out = "out" if controller.mode == "enforce" and controller.schedulers else "would be out"
     print(f"Cluster {one_line(controller.cluster)}, mode {one_line(controller.mode)}. Nodes: {counts}.")
-    held = f" Held nodes do not count: {controller.uncounted} more {out}." if controller.uncounted else ""
-    print(f"{controller.out - controller.uncounted} {out}, of at most {controller.max_out}.{held}")
+    print(_count_out(controller))
     for line in _overrides(status):
         print(one_line(line, 2000))
-    for warning in warnings(controller):
-        typer.echo(f"{typer.style('WARNING', fg='red', bold=True)}: {one_line(warning)}")
+    for warning in [*_differences(status), *warnings(controller)]:
+        typer.echo(f"{typer.style('WARNING', fg='red', bold=True)}: {one_line(warning, 1000)}")
     rows: list[Sequence[object]] = []
     for node in status.nodes:
         for position, finding in enumerate(node.findings):
-            action = "over limit" if node.over_limit else node.action
+            action = "over limit" if node.over_limit else str(node.action)
+            if node.action.out and node.standing is Standing.NOT_OUT:
+                action += " (NOT out)"
             note = " [repaired, soaking]" if finding.repaired else " [released]" if finding.rests_until else ""
             age = format_elapsed(controller.time - finding.opened)
             rows.append(
@@ -96,14 +131,16 @@ def print_status(status: FleetStatus, everything: bool) -> None:
     if rows:
         print()
         print_table(("node", "state", "action", "for", "finding"), rows)
+    _print_outcomes(status)
     if notices := [one_line(f"{node.node}: {node.notice}") for node in status.nodes if node.notice]:
         print("", *notices, sep="\n")
     _print_remediations(status)
+    all_read = bool(controller.schedulers) and not any(one.error for one in controller.schedulers)
     groups = {
         "Healthy": [node.node for node in status.nodes if node.state is State.HEALTHY],
         "No fresh data": [node.node for node in status.nodes if node.state is State.UNKNOWN],
         "Reporting, but matching no managed node": [
-            node.node for node in status.nodes if controller.schedulers and not node.managed
+            node.node for node in status.nodes if all_read and not node.managed
         ],
     }
     lines = [f"{title}: {one_line(fold(names), 1000)}" for title, names in groups.items() if names]

@@ -20,6 +20,7 @@ from healthguard.features.webui.plots import PlotChoice, choice
 from healthguard.features.webui.recent_series import quantities
 from healthguard.model.findings import Action, Severity, State, weight
 from healthguard.model.signals import Scope
+from healthguard.model.status import Standing
 
 PART = 256
 BLOCK = 16
@@ -38,6 +39,8 @@ class NodeFlag(IntFlag):
     OVER_LIMIT = 16
     SILENCED = 32
     MAINTENANCE = 64
+    NOT_OUT = 128
+    """It should be out, and its schedulers do not show that."""
 
 
 class OpenIncident(Struct):
@@ -138,7 +141,9 @@ class MapState(Struct):
 
 
 def _flags(node: NodeSummary) -> int:
-    flags = NodeFlag.OUT if node.action.out else NodeFlag.AVOIDED if node.action is Action.AVOID else 0
+    is_out = node.standing in (Standing.OUT, Standing.STILL_OUT)
+    flags = NodeFlag.OUT if is_out else NodeFlag.AVOIDED if node.action is Action.AVOID else 0
+    flags |= NodeFlag.NOT_OUT if node.standing is Standing.NOT_OUT and not node.over_limit else 0
     flags |= NodeFlag.OVER_LIMIT if node.over_limit else 0
     return flags | (NodeFlag.SILENCED if node.silenced else 0) | (NodeFlag.MAINTENANCE if node.in_maintenance else 0)
 

@@ -4,7 +4,7 @@ import { ask, Refusal } from "./api.js";
 import { fill, h } from "./dom.js";
 
 const COMMANDS = {
-  hold: ["Hold", "Keeps new work off the node until someone releases it. Running work goes on."],
+  hold: ["Hold", "Keeps new work off the node until someone releases it. A hold ends no running work."],
   release: ["Release", "Closes the node's findings and returns it to service, repaired or not."],
   silence: ["Silence", "Nobody is told of this node for a while. healthguard still acts on it."],
 };

@@ -2,7 +2,7 @@
 
 import { ask, bytes } from "./api.js";
 import { amount, badge, card, count, fill, glyph, h, nodeLink, nodeUrl, offer, plural, span, STATES } from "./dom.js";
-import { AVOIDED, fleetMap, MAINTENANCE, OUT, OVER_LIMIT, SILENCED } from "./map.js";
+import { AVOIDED, fleetMap, MAINTENANCE, NOT_OUT, OUT, OVER_LIMIT, SILENCED } from "./map.js";
 import { scaleOf, STEPS } from "./scale.js";
 
 const COMPACT_FROM = 400, LISTED = 12;
@@ -31,8 +31,10 @@ export function fleetView(refresh) {
   const gpuName = (cell) => `GPU ${layout.indexes[cell] ?? "without an index"}`;
 
   function standing(node) {
-    const out = data.controller.mode === "enforce" && data.controller.schedulers.length ? "out of service" : "would be out";
-    const words = [[OUT, out], [AVOIDED, "avoided"], [OVER_LIMIT, "kept in by the limit"], [SILENCED, "silenced"], [MAINTENANCE, "in maintenance"]];
+    const { mode, schedulers } = data.controller;
+    const out = schedulers.some((one) => one.error) ? "out when last seen" : "out of service";
+    const notOut = mode === "enforce" && schedulers.length ? "should be out and is NOT" : "would be out, and is not";
+    const words = [[OUT, out], [NOT_OUT, notOut], [AVOIDED, "avoided"], [OVER_LIMIT, "should be out and is kept in by the limit"], [SILENCED, "silenced"], [MAINTENANCE, "in maintenance"]];
     return [STATES[nodes[node] & 3], ...words.filter(([flag]) => nodes[node] & flag).map(([, word]) => word)].join(", ");
   }
 
@@ -89,7 +91,7 @@ export function fleetView(refresh) {
   }
 
   function attention() {
-    const troubled = [...nodes.keys()].filter((node) => nodes[node] & 3).sort((one, other) => (nodes[other] & 3) - (nodes[one] & 3));
+    const troubled = [...nodes.keys()].filter((node) => nodes[node] & (3 | OUT)).sort((one, other) => (nodes[other] & 3) - (nodes[one] & 3));
     const row = (node) => h("li.line", glyph(STATES[nodes[node] & 3]), nodeLink(layout.names[node]), h("span.muted", standing(node)));
     return troubled.length > 0 && card("Nodes to look at", list(troubled, row));
   }
@@ -122,7 +124,7 @@ const stateLegend = () => [
   h("span", h("span.glyph.healthy"), "healthy"),
   ["degraded", "unhealthy"].map((state) => h("span", glyph(state), state)),
   h("span", glyph("unknown"), "no fresh data"),
-  [["OUT", "of service"], ["AVD", "avoided"], ["LIM", "over the limit"], ["SIL", "silenced"], ["MNT", "maintenance"]].map(([tag, text]) => h("span.minor", h("b", tag), text)),
+  [["OUT", "of service"], ["IN!", "should be out"], ["AVD", "avoided"], ["LIM", "over the limit"], ["SIL", "silenced"], ["MNT", "maintenance"]].map(([tag, text]) => h("span.minor", h("b", tag), text)),
 ];
 
 function list(items, row, empty, total = items.length) {
@@ -138,12 +140,12 @@ function incidents({ incidents, incident_count, controller }) {
   return card(`Open incidents (${count(incident_count)})`, list(incidents, row, "None.", incident_count));
 }
 
-function limit({ out: allOut, uncounted, max_out, managed, over_limit, mode, schedulers }) {
-  const out = allOut - uncounted;
-  const acting = mode === "enforce" && schedulers.length > 0;
+function limit({ out: shown, not_out, planned_out, uncounted, max_out, managed, over_limit, mode, schedulers }) {
+  const acting = mode === "enforce" && schedulers.length > 0, out = Math.max(0, (acting ? shown : planned_out) - uncounted);
   return card("Limit",
     h("p", h("strong.big", `${count(out)} of ${count(max_out)}`), acting ? " allowed nodes are out" : " allowed nodes would be out"),
     h("progress", { value: out, max: max_out || 1, "aria-label": "Use of the limit", class: out >= max_out && out ? "full" : null }),
+    acting && not_out > 0 && h("p.problem", `${plural(not_out, "node")} should be out and ${not_out === 1 ? "is" : "are"} not.`),
     uncounted > 0 && h("p", `The limit does not count ${plural(uncounted, "held node")}.`),
     over_limit > 0 && h("p.problem", `A limit keeps ${plural(over_limit, "node")} in service.`),
     h("p.muted", plural(managed, "managed node"), !acting && `. Nothing is written: ${mode === "enforce" ? "there is no scheduler" : `the mode is ${mode}`}.`));

@@ -3,7 +3,7 @@
 import { h, STATES } from "./dom.js";
 import { STEPS } from "./scale.js";
 
-export const OUT = 4, AVOIDED = 8, OVER_LIMIT = 16, SILENCED = 32, MAINTENANCE = 64;
+export const OUT = 4, AVOIDED = 8, OVER_LIMIT = 16, SILENCED = 32, MAINTENANCE = 64, NOT_OUT = 128;
 const TALLEST = 36, WIDEST = 16;
 const GLYPHS = ["", "?", "!", "✕"];
 
@@ -89,8 +89,8 @@ export function fleetMap(describe, open) {
         if (state) write(GLYPHS[state], `${STATES[state]}-ink`, left(box) - (compact ? 5 : 9), middle, `bold ${compact ? 9 : 12}px`, "center");
         if (!compact) {
           write(fleet.layout.names[node], state > 1 ? "ink" : "muted", box.x + size.pad, middle, `${state > 1 ? "bold " : ""}11px`, "left", size.name - 18);
-          const tag = [[OUT, "OUT"], [OVER_LIMIT, "LIM"], [MAINTENANCE, "MNT"], [AVOIDED, "AVD"], [SILENCED, "SIL"]].find(([flag]) => flags & flag);
-          if (tag) write(tag[1], flags & (OUT | OVER_LIMIT) ? "unhealthy-ink" : "muted", left(box) + size.columns * size.pitch + 14, middle, "bold 9px", "center");
+          const tag = [[OUT, "OUT"], [NOT_OUT, "IN!"], [OVER_LIMIT, "LIM"], [MAINTENANCE, "MNT"], [AVOIDED, "AVD"], [SILENCED, "SIL"]].find(([flag]) => flags & flag);
+          if (tag) write(tag[1], flags & (OUT | NOT_OUT | OVER_LIMIT) ? "unhealthy-ink" : "muted", left(box) + size.columns * size.pitch + 14, middle, "bold 9px", "center");
           if (!fleet.layout.gpus[node]) write("no GPU data", "muted", left(box), middle, "11px");
         } else if (!fleet.layout.gpus[node]) block("unknown", left(box), y, size.columns * size.pitch - space, tall);
         for (let gpu = 0; gpu < fleet.layout.gpus[node]; gpu++) {
