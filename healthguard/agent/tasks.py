@@ -19,6 +19,7 @@ from healthguard.agent.settings import AgentOptions, StepOptions
 from healthguard.agent.shared_probe import SharedProbe
 from healthguard.agent.task_log import TaskLog, TaskRecord, start_time_of
 from healthguard.model.directive import DIRECTIVE_VERSION
+from healthguard.model.identifiers import same_boot
 from healthguard.model.repairs import REBOOT, RESET, Offers, Purpose, StepResult, Task, TaskOutcome
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
@@ -83,7 +84,11 @@ class TaskRunner:
             if self._current:
                 if self._current.id != self._wanted_id:
                     self._cancel_check()
-            elif task and task.id not in self._log.entries and task.boot_id in (self._boot_id, None):
+            elif (
+                task
+                and task.id not in self._log.entries
+                and (task.boot_id is None or same_boot(task.boot_id, self._boot_id))
+            ):
                 entry = TaskRecord(task.id, task.purpose, one_line(task.name, _MAX_ID), self._boot_id)
                 self._begin(entry, partial(self._execute, task, entry))
         if self._wanted_id != before and self.outcome():

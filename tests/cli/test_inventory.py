@@ -27,9 +27,9 @@ def inventory_of(*reports, **view):
 
 @pytest.fixture
 def changed_node(monkeypatch):
-    first = Report("n1", gpus=[replace(gpu(n), serial=f"S{n}") for n in range(3)], ports=[port(0), port(1)])
+    first = Report("n1", "a", gpus=[replace(gpu(n), serial=f"S{n}") for n in range(3)], ports=[port(0), port(1)])
     gpus = [replace(gpu(0), uuid="GPU-new", serial="=cmd()", vbios="\t@x"), gpu(1)]
-    node = inventory_of(first, Report("n1", gpus=gpus, ports=[port(0)], versions={"driver": "580.1"}), gpus=3)
+    node = inventory_of(first, Report("n1", "b", gpus=gpus, ports=[port(0)], versions={"driver": "580.1"}), gpus=3)
     monkeypatch.setattr("healthguard.terminal.client.ask", lambda *_, **__: msgspec.json.encode(Inventory([node])))
 
 

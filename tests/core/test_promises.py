@@ -225,6 +225,7 @@ class TestStateNotEdges:
 
     def test_another_gpu_in_the_slot_retires_the_finding(self, world):
         world.xid(FATAL, "gpu1")
+        world.reboot("gpu1")
         for _ in range(8):
             gpus = [Gpu(uuid="GPU-new", index=0, signals={"temperature": 40})]
             world.core._engine.ingest(Report("gpu1", gpus=gpus), world.now)

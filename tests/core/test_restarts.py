@@ -165,7 +165,9 @@ def test_a_timer_belongs_to_one_run_of_a_job(rule, job, left):
 def test_a_new_gpu_inherits_no_timer():
     world = World(policy=rules(IDLE))
     minutes_until(world, world.findings, lambda: holding(world, Job("7")), 20)
-    world.restart()
+    world.crash()
+    world.reboot("gpu1")
+    world.start()
     assert minutes_until(world, world.findings, lambda: holding(world, Job("7"), "GPU-b")) == 31
 
 

@@ -28,6 +28,7 @@ def test_each_relapse_doubles_the_wait_until_the_node_is_held():
     assert (site.step(), site.out, site.steps, site.cluster.evicted) == ("held", {"gpu1"}, [], [])
     assert "failed again after 3 repairs" in site.ticket("repeat-offender")
     site.agents["gpu1"].uuid = "GPU-new"
+    site.reboot("gpu1")
     assert site.until_back() <= first + 30
 
 
@@ -44,6 +45,8 @@ def test_history_follows_the_gpu_and_its_successor_starts_clean():
     site = Site()
     first = fail_and_repair(site)
     site.agents["gpu1"].uuid, site.agents["gpu2"].uuid = "GPU-new", "GPU-gpu1"
+    site.reboot("gpu1")
+    site.reboot("gpu2")
     site.wait(MINUTE)
     site.restart()
     assert (fail_and_repair(site, "gpu1"), fail_and_repair(site, "gpu2")) == (first, first + SOAK)
@@ -98,6 +101,7 @@ def test_a_failed_check_keeps_the_node_out_until_it_is_repaired():
     assert (site.ran(), site.out, site.opened("pager")) == (["diag"], {"gpu1"}, 0)
     assert "the check 'diag' failed: it broke" in site.ticket("failed-check")
     site.agents["gpu1"].failing, site.agents["gpu1"].uuid = set(), "GPU-new"
+    site.reboot("gpu1")
     site.until_back()
     assert site.ran() == ["diag", "diag"]
 

@@ -99,6 +99,7 @@ def reboot(site):
 
 def swap(site):
     site.agents["gpu1"].uuid += "-new"
+    site.reboot("gpu1")
 
 
 @pytest.mark.parametrize("repair", [reboot, swap])

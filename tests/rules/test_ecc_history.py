@@ -62,6 +62,6 @@ def test_a_storm_is_written_seldom_and_does_not_push_out_a_remap():
 def test_only_so_many_replaced_gpus_are_kept():
     bench = Bench()
     for number in range(MAX_REMOVED_GPUS + 10):
-        bench.send(uuid=f"GPU-{number}", retired_pages=1)
+        bench.send(uuid=f"GPU-{number}", boot_id=f"b{number}", retired_pages=1)
     assert len(bench.pasts()) == MAX_REMOVED_GPUS + 1
     assert "GPU-0" not in bench.pasts()

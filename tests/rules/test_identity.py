@@ -24,6 +24,7 @@ def test_a_replacement_is_a_repair_and_takes_no_blame():
     rig.send(gpu(remap_failed=1, remap_pending=1, ecc_correctable=0))
     finding = next(finding for finding in rig.findings if finding.rule == "remap-failed")
     new = Gpu("GPU-new", 0, pci(0), signals={"remap_failed": 0, "ecc_correctable": 5000})
+    rig.run(300)
     rig.run(100, new)
     assert (rig.finding, finding.subject, finding.evidence.gpu.uuid) == (finding, "GPU-0", "GPU-0")
     rig.restart()
@@ -34,7 +35,9 @@ def test_a_replacement_is_a_repair_and_takes_no_blame():
 def test_a_replacement_does_not_inherit_counted_events():
     rig = Rig(policy("xid: 109, count: 2, within: 1h"))
     rig.send(gpu(), events=[xid(109)])
-    rig.send(Gpu("GPU-new", 0, pci(0)), events=[xid(109)])
+    rig.run(300)
+    rig.run(70, Gpu("GPU-new", 0, pci(0)))
+    rig.log(xid(109))
     assert not rig.findings
 
 

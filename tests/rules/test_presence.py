@@ -54,6 +54,7 @@ def test_a_new_uuid_in_a_known_place_is_a_replacement(address):
     rig = Rig()
     rig.send(*BOTH)
     rig.run(200, gpu(0))
+    rig.run(300)
     rig.run(400, gpu(0), replace(gpu(1), uuid="GPU-new", pci=address))
     rig.restart()
     (swap,) = rig.node.record.replacements
@@ -63,7 +64,7 @@ def test_a_new_uuid_in_a_known_place_is_a_replacement(address):
 def test_replacements_are_bounded():
     rig = Rig()
     for number in range(50):
-        rig.send(Gpu(f"GPU-{number}", 0, pci(0)))
+        rig.send(Gpu(f"GPU-{number}", 0, pci(0)), boot_id=f"b{number}")
     assert len(rig.node.record.replacements) == MAX_REPLACEMENTS
 
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from healthguard.adapters.formats.exporter_metrics import EXPORTERS
 from healthguard.model.findings import GpuIdentity
+from healthguard.model.identifiers import gpu_uuid
 from healthguard.model.report import Job, normal_pci
 from healthguard.model.text import one_line
 from healthguard.vendors.registry import VENDORS
@@ -59,7 +60,7 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
     vendor = next((name for name, exporter in EXPORTERS.items() if exporter.index_label in labels), VENDORS[0].name)
     exporter, part = EXPORTERS[vendor], _part(labels)
     gpu = GpuIdentity(
-        uuid=_first(labels, "UUID", "uuid", "gpu_uuid"),
+        uuid=gpu_uuid(_first(labels, "UUID", "uuid", "gpu_uuid")),
         index=_whole(labels.get(exporter.index_label)),
         pci=normal_pci(_first(labels, "pci_bus_id", "pcie_bus_id") or ""),
         model=_first(labels, "modelName", "model_name", "card_series", "card_model"),

@@ -25,6 +25,7 @@ from healthguard.adapters.formats.kernel_messages import KmsgHeader, MessagePars
 from healthguard.adapters.formats.log_lines import LineOrigin, LogLine
 from healthguard.adapters.formats.log_records import read_entries
 from healthguard.adapters.sources.kernel_log import FileCursor, LogPosition
+from healthguard.model.identifiers import boot_key
 from healthguard.model.report import Event
 
 _CHUNK = 65536
@@ -100,7 +101,7 @@ class _FaultFinder:
     """Turns lines into faults, in any log style with one entry on each line. Most lines cost only one search."""
 
     def __init__(self, boot_id: str, user_records: bool) -> None:
-        self._boot_id, self._user_records = boot_id.replace("-", ""), user_records
+        self._boot_id, self._user_records = boot_key(boot_id), user_records
         self._parser = MessageParser()
         self._keywords = re.compile("|".join(map(re.escape, (*fault_keywords(), "last message repeated"))).encode())
         self._head = b""
@@ -116,7 +117,7 @@ class _FaultFinder:
         if (record := read_record(row)) and not (record.from_kernel or self._user_records):
             return None
         line = _entry(row, self._head if indented else b"")
-        if not line or (line.boot_id and line.boot_id.replace("-", "") != self._boot_id):
+        if not line or (line.boot_id and boot_key(line.boot_id) != self._boot_id):
             return None
         if previous and (again := REPEATED_LAST.match(line.message)):
             self._previous = previous

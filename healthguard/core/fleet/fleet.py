@@ -37,7 +37,7 @@ from healthguard.core.fleet.table import SignalTable
 from healthguard.core.fleet.versions import VersionCounts
 from healthguard.core.undo import UndoDict, UndoSet
 from healthguard.model.hosts import normal, same_host, short
-from healthguard.model.identifiers import boot_key, same_boot
+from healthguard.model.identifiers import boot_key, gpu_uuid, same_boot
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Event, Job
 from healthguard.model.selector import Facts
@@ -241,8 +241,8 @@ class Fleet:
         node.gpus.append(gpu)
         self.touch(node)
         node.jobs_outdated = True
-        if record.identity.uuid:
-            self.add_uuid(gpu, record.identity.uuid)
+        if uuid := gpu_uuid(record.identity.uuid):
+            self.add_uuid(gpu, uuid)
         self.node_row.data[gpu.row] = node.row
         return self._add_device(gpu, node)
 
@@ -250,6 +250,10 @@ class Fleet:
         """Sources spell UUIDs in different ways, so one GPU can have several."""
         self.undo.save(gpu.node.by_uuid)
         gpu.node.by_uuid[uuid] = gpu
+
+    def forget_uuids(self, gpu: GpuSubject) -> None:
+        kept = {uuid: other for uuid, other in gpu.node.by_uuid.items() if other is not gpu}
+        self.undo.set_attributes(gpu.node, {"by_uuid": kept})
 
     def port(self, node: Node, name: str) -> PortSubject:
         """Finds the port, or adds it."""
@@ -313,9 +317,7 @@ class Fleet:
             undo.save(node.gpus)
             node.gpus.remove(device)
             node.jobs_outdated = True
-            undo.set_attributes(
-                node, {"by_uuid": {uuid: gpu for uuid, gpu in node.by_uuid.items() if gpu is not device}}
-            )
+            self.forget_uuids(device)
             self._store(node, node.record, {"gpus": [gpu.record for gpu in node.gpus]})
         else:
             undo.save(node.ports)

@@ -71,6 +71,8 @@ class GpuRecord(DeviceRecord, omit_defaults=True, gc=False):
     nic: str | None = field(default=None, name="nic")
     arrived: Timestamp | None = field(default=None, name="arrived")
     """When a report first listed its UUID in this node. What other nodes say of that UUID later does not count."""
+    unconfirmed: Timestamp | None = field(default=None, name="unconfirmed")
+    """When its node rebooted, until a report has shown that the GPU is still the same one."""
 
 
 class Listing(Struct, omit_defaults=True, frozen=True, gc=False):
@@ -223,6 +225,7 @@ class DeviceFields(TypedDict, total=False):
     slices: int | None
     nvlink_peers: Sequence[str] | None
     nic: str | None
+    unconfirmed: float | None
 
 
 class CountFields(TypedDict, total=False):

@@ -10,6 +10,7 @@ import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import GpuSubject, Subject
+from healthguard.model.identifiers import gpu_uuid
 from healthguard.model.samples import Sample, Samples
 from healthguard.model.signals import Scope, is_measured
 
@@ -43,10 +44,11 @@ class SampleWriter:
 
     def _subject(self, scope: Scope, sample: Sample, anywhere: Mapping[str, GpuSubject]) -> Subject | None:
         node = self._fleet.find(sample.node) if sample.node else None
-        if scope is Scope.GPU and sample.uuid:
+        uuid = gpu_uuid(sample.uuid)
+        if scope is Scope.GPU and uuid:
             # A GPU that was moved is in two nodes' records. An unknown UUID is another GPU, whatever its index.
-            known = node.by_uuid if node and sample.uuid in node.by_uuid else anywhere
-            if gpu := known.get(sample.uuid) or known.get(f"GPU-{sample.uuid}"):
+            known = node.by_uuid if node and uuid in node.by_uuid else anywhere
+            if gpu := known.get(uuid) or known.get(f"GPU-{uuid}"):
                 return gpu
         if node is None or scope is Scope.NODE:
             return node
@@ -57,6 +59,6 @@ class SampleWriter:
             for gpu in node.gpus
             if sample.index is not None
             and gpu.record.identity.index == sample.index
-            and not (sample.uuid and gpu.record.identity.uuid)
+            and not (uuid and gpu.record.identity.uuid)
         ]
         return max(indexed, key=lambda gpu: gpu.index_seen_at, default=None)

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, ClassVar, get_args
 
 from msgspec.structs import astuple
 
+from healthguard.core.fleet.boots import Heard, OtherBoot
 from healthguard.core.fleet.records import GpuRecord, NodeRecord, PortRecord
 from healthguard.core.fleet.table import Indexes, SignalTable
 from healthguard.model.findings import Evidence, Finding
@@ -127,8 +128,10 @@ class Node:
     """Its labels, partitions and features, from its schedulers."""
     rebooted: float | None = None
     """When its latest reboot was noticed."""
-    ended_boot_reporting: tuple[str, float] | None = None
-    """A boot that seemed to be over, but is the only one that still sends reports, and since when it has done so."""
+    boot_heard: Heard | None = None
+    """The leading sender's reports of the present boot."""
+    other_boots: tuple[tuple[str, OtherBoot], ...] = ()
+    """The reports of a few other boots, each with its `boot_key`."""
     drivers: dict[str, str] = field(default_factory=dict)
     """The driver version that each source last gave."""
     device_lists: dict[tuple[Scope, str], DeviceList] = field(default_factory=dict)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from healthguard.core.fleet.records import GpuRecord
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node, Subject
 from healthguard.core.rules import restore
+from healthguard.core.rules.boot_changes import REBOOTED
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.reboots import REBOOTED
 from healthguard.core.undo import UndoDict, UndoLog
 from healthguard.model.findings import Finding
 

@@ -74,6 +74,7 @@ class RuleEngine:
         self.staleness = StalenessTracker(fleet, silent)
         self._has_schedulers = False
         self._late = LateJudge(fleet, findings, clearer, events, timing)
+        self.reboots.on_reinstating(self._late.judge)
         self._policy_changes = PolicyChanges(fleet, findings, policy, changes)
         self.policy = self._latest_policy = policy
         self.rules: dict[str, Rule] = {}

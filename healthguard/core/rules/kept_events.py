@@ -142,9 +142,12 @@ class KeptEvents:
             self.forget(gpu)
 
     def handled(self, active: ActiveFinding) -> None:
-        """The finding was repaired or has cleared, so its events never act again."""
+        """The finding was repaired or has cleared, so its events never act again.
+
+        Those of a boot that is over stay for `rebooted` to drop, because that boot may turn out to be going on.
+        """
         if (active.rule.events or active.finding.evidence.events) and (node := active.subject.node):
-            self._drop(node, lambda one: self._belongs(one, active))
+            self._drop(node, lambda one: self._belongs(one, active) and not node.record.boots.is_over(one.boot_id))
 
     def timed_out(self, active: ActiveFinding) -> None:
         """As `handled`, but an event stays for the other rules if any of them has, or may yet have, a finding."""

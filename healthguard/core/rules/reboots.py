@@ -1,104 +1,222 @@
-"""Decides when a node has rebooted, from the boot ids and boot times that its sources show."""
+"""Decides when a node has rebooted, from the boot ids and boot times that its sources show.
+
+Each source is compared with its own last id. The sender with the highest rank leads. Any other source can only put the
+leader's boot in doubt: that boot ends if the leader stays silent, and is reinstated if the leader reports it again.
+"""
 
 import math
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.boots import REPORTS
+from healthguard.core.fleet.boots import MAX_OTHERS, REPORTS, Boots, Doubt
 from healthguard.core.fleet.fleet import Fleet
-from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.subjects import Node
+from healthguard.core.rules.boot_changes import REBOOTED, BootChanges
+from healthguard.core.rules.boot_reports import COPY, JITTER, BootReports, Sighting, rank_of
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
+from healthguard.model.identifiers import is_blank, same_boot
 from healthguard.model.report import Report
 from healthguard.model.timing import TimingOptions
 
-BOOT_TIME_JITTER = 3.0
-"""Slurm computes a boot's time from an uptime, so the time moves a little without any reboot."""
-REBOOTED = "the node rebooted"
+BOOT_TIME_JITTER = JITTER
+_SENDERS = {None: "", "node-exporter": COPY}
 
 
 class RebootDetector:
     """Keeps each node's `Boots`, and marks findings as repaired after a reboot. `RuleEngine` and `NodeSync` call it."""
 
     def __init__(self, fleet: Fleet, findings: FindingSet, clearer: FindingClearer, timing: TimingOptions) -> None:
-        self._fleet, self._findings, self._clearer, self._timing = fleet, findings, clearer, timing
+        self._fleet, self._clearer, self._timing = fleet, clearer, timing
+        self._changes = BootChanges(fleet, findings, clearer, timing)
+        self._reports = BootReports(fleet, self._changes, timing.stale_after)
+        self._listening_since: float | None = None
+        """When the first report or view came. A sender that has not been heard is silent since then."""
+
+    def on_reinstating(self, judge_again: Callable[[Node, float], None]) -> None:
+        """The function is called for a node whose boot is not over after all."""
+        self._changes.judge_again = judge_again
+
+    def match_findings_to_boots(self, node: Node, now: float) -> None:
+        self._changes.match_findings(node, now)
+
+    def _listen(self, now: float) -> float:
+        if self._listening_since is None:
+            self._fleet.undo.save_attributes(self, "_listening_since")
+            self._listening_since = now
+        return self._listening_since
+
+    # Reports.
 
     def see_report(self, node: Node, report: Report, now: float) -> bool:
         """Returns whether the report is from the present boot."""
-        if report.boot_id:
-            self.see_boot(node, REPORTS, report.boot_id, now)
-        return not node.record.boots.is_over(report.boot_id)
+        boots, boot_id, heard = node.record.boots, report.boot_id, node.boot_heard
+        uptime = report.uptime if report.uptime is not None and 0 <= report.uptime < 2**40 else None
+        is_usual = boots.leader == (report.source or "") and boot_id == boots.shown.get(REPORTS) and not boots.doubt
+        if heard and is_usual and boot_id not in boots.past:
+            self._changes.note_heard(node, heard.again(now, uptime))
+            if node.findings:
+                self._changes.match_findings(node, now)
+            return True
+        self._listen(now)
+        if not boot_id or is_blank(boot_id):
+            self._settle_doubt(node, now)
+            return True
+        sender = _SENDERS.get(report.source, report.source or "")
+        self._see(node, Sighting(sender, boot_id, uptime, bool(report.events), now))
+        self._settle_doubt(node, now)
+        self._changes.match_findings(node, now)
+        return not node.record.boots.is_over(boot_id)
 
-    def see_boot(self, node: Node, source: str, boot_id: str, now: float) -> None:
-        if source == REPORTS:
-            self._check_boot_order(node, boot_id, now)
-        before = node.record.boots
-        if (boots := before.with_shown(source, boot_id)) is not before:
-            self._fleet.update(node, boots=boots)
-            if boots.past != before.past:
-                self._rebooted(node, now, now)
+    def _see(self, node: Node, seen: Sighting) -> None:
+        boots = node.record.boots
+        if boots.is_over(seen.boot_id):
+            self._reports.see_ended(node, seen)
+        elif is_blank(boots.shown.get(REPORTS)):
+            self._reports.lead(node, seen)
+        elif boots.leader in (None, seen.sender):
+            if same_boot(seen.boot_id, boots.shown[REPORTS]):
+                self._reports.confirm(node, seen)
+            else:
+                self._reports.change(node, seen, self._listen(seen.time))
+        elif boots.reported is None or rank_of(seen.sender) > rank_of(boots.leader):
+            self._reports.lead(node, seen)
+        else:
+            self._see_other_sender(node, seen)
+
+    def _see_other_sender(self, node: Node, seen: Sighting) -> None:
+        boots = node.record.boots
+        before = dict(boots.senders).get(seen.sender)
+        if same_boot(before, seen.boot_id):
+            return
+        changed = boots.with_sender(seen.sender, seen.boot_id)
+        if before is None:
+            self._fleet.update(node, boots=changed)
+        elif seen.sender in boots.changed and not same_boot(before, boots.reported):
+            # It changes its id more often than the node reboots, perhaps at each run.
+            self._fleet.update(node, boots=changed if boots.appeared_at(before) else replace(changed, doubt=None))
+            self._changes.move_findings(node, before, boots.reported)
+        else:
+            if not same_boot(seen.boot_id, boots.reported):
+                changed = replace(changed, changed=(*boots.changed[1 - MAX_OTHERS :], seen.sender))
+            self._see_lower_change(node, changed, before, seen.boot_id, seen.time, may_lag=False)
+
+    # Schedulers.
+
+    def see_boot(self, node: Node, scheduler: str, boot_id: str, now: float) -> None:
+        boots = node.record.boots
+        before = boots.shown.get(scheduler)
+        self._listen(now)
+        if is_blank(boot_id) or same_boot(before, boot_id):
+            pass
+        elif boots.is_over(boot_id):
+            # A node never returns to a boot, so one of the two views was wrong. With no better source, the last counts.
+            if boots.reported is None and before is not None and not boots.is_over(before):
+                self._changes.reinstate(node, boots.with_shown(scheduler, boot_id), boot_id, now)
+        elif before is None or is_blank(before):
+            self._fleet.update(node, boots=boots.with_shown(scheduler, boot_id))
+        else:
+            self._see_lower_change(node, boots.with_shown(scheduler, boot_id), before, boot_id, now, may_lag=True)
+        self._settle_doubt(node, now)
         if node.findings:
-            self.match_findings_to_boots(node, now)
+            self._changes.match_findings(node, now)
 
-    def _check_boot_order(self, node: Node, boot_id: str, now: float) -> None:
-        """A late report from an unknown, earlier boot looks like a reboot. The boot that keeps reporting is current."""
-        boots, ended = node.record.boots, node.ended_boot_reporting
-        if boot_id not in boots.past or boots.shown.get(REPORTS, boot_id) == boot_id:
-            node.ended_boot_reporting = None
-        elif ended is None or ended[0] != boot_id:
-            node.ended_boot_reporting = boot_id, now
-        elif now - ended[1] >= self._timing.stale_after:
-            self._fleet.update(node, boots=boots.with_reinstated(boot_id))
-            for active in node.findings.values():
-                if active.finding.boot_id == boot_id:
-                    self._findings.update(active, repaired=None)
+    def _see_lower_change(self, node: Node, boots: Boots, before: str, boot_id: str, now: float, may_lag: bool) -> None:
+        """A source that does not lead has gone from one id to another. `boots` show the new one already."""
+        leading, followed = boots.reported, boots.appeared_at(before)
+        if boots.is_over(before):
+            self._fleet.update(node, boots=boots)
+        elif leading is None:
+            appeared = boots.appeared_at(boot_id) or now
+            self._changes.end(node, boots.with_appeared(boot_id, now), before, now, appeared, appeared)
+        elif not same_boot(boot_id, leading):
+            same_ids, led = same_boot(before, leading), boots.appeared_at(leading)
+            self._fleet.update(node, boots=boots.with_appeared(boot_id, now) if same_ids or may_lag else boots)
+            if not same_ids:
+                self._changes.move_findings(node, before, leading)
+            # With ids of its own, it may only now be showing the reboot that the leading sender has shown.
+            if same_ids or not may_lag or led is None or (followed or -math.inf) > led:
+                self._doubt(node, now, now, is_weak=not same_ids)
+        elif followed is None and boots.appeared_at(leading) is None:
+            # The leading sender was first heard in the new boot.
+            self._changes.end(node, boots, before, now, now, now)
+        else:
+            self._fleet.update(node, boots=replace(boots, doubt=None))
+            self._changes.move_findings(node, before, leading)
 
-    def match_findings_to_boots(self, node: Node, now: float) -> None:
-        """A finding from a boot that is over is repaired. A finding without a boot gets the first one that is seen."""
-        for active in list(node.findings.values()):
-            finding = active.finding
-            if finding.boot_id in node.record.boots.past:
-                self._clearer.repair(active, now, REBOOTED)
-            elif finding.boot_id is None and finding.node and (boot_id := self._fleet.boot_of(node)):
-                self._findings.update(active, boot_id=boot_id)
+    def _doubt(self, node: Node, since: float, now: float, is_weak: bool = False) -> None:
+        """Waits until the leading sender has missed a few reports. For weak evidence, it waits until it is stale."""
+        heard, stale_after = node.boot_heard, self._timing.stale_after
+        if is_weak:
+            due = (heard.last if heard else self._listen(now)) + stale_after
+        else:
+            due = heard.live_until(stale_after) if heard else now
+        if known := node.record.boots.doubt:
+            since, due = min(since, known.since), min(due, known.due)
+        self._fleet.update(node, boots=replace(node.record.boots, doubt=Doubt(since, due)))
+
+    def _settle_doubt(self, node: Node, now: float) -> None:
+        boots = node.record.boots
+        if boots.doubt and now >= boots.doubt.due and (ended := boots.reported):
+            running = max(boots.doubt.since, node.boot_heard.last if node.boot_heard else -math.inf)
+            self._changes.end(node, boots, ended, now, running, min(boots.doubt.since, now))
+            self._changes.match_findings(node, now)
 
     def see_boot_time(self, node: Node, shown: float, now: float) -> None:
         """`shown` is by the machines' clock, which may have been set since the controller started."""
         boots, skew = node.record.boots, self._fleet.skew
         before, started = boots.started, shown - skew
+        self._listen(now)
         if before is not None:
             # An earlier time is out of date, unless the known time is in the future. Then the clock was set back.
             set_back = before - skew > now + BOOT_TIME_JITTER
             if abs(shown - before) <= BOOT_TIME_JITTER or (shown < before and not set_back):
+                self._settle_doubt(node, now)
                 return
             if abs(started - before) <= BOOT_TIME_JITTER:
                 # It is the same boot. Slurm has computed its time again, by the new clock.
                 self._fleet.update(node, boots=replace(boots, started=shown))
                 return
-        self._fleet.update(node, boots=replace(boots, started=shown, began=min(started, now)))
+        began, is_leading = min(started, now), self._is_leading(node, min(started, now))
+        # Where a sender leads, its ids say when a boot ends. This time must then not make any finding look older.
+        opened = (active.finding.opened for active in node.findings.values())
+        kept = (boots.began or before or min([began, *opened])) if is_leading else None
+        self._fleet.update(node, boots=replace(boots, started=shown, began=kept or began))
         if before is None and started > now + self._timing.stale_after:
             # The scheduler's clock is far ahead of ours, so this boot may be older than the findings.
             return
+        older = [active for active in node.findings.values() if started >= math.floor(active.finding.last_seen)]
         if before is None:
-            self._fleet.give_grace(node, min(started, now) + self._timing.boot_grace)
-        elif node.rebooted is None or node.rebooted < started - BOOT_TIME_JITTER:
-            self._rebooted(node, min(started, now), now)
-        for active in list(node.findings.values()):
-            if started >= math.floor(active.finding.last_seen):
-                self._clearer.repair(active, now, REBOOTED)
+            self._fleet.give_grace(node, began + self._timing.boot_grace)
+        if is_leading:
+            if (before is not None or older) and not self._contradicts(node, began):
+                # The time is in whole seconds.
+                self._doubt(node, min(started + 1, now), now)
+                self._settle_doubt(node, now)
+            return
+        if before is not None and (node.rebooted is None or node.rebooted < started - BOOT_TIME_JITTER):
+            self._changes.rebooted(node, began, now)
+        for active in older:
+            self._clearer.repair(active, now, REBOOTED)
 
-    def _rebooted(self, node: Node, started: float, now: float) -> None:
-        fleet = self._fleet
-        fleet.undo.save_attributes(node, "rebooted")
-        node.rebooted = now
-        fleet.wipe(node)
-        fleet.give_grace(node, started + self._timing.boot_grace)
-        self._clearer.reset_counts(node)
-        self._findings.kept.rebooted(node, started)
-        fleet.update(node, seen_events=without(node.record.seen_events, ""))
-        for gpu in node.gpus:
-            fleet.update_counts(gpu, log_lead={})
+    def _is_leading(self, node: Node, began: float) -> bool:
+        """Whether a sender knows better than a boot time. It does not if it was first heard in the boot that began."""
+        boots, heard = node.record.boots, node.boot_heard
+        if boots.reported is None:
+            return False
+        if heard is None or boots.appeared_at(boots.reported) is not None:
+            return True
+        if heard.started is not None:
+            return heard.started < began - BOOT_TIME_JITTER
+        return rank_of(boots.leader) > 1 or heard.first <= began + BOOT_TIME_JITTER
+
+    @staticmethod
+    def _contradicts(node: Node, began: float) -> bool:
+        """Whether the leading sender has reported its boot since that time, or has shown this very reboot."""
+        heard, appeared = node.boot_heard, node.record.boots.appeared_at(node.record.boots.reported)
+        is_shown = appeared is not None and appeared >= began - BOOT_TIME_JITTER
+        return is_shown or (heard is not None and heard.last > began + BOOT_TIME_JITTER)
 
     def see_uptime(self, node: Node, uptime: float, now: float) -> None:
         """Gives the grace period of a boot whose start was not seen. An uptime that is stuck does not extend it."""

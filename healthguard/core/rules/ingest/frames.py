@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from msgspec.structs import replace
 
-from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.staleness import SIGNAL
 from healthguard.core.fleet.subjects import DeviceList, GpuSubject, Node, ReportedJobs, XidSource
@@ -21,6 +20,7 @@ from healthguard.core.fleet.table import Bools, Column, Floats, Indexes, any_of,
 from healthguard.core.rules.ingest.attribution import flags_of
 from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.model.frames import Frame, FrameIndex
+from healthguard.model.identifiers import same_boot
 from healthguard.model.report import Gpu, Report, Signals
 from healthguard.model.signals import Scope
 
@@ -153,7 +153,7 @@ class FrameIngest:
         self._repeated[scope, source].data[node.row] = now
         last.dated, last.feeds = [], []
         boots, listed = node.record.boots, node.device_lists.get((scope, source))
-        if report.boot_id and (report.boot_id in boots.past or report.boot_id != boots.shown.get(REPORTS)):
+        if report.boot_id and not same_boot(report.boot_id, boots.reported):
             # Which boot is the later one depends on whether the other sources go on reporting theirs.
             self._fleet.touch(node)
             return
@@ -170,7 +170,9 @@ class FrameIngest:
             (node.ports[name].row, at, np.nan, np.nan, False) for name, at in ports.items() if name in node.ports
         ]
         columns = {id(gpu): places.get(position, -1) for position, gpu in enumerate(report.gpus or ())}
-        for subject, gpu in self._gpu_resolver.listed(node, report.gpus or [], now):
+        for subject, gpu in self._gpu_resolver.listed(node, report, now):
+            if not self._gpu_resolver.is_settled(subject):
+                return
             names_jobs = gpu.jobs is not None or (report.omits_free and node.record.names_jobs)
             flags = (
                 flags_of(subject.jobs)

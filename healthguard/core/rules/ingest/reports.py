@@ -123,7 +123,8 @@ class ReportIngest:
         if not (match := self._cache.get(node, report, gpus, now)):
             revision = self._cache.revision(node)
             match, xids = self._match_gpus(node, report, gpus, now)
-            self._cache.put(node, report, match, revision, now)
+            if all(map(self._gpu_resolver.is_settled, match.subjects)):
+                self._cache.put(node, report, match, revision, now)
         rows = [subject.row for subject in match.subjects]
         self._presence.see(node, Scope.GPU, source, rows, now)
         self._attribution.match_jobs(node, now)
@@ -141,7 +142,7 @@ class ReportIngest:
         if report.omits_free and not record.names_jobs and any(gpu.jobs for gpu in gpus):
             fleet.update(node, names_jobs=True)
         match, xids = GpuMatch([], [], []), []
-        for subject, gpu in self._gpu_resolver.listed(node, gpus, now):
+        for subject, gpu in self._gpu_resolver.listed(node, report, now):
             jobs = [] if gpu.jobs is None and report.omits_free and record.names_jobs else gpu.jobs
             if jobs is not None or subject.jobs_by_source:
                 self._attribution.take_reported(subject, jobs, source, now, report.token)
