@@ -154,7 +154,7 @@ class Controller:
         world = self.world
         if world.options.planner.mode is not Mode.OBSERVE:
             while self.store.outbox:
-                world.promises.delivered(self.store.outbox.pop(0))
+                world.on_call.delivered(self.store.outbox.pop(0))
         for link in self.links.values():
             slow = world.has("scheduler slow", link.scheduler.name)
             if slow and tick:

@@ -1,4 +1,4 @@
-"""Checks the ten promises of docs/safety.md against the truth. The rest of the simulation tells it what happens.
+"""Checks the promises against the truth; on_call.py checks the messages. docs/simulation.md lists the checks.
 
 It judges by the machines and by what the schedulers hold. It reads the controller's stored findings only to learn that
 a fault was noticed, and when the controller has finished with a node.
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from healthguard.core.options import Mode, OutsideRelease
+from healthguard.model.commands import Command
 from healthguard.model.findings import HOLD, REPEAT_OFFENDER
 from tests.simulation.machines import HELD, HOT, TICK, Fault
 
@@ -35,18 +36,23 @@ class Promises:
         self._world = world
         self._findings = {}
         """The open findings in the database, by id."""
-        self.firing = {}
-        """The latest message of each open page and ticket, by notifier and key."""
-        self._forgotten = set()
-        """The pages and tickets of which neither the database nor a mark knows."""
         self._unlisted = set()
         """The schedulers that have not been read since the database was replaced."""
         self._removed_at, self._deleted_at, self._heard = {}, {}, {}
+        self._stopped_by_others = {}
+        """By scheduler: the nodes that someone else had stopped or reserved at the end of the last tick."""
+        self._refused_ticks = {}
+        """By node: for how many ticks it has been sick, and kept in service by the limit."""
+        self._has_whole_audit_log = True
 
     def fail(self, promise, text):
         raise BrokenPromise(promise, text)
 
     # Questions.
+
+    @property
+    def has_read_marks(self):
+        return not self._unlisted
 
     def _is_out(self, node):
         return any(scheduler.we_have_out(node) for scheduler in self._world.listing(node))
@@ -65,7 +71,7 @@ class Promises:
             for trouble in ("scheduler down", "scheduler slow", "scheduler loses replies")
         )
 
-    def _in_maintenance(self, node):
+    def in_maintenance(self, node):
         return self._world.has("maintenance", node) or self._world.has("driver install", node)
 
     def _is_held(self, node):
@@ -112,7 +118,7 @@ class Promises:
         for fault in machine.faults:
             fault.released = True
         self._world.controller.settle()
-        is_settled = self.is_calm(machine.node) and not self._in_maintenance(machine.node) and machine.up
+        is_settled = self.is_calm(machine.node) and not self.in_maintenance(machine.node) and machine.up
         if is_settled and not machine.faults and self._is_out(machine.node) and self._world.policy_name != "bad rule":
             self.fail(3, f"{machine.node} was released, and stays out")
 
@@ -137,14 +143,15 @@ class Promises:
         unmarked = {
             one.node for one in machines if one.suspect and not (self._is_out(one.node) and self.is_calm(one.node))
         }
-        return Backup(self._world.now, unmarked, set(self.firing))
+        return Backup(self._world.now, unmarked, set(self._world.on_call.firing))
 
     def database_replaced(self, backup):
         """From now on, the controller owes only what the marks say."""
         world = self._world
         self._findings = {finding.id: finding for finding in world.controller.store.snapshot().findings}
         self._unlisted = {scheduler.name for scheduler in world.schedulers}
-        self._forgotten |= self.firing.keys() - (backup.firing if backup else set())
+        world.on_call.database_replaced(backup.firing if backup else set())
+        self._has_whole_audit_log = False
         for node, machine in world.machines.items():
             for fault in machine.reasons:
                 fault.on_mark, fault.taken_out = fault.on_mark or fault.taken_out, False
@@ -187,6 +194,9 @@ class Promises:
         world = self._world
         if not machine.suspect:
             self.fail(5, f"{machine.node} is healthy, and was taken out")
+        pause = world.controller.core.queries.pause
+        if pause and world.now - pause.since > 2 * TICK and not any(one.taken_out for one in machine.reasons):
+            self.fail(8, f"{machine.node} was taken out during a pause")
         out = [node for node in world.machines if self._is_out(node)]
         counted = [node for node in out if world.setup.count_holds or not self._is_held(node)]
         if machine.node in counted and len(counted) > world.setup.max_out and not self._unlisted:
@@ -198,6 +208,10 @@ class Promises:
             self.fail(6, f"{machine.node} was returned with {owed[0].kind.name}")
         if not over_limit:
             machine.repairs_run.clear()
+            if self._has_whole_audit_log and any(one.taken_out and one.cure for one in machine.faults):
+                entries = self._world.controller.core.queries.audit_log()
+                if not any((one.command, one.nodes) == (Command.RELEASE, machine.node) for one in entries):
+                    self.fail(3, f"{machine.node} was released, and the audit log does not say so")
         machine.evicted = False
         for fault in machine.reasons:
             fault.taken_out = False
@@ -212,9 +226,6 @@ class Promises:
             if machine.node in self._stopped_by_others.get(scheduler.name, ()) and _is_anothers(scheduler, node):
                 self.fail(2, f"{what} on {node}, under someone else's stop or reservation")
 
-    _stopped_by_others = {}
-    """By scheduler: the nodes that someone else had stopped or reserved at the end of the last tick."""
-
     def evicting(self, machine):
         self._disrupting(machine, "an eviction")
         machine.evicted = True
@@ -224,18 +235,11 @@ class Promises:
 
     def repair_started(self, machine, step):
         self._disrupting(machine, f"a {step}")
+        if refused := [node for node, ticks in self._refused_ticks.items() if ticks > 2]:
+            self.fail(4, f"a {step} of {machine.node} began while the limit keeps {refused[0]} in service")
         if step in machine.repairs_run:
             self.fail(7, f"the {step} of {machine.node} was repeated")
         machine.repairs_run.append(step)
-
-    def delivered(self, delivery):
-        message, key = delivery.message, (delivery.channel, delivery.message.key)
-        if message.status == "firing":
-            if key not in self.firing:
-                self._world.log(f"{delivery.channel} opens {message.key}: {message.summary}")
-            self.firing[key] = message
-        elif self.firing.pop(key, None):
-            self._world.log(f"{delivery.channel} resolves {message.key}")
 
     # After each step.
 
@@ -244,6 +248,8 @@ class Promises:
         for node, machine in world.machines.items():
             if tick:
                 self._follow_signals(machine)
+            refused = self._is_refused(machine)
+            self._refused_ticks[node] = self._refused_ticks.get(node, 0) + tick if refused else 0
             if not self.is_calm(node):
                 if node in self._removed_at:
                     self._removed_at[node] += TICK * tick
@@ -255,11 +261,19 @@ class Promises:
                 for one in world.schedulers
             }
 
+    def _is_refused(self, machine):
+        node = machine.node
+        is_sick = any(fault.kind is not HELD for fault in machine.owed)
+        if not is_sick or self._is_out(node) or self.in_maintenance(node) or not self.is_calm(node):
+            return False
+        paused = self._world.controller.core.queries.pause
+        return not paused and any(scheduler.avoids(node) for scheduler in self._world.listing(node))
+
     def _follow_signals(self, machine):
         world, node = self._world, machine.node
         heard = self._heard.get(node) == (world.tick, machine.boot_id) and world.controller.can_store
         for fault in machine.faults:
-            watched = heard and machine.shows(fault) and not self._in_maintenance(node)
+            watched = heard and machine.shows(fault) and not self.in_maintenance(node)
             fault.seen_ticks = fault.seen_ticks + 1 if watched else 0
             if fault.known is None and fault.seen_ticks >= TICKS_TO_NOTICE:
                 fault.known = world.now
@@ -272,7 +286,7 @@ class Promises:
         listing, owed = world.listing(node), machine.owed
         if not owed:
             self._end_suspicion(machine)
-        if not owed or not listing or self._in_maintenance(node):
+        if not owed or not listing or self.in_maintenance(node):
             return
         # Slurm is polled, so what was done to it since the last tick may not have been seen yet.
         open_in = [one.name for one in listing if (tick or one.watched) and not one.is_closed(node)]
@@ -282,17 +296,6 @@ class Promises:
         elif not world.controller.core.queries.pause and not self._limit_may_be_full(node):
             promise = 3 if owed[0].taken_out else 1
             self.fail(promise, f"{node} has {owed[0].kind.name}, and is in service in {open_in[0]}")
-        if tick:
-            self._check_messages(machine, [fault for fault in owed if world.now - fault.known > TICK])
-
-    def _check_messages(self, machine, owed):
-        node = machine.node
-        messages = [(channel, one) for (channel, _), one in self.firing.items() if node in one.nodes]
-        if self._world.has("silence", node):
-            return
-        for fault in owed:
-            if fault.kind.pages and not any(channel == "pager" for channel, _ in messages):
-                self.fail(7, f"{node} has {fault.kind.name}, and no page is open for it")
 
     def _end_suspicion(self, machine):
         node = machine.node
@@ -322,7 +325,7 @@ class Promises:
                 return f"{node} is not mended yet"
             if rules := self.open_rules(node):
                 return f"{node} still has the finding {min(rules)}"
-        open_keys = sorted(self.firing.keys() - self._forgotten)
+        open_keys = world.on_call.unresolved
         return f"{' '.join(open_keys[0])} is never resolved" if open_keys else None
 
 

@@ -14,6 +14,7 @@ from tests.simulation.controller import Controller
 from tests.simulation.happenings import HAPPENINGS
 from tests.simulation.kubernetes import Kubernetes
 from tests.simulation.machines import TICK, Machine, number_from
+from tests.simulation.on_call import OnCall
 from tests.simulation.policies import policy
 from tests.simulation.promises import Promises
 from tests.simulation.senders import Agent, Exporter, Script
@@ -36,7 +37,7 @@ class World:
         self.policy_name, self.mode = "usual", Mode.ENFORCE
         self.backup, self.saved_nodes = None, {}
         self.machines, self.agents, self._senders = {}, {}, {}
-        self.promises, self.controller = Promises(self), Controller(self)
+        self.promises, self.on_call, self.controller = Promises(self), OnCall(self), Controller(self)
         for node in NODES:
             self.install(Machine(node, 0, START - 86_400))
             for scheduler in self.schedulers_of(node):
@@ -91,6 +92,7 @@ class World:
                 sender.post()
         self.controller.settle(tick=True)
         self.promises.check(tick=True)
+        self.on_call.check(tick=True)
 
     def _do(self, action, *arguments):
         self.now += 1
@@ -100,6 +102,7 @@ class World:
     def settle(self):
         self.controller.settle()
         self.promises.check(tick=False)
+        self.on_call.check(tick=False)
 
     def after(self, ticks, action, *arguments):
         self._later[self.tick + ticks].append((action, *arguments))

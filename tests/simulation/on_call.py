@@ -1,0 +1,97 @@
+"""Receives the pages and tickets, and checks them and `status` against the truth: promises 7 and 9."""
+
+from collections import defaultdict
+
+from healthguard.core.options import Mode
+from healthguard.model.status import Standing
+from tests.simulation.machines import TICK
+from tests.simulation.promises import BrokenPromise
+
+TICKS_TO_TELL = 3
+"""Updates are sent at most once a minute, so a message may be out of date for a little while."""
+
+
+class OnCall:
+    def __init__(self, world):
+        self._world = world
+        self.firing = {}
+        """The latest message of each open page and ticket, by notifier and key."""
+        self._forgotten = set()
+        """Those that a lost database knew of. Only a mark can tell the next controller of them."""
+        self._keys = defaultdict(dict)
+        """By machine, then by notifier: the key under which it was told of since it went out."""
+        self._seen_closed = {}
+        """By scheduler and node: whether the controller's latest look may have found the node closed."""
+        self._steady = {}
+        """By node: the truth that messages tell of, and for how many ticks the controller could have told it."""
+
+    @property
+    def unresolved(self):
+        return sorted(self.firing.keys() - self._forgotten)
+
+    def database_replaced(self, remembered):
+        self._forgotten |= self.firing.keys() - remembered
+        self._keys.clear()
+        self._steady.clear()
+
+    def delivered(self, delivery):
+        world, message, channel = self._world, delivery.message, delivery.channel
+        key = channel, message.key
+        if message.status == "resolved":
+            if self.firing.pop(key, None):
+                world.log(f"{channel} resolves {message.key}")
+            return
+        if key not in self.firing:
+            world.log(f"{channel} opens {message.key}: {message.summary}")
+        self.firing[key] = message
+        self._forgotten.discard(key)
+        machine = world.machines[message.nodes[0]] if len(message.nodes) == 1 else None
+        if machine and not message.key.endswith("max-out") and any(fault.taken_out for fault in machine.owed):
+            first = self._keys[machine].setdefault(channel, message.key)
+            if first != message.key and not self._forgotten:
+                raise BrokenPromise(9, f"{machine.node} has been out all along, and {channel} has a second key for it")
+
+    def check(self, tick):
+        world = self._world
+        for scheduler in world.schedulers:
+            link = world.controller.links.get(scheduler.name)
+            has_looked = tick and link and link.is_synced
+            for node in scheduler.nodes:
+                before = not has_looked and self._seen_closed.get((scheduler, node))
+                self._seen_closed[scheduler, node] = before or scheduler.is_closed(node)
+        for machine in world.machines.values():
+            if not any(fault.taken_out for fault in machine.owed):
+                self._keys.pop(machine, None)
+            if tick:
+                self._check_machine(machine)
+
+    def _check_machine(self, machine):
+        world, node, core = self._world, machine.node, self._world.controller.core
+        before, ticks = self._steady.pop(node, (None, 0))
+        if not machine.owed or not world.controller.can_store or not (listing := world.listing(node)):
+            return
+        closed = all(self._seen_closed.get((scheduler, node)) for scheduler in listing)
+        if not closed and (key := core.queries.node_key(node)):
+            (status,) = core.queries.node_status([key], world.now, detail=False)
+            if status.standing is Standing.OUT:
+                raise BrokenPromise(9, f"{node} is in service, and `status` says that it is out")
+        muted = world.has("silence", node) or world.promises.in_maintenance(node)
+        if muted or world.options.planner.mode is Mode.OBSERVE or not world.promises.has_read_marks:
+            return
+        truth = closed, machine.evicted, tuple(machine.owed)
+        self._steady[node] = truth, ticks + 1 if truth == before else 0
+        if truth == before and ticks >= TICKS_TO_TELL - 1:
+            self._check_pages(machine, closed)
+
+    def _check_pages(self, machine, closed):
+        node = machine.node
+        pages = {key: one for key, one in self.firing.items() if key[0] == "pager" and node in one.nodes}
+        for fault in machine.owed:
+            if fault.kind.pages and self._world.now - fault.known > TICK and not pages:
+                raise BrokenPromise(7, f"{node} has {fault.kind.name}, and no page is open for it")
+        for key in pages.keys() - self._forgotten:
+            said = pages[key].actions.get(node, "")
+            if machine.evicted and "running work goes on" in said:
+                raise BrokenPromise(9, f"work on {node} was evicted, and its page says: {said}")
+            if not closed and said.startswith(("ordered out", "out of service")):
+                raise BrokenPromise(9, f"{node} is in service, and its page says: {said}")
