@@ -14,6 +14,7 @@ from healthguard.model.report import Gpu, Job, Report
 from healthguard.model.routes import Route
 from healthguard.model.selector import Selector
 from healthguard.model.status import Standing
+from tests.core import test_attribution
 from tests.core.cluster import Cluster
 from tests.core.operating import operate
 from tests.core.world import CHANNELS, FATAL, HOUR, MINUTE, WORN, World, names
@@ -106,6 +107,17 @@ class TestEndedWork:
         site.wait(2 * MINUTE)
         assert not site.cluster.evicted and all(words in text for text in everywhere(site)[:2])
 
+    def test_an_ended_job_is_told_in_an_update_and_in_the_resolve(self):
+        site = test_attribution.Site()
+        site.hold(test_attribution.on(0))
+        site.run(35 * MINUTE)
+        assert site.ended == ["7"] and "healthguard ended job 7" in site.firing("tickets")[0].summary
+        site.restart()
+        assert "healthguard ended job 7" in site.status()["gpu1"].outcome and "ended job 7" in verdict(site)
+        site.hold()
+        site.run(HOUR)
+        assert not site.firing("tickets") and "healthguard ended job 7" in site.messages("tickets")[-1].summary
+
     def test_a_reboot_that_we_made_is_told(self):
         site = Site()
         site.agents["gpu1"].failing = {"reset"}
@@ -173,6 +185,30 @@ class TestWhatSchedulersShow:
         world.xid(FATAL, "gpu2", "gpu3")
         world.wait(10, step=1)
         assert "Should be out, and NOT out: gpu[2-3]." in world.firing()[0].summary
+
+    def test_a_large_page_is_corrected_for_a_node_that_it_does_not_list(self):
+        world = World(Cluster("k8s", names(60)), max_out="60")
+        world.xid(FATAL, *names(59))
+        world.wait(5 * MINUTE)
+        assert len(world.sent) == 1 and world.firing()[0].omitted == "9 of the 59 findings"
+        world.cluster.slow = True
+        world.xid(FATAL, "gpu60")
+        world.wait(20, step=1)
+        assert "NOT out: gpu60." in world.firing()[0].summary
+
+    def test_the_limits_page_names_the_holds_that_fill_it(self):
+        world = World(max_out="1")
+        operate(world, "hold", "gpu2")
+        world.xid(FATAL, "gpu1")
+        assert "holds use 1 of its places (gpu2)" in world.firing()[0].summary
+
+    @pytest.mark.parametrize("channel", ["pager", "team pager"])
+    def test_a_release_from_outside_is_told_while_other_nodes_keep_the_page_open(self, channel):
+        world = World(channels=EVERY_ROUTE)
+        world.xid(FATAL, "gpu1", "gpu2")
+        world.cluster.uncordon("gpu1")
+        world.wait(5, step=1)
+        assert "gpu1 was released from outside" in world.firing(channel)[0].summary
 
     def test_someone_elses_drain_counts_and_is_named(self):
         world = World(Cluster("slurm", names(3), drains=True), mode=Mode.NOTIFY)

@@ -24,6 +24,7 @@ from healthguard.core.incidents.writer import MessageWriter
 from healthguard.core.inputs import PageRefused
 from healthguard.core.options import CoreOptions, Mode
 from healthguard.core.planner.budget import is_sick
+from healthguard.core.planner.outcome import NOT_WRITTEN
 from healthguard.core.planner.planner import Planner
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import UndoDict, UndoSet
@@ -224,8 +225,8 @@ class IncidentManager:
                 continue
             incident = self._table[key]
             told, incident.members[name].told, incident.still_out = incident.members[name].told, digest, still_out
-            # A node that no message has named yet has an update waiting, or is from a database that kept no digest.
-            if told or still_out:
+            # Without a digest it is not known what was said, so only a write that fails is taken for news.
+            if told or still_out or any((one.news or "").startswith(NOT_WRITTEN) for one in outcomes):
                 incident.revision += 1
                 self._changed.add(key)
                 if any(one.standing is Standing.NOT_OUT for one in outcomes):

@@ -6,6 +6,7 @@ whole incident.
 """
 
 import hashlib
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ from healthguard.core.incidents.summary import MAX_SUMMARY
 from healthguard.core.incidents.writer import MessageWriter
 from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
-from healthguard.model.messages import Delivery, Message
+from healthguard.model.messages import MAX_FINDINGS, Delivery, Message
 from healthguard.model.text import one_line
 from healthguard.model.timing import EPSILON
 
@@ -240,11 +241,14 @@ class NotificationPlanner:
         return message
 
     def _note_told(self, evaluation: IncidentEvaluation) -> None:
-        """Keeps what this message says of each node, so that only a change to that causes another."""
-        for key, member in evaluation.incident.members.items():
-            if evaluation.findings.has(key):
-                outcomes = [self._watch.look(node, evaluation.now) for node in self._watch.nodes_of(key, member)]
-                member.told = digest_of(outcomes) or "unknown"
+        """Keeps what this message says of each node, so that only a change to that causes another.
+
+        In a large incident, the other nodes are noted when `OutcomeWatch` comes to them. The page must not wait.
+        """
+        members = (pair for pair in evaluation.incident.members.items() if evaluation.findings.has(pair[0]))
+        for key, member in islice(members, MAX_FINDINGS):
+            outcomes = [self._watch.look(node, evaluation.now) for node in self._watch.nodes_of(key, member)]
+            member.told = digest_of(outcomes) or "unknown"
 
 
 def _releases(incident: Incident, last: LastSent) -> list[str]:

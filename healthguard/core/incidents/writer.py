@@ -13,7 +13,7 @@ from healthguard.core.incidents.findings import fault_of, needs_person, urgency
 from healthguard.core.incidents.incident import LIMIT, LastSent
 from healthguard.core.incidents.routing import RoutedFindings
 from healthguard.core.options import CoreOptions
-from healthguard.core.planner.outcome import describe, outcome_of, standing_of
+from healthguard.core.planner.outcome import describe, fails_to_be_out, standing_of
 from healthguard.core.planner.planner import Planner
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.messages import MAX_FINDINGS, Message, most_important
@@ -38,10 +38,9 @@ class MessageWriter:
         names = {name for _, covered in part for name in covered}
         shown = {node.name: node for entry in entries for node in entry.active.nodes if node.name in names}
         findings = [_with_nodes(entry.active.finding, names) for entry in entries]
-        outcomes = {name: outcome_of(self._planner, node) for name, node in shown.items()}
         listed = most_important(findings, MAX_FINDINGS)
         of_listed = (name for finding in listed for name in ([finding.node] if finding.node else finding.nodes))
-        actions = {name: outcomes[name].text for name in of_listed if name in outcomes}
+        actions = {name: describe(self._planner, shown[name]) for name in dict.fromkeys(of_listed) if name in shown}
         kept_in = next((node.key for node in shown.values() if node.key in self._over_limit), None)
         holds = self._planner.holds_in_the_way(kept_in) if kept_in else ""
         holds = holds and f" The cause: {holds}."
@@ -50,7 +49,6 @@ class MessageWriter:
             summary = words.limit_summary(self._cluster, findings[0], nodes, holds)
         else:
             nodes = sorted(names)
-            not_out = [name for name, outcome in outcomes.items() if outcome.standing is Standing.NOT_OUT]
             members = incident.members.values()
             summary = words.firing_summary(
                 self._cluster,
@@ -61,7 +59,7 @@ class MessageWriter:
                     [one.active for one in entries], self._options.switches, self._fleet.version_counts
                 ),
                 holds=holds,
-                not_out=[name for name in not_out if not outcomes[name].awaited],
+                not_out=[name for name, node in shown.items() if fails_to_be_out(self._planner, node)],
                 also=findings[1] if also and also is not worst else None,
                 relapsed=any(member.relapsed and not names.isdisjoint(member.nodes) for member in members),
                 over_limit=(len(nodes) > 1 and bool(kept_in) and incident.over_limit) or incident.reports_limit,

@@ -13,6 +13,8 @@ from healthguard.model.scheduling import Owner, Wording
 from healthguard.model.status import Standing
 from healthguard.model.text import one_line
 
+NOT_WRITTEN = "not written"
+"""The start of `Outcome.news` for a node that its scheduler does not take out."""
 _NOT_OUT = "should be out and is not"
 _NO_WORK_ENDED = "no work was ended"
 
@@ -36,6 +38,17 @@ def standing_of(planner: Planner, node: Node) -> Standing:
     if _marked_in(planner, node):
         return Standing.STILL_OUT
     return Standing.OUT_BY_OTHERS if _stopped_by_others(planner, node) else Standing.IN_SERVICE
+
+
+def fails_to_be_out(planner: Planner, node: Node) -> bool:
+    """Whether it should be out and is not, with no write simply on its way. It is cheap enough for a whole fleet."""
+    status, plan = planner.write_status, planner.plans.get(node.key)
+    has_obstacle = status.errors or status.read_errors or status.overdue or planner.paused or node.in_maintenance
+    if node.key in planner.out and not has_obstacle and not planner.passive(node):
+        return False
+    if standing_of(planner, node) is not Standing.NOT_OUT:
+        return False
+    return bool(plan and plan.over_limit) or not outcome_of(planner, node).awaited
 
 
 def stale_in(planner: Planner, node: Node) -> list[str]:
@@ -113,6 +126,9 @@ def _out(planner: Planner, node: Node, deeds: str) -> tuple[str, str, bool]:
     if plan and plan.over_limit and not others and not _write_trouble(planner, node, _marked_in(planner, node)):
         return f"being returned to service: {_limit(planner, node)}; it should be out", "limit", True
     text = f"ordered out of service, and shown so by {' and '.join(node.record.schedulers)}"
+    wanting_out = (node.findings[finding.id] for finding in acting_findings(node) if finding.action.out)
+    if all(one.rule.gpu_only and one.finding.action is Action.TAINT for one in wanting_out):
+        text += " (only the sick GPU, where the scheduler can do that)"
     if others:
         text = f"out of service under {_their_stop(planner, others[0])}"
     if maintenance := planner.halted(node):
@@ -131,7 +147,7 @@ def _not_out(planner: Planner, node: Node, deeds: str) -> tuple[str, str, bool]:
         return f"{why[0]}; it {_NOT_OUT}{partly}{work}", why[1], False
     if not node.record.schedulers:
         name, error = min(planner.write_status.read_errors.items())
-        return f"{_NOT_OUT}; not touched, as {name} cannot be read: {one_line(error, 200)}{work}", "not written", False
+        return f"{_NOT_OUT}; not touched, as {name} cannot be read: {one_line(error, 200)}{work}", NOT_WRITTEN, False
     if trouble := _write_trouble(planner, node, open_in):
         views, plan = planner.views.get(node.key, {}), planner.plans.get(node.key)
         if plan and all(name not in views and plan.written.get(name, Action.NONE).out for name in open_in):
@@ -140,7 +156,7 @@ def _not_out(planner: Planner, node: Node, deeds: str) -> tuple[str, str, bool]:
                 "",
                 False,
             )
-        return f"{_NOT_OUT}{partly}; {trouble}{work}", "not written", False
+        return f"{_NOT_OUT}{partly}; {trouble}{work}", NOT_WRITTEN, False
     return f"ordered out of service{_work(planner, node, deeds)}", "out", True
 
 

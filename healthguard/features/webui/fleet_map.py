@@ -166,7 +166,13 @@ def open_incidents(queries: Queries) -> tuple[list[OpenIncident], int]:
 
 
 def _summary(queries: Queries, incident: IncidentInfo) -> str:
-    """An incident that was sent to no notifier has no summary, so that of its most important finding is used."""
+    """An incident that was sent to no notifier has no summary, so that of its most important finding is used.
+
+    The summary is that of the last message, which may be old. So what it says was done about its node is replaced.
+    """
+    fault, found, _ = incident.summary.partition(". Node ")
+    if found and len(incident.nodes) == 1 and (key := queries.node_key(incident.nodes[0])):
+        return f"{fault}. Node {queries.outcome(key)}."
     if incident.summary:
         return incident.summary
     keys = filter(None, map(queries.node_key, incident.nodes[:NAMED]))
