@@ -235,7 +235,8 @@ class Promises:
 
     def repair_started(self, machine, step):
         self._disrupting(machine, f"a {step}")
-        if refused := [node for node, ticks in self._refused_ticks.items() if ticks > 2]:
+        waiting = (node for node, ticks in self._refused_ticks.items() if ticks > 2)
+        if refused := [node for node in waiting if self._is_refused(self._world.machines[node])]:
             self.fail(4, f"a {step} of {machine.node} began while the limit keeps {refused[0]} in service")
         if step in machine.repairs_run:
             self.fail(7, f"the {step} of {machine.node} was repeated")

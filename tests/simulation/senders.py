@@ -75,7 +75,7 @@ class Agent:
             self._tasks.add(task.id)
             if task.purpose is Purpose.CHECK:
                 self._world.promises.check_started(self._machine)
-                self._outcome = TaskOutcome(task.id, not self._machine.faults)
+                self._outcome = TaskOutcome(task.id, not any(fault.cure for fault in self._machine.faults))
             else:
                 self._outcome = TaskOutcome(task.id, True)
                 self._world.repair(self._machine, task.name)
