@@ -21,8 +21,8 @@ POLLS_PER_REMINDER = 120
 
 async def follow_policy(controller: Controller, config: Config, loaded: bytes) -> None:
     """`loaded` is the fingerprint from before the running policy was read."""
-    last, polls = loaded, 0
-    _log_policy(controller, controller.core.queries.policy)
+    last, polls, running = loaded, 0, controller.core.queries.policy
+    _log_policy(controller, running)
     while True:
         await asyncio.sleep(POLL_EVERY)
         seen = await asyncio.to_thread(fingerprint, config.file.policies, config.folder)
@@ -34,6 +34,10 @@ async def follow_policy(controller: Controller, config: Config, loaded: bytes) -
             polls = 0
             if await _reload(controller, config, seen):
                 loaded = seen
+        if controller.core.queries.policy is not running:
+            running = controller.core.queries.policy
+            log.info("policy reloaded", rules=len(running.rules))
+            _log_policy(controller, running)
         if controller.policy_error and polls % POLLS_PER_REMINDER == 0:
             log.error("the policy files are bad; the last good policy keeps running", cause=controller.policy_error)
 
@@ -50,20 +54,13 @@ async def _reload(controller: Controller, config: Config, seen: bytes) -> bool:
     except Exception as error:
         controller.policy_error = controller.supervisor.note("loading the policy", error)
     else:
-        _log_reload(controller, policy)
+        if missing := policy.lacks(controller.core.queries.policy.files):
+            log.warning(
+                "a policy file is gone or empty; the last policy keeps running for a time, in case the file comes back",
+                files=", ".join(missing),
+                wait=format_duration(POLICY_WAIT),
+            )
     return True
-
-
-def _log_reload(controller: Controller, policy: Policy) -> None:
-    if missing := policy.lacks(controller.core.queries.policy.files):
-        log.warning(
-            "a policy file is gone or empty; the last policy keeps running for a time, in case the file comes back",
-            files=", ".join(missing),
-            wait=format_duration(POLICY_WAIT),
-        )
-    else:
-        log.info("policy reloaded", rules=len(policy.rules))
-    _log_policy(controller, policy)
 
 
 def _log_policy(controller: Controller, policy: Policy) -> None:
@@ -73,7 +70,8 @@ def _log_policy(controller: Controller, policy: Policy) -> None:
     orphans = [one.finding for one in controller.core.queries.findings() if one.finding.rule not in names]
     if orphans:
         log.warning(
-            "open findings have lost their rule; they clear after a wait, unless a rule finds the same fault by then",
+            "open findings have lost their rule; they clear after a wait, unless a rule finds the same fault by then. "
+            "One that is known only from a mark stays until its node is repaired or released",
             rules=", ".join(sorted({finding.rule for finding in orphans})),
             findings=len(orphans),
             wait=format_duration(POLICY_WAIT),

@@ -76,6 +76,8 @@ def test_a_pause_maintenance_and_an_upgrade_keep_nodes_in(guard, run, kubernetes
 
     run("unpause")
     assert kubernetes.is_cordoned("gpu1") and slurm.node("n1").drained
+    for name in ("gpu2", "n2"):
+        guard.post({"node": name, "events": [{"kind": "driver_reload"}]})
     assert "gpu2: in maintenance" in run("maintenance", "n2,gpu2", "--end")
     kubernetes.patch_node("gpu2", {"metadata": {"labels": {UPGRADE: "upgrade-done"}}})
     guard.wait(lambda: not guard.node("gpu2")["maintenance"], "the upgrade's end")

@@ -78,7 +78,7 @@ def test_the_policy_is_followed_and_a_bad_file_leaves_the_last_good_one_running(
     guard.post({"node": "gpu1", "gpus": [{"index": 0, "signals": {"temperature": 85}}]})
     guard.wait(lambda: guard.desk.received, "the ticket")
 
-    guard.write_rules(HOT | {"name": "hotter", "when": "temperature > 90"})
+    guard.write_rules(HOT | {"enabled": False}, HOT | {"name": "hotter", "when": "temperature > 90"})
     guard.wait(lambda: guard.desk.received[-1]["status"] == "resolved", "the old rule's finding to be retired")
     assert guard.status()["policy_error"] is None
 

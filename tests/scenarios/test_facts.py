@@ -463,6 +463,20 @@ class TestMaintenance:
         assert world.out == {"gpu1"}
 
 
+@pytest.mark.parametrize("reloads", [True, False])
+def test_noise_before_a_reload_does_not_undo_a_repair_made_in_maintenance(maintenance, reloads):
+    world = World(policy=policy(FATAL))
+    world.xid(79, "gpu1")
+    maintenance(world, True)
+    world.reboot("gpu1")
+    world.wait(MINUTE)
+    report(world, xid(119), *[Event("driver_reload")] * reloads)
+    maintenance(world, False)
+    world.measure("gpu1")
+    world.wait(5 * MINUTE)
+    assert bool(world.out) != reloads
+
+
 def test_a_reload_outside_maintenance_repairs_nothing():
     world = World(policy=policy())
     report(world, xid(79), Event("driver_reload"))

@@ -51,6 +51,7 @@ def test_an_event_during_a_driver_upgrade_is_judged_at_its_end_unless_the_driver
     for name in ("gpu1", "gpu2"):
         guard.post(xid(name, 119, versions={"driver": "570.1"}))
     guard.post({"node": "gpu1", "versions": {"driver": "580.1"}})
+    guard.settle()
     guard.restart()
     for name in ("gpu1", "gpu2"):
         kubernetes.patch_node(name, {"metadata": {"labels": {UPGRADE: "upgrade-done"}}})

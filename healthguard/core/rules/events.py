@@ -162,6 +162,9 @@ class EventJudge:
         if (values := self._check_guard(rule, subject, now)) is None:
             return
         active = self.finding_for(rule, subject, event)
+        if active and active.finding.repaired is not None and subject.node.in_maintenance:
+            # A driver reload may yet follow. If none does, the repair has failed, and `LateJudge` says so at the end.
+            return
         if active is None:
             if subject.node.in_maintenance or ((rule.match or rule.exclude) and not rule.covers(facts_of(subject))):
                 return

@@ -30,7 +30,7 @@ from healthguard.policy.expressions import Term
 from healthguard.policy.rules import POLICY_WAIT, Clear, EventMatch, Policy, Rule
 
 FILES_KEY = "policy files"
-UNKNOWN_RULE = "the policy had no rule of this name when the mark was read"
+UNKNOWN_RULE = "the policy had no such rule when the mark was read"
 RETRY_EVERY = 1.0
 
 _Heir = tuple[Rule, Subject]
@@ -146,12 +146,11 @@ class PolicyChanges(Undoable):
 
     def _waits_until(self, active: ActiveFinding, now: float) -> float:
         finding = active.finding
-        if finding.rule not in self._rules:
-            # Nothing says what a finding from a mark was about, so no heir can be found. It waits for a repair.
-            is_unexplained = active.rule.summary == UNKNOWN_RULE and not finding.evidence.events
-            is_unexplained &= finding.action.out and not finding.evidence.condition
-            if is_unexplained and (UNKNOWN_RULE in finding.summary or finding.rule not in self._policy.disabled):
-                return math.inf
+        # Nothing says what a finding from a mark was about, so no heir can be found. It waits for a repair.
+        has_evidence = finding.evidence.events or finding.evidence.condition
+        is_unexplained = active.rule.summary == UNKNOWN_RULE and finding.action.out and not has_evidence
+        if is_unexplained and (UNKNOWN_RULE in finding.summary or finding.rule not in self._policy.disabled):
+            return math.inf
         if self.file_awaited_until is not None:
             return self.file_awaited_until
         return now if finding.rule in self._rules or finding.rule in self._policy.disabled else now + POLICY_WAIT
