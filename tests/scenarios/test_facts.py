@@ -8,6 +8,7 @@ import pytest
 from healthguard.core.fleet.records import NodeRecord
 from healthguard.core.inputs import PolicyChanged
 from healthguard.core.rules.kept_events import MAX_KEPT
+from healthguard.features.explain.query import AdapterErrors, explain
 from healthguard.model.findings import Action
 from healthguard.model.records import RecordKind
 from healthguard.model.report import Event, Gpu, Job, Report
@@ -230,6 +231,13 @@ class TestARuleThatIsAwayOrRenamed:
         assert not world.out
         change(world, policy(FATAL))
         assert world.out == {"gpu1"}
+
+    def test_explain_says_that_a_finding_has_lost_its_rule(self, change):
+        world = World(policy=policy(HOT.replace("repair", "10m")))
+        fall_sick(world, HOT)
+        change(world, policy())
+        node = world.core.queries.find_node("gpu1", world.now)
+        assert "has lost its rule" in str(explain(world.core, node, [], AdapterErrors(), world.now))
 
     def test_a_rule_that_is_away_evicts_nothing(self):
         site = rig.Site()

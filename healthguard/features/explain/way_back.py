@@ -11,6 +11,7 @@ from healthguard.model.findings import SCHEDULED_CHECK, weight
 from healthguard.model.remediation import Step
 from healthguard.model.scheduling import Owner, Wording
 from healthguard.model.text import format_elapsed
+from healthguard.policy.rules import POLICY_WAIT
 
 
 def asking_out(findings: list[OpenFinding]) -> list[OpenFinding]:
@@ -58,6 +59,11 @@ def _clears(core: Core, one: OpenFinding, now: float) -> str:
     finding, rule, soak = one.finding, one.rule, core.options.timing.soak
     if rule.name == SCHEDULED_CHECK:
         return "clears when the checks have passed"
+    if rule.stands_in:
+        return (
+            f"has lost its rule, and clears within {format_elapsed(POLICY_WAIT)} unless the rule comes back; "
+            "if it is known only from a mark, it needs a reboot or a release"
+        )
     if rule.clear == "manual":
         return "clears only when a person releases the node"
     if rule.clear == "repair":
