@@ -120,6 +120,7 @@ class RemediationManager(Undoable):
         record, in_progress = self.records[key], key in self._store.in_progress
         disrupting = in_progress and (record.evicting_since is not None or record.step is Step.REPAIRING)
         self._store.disrupting.put(key, disrupting)
+        self._store.waking.put(key, in_progress and record.waking_since is not None)
         # A repair that gave no outcome may still happen, so that node must not be returned to free its slot either.
         self._planner.pin(key, disrupting or (in_progress and record.repairs_stopped))
         evicts = key in self._planner.plans and self._planner.plans[key].wanted is Action.EVICT
@@ -135,8 +136,7 @@ class RemediationManager(Undoable):
                 node = self._nodes[key]
                 name = node.record.schedulers.get(attempt.scheduler or "", node.name)
                 requests.append(RepairRequest(attempt.scheduler, key, name, attempt.id, attempt.name))
-        waking_up = sorted(key for key in self._store.in_progress if self.records[key].waking_since is not None)
-        requests += filter(None, map(self._wake_request, waking_up))
+        requests += filter(None, map(self._wake_request, sorted(self._store.waking)))
         return requests
 
     def start(self, request: DrainQuery | RepairRequest | WakeRequest) -> bool:

@@ -37,6 +37,8 @@ class RemediationStore:
         """The nodes that are being evicted or repaired. They count toward `max_disrupting`."""
         self.checking = UndoSet[str](undo)
         """The nodes that are out, or about to be, for scheduled checks."""
+        self.waking = UndoSet[str](undo)
+        """The nodes whose schedulers are being asked to wake them."""
         self.unstarted = UndoSet[str](undo)
         """The nodes whose running attempt has been ordered, but has not had its `StartRequest`."""
         self.interrupted_checks = UndoSet[str](undo)
@@ -188,7 +190,7 @@ class RemediationStore:
             return
         for key in old:
             del self._table[key]
-            for keys in (self.in_progress, self.disrupting, self.unstarted, self.interrupted_checks):
+            for keys in (self.in_progress, self.disrupting, self.waking, self.unstarted, self.interrupted_checks):
                 keys.discard(key)
             for by_key in (self.waits_for, self.suspended_at, self.handed_at, self.woken_at):
                 by_key.pop(key, None)
