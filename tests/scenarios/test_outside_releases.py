@@ -291,6 +291,7 @@ class TestOtherMarks:
         cluster.slow = False
         world.settle()
         assert world.rules("gpu1") == {"worn"} and world.out == {"gpu1"}
+        assert "a newer fault" in cluster.writes[-1].notice
 
     def test_nothing_is_said_to_be_put_back_while_nothing_may_be_written(self, cluster):
         world = sick(cluster, setting=SECOND)

@@ -206,6 +206,8 @@ class OutsideReleases:
         if seen:
             self._audit(Command.RELEASE, scheduler, node, what, now)
             self._planner.released[node.key] = f"{node.name} was released from outside: {what}."
+        if _wanting_out(node):
+            self._refuse(scheduler, node, "a newer fault keeps it out", now, how="run")
 
     def release(self, node: Node, unseen: list[ActiveFinding], now: float, because: str = RELEASED) -> None:
         """Releases the node, without a judgement. A replay calls this for each release that was recorded."""
