@@ -36,6 +36,17 @@ def test_so_do_adopted_drains_even_on_sick_nodes():
     assert {"gpu3", "gpu4"} <= world.out and not world.core.queries.budget().over_limit
 
 
+@pytest.mark.parametrize("sick", [["gpu3"], ["gpu3", "gpu4", "gpu5"]])
+def test_where_holds_count_the_page_names_them_and_the_way_out(sick):
+    world = on_slurm(count_holds=True)
+    operate(world, "hold", "gpu1")
+    adopt(world, "gpu2")
+    world.xid(FATAL, *sick)
+    world.wait(MINUTE)
+    assert world.out == {"gpu1", "gpu2"}
+    assert any("gpu[1-2]" in page.summary and "limits.count_holds" in page.summary for page in world.firing())
+
+
 def test_a_hold_needs_no_slot_and_gives_up_the_one_that_its_node_had():
     world = on_slurm()
     world.xid(FATAL, "gpu1", "gpu2")

@@ -57,12 +57,26 @@ def test_a_release_from_outside_is_audited_and_says_that_the_fault_was_not_repai
     assert "the fault was not repaired (fatal)" in entry.why
 
 
+@pytest.mark.parametrize("fault", ["page", "ticket", "condition", "one of three"])
+def test_whoever_was_told_of_the_fault_is_told_of_the_release_before_any_resolve(cluster, fault):
+    world = World(cluster, max_out="3")
+    if fault == "condition":
+        world.measure("gpu1", temperature=99)
+    else:
+        world.xid(WORN if fault == "ticket" else FATAL, *names(3 if fault == "one of three" else 1))
+    world.wait(MINUTE)
+    remove(world)
+    world.wait(MINUTE)
+    told = [one for one in world.messages("tickets" if fault == "ticket" else "pager") if "not repaired" in one.summary]
+    assert told and told[0].status == "firing" and "gpu1 was released from outside" in told[0].summary
+
+
 def test_the_first_removal_is_put_back_with_a_notice_and_a_second_releases(cluster):
     world = sick(cluster, setting=SECOND)
     assert remove(world) and world.rules("gpu1") == {"fatal"}
     notice = cluster.writes[-1].notice
     assert "again within 10 minutes" in notice and "healthguard release gpu1" in notice
-    assert world.status()["gpu1"].notice == notice
+    assert world.status()["gpu1"].notice == notice and "within 10 minutes" in world.status()["gpu1"].outcome
     world.wait(9 * MINUTE)
     world.restart()
     assert not remove(world) and not world.findings()

@@ -69,6 +69,7 @@ class TestKubernetes:
         controller.wait(lambda: not cluster.taints("gpu1"), "the release")
         controller.settle()
         assert audit(controller, "gpu1") == ["put-back", "release"]
+        controller.wait(lambda: "was not repaired" in repr(controller.pager.requests), "on-call to be told")
 
     def test_in_version_2_a_second_uncordon_releases_and_a_colleagues_drain_needs_a_hold(self, controller):
         cluster = self.cluster
