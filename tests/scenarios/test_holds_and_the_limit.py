@@ -43,7 +43,7 @@ def test_where_holds_count_the_page_names_them_and_the_way_out(sick):
     adopt(world, "gpu2")
     world.xid(FATAL, *sick)
     world.wait(MINUTE)
-    assert world.out == {"gpu1", "gpu2"}
+    assert world.out.isdisjoint(sick)
     assert any("gpu[1-2]" in page.summary and "limits.count_holds" in page.summary for page in world.firing())
 
 

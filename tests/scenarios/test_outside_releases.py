@@ -11,6 +11,7 @@ from healthguard.model.scheduling import Owner
 from tests.core.cluster import Cluster
 from tests.core.operating import operate
 from tests.core.test_directives import agent_reports, drains_itself
+from tests.core.test_explain import ask
 from tests.core.world import FATAL, HOUR, MINUTE, RULES, WORN, World, names
 
 FIRST, SECOND, NEVER = OutsideRelease
@@ -77,6 +78,7 @@ def test_the_first_removal_is_put_back_with_a_notice_and_a_second_releases(clust
     notice = cluster.writes[-1].notice
     assert "again within 10 minutes" in notice and "healthguard release gpu1" in notice
     assert world.status()["gpu1"].notice == notice and "within 10 minutes" in world.status()["gpu1"].outcome
+    assert notice in repr(ask(world))
     world.wait(9 * MINUTE)
     world.restart()
     assert not remove(world) and not world.findings()

@@ -230,6 +230,7 @@ class Queries:
             unread_schedulers=planner.awaited(key),
             full_group=planner.groups.full(key),
             holds_in_the_way=planner.holds_in_the_way(key),
+            notice=planner.notice(key),
             write_errors={
                 name: error
                 for name in node.record.schedulers

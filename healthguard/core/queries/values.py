@@ -84,6 +84,8 @@ class PlanInfo(Struct, frozen=True, kw_only=True):
     unread_schedulers: str | None
     """The schedulers that must be read before the node can get a slot."""
     holds_in_the_way: str
+    notice: str
+    """Why our mark was put back after someone removed it, and how to insist."""
     full_group: str | None
     """A group of the node that has no free slot."""
     write_errors: dict[str, str]

@@ -41,6 +41,8 @@ def way_back(
         alike.setdefault((one.rule.name, _clears(core, one, now)), []).append(label(one.subject))
     for (rule, text), subjects in alike.items():
         yield ReturnStep(f"{rule} on {', '.join(subjects)} {text}.")
+    if notice := core.queries.plan(node.key).notice:
+        yield ReturnStep(f"Someone removed our mark. {notice}")
     if asking:
         conditions = any(one.rule.when and not one.rule.events for one in findings)
         rest = format_elapsed(core.options.timing.release_rest)
