@@ -167,7 +167,7 @@ class OperatorCommands(Undoable):
         for active in findings:
             if active.finding.cleared is None and active not in still_true:
                 self._engine.findings.close(active, now, because)
-        self._fleet.update(node, hold=None)
+        self._node_sync.machines.released(node)
         self._node_sync.outside_releases.confirm_release(node)
         self._planner.invalidate_writes(node.key)
 

@@ -21,7 +21,7 @@ from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.incidents.hand_over import PageHandOver
 from healthguard.core.incidents.manager import IncidentManager
 from healthguard.core.offline import OfflineInputs
-from healthguard.core.options import CoreOptions
+from healthguard.core.options import CoreOptions, Mode
 from healthguard.core.planner.node_sync import NodeSync
 from healthguard.core.planner.planner import Planner
 from healthguard.core.queries import Queries
@@ -77,7 +77,7 @@ class Core:
         the database says that a controller last ran. Stored nodes stay in the `recorded_schedulers`.
         """
         self.options = options
-        self._recovery = Recovery(stored, options.timing, now, stopped)
+        self._recovery = Recovery(stored, options.timing, now, stopped, options.planner.mode is Mode.ENFORCE)
         self.started, self.stopped = now, self._recovery.stopped_at
         """When this core was made, and when the one before it was last known to run."""
         self.downtime = self._recovery.downtime
@@ -95,7 +95,8 @@ class Core:
             self._hand_over = PageHandOver(engine, planner, incidents, self._remediation.drains, changes.undo)
 
         self._recovery.resume(engine, incidents, now)
-        self._node_sync = NodeSync(engine, planner, changes.undo, now, recorded_schedulers)
+        history, was_watched = self._remediation.history, self._recovery.was_watched
+        self._node_sync = NodeSync(engine, planner, history, was_watched, changes, now, recorded_schedulers)
         self._commands = OperatorCommands(engine, planner, self._node_sync, self._remediation, changes)
         self._directives = Directives(engine, planner, self._remediation)
         self.queries = Queries(
@@ -155,10 +156,15 @@ class Core:
         }
 
     def _take_report(self, report: Report, now: float) -> None:
+        machines = self._node_sync.machines
+        if machines.watched and not machines.admits(report, now):
+            return
         # The repair's outcome goes first, so that a fault in the same report counts as a fault after the repair.
         if report.outcome and (node := self._engine.fleet.find(report.node)):
             self._remediation.take_outcome(node, report.outcome, now)
         node = self._engine.ingest(report, now)
+        if machines.departed:
+            machines.follow_gpus(node, report, now)
         self._node_sync.self_drains.reported(node, report, now)
         self._node_sync.outside_releases.notice_reboot(node, now)
 

@@ -40,6 +40,8 @@ class LastAlive(Struct, omit_defaults=True):
     time: Timestamp = field(name="time")
     outages: list[tuple[Timestamp, Timestamp]] = field(default_factory=list, name="outages")
     """From when to when no controller ran."""
+    enforcing_since: Timestamp | None = field(default=None, name="enforcing_since")
+    """Since when controllers with this database have been the ones that write marks."""
 
 
 RECORD_TYPES: list[tuple[RecordKind, str, Any]] = [
@@ -64,7 +66,9 @@ These are the core's records. The access log moves its own times. Usage and dril
 class Recovery(Undoable):
     """Owns the `LastAlive` record. Only `Core` calls it."""
 
-    def __init__(self, stored: Snapshot | None, timing: TimingOptions, now: float, stopped: float | None) -> None:
+    def __init__(
+        self, stored: Snapshot | None, timing: TimingOptions, now: float, stopped: float | None, enforces: bool
+    ) -> None:
         ahead_by = _last_alive(stored, now).time - now
         set_back = ahead_by if ahead_by > MIN_SET_BACK else 0.0
         changes = ChangeSet(_move_times(stored, -set_back) if stored and set_back else stored)
@@ -77,7 +81,9 @@ class Recovery(Undoable):
             last = LastAlive(stopped, [outage for outage in last.outages if outage[1] <= stopped])
         self.stopped_at, self.downtime = last.time, max(now - last.time, 0.0)
         self._outages = outages = last.outages + ([(last.time, now)] if self.downtime else [])
+        self._started, self._enforcing_since = now, (last.enforcing_since or now) if enforces else None
         if len(outages) > MAX_OUTAGES:
+            self._enforcing_since = self._enforcing_since and max(self._enforcing_since, outages[1][1])
             # The two oldest become one that is as long as both.
             outages[:2] = [(outages[1][0] - (outages[0][1] - outages[0][0]), outages[1][1])]
         self._every = min(LAST_ALIVE_EVERY, timing.stale_after / 5)
@@ -99,6 +105,12 @@ class Recovery(Undoable):
         if self.downtime > self._every + timing.interval:
             incidents.postpone_downgrades(self.downtime, now)
 
+    def was_watched(self, time: float) -> bool:
+        """Whether this database has all that was decided at that time. The time since a backup looks like downtime."""
+        if self._enforcing_since is None or time <= self._enforcing_since or self.set_back:
+            return False
+        return not any(start <= time <= end for start, end in [*self._outages, (self.stopped_at, self._started)])
+
     def store_timers(self, engine: RuleEngine, now: float, final: bool) -> None:
         if engine.store_timers(now, final):
             self._timers_run = engine.has_stored_timers
@@ -109,7 +121,8 @@ class Recovery(Undoable):
         self._timers_run = None
         if final or (now - self._last_alive_at >= self._every and (changes or timer_runs)):
             self._last_alive_at = now
-            changes.records[RecordKind.TIMER, LAST_ALIVE_KEY] = msgspec.json.encode(LastAlive(now, self._outages))
+            last_alive = LastAlive(now, self._outages, self._enforcing_since)
+            changes.records[RecordKind.TIMER, LAST_ALIVE_KEY] = msgspec.json.encode(last_alive)
 
 
 def _last_alive(stored: Snapshot | None, now: float) -> LastAlive:

@@ -46,6 +46,8 @@ def test_each_row_is_reached(watcher):
     site.wait(MINUTE)
     site.cluster.edit("gpu1", powered_down=True)
     site.wait(MINUTE)
+    site.cluster.delete("gpu1")
+    site.wait(MINUTE)
     watcher.check(site)
 
     assert [row for row in TRANSITIONS if row not in watcher.rows] == []

@@ -150,10 +150,18 @@ class Fleet:
         if len(alike) == 1:
             return alike[0]
         exact = [node for node in alike if normal(node.name) == normal(name)]
+        if len(exact) == 1 and exact[0].record.removed is None and any(n.record.removed for n in alike):
+            # The name has fitted several nodes. It stays ambiguous while one of them is away.
+            return exact[0]
         for choice in ([n for n in exact if n.record.schedulers], [n for n in alike if n.record.schedulers], exact):
             if len(choice) == 1:
                 return choice[0]
         return exact[0] if exact else None
+
+    def find_exactly(self, name: str) -> Node | None:
+        """For a stored name, which is one node's own. It must not go to another node that it also fits."""
+        exact = [node for node in self.alike(name) if node.name == name]
+        return exact[0] if len(exact) == 1 else self.find(name)
 
     def boot_of(self, node: Node) -> str | None:
         return node.record.boots.current(self.stale_schedulers)

@@ -84,6 +84,8 @@ class Listing(Struct, omit_defaults=True, frozen=True, gc=False):
     hardware_id: str | None = field(default=None, name="hardware_id")
     outdated: bool = field(default=False, name="outdated")
     """Another scheduler has shown a new machine since, so these ids may be the former one's."""
+    copied_boot: str | None = field(default=None, name="copied_boot")
+    """The Node was made again with the id of this boot, which was over. So it is a saved copy, and the id is old."""
     marked: tuple[MarkedFinding, ...] = field(default=(), name="marked")
     """The findings in our mark."""
     marked_at: Timestamp = field(default=0.0, name="marked_at")

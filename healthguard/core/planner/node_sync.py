@@ -1,20 +1,24 @@
 """Takes in what schedulers show: which nodes we manage, when they rebooted, and what people did to our marks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.inputs import NodesListed
+from healthguard.core.planner.found_marks import MarkReconciler
+from healthguard.core.planner.machines import MachineTracker, listing_of
 from healthguard.core.planner.outside_releases import OutsideReleases
 from healthguard.core.planner.planner import Planner
 from healthguard.core.planner.self_drains import RELEASED, SelfDrainAdopter
 from healthguard.core.planner.stale_writes import StaleWriteDetector
+from healthguard.core.remediation.absence import RepairHistory
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import open_system_finding, system_rule
-from healthguard.core.undo import UndoDict, UndoLog
+from healthguard.core.undo import UndoDict
 from healthguard.model.commands import Override
 from healthguard.model.findings import UNREADABLE_MARK, Action, strongest
 from healthguard.model.hosts import normal, same_host, short
@@ -42,8 +46,16 @@ class NodeSync:
     """
 
     def __init__(
-        self, engine: RuleEngine, planner: Planner, undo: UndoLog, now: float, recorded: Collection[str] = ()
+        self,
+        engine: RuleEngine,
+        planner: Planner,
+        history: RepairHistory,
+        was_watched: Callable[[float], bool],
+        changes: ChangeSet,
+        now: float,
+        recorded: Collection[str] = (),
     ) -> None:
+        undo = changes.undo
         self._engine, self._fleet, self._planner = engine, engine.fleet, planner
         self._matches, self._started = planner.options.schedulers, now
         self.self_drains = SelfDrainAdopter(engine, planner, undo)
@@ -57,10 +69,11 @@ class NodeSync:
         engine.set_has_schedulers(bool(schedulers))
         for node in self._fleet.nodes.values():
             self._restore(node, schedulers, now)
-        max_out = planner.options.max_out
-        if not (max_out.percent and max_out.amount == 100) or planner.options.per_group:
+        if planner.is_limited:
             planner.never_read.update(self._matches.keys() - {scheduler for scheduler, _ in self._by_name})
         planner.lost_database = any(restore.is_rebuilt(active.finding) for active in engine.findings)
+        self.machines = MachineTracker(engine, planner, history, undo)
+        self._marks = MarkReconciler(engine, planner, history, was_watched, changes, now)
 
     def _restore(self, node: Node, schedulers: set[str], now: float) -> None:
         record = node.record
@@ -95,8 +108,12 @@ class NodeSync:
         by_short_name: dict[str, list[NodeView]] = {}
         for view in views:
             by_short_name.setdefault(short(normal(view.name)), []).append(view)
+        if is_first := listed.complete and scheduler in self._marks.unread:
+            self._marks.begin_list(scheduler, ((self.node_of(scheduler, view.name), view) for view in views))
         for view in views:
             self.changed(scheduler, view, now, namesakes=by_short_name[short(normal(view.name))])
+        if is_first:
+            self._marks.end_list(scheduler, now)
 
     def failed(self, scheduler: str, error: str) -> None:
         self._fleet.set_scheduler_stale(scheduler, True)
@@ -113,17 +130,25 @@ class NodeSync:
             view = replace(view, mark=None, unreadable=True)
         joined = node is None
         node = node or self._join(scheduler, view, namesakes, now)
+        is_copy = view.mark is not None and self._marks.is_copy(scheduler, node, view)
+        is_first = scheduler in self._marks.unread and scheduler not in planner.views.get(node.key, {})
+        self.machines.see(scheduler, node, view, now)
         planner.views[node.key] = {**planner.views.get(node.key, {}), scheduler: view}
         # Maintenance begins before the rest of the view is taken, and ends after it, so it covers this view too.
         if view.maintenance:
             self._set_scheduler_maintenance(scheduler, node, view.maintenance, now)
         self._take_facts(node, now)
-        self._take_marks(scheduler, node, view, now)
-        if view.boot_id:
+        if is_first and (view.marked or node.findings):
+            self._marks.catch_up(scheduler, node, view, now)
+        self._take_marks(scheduler, node, view, is_copy, now)
+        if view.boot_id and view.boot_id != listing_of(node, scheduler).copied_boot:
             self._engine.reboots.see_boot(node, scheduler, view.boot_id, now)
         if view.booted_at:
             self._engine.reboots.see_boot_time(node, view.booted_at, now)
+        if self.machines.departed:
+            self.machines.follow_ids(node, view, now)
         self.outside_releases.take(scheduler, node, view, now)
+        self._marks.note(scheduler, node, view, now)
         if not view.maintenance:
             self._set_scheduler_maintenance(scheduler, node, None, now)
         if joined or node.findings or node.key in planner.plans:
@@ -147,7 +172,7 @@ class NodeSync:
             planner.regroup(node.key, ())
             self._fleet.update(node, groups=[])
             self._engine.staleness.stop_expecting(node)
-            restore.retire(self._engine, node, now)
+            self.machines.leave(node, now)
 
     def _manages(self, scheduler: str, view: NodeView) -> bool:
         """A fault can remove a node's GPUs or labels. So a node with our mark or a plan stays managed without them."""
@@ -168,17 +193,20 @@ class NodeSync:
         node = next((node for node in unmatched if normal(node.name) == normal(view.name)), None)
         if node is None and len(unmatched) == 1:
             fitting = [one for one in namesakes if same_host(normal(unmatched[0].name), normal(one.name))]
-            node = unmatched[0] if sum(self._manages(scheduler, one) for one in fitting) <= 1 else None
+            names = {view.name, *(one.name for one in fitting if self._manages(scheduler, one))}
+            names.update(
+                one.record.schedulers.get(scheduler, view.name) for one in self._fleet.alike(unmatched[0].name)
+            )
+            node = unmatched[0] if len(names) == 1 else None
+        for other in unmatched:
+            if other.findings and not other.record.schedulers:
+                self._planner.outcome_changed(other.key)
         node = node or self._fleet.add_node(view.name)
         if not node.record.schedulers:
             self._fleet.update(node, name=view.name)
-            if node.findings:
-                self._planner.outcome_changed(node.key)
         self._fleet.update(node, schedulers={**node.record.schedulers, scheduler: view.name}, quiet=None)
         self._by_name[scheduler, view.name] = node
         self._planner.managed.add(node.key)
-        if node.record.removed is not None:
-            restore.revive(self._engine, node, view.boot_id, now)
         for active in node.findings.values():
             self._engine.findings.update(active)
         return node
@@ -197,20 +225,23 @@ class NodeSync:
         else:
             self._engine.staleness.expect(node, now)
 
-    def _take_marks(self, scheduler: str, node: Node, view: NodeView, now: float) -> None:
-        """Marks that the database does not explain become findings."""
+    def _take_marks(self, scheduler: str, node: Node, view: NodeView, is_copy: bool, now: float) -> None:
+        """Marks that the database does not explain become findings. Those on a saved copy must queue for a slot."""
         if self.self_drains.take(scheduler, node, view, now):
             return
         planner, findings = self._planner, self._engine.findings
         written = plan.written.get(scheduler) if (plan := planner.plans.get(node.key)) else None
         if view.marked and (written is None or (view.action.out and not written.out)):
             late = self.stale_writes.marked_late(node.key, view)
-            planner.found_mark(node.key, scheduler, view.action, now, within_limit=late)
+            if is_copy and not (plan and plan.action.out):
+                planner.requeue(node.key, scheduler, view.action, now)
+            else:
+                planner.found_mark(node.key, scheduler, view.action, now, within_limit=late)
             if late:
                 return
-            planner.lost_database = True
+            planner.lost_database |= not is_copy
             if view.mark:
-                restore.rebuild(self._engine, node, view.mark, now)
+                self._marks.rebuild(scheduler, node, view, view.mark, now)
             elif hold := findings.get(UNREADABLE_MARK, node):
                 stronger = system_rule(UNREADABLE_MARK, strongest((hold.finding.action, view.action)))
                 findings.set_rule(hold, stronger or hold.rule)
@@ -261,6 +292,7 @@ class NodeSync:
 
     def forget_old_nodes(self, now: float) -> None:
         """Forgets the nodes that no scheduler has and that have sent nothing for long. A replay forgets none."""
+        self.machines.forget_former_machines(now)
         if self._fleet.stale_schedulers or (not self._matches and self._engine.timing.offline):
             return
         kept = self._planner.managed | self._planner.plans.keys() if self._matches else set()
@@ -271,8 +303,12 @@ class NodeSync:
             # The downtime may only be a clock that was set forward. So a node with findings gets a day to report.
             skips_downtime = node.findings and now - self._started < FORGET_AFTER
             downtime = self._engine.clearer.downtime_since(last) if skips_downtime else 0.0
-            if now - last - downtime >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER):
-                restore.forget(self._engine, node, now)
+            is_old = now - last - downtime >= (FORGET_AFTER if self._matches else FORGET_UNSCHEDULED_AFTER)
+            if is_old and not self.machines.is_remembered(node, now):
+                self.machines.forget(node, now)
+            elif is_old and node.findings:
+                # It went on reporting faults after it had left.
+                self.machines.leave(node, now)
             elif quiet != node.record.quiet:
                 self._fleet.update(node, quiet=quiet)
 

@@ -85,6 +85,11 @@ class Planner(Undoable):
         return self.options.max_out.of(self.fleet_size)
 
     @property
+    def is_limited(self) -> bool:
+        max_out = self.options.max_out
+        return not (max_out.percent and max_out.amount == 100) or bool(self.options.per_group)
+
+    @property
     def over_limit(self) -> int:
         """How many nodes stay in service because of a limit."""
         return len(self._budget.refused)
@@ -239,6 +244,12 @@ class Planner(Undoable):
         if action.out and not plan.action.out:
             full = within_limit and (len(self.in_slots) >= self.limit or self.groups.spare(key) == 0)
             self._set_action(key, Action.AVOID if full else action, now, over_limit=full)
+        self.invalidate_writes(key)
+
+    def requeue(self, key: str, scheduler: str, shown: Action, now: float) -> None:
+        """The node has no slot, whatever its plan or its marks say. It keeps the marks only if it is given one."""
+        self.plan_for(key, now).written[scheduler] = shown
+        self._set_action(key, Action.AVOID, now, over_limit=shown.out)
         self.invalidate_writes(key)
 
     def pin(self, key: str, pinned: bool) -> None:

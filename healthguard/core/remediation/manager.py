@@ -11,6 +11,7 @@ from healthguard.core.inputs import DrainAnswered, RepairAnswered
 from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation import deeds, repair, transitions, waking
+from healthguard.core.remediation.absence import RepairHistory
 from healthguard.core.remediation.context import NodeContext, keeps_out, rebooted_since
 from healthguard.core.remediation.drains import DrainTracker
 from healthguard.core.remediation.scheduled_checks import CheckScheduler
@@ -41,6 +42,7 @@ class RemediationManager(Undoable):
         self.records = self._store.records
         """By node key, to read."""
         self.drains = DrainTracker(planner, engine.fleet.stale_schedulers, undo)
+        self.history = RepairHistory(self._store, self.drains, planner, options.remember)
         self.soak = Soak(engine, undo, lambda key: self.records[key].gpus_offered if key in self.records else 0)
         self._checks = CheckScheduler(engine, planner, self._store, self.drains, options, undo)
         self._to_visit = UndoSet[str](undo)
@@ -60,8 +62,11 @@ class RemediationManager(Undoable):
         return Progress(record.step, record.since, self._store.waits_for.get(key, record.waits_for), record.relapses)
 
     def count_steps(self, now: float) -> Counter[Step]:
-        records = self.records.values()
+        records = (one for key, one in self.records.items() if not self._is_away(key))
         return Counter(one.step for one in records if one.step and not self._store.is_past_probation(one, now))
+
+    def _is_away(self, key: str) -> bool:
+        return key not in self._nodes or self._nodes[key].record.removed is not None
 
     def unanswered_repair(self, node: Node) -> Attempt | None:
         """A repair that was ordered and gave no outcome. It may still happen."""
@@ -119,7 +124,7 @@ class RemediationManager(Undoable):
     def _count(self, key: str) -> None:
         record, in_progress = self.records[key], key in self._store.in_progress
         disrupting = in_progress and (record.evicting_since is not None or record.step is Step.REPAIRING)
-        self._store.disrupting.put(key, disrupting)
+        self._store.disrupting.put(key, disrupting and not self._is_away(key))
         self._store.waking.put(key, in_progress and record.waking_since is not None)
         # A repair that gave no outcome may still happen, so that node must not be returned to free its slot either.
         self._planner.pin(key, disrupting or (in_progress and record.repairs_stopped))

@@ -2,6 +2,8 @@
 
 import hashlib
 
+from msgspec.structs import replace
+
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.moved_gpus import came_from
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node
@@ -189,14 +191,24 @@ class RemediationStore:
         if not (old := [key for key in gone if now - self.records[key].since >= self._options.remember]):
             return
         for key in old:
-            del self._table[key]
-            for keys in (self.in_progress, self.disrupting, self.waking, self.unstarted, self.interrupted_checks):
-                keys.discard(key)
-            for by_key in (self.waits_for, self.suspended_at, self.handed_at, self.woken_at):
-                by_key.pop(key, None)
+            self._delete(key)
         self._nodes_by_gpu.clear()
         for key in self.records:
             self._index_gpus(key)
+
+    def set_aside(self, key: str, under: str) -> None:
+        """Moves a record to a key that no node has, because its machine has left the node."""
+        self._table[under] = replace(self.records[key], step=None, evicting_since=None)
+        self._delete(key)
+        self._index_gpus(under)
+
+    def _delete(self, key: str) -> None:
+        del self._table[key]
+        for keys in (self.in_progress, self.disrupting, self.waking, self.unstarted, self.interrupted_checks):
+            keys.discard(key)
+        self.checking.discard(key)
+        for by_key in (self.waits_for, self.suspended_at, self.handed_at, self.woken_at):
+            by_key.pop(key, None)
 
 
 def gpu_replaced_since(node: Node, time: float) -> bool:

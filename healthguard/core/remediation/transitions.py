@@ -12,7 +12,7 @@ A new way to repair a node needs no new row. See `repair.available_steps`.
 from collections.abc import Callable
 from typing import Final, Literal, NamedTuple
 
-from healthguard.core.remediation import eviction, lifecycle, repair, scheduled_checks, verification, waking
+from healthguard.core.remediation import absence, eviction, lifecycle, repair, scheduled_checks, verification, waking
 from healthguard.core.remediation.context import NodeContext, Wait
 from healthguard.model.remediation import Step
 from healthguard.model.text import format_duration, one_line
@@ -42,6 +42,7 @@ TRANSITIONS = (
     #          From                   If                              Next step   Action
     Transition({IN_SERVICE, BACK},    lifecycle.is_out,               OUT,        lifecycle.begin, GO_ON),
     Transition({BACK},                lifecycle.probation_is_over,    IN_SERVICE, lifecycle.end_probation),
+    Transition(ANY_OUT,               absence.is_away,                SAME,       absence.wait_for_return),
     Transition(ANY_OUT,               lifecycle.is_in_maintenance,    SAME,       lifecycle.wait_for_maintenance),
     Transition(ANY_OUT,               lifecycle.is_out,               SAME,       lifecycle.observe, GO_ON),
     Transition(ANY_OUT,               lifecycle.returns_on_probation, BACK,       lifecycle.begin_probation),

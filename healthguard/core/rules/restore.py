@@ -1,5 +1,6 @@
 """Opens findings again: after a restart, from the marks after a lost database, and when a removed node comes back."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import replace as replace_in_rule
 
@@ -8,17 +9,20 @@ from msgspec.structs import replace
 from healthguard.catalogue import describe
 from healthguard.core.fleet.boots import REPORTS
 from healthguard.core.fleet.subjects import SUBJECT_TYPES, ActiveFinding, Node, Subject
+from healthguard.core.rules.boot_changes import REBOOTED
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.policy_changes import stand_in, stand_in_for
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.directive import BY_NODE
-from healthguard.model.findings import Action, Evidence, Finding, GpuIdentity
+from healthguard.model.findings import SCHEDULED_CHECK, Action, Evidence, Finding, GpuIdentity
+from healthguard.model.identifiers import same_boot
 from healthguard.model.records import RecordKind, Snapshot
 from healthguard.model.report import Event, normal_pci
 from healthguard.model.scheduling import Mark, MarkedFinding
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Rule
 
+REMOVED = "its node was removed"
 _FROM_MARK = " (known from the mark on the node)"
 
 
@@ -69,9 +73,9 @@ def reopen(engine: RuleEngine, finding: Finding, now: float) -> None:
         engine.findings.close_stored(finding, now, "its rule was removed")
 
 
-def _try_to_reopen(engine: RuleEngine, finding: Finding, now: float) -> bool:
+def _try_to_reopen(engine: RuleEngine, finding: Finding, now: float, node: Node | None = None) -> bool:
     names = [finding.node] if finding.node else finding.nodes
-    nodes = [engine.fleet.find(name) or engine.fleet.add_node(name) for name in names]
+    nodes = [node] if node else [engine.fleet.find_exactly(name) or engine.fleet.add_node(name) for name in names]
     rule = _rule_for(engine, finding.rule, finding.scope, finding.action) or stand_in_for(finding)
     subject = nodes and _subject(engine, nodes[0], finding.scope, finding.subject, finding.evidence, now)
     if subject and not engine.findings.get(rule.name, subject):
@@ -121,6 +125,9 @@ def _rebuild_one(engine: RuleEngine, node: Node, marked: MarkedFinding, now: flo
         return None
     if active := engine.findings.get(rule.name, subject):
         engine.findings.add_node(active, node)
+        if active.finding.incident is None:
+            # A report came just before the mark was read. The notifiers know the fault under the mark's key.
+            engine.findings.store(active, incident=marked.incident)
         return active
     what, nodes = f"{rule.summary or rule.name}{_FROM_MARK}", list(dict.fromkeys([*subject.related_nodes(), node]))
     # The mark does not say when the last event came, so a finding that clears by time starts its wait again.
@@ -168,37 +175,68 @@ def confirm(engine: RuleEngine, node: Node) -> None:
 # Nodes that leave and come back.
 
 
+def worth_keeping(findings: Iterable[ActiveFinding]) -> list[Finding]:
+    """Copies of the findings that must follow their machine. The others open again by themselves, if they are true."""
+    return [
+        replace(active.finding)
+        for active in findings
+        if (active.finding.action is not Action.NONE or active.rule.events) and active.rule.name != SCHEDULED_CHECK
+    ]
+
+
 def retire(engine: RuleEngine, node: Node, now: float) -> None:
-    """The node has left its schedulers. Its findings clear, but are kept in case it comes back without a repair."""
+    """The node has left its schedulers. Its findings clear, but are kept in case its machine comes back."""
     own = [active for active in node.findings.values() if active.finding.node]
-    retired = [replace(active.finding) for active in own if active.finding.action is not Action.NONE]
-    engine.fleet.update(node, removed=now, retired=retired)
+    retired = {(one.rule, one.subject): one for one in (*node.record.retired, *worth_keeping(own))}
+    engine.fleet.update(node, removed=now, retired=list(retired.values()))
     for active in own:
-        engine.findings.close(active, now, "its node was removed")
+        engine.findings.close(active, now, REMOVED)
     engine.fleet.wipe(node)
 
 
-def revive(engine: RuleEngine, node: Node, boot_id: str | None, now: float) -> None:
-    """The node is back. It is the same machine if it is in the same boot, or came back at once.
-
-    Otherwise its name was given to another machine, and its old findings stay cleared.
-    """
-    removed, retired = node.record.removed, node.record.retired
-    at_once = removed is not None and now - removed < engine.timing.stale_after
+def revive(engine: RuleEngine, node: Node, now: float) -> None:
+    """The node is back, and is not known to be another machine."""
+    retired = node.record.retired
     engine.fleet.update(node, removed=None, retired=[])
     for finding in retired:
-        if at_once or (boot_id and boot_id == finding.boot_id):
-            # If the same fault opened a new finding while the node was away, the old one stays cleared.
-            _try_to_reopen(engine, finding, now)
+        # If the same fault opened a new finding while the node was away, the old one stays cleared.
+        _reopen_on(engine, node, replace(finding, node=node.name), now)
+    engine.reboots.match_findings_to_boots(node, now)
+
+
+def inherit(engine: RuleEngine, node: Node, findings: Iterable[Finding], now: float) -> dict[str, str]:
+    """Opens copies of the findings that the node's machine had under another name. Returns the new id for each old."""
+    ids, boot_id = {}, engine.fleet.boot_of(node)
+    for old in findings:
+        rebooted = bool(boot_id and old.boot_id and not same_boot(boot_id, old.boot_id))
+        new_id = hashlib.sha256(f"{old.id} {node.key} {now!r}".encode()).hexdigest()[:16]
+        if active := _reopen_on(engine, node, replace(old, id=new_id, node=node.name, boot_id=boot_id), now):
+            ids[old.id] = new_id
+            if rebooted and active.finding.cleared is None:
+                engine.clearer.repair(active, now, REBOOTED)
+    return ids
+
+
+def _reopen_on(engine: RuleEngine, node: Node, finding: Finding, now: float) -> ActiveFinding | None:
+    """A finding whose time has run out meanwhile stays cleared."""
+    rule = _rule_for(engine, finding.rule, finding.scope, finding.action)
+    if rule and rule.events and not isinstance(rule.clear, str) and now >= finding.last_seen + rule.clear:
+        return None
+    return engine.findings.by_id.get(finding.id) if _try_to_reopen(engine, finding, now, node) else None
+
+
+def forget_devices(engine: RuleEngine, node: Node, now: float) -> None:
+    """Removes the GPUs and ports that have no open finding, with all that is expected of them."""
+    for gpu in [gpu for gpu in node.gpus if not engine.findings.of(gpu)]:
+        engine.gpu_resolver.remove(gpu, now)
+    for port in [port for port in node.ports.values() if not engine.findings.of(port)]:
+        engine.fleet.remove(port)
 
 
 def forget(engine: RuleEngine, node: Node, now: float) -> None:
     """Removes the node and its record for good."""
     for active in list(node.findings.values()):
-        engine.findings.close(active, now, "its node was removed")
-    for gpu in list(node.gpus):
-        engine.gpu_resolver.remove(gpu, now)
-    for port in list(node.ports.values()):
-        engine.fleet.remove(port)
+        engine.findings.close(active, now, REMOVED)
+    forget_devices(engine, node, now)
     engine.attribution.forget(node)
     engine.fleet.remove(node)
