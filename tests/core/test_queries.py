@@ -66,6 +66,8 @@ def arguments(world):
         "names": [{"7", "check.new"}],
         "job_id": ["7"],
         "uuids": [{"GPU-a1-a"}],
+        "uuid": ["GPU-a1-a"],
+        "time": [world.now],
         "scheduler": ["k8s"],
         "notifier": ["pager"],
         "command": [Command.RELEASE],

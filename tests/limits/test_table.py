@@ -23,6 +23,7 @@ ROWS = {
     "GPUs in a report": report_limits.MAX_GPUS,
     "Ports": report_limits.MAX_PORTS,
     "Events in a report": report_limits.MAX_EVENTS,
+    "A report's events": report_limits.MAX_EVENT_WORK,
     "Jobs in": report_limits.MAX_JOBS,
     "Signals": report_limits.MAX_SIGNALS,
     "Jobs on": MAX_JOBS_PER_GPU,

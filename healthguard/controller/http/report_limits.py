@@ -28,6 +28,8 @@ from healthguard.model.report import Report
 from healthguard.model.signals import Scope
 
 MAX_EVENTS = 4096
+MAX_EVENT_WORK = 262_144
+"""A report's events, times the GPUs and jobs of its node. One report is never interrupted, so it must not take long."""
 MAX_JOBS = 4096
 MAX_SIGNALS = 32_768
 WORK_PER_SECOND = 4000
@@ -105,6 +107,8 @@ class ReportLimits:
             known = self._queries.node_key(report.node)
             if principal and not may_report(principal, self._controller.core, report.node, known):
                 raise http_error(web.HTTPForbidden, f"this token is not for the node '{report.node}'")
+            if len(report.events) > 1:
+                self._limit_events(report, known)
             key = self._charge(report, known, work)
         except web.HTTPError:
             self.bodies.wasted(request, len(body))
@@ -135,6 +139,13 @@ class ReportLimits:
         if key and (changes := self._queries.reports.device_changes - before):
             self._work.charge(key, self._controller.clock(), DEVICE_CHANGE * changes)
         return error
+
+    def _limit_events(self, report: Report, known: str | None) -> None:
+        listed = sum(1 + len(gpu.jobs or ()) for gpu in report.gpus or ())
+        size = max(listed, self._queries.reports.gpus_and_jobs(known))
+        if len(report.events) * size > MAX_EVENT_WORK:
+            most = MAX_EVENT_WORK // size
+            raise too_large(f"a node with {size:,} GPUs and jobs may send at most {most:,} events in a report")
 
     def _charge(self, report: Report, known: str | None, work: int) -> str:
         """`known` is the node's key, unless the node is new. Returns the key under which it was charged."""

@@ -54,6 +54,8 @@ class ReportTimes:
     def __init__(self, nodes: SignalTable) -> None:
         self.time = nodes.column(keep_on_wipe=True)
         self.source = nodes.column(None, object, keep_on_wipe=True)
+        self.by_token = nodes.column(False, bool, keep_on_wipe=True)
+        """Whether a report that came with a token has listed the node's GPUs."""
 
     def note(self, rows: int | Indexes, source: str | None, now: float) -> None:
         self.time.data[rows], self.source.data[rows] = now, source

@@ -6,7 +6,7 @@ from healthguard.core.fleet.moved_gpus import was_here
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.fleet.table import MAX_SIGNALS
 from healthguard.core.rules.engine import CONDITION_ENDED, RuleEngine
-from healthguard.core.rules.ingest.attribution import qualified
+from healthguard.core.rules.ingest.attribution import qualified, size_of
 from healthguard.core.rules.ingest.identity import MAX_GPUS
 from healthguard.core.rules.ingest.reports import MAX_PORTS
 from healthguard.model.signals import Scope
@@ -27,6 +27,9 @@ class ReportQueries:
     def scheduler_names(self, key: str) -> dict[str, str]:
         """The node's name in each scheduler that manages it."""
         return dict(self._fleet.nodes[key].record.schedulers)
+
+    def gpus_and_jobs(self, key: str | None) -> int:
+        return size_of(self._fleet.nodes[key]) if key else 0
 
     def had_gpu(self, key: str, uuid: str | None, time: float) -> bool:
         """Whether this GPU was in the node at that time. Then no other node's report about it was true."""

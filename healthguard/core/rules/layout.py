@@ -28,12 +28,31 @@ class GroupLayout:
         """The rows for which the caller must give values."""
         self._groups = groups[self.members]
         self.sizes = np.bincount(self._groups, minlength=count)[:count]
+        self._within_share: Bools | None = None
 
     def total(self, values: Floats | Bools) -> Floats:
         count = len(self.wanted)
         if values.dtype == np.bool_:
             return np.bincount(self._groups[values.nonzero()], minlength=count)[:count].astype(np.float64)
         return np.bincount(self._groups, values, count)[:count].astype(np.float64)
+
+    def within_share(self, nodes: Indexes, limited: Bools) -> Bools:
+        """For each member: whether it counts, if a `limited` node may not give most of the values of a group.
+
+        `nodes` has each member's node, and `limited` is by node. A group on one node alone is left as it is.
+        """
+        if self._within_share is None:
+            self._within_share = counts = np.ones(len(nodes), np.bool_)
+            # A node has at most 256 GPUs, so it cannot outweigh a larger group.
+            small = np.append(self.sizes < 512, False)[self._groups]
+            places = np.flatnonzero(small & limited[nodes])
+            pairs = self._groups[places] << 32 | nodes[places]
+            found, held = np.unique(pairs, return_counts=True)
+            others = self.sizes[found >> 32] - held
+            outweighs = (others > 0) & (held > np.maximum(others, 2))
+            for pair, most in zip(found[outweighs].tolist(), others[outweighs].tolist(), strict=True):
+                counts[places[pairs == pair][max(most - 1, 2) :]] = False
+        return self._within_share
 
     def medians(self, parts: tuple[Floats, ...], least: int) -> list[Floats]:
         """The median of each group's known values. It is NaN for a group that has fewer than `least` of them."""

@@ -33,6 +33,7 @@ class PeerGroups:
     def __init__(self, fleet: Fleet) -> None:
         self._gpus, self._family = fleet.tables[Scope.GPU], fleet.device_columns[Scope.GPU].family
         self._job_row, self._job_size = fleet.job_row, fleet.job_size
+        self._node_row, self._by_token = fleet.node_row, fleet.report_times.by_token
         self._layouts: dict[str, GroupLayout] = {}
 
     def read(
@@ -76,6 +77,9 @@ class PeerGroups:
         read = opener(Scope.GPU, layout.members)
         (low, high), seen = span(term.value, read), estimate(term.value, read)
         settled = self._gpus.grace.data[layout.members] <= now
+        if term.by != "node" and self._by_token.used:
+            # One node that lists many GPUs must not decide what is usual for the others.
+            settled &= layout.within_share(self._node_row.data[layout.members], self._by_token.data)
         known = (low <= high) & (np.isfinite(low) | np.isfinite(high)) & settled
         low, high, _ = ValueRange(low, high, low).only(known)
         parts = low, high, seen if all_of(settled) else np.where(settled, seen, np.nan)

@@ -27,6 +27,8 @@ from healthguard.model.report import Job, Signals, storable, storable_text
 from healthguard.model.signals import Scope
 
 MAX_JOBS_PER_GPU = 64
+MAX_MATCHED_AT_ONCE = 8192
+"""Each event of a report can change a GPU. Once this many GPUs and jobs were matched for them, the rest must wait."""
 _FREE: Signals = {"allocated": False, "standby": False}
 _HELD: Signals = {"allocated": True, "standby": False}
 _STANDBY: Signals = {"allocated": True, "standby": True}
@@ -62,6 +64,11 @@ def _in_core(scheduler: str, job: Job) -> Job:
     return storable(job if job_id == job.id else replace(job, id=job_id))
 
 
+def size_of(node: Node) -> int:
+    """How many GPUs it has, and jobs on them. Judging one of its events takes time in proportion to this."""
+    return len(node.gpus) + sum(len(gpu.jobs or ()) for gpu in node.gpus)
+
+
 def flags_of(jobs: Sequence[Job]) -> Signals:
     """The signals `allocated` and `standby` of a GPU that has these jobs."""
     if not jobs:
@@ -81,6 +88,8 @@ class JobAttribution:
         self._failed_since = UndoDict[str, float](fleet.undo)
         """By scheduler: since when its jobs could not be read."""
         self._last_match = UndoDict[str, _LastMatch](fleet.undo)
+        self._matched: tuple[str, float, int] = "", 0.0, 0
+        """The key of the node that `match_jobs` last matched, the time, and how much it has matched at that time."""
 
     def set_has_schedulers(self, has_schedulers: bool) -> None:
         """Without a scheduler nothing can confirm a job, and no node can be taken out. So all reports are believed."""
@@ -135,6 +144,7 @@ class JobAttribution:
             elif last or len(by_source) < MAX_SOURCES:
                 by_source[shared(source)] = ReportedJobs(_shared(*jobs), now, token if self._has_schedulers else None)
                 gpu.node.jobs_outdated = True
+                self._fleet.undo.set_attributes(self, {"_matched": ("", 0.0, 0)})
         if len(by_source) > (jobs is not None) and (jobs is not None or gpu.known_to_scheduler):
             for stale in [name for name, last in by_source.items() if now - last.time >= self._stale_after]:
                 del by_source[stale]
@@ -143,7 +153,10 @@ class JobAttribution:
     def match_jobs(self, node: Node, now: float) -> None:
         last = self._last_match.get(node.key)
         if node.jobs_outdated or not last or last.schedulers != node.record.schedulers:
-            self._unset_flags(self._match(node, now))
+            done = self._matched[2] if self._matched[:2] == (node.key, now) else 0
+            if done < MAX_MATCHED_AT_ONCE:
+                self._unset_flags(self._match(node, now))
+                self._fleet.undo.set_attributes(self, {"_matched": (node.key, now, done + size_of(node))})
 
     def forget(self, node: Node) -> None:
         self._last_match.pop(node.key, None)

@@ -141,6 +141,8 @@ class ReportIngest:
         fleet, record, source = self._fleet, node.record, report.source or ""
         if report.omits_free and not record.names_jobs and any(gpu.jobs for gpu in gpus):
             fleet.update(node, names_jobs=True)
+        if report.token:
+            fleet.report_times.by_token.set(node.row, True)
         match, xids = GpuMatch([], [], []), []
         for subject, gpu in self._gpu_resolver.listed(node, report, now):
             jobs = [] if gpu.jobs is None and report.omits_free and record.names_jobs else gpu.jobs
