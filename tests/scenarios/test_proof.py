@@ -343,6 +343,16 @@ def test_a_step_does_not_repair_another_gpus_fault_whose_rule_does_not_list_it()
     assert box.ran() == ["restart", "reset"]
 
 
+def test_a_fault_that_returns_under_a_check_is_not_blamed_on_the_check():
+    box = Box(checks=("diag",))
+    box.agent.repairs, box.agent.hanging = ("reboot",), {"diag"}
+    box.fail(OFF_BUS, 0)
+    box.wait(5 * MINUTE)
+    box.fail(OFF_BUS, 0)
+    box.wait(MINUTE)
+    assert box.ran() == ["reboot", "diag"] and "the repair 'reboot' did not cure it" in box.ticket()
+
+
 def test_a_recovery_that_the_driver_tells_of_is_verified_like_any_repair():
     box = Box(range(3))
     box.agent.repairs = ()

@@ -256,4 +256,7 @@ def test_a_node_that_only_a_person_can_mend_is_left_asleep():
     site.xid(MANUAL, "gpu1")
     power(site, False)
     site.wait(10 * MINUTE)
-    assert site.wakes == [] and "needs a person" in site.ticket()
+    assert site.wakes == []
+    assert site.findings("gpu1")[-1].summary.endswith("power it up once it is repaired")
+    power(site, True)
+    site.until_back()

@@ -18,6 +18,8 @@ from healthguard.model.text import one_line
 PAUSED = "the end of the pause"
 CLAIMED = "someone else's"
 """The cause of the ticket for a node that waits for the end of someone else's cordon, drain or reservation."""
+CALLED_OFF = "it was called off"
+LEFT_ASLEEP = ". It is powered down; power it up once it is repaired"
 _NO_RECORD = Remediation()
 
 

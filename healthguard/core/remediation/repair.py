@@ -10,8 +10,9 @@ from collections.abc import Collection
 from healthguard.catalogue import first_repair
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject
 from healthguard.core.remediation import eviction
-from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebooted_since
+from healthguard.core.remediation.context import CALLED_OFF, LEFT_ASLEEP, PAUSED, NodeContext, Wait, rebooted_since
 from healthguard.core.remediation.drains import describe_work
+from healthguard.core.rules.system_rules import STALLED
 from healthguard.model.events import FirstRepair
 from healthguard.model.findings import weight
 from healthguard.model.remediation import Attempt, Step
@@ -22,6 +23,8 @@ from healthguard.model.text import format_duration
 
 ENDS_WITH_NEW_BOOT = frozenset({REBOOT, "power-cycle"})
 """The success of these repair steps says only that they were accepted. They end when a new boot is seen."""
+MAX_TICKET = 500
+"""The length at which a summary is cut."""
 
 # Choosing a repair step.
 
@@ -102,6 +105,9 @@ def wait_for_person(context: NodeContext) -> Wait:
     relapsed = context.record.step is Step.VERIFYING and context.unrepaired
     if relapsed or _repairable(context):
         context.open_ticket("no repair", f"it needs a person: {_why_no_step(context)}")
+    if context.ticket_cause == "no repair" and (ticket := context.engine.findings.get(STALLED, context.node)):
+        text = ticket.finding.summary.removesuffix(LEFT_ASLEEP)[: MAX_TICKET - len(LEFT_ASLEEP)]
+        context.tell("no repair", text + LEFT_ASLEEP if context.powered_down_in() else text)
     if not eviction.evicting_findings(context):
         context.drains.stop_asking(context.node.key)
     return Wait("a person to repair it" if context.unrepaired else "its findings to clear", context.options.out_timeout)
@@ -109,9 +115,10 @@ def wait_for_person(context: NodeContext) -> Wait:
 
 def _why_no_step(context: NodeContext) -> str:
     record = context.record
-    if record.attempts:
-        last = record.attempts[-1]
-        outcome = f"failed ({last.note})" if last.ok is False else "did not cure it"
+    # A check that passed, or was called off, says nothing about why the fault is still there.
+    telling = [one for one in record.attempts if one.purpose is Purpose.REPAIR or one.ok is False]
+    if last := next((one for one in reversed(telling) if one.note != CALLED_OFF), None):
+        outcome = "did not cure it" if last.ok else f"failed ({last.note})" if last.note else "failed"
         return f"the {last.purpose} '{last.name}' {outcome}, and no repair is left to try"
     if record.step is Step.VERIFYING:
         return "its repair did not hold"

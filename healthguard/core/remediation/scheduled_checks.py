@@ -8,7 +8,7 @@ from healthguard.core.fleet.subjects import Node
 from healthguard.core.options import RemediationOptions
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation import verification
-from healthguard.core.remediation.context import NodeContext, Wait, keeps_out
+from healthguard.core.remediation.context import CALLED_OFF, NodeContext, Wait, keeps_out
 from healthguard.core.remediation.drains import FRESH_FOR, DrainTracker
 from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules.engine import RuleEngine
@@ -118,7 +118,7 @@ class CheckScheduler(Undoable):
             if active and not no_slot and not planner.paused and key in want_out:
                 continue
             if active:
-                findings.close(active, now, verification.CALLED_OFF)
+                findings.close(active, now, CALLED_OFF)
             checking.discard(key)
 
     def start_due(self, now: float) -> None:

@@ -1,7 +1,7 @@
 """The conditions and actions that verify a repaired node: first the soak, and then its agent's active checks."""
 
 from healthguard.core.remediation import repair
-from healthguard.core.remediation.context import PAUSED, NodeContext, Wait, rebooted_since
+from healthguard.core.remediation.context import CALLED_OFF, LEFT_ASLEEP, PAUSED, NodeContext, Wait, rebooted_since
 from healthguard.core.remediation.drains import NOT_CLOSED, describe_work
 from healthguard.core.remediation.soak import STAYED_HEALTHY, Watch
 from healthguard.core.rules.clearing import RESET_GRACE
@@ -17,7 +17,6 @@ MAX_DOUBLINGS = 6
 """Each relapse doubles the soak, up to this many times."""
 TELEMETRY = "fresh, healthy telemetry from every GPU"
 REBOOTED = "the node rebooted under it"
-CALLED_OFF = "it was called off"
 UNPROVEN = "no proof"
 """The cause of the ticket for a repair whose proof is missing."""
 BROKEN_FOR = 180.0
@@ -99,6 +98,7 @@ def _follow_gap(context: NodeContext, timeout: float) -> Wait | None:
             context.withdraw(UNPROVEN)
         return None
     gap, release = watch.gap, f"`healthguard release {context.node.name}` returns it as it is"
+    release += LEFT_ASLEEP if context.powered_down_in() else ""
     reason = TELEMETRY if gap.kind is GapKind.SILENT else f"proof of its repair: {gap.text}"
     if not _has_lasted(context, watch, timeout):
         return Wait(reason, timeout)
