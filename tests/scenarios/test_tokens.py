@@ -27,6 +27,8 @@ from tests.core.world import MINUTE, World
 from tests.end_to_end.running import xid
 from tests.remediation.rig import MANUAL, Site
 from tests.remediation.test_history import fail_and_repair
+from tests.scenarios.machines import Cloud, site_of
+from tests.scenarios.test_machine import come_back
 
 VIEWER = bearer(TOKENS.issue(Role.VIEWER, "ann"))
 SCREENS = "nodes", "inventory", "usage", "review", "senders", "fleet", "fleet/layout", "nodes/gpu2/evidence"
@@ -93,6 +95,42 @@ def test_what_another_node_says_of_a_gpu_is_not_in_its_evidence():
     stored = [msgspec.json.decode(one, type=Finding) for one in site.store.findings.values()]
     found = gather_evidence(site.core, "gpu2", stored, site.now)
     assert stored and (found.findings, found.past_faults, found.gpus[0].memory_history) == ([], [], [])
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    """Each node reports with a token of its own, and only its GPU tells which machine it is."""
+    monkeypatch.setattr(
+        "tests.remediation.rig.Report", lambda node, *more, **keys: Report(node, *more, **keys, token=node)
+    )
+    return site_of(Cloud(ids=False))
+
+
+def remove(site, node):
+    site.agents[node].down = True
+    site.cluster.delete(node)
+    site.wait(10 * MINUTE)
+
+
+def test_a_fault_under_another_nodes_uuid_does_not_go_there_when_the_liar_is_removed(cloud):
+    put_gpu(cloud, "gpu1", "GPU-gpu2")
+    cloud.xid(MANUAL, "gpu1")
+    remove(cloud, "gpu1")
+    cloud.restart()
+    put_gpu(cloud, "gpu2", "GPU-gpu2")
+    assert not cloud.findings()
+
+
+@pytest.mark.parametrize("named", ["before it left", "after it left"])
+def test_naming_a_sick_machines_gpu_does_not_let_it_return_under_a_new_name(cloud, named):
+    cloud.xid(MANUAL, "gpu1")
+    if named == "before it left":
+        put_gpu(cloud, "gpu2", "GPU-gpu1")
+    remove(cloud, "gpu1")
+    put_gpu(cloud, "gpu2", "GPU-gpu1")
+    come_back(cloud, "renamed")
+    cloud.wait(MINUTE)
+    assert "renamed" in cloud.out
 
 
 # Peers.

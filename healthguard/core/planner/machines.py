@@ -11,6 +11,7 @@ its GPUs.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -174,9 +175,11 @@ class MachineTracker:
         return (gpu.record.arrived or 0) >= last_there or machine in gpu.node.record.former
 
     def _reported_elsewhere(self, node: Node, uuids: set[str], now: float) -> bool:
-        since = now - self._engine.timing.stale_after
+        """One node's token is not believed, because it could then keep a sick machine's fault from following it."""
+        since, by_token = now - self._engine.timing.stale_after, self._fleet.report_times.by_token
         live = (one for one in self._fleet.nodes.values() if one.present and (one.reported or 0) > since)
-        return any(one is not node and not uuids.isdisjoint(_uuids_of(one)) for one in live)
+        others = list(islice((one for one in live if one is not node and not uuids.isdisjoint(_uuids_of(one))), 2))
+        return len(others) > 1 or any(not by_token.at(one.row) for one in others)
 
     def _inherit(self, node: Node, machine: FormerMachine, findings: tuple[Finding, ...], now: float) -> None:
         new = _not_inherited(node, findings)
