@@ -7,6 +7,7 @@ import asyncio
 import os
 import random
 from contextlib import suppress
+from itertools import permutations
 
 import pytest
 from msgspec.structs import replace
@@ -318,3 +319,36 @@ def test_format_1_matches_such_a_name_with_neither_too():
     listed = [ListedLine(3, "k", name) for name in ("gpu17.dc1", "gpu17.dc2")]
     (result,) = play([header, Report("gpu17", time=2, events=[Event(code=79)]), *listed], [POLICY], CoreOptions())
     assert [one.node for one in result.findings] == ["gpu17"] and result.nodes == 3
+
+
+@pytest.mark.parametrize("order", list(permutations(["report", "gpu17.dc1", "gpu17.dc2"])), ids=" ".join)
+def test_live_and_replay_agree_on_a_short_name_in_every_order_of_listing_and_reporting(tmp_path, order):
+    def story(site):
+        site.read("k")
+        for what in order:
+            if what == "report":
+                site.fatal_xid("gpu17")
+            else:
+                site.views["k"][what] = NodeView(name=what, gpus=1)
+                site.show("k", what)
+            site.decide()
+        site.restart(None)
+        site.read("k")
+
+    site, replayed = run_live(tmp_path, story)
+    assert facts(replayed) == facts(site.findings.values())
+
+
+def test_live_and_replay_agree_that_a_replacement_starts_clean(tmp_path):
+    def story(site):
+        site.read("k")
+        site.join("gpu1")
+        site.show("k", "gpu1", machine_id="i-1")
+        site.minor_xid("gpu1")
+        site.minor_xid("gpu1")
+        site.decide()
+        site.show("k", "gpu1", machine_id="i-2", boot_id="b1")
+
+    site, replayed = run_live(tmp_path, story)
+    assert [one.cleared_because for one in replayed] == ["another machine has its name now"]
+    assert facts(replayed) == facts(site.findings.values())

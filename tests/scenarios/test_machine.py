@@ -296,6 +296,16 @@ def test_all_that_is_kept_of_machines_that_left_is_forgotten_in_the_end():
 TWINS = ["gpu17.dc1", "gpu17.dc2"]
 
 
+@pytest.mark.parametrize("listed_first", [True, False])
+def test_on_call_is_told_which_nodes_a_short_name_fits(listed_first):
+    world = World(Cloud(nodes=TWINS), listed=listed_first)
+    world.xid(FATAL, "gpu17")
+    world.list_nodes()
+    world.wait(2 * MINUTE)
+    (page,) = world.firing()
+    assert "its name fits several nodes (gpu17.dc1, gpu17.dc2)" in page.summary and not world.writes
+
+
 def test_a_short_name_that_fits_two_nodes_does_not_go_to_a_third_or_to_the_one_that_is_left():
     world = World(Cloud(nodes=TWINS))
     world.xid(FATAL, "gpu17")

@@ -43,7 +43,7 @@ def back_up(guard):
 
 
 def restore(guard):
-    guard.stop()
+    guard.kill()
     shutil.rmtree(guard.state)
     guard.state.mkdir()
     shutil.copy(guard.folder / "backup", guard.state / "healthguard.db")

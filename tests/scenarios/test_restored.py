@@ -52,7 +52,7 @@ def test_a_node_that_was_repaired_since_the_backup_stays_in_when_no_other_is_mar
     world.repair("gpu1", "gpu2")
     written = len(world.writes)
     restore(world, backup)
-    assert "gpu1" not in {intent.node for intent in world.writes[written:]} and not world.findings("gpu1")
+    assert not world.writes[written:] and not world.findings()
 
 
 def test_a_node_that_failed_again_since_the_backup_stays_out_for_its_new_fault(world):

@@ -211,8 +211,11 @@ class MarkReconciler(Undoable):
         return [] if view.powered_down else [one for one in dropped if self._could_have_returned(one, scheduler, view)]
 
     def _could_have_returned(self, active: ActiveFinding, scheduler: str, view: NodeView) -> bool:
-        """Whether the fault has had a repair, and there has been time to verify that."""
+        """Whether the finding has had the time to clear, or a repair and the time to verify that."""
         finding, boots = active.finding, active.nodes[0].record.boots
+        if not isinstance(active.rule.clear, str):
+            # If its condition is still true, it opens again.
+            return self._started - finding.last_seen >= active.rule.clear
         repaired = finding.repaired if (finding.repaired or self._started) < self._started else None
         if view.booted_at and view.booted_at - self._engine.fleet.skew > finding.last_seen:
             repaired = view.booted_at - self._engine.fleet.skew

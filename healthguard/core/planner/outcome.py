@@ -173,12 +173,18 @@ def _why_not_ordered(planner: Planner, node: Node) -> tuple[str, str] | None:
         return f"still in service: until {awaited} can be read, it is not known how many nodes are out", "unread"
     if not planner.is_managed(node.key):
         unread = planner.write_status.read_errors
-        return None if unread else ("not touched: no scheduler has a managed node of this name", "unmanaged")
+        return None if unread else _unmanaged(planner, node)
     if plan and plan.over_limit:
         return f"still in service: {_limit(planner, node)}", "limit"
     if passive:
         return f"not touched ({passive}); would get {plan.wanted if plan else Action.CORDON}", "passive"
     return None
+
+
+def _unmanaged(planner: Planner, node: Node) -> tuple[str, str]:
+    if len(names := sorted(one.name for one in planner.alike(node.name) if one is not node)) > 1:
+        return f"not touched: its name fits several nodes ({one_line(', '.join(names), 200)})", "ambiguous"
+    return "not touched: no scheduler has a managed node of this name", "unmanaged"
 
 
 def _limit(planner: Planner, node: Node) -> str:
@@ -216,7 +222,7 @@ def _not_wanted_out(planner: Planner, node: Node) -> str:
     if not planner.is_managed(node.key):
         if unread := planner.write_status.read_errors:
             return f"not touched: {min(unread)} cannot be read"
-        return "not touched: no scheduler has a managed node of this name"
+        return _unmanaged(planner, node)[0]
     if others := _stopped_by_others(planner, node):
         return f"not kept out by healthguard, but under {_their_stop(planner, others[0])}"
     if any(active.finding.rests_until for active in node.findings.values()) and not acting_findings(node):

@@ -32,7 +32,7 @@ class Planner(Undoable):
 
     def __init__(self, engine: RuleEngine, options: PlannerOptions, changes: ChangeSet) -> None:
         super().__init__(undo := changes.undo)
-        self.options, self._nodes = options, engine.fleet.nodes
+        self.options, self._nodes, self.alike = options, engine.fleet.nodes, engine.fleet.alike
         self._plans = changes.table(RecordKind.PLACEMENT, NodePlan)
         self.plans = self._plans.view
         """By node key, to read. A healthy node that has no mark of ours has no plan."""
