@@ -271,7 +271,7 @@ async def test_one_report_of_a_node_with_many_jobs_cannot_take_long(rig, monkeyp
     one, matches, match = token("gpu1"), [], JobAttribution._match
     gpus = [{"index": index, "jobs": [{"id": f"{index}-{job}"} for job in range(15)]} for index in range(64)]
     assert await reports(rig, one, "gpu1", gpus=gpus) == 200
-    assert await reports(rig, one, "gpu1", events=[{"code": 79}] * 257) == 413
+    assert await reports(rig, one, "gpu1", events=[{"code": 79}] * 274) == 413
     monkeypatch.setattr(JobAttribution, "_match", lambda *given: matches.append(1) or match(*given))
     events = [{"code": 79, "index": index, "pci": f"{index:x}:01:00"} for index in range(64)]
     assert await reports(rig, one, "gpu1", events=events) == 200

@@ -138,4 +138,5 @@ def _over_the_limit() -> web.HTTPError:
 
 def _sender(request: web.Request) -> _Sender:
     """One token can be spelt in many ways in the header, so this takes its id."""
-    return request.remote, token_id(request.headers.get("Authorization", "").partition(" ")[2].strip())
+    header = request.headers.get("Authorization", "")
+    return request.remote, token_id(header.partition(" ")[2].strip()) if "." in header else header

@@ -29,7 +29,7 @@ from healthguard.model.signals import Scope
 
 MAX_EVENTS = 4096
 MAX_EVENT_WORK = 262_144
-"""A report's events, times the GPUs and jobs of its node. One report is never interrupted, so it must not take long."""
+"""A report's events, times the jobs on its node's GPUs. One report is never interrupted, so it must not take long."""
 MAX_JOBS = 4096
 MAX_SIGNALS = 32_768
 WORK_PER_SECOND = 4000
@@ -141,11 +141,11 @@ class ReportLimits:
         return error
 
     def _limit_events(self, report: Report, known: str | None) -> None:
-        listed = sum(1 + len(gpu.jobs or ()) for gpu in report.gpus or ())
-        size = max(listed, self._queries.reports.gpus_and_jobs(known))
+        listed = sum(len(gpu.jobs or ()) for gpu in report.gpus or ())
+        size = max(listed, self._queries.reports.job_count(known))
         if len(report.events) * size > MAX_EVENT_WORK:
             most = MAX_EVENT_WORK // size
-            raise too_large(f"a node with {size:,} GPUs and jobs may send at most {most:,} events in a report")
+            raise too_large(f"a node with {size:,} jobs on its GPUs may send at most {most:,} events in a report")
 
     def _charge(self, report: Report, known: str | None, work: int) -> str:
         """`known` is the node's key, unless the node is new. Returns the key under which it was charged."""

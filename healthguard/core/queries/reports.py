@@ -6,7 +6,7 @@ from healthguard.core.fleet.moved_gpus import was_here
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.fleet.table import MAX_SIGNALS
 from healthguard.core.rules.engine import CONDITION_ENDED, RuleEngine
-from healthguard.core.rules.ingest.attribution import qualified, size_of
+from healthguard.core.rules.ingest.attribution import qualified
 from healthguard.core.rules.ingest.identity import MAX_GPUS
 from healthguard.core.rules.ingest.reports import MAX_PORTS
 from healthguard.model.signals import Scope
@@ -28,8 +28,9 @@ class ReportQueries:
         """The node's name in each scheduler that manages it."""
         return dict(self._fleet.nodes[key].record.schedulers)
 
-    def gpus_and_jobs(self, key: str | None) -> int:
-        return size_of(self._fleet.nodes[key]) if key else 0
+    def job_count(self, key: str | None) -> int:
+        """A job counts once for each of the node's GPUs that it holds."""
+        return sum(len(gpu.jobs or ()) for gpu in self._fleet.nodes[key].gpus) if key else 0
 
     def had_gpu(self, key: str, uuid: str | None, time: float) -> bool:
         """Whether this GPU was in the node at that time. Then no other node's report about it was true."""

@@ -64,11 +64,6 @@ def _in_core(scheduler: str, job: Job) -> Job:
     return storable(job if job_id == job.id else replace(job, id=job_id))
 
 
-def size_of(node: Node) -> int:
-    """How many GPUs it has, and jobs on them. Judging one of its events takes time in proportion to this."""
-    return len(node.gpus) + sum(len(gpu.jobs or ()) for gpu in node.gpus)
-
-
 def flags_of(jobs: Sequence[Job]) -> Signals:
     """The signals `allocated` and `standby` of a GPU that has these jobs."""
     if not jobs:
@@ -156,7 +151,8 @@ class JobAttribution:
             done = self._matched[2] if self._matched[:2] == (node.key, now) else 0
             if done < MAX_MATCHED_AT_ONCE:
                 self._unset_flags(self._match(node, now))
-                self._fleet.undo.set_attributes(self, {"_matched": (node.key, now, done + size_of(node))})
+                done += sum(1 + len(gpu.jobs or ()) for gpu in node.gpus)
+                self._fleet.undo.set_attributes(self, {"_matched": (node.key, now, done)})
 
     def forget(self, node: Node) -> None:
         self._last_match.pop(node.key, None)
