@@ -11,7 +11,7 @@ from healthguard.core.fleet.subjects import ActiveFinding, Node
 from healthguard.core.inputs import RunCommand
 from healthguard.core.options import Mode
 from healthguard.core.planner.node_sync import NodeSync
-from healthguard.core.planner.outcome import describe
+from healthguard.core.planner.outcome import describe, outcome_of
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation.manager import RemediationManager
 from healthguard.core.rules.engine import RuleEngine
@@ -22,6 +22,7 @@ from healthguard.model.errors import UserError
 from healthguard.model.hosts import expand, fold
 from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Owner, Wording
+from healthguard.model.status import Standing
 from healthguard.model.text import one_line
 from healthguard.model.timing import EPSILON
 
@@ -233,8 +234,10 @@ class OperatorCommands(Undoable):
             drained = f", and {attempt.scheduler} keeps it drained until then" if attempt.scheduler else ""
             words.append(f"the repair '{attempt.name}' was already ordered, so it may still run{drained}")
         plan = planner.plans.get(node.key)
-        if plan and plan.written and (node.in_maintenance or planner.passive(node)):
-            words.append(describe(planner, node))
+        outcome = outcome_of(planner, node)
+        stays_out = outcome.standing is Standing.STILL_OUT and not outcome.awaited
+        if stays_out or (plan and plan.written and (node.in_maintenance or planner.passive(node))):
+            words.append(outcome.text)
         return words
 
 

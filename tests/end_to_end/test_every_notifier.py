@@ -111,7 +111,7 @@ def test_every_notifier_at_once(guard, site):
     assert not MARKUP.search(" ".join(trackers[name].live(one.body) for name, one in tickets.items()))
     assert not re.search("<!channel>|@all", str(alert["annotations"]))
 
-    # A reboot mends the node. The webhook refuses to hear of it.
+    # A reboot mends the node. The webhook refuses the resolve, and takes a smaller one.
     guard.desk.fail(422, times=1)
     guard.wait(lambda: guard.post(report("second", events=False)) or not guard.pager.open_alerts, "the resolve")
     guard.settle()
@@ -121,10 +121,11 @@ def test_every_notifier_at_once(guard, site):
     assert slack.shown().startswith("*Resolved:*") and "it was repaired" in slack.shown()
     assert not any("what to do" in str(ticket.comments[-1]) for ticket in tickets.values())
     status = run(guard, "status")[1]
-    assert status.count("WARNING") == 1 and "desk has refused 1 message for good: HTTP 422" in status
+    assert "WARNING" not in status and "taken once it was smaller" in guard.log()
+    assert guard.desk.received[-1]["status"] == "resolved" and guard.desk.received[-1]["omitted"]
     metrics = guard.request("GET", "/metrics")[1].decode()
     refused = re.findall(r'^healthguard_notifications_refused\{.*notifier="(\w+)".* 1\.0$', metrics, re.MULTILINE)
-    assert refused == ["desk"]
+    assert refused == []
     assert run(guard, "explain", "gpu1")[1].startswith("gpu1 is not kept out")
 
     code, record = run(guard, "drill", "--rule", "fatal-xid", "--gap", "0")

@@ -47,7 +47,8 @@ def test_holds_and_adopted_drains_last_until_released(guard, run, kubernetes, sl
     assert "403" in run("hold", "n1", role=Role.VIEWER) and guard.status()["out"] == 0
 
     assert "held" in run("hold", "gpu1", "n[1-2]", "--reason", "fans")
-    assert kubernetes.is_cordoned("gpu1") and kubernetes.is_cordoned("n1") and guard.status()["out"] == 3
+    assert kubernetes.is_cordoned("gpu1") and kubernetes.is_cordoned("n1") and guard.status()["planned_out"] == 3
+    guard.wait(lambda: guard.status()["out"] == 3, "the views of the three")
     for node in map(slurm.node, ("n1", "n2")):
         assert node.drained and "ada" in node.reason and "fans" in node.reason
     assert "n3: adopted" in run("adopt", "--reason-prefix", "NHC:")

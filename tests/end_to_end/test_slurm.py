@@ -96,7 +96,7 @@ def test_one_process_serves_both_schedulers_and_nothing_slow_holds_up_a_cordon(g
     guard.wait(lambda: kubernetes.is_cordoned("gpu1") and kubernetes.is_cordoned("n3"), "the cordons")
     guard.wait(lambda: slurm.node("n1").drained and slurm.node("n3").drained, "the drains")
     guard.wait(lambda: guard.desk.requests and exporter["n4"].requests, "the requests that hang")
-    assert (guard.status()["managed"], guard.status()["out"]) == (6, 3)
+    guard.wait(lambda: (guard.status()["managed"], guard.status()["out"]) == (6, 3), "the views of the three")
 
     slurm.stop_slurmctld()
     guard.post(xid("n2"))

@@ -216,6 +216,12 @@ class TestWhatSchedulersShow:
         world.xid(FATAL, "gpu1")
         assert "out of service under someone else's cordon or drain in slurm" in world.firing()[0].summary
 
+    def test_a_release_says_when_the_node_stays_out(self):
+        world = World()
+        world.xid(FATAL, "gpu1")
+        world.cluster.failing = True
+        assert "released; should be back in service, but is still out" in operate(world, "release", "gpu1")["gpu1"]
+
     def test_an_old_view_is_called_old_and_an_outage_sends_nothing(self):
         world = World()
         world.xid(FATAL, "gpu1")
@@ -285,9 +291,11 @@ class TestOneIncident:
         assert {story(site, channel) for channel in EVERY_ROUTE} == {(1, 1)}
         assert len({one.message.key for one in site.sent}) == 1
 
-    def test_a_relapse_during_the_soak_is_an_update(self):
+    @pytest.mark.parametrize("mode", [Mode.ENFORCE, Mode.NOTIFY])
+    def test_a_relapse_during_the_soak_is_an_update(self, mode):
         world = World()
         world.xid(FATAL, "gpu1")
+        world.restart(mode=mode)
         world.reboot("gpu1")
         world.wait(30)
         world.xid(FATAL, "gpu1")

@@ -10,7 +10,7 @@ from healthguard.controller.http.access.tokens import Role, Tokens
 from healthguard.core.options import Mode
 from healthguard.features.webui import route as webui
 from healthguard.features.webui.fleet_map import NodeFlag
-from tests.controller.rig import running
+from tests.controller.rig import running, until
 from tests.web.support import fallen, feed, report
 
 
@@ -33,6 +33,7 @@ async def test_columns_follow_racks_and_then_blocks_in_natural_order(tmp_path):
     async with running(tmp_path) as rig:
         slow = report("gpu2", 2, {0: {"sm_clock": 1400}}, events=fallen(1))
         feed(rig, report("x10", 1), report("x9", 1), slow, report("gpu1", 2))
+        await until(rig.scheduler.out)
         layout, fleet = await rig.get("/v1/fleet/layout"), await rig.get("/v1/fleet?signal=sm_clock")
         assert layout["racks"] == [["rack-1", 3], ["x9 – x10", 2]]
         assert (layout["names"], layout["gpus"]) == (["gpu1", "gpu2", "gpu3", "x9", "x10"], [2, 2, 0, 1, 1])

@@ -71,7 +71,7 @@ class OutcomeWatch(Undoable):
     def is_out(self, key: str) -> bool:
         """Whether we have this node out, or a scheduler may still show that. A new plan is not counted yet."""
         plan, node = self._planner.plans.get(key), self._fleet.nodes.get(key)
-        return bool(plan and node and (plan.action.out or plan.out_written) and not self._planner.passive(node))
+        return bool(plan and node and (plan.out_written or (plan.action.out and not self._planner.passive(node))))
 
     def is_not_back(self, key: str, now: float) -> bool:
         """For a node whose findings have cleared: whether a scheduler may still show our mark.
@@ -81,7 +81,9 @@ class OutcomeWatch(Undoable):
         node = self._fleet.nodes.get(key)
         if node and node.record.removed is not None and key in self._planner.write_status.in_repair:
             return now - node.record.removed < self._repairing_timeout
-        return self.is_out(key) and not self._planner.plans[key].action.out
+        # Where nothing may be written, the mark is never lifted, so there is nothing to wait for.
+        plan = self._planner.plans.get(key)
+        return bool(node and plan and plan.out_written and not plan.action.out and not self._planner.passive(node))
 
 
 def digest_of(outcomes: list[Outcome]) -> str | None:
