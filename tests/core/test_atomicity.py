@@ -28,6 +28,7 @@ from tests.core.cluster import Cluster
 from tests.core.operating import operate, per_rack, racked
 from tests.core.world import FATAL, HOUR, MINUTE, NOTED, RULES, WORN, World, names
 from tests.remediation.rig import MANUAL, OFF_BUS, PATIENT, RESETTABLE, Site, slurm
+from tests.scenarios.machines import Cloud, back_up, ids_of, restore
 
 PACKAGE = str(Path(healthguard.__file__).parent)
 NOT_STATE = {"UndoLog", "Table", "Column", "Series", "Queries", "Directives", "Policy", "Rule", "Decoder"}
@@ -199,6 +200,24 @@ def failing_writes_and_a_lost_database():
     assert world.out == {"gpu1"}
 
 
+def a_replaced_machine_and_a_restored_backup():
+    world = World(Cloud(nodes=["gpu1", "gpu2"]))
+    yield world
+    world.xid(FATAL, "gpu1")
+    world.wait(2 * MINUTE, step=MINUTE)
+    backup = back_up(world)
+    world.cluster.delete("gpu1")
+    world.cluster.create("gpu1", boot=2, **ids_of("new"))
+    yield
+    world.cluster.create("moved", boot=2, **ids_of("gpu1"))
+    world.wait(2 * MINUTE, step=MINUTE)
+    world.xid(FATAL, "gpu2")
+    yield
+    restore(world, backup)
+    world.wait(MINUTE)
+    assert world.out == {"moved", "gpu2"}
+
+
 def evict_repair_verify_return():
     site = Site(checks=("diag",), incidents=IncidentOptions(hand_over=True), life={"out_timeout": 2 * MINUTE})
     yield site
@@ -258,6 +277,7 @@ def tell(story, monkeypatch, next_chapter=lambda: None):
         faults_over_the_limit,
         conditions_and_commands,
         failing_writes_and_a_lost_database,
+        a_replaced_machine_and_a_restored_backup,
         evict_repair_verify_return,
         reboot_by_slurm_and_a_scheduled_check,
         ending_a_job,
