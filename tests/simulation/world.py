@@ -24,6 +24,7 @@ from tests.simulation.story import NODES, TICKS
 START = 1_800_000_000.0
 TIMING = TimingOptions(TICK, boot_grace=2 * TICK, stale_after=2.5 * TICK, soak=3 * TICK, release_rest=5 * TICK)
 MAX_TICKS_TO_RECOVER = 60
+POWER_IT_UP = "power it up"
 
 
 class World:
@@ -233,5 +234,9 @@ class World:
             if any(fault.cure for fault in machine.faults):
                 self.log(f"a technician replaces the broken GPUs of {node}")
                 self._do(self.shut_down, machine, "swap", 1)
+            tickets = (one.summary for (to, _), one in self.on_call.firing.items() if node in one.nodes)
+            if not machine.up and machine.boots_at is None and any(POWER_IT_UP in text for text in tickets):
+                self.log(f"bo powers {node} up, as its ticket asks")
+                self._do(self.slurm.wake, node)
             if self.promises.open_rules(node) & {HOLD, REPEAT_OFFENDER, UNREADABLE_MARK}:
                 self._do(self.release, machine)
