@@ -135,10 +135,10 @@ class Controller:
         return True
 
     def settle(self, tick=False):
-        """Goes on until nothing more happens without time passing. Polls and retries come only with a `tick`."""
+        """Goes on until nothing more happens without time passing. Slurm is polled only with a `tick`."""
         if tick:
             self._asked = set()
-        for _ in range(MAX_ROUNDS):
+        for number in range(MAX_ROUNDS):
             for link in self.links.values():
                 link.adapter.watch(poll=tick)
             if self.core is None or not (tick or self.woken):
@@ -146,11 +146,11 @@ class Controller:
             self.decide(judge=tick)
             if self.core is None:
                 return
-            self._act(tick)
+            self._act(tick, retry=number == 0)
             tick = False
         self.world.promises.fail(10, "the controller never comes to rest")
 
-    def _act(self, tick):
+    def _act(self, tick, retry):
         world = self.world
         if world.options.planner.mode is not Mode.OBSERVE:
             while self.store.outbox:
@@ -159,7 +159,7 @@ class Controller:
             slow = world.has("scheduler slow", link.scheduler.name)
             if slow and tick:
                 link.finish_writes()
-            link.start_writes(retry=tick)
+            link.start_writes(retry)
             if not slow:
                 link.finish_writes()
         if world.options.planner.mode is Mode.ENFORCE and self.can_store:

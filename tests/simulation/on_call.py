@@ -29,6 +29,9 @@ class OnCall:
     def unresolved(self):
         return sorted(self.firing.keys() - self._forgotten)
 
+    def findings_of(self, node):
+        return [one for message in self.firing.values() for one in message.findings if one.node == node]
+
     def database_replaced(self, remembered):
         self._forgotten |= self.firing.keys() - remembered
         self._keys.clear()
@@ -46,10 +49,14 @@ class OnCall:
         self.firing[key] = message
         self._forgotten.discard(key)
         machine = world.machines[message.nodes[0]] if len(message.nodes) == 1 else None
-        if machine and not message.key.endswith("max-out") and any(fault.taken_out for fault in machine.owed):
+        if machine and not message.key.endswith("max-out") and self._stays_out(machine):
             first = self._keys[machine].setdefault(channel, message.key)
             if first != message.key and not self._forgotten:
                 raise BrokenPromise(9, f"{machine.node} has been out all along, and {channel} has a second key for it")
+
+    def _stays_out(self, machine):
+        is_marked = any(scheduler.we_have_out(machine.node) for scheduler in self._world.listing(machine.node))
+        return is_marked and any(fault.taken_out for fault in machine.owed)
 
     def check(self, tick):
         world = self._world
@@ -60,7 +67,7 @@ class OnCall:
                 before = not has_looked and self._seen_closed.get((scheduler, node))
                 self._seen_closed[scheduler, node] = before or scheduler.is_closed(node)
         for machine in world.machines.values():
-            if not any(fault.taken_out for fault in machine.owed):
+            if not self._stays_out(machine):
                 self._keys.pop(machine, None)
             if tick:
                 self._check_machine(machine)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from healthguard.core import inputs
 from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota, RemediationOptions
+from healthguard.core.rules.policy_changes import UNKNOWN_RULE
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.drains import DrainStatus
 from healthguard.model.errors import UserError
@@ -219,7 +220,7 @@ class World:
     # The end.
 
     def _mend(self):
-        """People undo what they did, and replace each broken GPU. They release a node only if it is held."""
+        """People undo what they did, and replace each broken GPU. They do what a ticket asks, and end holds."""
         controller = self.controller
         controller.crash_at = None
         if self.mode is not Mode.ENFORCE:
@@ -234,9 +235,10 @@ class World:
             if any(fault.cure for fault in machine.faults):
                 self.log(f"a technician replaces the broken GPUs of {node}")
                 self._do(self.shut_down, machine, "swap", 1)
-            tickets = (one.summary for (to, _), one in self.on_call.firing.items() if node in one.nodes)
+            tickets = [one.summary for one in self.on_call.findings_of(node)]
             if not machine.up and machine.boots_at is None and any(POWER_IT_UP in text for text in tickets):
                 self.log(f"bo powers {node} up, as its ticket asks")
                 self._do(self.slurm.wake, node)
-            if self.promises.open_rules(node) & {HOLD, REPEAT_OFFENDER, UNREADABLE_MARK}:
+            is_held = self.promises.open_rules(node) & {HOLD, REPEAT_OFFENDER, UNREADABLE_MARK}
+            if is_held or any(UNKNOWN_RULE in text for text in tickets):
                 self._do(self.release, machine)

@@ -34,6 +34,8 @@ from healthguard.model.selector import Facts
 from healthguard.model.status import Standing
 from healthguard.model.timing import EPSILON
 
+HAS_LEFT = "left"
+"""The `told` of a member that the latest message no longer lists."""
 UPDATES_BEFORE_CORRECTION = 2
 """A message that says that a sick node is in service waits only as long as an incident's third message does."""
 
@@ -213,6 +215,8 @@ class IncidentManager:
     def _correct(self, name: str, now: float) -> None:
         """Makes a node's or a job's incidents send new messages, if what they have said about it is out of date."""
         keys = self._grouping.by_member.get(name, ())
+        for key in keys:
+            self._correct_after_leaving(key, name, now)
         nodes = self._watch.nodes_of(name, self.incidents[keys[0]].members[name] if keys else None)
         outcomes = [self._watch.look(node, now) for node in nodes]
         if not outcomes or any(one.awaited for one in outcomes) or not (digest := digest_of(outcomes)):
@@ -231,6 +235,15 @@ class IncidentManager:
                 self._changed.add(key)
                 if any(one.standing is Standing.NOT_OUT for one in outcomes):
                     incident.updates = min(incident.updates, UPDATES_BEFORE_CORRECTION)
+
+    def _correct_after_leaving(self, key: str, name: str, now: float) -> None:
+        """An incident that goes on must stop saying that a node is out, once that node has stayed clear for a while."""
+        findings, member = self._findings_of[key], self.incidents[key].members[name]
+        has_left = member.left is not None and now - member.left >= self._resolve_after and not findings.has(name)
+        if has_left and findings.entries and member.told not in ("", HAS_LEFT):
+            incident = self._table[key]
+            incident.members[name].told, incident.revision = HAS_LEFT, incident.revision + 1
+            self._changed.add(key)
 
     def _notify_of(self, incident: Incident, now: float) -> list[Delivery]:
         findings = self._findings_of[incident.key]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.planner.node_plan import acting_findings
 from healthguard.core.planner.planner import Planner
-from healthguard.model.findings import Action, strongest
+from healthguard.model.findings import STALLED, Action, strongest
 from healthguard.model.scheduling import Owner, Wording
 from healthguard.model.status import Standing
 from healthguard.model.text import one_line
@@ -101,7 +101,8 @@ def outcome_of(planner: Planner, node: Node) -> Outcome:
         text += f"; {deeds}"
     if notice := planner.notice(node.key):
         text += f"; {notice}"
-    return Outcome(standing, text, None if unknown else f"{news} {deeds}{notice}", awaited)
+    ticket = "".join(active.finding.summary for active in node.findings.values() if active.rule.name == STALLED)
+    return Outcome(standing, text, None if unknown else f"{news} {deeds}{notice}{ticket}", awaited)
 
 
 def _evicts(node: Node) -> bool:

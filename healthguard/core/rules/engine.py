@@ -316,7 +316,7 @@ class RuleEngine:
             self.staleness.next_deadline(self.judged_all_at),
             *(one.next_deadline() for one in conditions.values() if one.table.size),
         )
-        return max(next_step, math.ceil((due - EPSILON) / interval) * interval) if due < math.inf else due
+        return max(next_step, math.ceil((due - EPSILON) / interval) * interval if math.isfinite(due) else due)
 
     # Maintenance. It is a grace period without an end: reports are taken in, but no rule opens a finding.
 
