@@ -132,7 +132,9 @@ def test_gpu_counts_and_identities(snapshot):
     ("signal", "values", "nodes", "reported"),
     [
         ("temperature", (50, 62), "abc", False),
-        ("temperature", (50, 122), "a", False),
+        ("temperature", (50, 75), "a", False),
+        ("temperature", (99, 62), "a", True),
+        ("lost", (1, 0), "a", True),
         ("temperature", (50, 122), "ab", True),
         ("ecc_correctable", (50_000, 51_900), "abc", False),
         ("ecc_uncorrectable", (0, 2), "a", True),

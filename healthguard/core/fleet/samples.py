@@ -36,10 +36,9 @@ class SampleWriter:
                 found.setdefault(subject.row, []).append(sample.value)
         combined = {row: value for row, values in found.items() if signal.accepts(value := samples.combine.of(values))}
         if combined:
-            source, count = self._sources.setdefault(samples.source, -2 - len(self._sources)), len(combined)
+            source = self._sources.setdefault(samples.source, -2 - len(self._sources))
             rows, line = np.array(list(combined)), np.array(list(combined.values()), np.float64)
-            table.flush()
-            table.track(signal).write(rows, line, np.full(count, now, np.float64), np.full(count, source, np.int16))
+            table.write_samples(signal, rows, line, now, source)
         return len(combined)
 
     def _subject(self, scope: Scope, sample: Sample, anywhere: Mapping[str, GpuSubject]) -> Subject | None:

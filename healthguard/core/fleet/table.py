@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from healthguard.core.fleet.pending import PendingValues
+from healthguard.core.fleet.sources import SourceValues
 from healthguard.core.undo import UndoLog
 from healthguard.model.report import Signals
 from healthguard.model.signals import BLANKS, DERIVED, Registry, Scope, Signal, Unit
@@ -103,7 +104,6 @@ class SignalSeries:
         self.stamp = table.column(-np.inf)
         self.total = table.column(0.0) if signal.unit is Unit.COUNTER else None
         """For a counter: its growth so far. This does not fall when the counter is reset."""
-        self._source = table.column(-1, np.int16) if self.total else None
         self.listeners: dict[object, Callable[[Rows], None]] = {}
 
     def fresh(self, rows: Rows, now: float) -> Bools:
@@ -129,19 +129,12 @@ class SignalSeries:
             values.flags.writeable = False
         return values
 
-    def write(self, rows: Rows, values: Floats, stamps: Floats, sources: NDArray[np.int16]) -> None:
-        if self.total and self._source:
-            # Two sources read one counter at different moments, so a mix would look like resets and growth.
-            # Each row therefore uses one source, until that source goes stale.
-            same = self._source.data[rows] == sources
-            if not all_of(same):
-                taken = same | (self.stamp.data[rows] <= stamps - self._stale_after)
-                rows, values, stamps, same = numbers_of(rows)[taken], values[taken], stamps[taken], same[taken]
-                self._source.data[rows] = sources[taken]
-            if any_of(risen := values > self.value.data[rows]):
-                # Links count errors while they train, so growth that may be from a grace period is ignored.
-                settled = self.stamp.data[rows] >= self._grace.data[rows]
-                self.total.data[rows] += np.where(same & settled & risen, values - self.value.data[rows], 0.0)
+    def write(self, rows: Rows, values: Floats, stamps: Floats) -> None:
+        """For values from the same source as the rows' last ones. `SourceValues` writes all others."""
+        if self.total and any_of(risen := values > self.value.data[rows]):
+            # Links count errors while they train, so growth that may be from a grace period is ignored.
+            settled = self.stamp.data[rows] >= self._grace.data[rows]
+            self.total.data[rows] += np.where(settled & risen, values - self.value.data[rows], 0.0)
         self.set(rows, values, stamps)
 
     def set(self, rows: Rows, values: Floats, stamps: Floats) -> None:
@@ -171,6 +164,7 @@ class SignalTable:
         """When a report last said whether each row is present."""
         self.grace = self.column(-np.inf, keep_on_wipe=True)
         """The end of each row's grace period. Until then, `when` rules open no finding for it."""
+        self.by_source = SourceValues(self)
         self._pending = PendingValues()
         self._sources: dict[str, int] = {}
         self._written: list[Indexes] = []
@@ -282,17 +276,36 @@ class SignalTable:
         clean = (least >= bounds[:, 0]) & (most <= bounds[:, 1])
         clean &= _BLANKS.searchsorted(least) == _BLANKS.searchsorted(most, "right")
         run, measured, all_measured = as_run(rows), np.zeros(len(rows), np.bool_), False
+        lines = self.by_source.lines_of(rows, sources, stamps)
         for one, line, whole in zip(series, values, clean.tolist(), strict=True):
             measures = one.signal.name not in ("allocated", "standby")
             if whole or all_of(good := _usable(line, *one.signal.bounds)):
-                one.write(run, line, stamps, sources)
+                if lines is None:
+                    one.write(run, line, stamps)
+                else:
+                    self.by_source.write(one, rows, line, stamps, lines)
                 all_measured |= measures
             elif any_of(good):
-                one.write(rows[good], line[good], stamps[good], sources[good])
+                self._write_series(one, rows[good], line[good], stamps[good], None if lines is None else lines[good])
                 measured |= good & measures
         measured |= all_measured
         self.measured_at.data[rows[measured]] = stamps[measured]
         self._written.append(rows)
+
+    def write_samples(self, signal: Signal, rows: Indexes, values: Floats, now: float, source: int) -> None:
+        """Writes usable values of one signal. They do not show that their subjects are present or reporting."""
+        self.flush()
+        stamps = np.full(len(rows), now, np.float64)
+        lines = self.by_source.lines_of(rows, np.full(len(rows), source, np.int16), stamps)
+        self._write_series(self.track(signal), rows, values, stamps, lines)
+
+    def _write_series(
+        self, series: SignalSeries, rows: Indexes, values: Floats, stamps: Floats, lines: Indexes | None
+    ) -> None:
+        if lines is None:
+            series.write(rows, values, stamps)
+        else:
+            self.by_source.write(series, rows, values, stamps, lines)
 
     def take_written(self) -> Indexes:
         """The rows that were written since the last call."""

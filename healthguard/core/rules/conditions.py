@@ -80,6 +80,7 @@ class _Reader:
             must_be_full,
         )
         self._read: dict[str, ValueRange] = {}
+        self._source: int | None = None
         self.size = count_of(rows)
         self._tables: dict[Scope, _Reader] = {}
 
@@ -88,8 +89,11 @@ class _Reader:
             reading = self._read[term.key] = self._compute(term)
         return reading
 
-    def among(self, places: Indexes) -> "_Reader":
-        return _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting, self._must_be_full)
+    def among(self, places: Indexes, source: int | None = None) -> "_Reader":
+        """With `source`, a signal's present value is that of this line of `SourceValues`."""
+        some = _Reader(self._conditions, numbers_of(self._rows)[places], self._now, self._lasting, self._must_be_full)
+        some._source = self._source if source is None else source
+        return some
 
     def _compute(self, term: Term) -> ValueRange:
         assert not isinstance(term, Held)
@@ -105,7 +109,10 @@ class _Reader:
                 if self._must_be_full and self._must_be_full(term)
                 else reading
             )
-        values = conditions.table.series[term.signal.name].current(rows, now)
+        series = conditions.table.series[term.signal.name]
+        if self._source is not None:
+            return ValueRange.exactly(conditions.table.by_source.current(series, numbers_of(rows), self._source, now))
+        values = series.current(rows, now)
         if isinstance(term, Window) and term.function in ("increase", "rate", "slope"):
             values = values * 0
         elif lasting and (term.signal.scope, term.signal.name) == (Scope.JOB, "age"):
@@ -248,6 +255,9 @@ class Conditions:
 
     def _run(self, timers: RuleTimers, read: "_Reader", rows: Rows, now: float) -> Iterator[DueChange]:
         rule, when, true = timers.rule, timers.when, timers.search(read)
+        by_source: dict[int, int] = {}
+        if self.table.by_source.lines and not timers.reads_groups:
+            true, by_source = self._true_for_any_source(timers, read, rows, true, now)
         if now <= timers.carried_until:
             self._resume_carried(timers, true, rows, now)
         if any_of(true):
@@ -257,7 +267,11 @@ class Conditions:
             if any_of(due):
                 summary, numbers = _summaries(rule, read, now - timers.true_since.data[rows]), numbers_of(rows)
                 for place in np.flatnonzero(due):
-                    yield DueChange(rule, int(numbers[place]), _values(when, read, place), summary(place))
+                    if (line := by_source.get(int(place))) is None:
+                        yield DueChange(rule, int(numbers[place]), _values(when, read, place), summary(place))
+                        continue
+                    own, held = read.among(np.array([place]), line), now - timers.true_since.data[numbers[[place]]]
+                    yield DueChange(rule, int(numbers[place]), _values(when, own, 0), _summaries(rule, own, held)(0))
         else:
             timers.true_since.reset(rows)
         if not timers.clear_after.used or not any_of(found := ~np.isnan(timers.clear_after.data[rows])):
@@ -270,6 +284,20 @@ class Conditions:
         timers.false_since.data[rows] = false_since
         for row in numbers_of(rows)[now - false_since >= timers.clear_after.data[rows] - EPSILON].tolist():
             yield DueChange(rule, row, None)
+
+    def _true_for_any_source(
+        self, timers: RuleTimers, read: "_Reader", rows: Rows, true: Bools, now: float
+    ) -> tuple[Bools, dict[int, int]]:
+        """Adds the rows for which one source's own values make the condition true. Also gives that source, by place."""
+        sources, found = self.table.by_source, dict[int, int]()
+        places = sources.differ(timers.direct, numbers_of(rows), now)
+        places = places[~true[places]]
+        for line in sources.lines if len(places) else ():
+            found |= dict.fromkeys(places[timers.search(read.among(places, line))].tolist(), line)
+        if found:
+            true = true.copy()
+            true[list(found)] = True
+        return true, found
 
     def _resume_carried(self, timers: RuleTimers, true: Bools, rows: Rows, now: float) -> None:
         """A timer from before the restart goes on where the condition is true, and is dropped where it is false."""

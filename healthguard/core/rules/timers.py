@@ -10,6 +10,7 @@ from healthguard.policy.expressions import (
     Aggregate,
     Peers,
     Quantifier,
+    Read,
     inputs,
     terms,
 )
@@ -26,6 +27,8 @@ class RuleTimers:
         """Whether it reads whole groups of GPUs. That is too slow for each report, so it runs once an interval."""
         self.own = {part.signal.name for part in inputs(rule.when) if part.signal.scope is table.scope}
         """The signals of the table's scope that the condition reads."""
+        self.direct = {term.signal.name for term in terms(rule.when) if isinstance(term, Read)}
+        """Those that it reads without a window."""
         self.set_rule(rule)
         self.true_since = table.column()
         self.false_since = table.column()
