@@ -76,7 +76,7 @@ STORIES = {
         on_node(lambda engine, node, now: engine.clearer.release(node, now)),
         report(events=[xid(79, id=2)]),
         on_node(restore.retire),
-        on_node(lambda engine, node, now: restore.revive(engine, node, "a", now)),
+        on_node(lambda engine, node, now: restore.revive(engine, node, now)),
         on_node(restore.forget),
     ],
     "jobs": [

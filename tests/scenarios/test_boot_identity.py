@@ -30,6 +30,7 @@ class Node(World):
 
     def fault(self, code=FATAL, **fields):
         self.post(self.agent_report(xid(code, **fields)))
+        self.now += 1
 
     def script(self, boot_id, *events, source="script"):
         self.post(Report("gpu1", boot_id, source=source, events=list(events)))

@@ -39,8 +39,8 @@ class Heard(Struct, frozen=True, gc=False):
         return Heard(self.first, now, self.count + 1, max(now - self.last, 0.9 * self.gap), started)
 
     def live_until(self, stale_after: float) -> float:
-        """After this time, the reports seem to have stopped."""
-        return self.last + min(_MISSED_REPORTS * self.gap, stale_after)
+        """After this time, the reports seem to have stopped. One gap does not show how often they come."""
+        return self.last + (min(_MISSED_REPORTS * self.gap, stale_after) if self.count > 2 else 0.0)
 
 
 class OtherBoot(Struct, frozen=True, gc=False):

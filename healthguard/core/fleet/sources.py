@@ -204,7 +204,7 @@ class SourceValues:
         since, arrays = now - self._table.stale_after, readings.arrays
         fresh: Bools = arrays["stamp"][:, places] > since
         if readings.is_level:
-            # A source whose values all stand still, while another's move, is stuck. It must not show a busy GPU as idle.
+            # A source whose values all stand still, while another's move, is stuck. It must not make a GPU look idle.
             return _if_any(fresh & (self._moved[:, places] > since), fresh)
         if "peak" in arrays:
             # Sources may count links in different ways. Fewer is a fault if that source has had more, or is the agent.

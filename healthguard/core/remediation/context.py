@@ -72,6 +72,11 @@ class NodeContext:
                 self.hold = self.hold or active
         self.is_out = bool(self.reasons) and self.node.key in self.planner.out and not self.planner.passive(self.node)
 
+    @property
+    def was_never_repaired(self) -> bool:
+        """During verification: whether a reboot has turned out to be none. The fault has then not shown again."""
+        return any(active.finding.last_seen < self.record.since for active in self.unrepaired)
+
     def edit(self) -> Remediation:
         """The node's record, to change. Call it only for a real change, because the record is then encoded again."""
         self.record = self.store.edit(self.node.key)

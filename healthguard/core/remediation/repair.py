@@ -102,7 +102,7 @@ def has_no_step(context: NodeContext) -> bool:
 
 def wait_for_person(context: NodeContext) -> Wait:
     """There is a ticket only if a repair was allowed or was made. Otherwise the finding's own message is enough."""
-    relapsed = context.record.step is Step.VERIFYING and context.unrepaired
+    relapsed = context.record.step is Step.VERIFYING and context.unrepaired and not context.was_never_repaired
     if relapsed or _repairable(context):
         context.open_ticket("no repair", f"it needs a person: {_why_no_step(context)}")
     if context.ticket_cause == "no repair" and (ticket := context.engine.findings.get(STALLED, context.node)):
@@ -120,7 +120,7 @@ def _why_no_step(context: NodeContext) -> str:
     if last := next((one for one in reversed(telling) if one.note != CALLED_OFF), None):
         outcome = "did not cure it" if last.ok else f"failed ({last.note})" if last.note else "failed"
         return f"the {last.purpose} '{last.name}' {outcome}, and no repair is left to try"
-    if record.step is Step.VERIFYING:
+    if record.step is Step.VERIFYING and not context.was_never_repaired:
         return "its repair did not hold"
     if record.attempts_unknown:
         return "the record of what was tried is lost, so no repair is repeated"

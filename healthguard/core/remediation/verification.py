@@ -132,7 +132,7 @@ def give_up(context: NodeContext) -> None:
     """The node was being verified, but now has another reason to stay out."""
     cancel_checks(context)
     if context.unrepaired:
-        context.log("the repair did not hold")
+        context.log("it has not rebooted after all" if context.was_never_repaired else "the repair did not hold")
         context.close_ticket()
 
 

@@ -194,7 +194,8 @@ class BootReports:
         if displaced and boots.leader == seen.sender:
             changed = changed.with_beside(displaced)
         self._changes.reinstate(node, changed, seen.boot_id, seen.time)
-        self._changes.note_heard(node, replace(since, gap=max(since.gap, before.gap if before else 0.0)))
+        heard = replace(since, count=since.count + before.count, gap=max(since.gap, before.gap)) if before else since
+        self._changes.note_heard(node, heard)
 
 
 def _is_shown_by_scheduler(node: Node) -> bool:

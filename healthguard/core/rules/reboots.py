@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.boots import MAX_OTHERS, REPORTS, Boots, Doubt
+from healthguard.core.fleet.boots import AGENT, MAX_OTHERS, REPORTS, Boots, Doubt
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.boot_changes import REBOOTED, BootChanges
@@ -146,12 +146,15 @@ class RebootDetector:
             self._changes.move_findings(node, before, leading)
 
     def _doubt(self, node: Node, since: float, now: float, is_weak: bool = False) -> None:
-        """Waits until the leading sender has missed a few reports. For weak evidence, it waits until it is stale."""
+        """Waits until an agent has missed a few reports. For weak evidence, it waits until the leader is stale.
+
+        A script need not report at a steady pace, so there is no telling when it has missed a report.
+        """
         heard, stale_after = node.boot_heard, self._timing.stale_after
         if is_weak:
             due = (heard.last if heard else self._listen(now)) + stale_after
         else:
-            due = heard.live_until(stale_after) if heard else now
+            due = heard.live_until(stale_after) if heard and node.record.boots.leader == AGENT else now
         if known := node.record.boots.doubt:
             since, due = min(since, known.since), min(due, known.due)
         self._fleet.update(node, boots=replace(node.record.boots, doubt=Doubt(since, due)))
