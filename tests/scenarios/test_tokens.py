@@ -20,7 +20,9 @@ from healthguard.core.rules.ingest.attribution import JobAttribution
 from healthguard.features.evidence.query import gather_evidence
 from healthguard.model.findings import Finding
 from healthguard.model.report import Event, Gpu, Process, Report
+from healthguard.model.samples import Sample, Samples
 from healthguard.model.scheduling import NodeView
+from healthguard.model.signals import Registry, Scope
 from tests.access.support import TOKENS, bearer, reports
 from tests.controller.rig import Scheduler, running, until
 from tests.core.world import MINUTE, World
@@ -95,6 +97,17 @@ def test_what_another_node_says_of_a_gpu_is_not_in_its_evidence():
     stored = [msgspec.json.decode(one, type=Finding) for one in site.store.findings.values()]
     found = gather_evidence(site.core, "gpu2", stored, site.now)
     assert stored and (found.findings, found.past_faults, found.gpus[0].memory_history) == ([], [], [])
+
+
+@pytest.mark.parametrize(("owner", "other"), [("gpu1", "gpu2"), ("gpu2", "gpu1")])
+def test_a_querys_value_goes_to_the_node_that_has_the_gpu(owner, other):
+    world = World()
+    for node in (owner, other):
+        world.apply(Report(node, gpus=[Gpu("GPU-a", 0)]))
+        world.wait(10)
+    world.apply(Samples(Registry().find(Scope.GPU, "temperature"), [Sample(99, uuid="GPU-a")]))
+    world.wait(10)
+    assert world.out == {owner}
 
 
 @pytest.fixture

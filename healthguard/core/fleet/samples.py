@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.moved_gpus import real_one
 from healthguard.core.fleet.subjects import GpuSubject, Subject
 from healthguard.model.identifiers import gpu_uuid
 from healthguard.model.samples import Sample, Samples
@@ -29,7 +30,10 @@ class SampleWriter:
         anywhere: dict[str, GpuSubject] = {}
         if any(sample.uuid for sample in samples.values):
             for node in self._fleet.nodes.values():
+                twice = anywhere.keys() & node.by_uuid.keys()
+                real = {one: real_one(anywhere[one], node.by_uuid[one], now - table.stale_after) for one in twice}
                 anywhere |= node.by_uuid
+                anywhere |= real
         found: dict[int, list[float]] = {}
         for sample in samples.values:
             if signal.accepts(sample.value) and (subject := self._subject(signal.scope, sample, anywhere)):
