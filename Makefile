@@ -5,7 +5,7 @@ SIDE_BY_SIDE ?= --numprocesses 4 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: faults fuzz demo real-kubelet test quick bench lint servers clean
+.PHONY: simulate faults fuzz demo real-kubelet test quick bench lint servers clean
 
 demo: .venv/product.stamp  ## The real controller over a simulated fleet
 	@$(BIN)/healthguard demo
@@ -15,6 +15,10 @@ test: lint servers  ## Everything, against real servers
 
 quick: .venv/tools.stamp  ## The tests that need no server
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not servers"
+
+SEEDS ?= 10000
+simulate: .venv/tools.stamp  ## The whole system on a virtual clock: see docs/simulation.md
+	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
 
 FAULT_SEED ?= 1
 FAULT_ROUNDS ?= 100

@@ -56,7 +56,8 @@ class OnCall:
 
     def _stays_out(self, machine):
         is_marked = any(scheduler.we_have_out(machine.node) for scheduler in self._world.listing(machine.node))
-        return is_marked and any(fault.taken_out for fault in machine.owed)
+        # Two faults can fairly be two incidents.
+        return is_marked and machine.times_broken == 1 and any(fault.taken_out for fault in machine.owed)
 
     def check(self, tick):
         world = self._world

@@ -151,6 +151,7 @@ class World:
             scheduler.machine_up(machine)
         for fault in machine.faults:
             if fault.kind.xid and not fault.hidden:
+                fault.known = None if fault.released else fault.known
                 fault.released = fault.acknowledged = False
                 self.agents[machine.node].log(fault.kind.xid, fault.slot, fault)
 

@@ -261,7 +261,9 @@ class Grouping:
         if self._is_out(member_of(active)) and not handed_over:
             return False
         ended = finding.incident != incident.key and (handed_over or not self._is_recent(member.page_ended, now))
-        return ended or (_relapsed(member, finding) and not self._is_out(member_of(active)))
+        # A finding that comes back with its deleted Node has not relapsed: it is older than what was last sent.
+        is_known = finding.incident == incident.key and finding.last_seen < (incident.sent or 0)
+        return ended or (_relapsed(member, finding) and not is_known and not self._is_out(member_of(active)))
 
     def _escalate(self, incident: Incident, active: ActiveFinding, level: Severity, now: float) -> None:
         member = incident.members[member_of(active)]

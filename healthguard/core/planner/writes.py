@@ -72,13 +72,8 @@ def read_back(write: NodeWrite, node: Node, plan: NodePlan, view: NodeView, now:
         del plan.written[scheduler]
     ours = view.stopped_by is Owner.US and not node.in_maintenance
     if ours and intent.action.out and intent.action is plan.action:
-        confirmed = plan.confirmed.get(scheduler)
-        # After a reboot, removing our cordon does not release the node. It does again once the fault has come back.
-        relapsed = node.rebooted and any(
-            finding.repaired is None and finding.last_seen >= node.rebooted for finding in acting_findings(node)
-        )
-        if confirmed is None or (relapsed and not confirmed.same_boot(view, node)):
-            plan.confirmed[scheduler] = confirm(node, view, now)
+        # It is not confirmed again after a reboot, because a reboot tool may uncordon after the fault has come back.
+        plan.confirmed.setdefault(scheduler, confirm(node, view, now))
     return before != (plan.written, plan.confirmed)
 
 

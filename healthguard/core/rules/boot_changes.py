@@ -52,6 +52,10 @@ class BootChanges:
 
         self._findings.kept.change(node, moved)
 
+    def forget_events(self, node: Node, boot_id: str) -> None:
+        """The boot is over for certain, so its kept events must never be judged again."""
+        self._findings.kept.change(node, lambda one: None if same_boot(one.boot_id, boot_id) else one)
+
     def end(self, node: Node, boots: Boots, ended: str, now: float, running: float, started: float) -> None:
         """A boot is over. `boots` show its successor already, if its id is known.
 

@@ -156,6 +156,7 @@ class BootReports:
             self._reinstate(node, seen, since)
         elif lasts and not is_late:
             # A sender that keeps an old id, perhaps from a cache, is alive. So it reports from the present boot.
+            self._changes.forget_events(node, seen.boot_id)
             boots = boots.without_ended(seen.boot_id)
             shares = boots.leader == seen.sender
             boots = boots.with_beside(seen.boot_id) if shares else boots.with_sender(seen.sender, seen.boot_id)

@@ -31,7 +31,9 @@ def new_events(fleet: Fleet, node: Node, report: Report) -> Iterator[tuple[Event
         if event.id is not None and not fleet.see_event(node, event, boot_id or "", reporting or ""):
             continue
         names_other = own is not None and not same_boot(own, reporting)
-        if not boot_id or not (boots.is_over(boot_id) or (names_other and not boots.is_present(own))):
+        # The agent knows its own boots, even if another sender still shows the earlier one.
+        is_other = names_other and ((report.source == AGENT and reporting) or not boots.is_present(own))
+        if not boot_id or not (boots.is_over(boot_id) or is_other):
             yield event, None
             continue
         # A sender that names one boot for its report and another for the event knows that the event is older.

@@ -1,0 +1,96 @@
+"""A few hundred seeds, the stories in which the simulation has found a fault, and the proof that it finds faults."""
+
+import pytest
+
+from healthguard.core.options import OutsideRelease
+from tests.simulation.happenings import HAPPENINGS
+from tests.simulation.old_faults import OLD_FAULTS, put_back
+from tests.simulation.search import play, report
+from tests.simulation.story import NODES, Happening, Setup, Story, story_of
+from tests.simulation.world import World
+
+SEEDS, AT_ONCE = 300, 20
+BOTH_STEPS = ("reboot", "power-cycle")
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
+def test_the_promises_hold(first):
+    for seed in range(first, first + AT_ONCE):
+        assert (text := report(seed)) is None, text
+
+
+def test_those_seeds_have_every_happening():
+    assert {one.name for seed in range(SEEDS) for one in story_of(seed).happenings} == HAPPENINGS.keys()
+
+
+def test_a_seed_always_gives_the_same_run():
+    worlds = [World(story_of(7)), World(story_of(7))]
+    for world in worlds:
+        world.play()
+    assert worlds[0].lines == worlds[1].lines != []
+    assert worlds[0].controller.store.records == worlds[1].controller.store.records
+
+
+@pytest.mark.parametrize("name", OLD_FAULTS)
+def test_it_finds_an_old_fault(name):
+    story = story_of(OLD_FAULTS[name][0])
+    with put_back(name):
+        failure = play(story)
+    assert failure, "the stories have changed; take the new seeds from `python -m tests.simulation --old-faults`"
+    assert failure.text.startswith("promise")
+    assert play(story) is None
+
+
+def test_a_failure_prints_its_seed_and_a_shortened_story():
+    name = "a driver installer's uncordon is a release"
+    with put_back(name):
+        text = report(OLD_FAULTS[name][0])
+    assert text.startswith(f"Seed {OLD_FAULTS[name][0]} breaks promise 6")
+    assert " happenings to 2: " in text
+    assert "the driver installer uncordons" in text
+
+
+def story(*happenings, **changes):
+    setup = Setup(NODES[::2], NODES[1::2], "25.11", 2, OutsideRelease.FIRST, True, (), (), (), (), 3)
+    return Story(setup._replace(**changes), tuple(Happening(*one) for one in happenings))
+
+
+FOUND = {
+    "a ticket says that its node is powered down": story(
+        (0, "memory_error", "gpu4", 383),
+        (6, "memory_error", "gpu4", 692),
+        (14, "power_down", "gpu4", 500),
+        agent_checks=("diag",),
+    ),
+    "a page stops saying that a node is out once it is back": story(
+        (0, "gpu_overheats", "gpu2", 566),
+        (2, "gpu_falls_off_the_bus", "gpu4", 196),
+        (5, "gpu_overheats", "gpu3", 264),
+        (9, "gpu_falls_off_the_bus", "gpu2", 6),
+        max_out=1,
+    ),
+    "a report is taken while a deleted node's events wait to be judged": story(
+        (2, "memory_error", "gpu3", 470),
+        (8, "node_is_created_again", "gpu3", 341),
+        (10, "fail_over", "gpu4", 26),
+        agent_repairs=BOTH_STEPS,
+    ),
+    "a script's old boot id does not bring back that boot's Xid": story(
+        (0, "gpu_falls_off_the_bus", "gpu4", 559),
+        (1, "bad_rule", "gpu4", 159),
+        (9, "site_script", "gpu4", 386),
+        (14, "bad_rule", "gpu2", 658),
+        agent_repairs=BOTH_STEPS,
+        max_out=3,
+        hold_after=1,
+    ),
+    "a reboot tool's uncordon is no release after the fault has come back": story(
+        (1, "gpu_falls_off_the_bus", "gpu3", 187), (5, "reboot_tool", "gpu3", 518)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_what_the_simulation_found_stays_mended(name):
+    failure = play(FOUND[name])
+    assert failure is None, "\n".join([failure.text, *failure.lines])
