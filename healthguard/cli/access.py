@@ -134,7 +134,7 @@ def audit(
     from healthguard.terminal.client import ask_for
 
     start = time.time() - _seconds("--since", since) if since is not None else 0.0
-    log, _ = ask_for(AuditLog, remote, f"/v1/audit?refused=true&limit={_EVERYTHING}")
+    log, _ = ask_for(AuditLog, remote, f"/v1/audit?refused=true&put_back=true&limit={_EVERYTHING}")
 
     def wanted(row: "AuditEntry | RefusedRequest") -> bool:
         return row.time >= start and (who is None or who.casefold() in ((row.who or "").casefold(), row.token))

@@ -18,7 +18,11 @@ def get(guard, path):
 
 
 def audit(guard, node):
-    return [entry["command"] for entry in reversed(get(guard, "/v1/audit")["entries"]) if entry["nodes"] == node]
+    return [
+        entry["command"]
+        for entry in reversed(get(guard, "/v1/audit?put_back=true")["entries"])
+        if entry["nodes"] == node
+    ]
 
 
 class TestKubernetes:
@@ -69,6 +73,7 @@ class TestKubernetes:
         controller.wait(lambda: not cluster.taints("gpu1"), "the release")
         controller.settle()
         assert audit(controller, "gpu1") == ["put-back", "release"]
+        assert [entry["command"] for entry in get(controller, "/v1/audit")["entries"]] == ["release"]
         controller.wait(lambda: "was not repaired" in repr(controller.pager.requests), "on-call to be told")
 
     def test_in_version_2_a_second_uncordon_releases_and_a_colleagues_drain_needs_a_hold(self, controller):

@@ -105,7 +105,11 @@ class AccessLog:
         limit = request.query.get("limit", str(SHOWN))
         if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
             raise http_error(web.HTTPBadRequest, "'limit' must be a whole number")
-        body: dict[str, object] = {"entries": self._controller.core.queries.audit_log()[: int(limit)]}
+        entries = self._controller.core.queries.audit_log()
+        if request.query.get("put_back") != "true":
+            # The first release's command cannot read this kind of entry.
+            entries = [entry for entry in entries if entry.command is not Command.PUT_BACK]
+        body: dict[str, object] = {"entries": entries[: int(limit)]}
         if request.query.get("refused") == "true":
             body["refused"] = sorted(chain(*self._pools.values()), key=lambda row: row.time)[::-1]
         return json_reply(body)
