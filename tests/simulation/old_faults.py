@@ -32,36 +32,40 @@ def _only_come_back(engine, node, now):
     engine.fleet.update(node, removed=None, retired=[])
 
 
+def _open_if_not_planned(planner, node):
+    return [] if node.key in planner.out else list(node.record.schedulers)
+
+
 _NOTHING = _gives(None)
 _KUBERNETES, _SLURM = "adapters.schedulers.kubernetes", "adapters.schedulers.slurm"
 
 # fmt: off
 OLD_FAULTS = {
-    "another sender's boot id counts as a reboot": (0, {
+    "another sender's boot id counts as a reboot": (163, {
         "model.identifiers.boot_key": _same,
         "core.rules.reboots.RebootDetector._see_other_sender": _as_leader,
     }),
-    "a Node's old boot id ends the agent's boot for good": (0, {
+    "a Node's old boot id ends the agent's boot for good": (549, {
         "core.rules.boot_reports.BootReports.see_ended": _NOTHING,
         "core.fleet.boots.Heard.live_until": lambda heard, stale_after: heard.last,
     }),
     "a node returns without its sick GPU": (115, {"core.rules.proof.ProofReader._device_gaps": _gives(())}),
-    "a node returns though no source gives the flag": (0, {"core.rules.proof.ProofReader._gap_in": _NOTHING}),
+    "a node returns though no source gives the flag": (1444, {"core.rules.proof.ProofReader._gap_in": _NOTHING}),
     "a blank or former UUID counts as a replacement": (10, {
         "core.rules.ingest.identity.gpu_uuid": _same,
         "core.rules.ingest.swaps.SwapJudge.judge": _gives(OtherUuid.REPLACEMENT),
     }),
     "a policy file that is away returns its nodes": (30, {"core.rules.policy_changes.POLICY_WAIT": 0}),
-    "an Xid during maintenance is dropped": (0, {"core.rules.kept_events.KeptEvents.add": _keep_outside_maintenance}),
+    "an Xid during maintenance is dropped": (218, {"core.rules.kept_events.KeptEvents.add": _keep_outside_maintenance}),
     "a driver installer's uncordon is a release": (26, {
         f"{_KUBERNETES}.automation.under_way": _NOTHING,
         f"{_KUBERNETES}.automation.latest": _NOTHING,
     }),
-    "a power-down is a release": (0, {"core.planner.outside_releases._automation": lambda view: view.automation}),
+    "a power-down is a release": (922, {"core.planner.outside_releases._automation": lambda view: view.automation}),
     "holds fill the limit though they are not to count": (24, {
         "core.planner.planner.Planner.needs_slot": _gives(True),
     }),
-    "a stuck exporter hides the agent's reading": (0, {"core.fleet.sources.SourceValues.lines_of": _NOTHING}),
+    "a stuck exporter hides the agent's reading": (1301, {"core.fleet.sources.SourceValues.lines_of": _NOTHING}),
     "a deleted Node loses its findings": (19, {
         "core.rules.restore.revive": _only_come_back,
         "core.planner.machines.MachineTracker._inherit": _NOTHING,
@@ -83,13 +87,13 @@ OLD_FAULTS = {
         "core.planner.outcome._work": _gives("; running work goes on"),
         "core.planner.outcome.deeds_of": _gives(""),
     }),
-    "a page says out while the scheduler is down": (0, {"core.planner.outcome._write_trouble": _NOTHING}),
+    "a node is called out while its scheduler is down": (0, {"core.planner.outcome._open_in": _open_if_not_planned}),
     "a failed repair opens a second page": (11, {
         "core.incidents.outcome_watch.OutcomeWatch.is_out": _gives(False),
         "core.incidents.grouping.Grouping._incident_to_stay_in": _NOTHING,
     }),
     "a node is held for another node's faults": (77, {"core.remediation.store.came_from": _gives(True)}),
-    "a new machine is blamed for the old one": (0, {"core.planner.machines.MachineTracker._replace": _NOTHING}),
+    "a new machine is blamed for the old one": (119, {"core.planner.machines.MachineTracker._replace": _NOTHING}),
 }
 # fmt: on
 
