@@ -134,10 +134,14 @@ class Controller:
         self.world.stop_controller(ticks=1)
         return True
 
+    def time_has_passed(self):
+        """The real controller asks every few seconds what runs on a node, so its answers are fresh for any report."""
+        self.woken, self._asked = True, set()
+        if self.core and self._requests:
+            self.settle()
+
     def settle(self, tick=False):
         """Goes on until nothing more happens without time passing. Slurm is polled only with a `tick`."""
-        if tick:
-            self._asked = set()
         for number in range(MAX_ROUNDS):
             for link in self.links.values():
                 link.adapter.watch(poll=tick)

@@ -41,8 +41,7 @@ def _break(world, machine, kind, choice, cure):
     if not machine.up or any(fault.slot == slot for fault in machine.faults):
         return None
     fault = Fault(kind, slot, cure, hides=choice // 3 % 2 == 1 and kind is not HOT)
-    if not machine.faults and not world.promises.open_rules(machine.node):
-        machine.repairs_run.clear()
+    world.promises.broke(machine, fault)
     machine.faults.append(fault)
     machine.suspect, machine.times_broken = True, machine.times_broken + 1
     world.log(f"{machine.node}: {kind.name} on GPU {slot}" + (f", which needs a {cure}" if cure else ""))

@@ -87,7 +87,7 @@ OLD_FAULTS = {
         "core.planner.outcome._work": _gives("; running work goes on"),
         "core.planner.outcome.deeds_of": _gives(""),
     }),
-    "a node is called out while its scheduler is down": (0, {"core.planner.outcome._open_in": _open_if_not_planned}),
+    "a node is called out while its scheduler is down": (13, {"core.planner.outcome._open_in": _open_if_not_planned}),
     "a failed repair opens a second page": (11, {
         "core.incidents.outcome_watch.OutcomeWatch.is_out": _gives(False),
         "core.incidents.grouping.Grouping._incident_to_stay_in": _NOTHING,

@@ -43,6 +43,7 @@ class Promises:
         """By scheduler: the nodes that someone else had stopped or reserved at the end of the last tick."""
         self._refused_ticks = {}
         """By node: for how many ticks it has been sick, and kept in service by the limit."""
+        self._out_at, self._released_at = {}, {}
         self._has_whole_audit_log = True
 
     def fail(self, promise, text):
@@ -113,7 +114,7 @@ class Promises:
         machine.hold, machine.suspect = Fault(HELD, 0, None, known=self._world.now), True
 
     def released(self, machine):
-        machine.hold = None
+        machine.hold, self._released_at[machine.node] = None, self._world.now
         machine.repairs_run.clear()
         for fault in machine.faults:
             fault.released = True
@@ -127,9 +128,17 @@ class Promises:
         before, self._removed_at[machine.node] = self._removed_at.get(machine.node), world.now
         again = before is not None and world.now - before <= SECOND_REMOVAL_WITHIN
         if (setting is OutsideRelease.FIRST and not by_robot) or (setting is not OutsideRelease.NEVER and again):
+            self._released_at[machine.node] = world.now
             machine.repairs_run.clear()
             for fault in machine.reasons:
                 fault.released = True
+
+    def broke(self, machine, fault):
+        """The finding of a signal may still be open and resting, from an earlier fault that a person has released."""
+        has_findings = bool(self.open_rules(machine.node))
+        if not machine.faults and not has_findings:
+            machine.repairs_run.clear()
+        fault.released = bool(fault.kind.signal) and has_findings and machine.node in self._released_at
 
     def machine_down(self, machine):
         if machine.deleted_when_down:
@@ -195,7 +204,8 @@ class Promises:
         if not machine.suspect:
             self.fail(5, f"{machine.node} is healthy, and was taken out")
         pause = world.controller.core.queries.pause
-        if pause and world.now - pause.since > 2 * TICK and not any(one.taken_out for one in machine.reasons):
+        is_put_back = pause and self._out_at.get(machine.node, 0) > pause.since - TICK
+        if pause and world.now - pause.since > 2 * TICK and not is_put_back:
             self.fail(8, f"{machine.node} was taken out during a pause")
         out = [node for node in world.machines if self._is_out(node)]
         counted = [node for node in out if world.setup.count_holds or not self._is_held(node)]
@@ -249,6 +259,8 @@ class Promises:
         for node, machine in world.machines.items():
             if tick:
                 self._follow_signals(machine)
+            if machine.suspect and self._is_out(node):
+                self._out_at[node] = world.now
             refused = self._is_refused(machine)
             self._refused_ticks[node] = self._refused_ticks.get(node, 0) + tick if refused else 0
             if not self.is_calm(node):

@@ -84,6 +84,19 @@ FOUND = {
         max_out=3,
         hold_after=1,
     ),
+    "the limit's page says when a colleague's cordon is gone": story(
+        (0, "colleague_stops_node", "gpu3", 464),
+        (1, "remap_fails", "gpu1", 236),
+        (5, "remap_fails", "gpu2", 220),
+        (5, "remap_fails", "gpu3", 144),
+    ),
+    "an agent that was cut off starts no repair while the limit is passed": story(
+        (1, "gpu_falls_off_the_bus", "gpu1", 412),
+        (1, "network_trouble", "gpu1", 48),
+        (2, "gpu_falls_off_the_bus", "gpu3", 345),
+        agent_repairs=BOTH_STEPS,
+        max_out=1,
+    ),
     "a reboot tool's uncordon is no release after the fault has come back": story(
         (1, "gpu_falls_off_the_bus", "gpu3", 187), (5, "reboot_tool", "gpu3", 518)
     ),

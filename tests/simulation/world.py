@@ -83,7 +83,7 @@ class World:
 
     def _pass_tick(self):
         self.now = max(self.now, START + self.tick * TICK)
-        self.controller.woken = True
+        self.controller.time_has_passed()
         for action, *arguments in self._later.pop(self.tick, ()):
             self._do(action, *arguments)
         for node, machine in list(self.machines.items()):

@@ -64,6 +64,8 @@ class IncidentManager:
         paging = (key for key, plan in planner.plans.items() if plan.over_limit and not plan.limit_page_suppressed)
         self._over_limit = UndoDict(undo, {key: self._nodes[key] for key in paging})
         """The nodes that the limit keeps in service, and for which someone is to be paged."""
+        self._told_by_limit = UndoDict[str, str](undo)
+        """For each of those nodes: a digest of what the limit's own page says of it."""
         self._limit_pages = UndoSet[str](undo)
         """The keys of the ordinary pages that say that the limit is reached."""
         writer = MessageWriter(planner, engine.fleet, options, self._over_limit)
@@ -143,6 +145,7 @@ class IncidentManager:
             self._over_limit[node_key] = node
         else:
             del self._over_limit[node_key]
+            self._told_by_limit.pop(node_key, None)
         if limit := self._table.find(self._limit_key):
             limit.revision += 1
         self._changed.add(self._limit_key)
@@ -221,6 +224,11 @@ class IncidentManager:
         outcomes = [self._watch.look(node, now) for node in nodes]
         if not outcomes or any(one.awaited for one in outcomes) or not (digest := digest_of(outcomes)):
             return
+        if name in self._over_limit and self._told_by_limit.setdefault(name, digest) != digest:
+            self._told_by_limit[name] = digest
+            if limit := self._table.find(self._limit_key):
+                limit.revision += 1
+                self._changed.add(self._limit_key)
         for key in keys:
             findings, known = self._findings_of[key], self.incidents[key]
             # A node whose findings have cleared is news only if it fails to return. Otherwise flapping would be.

@@ -164,8 +164,10 @@ class RemediationManager(Undoable):
         attempt = self.records[node.key].running if node.key in self._store.in_progress else None
         if not attempt or attempt.scheduler or node.key in self._store.unstarted:
             return None
-        if self._may_run(node):
-            if node.key not in self._store.handed_at:
+        # An agent that was cut off may ask much later. Until it has the step, all conditions for a start still apply.
+        is_handed = node.key in self._store.handed_at
+        if self._may_run(node) if is_handed else self._may_start(node, attempt):
+            if not is_handed:
                 self._store.handed_at[node.key] = max(self._advanced, node.reported or 0)
             return Task(attempt.id, attempt.purpose, attempt.name, attempt.boot_id, attempt.gpus)
         if attempt.purpose is Purpose.CHECK:
