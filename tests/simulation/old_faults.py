@@ -57,7 +57,7 @@ OLD_FAULTS = {
     }),
     "a policy file that is away returns its nodes": (30, {"core.rules.policy_changes.POLICY_WAIT": 0}),
     "an Xid during maintenance is dropped": (218, {"core.rules.kept_events.KeptEvents.add": _keep_outside_maintenance}),
-    "a driver installer's uncordon is a release": (26, {
+    "a driver installer's uncordon is a release": (38, {
         f"{_KUBERNETES}.automation.under_way": _NOTHING,
         f"{_KUBERNETES}.automation.latest": _NOTHING,
     }),
@@ -77,7 +77,7 @@ OLD_FAULTS = {
     }),
     "a cordon from a saved copy is never lifted": (19, {f"{_KUBERNETES}.nodes._copied_by": _NOTHING}),
     "an unknown Slurm field hides our mark": (51, {f"{_SLURM}.listing._without_later_lines": _same}),
-    "a suspended node is never woken": (4, {"core.remediation.waking.is_due": _gives(False)}),
+    "a suspended node is never woken": (51, {"core.remediation.waking.is_due": _gives(False)}),
     "our words stay in the reason of a returned node": (0, {
         f"{_SLURM}.updates.NOT_RESPONDING": "released by healthguard",
         f"{_SLURM}.updates.cleaned_reason": _NOTHING,

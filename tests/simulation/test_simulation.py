@@ -92,8 +92,8 @@ FOUND = {
     ),
     "an agent that was cut off starts no repair while the limit is passed": story(
         (1, "gpu_falls_off_the_bus", "gpu1", 412),
-        (1, "network_trouble", "gpu1", 48),
-        (2, "gpu_falls_off_the_bus", "gpu3", 345),
+        (2, "network_trouble", "gpu1", 48),
+        (3, "gpu_falls_off_the_bus", "gpu3", 345),
         agent_repairs=BOTH_STEPS,
         max_out=1,
     ),
