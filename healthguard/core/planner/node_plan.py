@@ -41,6 +41,10 @@ class LastView(Struct, frozen=True, omit_defaults=True):
     """Whether it showed our taint alone."""
     automation: str | None = field(default=None, name="automation")
     last_automation: str | None = field(default=None, name="last_automation")
+    bare: bool = field(default=False, name="bare")
+    """Whether it showed our cordon or drain without a mark that can be read."""
+    replaced: bool = field(default=False, name="replaced")
+    """Whether it showed someone else's cordon or drain, which had taken the place of ours."""
 
 
 class RefusedRemoval(Struct, frozen=True, omit_defaults=True):

@@ -23,6 +23,9 @@ from healthguard.model.findings import HOLD, SCHEDULED_CHECK, UNREADABLE_MARK, A
 from healthguard.model.scheduling import NodeView, Owner, Wording
 from healthguard.model.text import one_line, utc
 
+WAS_RELEASED = " was released from outside: "
+"""What follows the node's name in a sentence of `Planner.released`."""
+NOT_REPAIRED = "the fault was not repaired"
 INSIST_WITHIN = 600.0
 ALWAYS_AUDITED = 5
 AUDIT_EVERY = 3600.0
@@ -30,12 +33,20 @@ AUDIT_EVERY = 3600.0
 
 
 class _Cause(StrEnum):
-    """The causes of a refusal that the core itself sees. Schedulers name others, in `NodeView.automation`."""
+    """What a removal goes with, as far as the core itself sees. Schedulers name more, in `NodeView.automation`."""
 
     REBOOT = "a reboot"
     POWER = "a power-down or a wake"
     NEW_OBJECT = "a node that was created again"
     MAINTENANCE = "maintenance"
+
+
+class _Doubt(StrEnum):
+    """Why a removal is no release, although no work is known to go with it."""
+
+    REBOOTED = "the first removal after a reboot is no release"
+    WIPED = "our note went with it, as when the scheduler loses its state"
+    REPLACED = "another cordon or drain had replaced ours, and lifting that is no release"
 
 
 class OutsideReleases:
@@ -51,6 +62,7 @@ class OutsideReleases:
     ) -> None:
         self._engine, self._planner, self._self_drains, self._stale_writes = engine, planner, self_drains, stale_writes
         self._setting, self._window = planner.options.outside_release, RebootWindow(engine, undo)
+        self._keep_notes = planner.options.schedulers_that(lambda can: can.has_drain_reasons)
         self.entries = UndoList[AuditEntry](undo)
         """For the audit log, which takes them at each decision and gives them their ids."""
 
@@ -62,6 +74,7 @@ class OutsideReleases:
         if (plan := self._planner.edit(node.key)) is None:
             return
         before = plan.last_views.get(scheduler, LastView())
+        was_ours = before.cordoned or before.replaced or scheduler in plan.confirmed
         prefix = plan.adopting.get(scheduler)
         if prefix and not (view.stopped_by is Owner.OTHERS and (view.reason or "").startswith(prefix)):
             del plan.adopting[scheduler]
@@ -73,7 +86,9 @@ class OutsideReleases:
             self._cordon_gone(scheduler, node, view, plan, now)
         elif (before.cordoned or before.tainted) and view.stopped_by is Owner.NOBODY and not lifted:
             self._unconfirmed_mark_gone(scheduler, node, view, plan, now)
-        self._remember(scheduler, node, view, plan, now)
+        elif before.replaced and view.stopped_by is Owner.NOBODY and not lifted:
+            self._their_stop_gone(scheduler, node, view, plan, now)
+        self._remember(scheduler, node, view, plan, was_ours, now)
 
     def decides(self, node: Node) -> bool:
         """Whether a cordon or drain that is gone from this node has yet to be judged here, or to be put back."""
@@ -89,16 +104,22 @@ class OutsideReleases:
             return
         # Another controller, whose mark we cannot read, has returned its node. We must not take it out again.
         cleaned_up = not view.marked and [one.rule.name for one in _wanting_out(node)] == [UNREADABLE_MARK]
-        cause = None if cleaned_up or confirmed.same_boot(view, node) else _Cause.REBOOT
+        cause: str | None = None if cleaned_up or confirmed.same_boot(view, node) else _Doubt.REBOOTED
+        cause = _Doubt.WIPED if not cleaned_up and self._was_wiped(scheduler, view, plan) else cause
         cause = _Cause.NEW_OBJECT if confirmed.uid != view.uid else cause
         self._judge(scheduler, node, view, _not_in_mark(node, view), now, cause, insists=cleaned_up)
+
+    def _was_wiped(self, scheduler: str, view: NodeView, plan: NodePlan) -> bool:
+        """A person who resumes a node leaves our note on it. So if that went too, the scheduler may have lost both."""
+        had_mark = not plan.last_views.get(scheduler, LastView()).bare
+        return had_mark and not view.marked and scheduler in self._keep_notes
 
     def _self_drain_lifted(self, scheduler: str, node: Node, view: NodeView, lifted: LiftedDrain, now: float) -> None:
         self._planner.plan_for(node.key, now).confirmed.pop(scheduler, None)
         unseen = [active for active in node.findings.values() if active not in lifted.seen]
         if lifted.was_released:
             self._self_drains.release(node, now, unseen)
-        cause = _Cause.REBOOT if lifted.rebooted else None
+        cause = _Doubt.REBOOTED if lifted.rebooted else None
         if lifted.was_released or self._judge(scheduler, node, view, unseen, now, cause):
             self._self_drains.remove_mark_later(scheduler, node)
         else:
@@ -115,9 +136,19 @@ class OutsideReleases:
         elif view.action is Action.NONE and not any(active.rule.gpu_only for active in _wanting_out(node)):
             self._refuse(scheduler, node, "removing a taint is no release", now, how="run", mark="taint")
 
-    def _remember(self, scheduler: str, node: Node, view: NodeView, plan: NodePlan, now: float) -> None:
+    def _their_stop_gone(self, scheduler: str, node: Node, view: NodeView, plan: NodePlan, now: float) -> None:
+        """Whoever lifts it expects the node to return, and may never have seen our reason."""
+        if plan.action.out and not (plan.action is Action.TAINT and view.action.out):
+            self._judge(scheduler, node, view, [], now, _Doubt.REPLACED)
+
+    def _remember(self, scheduler: str, node: Node, view: NodeView, plan: NodePlan, was_ours: bool, now: float) -> None:
         last = LastView(
-            view.stopped_by is Owner.US, view.action is Action.TAINT, _automation(view), view.last_automation
+            cordoned=view.stopped_by is Owner.US,
+            tainted=view.action is Action.TAINT,
+            automation=_automation(view),
+            last_automation=view.last_automation,
+            bare=view.stopped_by is Owner.US and view.mark is None,
+            replaced=was_ours and view.stopped_by is Owner.OTHERS and plan.action.out,
         )
         if last == LastView():
             plan.last_views.pop(scheduler, None)
@@ -146,7 +177,8 @@ class OutsideReleases:
         self._planner.invalidate_writes(node.key)
         plan = self._planner.plan_for(node.key, now)
         if cause := self._goes_with(scheduler, node, view, plan) or cause:
-            self._refuse(scheduler, node, f"its removal went with {cause}", now, how=self._how_after(cause))
+            why = cause if isinstance(cause, _Doubt) else f"its removal went with {cause}"
+            self._refuse(scheduler, node, why, now, how=self._how_after(cause))
         elif insists or self._setting is OutsideRelease.FIRST or self._is_second(scheduler, plan.refused, now):
             self._release(scheduler, node, unseen, now)
             return True
@@ -175,7 +207,8 @@ class OutsideReleases:
 
     def _how_after(self, cause: str) -> str:
         """How to insist. A power-down or a tool's work may last, and no removal counts until it has ended."""
-        if self._setting is OutsideRelease.NEVER or cause not in (_Cause.REBOOT, _Cause.NEW_OBJECT, _Cause.MAINTENANCE):
+        ends_soon = cause in (*_Doubt, _Cause.REBOOT, _Cause.NEW_OBJECT, _Cause.MAINTENANCE)
+        if self._setting is OutsideRelease.NEVER or not ends_soon:
             return "run"
         return f"remove it {'again' if self._setting is OutsideRelease.FIRST else 'twice more'}, or run"
 
@@ -205,7 +238,7 @@ class OutsideReleases:
         self._planner.plan_for(node.key, now).refused = None
         if seen:
             self._audit(Command.RELEASE, scheduler, node, what, now)
-            self._planner.released[node.key] = f"{node.name} was released from outside: {what}."
+            self._planner.released[node.key] = f"{node.name}{WAS_RELEASED}{what}."
         if _wanting_out(node):
             self._refuse(scheduler, node, "a newer fault keeps it out", now, how="run")
 
@@ -249,7 +282,7 @@ def _state_of(released: list[ActiveFinding], node: Node) -> str:
     """What people must know about a node that goes back into service with these findings."""
     faults = [active.finding for active in released if active.rule.name not in (HOLD, SCHEDULED_CHECK)]
     if unrepaired := sorted({finding.rule for finding in faults if finding.repaired is None}):
-        state = f"the fault was not repaired ({', '.join(unrepaired)})"
+        state = f"{NOT_REPAIRED} ({', '.join(unrepaired)})"
     else:
         state = "the repair was not verified" if faults else "no fault was known"
     lacks_gpu = any(gpu.record.missing is not None for gpu in node.gpus)
