@@ -31,6 +31,11 @@ def csv_cell(value: object) -> str:
     return f"'{text}" if text.startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else text
 
 
+def with_full_stop(text: str) -> str:
+    """For text that another sentence follows."""
+    return text if text.endswith((".", "!", "?", "…")) else f"{text}."
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 

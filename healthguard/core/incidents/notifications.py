@@ -15,12 +15,12 @@ from healthguard.core.incidents.findings import IncidentFinding, fault_of, highe
 from healthguard.core.incidents.incident import LIMIT, Incident, LastSent, RouteState
 from healthguard.core.incidents.outcome_watch import OutcomeWatch, digest_of
 from healthguard.core.incidents.routing import RoutedFindings, Routing
-from healthguard.core.incidents.summary import MAX_SUMMARY
+from healthguard.core.incidents.summary import MAX_SUMMARY, releases_summary
 from healthguard.core.incidents.writer import MessageWriter
 from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
 from healthguard.model.messages import MAX_FINDINGS, Delivery, Message
-from healthguard.model.text import one_line
+from healthguard.model.text import one_line, with_full_stop
 from healthguard.model.timing import EPSILON
 
 MAX_UPDATE_GAP = 60.0
@@ -257,14 +257,13 @@ def _releases(incident: Incident, last: LastSent) -> list[str]:
 
 
 def _with_notes(message: Message, incident: Incident, notifier: str) -> Message:
-    releases = _releases(incident, incident.last_sent[notifier])
-    notes = releases[:1] + ([f"So were {len(releases) - 1} more."] if releases[1:] else [])
+    notes = releases_summary(_releases(incident, incident.last_sent[notifier]))
     if notifier in incident.stand_ins and (refusing := sorted(incident.refused_by - {notifier})):
         notes.append(f"This page comes here because {' and '.join(refusing)} refused it.")
     if not notes:
         return message
     note = one_line(" ".join(notes), MAX_SUMMARY // 2)
-    return replace(message, summary=f"{one_line(message.summary, MAX_SUMMARY - len(note) - 1)} {note}")
+    return replace(message, summary=f"{one_line(with_full_stop(message.summary), MAX_SUMMARY - len(note) - 1)} {note}")
 
 
 def _is_for_person(evaluation: IncidentEvaluation, last: LastSent | None, part: RoutedFindings | None) -> bool:

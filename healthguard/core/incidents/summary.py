@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from healthguard.core.incidents.incident import Member
+from healthguard.core.planner.outside_releases import NOT_REPAIRED, WAS_RELEASED
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import fold
 from healthguard.model.text import one_line, plural
@@ -34,6 +35,7 @@ def firing_summary(
     holds: str,
     not_out: list[str],
     also: Finding | None,
+    need_person: list[str],
     relapsed: bool,
     over_limit: bool,
     paused: bool,
@@ -51,6 +53,7 @@ def firing_summary(
     notes += " healthguard is paused, and takes no more nodes out." if paused else ""
     notes += f" Should be out, and NOT out: {_some(not_out)}." if not_out else ""
     notes += f" {first.job_outcome}." if first.job_outcome else ""
+    notes += f" Waiting for a person: {_some(need_person)}." if also and len(need_person) > 1 else ""
     notes += f" Also: {_with_node(also)}." if also else ""
     return one_line(f"{head}{notes}{causes} First: {_with_node(first)}", MAX_SUMMARY)
 
@@ -83,6 +86,24 @@ def ended_summary(
     elif still_out:
         parts.append(f"Still out: {_some(still_out)}.")
     return one_line(" ".join(parts), MAX_SUMMARY)
+
+
+def releases_summary(sentences: Iterable[str]) -> list[str]:
+    """Joins the sentences about releases from outside that differ only in their node. Unrepaired nodes come first."""
+    alike: dict[str, list[str]] = {}
+    for sentence in dict.fromkeys(sentences):
+        node, _, what = sentence.partition(WAS_RELEASED)
+        alike.setdefault(what, []).append(node)
+    ranked = sorted(alike, key=lambda what: NOT_REPAIRED not in what)
+    joined = [_released(alike[what], what) for what in ranked[:1]]
+    for is_unrepaired, lead in ((True, "Also released, and not repaired"), (False, "Also released")):
+        if nodes := [node for what in ranked[1:] if (NOT_REPAIRED in what) is is_unrepaired for node in alike[what]]:
+            joined.append(f"{lead}: {_some(nodes)}.")
+    return joined
+
+
+def _released(nodes: list[str], what: str) -> str:
+    return f"{_some(nodes)} {'was' if len(nodes) == 1 else 'were'} released from outside: {what}"
 
 
 def why_cleared(finding: Finding, needs_repair: bool) -> str:

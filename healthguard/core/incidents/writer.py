@@ -13,7 +13,7 @@ from healthguard.core.incidents.findings import fault_of, needs_person, urgency
 from healthguard.core.incidents.incident import LIMIT, LastSent
 from healthguard.core.incidents.routing import RoutedFindings
 from healthguard.core.options import CoreOptions
-from healthguard.core.planner.outcome import describe, fails_to_be_out, standing_of
+from healthguard.core.planner.outcome import describe, describe_at_end, fails_to_be_out, standing_of
 from healthguard.core.planner.planner import Planner
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.messages import MAX_FINDINGS, Message, most_important
@@ -61,6 +61,7 @@ class MessageWriter:
                 holds=holds,
                 not_out=[name for name, node in shown.items() if fails_to_be_out(self._planner, node)],
                 also=findings[1] if also and also is not worst else None,
+                need_person=sorted({one.node for one in findings if one.node and needs_person(one)}),
                 relapsed=any(member.relapsed and not names.isdisjoint(member.nodes) for member in members),
                 over_limit=(len(nodes) > 1 and bool(kept_in) and incident.over_limit) or incident.reports_limit,
                 paused=self._planner.paused,
@@ -88,7 +89,7 @@ class MessageWriter:
         nodes = [node for name in sorted(names) if (node := self._fleet.find(name))]
         out = (Standing.OUT, Standing.STILL_OUT, Standing.OUT_BY_OTHERS)
         still_out = [node for node in nodes if standing_of(self._planner, node) in out]
-        actions = {node.name: describe(self._planner, node) for node in [*still_out, *nodes][:MAX_FINDINGS]}
+        actions = {node.name: describe_at_end(self._planner, node) for node in [*still_out, *nodes][:MAX_FINDINGS]}
         if incident.rule == LIMIT:
             summary = words.limit_ended(self._cluster)
         else:

@@ -32,6 +32,12 @@ def describe(planner: Planner, node: Node) -> str:
     return outcome_of(planner, node).text
 
 
+def describe_at_end(planner: Planner, node: Node) -> str:
+    """For the end of an incident, during which the node may have been out."""
+    text = describe(planner, node)
+    return text.removeprefix("left ") if text.startswith("left in service") else text
+
+
 def standing_of(planner: Planner, node: Node) -> Standing:
     if node.findings and any(finding.action.out for finding in acting_findings(node)):
         return Standing.OUT if node.record.schedulers and not _open_in(planner, node) else Standing.NOT_OUT
@@ -115,7 +121,10 @@ def _work(planner: Planner, node: Node, deeds: str) -> str:
         return ""
     faults = [finding for finding in acting_findings(node) if finding.action.out]
     if all(finding.repaired is not None for finding in faults):
-        return "; it was repaired, and is being verified"
+        is_stalled = any(active.rule.name == STALLED for active in node.findings.values())
+        return "; its repair is not proven" if is_stalled else "; it was repaired, and is being verified"
+    if any(view.powered_down for view in planner.views.get(node.key, {}).values()):
+        return "; it is powered down"
     if not _evicts(node):
         return "; running work goes on"
     stopped = planner.paused or planner.passive(node) or planner.halted(node) or node.key not in planner.out
@@ -130,7 +139,10 @@ def _out(planner: Planner, node: Node, deeds: str) -> tuple[str, str, bool]:
     wanting_out = (node.findings[finding.id] for finding in acting_findings(node) if finding.action.out)
     if all(one.rule.gpu_only and one.finding.action is Action.TAINT for one in wanting_out):
         text += " (only the sick GPU, where the scheduler can do that)"
-    if others:
+    if adopting := [name for name in others if plan and name in plan.adopting]:
+        text = f"out of service, and its drain in {adopting[0]} is being taken over"
+        text += f"; {trouble}" if (trouble := _write_trouble(planner, node, adopting)) else ""
+    elif others:
         text = f"out of service under {_their_stop(planner, others[0])}"
     if maintenance := planner.halted(node):
         text += f"; left as it is until the end of {maintenance}"
@@ -227,7 +239,7 @@ def _not_wanted_out(planner: Planner, node: Node) -> str:
     if others := _stopped_by_others(planner, node):
         return f"not kept out by healthguard, but under {_their_stop(planner, others[0])}"
     if any(active.finding.rests_until for active in node.findings.values()) and not acting_findings(node):
-        return "left in service: a person released it"
+        return "in service: a person released it"
     if plan is None or plan.wanted is Action.NONE:
         return "left in service"
     if passive:

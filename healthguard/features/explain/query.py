@@ -23,7 +23,7 @@ from healthguard.features.lookup import similar_hosts
 from healthguard.model.commands import Override
 from healthguard.model.findings import Action, Finding, state_of, weight
 from healthguard.model.scheduling import Capabilities, Owner, Wording
-from healthguard.model.text import format_elapsed, one_line, plural
+from healthguard.model.text import format_elapsed, one_line, plural, with_full_stop
 
 _NOT_BLOCKING = (ObstacleKind.RESTING, ObstacleKind.DRY_RUN, ObstacleKind.NO_DATA, ObstacleKind.SILENCED)
 """These do not explain why a scheduler differs from the plan."""
@@ -51,9 +51,9 @@ def explain(
     entries, truncated = timeline(core.queries, node, [*(one.finding for one in findings), *cleared])
     verdict = _verdict(node, findings, schedulers, obstacles, idle, core.queries.plan(node.key).written_out, now)
     if stale := [one.scheduler for one in schedulers if one.closed is not None and one.scheduler in errors.schedulers]:
-        verdict += f" That may be out of date: {' and '.join(stale)} cannot be read."
+        verdict = f"{with_full_stop(verdict)} That may be out of date: {' and '.join(stale)} cannot be read."
     if deeds := core.queries.deeds(node.key):
-        verdict += f" {deeds[0].upper()}{deeds[1:]}."
+        verdict = f"{with_full_stop(verdict)} {deeds[0].upper()}{deeds[1:]}."
     steps = way_back(core, node, findings, schedulers, now)
     ranked = sorted(findings, key=lambda one: weight(one.finding), reverse=True)
     return Explanation(
