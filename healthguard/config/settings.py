@@ -99,7 +99,7 @@ class ConfigFile(Section):
     timeouts: TimeoutsSection = TimeoutsSection()
     relapses: RelapsesSection = RelapsesSection()
     check_every: Period | None = None
-    repair_despite: list[Literal["cordon", "drain", "reservation"]] = []
+    repair_despite: list[Literal["cordon", "drain", "taint", "reservation"]] = []
     keep_history: Period = 90 * 86400.0
     record: RecordSection | None = None
     signals: list[SignalSection] = []

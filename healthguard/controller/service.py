@@ -154,7 +154,7 @@ class _Service:
         config, file = self._config, self._config.file
         schedulers = {name: entry.build(file.interval) for name, entry in config.schedulers.items()}
         for scheduler in schedulers.values():
-            if file.repair_despite and isinstance(scheduler, GuardsRepairs):
+            if {"drain", "reservation"}.intersection(file.repair_despite) and isinstance(scheduler, GuardsRepairs):
                 scheduler.allow_under_others()
         return Adapters(
             {name: FencedScheduler(scheduler) for name, scheduler in schedulers.items()},

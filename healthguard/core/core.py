@@ -161,7 +161,7 @@ class Core:
             return
         # The repair's outcome goes first, so that a fault in the same report counts as a fault after the repair.
         if report.outcome and (node := self._engine.fleet.find(report.node)):
-            self._remediation.take_outcome(node, report.outcome, now)
+            self._remediation.take_outcome(node, report.outcome, now, report.boot_id)
         node = self._engine.ingest(report, now)
         if machines.departed:
             machines.follow_gpus(node, report, now)

@@ -168,7 +168,7 @@ class RemediationOptions:
     """Relapses within `remember` before a node is held. 0 never holds."""
     check_every: float | None = None
     repair_despite: frozenset[str] = frozenset()
-    """Which of `cordon`, `drain` and `reservation` hold back no eviction, repair or check, if someone else's."""
+    """Which of someone else's `cordon`, `drain`, `taint` and `reservation` hold back no eviction, repair or check."""
 
 
 @dataclass(frozen=True)

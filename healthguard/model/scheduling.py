@@ -110,6 +110,10 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """Describes the latest such work, with its time. It changes even if no view showed the work under way."""
     reservation: str | None = None
     """Describes a reservation that covers the node now."""
+    taints: tuple[str, ...] = ()
+    """Other people's taints that keep work off the node. One that many nodes have always had only marks a pool."""
+    later_taints: tuple[str, ...] = ()
+    """Those of them that the node did not have when it was first read."""
     action: Action = Action.NONE
     """The effect that our own marks have now: `none`, `avoid`, `taint` or `cordon`."""
     stopped_by: Owner = Owner.NOBODY

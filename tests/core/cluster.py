@@ -29,6 +29,8 @@ class Machine:
     automation: str | None = None
     last_automation: str | None = None
     powered_down: bool = False
+    taints: tuple = ()
+    later_taints: tuple = ()
 
     @property
     def action(self):
@@ -40,6 +42,8 @@ class Machine:
         return NodeView(
             name=self.name,
             uid=self.uid,
+            taints=self.taints,
+            later_taints=self.later_taints,
             boot_id=f"boot-{self.boot}",
             gpus=self.gpus,
             labels=self.labels,

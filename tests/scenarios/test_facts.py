@@ -441,6 +441,18 @@ class TestMaintenance:
         world.wait(10 * MINUTE)
         assert bool(world.writes) == bool(world.sent) == fails_again
 
+    def test_a_reboot_after_which_the_gpu_is_missing_does_not_count(self, maintenance):
+        world = World(Cluster("k8s", names(3)), policy=policy(FATAL))
+        gpus = [Gpu(f"GPU-{at}", at, f"0000:1{at}:00", signals={"temperature": 50}) for at in range(2)]
+        world.apply(Report("gpu1", "boot-1", source="agent", gpus=gpus))
+        maintenance(world, True)
+        world.apply(Report("gpu1", "boot-1", source="agent", events=[Event(code=79, pci="0000:11:00")]))
+        world.wait(5 * MINUTE)
+        world.reboot("gpu1")
+        world.apply(Report("gpu1", "boot-2", source="agent", gpus=gpus[:1]))
+        maintenance(world, False)
+        assert world.out == {"gpu1"} and world.rules("gpu1") == {"fatal"}
+
     def test_the_reset_of_another_gpu_does_not_count(self, world, maintenance):
         world.apply(Report("gpu1", events=[Event("gpu_reset", index=1)]))
         maintenance(world, False)

@@ -195,8 +195,21 @@ def agent_first(world, **ids):
     in_place(world, **ids)
 
 
-@pytest.mark.parametrize("changed", ["machine_id", "hardware_id"])
-@pytest.mark.parametrize("replace", [delete_and_create, while_down, in_place, agent_first])
+@pytest.mark.parametrize("replace", [in_place, agent_first])
+def test_with_other_hardware_behind_the_same_node_the_faults_go_and_the_hold_stays(replace):
+    world = worn_out()
+    replace(world, hardware_id="another")
+    run(world, seconds=10 * MINUTE)
+    assert world.rules("gpu1") == {"hold"} and all(intent.action.out for intent in world.writes)
+
+
+@pytest.mark.parametrize(
+    ("replace", "changed"),
+    [
+        *((replace, "machine_id") for replace in (delete_and_create, while_down, in_place, agent_first)),
+        *((replace, "hardware_id") for replace in (delete_and_create, while_down)),
+    ],
+)
 def test_a_replacement_under_the_old_name_starts_clean(replace, changed):
     world = worn_out()
     replace(world, **ids_of("gpu1") | {changed: "another"})
@@ -314,3 +327,17 @@ def test_a_short_name_that_fits_two_nodes_does_not_go_to_a_third_or_to_the_one_t
         world.cluster.delete(name)
         world.xid(FATAL, "gpu17")
     assert not world.writes and [finding.node for finding in world.findings()] == ["gpu17"]
+
+
+@pytest.mark.parametrize("uuid", ["GPU-gpu1", "GPU-new"], ids=["same GPUs", "new GPUs"])
+def test_a_hold_outlasts_a_new_motherboard(uuid):
+    site = site_of()
+    site.wait(MINUTE)
+    operate(site, "hold", "gpu1")
+    site.agents["gpu1"].down = True
+    site.wait(HOUR, step=10 * MINUTE)
+    site.cluster.edit("gpu1", boot=2, hardware_id="uuid-of-the-new-board")
+    site.settle()
+    site.agents["gpu1"] = Agent(uuid, boot=2)
+    site.wait(HOUR, step=2 * MINUTE)
+    assert site.rules("gpu1") == {"hold"} and all(intent.action.out for intent in site.writes)

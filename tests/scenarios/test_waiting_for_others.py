@@ -260,3 +260,21 @@ def test_a_node_that_only_a_person_can_mend_is_left_asleep():
     assert site.findings("gpu1")[-1].summary.endswith("power it up once it is repaired")
     power(site, True)
     site.until_back()
+
+
+@pytest.mark.parametrize(
+    ("tainted", "is_later", "waits"),
+    [(1, False, True), (2, False, False), (2, True, True), (3, True, False)],
+    ids=["one node", "a pool", "added to two nodes", "added to all nodes"],
+)
+def test_a_repair_waits_under_a_colleagues_taint_but_not_under_a_pools(tainted, is_later, waits):
+    site, taint = Site(Cluster("k8s", names(3))), "ops/do-not-reboot=bo:NoSchedule"
+    for node in names(tainted):
+        site.cluster.edit(node, taints=(taint,), later_taints=(taint,) * is_later)
+    site.xid(OFF_BUS, "gpu1")
+    site.wait(MINUTE)
+    if waits:
+        assert site.ran() == [] and f"someone else's taint {taint}" in site.ticket()
+        site.cluster.edit("gpu1", taints=(), later_taints=())
+        site.wait(MINUTE)
+    assert site.ran() == ["reboot"]

@@ -219,17 +219,20 @@ def driver_installer(world, machine, choice):
 
 @happening
 def reboot_tool(world, machine, choice):
-    """As kured does, it uncordons once the node is back. On Slurm it is a reboot with nextstate=RESUME."""
+    """As kured does, it cordons, and uncordons once the node is back. On Slurm it is a reboot with nextstate=RESUME."""
     node = machine.node
 
     def uncordon(boots):
         if machine.up and machine.boots == boots + 1 and node in world.kubernetes.nodes:
             world.log(f"the reboot tool uncordons {node}")
-            world.promises.stop_removed(machine, by_robot=True)
+            if world.kubernetes.we_have_stopped(node):
+                world.promises.stop_removed(machine, by_robot=True)
             world.kubernetes.resume(node, "kured")
 
     if machine.up:
         world.log(f"a reboot tool reboots {node}")
+        if node in world.kubernetes.nodes:
+            world.kubernetes.stop(node, "the reboot tool")
         if node in world.slurm.nodes:
             world.slurm.issue_reboot(node, resume=True)
         world.shut_down(machine, "reboot", 1)

@@ -97,6 +97,14 @@ FOUND = {
         agent_repairs=BOTH_STEPS,
         max_out=1,
     ),
+    "a check that failed before a swap does not count against the new GPU": story(
+        (1, "gpu_falls_off_the_bus", "gpu2", 318),
+        (4, "remap_fails", "gpu2", 147),
+        (6, "fail_over", "gpu1", 154),
+        (6, "re_image", "gpu2", 409),
+        (10, "fail_over", "gpu1", 408),
+        agent_checks=("diag",),
+    ),
     "a reboot tool's uncordon is no release after the fault has come back": story(
         (1, "gpu_falls_off_the_bus", "gpu3", 187), (5, "reboot_tool", "gpu3", 518)
     ),

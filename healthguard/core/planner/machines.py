@@ -4,7 +4,8 @@ The evidence, with the strongest first:
 
 1. its GPUs' UUIDs, in a report that is known not to be an old one;
 2. the same boot;
-3. a scheduler's `machine_id` or `hardware_id`. If either has changed, it is another machine.
+3. a scheduler's `machine_id` or `hardware_id`. If either has changed, it is another machine. But if only the
+   hardware id has changed and the Node has stayed, the GPUs decide.
 
 A blank is no evidence. A Node that is made again without any evidence counts as the same machine, until a report lists
 its GPUs.
@@ -77,8 +78,11 @@ class MachineTracker:
             # A saved copy brings the boot and the ids of the time when it was saved.
             view = replace(view, machine_id=None, hardware_id=None)
         differs = not known.outdated and _ids_differ(known, view)
-        if differs and not in_same_boot and not self._reports_same_gpus(node, view.boot_id):
-            self._replace(node, view.boot_id, now)
+        # A new motherboard changes the hardware id, while the Node and its GPUs stay. So the GPUs must decide.
+        is_new_board = not made_again and not _ids_differ(known, replace(view, hardware_id=None))
+        is_early = is_new_board and not _reports_from(node, view.boot_id)
+        if differs and not is_early and not in_same_boot and not self._reports_same_gpus(node, view.boot_id):
+            self._replace(node, view.boot_id, now, same_node=is_new_board)
             known = Listing(scheduler)
         elif differs or (made_again and not in_same_boot and not _ids_prove_same(known, view)):
             if not unsure:
@@ -138,7 +142,7 @@ class MachineTracker:
             return True
         known = set(_uuids_of(node))
         if known and known.isdisjoint(uuids):
-            self._replace(node, report.boot_id or self._fleet.boot_of(node), now, keep_listings=True)
+            self._replace(node, report.boot_id or self._fleet.boot_of(node), now, keep_listings=True, same_node=True)
         elif not known or report.boot_id or now - record.unsure_since >= wait:
             self._fleet.update(node, unsure_since=None)
         return True
@@ -200,7 +204,9 @@ class MachineTracker:
         known = [gpu for gpu in node.gpus if gpu.record.identity.uuid]
         return bool(known) and all(gpu.row in rows for gpu in known if not self._engine.findings.of(gpu)) and bool(rows)
 
-    def _replace(self, node: Node, boot_id: str | None, now: float, keep_listings: bool = False) -> None:
+    def _replace(
+        self, node: Node, boot_id: str | None, now: float, keep_listings: bool = False, same_node: bool = False
+    ) -> None:
         """The node is another machine now. Only what is known to have come from the new one stays."""
         engine, fleet, record = self._engine, self._fleet, node.record
         rebooted = node.rebooted if _reports_from(node, boot_id) else None
@@ -211,6 +217,10 @@ class MachineTracker:
         gpus = [*swapped, *_uuids_of(node, only_missing=bool(swapped))]
         own = [one for one in node.findings.values() if one.finding.node]
         old = [one for one in own if not _is_of_new_machine(one, boot_id, arrived)]
+        plan = self._planner.plans.get(node.key)
+        if same_node and plan and any(one.since < arrived for one in plan.confirmed.values()):
+            # The Node and its cordon have stayed. Work on the hardware is what a hold is for, so it stays too.
+            old = [one for one in old if one.rule.name != HOLD]
         machine = FormerMachine(
             key=f"{node.key}@{now!r}",
             left=now,

@@ -12,7 +12,7 @@ from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules import system_rules
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.model.remediation import Attempt, Remediation
-from healthguard.model.scheduling import Owner
+from healthguard.model.scheduling import NodeView, Owner
 from healthguard.model.text import one_line
 
 PAUSED = "the end of the pause"
@@ -128,7 +128,7 @@ class NodeContext:
         return self.store.is_overdue(since, timeout, self.now)
 
     def claim(self) -> str | None:
-        """Someone else's cordon, drain or reservation on the node, in words, unless `repair_despite` allows it."""
+        """Someone else's cordon, drain, taint or reservation, in words, unless `repair_despite` allows it."""
         allowed = self.options.repair_despite
         for scheduler, view in sorted(self.planner.views.get(self.node.key, {}).items()):
             if view.stopped_by is Owner.OTHERS:
@@ -139,7 +139,21 @@ class NodeContext:
                     return f"someone else's {stop} in {scheduler}{reason}"
             if view.reservation and "reservation" not in allowed:
                 return f"{one_line(view.reservation, 150)} in {scheduler}"
+            for taint in view.taints if "taint" not in allowed else ():
+                if not self._marks_a_pool(scheduler, view, taint):
+                    return f"someone else's taint {taint} in {scheduler}"
         return None
+
+    def _marks_a_pool(self, scheduler: str, view: NodeView, taint: str) -> bool:
+        """Whether another node has it too.
+
+        A taint that was added later counts as a pool's only if all nodes have it.
+        """
+        others = (
+            views[scheduler] for key, views in self.planner.views.items() if key != self.node.key and scheduler in views
+        )
+        shares = (taint in other.taints for other in others)
+        return (next(shares, False) and all(shares)) if taint in view.later_taints else any(shares)
 
     def wait_for_others(self, action: str) -> str | None:
         """If `claim` holds back an action such as "repair", this opens a ticket and returns what the node waits for."""

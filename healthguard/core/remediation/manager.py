@@ -20,6 +20,7 @@ from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.undo import Undoable, UndoSet
 from healthguard.model.findings import Action
+from healthguard.model.identifiers import same_boot
 from healthguard.model.remediation import Attempt, Progress, Step
 from healthguard.model.repairs import Purpose, Task, TaskOutcome
 
@@ -211,6 +212,12 @@ class RemediationManager(Undoable):
         if node := self._nodes.get(answer.request.key):
             self.take_outcome(node, TaskOutcome(answer.request.attempt, answer.error is None, answer.error or ""), now)
 
-    def take_outcome(self, node: Node, outcome: TaskOutcome, now: float) -> None:
-        if node.key in self._store.in_progress and repair.take_outcome(self._context(node, now), outcome):
+    def take_outcome(self, node: Node, outcome: TaskOutcome, now: float, boot_id: str | None = None) -> None:
+        """`boot_id` is that of the report. A check from before a reboot says nothing about the node after it."""
+        attempt = self.records[node.key].running if node.key in self._store.in_progress else None
+        if not attempt or (
+            attempt.purpose is Purpose.CHECK and boot_id and attempt.boot_id and not same_boot(boot_id, attempt.boot_id)
+        ):
+            return
+        if repair.take_outcome(self._context(node, now), outcome):
             self._to_visit.add(node.key)

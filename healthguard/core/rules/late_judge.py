@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from healthguard.catalogue import describe
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.records import KeptEvent
-from healthguard.core.fleet.subjects import ActiveFinding, Device, Node, Subject, facts_of
+from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, Subject, facts_of
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.events import EventJudge, guard_key
 from healthguard.core.rules.findings import FindingSet
@@ -102,7 +102,11 @@ class LateJudge:
 
     def _updated(self, node: Node, one: KeptEvent, now: float) -> KeptEvent:
         if one.in_maintenance and not node.in_maintenance and node not in self._awaited:
+            has_rebooted, gpu = one not in self._kept.of(node), subject_of(node, one)
             one = replace(one, in_maintenance=False)
+            if has_rebooted and isinstance(gpu, GpuSubject) and gpu.record.missing is not None:
+                # The reboot was no repair, because the GPU has not come back.
+                one = replace(one, boot_id=self._fleet.boot_of(node), last=now)
         subject = subject_of(node, one)
         return self._events.with_circumstances(one, subject, now) if subject and self._may_learn(one, now) else one
 

@@ -1,7 +1,11 @@
 import json
 
+import msgspec
 import pytest
 
+from healthguard.adapters.schedulers.kubernetes.names import DEFAULT_TAINT_KEY
+from healthguard.adapters.schedulers.kubernetes.nodes import read_node
+from healthguard.adapters.schedulers.kubernetes.objects import NodeObject
 from healthguard.adapters.schedulers.kubernetes.patches import marks_patch
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import Owner
@@ -136,3 +140,16 @@ def test_nodes_share_their_label_strings():
 def test_a_driver_upgrade_is_maintenance_only_while_it_is_under_way(state, under_way):
     view = read(node_json(labels={"nvidia.com/gpu-driver-upgrade-state": state})).view
     assert view.maintenance == ("the GPU Operator's driver upgrade" if under_way else None)
+
+
+def test_a_view_lists_the_taints_that_may_be_a_colleagues_and_those_that_came_later():
+    def read_with(keys, previous=None):
+        taints = [{"key": key, "value": "x", "effect": "NoSchedule"} for key in keys]
+        document = {"metadata": {"name": "gpu1", "uid": "1", "resourceVersion": 1}, "spec": {"taints": taints}}
+        return read_node(msgspec.convert(document, NodeObject), DEFAULT_TAINT_KEY, previous)
+
+    usual = ["nvidia.com/gpu", "node.kubernetes.io/not-ready", DEFAULT_TAINT_KEY, "team"]
+    later = read_with([*usual, "ops/stop"], read_with(usual))
+    for node in (later, read_with([*usual, "ops/stop"], later)):
+        assert node.view.taints == ("team=x:NoSchedule", "ops/stop=x:NoSchedule")
+        assert node.view.later_taints == ("ops/stop=x:NoSchedule",)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from healthguard.adapters.schedulers.kubernetes import automation
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
 from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, NodeCondition, NodeObject, Taint
+from healthguard.adapters.schedulers.kubernetes.taints import others_taints
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import MARK_VERSION, Mark, NodeView, Owner
 from healthguard.model.text import one_line
@@ -137,6 +138,8 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
     system_uuid = source.status.node_info.system_uuid.strip().lower()
     condition = next((found for found in source.status.conditions if found.type == CONDITION), None)
     health = _health(condition)
+    taints, before = others_taints(source.spec.taints, own_taints), previous and previous.view
+    first = set(before.taints).difference(before.later_taints) if before and before.uid == metadata.uid else taints
     view = NodeView(
         name=metadata.name,
         uid=metadata.uid,
@@ -150,6 +153,8 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         maintenance="the GPU Operator's driver upgrade" if metadata.labels.get(_UPGRADE_LABEL) in _UPGRADING else None,
         automation=automation.under_way(source),
         last_automation=automation.latest(source),
+        taints=taints,
+        later_taints=tuple(taint for taint in taints if taint not in first),
         action=_action(own_taints, stopped_by, record),
         stopped_by=stopped_by,
         reason=None if annotations.reason is None else one_line(annotations.reason),
