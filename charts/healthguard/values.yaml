@@ -11,8 +11,9 @@ image:
 
 # The controller's configuration (docs/configuration.md). A change restarts the controller.
 # The chart itself sets the keys for its address, state, policies, tokens and TLS.
-# Without `version` here, a new release gets version 2, and an upgrade keeps the version that the release has.
 config:
+  # To upgrade a release that has version 1 and keep its defaults, set 1 here.
+  version: 2
   mode: observe
   schedulers:
     - type: kubernetes

@@ -114,14 +114,12 @@ def test_the_api_server_takes_every_feature_and_the_controller_is_restricted(kub
         assert all(container["securityContext"]["readOnlyRootFilesystem"] for container in containers)
 
 
-def test_a_new_release_gets_version_2_and_an_upgrade_keeps_the_version_that_it_finds(kubernetes, release):
-    release.apply({})
+def test_a_release_gets_version_2_unless_its_values_keep_version_1(release):
+    assert "set config.version=1" in release.apply({})
     assert "version: 2" in release.objects["ConfigMap/healthguard"]["data"]["healthguard.yaml"]
-    without_version = {"data": {"healthguard.yaml": "mode: observe\n"}}
-    path = f"/api/v1/namespaces/{release.namespace}/configmaps/healthguard"
-    kubernetes.request("PATCH", path, without_version, MERGE)
-    rendered = release.helm("upgrade", "healthguard", CHART, "--dry-run=server")
-    assert "version: 1" in rendered and "version: 2" not in rendered
+    assert "config.version" not in release.apply({"config": {"version": 1}})
+    written = release.objects["ConfigMap/healthguard"]["data"]["healthguard.yaml"]
+    assert "version: 1" in written and "version: 2" not in written
 
 
 def test_from_observing_to_taking_a_node_out_emptying_it_and_giving_it_back(kubernetes, release, tmp_path):

@@ -2,16 +2,6 @@
 {{ if .Values.auth.existingSecret }}/etc/healthguard/auth/secret{{ else }}/var/lib/healthguard/secret{{ end }}
 {{- end -}}
 
-{{/* A new release gets version 2. An upgrade keeps the version that the release has, and so keeps its defaults. */}}
-{{- define "healthguard.configVersion" -}}
-{{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (include "healthguard.name" .) -}}
-{{- with dig "data" "healthguard.yaml" "" $installed -}}
-  {{- (fromYaml .).version | default 1 -}}
-{{- else -}}
-  2
-{{- end -}}
-{{- end -}}
-
 {{- define "healthguard.config" -}}
 {{- $values := .Values -}}
 {{- if and (gt (int $values.controller.replicas) 1) (not $values.postgresql.existingSecret) -}}
@@ -26,9 +16,6 @@
 {{- $own := dict "listen" (printf "%s:%d" $values.controller.address (int $values.controller.port)) -}}
 {{- $_ := set $own "policies" (append (ternary (list "builtin") (list) $values.builtinPolicy) "/etc/healthguard/policies") -}}
 {{- $_ = set $own "secret_file" (include "healthguard.secretFile" .) -}}
-{{- if not (hasKey $values.config "version") -}}
-  {{- $_ = set $own "version" (include "healthguard.configVersion" . | int) -}}
-{{- end -}}
 {{- if $values.auth.existingSecret -}}
   {{- $_ = set $own "old_secret_file" "/etc/healthguard/auth/old-secret" -}}
   {{- $_ = set $own "revoked_file" "/etc/healthguard/auth/revoked" -}}
