@@ -20,7 +20,9 @@ def gpu_uuid(text: str | None) -> str | None:
     """None for a blank, and for the UUID of a MIG slice, which changes whenever the GPU is partitioned again."""
     if not text or is_blank(text) or _NO_GPU_UUID.fullmatch(text.strip()):
         return None
-    return None if text[:4].lower() == "gpu-" and text[4:].strip("0") and is_blank(text[4:]) else text
+    # A script may number its GPUs, as in `GPU-0` and `GPU-0-0`. Only a long row of zeros is a blank.
+    is_numbered = text[4:5] == "0" and not text[4:].strip("0-_")
+    return None if text[:4].lower() == "gpu-" and not is_numbered and is_blank(text[4:]) else text
 
 
 def uuid_key(uuid: str) -> str:

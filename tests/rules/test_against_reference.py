@@ -82,14 +82,18 @@ def moments(seconds=400):
 
 
 def tell(engine, number, values, now, uuid=None):
-    engine.ingest(Report(f"n{number}", gpus=[Gpu(uuid or f"GPU-{number}", 0, signals=values)]), now)
+    """A GPU is replaced only across a reboot, so each UUID has a boot of its own."""
+    engine.ingest(
+        Report(f"n{number}", uuid and f"boot of {uuid}", gpus=[Gpu(uuid or f"GPU-{number}", 0, signals=values)]), now
+    )
 
 
 @settings(max_examples=50)
 @given(rules(), st.lists(seeds, min_size=1, max_size=3))
 def test_findings_open_and_clear_when_the_reference_says(rule, gpu_seeds):
     """Each GPU's reference knows nothing of the others. The first is replaced midway, which frees and reuses rows."""
-    engine, histories = RuleEngine(Policy((rule,)), TIMING), [history(seed) for seed in gpu_seeds]
+    # The reference knows no grace after a boot.
+    engine, histories = RuleEngine(Policy((rule,)), TIMING._replace(boot_grace=0)), [history(one) for one in gpu_seeds]
     models = {}
     for now in moments():
         for number, reports in enumerate(histories):
