@@ -152,6 +152,7 @@ class Core:
             inputs.RecordingStarted: offline.start_recording,
             inputs.RecordingGap: offline.pass_gap,
             inputs.NodeReleased: offline.release,
+            inputs.FindingEnded: offline.end_finding,
             inputs.RepairAssumed: offline.assume_repair,
         }
 

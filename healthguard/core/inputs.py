@@ -185,6 +185,14 @@ class NodeReleased(Struct, frozen=True):
     """The rule and subject of each finding that stays open."""
 
 
+class FindingEnded(Struct, frozen=True):
+    """A live core saw in a node's marks that this finding had ended, but a recording has no marks."""
+
+    node: str
+    rule: str
+    subject: str
+
+
 class RepairAssumed(Struct, frozen=True):
     """Clears an open finding as repaired, unless its condition is still true."""
 
@@ -220,5 +228,6 @@ Input = (
     | RecordingStarted
     | RecordingGap
     | NodeReleased
+    | FindingEnded
     | RepairAssumed
 )

@@ -3,7 +3,8 @@
 import math
 
 from healthguard.core.fleet.subjects import ActiveFinding
-from healthguard.core.inputs import NodeReleased, RecordingGap, RecordingStarted, RepairAssumed
+from healthguard.core.inputs import FindingEnded, NodeReleased, RecordingGap, RecordingStarted, RepairAssumed
+from healthguard.core.planner.found_marks import ENDED_SINCE
 from healthguard.core.planner.node_sync import NodeSync
 from healthguard.core.rules.engine import RuleEngine
 
@@ -32,6 +33,12 @@ class OfflineInputs:
         if node := self._engine.fleet.find(released.node):
             kept = [one for one in node.findings.values() if (one.rule.name, one.finding.subject) in released.kept]
             self._node_sync.outside_releases.release(node, kept, now)
+
+    def end_finding(self, ended: FindingEnded, now: float) -> None:
+        node = self._engine.fleet.find(ended.node)
+        for active in list(node.findings.values()) if node else ():
+            if (active.rule.name, active.finding.subject) == (ended.rule, ended.subject):
+                self._engine.findings.close(active, now, ENDED_SINCE)
 
     def assume_repair(self, assumed: RepairAssumed, now: float) -> None:
         """Only clears the finding. What is known of the Xid gauge stays, so an unchanged gauge is no new fault."""

@@ -17,6 +17,7 @@ from healthguard.controller.controller import Adapters, Controller
 from healthguard.core import inputs
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions, PlannerOptions, Quota
+from healthguard.core.planner.found_marks import ENDED_SINCE
 from healthguard.core.write_queue import WriteQueue
 from healthguard.features.recording.files import RotatingFiles
 from healthguard.features.recording.reader import read_recording
@@ -289,6 +290,30 @@ def test_a_release_from_outside_leaves_the_finding_that_the_person_could_not_see
     assert [line.kept for _, line in read_recording(str(site.folder)) if isinstance(line, ReleasedLine)] == [
         (("fatal", "0"),)
     ]
+
+
+def test_a_finding_that_the_marks_show_to_have_ended_also_ends_in_the_replay(tmp_path):
+    def story(site):
+        site.join("gpu1")
+        site.read("k")
+        site.read("s")
+        site.states["gpu1"] = "hungry"
+        for _ in range(6):
+            site.apply(Samples(POLICY.registry.find(Scope.GPU, "power"), [Sample(700, "gpu1", index=0)]))
+            site.send_values("gpu1")
+            site.now += 10
+            site.decide()
+            site.write()
+        site.stop()
+        site.writer.files.close()
+        site.now += 400
+        site.start()
+        site.show("k", "gpu1", action=Action.NONE, stopped_by=Owner.NOBODY, mark=None)
+        site.read("k")
+
+    site, replayed = run_live(tmp_path, story)
+    assert [one.cleared_because for one in replayed] == [ENDED_SINCE]
+    assert facts(replayed) == facts(site.findings.values())
 
 
 def test_a_finding_that_cleared_when_its_node_left_is_not_cleared_again_when_the_node_is_back(tmp_path):

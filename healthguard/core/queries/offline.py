@@ -11,6 +11,7 @@ from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject, Subje
 from healthguard.core.fleet.table import Floats
 from healthguard.core.incidents.findings import fault_of
 from healthguard.core.incidents.incident import LIMIT
+from healthguard.core.planner.found_marks import ENDED_SINCE
 from healthguard.core.planner.node_plan import acting_findings
 from healthguard.core.planner.node_sync import NodeSync
 from healthguard.core.planner.planner import Planner
@@ -19,7 +20,7 @@ from healthguard.core.queries.values import SubjectInfo
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.logic import Reader, estimate
 from healthguard.core.rules.windows import ValueRange
-from healthguard.model.findings import GpuIdentity
+from healthguard.model.findings import Finding, GpuIdentity
 from healthguard.model.report import Job
 from healthguard.model.signals import Scope, Signal
 from healthguard.policy.expressions import Condition, Term, Value
@@ -107,6 +108,11 @@ class OfflineQueries:
             for node in active.nodes
             if node.key in keys
         }
+
+    def ended_by_marks(self, now: float) -> list[Finding]:
+        """The findings that cleared just now because their nodes' marks showed that they had ended."""
+        changed = (active.finding for active in self._engine.findings.changed.values())
+        return [one for one in changed if one.cleared == now and one.cleared_because == ENDED_SINCE]
 
     # Subjects and their values.
 

@@ -87,6 +87,8 @@ def _inputs_of(line: lines.AnyLine, registry: Registry) -> list[Played]:
             return [inputs.NodeReleased(name, line.kept) for name in line.nodes]
         case lines.ReleasedLine():
             return _commands(Command.RELEASE, line.nodes, None)
+        case lines.EndedLine():
+            return [inputs.FindingEnded(line.node, line.rule, line.subject)]
         case lines.MaintenanceLine():
             return _commands(Command.MAINTENANCE, line.nodes, line.seconds)
     return []

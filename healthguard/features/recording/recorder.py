@@ -101,6 +101,8 @@ class InputRecorder:
             new.append(lines.NodesReadLine(now, scheduler))
         for name, kept in self._queries.released_at(now, set(keys.values())).items():
             new.append(lines.ReleasedLine(now, (name,), kept=kept))
+        for ended in self._queries.ended_by_marks(now) if listed.complete or scheduler in state.unread else ():
+            new.append(lines.EndedLine(now, ended.node or "", ended.rule, ended.subject))
         self._writer.add_together(new)
 
     def _jobs(self, scheduler: str, by_node: Mapping[str, Sequence[Allocation]], complete: bool, now: float) -> None:

@@ -141,6 +141,14 @@ class ReleasedLine(RecordingLine, tag="released", frozen=True):
     """The rule and subject of each finding that stayed open, because the person could not have known of it."""
 
 
+class EndedLine(RecordingLine, tag="ended", frozen=True):
+    """At a start, a node's marks showed that a finding had ended while this database was not in use."""
+
+    node: str = field(name="node")
+    rule: str = field(name="rule")
+    subject: str = field(name="subject")
+
+
 class MaintenanceLine(RecordingLine, tag="maintenance", frozen=True):
     nodes: tuple[str, ...] = field(name="nodes")
     seconds: float = field(name="seconds")
@@ -162,6 +170,7 @@ AnyLine = (
     | JobValuesLine
     | QueryLine
     | ReleasedLine
+    | EndedLine
     | MaintenanceLine
 )
 RecordingEntry = Report | AnyLine

@@ -161,6 +161,8 @@ class RecordingSlice:
                 self.left_out.add("a gap in the recording")
             case inputs.NodeReleased() if queries.node_key(played.node):
                 self.left_out.add("a release")
+            case inputs.FindingEnded() if queries.node_key(played.node):
+                self.left_out.add("the end of a finding that marks showed")
             case inputs.RunCommand() if queries.node_key(played.request.nodes or ""):
                 self.left_out.add("a release" if played.command is Command.RELEASE else "maintenance")
         if queries.node_count > MAX_NODES:
