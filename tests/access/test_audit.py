@@ -23,7 +23,8 @@ async def test_commands_and_refusals_say_who_and_from_where_and_outlast_a_restar
         assert await reports(rig, TOKENS.issue(Role.NODE, "gpu1"), "gpu2") == 403
         assert await metric(rig, "requests_denied_total", status="401") == 2
         await rig.controller.stored()
-    async with running(tmp_path, tokens=TOKENS) as rig:
+    # The scheduler keeps the hold's cordon. If that were gone, the log would have a release from outside.
+    async with running(tmp_path, rig.scheduler, tokens=TOKENS) as rig:
         (tmp_path / "token").write_text(VIEWER)
         audit = "audit", "--controller", rig.client.make_url(""), "--token-file", tmp_path / "token"
         log = json.loads((await command(capsys, *audit, "--json"))[1])

@@ -122,6 +122,8 @@ def test_a_ticket_systems_credential_is_tried_by_reading(doctor, tmp_path, kind)
 def test_agents_are_seen_through_the_controller(doctor, exporter, tmp_path):
     with Healthguard(tmp_path / "guard") as guard:
         guard.start(sources=[scraping(exporter)])
+        # With no scheduler, a node keeps the name under which it was first heard.
+        guard.wait(lambda: "gpu1" in guard.nodes(), "the first scrape")
         signals = {"lost": 0, "ecc_uncorrectable": 0, "memory_total": 40 * 2**30}
         gpus = [{"uuid": gpu.uuid, "index": gpu.index, "signals": signals} for gpu in exporter["gpu1"].gpus]
         guard.post({"node": "GPU1.lab", "source": "agent", "gpus": gpus})

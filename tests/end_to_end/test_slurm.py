@@ -76,7 +76,8 @@ def test_a_drain_outlasts_a_lost_database_and_a_resume_releases_it(guard, slurm)
     guard.wait(lambda: guard.rules("n1") == guard.rules("n2") == [], "the release")
     guard.settle()
     assert not any(node.drained or node.extra for node in slurm.nodes().values())
-    assert not guard.pager.open_alerts and guard.desk.received[-1]["status"] == "resolved"
+    # An incident ends only once Slurm has shown its node back.
+    guard.wait(lambda: not guard.pager.open_alerts and guard.desk.received[-1]["status"] == "resolved", "the resolves")
 
 
 def test_one_process_serves_both_schedulers_and_nothing_slow_holds_up_a_cordon(guard, slurm, kubernetes, exporter):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -56,8 +57,11 @@ def agents(slurm, guard, tmp_path):
                 nvml = FakeNvml(tmp_path / f"nvml-{name}", gpus=4)
                 agent = stack.enter_context(Agent(tmp_path / name, guard.url, name, nvml.env))
                 agent.nvml = nvml
-                (slurm.folder / name).unlink(missing_ok=True)
-                (slurm.folder / name).symlink_to(agent.state)
+                state = slurm.folder / name
+                if state.is_dir() and not state.is_symlink():
+                    shutil.rmtree(state)  # The prolog makes the folder on a node that has had no agent.
+                state.unlink(missing_ok=True)
+                state.symlink_to(agent.state)
                 started.append(agent.start())
             for agent in started:
                 agent.wait(lambda agent=agent: directive(agent).get("slurm_name"), "a directive")

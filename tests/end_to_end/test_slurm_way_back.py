@@ -59,6 +59,7 @@ def test_a_node_is_emptied_rebooted_once_verified_and_returned(guard, slurm, exp
     assert slurm.started(waiting) == "n1"
     guard.wait(lambda: slurm.job(job).state == "COMPLETED", "the job to finish elsewhere")
     assert sorted(notes.read_text().split()) == ["n2", "ready", "script", "step"]
+    guard.wait(lambda: not guard.pager.open_alerts, "the resolve, which waits until Slurm shows the node back")
     guard.settle()
     theirs = slurm.node("n3")
     assert (theirs.drained, theirs.reason, theirs.extra) == (True, "new cables : reboot issued", "")

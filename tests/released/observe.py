@@ -210,9 +210,17 @@ def on_kubernetes_marks(product, kubernetes):
         kubernetes.request("POST", NODES, node | {"metadata": metadata})
         kubernetes.patch_node(metadata["name"], {"metadata": {"managedFields": node["metadata"]["managedFields"]}})
     start_on_marks(product, {"type": "kubernetes", "kubeconfig": str(kubernetes.kubeconfig)})
+
+    def explained_with_a_trouble():
+        """Jira's channel has one for some seconds, while it searches for a ticket from before the lost database."""
+        found["GET /v1/nodes/k1/explain"] = answer = product.ask("/v1/nodes/k1/explain")
+        return any(channel.startswith("jira") for one in answer["told"] for channel in one["troubles"])
+
+    found = {}
+    product.wait(explained_with_a_trouble, "Jira's search for the ticket")
+    found["GET /v1/nodes/k1"] = product.ask("/v1/nodes/k1")
     uninstall = product.output("uninstall", "--config", "healthguard.yaml", "--dry-run", "--force", "--json")
-    found = {"healthguard uninstall": json.loads(uninstall)}
-    found |= {f"GET {route}": product.ask(route) for route in ("/v1/nodes/k1", "/v1/nodes/k1/explain")}
+    found["healthguard uninstall"] = json.loads(uninstall)
     return {name: key_paths(answer) for name, answer in found.items()}
 
 

@@ -217,6 +217,7 @@ async def test_ending_a_job_evicts_its_gpu_pods_and_no_others(kubernetes, kubele
     assert "not a Kubernetes job" in await end(Job("4711"))
     assert await end(replace(jobs["w0"], started=1e9)) is None  # An earlier run.
     assert kubelet.terminating() == []
+    kubernetes.stop_controller_manager()  # An earlier test may have started it, and it would count this budget.
     kubelet.budget("all", JOBSET, counted=False)
     assert "disruption budget" in await end(jobs["w0"]) and kubelet.terminating() == []
 
