@@ -40,12 +40,14 @@ SCHEDULER, TELEMETRY = "scheduler", "telemetry"
 
 @dataclass(slots=True)
 class DeviceList:
-    """The GPUs, or the ports, in one source's latest report."""
+    """The GPUs, or the ports, in one source's latest report, or in its latest round of reports."""
 
     rows: list[int]
     time: float
     settled: bool
     """Whether a report that lists the same rows again would change nothing."""
+    parts: dict[int, float] | None = None
+    """For a source that spreads its devices over several reports: when it last listed each row."""
 
 
 class ReportTimes:

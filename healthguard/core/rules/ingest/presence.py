@@ -3,9 +3,12 @@
 A device that was listed only during a grace period is not expected afterwards. A device that another source still lists
 is not missing. A device is never forgotten while that would end a fault which waits for its proof.
 
+A source may spread its devices over several reports. A device is then missing once a whole round has passed without it.
+
 A report that lists the same devices as its source's last one costs one comparison.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,13 +21,16 @@ from healthguard.core.rules.proof import can_be_recognised
 from healthguard.model.signals import Scope
 
 MAX_SOURCES = 8
+ROUND_INTERVALS = 2
+"""The reports of one round may come in any order, if they are at most this many intervals apart."""
 
 
 class PresenceTracker:
     """Sets the `sources` and `missing` of each device's record. Only `ReportIngest` calls it."""
 
-    def __init__(self, fleet: Fleet, findings: FindingSet, gpu_resolver: GpuResolver) -> None:
+    def __init__(self, fleet: Fleet, findings: FindingSet, gpu_resolver: GpuResolver, interval: float) -> None:
         self._fleet, self._findings, self._gpu_resolver = fleet, findings, gpu_resolver
+        self._round = ROUND_INTERVALS * interval
         self._established = {
             scope: fleet.tables[scope].column(False, np.bool_, keep_on_wipe=True) for scope in fleet.device_columns
         }
@@ -42,10 +48,14 @@ class PresenceTracker:
         in_grace = now < self._fleet.tables[Scope.NODE].grace.data[node.row]
         present = [device for device in _devices(node, scope) if device.row in listed]
         absent = [one for one in _devices(node, scope) if one.row not in listed and source in one.record.sources]
+        parts = self._parts(node, last, listed, now) if last else {}
+        if last and last.parts:
+            absent = [device for device in absent if device.row not in parts]
         elsewhere = self._listed_by_others(node, scope, source, now)
         gone = [device for device in absent if device.row not in elsewhere]
         rebooted = node.rebooted is not None and (in_grace or not last or last.time <= node.rebooted)
-        gone = self._without_replaced(gone, present, rebooted, now)
+        gone = [device for device in self._without_replaced(gone, present, rebooted, now) if device.row not in parts]
+        parts = {device.row: parts[device.row] for device in _devices(node, scope) if device.row in parts}
         if not absent:
             self._established[scope].set(np.array(rows, np.intp), True)
         for device in present:
@@ -70,9 +80,23 @@ class PresenceTracker:
         table.queue(missing, [{}] * len(missing), now, source)
         self._fleet.undo.save(node.device_lists)
         node.device_lists.pop((scope, source), None)
-        node.device_lists[scope, source] = DeviceList(rows, now, settled=not absent and not in_grace)
+        settled = not absent and not in_grace and not parts
+        node.device_lists[scope, source] = DeviceList(list(parts) or rows, now, settled, parts or None)
         if len(node.device_lists) > 2 * MAX_SOURCES:
             del node.device_lists[next(iter(node.device_lists))]
+
+    def _parts(self, node: Node, last: DeviceList, listed: set[int], now: float) -> dict[int, float]:
+        """When each row of the source's present round was listed. It is empty if this report is the whole list.
+
+        A source that has lost a device still lists the others. One that lists only others sends its list in parts.
+        """
+        is_recent = last.time > max(now - self._fleet.tables[Scope.NODE].stale_after, node.rebooted or 0)
+        if not listed or not (last.parts or (is_recent and listed.isdisjoint(last.rows))):
+            return {}
+        times = {row: (last.parts or {}).get(row, last.time) for row in last.rows}
+        began = max((times[row] for row in listed if row in times), default=-math.inf) - self._round
+        others = {row: time for row, time in times.items() if row not in listed and time >= began}
+        return others | dict.fromkeys(listed, now) if others else {}
 
     def _listed_by_others(self, node: Node, scope: Scope, source: str, now: float) -> set[int]:
         since = max(now - self._fleet.tables[scope].stale_after, node.rebooted or 0)

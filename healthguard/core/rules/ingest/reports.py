@@ -41,7 +41,7 @@ class ReportIngest:
     ) -> None:
         self._fleet, self._gpu_resolver, self._attribution, self._events = fleet, gpu_resolver, attribution, events
         self._registry, self._timing = registry, timing
-        self._presence = PresenceTracker(fleet, findings, gpu_resolver)
+        self._presence = PresenceTracker(fleet, findings, gpu_resolver, timing.interval)
         self._cache = ReportCache(fleet, timing.stale_after)
 
     def take(self, node: Node, report: Report, now: float) -> None:
