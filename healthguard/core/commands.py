@@ -76,7 +76,7 @@ class OperatorCommands(Undoable):
         _check_arguments(command, request)
         prefix = request.reason_prefix
         drains = self._drains_to_adopt(prefix) if prefix is not None else {}
-        nodes = list(drains) if request.nodes is None else self._find(request.nodes)
+        nodes = list(drains) if request.nodes is None else self._find(request.nodes, command)
         until = now + request.seconds if request.seconds is not None else None
         override = Override(one_line(given.who, 64) or "unknown", one_line(request.reason, 300), now, until)
         if command in (Command.PAUSE, Command.UNPAUSE):
@@ -121,13 +121,19 @@ class OperatorCommands(Undoable):
         if oldest := self._audit_log.pop(entry.id - MAX_ENTRIES, None):
             self._changes.put(RecordKind.OPERATION, str(oldest.id), None)
 
-    def _find(self, hostlist: str) -> list[Node]:
+    def _find(self, hostlist: str, command: Command) -> list[Node]:
         try:
             found = {name: self._fleet.find(name) for name in expand(hostlist)}
         except ValueError as error:
             raise UserError(str(error)) from None
-        if unknown := [name for name, node in found.items() if node is None or not node.present]:
+        if unknown := [name for name, node in found.items() if node is None or not _is_known(node)]:
             raise UserError(f"no node is called {one_line(fold(unknown), 300)}, so nothing was changed")
+        away = [name for name, node in found.items() if node and not node.present]
+        if away and command is not Command.RELEASE:
+            raise UserError(
+                f"no scheduler has {one_line(fold(away), 300)} any more, so nothing was changed. "
+                "Its findings open again if it comes back, unless you release it"
+            )
         if not found:
             raise UserError(f"the hostlist '{hostlist}' names no host")
         return list(dict.fromkeys(node for node in found.values() if node))
@@ -213,6 +219,8 @@ class OperatorCommands(Undoable):
             words = ["silenced" if node.record.silence else "not silenced"]
         elif command is Command.MAINTENANCE:
             words = [f"in {planner.halted(node)}" if node.in_maintenance else "not in maintenance"]
+        elif command is Command.RELEASE and not node.present:
+            words = ["released", "it is in no scheduler, and would come back without its findings"]
         elif command is Command.RELEASE:
             words = ["released", *self._left_after_release(node)]
         elif command is Command.ADOPT and planner.passive(node):
@@ -239,6 +247,11 @@ class OperatorCommands(Undoable):
         if stays_out or (plan and plan.written and (node.in_maintenance or planner.passive(node))):
             words.append(outcome.text)
         return words
+
+
+def _is_known(node: Node) -> bool:
+    """A node that has left is known for as long as its findings are remembered."""
+    return node.present or bool(node.record.retired)
 
 
 def _timed_overrides(node: Node) -> dict[Command, Override | None]:

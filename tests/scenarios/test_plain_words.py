@@ -1,10 +1,15 @@
 """Messages and replies name each node that they are about, and say only what is true of it."""
 
+from datetime import UTC, datetime
+
+import pytest
 from msgspec.structs import replace
 
+from healthguard.adapters.schedulers.kubernetes.patches import event
 from healthguard.core.inputs import SchedulerFailed
 from healthguard.features.explain.query import AdapterErrors, explain
 from healthguard.features.status.text import print_status
+from healthguard.model.errors import UserError
 from healthguard.model.status import ControllerStatus, FleetStatus
 from tests.core.operating import operate
 from tests.core.world import FATAL, HOUR, MINUTE, World
@@ -76,3 +81,50 @@ def test_nodes_whose_repair_is_not_proven_are_all_named_and_none_is_called_repai
     )
     printed = capsys.readouterr().out
     assert "[repair not proven]" in printed and "repaired" not in printed
+
+
+def test_a_node_that_is_deleted_before_the_next_update_is_named_in_it_with_its_fault():
+    world = World(max_out="3")
+    world.xid(FATAL, "gpu1")
+    world.xid(FATAL, "gpu2", "gpu3")
+    world.cluster.delete("gpu2")
+    world.cluster.delete("gpu3")
+    world.wait(MINUTE)
+    (summary,) = [one.summary for one in world.messages("pager") if "gpu2" in one.summary]
+    assert "gpu2 was removed from its scheduler with a fault: GPU 0: Xid 79" in summary and "fault: gpu3." in summary
+
+
+def test_a_deleted_node_is_said_to_keep_its_fault_and_can_be_released():
+    world = World()
+    world.xid(FATAL, "gpu1")
+    gone = world.cluster.delete("gpu1")
+    world.wait(10 * MINUTE)
+    summary = world.messages("pager")[-1].summary
+    assert "no repair was seen" in summary and "open again if" in summary and "not touched" not in summary
+    with pytest.raises(UserError, match="no scheduler has gpu1 any more"):
+        operate(world, "hold", "gpu1")
+    assert "without its findings" in operate(world, "release", "gpu1")["gpu1"]
+    world.restart()
+    world.cluster.create("gpu1", boot=gone.boot)
+    world.wait(MINUTE)
+    assert not world.out and not world.findings()
+
+
+def test_the_reason_names_a_hold_beside_a_fault():
+    world = World()
+    world.xid(FATAL, "gpu1")
+    operate(world, "hold", "gpu1", reason="cables")
+    assert world.cluster["gpu1"].our_reason.endswith("(and 1 more; hold: held by ana: cables)")
+
+
+def test_the_event_for_a_release_from_outside_says_that_the_fault_was_not_repaired():
+    world = World()
+    world.xid(FATAL, "gpu1")
+    world.cluster.uncordon("gpu1")
+    world.settle()
+    message = event(world.cluster["gpu1"].view(), world.cluster.writes[-1], datetime.now(UTC))["message"]
+    assert message.startswith("Returned to service. It was released from outside") and "not repaired" in message
+    world.wait(MINUTE)
+    world.xid(FATAL, "gpu1")
+    operate(world, "release", "gpu1")
+    assert not world.cluster.writes[-1].notice

@@ -20,9 +20,9 @@ from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.incidents.correlation import switches_of
 from healthguard.core.incidents.findings import IncidentFindings, fault_of, highest, member_of, needs_person
 from healthguard.core.incidents.incident import LIMIT, Incident, Member
-from healthguard.core.incidents.summary import why_cleared
+from healthguard.core.incidents.summary import removal_of, why_cleared
 from healthguard.core.options import CoreOptions
-from healthguard.core.rules.restore import is_rebuilt
+from healthguard.core.rules.restore import REMOVED, is_rebuilt
 from healthguard.core.undo import UndoDict
 from healthguard.model.findings import SYSTEM_RULES, Finding, Severity
 from healthguard.model.records import RecordKind
@@ -163,6 +163,8 @@ class Grouping:
             needs_person(finding) and (member.ended or self.findings[key].has(name))
         ):
             member.ended = why_cleared(finding, needs_repair=active.rule.clear == "repair")
+        if finding.cleared_because == REMOVED and not needs_person(finding):
+            _tell_of_removal(self.table[key], finding)
         if finding.cleared is not None and needs_person(finding):
             self.table[key].revision += 1
         if finding.severity is Severity.PAGE and finding.repaired is not None:
@@ -298,3 +300,10 @@ def _relapsed(member: Member, finding: Finding) -> bool:
     if finding.incident is None:
         return bool(member.repaired)
     return finding.id in member.repaired and finding.last_seen >= member.repaired[finding.id]
+
+
+def _tell_of_removal(incident: Incident, finding: Finding) -> None:
+    """The update that waits may be the first to name this node, and it lists only open findings."""
+    is_waiting = any(last.revision != incident.revision for last in incident.last_sent.values())
+    if is_waiting and finding.node and finding.severity is incident.severity:
+        incident.released.setdefault(finding.node, removal_of(finding))

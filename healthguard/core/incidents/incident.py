@@ -71,7 +71,7 @@ class Incident(Struct, omit_defaults=True):
     still_out: bool = field(default=False, name="still_out")
     """Whether all of its findings have cleared, and a scheduler fails to take a node back."""
     released: dict[str, str] = field(default_factory=dict, name="released")
-    """By node name: a sentence about its release from outside, which the next message must tell."""
+    """By node name: a sentence about its release from outside, or its removal, which the next message must tell."""
     over_limit: bool = field(default=False, name="limited")
     """Whether the limit keeps one of its nodes in service."""
     reports_limit: bool = field(default=False, name="carries_limit")

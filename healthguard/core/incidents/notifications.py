@@ -15,7 +15,7 @@ from healthguard.core.incidents.findings import IncidentFinding, fault_of, highe
 from healthguard.core.incidents.incident import LIMIT, Incident, LastSent, RouteState
 from healthguard.core.incidents.outcome_watch import OutcomeWatch, digest_of
 from healthguard.core.incidents.routing import RoutedFindings, Routing
-from healthguard.core.incidents.summary import MAX_SUMMARY, releases_summary
+from healthguard.core.incidents.summary import MAX_SUMMARY, departures
 from healthguard.core.incidents.writer import MessageWriter
 from healthguard.core.options import CoreOptions
 from healthguard.model.findings import Severity
@@ -257,7 +257,7 @@ def _releases(incident: Incident, last: LastSent) -> list[str]:
 
 
 def _with_notes(message: Message, incident: Incident, notifier: str) -> Message:
-    notes = releases_summary(_releases(incident, incident.last_sent[notifier]))
+    notes = departures(_releases(incident, incident.last_sent[notifier]))
     if notifier in incident.stand_ins and (refusing := sorted(incident.refused_by - {notifier})):
         notes.append(f"This page comes here because {' and '.join(refusing)} refused it.")
     if not notes:

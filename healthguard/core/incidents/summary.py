@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
+from healthguard.core.incidents.findings import needs_person
 from healthguard.core.incidents.incident import Member
 from healthguard.core.planner.outside_releases import NOT_REPAIRED, WAS_RELEASED
+from healthguard.core.rules.restore import REMOVED
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import fold
 from healthguard.model.text import one_line, plural
@@ -12,6 +14,7 @@ MAX_SUMMARY = 1000
 MAX_FAULT = 300
 """A node's own words must leave room for what was done about it."""
 NAMED = 3
+_WAS_REMOVED = " was removed from its scheduler with a fault: "
 
 
 def title(cluster: str, findings: list[Finding], nodes: list[str]) -> str:
@@ -19,7 +22,7 @@ def title(cluster: str, findings: list[Finding], nodes: list[str]) -> str:
     first = findings[0]
     if len(nodes) == 1:
         more = f" (and {plural(len(findings) - 1, 'more finding')})" if len(findings) > 1 else ""
-        return f"[{cluster}] {nodes[0]} {one_line(first.summary, MAX_FAULT)}{more}."
+        return f"[{cluster}] {nodes[0]}{_colon(first)} {one_line(first.summary, MAX_FAULT)}{more}."
     others = {finding.rule for finding in findings if finding.severity is first.severity} - {first.rule}
     what = f"{first.rule} and {plural(len(others), 'other rule')}" if others else first.rule
     return f"[{cluster}] {what} on {len(nodes)} nodes ({_some(nodes)})."
@@ -88,7 +91,19 @@ def ended_summary(
     return one_line(" ".join(parts), MAX_SUMMARY)
 
 
-def releases_summary(sentences: Iterable[str]) -> list[str]:
+def removal_of(finding: Finding) -> str:
+    return f"{finding.node}{_WAS_REMOVED}{one_line(finding.summary, 120)}."
+
+
+def departures(sentences: list[str]) -> list[str]:
+    """Shortens the sentences about nodes that were released from outside or removed. Each node stays named."""
+    removed = [sentence for sentence in sentences if _WAS_REMOVED in sentence]
+    others = [sentence.partition(_WAS_REMOVED)[0] for sentence in removed[1:]]
+    notes = _releases([sentence for sentence in sentences if _WAS_REMOVED not in sentence]) + removed[:1]
+    return notes + ([f"Also removed with a fault: {_some(others)}."] if others else [])
+
+
+def _releases(sentences: list[str]) -> list[str]:
     """Joins the sentences about releases from outside that differ only in their node. Unrepaired nodes come first."""
     alike: dict[str, list[str]] = {}
     for sentence in dict.fromkeys(sentences):
@@ -107,7 +122,8 @@ def _released(nodes: list[str], what: str) -> str:
 
 
 def why_cleared(finding: Finding, needs_repair: bool) -> str:
-    unrepaired = needs_repair and finding.repaired is None and finding.released is not None
+    is_cut_short = finding.released is not None or finding.cleared_because == REMOVED
+    unrepaired = needs_repair and finding.repaired is None and is_cut_short
     reason = one_line(finding.cleared_because or "", 200) + (" (no repair was seen)" if unrepaired else "")
     return "; ".join(filter(None, [finding.job_outcome, reason]))
 
@@ -125,4 +141,9 @@ def _some(nodes: Iterable[str]) -> str:
 def _with_node(finding: Finding) -> str:
     """A job's finding has no single node. Its summary already names the job."""
     summary = one_line(finding.summary, MAX_FAULT)
-    return f"{finding.node} {summary}" if finding.node else summary
+    return f"{finding.node}{_colon(finding)} {summary}" if finding.node else summary
+
+
+def _colon(finding: Finding) -> str:
+    """The summaries of healthguard's own tickets are sentences, which cannot simply follow a node's name."""
+    return ":" if needs_person(finding) else ""

@@ -92,6 +92,9 @@ class NodePlan(Struct, omit_defaults=True):
     refused: RefusedRemoval | None = field(default=None, name="refused")
     """The latest one, for as long as the node should be out."""
 
+    released: str = field(default="", name="released")
+    """Says that the node was released from outside, and in which state, until it gets another action."""
+
     @property
     def notice(self) -> str:
         return self.refused.notice if self.refused and self.action.out else ""

@@ -233,6 +233,9 @@ def _not_wanted_out(planner: Planner, node: Node) -> str:
     if maintenance := planner.halted(node):
         return f"left as it is until the end of {maintenance}"
     if not planner.is_managed(node.key):
+        if node.record.removed is not None:
+            kept = "; its findings open again if the machine comes back" if node.record.retired else ""
+            return f"no longer in any scheduler{kept}"
         if unread := planner.write_status.read_errors:
             return f"not touched: {min(unread)} cannot be read"
         return _unmanaged(planner, node)[0]

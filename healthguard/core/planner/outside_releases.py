@@ -237,6 +237,7 @@ class OutsideReleases:
         self.release(node, unseen, now, f"{RELEASED} from outside: {what}")
         self._planner.plan_for(node.key, now).refused = None
         if seen:
+            self._planner.plan_for(node.key, now).released = f"It{WAS_RELEASED}{what}"
             self._audit(Command.RELEASE, scheduler, node, what, now)
             self._planner.released[node.key] = f"{node.name}{WAS_RELEASED}{what}."
         if _wanting_out(node):

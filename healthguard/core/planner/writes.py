@@ -5,14 +5,26 @@ from collections.abc import Iterator, Mapping
 from healthguard.core.decision import NodeWrite
 from healthguard.core.fleet.subjects import GpuSubject, Node
 from healthguard.core.planner.node_plan import ConfirmedCordon, NodePlan, acting_findings
-from healthguard.core.rules.restore import to_mark
-from healthguard.model.findings import UNREADABLE_MARK, Action, GpuIdentity, State, state_of, strongest, weight
+from healthguard.core.rules.restore import plain_summary, to_mark
+from healthguard.model.findings import (
+    HOLD,
+    UNREADABLE_MARK,
+    Action,
+    Finding,
+    GpuIdentity,
+    State,
+    state_of,
+    strongest,
+    weight,
+)
 from healthguard.model.scheduling import MARK_VERSION, Intent, Mark, NodeView, Owner
 from healthguard.model.text import one_line
 
 MAX_MARKED = 16
 """The most findings in one mark."""
-MAX_REASON = 200
+MAX_REASON = 185
+"""A scheduler may put our prefix before it, and keep only 200 characters."""
+MAX_HOLD = 80
 
 
 def writes_for(
@@ -20,6 +32,8 @@ def writes_for(
 ) -> Iterator[NodeWrite]:
     """It also notes each write in `plan.written`, so that this is stored before the write is sent."""
     rules = {finding.rule for finding in acting_findings(node)}
+    if plan.action is not Action.NONE:
+        plan.released = ""
     for scheduler, view in views.items():
         written = plan.written.get(scheduler, Action.NONE)
         # A mark that cannot be read is left as it is, unless we have since written more for another finding.
@@ -34,9 +48,8 @@ def writes_for(
 def _intent(node: Node, name: str, plan: NodePlan, cluster: str, adopt: str | None) -> Intent:
     findings = sorted(acting_findings(node), key=weight, reverse=True)
     if not findings:
-        return Intent(node=name, action=Action.NONE)
+        return Intent(node=name, action=Action.NONE, notice=plan.released)
     worst = findings[0]
-    more = f" (and {len(findings) - 1} more)" if len(findings) > 1 else ""
     mark = None
     if plan.action is not Action.NONE:
         marked = [to_mark(finding) for finding in findings if finding.action is not Action.NONE]
@@ -44,14 +57,21 @@ def _intent(node: Node, name: str, plan: NodePlan, cluster: str, adopt: str | No
     return Intent(
         node=name,
         action=plan.action,
-        reason=one_line(f"{worst.rule}: {worst.summary}", MAX_REASON - len(more)) + more,
+        reason=_reason(worst, findings[1:]),
         rule=worst.rule,
         mark=mark,
         devices=_sick_gpus(node) if plan.action is Action.TAINT else (),
         state=state_of(findings, fresh=True),
         adopt=adopt if plan.action.out else None,
-        notice=plan.notice,
+        notice=plan.notice or plan.released,
     )
+
+
+def _reason(worst: Finding, others: list[Finding]) -> str:
+    """A hold is always named. `restore.take_summaries` reads this text back."""
+    hold = "".join(f"; {HOLD}: {one_line(plain_summary(one), MAX_HOLD)}" for one in others if one.rule == HOLD)
+    more = f" (and {len(others)} more{hold})" if others else ""
+    return one_line(f"{worst.rule}: {plain_summary(worst)}", MAX_REASON - len(more)) + more
 
 
 def _sick_gpus(node: Node) -> tuple[GpuIdentity, ...]:

@@ -108,7 +108,7 @@ class ProofReader:
         table, name = self._fleet.tables[device.scope], _describe(device)
         if (seen := absent_at(device, since)) is not None:
             is_known = isinstance(device, PortSubject) or device.record.listed
-            doubt = "" if is_known else " (no report has ever listed it, so the address may not be that of a GPU)"
+            doubt = "" if is_known else " (no known report lists it, so the address may not be that of a GPU)"
             return Gap(GapKind.BROKEN, f"{name} is missing{doubt}", seen)
         for flag, text in (("lost", "does not answer the driver"), ("reset_required", "still needs a reset")):
             if (series := table.series.get(flag)) and (is_sick or flag == "lost"):
@@ -202,5 +202,6 @@ def _still_true(active: ActiveFinding) -> Gap:
 
 def _describe(subject: Subject) -> str:
     if isinstance(subject, GpuSubject) and subject.label != f"GPU {subject.name}":
-        return f"{subject.label} ({subject.record.identity.pci or subject.name})"
+        address = subject.record.identity.pci or subject.name
+        return subject.label if subject.label == f"GPU {address}" else f"{subject.label} ({address})"
     return subject.label or "the node"

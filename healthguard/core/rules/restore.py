@@ -1,6 +1,7 @@
 """Opens findings again: after a restart, from the marks after a lost database, and when a removed node comes back."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import replace as replace_in_rule
 
@@ -14,16 +15,23 @@ from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.policy_changes import stand_in, stand_in_for
 from healthguard.core.rules.system_rules import system_rule
 from healthguard.model.directive import BY_NODE
-from healthguard.model.findings import SCHEDULED_CHECK, Action, Evidence, Finding, GpuIdentity
+from healthguard.model.findings import HOLD, SCHEDULED_CHECK, Action, Evidence, Finding, GpuIdentity
 from healthguard.model.identifiers import same_boot
 from healthguard.model.records import RecordKind, Snapshot
 from healthguard.model.report import Event, normal_pci
-from healthguard.model.scheduling import Mark, MarkedFinding
+from healthguard.model.scheduling import Mark, MarkedFinding, NodeView, Owner
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Rule
 
 REMOVED = "its node was removed"
 _FROM_MARK = " (known from the mark on the node)"
+_REASON = re.compile(
+    r"(?P<prefix>healthguard: )?(?P<rule>\S+): (?P<summary>.+?)"
+    rf"(?: \(and \d+ more(?:; {HOLD}: (?P<hold>.+?))?\))?"
+    r"(?:(?:\. | \[)Put back: .*| : .*)?"
+)
+"""A reason as the planner writes it, with what a scheduler adds: our prefix, a notice, or words of its own."""
+_BY_PROLOG = "it was out before this boot"
 
 
 def _rule_for(engine: RuleEngine, name: str, scope: Scope, action: Action) -> Rule | None:
@@ -107,6 +115,31 @@ def is_rebuilt(finding: Finding) -> bool:
     return finding.summary.endswith(_FROM_MARK)
 
 
+def plain_summary(finding: Finding) -> str:
+    """The summary, without the words that say that it is known from a mark."""
+    return finding.summary.removesuffix(_FROM_MARK)
+
+
+def take_summaries(engine: RuleEngine, node: Node, view: NodeView) -> None:
+    """Gives rebuilt findings the words of our reason on the node, which is the only record of them that is left."""
+    found = _REASON.fullmatch(view.reason or "")
+    if not found or not view.mark or (view.stopped_by is Owner.OTHERS and not found["prefix"]):
+        return
+    for rule, words in ((found["rule"], found["summary"]), (HOLD, found["hold"])):
+        marked = next((one for one in view.mark.findings if one.rule == rule), None)
+        if not marked or not words or words.startswith(_BY_PROLOG):
+            continue
+        for active in node.findings.values():
+            finding = active.finding
+            is_marked = (finding.rule, finding.opened, finding.subject) == (rule, marked.opened, marked.subject)
+            if is_marked and finding.summary == _bare_summary(active.rule):
+                engine.findings.update(active, summary=words.removesuffix(_FROM_MARK) + _FROM_MARK)
+
+
+def _bare_summary(rule: Rule) -> str:
+    return f"{rule.summary or rule.name}{_FROM_MARK}"
+
+
 def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[ActiveFinding]:
     """Opens the findings that a mark names and the database does not have. Returns all findings that the mark names."""
     for source, boot_id in mark.boots.items():
@@ -129,7 +162,7 @@ def _rebuild_one(engine: RuleEngine, node: Node, marked: MarkedFinding, now: flo
             # A report came just before the mark was read. The notifiers know the fault under the mark's key.
             engine.findings.store(active, incident=marked.incident)
         return active
-    what, nodes = f"{rule.summary or rule.name}{_FROM_MARK}", list(dict.fromkeys([*subject.related_nodes(), node]))
+    what, nodes = _bare_summary(rule), list(dict.fromkeys([*subject.related_nodes(), node]))
     # The mark does not say when the last event came, so a finding that clears by time starts its wait again.
     seen_now = marked.opened > now or (rule.events and not isinstance(rule.clear, str))
     finding = replace(

@@ -72,7 +72,10 @@ def _clears(core: Core, one: OpenFinding, now: float) -> str:
         if finding.repaired is None:
             return f"needs a reboot, a GPU reset or a new GPU, and then {format_elapsed(soak)} of healthy telemetry"
         if one.healthy_since is None:
-            return f"is repaired; its soak of {format_elapsed(soak)} starts once every GPU sends healthy telemetry"
+            return (
+                f"is not proven to be repaired; its soak of {format_elapsed(soak)} starts once every GPU sends "
+                "healthy telemetry"
+            )
         if (left := one.healthy_since + soak - now) > 0:
             return f"is repaired; its soak has {format_elapsed(left)} left"
         return "has soaked, and waits for its checks"

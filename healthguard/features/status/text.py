@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import typer
 
-from healthguard.model.findings import STALLED, State
+from healthguard.model.findings import FAILED_CHECK, REPEAT_OFFENDER, STALLED, State
 from healthguard.model.hosts import fold
 from healthguard.model.remediation import Step
 from healthguard.model.status import ControllerStatus, FleetStatus, NotifierStatus, Standing
@@ -117,8 +117,8 @@ def print_status(status: FleetStatus, everything: bool) -> None:
         typer.echo(f"{typer.style('WARNING', fg='red', bold=True)}: {one_line(warning, 1000)}")
     rows: list[Sequence[object]] = []
     for node in status.nodes:
-        is_stalled = any(finding.rule == STALLED for finding in node.findings)
-        repaired = " [repair not proven]" if is_stalled else " [repaired, soaking]"
+        in_doubt = any(finding.rule in (STALLED, REPEAT_OFFENDER, FAILED_CHECK) for finding in node.findings)
+        repaired = " [repair not proven]" if in_doubt else " [repaired, soaking]"
         for position, finding in enumerate(node.findings):
             action = "over limit" if node.over_limit else str(node.action)
             if node.action.out and node.standing is Standing.NOT_OUT:

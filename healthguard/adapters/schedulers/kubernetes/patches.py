@@ -144,6 +144,8 @@ def event(view: NodeView, intent: Intent, now: datetime, devices: tuple[DraDevic
             message += f". To keep it cordoned after the fault has cleared, run: healthguard hold {view.name}"
     elif view.action is Action.NONE and view.stopped_by is Owner.OTHERS:
         message = "healthguard removed its marks; someone else's cordon stays"
+    if view.action is Action.NONE and intent.action is Action.NONE and intent.notice:
+        message += f". {one_line(intent.notice)}"
     return {
         "metadata": {"name": f"{view.name[:200].rstrip('.-')}.{round(now.timestamp() * 1e6):x}"},
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": view.name, "uid": view.uid},
