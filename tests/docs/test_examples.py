@@ -150,6 +150,8 @@ def script(block, folder):
             shell.parse(arguments)
         elif program == "make":
             shell.check_make(arguments)
+        elif [program, *arguments[:1]] == ["python", "-m"]:
+            assert (ROOT / arguments[1].replace(".", "/") / "__main__.py").exists()
         elif program == "helm":
             for key, value in re.findall(r"--set (\S+?)=(\S+)", " ".join(arguments)):
                 fit_the_chart(reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), load(value)))
