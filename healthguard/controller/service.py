@@ -155,7 +155,7 @@ class _Service:
         schedulers = {name: entry.build(file.interval) for name, entry in config.schedulers.items()}
         for scheduler in schedulers.values():
             if {"drain", "reservation"}.intersection(file.repair_despite) and isinstance(scheduler, GuardsRepairs):
-                scheduler.allow_under_others()
+                scheduler.allow_under_others(file.repair_despite)
         return Adapters(
             {name: FencedScheduler(scheduler) for name, scheduler in schedulers.items()},
             [entry.build(file.interval, file.stale_after, config.metrics) for entry in file.sources],

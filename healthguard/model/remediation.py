@@ -66,6 +66,19 @@ class EvictedWork(Struct, frozen=True, omit_defaults=True):
     """Whether other work was on the node, which the eviction was not for."""
     error: str = field(default="", name="error")
     """Why the scheduler's last answer did not list the work."""
+    gone: bool = field(default=False, name="gone")
+    """Whether work that could not be ended has since ended in another way."""
+
+
+class Refusal(Struct, frozen=True):
+    """A scheduler has not ordered a repair step that it was asked for."""
+
+    step: str = field(name="step")
+    since: Timestamp = field(name="since")
+    """The first of the refusals in a row."""
+    retry_at: Timestamp = field(name="retry_at")
+    """No repair step starts before this."""
+    waits_for: str = field(name="waits_for")
 
 
 class Remediation(Struct, omit_defaults=True):
@@ -105,6 +118,8 @@ class Remediation(Struct, omit_defaults=True):
     """The ids of the findings that have needed a repair since the node went out."""
     repairs_stopped: bool = field(default=False, name="given_up")
     """A repair gave no outcome, and may still be running. No other is tried until a repair has been noticed."""
+    refusal: Refusal | None = field(default=None, name="refusal")
+    """The latest, until that step is accepted or another one starts."""
     attempts_unknown: bool = field(default=False, name="forgotten")
     """The node was out before this record began, as after a lost database. No repair is tried, so none is repeated."""
     checks_from: int = field(default=0, name="checks_from")

@@ -45,6 +45,12 @@ class TaskOutcome(Struct, omit_defaults=True, frozen=True):
     note: Annotated[str, Meta(max_length=2000)] = field(default="", name="note")
 
 
+class NotNow(str):
+    """An error from a scheduler that has ordered nothing, and whose cause may pass. The same step is tried again."""
+
+    __slots__ = ()
+
+
 class StepResult(NamedTuple):
     """Whether a repair step or an active check succeeded, and a line for a person."""
 

@@ -198,7 +198,7 @@ async def test_a_node_is_not_booted_under_another_drain_or_a_reservation(order, 
     slurm = Memory()
     slurm.node = becomes(DRAINED, f"IDLE+DRAIN{power}{state}", **fields)
     assert await order(slurm, "n1") == error and slurm.orders == []
-    assert await order(slurm, "n1", under_others=True) is None
+    assert await order(slurm, "n1", despite={"drain", "reservation"}) is None
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+from healthguard.adapters.schedulers.slurm.reservations import covering
 from tests.clusters import slurm_unpacked
 from tests.clusters.processes import wait_for
 from tests.clusters.slurm import Slurm
@@ -65,12 +67,18 @@ def prolog(slurm, name):
     return subprocess.run([slurm.folder / "prolog"], env=env, timeout=90).returncode
 
 
+async def test_an_old_slurm_lists_its_reservations(old):
+    listed = await settings_for(old, "scontrol").build(0.1)._transport.reservations()
+    assert covering(listed, "n1", time.time()) == ("the reservation m1 (MAINT)" if listed else None)
+
+
 def test_a_repair_waits_for_others_and_a_powered_down_node_is_woken_drained(guard, old):
     guard.write_rules({"name": "fatal-xid", "repair": ["reboot"]})
+    wait_for(lambda: "MAINT" in str(old.node("n1").state), "the reservation to begin")
     guard.start(schedulers=[on_slurm(old) | {"match": {"nodes": "n1"}}], soak="1h")
-    update(old, "n1", "state=drain", "reason=DO NOT REBOOT")
     guard.post(xid("n1"))
     guard.wait(lambda: "a reservation (MAINT)" in str(guard.desk.received), "a ticket that names the reservation")
+    update(old, "n1", "state=drain", "reason=DO NOT REBOOT")
     old.scontrol("delete", "reservation=m1")
     guard.wait(lambda: "DO NOT REBOOT" in str(guard.node("n1")["findings"]), "the repair to wait for the drain")
     guard.settle()
@@ -115,6 +123,18 @@ async def test_a_reserved_node_is_shown_so_and_is_not_rebooted(new, via):
         await scheduler.apply([cordon("n3")])
         assert (heard.views["n3"].reservation, heard.views["n3"].machine_id) == ("the reservation m1 (MAINT)", "i-1")
         assert await scheduler.reboot("n3") == "the node is in the reservation m1 (MAINT)"
+
+
+@pytest.mark.parametrize("via", ["scontrol", "rest"])
+async def test_slurm_lists_a_reservation_from_its_first_moment(new, via):
+    terms = ("nodes=n[3-4]", "flags=maint,overlap,ignore_jobs", "users=root", "duration=60")
+    transport = settings_for(new, via).build(0.1)._transport
+    for start, expected in (("now+1hour", None), ("now", "the reservation new (MAINT)")):
+        new.scontrol("create", "reservation", "reservation=new", f"starttime={start}", *terms)
+        listed = await transport.reservations()
+        new.scontrol("delete", "reservation=new")
+        assert [covering(listed, name, time.time()) for name in ("n2", "n4")] == [None, expected]
+    await transport.close()
 
 
 async def test_a_release_hides_no_later_reason_and_a_new_field_does_not_raise_a_weight(new, tmp_path):

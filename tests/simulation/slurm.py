@@ -185,6 +185,10 @@ class _Adapter:
     async def jobs(self, nodes):
         return []
 
+    async def reservations(self):
+        """The flags of the simulated nodes follow a reservation at once."""
+        return []
+
     async def write(self, updates):
         for name, update in updates.items():
             with self._world.promises.writing(self._slurm, name):

@@ -4,7 +4,7 @@ A scheduler must be able to watch its nodes and apply intents to them. Listing a
 waking and watching jobs are optional.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -73,7 +73,10 @@ class Rebooter(Protocol):
     """A scheduler that reboots its own nodes. Its capabilities must also say `reboots_nodes`."""
 
     async def reboot(self, node: str) -> str | None:
-        """Orders one reboot, after which the node stays out. Returns an error only if it certainly was not ordered."""
+        """Orders one reboot, after which the node stays out. Returns an error only if it certainly was not ordered.
+
+        If the cause may pass, the error is a `NotNow`. Any other error fails the step, and the next step is tried.
+        """
 
 
 @runtime_checkable
@@ -91,8 +94,8 @@ class Waker(Protocol):
 class GuardsRepairs(Protocol):
     """A scheduler that refuses to reboot or wake a node under someone else's cordon, drain or reservation."""
 
-    def allow_under_others(self) -> None:
-        """Ends that refusal. The controller calls it once, if the configuration allows such repairs."""
+    def allow_under_others(self, kinds: Collection[str]) -> None:
+        """Ends that refusal for the kinds in `repair_despite`. The controller calls it once, if there are any."""
 
 
 class JobObserver(Protocol):

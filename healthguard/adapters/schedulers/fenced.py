@@ -6,6 +6,7 @@ from functools import partial
 from healthguard.adapters.fencing import NOT_LEADER, NotLeaderError, fenced
 from healthguard.adapters.schedulers.base import JobSource, Observer, Rebooter, Scheduler, Waker
 from healthguard.model.drains import DrainRequest, DrainStatus
+from healthguard.model.repairs import NotNow
 from healthguard.model.report import Job
 from healthguard.model.scheduling import Intent
 
@@ -52,7 +53,7 @@ async def _reboot(scheduler: Rebooter, node: str) -> str | None:
         return await fenced(scheduler.reboot, node)
     except NotLeaderError as error:
         # An error means that no reboot was ordered, which is not certain once the call has started.
-        return None if error.started else NOT_LEADER
+        return None if error.started else NotNow(NOT_LEADER)
 
 
 async def _wake(scheduler: Waker, node: str) -> str | None:

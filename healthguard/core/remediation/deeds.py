@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from healthguard.core.inputs import DrainAnswered
 from healthguard.core.remediation.drains import NOT_CLOSED
 from healthguard.core.remediation.store import RemediationStore
@@ -23,17 +25,18 @@ def note_answer(store: RemediationStore, answer: DrainAnswered) -> None:
         return
     known = before or EvictedWork()
     if status.error:
-        after = EvictedWork(known.ended, known.ending, known.refused, known.why, known.spared, one_line(status.error))
-        after = after if query.request.evict else known
+        after = replace(known, error=one_line(status.error)) if query.request.evict else known
     else:
         work, to_end = _names(status.work), _names(status.to_end)
-        ending, refused, why = [name for name in known.ending if name in work], known.refused, known.why
+        ending, why = [name for name in known.ending if name in work], known.why
+        refused = [name for name in known.refused if name in work]
+        gone = known.gone or len(refused) < len(known.refused)
         if query.request.evict:
             ending = list(dict.fromkeys([*ending, *(_names(status.ending) if status.blocked else to_end)]))
             refused, why = [name for name in to_end if name not in ending], one_line(status.blocked or "")
         ended = list(dict.fromkeys([*known.ended, *(name for name in known.ending if name not in work)]))[:MAX_NAMES]
         spared = any(name not in ending and name not in refused for name in work)
-        after = EvictedWork(ended, ending, refused, why if refused else "", spared)
+        after = EvictedWork(ended, ending, refused, why if refused else "", spared, gone=gone)
     if after != before:
         store.edit(query.key).evicted_work[query.scheduler] = after
 
@@ -50,7 +53,9 @@ def in_words(record: Remediation, waits_for: str, evicts: bool) -> str:
             parts.append("no more work is ended while it is held" if parts else "no work is ended while it is held")
         elif record.step is Step.EMPTYING and not record.evictions and waits_for != NOT_CLOSED:
             parts.append(f"{'other' if parts else 'its'} work is NOT ended yet: the eviction waits for {waits_for}")
-    if repairs := [_repair(one) for one in record.attempts if one.purpose is Purpose.REPAIR]:
+    # A step that was refused before is named only once it is accepted. Otherwise each try would change the message.
+    attempts = record.attempts[:-1] if record.refusal and record.running_repair else record.attempts
+    if repairs := [_repair(one) for one in attempts if one.purpose is Purpose.REPAIR]:
         parts.append(f"repairs by healthguard: {', '.join(repairs[-NAMED:])}")
     return "; ".join(parts)
 
@@ -63,6 +68,8 @@ def _evicted(results: list[EvictedWork]) -> list[str]:
         ("work that was NOT ended", [name for one in results for name in one.refused], why and f" ({why})"),
     )
     parts = [f"{title}: {_some(names)}{note}" for title, names, note in groups if names]
+    if any(one.gone for one in results):
+        parts.append("work that blocked the eviction has ended in another way")
     if error := next((one.error for one in results if one.error), ""):
         parts.append(f"it is not known what work is left, as the eviction waits for {error}")
     elif results and not parts:

@@ -36,7 +36,7 @@ def begin(context: NodeContext) -> Wait:
         record.gpus_offered = max((view.gpus or 0 for view in views), default=0)
         record.attempts_unknown = _was_already_out(context)
     record.evicted_for, record.spared_work, record.evicted_work = [], [], {}
-    record.wakes, record.waking_since = 0, None
+    record.wakes, record.waking_since, record.refusal = 0, None, None
     return Wait("its findings to clear")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from healthguard.catalogue import first_repair
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject
-from healthguard.core.remediation import eviction
+from healthguard.core.remediation import eviction, refusals
 from healthguard.core.remediation.context import CALLED_OFF, LEFT_ASLEEP, PAUSED, NodeContext, Wait, rebooted_since
 from healthguard.core.remediation.drains import describe_work
 from healthguard.core.rules.system_rules import STALLED
@@ -134,13 +134,15 @@ def _why_no_step(context: NodeContext) -> str:
 
 def is_blocked(context: NodeContext) -> bool:
     status = context.drains.ask(context.node, context.now)
-    context.repair_obstacle = context.obstacle(None if status.empty else describe_work(status, status.work)) or ""
+    work = None if status.empty else describe_work(status, status.work)
+    context.repair_obstacle = context.obstacle(refusals.waits_for(context) or work) or ""
     return bool(context.repair_obstacle)
 
 
 def wait_to_start(context: NodeContext) -> Wait:
     context.wait_for_others("repair")
-    return Wait(context.repair_obstacle, context.options.emptying_timeout)
+    timeout = None if context.repair_obstacle == refusals.waits_for(context) else context.options.emptying_timeout
+    return Wait(context.repair_obstacle, timeout)
 
 
 def start(context: NodeContext) -> Wait:
@@ -148,7 +150,11 @@ def start(context: NodeContext) -> Wait:
     assert name
     gpus, scheduler = _sick_gpus(_repairable(context)), available_steps(context)[name]
     context.store.add_attempt(context.node, Purpose.REPAIR, name, context.now, gpus, scheduler)
-    context.close_ticket()
+    if not context.record.refusal or context.record.refusal.step != name:
+        refusals.forget(context)
+    # The ticket for a step that is refused again and again stays open until the step is accepted.
+    if context.ticket_cause != refusals.REFUSED:
+        context.close_ticket()
     record = context.edit()
     record.timeout_from, record.wakes = context.now, 0
     return Wait(f"the repair '{name}'")
@@ -174,9 +180,11 @@ def note_end(context: NodeContext) -> None:
         return
     if rebooted_since(context.node, attempt):
         context.finish_attempt(True, "the node rebooted")
+        refusals.forget(context)
     elif context.has_timed_out(timeout := context.options.repairing_timeout):
         note = f"no outcome within {format_duration(timeout)}"
         context.finish_attempt(False, note)
+        refusals.forget(context)
         context.open_ticket("silent repair", f"the repair '{attempt.name}' gave {note}")
         # It may still be running, so no other repair is started.
         context.edit().repairs_stopped = True
@@ -190,6 +198,11 @@ def take_outcome(context: NodeContext, outcome: TaskOutcome) -> bool:
     attempt = context.record.running
     if not attempt or attempt.id != outcome.id:
         return False
+    if attempt.scheduler and not outcome.ok:
+        refusals.take(context, attempt, outcome.note)
+        return True
+    if attempt.scheduler:
+        refusals.forget(context)
     repaired = outcome.ok and attempt.purpose is Purpose.REPAIR
     if repaired and attempt.name in ENDS_WITH_NEW_BOOT:
         return False

@@ -138,9 +138,10 @@ class RemediationStore:
         outcome = ("passed" if attempt.purpose is Purpose.CHECK else "done") if ok else "failed"
         self._attempt_ended(node, f"{attempt.purpose} '{attempt.name}' {outcome}{': ' if note else ''}{note}", now)
 
-    def forget_check(self, node: Node, now: float) -> None:
-        """Removes a check that was interrupted, so that it is ordered again with a new id."""
-        self._attempt_ended(node, f"check '{self.edit(node.key).attempts.pop().name}' was interrupted", now)
+    def forget_attempt(self, node: Node, why: str, now: float) -> None:
+        """Removes the running attempt, so that it is ordered again with a new id."""
+        attempt = self.edit(node.key).attempts.pop()
+        self._attempt_ended(node, f"{attempt.purpose} '{attempt.name}' {why}", now)
 
     def _attempt_ended(self, node: Node, text: str, now: float) -> None:
         self.unstarted.discard(node.key)

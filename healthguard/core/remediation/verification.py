@@ -179,7 +179,7 @@ def note_interrupted_check(context: NodeContext) -> None:
         if is_first:
             start_over(context)
     elif context.node.key in context.store.interrupted_checks:
-        context.store.forget_check(context.node, context.now)
+        context.store.forget_attempt(context.node, "was interrupted", context.now)
 
 
 def cancel_checks(context: NodeContext) -> None:

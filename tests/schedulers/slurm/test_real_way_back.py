@@ -145,7 +145,7 @@ async def test_a_node_that_boots_after_slurms_time_out_stays_out_and_is_then_ret
         await scheduler.apply([cordon(name) for name in names])
         booted = heard.views["n1"].booted_at
         assert await scheduler.reboot("n3") == "someone else has drained the node: new cables"
-        scheduler.allow_under_others()
+        scheduler.allow_under_others({"drain"})
         assert [await scheduler.reboot(name) for name in ("n1", "n1", "n3")] == [None] * 3
         slurm.scontrol("reboot", "n2")
         wait_for(lambda: all("timed out" in slurm.node(name).reason for name in names), "the time-outs", 90)

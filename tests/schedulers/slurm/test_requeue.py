@@ -53,6 +53,9 @@ class Memory:
     async def jobs(self, nodes, gpus=False):
         return self.queue
 
+    async def reservations(self):
+        return []
+
     async def signal(self, job, signal):
         self._order(f"{signal} {job.name}")
 

@@ -16,6 +16,10 @@ class NoAnswerError(SlurmError):
     """A request may have reached slurmctld, and may have been carried out."""
 
 
+class CannotRebootError(SlurmError):
+    """No reboot was ordered, and none can be until a person changes a setting or a permission."""
+
+
 class SlurmNode(Struct, frozen=True, gc=False):
     """A node as slurmctld has it. A byte that is not UTF-8 is kept as a surrogate, so that it can be written back."""
 
@@ -104,6 +108,15 @@ class GpuJob(Struct, frozen=True, kw_only=True):
     """How many pending jobs this entry stands for."""
 
 
+class SlurmReservation(Struct, frozen=True, kw_only=True):
+    name: str
+    start: float
+    end: float
+    nodes: str
+    """A hostlist. It is empty if only licenses are reserved."""
+    maint: bool = False
+
+
 class Transport(Protocol):
     """One way to reach slurmctld: scontrol, pyslurm or slurmrestd."""
 
@@ -122,6 +135,9 @@ class Transport(Protocol):
     async def gpu_jobs(self) -> list[GpuJob]:
         """Every job that holds GPUs or waits for some, in one call. Raises SlurmError."""
 
+    async def reservations(self) -> list[SlurmReservation]:
+        """Every reservation, also those that have not begun. Raises SlurmError."""
+
     async def signal(self, job: SlurmJob, signal: str) -> None:
         """Sends a signal such as `USR1` to the batch script and every step, as `scancel --full`. Raises SlurmError."""
 
@@ -138,6 +154,7 @@ class Transport(Protocol):
         """Sends `scontrol reboot NODE` once, with no ASAP, next state or reason, so that the node stays drained.
 
         Raises NoAnswerError if it may have been ordered, and another SlurmError only if it certainly was not.
+        That is a CannotRebootError if asking again will not help.
         """
 
     async def close(self) -> None: ...

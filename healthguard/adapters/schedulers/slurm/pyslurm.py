@@ -1,7 +1,8 @@
 """The transport that reads and changes nodes through pyslurm, in worker processes.
 
 A call has a worker to itself, so a call that blocks or crashes delays no other call. scontrol does what pyslurm
-lacks or gets wrong: jobs, reboots, power-ups, clearing a field, a Weight of 0, text that is not UTF-8, and some GRES.
+lacks or gets wrong: jobs, reservations, reboots, power-ups, clearing a field, a Weight of 0, text that is not UTF-8,
+and some GRES.
 Limit: pyslurm does not list FUTURE nodes, so those are found by name only.
 """
 
@@ -96,6 +97,7 @@ class Pyslurm:
         self._scontrol = scontrol
         self.jobs, self.gpu_jobs, self.reboot = scontrol.jobs, scontrol.gpu_jobs, scontrol.reboot
         self.signal, self.requeue, self.cancel = scontrol.signal, scontrol.requeue, scontrol.cancel
+        self.reservations = scontrol.reservations
         self._optional = optional
         self._given_up = False
         self._confirmed: dict[str, str] = {}

@@ -16,15 +16,24 @@ import structlog
 from healthguard.adapters.http import HttpClient, HttpError, load_ca
 from healthguard.adapters.schedulers.slurm.commands import is_plain_name
 from healthguard.adapters.schedulers.slurm.nodes import (
+    CannotRebootError,
     GpuJob,
     NoAnswerError,
     NodeUpdate,
     SlurmError,
     SlurmJob,
     SlurmNode,
+    SlurmReservation,
     Transport,
 )
-from healthguard.adapters.schedulers.slurm.rest_replies import errors_in, gpu_jobs_in, jobs_in, nodes_in, version_in
+from healthguard.adapters.schedulers.slurm.rest_replies import (
+    errors_in,
+    gpu_jobs_in,
+    jobs_in,
+    nodes_in,
+    reservations_in,
+    version_in,
+)
 from healthguard.model.errors import UserError
 from healthguard.model.text import decode, format_duration, one_line
 
@@ -108,6 +117,9 @@ class Slurmrestd:
     async def gpu_jobs(self) -> list[GpuJob]:
         return await _parsed(gpu_jobs_in, await self._call("GET", "jobs/"))
 
+    async def reservations(self) -> list[SlurmReservation]:
+        return await _parsed(reservations_in, await self._call("GET", "reservations/"))
+
     async def signal(self, job: SlurmJob, signal: str) -> None:
         await self._call("DELETE", f"job/{job.name}", [("signal", signal), ("flags", "FULL_JOB")])
 
@@ -121,7 +133,7 @@ class Slurmrestd:
         await scontrol.requeue(job)
 
     async def reboot(self, node: str) -> None:
-        scontrol = self._require_scontrol("reboot a node")
+        scontrol = self._require_scontrol("reboot a node", CannotRebootError)
         try:
             ours, theirs = (await self.read([node])).get(node), (await scontrol.read([node])).get(node)
         except SlurmError as error:
@@ -135,9 +147,9 @@ class Slurmrestd:
         if self._scontrol is not None:
             await self._scontrol.close()
 
-    def _require_scontrol(self, task: str) -> Transport:
+    def _require_scontrol(self, task: str, error: type[SlurmError] = SlurmError) -> Transport:
         if self._scontrol is None:
-            raise SlurmError(f"slurmrestd cannot {task}; install Slurm's client commands here, or set 'scontrol'")
+            raise error(f"slurmrestd cannot {task}; install Slurm's client commands here, or set 'scontrol'")
         return self._scontrol
 
     async def _call(

@@ -21,7 +21,7 @@ from healthguard.adapters.schedulers.slurm.job_listing import (
     gpus_wanted,
     hosts,
 )
-from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmJob, SlurmNode
+from healthguard.adapters.schedulers.slurm.nodes import GpuJob, SlurmError, SlurmJob, SlurmNode, SlurmReservation
 from healthguard.model.hosts import expand
 
 T = TypeVar("T")
@@ -78,6 +78,18 @@ class _Node(Struct, gc=False):
 
 class _Nodes(Struct):
     nodes: list[_Node]
+
+
+class _Reservation(Struct):
+    name: str = ""
+    node_list: str = ""
+    flags: list[str] = []
+    start_time: _Number = _Number()
+    end_time: _Number = _Number()
+
+
+class _Reservations(Struct):
+    reservations: list[_Reservation] = []
 
 
 class _Allocated(Struct):
@@ -179,6 +191,20 @@ def nodes_in(body: bytes) -> dict[str, SlurmNode]:
         for node in _decode(body, _Nodes).nodes
         if node.name
     }
+
+
+def reservations_in(body: bytes) -> list[SlurmReservation]:
+    """Raises SlurmError."""
+    return [
+        SlurmReservation(
+            name=one.name,
+            start=one.start_time.number,
+            end=one.end_time.number or float("inf"),
+            nodes=one.node_list,
+            maint="MAINT" in one.flags,
+        )
+        for one in _decode(body, _Reservations).reservations
+    ]
 
 
 def jobs_in(body: bytes, on: Collection[str]) -> list[SlurmJob]:

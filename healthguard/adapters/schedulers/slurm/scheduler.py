@@ -6,7 +6,7 @@ Slurm has no conditional update. A change that someone makes between our read an
 import asyncio
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import structlog
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
@@ -51,7 +51,7 @@ class SlurmScheduler:
         self._synced = False
         self._views: dict[str, NodeView] = {}
         self._history = NodeHistory()
-        self._under_others = False
+        self._despite: Collection[str] = ()
         self._sequence = itertools.count()
         self._applied: dict[str, float] = {}
         """By node: the sequence number at which `apply` last finished. A poll that started earlier is out of date."""
@@ -95,13 +95,13 @@ class SlurmScheduler:
         return await self._job_poller.end(job)
 
     async def reboot(self, node: str) -> str | None:
-        return await rebooting.reboot(self._transport, node, self._under_others)
+        return await rebooting.reboot(self._transport, node, self._despite)
 
     async def wake(self, node: str) -> str | None:
-        return await rebooting.wake(self._transport, node, self._under_others)
+        return await rebooting.wake(self._transport, node, self._despite)
 
-    def allow_under_others(self) -> None:
-        self._under_others = True
+    def allow_under_others(self, kinds: Collection[str]) -> None:
+        self._despite = kinds
 
     async def close(self) -> None:
         await self._transport.close()

@@ -18,13 +18,16 @@ from healthguard.adapters.schedulers.slurm.commands import ScontrolRun, is_plain
 from healthguard.adapters.schedulers.slurm.job_listing import QUEUE_FORMAT, JobListing, parse_queue
 from healthguard.adapters.schedulers.slurm.listing import NodeListing
 from healthguard.adapters.schedulers.slurm.nodes import (
+    CannotRebootError,
     GpuJob,
     NoAnswerError,
     NodeUpdate,
     SlurmError,
     SlurmJob,
     SlurmNode,
+    SlurmReservation,
 )
+from healthguard.adapters.schedulers.slurm.reservations import parse_reservations
 from healthguard.model.text import format_duration, one_line
 
 PARALLEL_RUNS = 4
@@ -32,13 +35,8 @@ MAX_NAMED = 256
 """To read more nodes than this, read them all."""
 _PARSED_INLINE = 256 * 1024
 _CHANGES_OUTPUT = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "SLURM_JSON", "SLURM_YAML")
-_NOT_ORDERED = (
-    "RebootProgram isn't defined",
-    "Invalid user id",
-    "permission denied",
-    "Invalid node name",
-    "(connect failure)",
-)
+_CANNOT_REBOOT = (b"RebootProgram isn't defined", b"Invalid user id", b"permission denied", b"Invalid node name")
+_NOT_REACHED = b"(connect failure)"
 """These errors prove that no reboot was ordered. After any other error, slurmctld may have taken the order."""
 
 
@@ -102,6 +100,9 @@ class Scontrol:
         output = await self._output("scontrol", ["--all", "--details", "show", "job"], env)
         return await asyncio.to_thread(listing.parse, output)
 
+    async def reservations(self) -> list[SlurmReservation]:
+        return parse_reservations(await self._output("scontrol", ["show", "reservation"], {"SLURM_TIME_FORMAT": "%s"}))
+
     async def signal(self, job: SlurmJob, signal: str) -> None:
         await self._output("scancel", ["--full", f"--signal={signal}", job.name])
 
@@ -116,11 +117,12 @@ class Scontrol:
     async def reboot(self, node: str) -> None:
         # scontrol would take these names for options, and then reboot every node.
         if not is_plain_name(node) or node.upper() in ("ASAP", "FORCE"):
-            raise SlurmError(f"scontrol cannot name {node!r} safely")
+            raise CannotRebootError(f"scontrol cannot name {node!r} safely")
         code, _, stderr = await self._run(["reboot", node])
+        if code and any(words in stderr for words in _CANNOT_REBOOT):
+            raise CannotRebootError(_describe(code, stderr))
         if code:
-            refused = any(words.encode() in stderr for words in _NOT_ORDERED)
-            raise (SlurmError if refused else NoAnswerError)(_describe(code, stderr))
+            raise (SlurmError if _NOT_REACHED in stderr else NoAnswerError)(_describe(code, stderr))
 
     async def topology(self) -> bytes:
         return await self._output("scontrol", ["show", "topology"])
