@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from healthguard.adapters.schedulers.slurm.listing import NodeListing
 from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
@@ -55,6 +56,16 @@ def test_reads_every_field():
             reservation="weekend",
         )
     }
+
+
+@pytest.mark.parametrize("booted", [True, False])
+@pytest.mark.parametrize("empty", ["", "h100,ib", "gpu:h100:8(S:0-1)", "train,debug"])
+def test_a_node_without_free_text_is_read_like_any_other(booted, empty):
+    listing, last = NodeListing(), ("InstanceId=i-1 InstanceType=p5", "ReservationName=weekend")
+    plain, other = (shown(listing, "n1", comment=comment, booted=booted, last=last) for comment in ("", "x"))
+    if empty:
+        plain, other = plain.replace(empty, "(null)"), other.replace(empty, "(null)")
+    assert parse(listing, plain)["n1"] == replace(parse(listing, other)["n1"], comment="")
 
 
 PIECES = ["\n", "\n\n", "\n   ", "NodeName=n2 ", "State=DOWN Weight=1 ", "Reason=", "Comment=", "Extra=", "]", "\udcff"]

@@ -16,12 +16,13 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from healthguard.adapters.schedulers.slurm.nodes import SlurmError, SlurmNode
 
 _START = "\n\nNodeName="
 _FIELD = "\n   "
+_NULL = "(null)"
 _NAME = re.compile(r"\S+")
 _KEY = r"[A-Z][\w:/]*="
 _LINE = rf"\n   (?!Reason=)(?:(?!Comment=|Extra=){_KEY}\S* +)*?"
@@ -34,6 +35,14 @@ _LAST_FIELD = re.compile(r"\n   (?:Instance(?:Id|Type)|ReservationName|TLSCert\w
 _SAME_LINE = re.compile(rf" +{_KEY}.*")
 _NOTE_ALONE = re.compile(rf"(\[healthguard:\S*\]){_SAME_LINE.pattern}")
 _WEIGHT = re.compile(r"\d{1,10}", re.ASCII)
+_LINES = r"[^\n]*+(?:\n[^\n]*+)*?"
+"""The rest of a line, and as few whole lines as will do."""
+_USUAL = re.compile(
+    rf"(\S++){_LINES}\n   AvailableFeatures=(\S*+){_LINES}\n   Gres=(\S*+)"
+    rf"{_LINES}\n   State=([A-Z]\S*+)(?: (?!Weight=)\S++)*+ Weight=([0-9]{{1,10}})(?!\S)"
+    rf"{_LINES}\n   Partitions=(\S*+){_LINES}\n   BootTime=(\S*+) SlurmdStartTime=(\S*+)"
+)
+"""The fields that we read, in their usual order. It is only a shortcut: a node that does not match is read by key."""
 
 
 def new_seal() -> str:
@@ -59,26 +68,26 @@ class NodeListing:
             raise SlurmError(f"scontrol's output is not a whole list of nodes: {text[:80]!r}")
 
         # A block is surely a node if it has the seal, or if the node before it has no Comment or Extra.
-        sure, after_free_text = [], False
-        for block in blocks:
-            head = _head(block)
+        sure, after_free_text, heads = [], False, list(map(_head, blocks))
+        for block, head in zip(blocks, heads, strict=True):
             sure.append(not after_free_text or bool(self._sealed.search(head)))
             if sure[-1]:
                 after_free_text = len(head) < len(block)
-        known = {_name(block) for block, is_node in zip(blocks, sure, strict=True) if is_node}
+        known = set() if all(sure) else {_name(block) for block, is_node in zip(blocks, sure, strict=True) if is_node}
 
-        records: list[list[str]] = []
-        for block, is_node in zip(blocks, sure, strict=True):
+        records: list[tuple[str, list[str]]] = []
+        for block, head, is_node in zip(blocks, heads, sure, strict=True):
             if is_node or (_name(block) not in known and _could_be_node(block, names)):
-                records.append([block])
+                records.append((head, [block]))
             else:
-                records[-1].append(block)
-        nodes = [self._node(_START.join(parts)) for parts in records]
+                records[-1][1].append(block)
+        nodes = [self._node(_START.join(parts), head) for head, parts in records]
         counts = Counter(node.name for node in nodes)
         return {node.name: node if counts[node.name] == 1 else SlurmNode(node.name) for node in nodes}
 
-    def _node(self, block: str) -> SlurmNode:
-        head = _head(block)
+    def _node(self, block: str, head: str) -> SlurmNode:
+        if len(head) == len(block) and "Reason=" not in block and (usual := _USUAL.match(block)):
+            return self._plain_node(block, usual)
         reason = _search(_REASON, head, "Reason=")
         fixed = head[: reason.start()] if reason else head
         state, weight = _field(fixed, "State"), _field(fixed, "Weight")
@@ -92,17 +101,33 @@ class NodeListing:
             gres=_field(fixed, "Gres"),
             partitions=_items(_field(fixed, "Partitions")),
             features=_items(_field(fixed, "AvailableFeatures")),
-            boot_time=self._time(fixed, "BootTime"),
+            boot_time=self._time(_field(fixed, "BootTime")),
             reason=self._reason(reason[1]) if reason else "",
             comment=comment,
             extra=extra,
-            slurmd_started=self._time(fixed, "SlurmdStartTime"),
+            slurmd_started=self._time(_field(fixed, "SlurmdStartTime")),
             instance_id=_late_field(block, "InstanceId"),
             reservation=_late_field(block, "ReservationName"),
         )
 
-    def _time(self, text: str, key: str) -> float | None:
-        seconds, sealed, _ = _field(text, key).partition(self._seal)
+    def _plain_node(self, block: str, usual: re.Match[str]) -> SlurmNode:
+        """A node without any free text, as most are."""
+        name, features, gres, state, weight, partitions, booted, started = usual.groups()
+        return SlurmNode(
+            name=name,
+            state=_flags(state),
+            weight=int(weight),
+            gres="" if gres == _NULL else gres,
+            partitions=() if partitions == _NULL else _items(partitions),
+            features=() if features == _NULL else _items(features),
+            boot_time=self._time(booted),
+            slurmd_started=self._time(started),
+            instance_id=_late_field(block, "InstanceId"),
+            reservation=_late_field(block, "ReservationName"),
+        )
+
+    def _time(self, value: str) -> float | None:
+        seconds, sealed, _ = value.partition(self._seal)
         return float(seconds) if sealed and seconds.isdecimal() else None
 
     def _reason(self, text: str) -> str:
@@ -124,6 +149,8 @@ def _search(pattern: re.Pattern[str], text: str, *keys: str) -> re.Match[str] | 
 
 def _head(block: str) -> str:
     """All that comes before a node's free text."""
+    if "Comment=" not in block and "Extra=" not in block:
+        return block
     found = _search(_FREE_TEXT, block, "Comment=", "Extra=")
     return block[: found.start()] if found else block
 
@@ -138,13 +165,19 @@ def _field(text: str, key: str) -> str:
     found = text.find(f"{_FIELD}{key}=")
     start = found + len(_FIELD) if found >= 0 else text.find(f" {key}=") + 1
     value = _NAME.match(text, start + len(key) + 1) if start else None
-    return value[0] if value and value[0] != "(null)" else ""
+    return value[0] if value and value[0] != _NULL else ""
 
 
 def _late_field(block: str, key: str) -> str:
     """The value of a field that comes after the free text. It is the last line with that key that counts."""
-    found = re.findall(rf"{_LINE}{key}=(\S*)", block) if f" {key}=" in block else None
+    place = block.find(key)
+    found = _late_pattern(key).findall(block, max(0, block.rfind("\n", 0, place))) if place >= 0 else None
     return found[-1] if found else ""
+
+
+@cache
+def _late_pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"{_LINE}{key}=(\S*)")
 
 
 def _free_text(tail: str) -> tuple[str, str]:
