@@ -127,6 +127,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
 
     Those who remove our marks leave that state alone. So it shows whether a controller has returned the node.
     """
+    called_healthy_since: float | None = None
+    """Since when `called_healthy` has been true, by the clock of the controller that wrote it."""
     drift: str = ""
     """A digest of everything else that `apply` writes, so that a change to any of it makes a different view.
 

@@ -17,20 +17,26 @@ class KnownMachine(Machine):
     hardware_id: str | None = None
     is_slurm: bool = False
     has_condition: bool = False
+    healthy_since: float | None = None
+    booted_at: float | None = None
+    """If it is set, the view has no boot id, as in Slurm."""
 
     def view(self):
         view = replace(super().view(), machine_id=self.machine_id, hardware_id=self.hardware_id)
+        if self.booted_at:
+            view = replace(view, boot_id=None, booted_at=self.booted_at)
         if self.is_slurm:
             return replace(view, uid=None, drift="")
         self.has_condition |= self.state is not State.HEALTHY
+        view = replace(view, called_healthy_since=self.healthy_since)
         return replace(view, called_healthy=self.state is not State.UNHEALTHY if self.has_condition else None)
 
 
 class Cloud(Cluster):
-    def __init__(self, name="k8s", nodes=None, ids=True):
+    def __init__(self, name="k8s", nodes=None, ids=True, times=False):
         super().__init__(name, [], drains=name == "slurm")
         for node in nodes or names(6):
-            self.create(node, **(ids_of(node) if ids else {}))
+            self.create(node, booted_at=1.0 if times else None, **(ids_of(node) if ids else {}))
 
     def create(self, name, **fields):
         self.nodes[name] = KnownMachine(name, is_slurm=self.drains)

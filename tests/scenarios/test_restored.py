@@ -3,10 +3,12 @@
 import pytest
 
 from healthguard.core.inputs import SchedulerFailed
+from healthguard.core.options import OutsideRelease
 from healthguard.model.findings import Action, State
+from healthguard.model.report import Event, Gpu, Report
 from healthguard.model.scheduling import Owner
 from tests.core.operating import operate
-from tests.core.world import FATAL, HOUR, MINUTE, WORN, World, names
+from tests.core.world import FATAL, HOUR, MINUTE, WORN, Store, World, names
 from tests.remediation.rig import OFF_BUS, RESETTABLE
 from tests.scenarios.machines import Cloud, back_up, ids_of, restore, site_of
 
@@ -183,6 +185,80 @@ def test_a_taint_that_was_wiped_while_no_controller_ran_goes_back_on(reboots):
     assert world.out == {"gpu1"}
 
 
+def test_a_fault_that_came_back_since_the_backup_is_repaired_by_a_reboot_just_after_the_restore(world):
+    world.reboot("gpu1")
+    world.wait(MINUTE)
+    world.xid(FATAL, "gpu1")
+    backup = back_up(world)
+    world.reboot("gpu1")
+    world.wait(30)
+    world.xid(FATAL, "gpu1")
+    restore(world, backup)
+    assert [one.repaired for one in world.findings()] == [None]
+    world.repair("gpu1")
+    assert not world.out
+
+
+def test_a_node_that_was_returned_stays_in_though_its_rule_has_had_three_names(world):
+    rule = "rules: [{{name: {}, xid: [79], severity: page, action: cordon}}]".format
+    world.reload(rule("first"))
+    world.xid(FATAL, "gpu1")
+    world.reload(rule("second"))
+    backup = back_up(world)
+    world.reload(rule("third"))
+    world.repair("gpu1")
+    restore(world, backup)
+    assert not world.out and not world.findings()
+
+
+def test_a_node_that_lost_its_slot_in_two_schedulers_does_not_pass_the_limit():
+    world = World(Cloud("k8s"), Cloud("slurm"), max_out="1")
+    world.xid(WORN, "gpu1")
+    backup = back_up(world)
+    world.wait(2 * MINUTE)
+    world.xid(FATAL, "gpu2")
+    most_out = restore(world, backup)
+    assert world.out == {"gpu2"} and most_out() == 1
+
+
+def test_a_hold_that_is_put_back_because_slurm_shows_no_trace_of_its_release_gets_a_ticket():
+    world = World(Cloud("slurm"), outside_release=OutsideRelease.NEVER)
+    operate(world, "hold", "gpu1")
+    backup = back_up(world)
+    release(world, "gpu1")
+    restore(world, backup)
+    (ticket,) = world.firing("tickets")
+    assert world.out == {"gpu1"} and "healthguard release gpu1" in ticket.summary
+    release(world, "gpu1")
+    world.wait(HOUR, step=5 * MINUTE)
+    assert not world.out and not world.firing("tickets")
+
+
+@pytest.mark.parametrize("after_the_fault", [True, False])
+def test_a_node_that_was_away_in_the_backup_stays_in_if_it_was_called_healthy_since(cloud, after_the_fault):
+    before = cloud.now - MINUTE
+    cloud.xid(FATAL, "gpu1")
+    cloud.cluster.delete("gpu1")
+    cloud.settle()
+    backup = back_up(cloud)
+    cloud.cluster.create("gpu1", **ids_of("gpu1"))
+    cloud.settle()
+    cloud.repair("gpu1")
+    cloud.cluster["gpu1"].healthy_since = cloud.now if after_the_fault else before
+    restore(cloud, backup)
+    assert cloud.out == (set() if after_the_fault else {"gpu1"})
+
+
+def test_after_a_lost_database_a_reboot_tools_uncordon_is_no_release(cloud):
+    cloud.xid(FATAL, "gpu1")
+    cloud.reboot("gpu1")
+    cloud.wait(10)
+    restore(cloud, Store())
+    cloud.cluster.uncordon("gpu1")
+    cloud.settle()
+    assert cloud.out == {"gpu1"} and cloud.findings()
+
+
 def saved_copy_of(world, node):
     world.xid(FATAL, node)
     return world.cluster[node]
@@ -236,3 +312,64 @@ def test_a_saved_copy_that_another_machine_takes_over_is_cleaned(cloud):
     cloud.cluster.edit("gpu1", boot=2, hardware_id=ids_of("new")["hardware_id"])
     cloud.settle()
     assert not cloud.cluster["gpu1"].view().marked and not cloud.findings()
+
+
+@pytest.mark.parametrize("has_backup", [True, False])
+def test_a_reboot_counts_though_slurm_first_shows_the_boot_time_of_the_marks_boot(has_backup):
+    def boot(number):
+        world.now += MINUTE
+        world.cluster.edit("gpu1", booted_at=world.now)
+        world.report("gpu1", boot_id=f"boot-{number}")
+        world.wait(30)
+
+    def xid(code, number):
+        world.report("gpu1", [Event(code=code, index=0)], f"boot-{number}")
+        world.wait(30)
+
+    world = World(Cloud("slurm", times=True))
+    boot(1)
+    boot(2)
+    xid(FATAL, 2)
+    backup = back_up(world) if has_backup else Store()
+    boot(3)
+    xid(FATAL if has_backup else WORN, 3)
+    restore(world, backup)
+    boot(4)
+    world.measure("gpu1")
+    world.wait(10 * MINUTE)
+    assert not world.out
+
+
+def test_a_node_that_was_in_maintenance_in_the_backup_and_was_returned_since_stays_in(world):
+    world.xid(FATAL, "gpu1")
+    operate(world, "maintenance", "gpu1", seconds=MINUTE)
+    backup = back_up(world)
+    world.wait(2 * MINUTE)
+    world.repair("gpu1")
+    restore(world, backup)
+    assert not world.out and not world.findings()
+
+
+def test_after_a_lost_database_a_node_that_shows_its_former_boot_keeps_its_repair(cloud):
+    cloud.xid(FATAL, "gpu1")
+    cloud.reboot("gpu1")
+    cloud.wait(10)
+    restore(cloud, Store())
+    for boot in (1, 2):
+        cloud.cluster.edit("gpu1", boot=boot)
+        cloud.report("gpu1", boot_id="boot-2")
+        cloud.wait(10)
+    cloud.measure("gpu1")
+    cloud.wait(10 * MINUTE)
+    assert not cloud.out
+
+
+def test_a_new_database_takes_no_gpu_of_a_running_machine_for_one_that_has_moved():
+    world = World(Cloud())
+    world.report("gpu1", [Event(code=FATAL, index=0)], "boot-1")
+    world.settle()
+    world.cluster.delete("gpu1")
+    world.wait(10)
+    world.apply(Report("gpu2", "another", gpus=[Gpu(uuid="GPU-gpu1", index=0)], uptime=HOUR))
+    world.settle()
+    assert not world.out and not world.findings()

@@ -29,6 +29,7 @@ class Backup(NamedTuple):
     unmarked: set[str]
     """The nodes that had findings which their marks did not show yet. After a restore they may go out again."""
     firing: set[tuple[str, str]]
+    """The open pages and tickets that the database knew of."""
 
 
 class Promises:
@@ -39,6 +40,9 @@ class Promises:
         self._unlisted = set()
         """The schedulers that have not been read since the database was replaced."""
         self._removed_at, self._deleted_at, self._heard = {}, {}, {}
+        self._released_at = {}
+        self.needlessly_held = set()
+        """The nodes whose hold only a restored backup has. Nobody releases them unless a ticket asks for that."""
         self._stopped_by_others = {}
         """By scheduler: the nodes that someone else had stopped or reserved at the end of the last tick."""
         self._refused_ticks = {}
@@ -112,6 +116,7 @@ class Promises:
 
     def held(self, machine):
         machine.hold, machine.suspect = Fault(HELD, 0, None, known=self._world.now), True
+        self.needlessly_held.discard(machine.node)
 
     def released(self, machine):
         machine.hold, self._released_at[machine.node] = None, self._world.now
@@ -152,7 +157,7 @@ class Promises:
         unmarked = {
             one.node for one in machines if one.suspect and not (self._is_out(one.node) and self.is_calm(one.node))
         }
-        return Backup(self._world.now, unmarked, set(self._world.on_call.firing))
+        return Backup(self._world.now, unmarked, set(self._world.on_call.unresolved))
 
     def database_replaced(self, backup):
         """From now on, the controller owes only what the marks say."""
@@ -161,12 +166,23 @@ class Promises:
         self._unlisted = {scheduler.name for scheduler in world.schedulers}
         world.on_call.database_replaced(backup.firing if backup else set())
         self._has_whole_audit_log = False
+        self.needlessly_held.clear()
         for node, machine in world.machines.items():
             for fault in machine.reasons:
                 fault.on_mark, fault.taken_out = fault.on_mark or fault.taken_out, False
                 fault.known, fault.seen_ticks = None, 0
             if backup and self.open_rules(node):
                 machine.suspect |= node in backup.unmarked or self._deleted_at.get(node, 0) > backup.time
+                if self._released_at.get(node, 0) > backup.time and not self._shows_return(node):
+                    # A release leaves nothing behind in Slurm, so it looks as if Slurm had lost our marks.
+                    machine.suspect = True
+                    if HOLD in self.open_rules(node) and not machine.hold and not self._is_out(node):
+                        self.needlessly_held.add(node)
+
+    def _shows_return(self, node):
+        """Whether the controller can read the node's condition, which says that a controller has returned it."""
+        world = self._world
+        return node in world.kubernetes.nodes and not world.has("scheduler down", world.kubernetes.name)
 
     def scheduler_listed(self, scheduler):
         if scheduler.name not in self._unlisted:

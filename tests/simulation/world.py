@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from healthguard.core import inputs
 from healthguard.core.options import CoreOptions, Mode, PlannerOptions, Quota, RemediationOptions
+from healthguard.core.planner.found_marks import HOLD_PUT_BACK
 from healthguard.core.rules.policy_changes import UNKNOWN_RULE
 from healthguard.model.commands import Command, CommandRequest
 from healthguard.model.drains import DrainStatus
@@ -241,5 +242,7 @@ class World:
                 self.log(f"bo powers {node} up, as its ticket asks")
                 self._do(self.slurm.wake, node)
             is_held = self.promises.open_rules(node) & {HOLD, REPEAT_OFFENDER, UNREADABLE_MARK}
+            if node in self.promises.needlessly_held and not any(HOLD_PUT_BACK in text for text in tickets):
+                is_held -= {HOLD}
             if is_held or any(UNKNOWN_RULE in text for text in tickets):
                 self._do(self.release, machine)

@@ -23,6 +23,7 @@ from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation.absence import RepairHistory
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.reboots import BOOT_TIME_JITTER
 from healthguard.core.undo import UndoDict, UndoLog, UndoSet
 from healthguard.model.findings import HOLD, SYSTEM_RULES, Finding
 from healthguard.model.hosts import normal, short
@@ -39,7 +40,8 @@ MAX_INHERITED = 64
 class MachineTracker:
     """Owns each node's `listings` ids, `former` and `inherited`. `NodeSync` gives it views, and `Core` reports."""
 
-    def __init__(self, engine: RuleEngine, planner: Planner, history: RepairHistory, undo: UndoLog) -> None:
+    def __init__(self, engine: RuleEngine, planner: Planner, history: RepairHistory, undo: UndoLog, now: float) -> None:
+        self._started = now
         self._engine, self._fleet, self._planner, self._history = engine, engine.fleet, planner, history
         self._keep_for = max(history.remember, KEEP_AT_LEAST)
         """How long the findings and the history of a machine that has left are kept."""
@@ -176,7 +178,13 @@ class MachineTracker:
         """A GPU that was here while the other machine still had it is another GPU with the same UUID."""
         away = self._fleet.nodes.get(machine.key)
         last_there = min(machine.left, away.reported or machine.left) if away else machine.left
-        return (gpu.record.arrived or 0) >= last_there or machine in gpu.node.record.former
+        arrived, heard = gpu.record.arrived or 0, gpu.node.boot_heard
+        if 0 <= arrived - self._started < self._engine.timing.stale_after and heard and heard.started is not None:
+            # The database may be new, so that every GPU seems to arrive. None is put into a running machine.
+            boot_id = self._fleet.boot_of(gpu.node)
+            if not any(same_boot(boot_id, one.boot_id) for one in machine.findings):
+                arrived = min(arrived, heard.started + BOOT_TIME_JITTER)
+        return arrived >= last_there or machine in gpu.node.record.former
 
     def _reported_elsewhere(self, node: Node, uuids: set[str], now: float) -> bool:
         """One node's token is not believed, because it could then keep a sick machine's fault from following it."""

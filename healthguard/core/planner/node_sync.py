@@ -9,7 +9,7 @@ from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.inputs import NodesListed
 from healthguard.core.planner.found_marks import MarkReconciler
-from healthguard.core.planner.machines import MachineTracker, listing_of
+from healthguard.core.planner.machines import MachineTracker, is_made_again, listing_of
 from healthguard.core.planner.outside_releases import OutsideReleases
 from healthguard.core.planner.planner import Planner
 from healthguard.core.planner.self_drains import RELEASED, SelfDrainAdopter
@@ -72,7 +72,7 @@ class NodeSync:
         if planner.is_limited:
             planner.never_read.update(self._matches.keys() - {scheduler for scheduler, _ in self._by_name})
         planner.lost_database = any(restore.is_rebuilt(active.finding) for active in engine.findings)
-        self.machines = MachineTracker(engine, planner, history, undo)
+        self.machines = MachineTracker(engine, planner, history, undo, now)
         self._marks = MarkReconciler(engine, planner, history, was_watched, changes, now)
 
     def _restore(self, node: Node, schedulers: set[str], now: float) -> None:
@@ -132,6 +132,7 @@ class NodeSync:
         node = node or self._join(scheduler, view, namesakes, now)
         is_copy = view.mark is not None and self._marks.is_copy(scheduler, node, view)
         is_first = scheduler in self._marks.unread and scheduler not in planner.views.get(node.key, {})
+        made_again = is_first and is_made_again(listing_of(node, scheduler), view)
         self.machines.see(scheduler, node, view, now)
         planner.views[node.key] = {**planner.views.get(node.key, {}), scheduler: view}
         # Maintenance begins before the rest of the view is taken, and ends after it, so it covers this view too.
@@ -139,7 +140,7 @@ class NodeSync:
             self._set_scheduler_maintenance(scheduler, node, view.maintenance, now)
         self._take_facts(node, now)
         if is_first and (view.marked or node.findings):
-            self._marks.catch_up(scheduler, node, view, now)
+            self._marks.catch_up(scheduler, node, view, made_again, now)
         self._take_marks(scheduler, node, view, is_copy, now)
         if view.boot_id and view.boot_id != listing_of(node, scheduler).copied_boot:
             self._engine.reboots.see_boot(node, scheduler, view.boot_id, now)

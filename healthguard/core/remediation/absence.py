@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from healthguard.core.fleet.subjects import Node
 from healthguard.core.planner.planner import Planner
 from healthguard.core.remediation import eviction
 from healthguard.core.remediation.context import NodeContext, Wait
 from healthguard.core.remediation.drains import DrainTracker
 from healthguard.core.remediation.store import MAX_HISTORY, RemediationStore
+from healthguard.model.findings import STALLED
 from healthguard.model.repairs import Purpose
 
 
@@ -65,6 +67,11 @@ class RepairHistory:
         record.faults, record.checks_only, record.checks_from = faults, False, len(record.attempts)
         record.relapses, record.step_to_skip = source.relapses, source.step_to_skip
         record.attempts_unknown = source.attempts_unknown
+
+    def open_ticket(self, node: Node, cause: str, text: str, now: float) -> None:
+        """Tells people that the node needs them. The ticket ends when the node moves on."""
+        self._store.edit(node.key).ticket_cause = cause
+        self._store.open_ticket(node, STALLED, cause, text, now)
 
     def forget_attempts(self) -> None:
         """The database is older than the marks, so more may have been tried than its records say."""

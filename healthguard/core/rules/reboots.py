@@ -41,6 +41,22 @@ class RebootDetector:
     def match_findings_to_boots(self, node: Node, now: float) -> None:
         self._changes.match_findings(node, now)
 
+    def recall_later_boot(self, node: Node, source: str, boot_id: str, now: float) -> None:
+        """A mark that is later than the database says that the source went on to this boot, at an unknown time."""
+        boots = node.record.boots
+        before = boots.shown[source]
+        if is_blank(boot_id) or same_boot(before, boot_id) or boots.is_over(boot_id):
+            return
+        # It counts as new, so a scheduler's later boot time is taken for this reboot, and not for one more.
+        changed = boots.with_shown(source, boot_id).with_appeared(boot_id, now)
+        if is_blank(before) or boots.is_over(before):
+            self._fleet.update(node, boots=changed)
+        elif source == REPORTS or boots.reported is None:
+            self._changes.end(node, changed, before, now, now, now)
+        else:
+            self.see_boot(node, source, boot_id, now)
+        self._changes.match_findings(node, now)
+
     def _listen(self, now: float) -> float:
         if self._listening_since is None:
             self._fleet.undo.save_attributes(self, "_listening_since")
@@ -193,7 +209,10 @@ class RebootDetector:
         if before is None:
             self._fleet.give_grace(node, began + self._timing.boot_grace)
         if is_leading:
-            if (before is not None or older) and not self._contradicts(node, began):
+            # An event of the sender's boot that came after this time shows that it is that boot's own time.
+            newer = (one.finding for one in node.findings.values() if one.rule.events and one not in older)
+            is_own = any(same_boot(one.boot_id, boots.reported) for one in newer)
+            if (before is not None or (older and not is_own)) and not self._contradicts(node, began):
                 # The time is in whole seconds.
                 self._doubt(node, min(started + 1, now), now)
                 self._settle_doubt(node, now)

@@ -144,6 +144,10 @@ def rebuild(engine: RuleEngine, node: Node, mark: Mark, now: float) -> list[Acti
     """Opens the findings that a mark names and the database does not have. Returns all findings that the mark names."""
     for source, boot_id in mark.boots.items():
         engine.fleet.update(node, boots=node.record.boots.with_recalled(source, boot_id))
+    for marked in mark.findings if mark.boots else ():
+        # The reboot that repaired it has ended its boot. A source that shows that boot later is out of date.
+        if marked.repaired and marked.boot_id and not node.record.boots.is_present(marked.boot_id):
+            engine.fleet.update(node, boots=node.record.boots.with_ended(marked.boot_id))
     rebuilt = [active for marked in mark.findings if (active := _rebuild_one(engine, node, marked, now))]
     engine.reboots.match_findings_to_boots(node, now)
     return rebuilt

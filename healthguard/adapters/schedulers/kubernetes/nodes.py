@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from datetime import datetime
 from sys import intern
 from typing import Literal
 
@@ -161,6 +162,7 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         mark=record.mark if record else None,
         unreadable=record is None and (has_marks or stopped_by is Owner.US),
         called_healthy=None if health is None else health.status == HEALTHY.status,
+        called_healthy_since=_healthy_since(condition),
         drift=digest(own_taints, annotations, health) if has_marks or health not in (None, HEALTHY) else "",
     )
     view = previous.bare_view if previous and previous.bare_view == view else view
@@ -176,6 +178,15 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         health=health,
         health_since=condition.last_transition_time if condition else None,
     )
+
+
+def _healthy_since(condition: NodeCondition | None) -> float | None:
+    if condition is None or condition.status != HEALTHY.status:
+        return None
+    try:
+        return datetime.fromisoformat((condition.last_transition_time or "").replace("Z", "+00:00")).timestamp()
+    except ValueError:
+        return None
 
 
 def with_rules(node: CachedNode, rules: NodeTaintRules, previous: CachedNode | None) -> CachedNode:
