@@ -310,6 +310,7 @@ def test_a_saved_copy_that_another_machine_takes_over_is_cleaned(cloud):
     cloud.settle()
     assert cloud.out == {"gpu1"}
     cloud.cluster.edit("gpu1", boot=2, hardware_id=ids_of("new")["hardware_id"])
+    cloud.apply(Report("gpu1", "boot-2", gpus=[Gpu(uuid="GPU-new", index=0)]))
     cloud.settle()
     assert not cloud.cluster["gpu1"].view().marked and not cloud.findings()
 
