@@ -73,3 +73,5 @@ class Sender(Struct):
     """The usual time between its reports."""
     report: Report | None
     """Its latest values, if there was room to keep them."""
+    alternates: bool = False
+    """Whether its reports go back and forth between two boot ids."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from healthguard.controller.http.replies import json_reply
 from healthguard.model.hosts import normal
+from healthguard.model.identifiers import is_blank
 from healthguard.model.report import Report
 
 MAX_BYTES = 16 * 2**20
@@ -20,6 +21,8 @@ MAX_BYTES_EACH = 256 * 2**10
 MAX_SENDERS = 65_536
 FORGET_AFTER = 3600.0
 _GAPS = 3
+_RETURNS = 3
+"""One late report makes a sender go back twice."""
 _AT_ONCE = 1000
 
 
@@ -29,6 +32,17 @@ class _Latest:
     time: float
     gaps: tuple[float, ...] = ()
     body: bytes = b""
+    boot: int | None = None
+    former_boot: int | None = None
+    """Hashes of its last two boot ids."""
+    returns: int = 0
+    """How often it has gone back to the former one."""
+    returned: float = 0.0
+
+    def see_boot(self, boot_id: str | None, now: float) -> None:
+        if boot_id and (boot := hash(boot_id)) != self.boot and not is_blank(boot_id):
+            self.returns = self.returns + 1 if boot == self.former_boot else 0
+            self.boot, self.former_boot, self.returned = boot, self.boot, now
 
 
 class LastReports:
@@ -42,9 +56,11 @@ class LastReports:
 
     def note(self, report: Report, node_key: str | None = None) -> None:
         """`node_key` is None for a new node. All spellings of a node's name count as one sender."""
+        now, key = self._clock(), (node_key or normal(report.node), report.source or "")
+        if known := self._latest.get(key):
+            known.see_boot(report.boot_id, now)
         if not (report.gpus or report.ports or report.signals):
             return
-        now, key = self._clock(), (node_key or normal(report.node), report.source or "")
         if now - self._swept > FORGET_AFTER:
             self._swept = now
             self._latest = {key: one for key, one in self._latest.items() if now - one.time <= FORGET_AFTER}
@@ -67,6 +83,8 @@ class LastReports:
             age, gap = self._clock() - one.time, median_high(one.gaps) if one.gaps else None
             report = msgspec.Raw(one.body or b"null")
             found.append({"node": one.node, "source": source, "age": age, "gap": gap, "report": report})
+            if one.returns >= _RETURNS and self._clock() - one.returned <= FORGET_AFTER:
+                found[-1]["alternates"] = True
             if len(found) % _AT_ONCE == 0:
                 await asyncio.sleep(0)
         return found

@@ -3,7 +3,10 @@
 Boot ids have no order of their own, and the nodes' clocks are not trusted. `RebootDetector` decides what they mean.
 """
 
+import math
+import re
 from collections.abc import Container
+from datetime import UTC, datetime
 
 from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
@@ -17,10 +20,13 @@ REPORTS = "reports"
 AGENT = "agent"
 """The `source` of the reports that have the boot id from the node's own kernel."""
 
+JITTER = 3.0
+"""A boot's time is computed from an uptime, so it moves a little without any reboot."""
 MAX_OTHERS = 8
 _MAX_PAST = 32
 _MAX_HELD = 32
 _MISSED_REPORTS = 3
+_TIME = re.compile(r"(?P<epoch>[12]\d{9}(?:\.\d+)?)|\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d.*", re.ASCII)
 
 
 class Heard(Struct, frozen=True, gc=False):
@@ -75,6 +81,15 @@ class HeldEvent(Struct, omit_defaults=True, frozen=True):
         return Event(self.kind, None, self.code, *device, self.text, count=self.count, port=self.port or UNSET)
 
 
+class Repeat(Struct, frozen=True):
+    """A fault that names no boot, and was dropped because its id had been seen."""
+
+    event: HeldEvent = field(name="event")
+    id: str | int = field(name="id")
+    times: tuple[Timestamp, ...] = field(name="times")
+    """When the latest ones came. The first time is only there to show how long the next one took."""
+
+
 class Doubt(Struct, frozen=True):
     """A source of lower rank shows a reboot, and the leading sender has not reported since."""
 
@@ -82,6 +97,8 @@ class Doubt(Struct, frozen=True):
     """When the new boot was running, at the latest."""
     due: Timestamp = field(name="due")
     """When the reboot counts, unless the leading sender reports the same boot again."""
+    is_dated: bool = field(default=False, name="dated")
+    """Whether `since` is the very time at which the new boot began."""
 
 
 class Boots(Struct, omit_defaults=True, frozen=True):
@@ -108,6 +125,8 @@ class Boots(Struct, omit_defaults=True, frozen=True):
     doubt: Doubt | None = field(default=None, name="doubt")
     held: tuple[HeldEvent, ...] = field(default=(), name="held")
     """The events that were not judged, because their boot seemed to be over."""
+    repeats: tuple[Repeat, ...] = field(default=(), name="repeats")
+    """The faults without a boot that have come again since the last reboot."""
 
     def is_over(self, boot_id: str | None) -> bool:
         """Use this, and not `past`, because one boot's id has several spellings."""
@@ -117,6 +136,17 @@ class Boots(Struct, omit_defaults=True, frozen=True):
         """Whether a source shows this boot, and it is not over."""
         shown = (*self.shown.values(), *dict(self.senders).values(), *self.beside)
         return any(same_boot(boot_id, other) for other in shown) and not self.is_over(boot_id)
+
+    def is_shown_by_scheduler(self, boot_id: str | None, stale_schedulers: Container[str] = ()) -> bool:
+        shown = (one for source, one in self.shown.items() if source != REPORTS and source not in stale_schedulers)
+        return any(same_boot(boot_id, other) for other in shown)
+
+    def steadied(self, boot_id: str) -> str:
+        """An id that is a boot's time moves a little without any reboot. Returns the known id that it stands for."""
+        if boot_id == self.shown.get(REPORTS) or (time := _time_in(boot_id)) is None:
+            return boot_id
+        known = (*self.shown.values(), *dict(self.senders).values(), *self.beside, *self.past)
+        return next((one for one in known if abs((_time_in(one) or math.inf) - time) <= JITTER), boot_id)
 
     def current(self, stale_schedulers: Container[str] = ()) -> str | None:
         """The boot id in the node's own reports is preferred to a scheduler's. It is spelt as that source spells it."""
@@ -189,3 +219,13 @@ class Boots(Struct, omit_defaults=True, frozen=True):
         others = [one for one in self.held if one is not alike]
         event = replace(alike, count=min(alike.count + event.count, 2**40)) if alike else event
         return replace(self, held=(*others[1 - _MAX_HELD :], event))
+
+
+def _time_in(boot_id: str) -> float | None:
+    """For epoch seconds, and for a date and time such as `uptime -s` prints."""
+    if not (found := _TIME.fullmatch(boot_id.strip())):
+        return None
+    try:
+        return float(found[0]) if found["epoch"] else datetime.fromisoformat(found[0]).replace(tzinfo=UTC).timestamp()
+    except ValueError:
+        return None

@@ -63,6 +63,14 @@ class SeenEventIds(Struct):
         return True
 
 
+def numbered(source: str | None, event: Event) -> tuple[str, int] | None:
+    """The series that an event's id is in, and its number there. Only the numbers of one series can be compared."""
+    if event.id is None:
+        return None
+    stem, number = _split(str(event.id))
+    return (f"{source or ''}{_AFTER_CONTENT}{stem}", number) if number >= 0 else None
+
+
 def _split(event_id: str) -> tuple[str, int]:
     found = _NUMBERED.fullmatch(event_id)
     return (found[1], int(found[2])) if found else (event_id, -2)

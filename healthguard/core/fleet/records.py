@@ -132,6 +132,8 @@ class KeptEvent(Struct, omit_defaults=True, frozen=True, kw_only=True):
     """A change of policy has closed their finding."""
     timed_out: Mapping[str, Timestamp] = field(default_factory=dict, name="timed_out")
     """By rule: the time of the last one whose finding has cleared by time."""
+    numbered: tuple[str, int] | None = field(default=None, name="numbered")
+    """If a script numbers its events: the series, and the highest number that one of these had."""
 
 
 class NodeRecord(Struct, omit_defaults=True):

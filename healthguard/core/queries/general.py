@@ -201,6 +201,7 @@ class Queries:
         record = node.record
         history = NodeHistory(
             events=record.recent,
+            unjudged=[(one.boot_id, one.kind, one.code) for one in record.boots.held],
             booted=record.boots.started,
             rebooted=node.rebooted,
             retired=record.retired,

@@ -62,6 +62,8 @@ class NodeHistory(Struct, frozen=True, kw_only=True):
     """The part of a node's past that the core keeps. Cleared findings are in the store."""
 
     events: list[Tally]
+    unjudged: list[tuple[str, str, int | None]]
+    """The boot, kind and code of each event that came after its boot had ended."""
     booted: float | None
     rebooted: float | None
     """When the latest reboot was noticed."""

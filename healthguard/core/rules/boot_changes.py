@@ -1,5 +1,6 @@
 """What follows when a boot ends, and when a boot that seemed to be over turns out to be the present one."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
@@ -10,10 +11,12 @@ from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.records import KeptEvent
 from healthguard.core.fleet.subjects import ActiveFinding, Node
+from healthguard.core.rules import repeats
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.events import Effect
 from healthguard.model.identifiers import boot_key, is_blank, same_boot
+from healthguard.model.report import Report
 from healthguard.model.timing import TimingOptions
 
 REBOOTED = "the node rebooted"
@@ -26,6 +29,8 @@ class BootChanges:
         self._fleet, self._findings, self._clearer, self._timing = fleet, findings, clearer, timing
         self.judge_again: Callable[[Node, float], None] = lambda node, now: None
         """Judges the node's kept events. `RuleEngine` sets it."""
+        self.take_events: Callable[[Node, Report, float], None] = lambda node, report, now: None
+        """Takes the events of a report. `RuleEngine` sets it."""
 
     def match_findings(self, node: Node, now: float) -> None:
         """A finding from a boot that is over is repaired. A finding without a boot gets the first one that is seen."""
@@ -62,6 +67,7 @@ class BootChanges:
         The successor was `running` at that time, so it does not repair a fault that showed later.
         """
         before, led = node.record.boots, same_boot(ended, node.record.boots.reported)
+        last_heard = node.boot_heard.last if led and node.boot_heard else -math.inf
         boots = replace(boots.with_ended(ended), doubt=None, changed=())
         new = boots.current(self._fleet.stale_schedulers)
         # A sender with ids of its own will show this reboot too, perhaps much later. That must not count again.
@@ -75,6 +81,9 @@ class BootChanges:
             self.note_heard(node, None)
         self.move_findings(node, ended, new, after=running)
         self.rebooted(node, started, now)
+        # A boot time that has just moved says when the new boot began. An id only says that it has begun.
+        is_dated = before.doubt is not None and before.doubt.is_dated
+        self.renew_event_ids(node, running if is_dated else last_heard, running, now)
 
     def rebooted(self, node: Node, started: float, now: float) -> None:
         fleet = self._fleet
@@ -84,11 +93,17 @@ class BootChanges:
         fleet.give_grace(node, started + self._timing.boot_grace)
         self._clearer.reset_counts(node)
         self._findings.kept.rebooted(node, started)
-        fleet.update(node, seen_events=without(node.record.seen_events, ""))
         for gpu in node.gpus:
             fleet.update_counts(gpu, log_lead={})
             if gpu.record.identity.uuid:
                 fleet.update_device(gpu, unconfirmed=now)
+
+    def renew_event_ids(self, node: Node, not_before: float, running: float, now: float) -> None:
+        """A boot began between the first two times, so the ids of the events that name no boot may be used again."""
+        events, record = repeats.of_new_boot(node, not_before, running), node.record
+        self._fleet.update(node, seen_events=without(record.seen_events, ""), boots=replace(record.boots, repeats=()))
+        if events:
+            self.take_events(node, Report(node.name, events=events), now)
 
     def reinstate(self, node: Node, boots: Boots, boot_id: str, now: float) -> None:
         """The boot is not over after all, so nothing was repaired. `boots` show it already."""

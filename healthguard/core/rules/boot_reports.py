@@ -5,25 +5,25 @@ has the same `source`. An uptime can tell these apart at once. Without one, the 
 present one.
 """
 
+import re
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.boots import AGENT, REPORTS, Heard, OtherBoot
+from healthguard.core.fleet.boots import AGENT, JITTER, REPORTS, Heard, OtherBoot
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.boot_changes import BootChanges, other_boot
-from healthguard.model.identifiers import same_boot
+from healthguard.model.identifiers import boot_key, same_boot
 from healthguard.model.timing import EPSILON
 
 COPY = "prometheus"
 """The sender of the boot ids that a replay makes from a Prometheus's history."""
-JITTER = 3.0
-"""A boot's time is computed from an uptime, so it moves a little without any reboot."""
 LATE = 30.0
 """A report is late if its uptime shows that it was made this long ago."""
 _RETURNS = 3
 """How many reports show that a boot goes on."""
+_KERNEL_FORM = re.compile(r"[0-9a-f]{32}")
 
 
 class Sighting(NamedTuple):
@@ -90,6 +90,9 @@ class BootReports:
         elif not is_beside and self._is_earlier(seen, heard):
             self._fleet.update(node, boots=boots.with_ended(seen.boot_id))
             self._changes.note_other(node, seen.boot_id, OtherBoot(since=seen.after(None)))
+        elif not is_beside and self._is_another_script(node, seen):
+            # Without a time at which it appeared, this id never counts as a reboot.
+            self._fleet.update(node, boots=boots.with_beside(seen.boot_id))
         elif is_beside or (delay is None and (boots.beside or self._has_live_uptime(heard, now))):
             self._see_beside(node, seen, is_beside)
         else:
@@ -100,6 +103,23 @@ class BootReports:
             if seen.started is not None and (not heard or seen.started > last):
                 running = min(running, seen.started)
             self._reboot(node, seen, max(running, last))
+
+    def _is_another_script(self, node: Node, seen: Sighting) -> bool:
+        """A reboot does not change the form of an id. So if a scheduler shows no reboot, two scripts share a source."""
+        boots, heard, old = node.record.boots, node.boot_heard, node.record.boots.shown[REPORTS]
+        is_dated_later = seen.started is not None and (not heard or seen.started > heard.last)
+        if seen.sender == AGENT or boots.doubt or is_dated_later or _is_kernels(old) == _is_kernels(seen.boot_id):
+            return False
+        if _is_kernels(old):
+            return boots.is_shown_by_scheduler(old) or self._has_same_boot_time(node, heard)
+        return boots.is_shown_by_scheduler(seen.boot_id) and boots.appeared_at(seen.boot_id) is None
+
+    def _has_same_boot_time(self, node: Node, heard: Heard | None) -> bool:
+        """Whether a scheduler gives a boot time, and it is not later than these reports."""
+        started = node.record.boots.started
+        if started is None or not node.record.schedulers:
+            return False
+        return heard is None or started - self._fleet.skew <= heard.last
 
     @staticmethod
     def _is_earlier(seen: Sighting, heard: Heard | None) -> bool:
@@ -138,6 +158,7 @@ class BootReports:
         boots, other = node.record.boots, other_boot(node, seen.boot_id)
         delay = seen.delay(other.before)
         is_late = (delay or 0) > LATE
+        takes_turns = self._takes_turns(node, seen, other)
         since = seen.after(other.since)
         other = OtherBoot(other.before, since, other.without_events + (not is_late and not seen.has_events))
         self._changes.note_other(node, seen.boot_id, other)
@@ -152,7 +173,12 @@ class BootReports:
             goes_on = False
         else:
             goes_on = (lasts and not (is_late and is_live)) or (not is_late and self._overtakes(node, seen, other))
-        if goes_on:
+        if takes_turns:
+            self._reinstate(node, seen, since)
+            # The other id is another script's. So it is no reboot if this sender is the first to pause.
+            appeared = tuple(one for one in node.record.boots.appeared if not same_boot(one[0], boots.reported))
+            self._fleet.update(node, boots=replace(node.record.boots, appeared=appeared))
+        elif goes_on:
             self._reinstate(node, seen, since)
         elif lasts and not is_late:
             # A sender that keeps an old id, perhaps from a cache, is alive. So it reports from the present boot.
@@ -162,6 +188,21 @@ class BootReports:
             boots = boots.with_beside(seen.boot_id) if shares else boots.with_sender(seen.sender, seen.boot_id)
             appeared = tuple(one for one in boots.appeared if not same_boot(one[0], seen.boot_id))
             self._fleet.update(node, boots=replace(boots, appeared=appeared))
+
+    def _takes_turns(self, node: Node, seen: Sighting, other: OtherBoot) -> bool:
+        """Whether a script goes on with the id that another id has ended, while a scheduler shows no reboot.
+
+        A resend is mostly of events, so only other reports count. A boot time is weaker evidence than the id itself.
+        """
+        boots, heard = node.record.boots, node.boot_heard
+        if seen.sender == AGENT or seen.sender != boots.leader or seen.uptime is not None or seen.has_events:
+            return False
+        if boots.reported is None or not same_boot(seen.boot_id, boots.past[-1]):
+            return False
+        if boots.is_shown_by_scheduler(seen.boot_id, self._fleet.stale_schedulers):
+            return True
+        alternates = heard is not None and other.since is not None and heard.last > other.since.first
+        return alternates and other.before is not None and self._has_same_boot_time(node, other.before)
 
     def _outranks(self, node: Node, seen: Sighting) -> bool:
         """Whether only a lower rank has ended the boot, and this sender has shown no other since."""
@@ -201,5 +242,9 @@ class BootReports:
 
 def _is_shown_by_scheduler(node: Node) -> bool:
     """Whether a scheduler agrees with the leading sender."""
-    boots = node.record.boots
-    return any(same_boot(boots.reported, boot_id) for source, boot_id in boots.shown.items() if source != REPORTS)
+    return node.record.boots.is_shown_by_scheduler(node.record.boots.reported)
+
+
+def _is_kernels(boot_id: str) -> bool:
+    """Whether the id is a UUID, as the kernel's is."""
+    return _KERNEL_FORM.fullmatch(boot_key(boot_id)) is not None

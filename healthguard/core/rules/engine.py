@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from msgspec.structs import replace
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.baselines import DerivedSignals
@@ -75,6 +76,7 @@ class RuleEngine:
         self._has_schedulers = False
         self._late = LateJudge(fleet, findings, clearer, events, timing)
         self.reboots.on_reinstating(self._late.judge)
+        self.reboots.on_repeats(events.take)
         self._policy_changes = PolicyChanges(fleet, findings, policy, changes)
         self.policy = self._latest_policy = policy
         self.rules: dict[str, Rule] = {}
@@ -180,6 +182,8 @@ class RuleEngine:
         if self._frames:
             self._frames.catch_up(node)
         self._before_values(now)
+        if report.boot_id and (boot_id := node.record.boots.steadied(report.boot_id)) != report.boot_id:
+            report = replace(report, boot_id=boot_id)
         if self.reboots.see_report(node, report, now):
             self._take_state(node, report, now)
         if report.events or node.record.boots.held:
@@ -191,7 +195,7 @@ class RuleEngine:
             self._flush()
         self._queued.add(node)
         if report.uptime is not None:
-            self.reboots.see_uptime(node, report.uptime, now)
+            self.reboots.see_uptime(node, report.uptime, report.boot_id, now)
         self._reports.take(node, report, now)
         if report.job_signals:
             self.job_signals.take_from_node(node, report, now)

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from healthguard.catalogue import describe, first_repair, is_recovery, is_recovery_code, kind_of
 from healthguard.core.decision import JudgedEvent
 from healthguard.core.fleet import xid_gauge
+from healthguard.core.fleet.boots import AGENT
+from healthguard.core.fleet.dedup import numbered
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.records import KeptEvent
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, Subject, facts_of
@@ -31,6 +33,8 @@ from healthguard.policy.rules import EventMatch, Policy, Rule
 
 MAX_TALLIES = 32
 MAX_GUARDS = 32
+
+_Number = tuple[str, int] | None
 
 
 class EventJudge:
@@ -67,7 +71,7 @@ class EventJudge:
     def take(self, node: Node, report: Report, now: float) -> None:
         """Takes a report's events. One that was seen before is ignored, and one from an earlier boot is only noted."""
         fleet = self._fleet
-        for event, boot_id in new_events(fleet, node, report):
+        for event, boot_id in new_events(fleet, node, report, now):
             if boot_id:
                 fleet.update(node, recent=_with_event(node.record.recent, event, boot_id, now))
                 continue
@@ -76,7 +80,10 @@ class EventJudge:
             new = event.count
             if isinstance(device, GpuSubject) and event.code and kind_of(event.kind).has_gauge:
                 new = xid_gauge.note_logged(fleet, device, event.code, event.count)
-            self.judge(node, device, event, new, now)
+            # The agent sends its events in order.
+            self.judge(
+                node, device, event, new, now, None if report.source == AGENT else numbered(report.source, event)
+            )
 
     def _device_of(self, node: Node, event: Event, now: float) -> Device | None:
         """A GPU that no report has listed is added. An event of such a port counts as an event of the node."""
@@ -85,13 +92,19 @@ class EventJudge:
             return self._gpu_resolver.named(node, identity_of(event.uuid, event.index, event.pci), now)
         return node.ports.get(event.port or "") if device_type is DeviceType.PORT else None
 
-    def judge(self, node: Node, device: Device | None, event: Event, new: int, now: float) -> None:
+    def judge(
+        self, node: Node, device: Device | None, event: Event, new: int, now: float, number: _Number = None
+    ) -> None:
         """`new` is the part of the event's count that no other source has reported already."""
         self._fleet.update(node, recent=_with_event(node.record.recent, event, self._fleet.boot_of(node), now))
         if self._timing.offline:
             identity, row = (device.record.identity, device.row) if isinstance(device, GpuSubject) else (None, None)
             self._judged.append(JudgedEvent(now, node.key, identity, row, event, new, node.rebooted))
         effect = kind_of(event.kind).effect
+        is_repair = effect is not Effect.FAULT or is_recovery(event)
+        if number and is_repair and self._findings.kept.has_later(device or node, number):
+            # It was sent before that fault, and has only arrived after it.
+            return
         if effect is Effect.DRIVER_RELOAD:
             self._fleet.give_grace(node, now + self._timing.boot_grace)
             self._findings.kept.driver_reloaded(node)
@@ -100,17 +113,20 @@ class EventJudge:
         elif effect is Effect.GPU_RESET and isinstance(device, GpuSubject):
             self._clearer.reset_gpu(device, now, "the GPU was reset")
         elif effect is Effect.FAULT:
-            self._judge_fault(node, device, event, new, now)
+            self._judge_fault(node, device, event, new, now, number)
 
     def driver_changed(self, node: Node, now: float) -> None:
         """A report shows a new driver version. A slow source shows it long after the reload's own event."""
         if now - self._reloaded.pop(node, -math.inf) >= self._timing.stale_after:
             self._findings.kept.driver_reloaded(node)
 
-    def _judge_fault(self, node: Node, device: Device | None, event: Event, new: int, now: float) -> None:
+    def _judge_fault(
+        self, node: Node, device: Device | None, event: Event, new: int, now: float, number: _Number
+    ) -> None:
         gpu, kept = device if isinstance(device, GpuSubject) else None, self._findings.kept
         if not is_recovery(event):
-            kept.add(node, self.with_circumstances(kept.draft(device or node, event, new, now), device or node, now))
+            draft = replace(kept.draft(device or node, event, new, now), numbered=number)
+            kept.add(node, self.with_circumstances(draft, device or node, now))
         elif gpu:
             self._recovered(gpu, now)
         event_class, distinct = self._policy.classify(event), []

@@ -44,6 +44,14 @@ class KeptEvents:
         present = (one for one in node.record.kept if not boots.is_over(one.boot_id) and one.last >= began - SAME_TIME)
         return [one for one in present if subject_of(node, one) is not None]
 
+    def has_later(self, subject: Node | Device, numbered: tuple[str, int]) -> bool:
+        """Whether a fault of the subject that a rule acts on has a higher number in the same series."""
+        for one in self.of(subject.node):
+            is_later = one.numbered is not None and one.numbered[0] == numbered[0] and one.numbered[1] > numbered[1]
+            if is_later and one.weight >= _ACTED_ON and subject in (subject.node, subject_of(subject.node, one)):
+                return True
+        return False
+
     # Adding.
 
     def draft(self, subject: Node | Device, event: Event, count: int, now: float) -> KeptEvent:
@@ -218,4 +226,8 @@ def _is_alike(old: KeptEvent, new: KeptEvent) -> bool:
 def _joined(old: KeptEvent, new: KeptEvent) -> KeptEvent:
     time, count = old.times[-1]
     times = (*old.times[:-1], (time, count + new.count)) if new.last - time < SAME_TIME else old.times + new.times
-    return replace(old, count=old.count + new.count, times=times[-MAX_TIMES:], last=new.last, weight=new.weight)
+    numbered = new.numbered or old.numbered
+    if numbered and old.numbered and numbered[0] == old.numbered[0]:
+        numbered = max(numbered, old.numbered)
+    count = old.count + new.count
+    return replace(old, count=count, times=times[-MAX_TIMES:], last=new.last, weight=new.weight, numbered=numbered)

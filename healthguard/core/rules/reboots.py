@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.boots import AGENT, MAX_OTHERS, REPORTS, Boots, Doubt
+from healthguard.core.fleet.boots import AGENT, JITTER, MAX_OTHERS, REPORTS, Boots, Doubt
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.boot_changes import REBOOTED, BootChanges
-from healthguard.core.rules.boot_reports import COPY, JITTER, BootReports, Sighting, rank_of
+from healthguard.core.rules.boot_reports import COPY, BootReports, Sighting, rank_of
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.identifiers import is_blank, same_boot
@@ -37,6 +37,10 @@ class RebootDetector:
     def on_reinstating(self, judge_again: Callable[[Node, float], None]) -> None:
         """The function is called for a node whose boot is not over after all."""
         self._changes.judge_again = judge_again
+
+    def on_repeats(self, take_events: Callable[[Node, Report, float], None]) -> None:
+        """The function is given the events that were dropped as repeats, and turn out to be from a new boot."""
+        self._changes.take_events = take_events
 
     def match_findings_to_boots(self, node: Node, now: float) -> None:
         self._changes.match_findings(node, now)
@@ -161,7 +165,7 @@ class RebootDetector:
             self._fleet.update(node, boots=replace(boots, doubt=None))
             self._changes.move_findings(node, before, leading)
 
-    def _doubt(self, node: Node, since: float, now: float, is_weak: bool = False) -> None:
+    def _doubt(self, node: Node, since: float, now: float, is_weak: bool = False, is_dated: bool = False) -> None:
         """Waits until an agent has missed a few reports. For weak evidence, it waits until the leader is stale.
 
         A script need not report at a steady pace, so there is no telling when it has missed a report.
@@ -173,7 +177,7 @@ class RebootDetector:
             due = heard.live_until(stale_after) if heard and node.record.boots.leader == AGENT else now
         if known := node.record.boots.doubt:
             since, due = min(since, known.since), min(due, known.due)
-        self._fleet.update(node, boots=replace(node.record.boots, doubt=Doubt(since, due)))
+        self._fleet.update(node, boots=replace(node.record.boots, doubt=Doubt(since, due, is_dated)))
 
     def _settle_doubt(self, node: Node, now: float) -> None:
         boots = node.record.boots
@@ -214,13 +218,17 @@ class RebootDetector:
             is_own = any(same_boot(one.boot_id, boots.reported) for one in newer)
             if (before is not None or (older and not is_own)) and not self._contradicts(node, began):
                 # The time is in whole seconds.
-                self._doubt(node, min(started + 1, now), now)
+                self._doubt(node, min(started + 1, now), now, is_dated=True)
                 self._settle_doubt(node, now)
             return
-        if before is not None and (node.rebooted is None or node.rebooted < started - BOOT_TIME_JITTER):
+        is_news = before is not None and (node.rebooted is None or node.rebooted < started - BOOT_TIME_JITTER)
+        if is_news:
             self._changes.rebooted(node, began, now)
+        if is_news or (before is None and older):
+            self._changes.renew_event_ids(node, started + 1, started + 1, now)
         for active in older:
-            self._clearer.repair(active, now, REBOOTED)
+            if started >= math.floor(active.finding.last_seen):
+                self._clearer.repair(active, now, REBOOTED)
 
     def _is_leading(self, node: Node, began: float) -> bool:
         """Whether a sender knows better than a boot time. It does not if it was first heard in the boot that began."""
@@ -240,8 +248,12 @@ class RebootDetector:
         is_shown = appeared is not None and appeared >= began - BOOT_TIME_JITTER
         return is_shown or (heard is not None and heard.last > began + BOOT_TIME_JITTER)
 
-    def see_uptime(self, node: Node, uptime: float, now: float) -> None:
+    def see_uptime(self, node: Node, uptime: float, boot_id: str | None, now: float) -> None:
         """Gives the grace period of a boot whose start was not seen. An uptime that is stuck does not extend it."""
+        heard = node.boot_heard
+        if node.uptime is not None and uptime < node.uptime and heard and heard.count > 1 and not is_blank(boot_id):
+            # The boot is the same, so the report is late.
+            return
         if 0 <= uptime < self._timing.boot_grace and (node.uptime is None or uptime < node.uptime):
             self._fleet.undo.save_attributes(node, "uptime")
             self._fleet.give_grace(node, now - uptime + self._timing.boot_grace)

@@ -50,6 +50,9 @@ def _of_machine(queries: Queries, key: str) -> Iterator[TimelineEntry]:
         times = f" ({tally.count} times in {format_elapsed(tally.last - tally.first)})" if tally.count > 1 else ""
         what = describe(Event(tally.kind, code=tally.code, text=tally.text))
         yield TimelineEntry(tally.first, "event", where + what + times)
+        if (tally.boot_id, tally.kind, tally.code) in history.unjudged:
+            text = f"{where}an event was not judged, because it is from an earlier boot ({tally.boot_id}): {what}"
+            yield TimelineEntry(tally.last, "event", text)
     if history.rebooted is not None:
         yield TimelineEntry(history.rebooted, "reboot", "the node was seen to have rebooted")
     elif history.booted is not None:

@@ -28,6 +28,7 @@ from healthguard.plugins import ignored_plugins
 from healthguard.policy.rules import Policy
 from healthguard.tools.doctor import local
 from healthguard.tools.doctor.agreement import check_agreement
+from healthguard.tools.doctor.boot_ids import check_boot_ids
 from healthguard.tools.doctor.collect import (
     Collected,
     NoControllerError,
@@ -270,6 +271,8 @@ class DoctorRun:
             "names": check_names,
             "sampling intervals": partial(check_pace, sources=self._sources),
         }
+        if any(one.alternates for one in collected.senders):
+            analyses["boot ids"] = check_boot_ids
         if len({one.source for one in collected.heard if one.report.gpus}) > 1:
             analyses["sources' agreement"] = check_agreement
         for name, analysis in analyses.items():
