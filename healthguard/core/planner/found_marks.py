@@ -27,6 +27,7 @@ from healthguard.model.findings import HOLD, SYSTEM_RULES, Action, Finding, stro
 from healthguard.model.identifiers import same_boot
 from healthguard.model.records import RecordKind
 from healthguard.model.scheduling import Mark, MarkedFinding, NodeView, Owner
+from healthguard.model.timing import EPSILON
 
 ENDED_SINCE = "the marks on the node show that it had ended; the database was older than they are"
 HOLD_PUT_BACK = (
@@ -265,9 +266,10 @@ class MarkReconciler(Undoable):
     def _could_have_returned(self, active: ActiveFinding, scheduler: str, view: NodeView) -> bool:
         """Whether the finding has had the time to clear, or a repair and the time to verify that."""
         finding, boots = active.finding, active.nodes[0].record.boots
-        if not isinstance(active.rule.clear, str):
-            # If its condition is still true, it opens again.
-            return self._started - finding.last_seen >= active.rule.clear
+        if not isinstance(clear := active.rule.clear, str):
+            # A condition was true for as long as this database's controller ran. If it still is, it opens again.
+            is_unwatched = self._engine.clearer.downtime_since(self._started - clear) >= clear - EPSILON
+            return self._started - finding.last_seen >= clear and (bool(active.rule.events) or is_unwatched)
         repaired = finding.repaired if (finding.repaired or self._started) < self._started else None
         if view.booted_at and view.booted_at - self._engine.fleet.skew > finding.last_seen:
             repaired = view.booted_at - self._engine.fleet.skew
