@@ -22,6 +22,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """Its node daemon can be a pod of another scheduler, so its jobs are evicted first."""
     has_drain_reasons: bool = False
     """Each drain carries a reason, so `adopt` can take over another tool's drains."""
+    can_lose_marks: bool = False
+    """It can lose a drain together with our mark, while the node stays. A person who resumes a node leaves the mark."""
     has_job_hooks: bool = False
     """It runs our prolog and epilog, with which a node can drain itself."""
     has_service_accounts: bool = False

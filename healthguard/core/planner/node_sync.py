@@ -142,6 +142,8 @@ class NodeSync:
         if is_first and (view.marked or node.findings):
             self._marks.catch_up(scheduler, node, view, made_again, now)
         self._take_marks(scheduler, node, view, is_copy, now)
+        if view.mark:
+            restore.take_summaries(self._engine, node, view)
         if view.boot_id and view.boot_id != listing_of(node, scheduler).copied_boot:
             self._engine.reboots.see_boot(node, scheduler, view.boot_id, now)
         if view.booted_at:

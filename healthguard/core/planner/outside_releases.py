@@ -62,7 +62,7 @@ class OutsideReleases:
     ) -> None:
         self._engine, self._planner, self._self_drains, self._stale_writes = engine, planner, self_drains, stale_writes
         self._setting, self._window = planner.options.outside_release, RebootWindow(engine, undo)
-        self._keep_notes = planner.options.schedulers_that(lambda can: can.has_drain_reasons)
+        self._losing_marks = planner.options.schedulers_that(lambda can: can.can_lose_marks)
         self.entries = UndoList[AuditEntry](undo)
         """For the audit log, which takes them at each decision and gives them their ids."""
 
@@ -112,7 +112,7 @@ class OutsideReleases:
     def _was_wiped(self, scheduler: str, view: NodeView, plan: NodePlan) -> bool:
         """A person who resumes a node leaves our note on it. So if that went too, the scheduler may have lost both."""
         had_mark = not plan.last_views.get(scheduler, LastView()).bare
-        return had_mark and not view.marked and scheduler in self._keep_notes
+        return had_mark and not view.marked and scheduler in self._losing_marks
 
     def _self_drain_lifted(self, scheduler: str, node: Node, view: NodeView, lifted: LiftedDrain, now: float) -> None:
         self._planner.plan_for(node.key, now).confirmed.pop(scheduler, None)

@@ -132,7 +132,7 @@ def take_summaries(engine: RuleEngine, node: Node, view: NodeView) -> None:
         for active in node.findings.values():
             finding = active.finding
             is_marked = (finding.rule, finding.opened, finding.subject) == (rule, marked.opened, marked.subject)
-            if is_marked and finding.summary == _bare_summary(active.rule):
+            if is_marked and finding.summary.endswith(_bare_summary(active.rule)):
                 engine.findings.update(active, summary=words.removesuffix(_FROM_MARK) + _FROM_MARK)
 
 

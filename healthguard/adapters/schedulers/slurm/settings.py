@@ -27,7 +27,12 @@ class SlurmSettings(SchedulerSettings):
     """A Slurm cluster."""
 
     capabilities = Capabilities(
-        reboots_nodes=True, wakes_nodes=True, runs_inside_others=True, has_drain_reasons=True, has_job_hooks=True
+        reboots_nodes=True,
+        wakes_nodes=True,
+        runs_inside_others=True,
+        has_drain_reasons=True,
+        can_lose_marks=True,
+        has_job_hooks=True,
     )
     wording = Wording(
         stopped="drained", tainted="tainted", resume_command=("scontrol", "update", "nodename={node}", "state=resume")
