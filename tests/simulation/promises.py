@@ -143,6 +143,7 @@ class Promises:
         has_findings = bool(self.open_rules(machine.node))
         if not machine.faults and not has_findings:
             machine.repairs_run.clear()
+            machine.evicted = False
         fault.released = bool(fault.kind.signal) and has_findings and machine.node in self._released_at
 
     def machine_down(self, machine):

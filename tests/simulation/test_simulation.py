@@ -105,6 +105,16 @@ FOUND = {
         (10, "fail_over", "gpu1", 408),
         agent_checks=("diag",),
     ),
+    "a check that a power-down calls off has not failed": story(
+        (6, "memory_error", "gpu4", 493), (12, "power_down", "gpu4", 129), agent_checks=("diag",)
+    ),
+    "a check that the agent never got is not blamed for a reboot": story(
+        (0, "memory_error", "gpu3", 708),
+        (5, "re_image", "gpu3", 690),
+        (10, "re_image", "gpu3", 570),
+        slurm=NODES[1:],
+        agent_checks=("diag",),
+    ),
     "a reboot tool's uncordon is no release after the fault has come back": story(
         (1, "gpu_falls_off_the_bus", "gpu3", 187), (5, "reboot_tool", "gpu3", 518)
     ),

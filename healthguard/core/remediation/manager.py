@@ -165,6 +165,8 @@ class RemediationManager(Undoable):
         attempt = self.records[node.key].running if node.key in self._store.in_progress else None
         if not attempt or attempt.scheduler or node.key in self._store.unstarted:
             return None
+        if attempt.purpose is Purpose.CHECK and node.record.boots.is_over(attempt.boot_id):
+            return None
         # An agent that was cut off may ask much later. Until it has the step, all conditions for a start still apply.
         is_handed = node.key in self._store.handed_at
         if self._may_run(node) if is_handed else self._may_start(node, attempt):

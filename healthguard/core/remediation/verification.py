@@ -173,7 +173,11 @@ def note_interrupted_check(context: NodeContext) -> None:
     """The first reboot during a check may be a person's, so verification starts over. A second one fails the check."""
     if not (attempt := context.record.running):
         return
-    if rebooted_since(context.node, attempt):
+    if rebooted_since(context.node, attempt) and context.node.key not in context.store.handed_at:
+        # The agent was never given the check, so the check cannot have caused the reboot.
+        context.store.forget_attempt(context.node, "never began, as the node rebooted", context.now)
+        start_over(context)
+    elif rebooted_since(context.node, attempt):
         is_first = all(other.note != REBOOTED for other in context.record.attempts)
         context.finish_attempt(False, REBOOTED)
         if is_first:
@@ -186,4 +190,6 @@ def cancel_checks(context: NodeContext) -> None:
     attempt = context.record.running
     if attempt and attempt.purpose is Purpose.CHECK:
         context.finish_attempt(False, CALLED_OFF)
+        # A check that was called off has not failed. If the verification goes on later, the checks begin again.
+        context.edit().checks_from = len(context.record.attempts)
     context.close_finding(SCHEDULED_CHECK, CALLED_OFF)
