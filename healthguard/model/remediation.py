@@ -98,6 +98,8 @@ class Remediation(Struct, omit_defaults=True):
     """Why the node's latest `stalled` ticket was opened. Nodes with the same cause share a ticket."""
     gpus_offered: int = field(default=0, name="gpus_offered")
     """How many GPUs its schedulers offered when it went out."""
+    whole_gpus: int = field(default=0, name="whole_gpus")
+    """How many whole GPUs they showed then. 0 if none of them could tell."""
     waking_since: Timestamp | None = field(default=None, name="waking")
     """None unless it is powered down, and its scheduler is being asked to wake it."""
     wakes: int = field(default=0, name="wakes")

@@ -98,6 +98,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """For a scheduler that gives a boot's time rather than its id. It may jitter by a few seconds."""
     gpus: int | None = None
     """How many GPUs the node offers. None if it is not a GPU node, and 0 if it is one but offers none now."""
+    whole_gpus: int | None = None
+    """How many GPUs are behind that count. None if it may count MIG slices, or shares whose number is not known."""
     labels: dict[str, str] = {}
     partitions: tuple[str, ...] = ()
     features: tuple[str, ...] = ()

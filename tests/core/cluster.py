@@ -17,6 +17,7 @@ class Machine:
     boot: int = 1
     labels: dict = field(default_factory=dict)
     gpus: int | None = 8
+    whole_gpus: int | None = None
     taint: Action = Action.NONE
     stopped_by: Owner = Owner.NOBODY
     their_reason: str | None = None
@@ -46,6 +47,7 @@ class Machine:
             later_taints=self.later_taints,
             boot_id=f"boot-{self.boot}",
             gpus=self.gpus,
+            whole_gpus=self.whole_gpus,
             labels=self.labels,
             maintenance=self.maintenance,
             reservation=self.reservation,

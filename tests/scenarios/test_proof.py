@@ -179,6 +179,18 @@ def test_if_the_sick_gpu_cannot_be_told_the_node_needs_as_many_as_its_scheduler_
 
 
 @pytest.mark.parametrize("offered", [4, 16])
+@pytest.mark.parametrize("left", [1, 2])
+def test_half_of_the_gpus_are_not_taken_for_shared_ones_if_the_scheduler_counts_whole_gpus(offered, left):
+    box = Box(range(left), offered=offered, addresses=False)
+    box.cluster.edit("gpu1", whole_gpus=4)
+    box.fail(WORN)
+    box.reboot("gpu1")
+    box.stays_out(f"it lists {left} GPUs, and its scheduler offered 4")
+    box.gpus = {slot: f"GPU-{slot}" for slot in range(4)}
+    box.comes_back()
+
+
+@pytest.mark.parametrize("offered", [4, 16])
 @pytest.mark.parametrize("slot", [None, 3])
 def test_a_node_whose_reports_have_no_addresses_returns_with_all_its_gpus(slot, offered):
     box = Box(offered=offered, addresses=False)

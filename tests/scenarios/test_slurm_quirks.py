@@ -30,6 +30,14 @@ def becomes(before, state, **fields):
     return replace(before, state=flags(state), **fields)
 
 
+@pytest.mark.parametrize(
+    ("gres", "whole"),
+    [("gpu:4", 4), ("gpu:a100:4(S:0),shard:32,mps:400", 4), ("gpu:a100:1,gpu:1g.5gb:7", None), ("gpu:56", None)],
+)
+def test_slurm_counts_whole_gpus_unless_they_are_sliced(gres, whole):
+    assert view_of(replace(node(), gres=gres)).whole_gpus == whole
+
+
 def with_a_new_field(text, field):
     """The text with the field in each place: on a line of its own, at the end of a line, and at the start of one."""
     for end in (found.start() for found in re.finditer(r"\n(?=   |\n)", text)):

@@ -34,6 +34,7 @@ def begin(context: NodeContext) -> Wait:
         record.attempts, record.faults, record.repairs_stopped, record.checks_only = [], [], False, True
         views = context.planner.views.get(context.node.key, {}).values()
         record.gpus_offered = max((view.gpus or 0 for view in views), default=0)
+        record.whole_gpus = max((view.whole_gpus or 0 for view in views), default=0)
         record.attempts_unknown = _was_already_out(context)
     record.evicted_for, record.spared_work, record.evicted_work = [], [], {}
     record.wakes, record.waking_since, record.refusal = 0, None, None

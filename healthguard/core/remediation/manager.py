@@ -18,6 +18,7 @@ from healthguard.core.remediation.scheduled_checks import CheckScheduler
 from healthguard.core.remediation.soak import Soak
 from healthguard.core.remediation.store import RemediationStore
 from healthguard.core.rules.engine import RuleEngine
+from healthguard.core.rules.proof import Offered
 from healthguard.core.undo import Undoable, UndoSet
 from healthguard.model.findings import Action
 from healthguard.model.identifiers import same_boot
@@ -44,7 +45,7 @@ class RemediationManager(Undoable):
         """By node key, to read."""
         self.drains = DrainTracker(planner, engine.fleet.stale_schedulers, undo)
         self.history = RepairHistory(self._store, self.drains, planner, options.remember)
-        self.soak = Soak(engine, undo, lambda key: self.records[key].gpus_offered if key in self.records else 0)
+        self.soak = Soak(engine, undo, self._offered)
         self._checks = CheckScheduler(engine, planner, self._store, self.drains, options, undo)
         self._to_visit = UndoSet[str](undo)
         self._visited_all = -math.inf
@@ -52,6 +53,10 @@ class RemediationManager(Undoable):
         """The time of the latest step. Until the next one, the age of a scheduler's answer is counted up to this."""
         for key in self.records:
             self._count(key)
+
+    def _offered(self, key: str) -> Offered:
+        record = self.records.get(key)
+        return Offered(record.gpus_offered, record.whole_gpus) if record else Offered()
 
     # Questions.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from healthguard.core.fleet.subjects import ActiveFinding
 from healthguard.core.rules.engine import RuleEngine
-from healthguard.core.rules.proof import Gap, GapKind, ProofReader
+from healthguard.core.rules.proof import Gap, GapKind, Offered, ProofReader
 from healthguard.core.undo import Undoable, UndoDict, UndoLog
 from healthguard.model.timing import EPSILON
 
@@ -33,7 +33,9 @@ def _state(gap: Gap | None) -> GapKind | None:
 class Soak(Undoable):
     """Owns the soak timers, for `RemediationManager`. They are not stored, so a restart starts every soak again."""
 
-    def __init__(self, engine: RuleEngine, undo: UndoLog, offered: Callable[[str], int] = lambda key: 0) -> None:
+    def __init__(
+        self, engine: RuleEngine, undo: UndoLog, offered: Callable[[str], Offered] = lambda key: Offered()
+    ) -> None:
         """`offered` gives the number of GPUs that a node's scheduler offered when the node went out."""
         super().__init__(undo)
         self._engine, self._offered = engine, offered

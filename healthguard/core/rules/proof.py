@@ -43,6 +43,14 @@ class Gap(NamedTuple):
     """For `BROKEN`: the time of the latest report that showed it."""
 
 
+class Offered(NamedTuple):
+    """A scheduler's counts of a node's GPUs. 0 means that it is not known."""
+
+    units: int = 0
+    """This counts each MIG slice, and each share of a GPU."""
+    whole: int = 0
+
+
 def worst(gaps: Iterator[Gap | None] | list[Gap | None]) -> Gap | None:
     return max(filter(None, gaps), key=lambda gap: gap.kind, default=None)
 
@@ -77,7 +85,7 @@ class ProofReader:
     def __init__(self, fleet: Fleet, conditions: Mapping[Scope, Conditions]) -> None:
         self._fleet, self._conditions = fleet, conditions
 
-    def gap(self, active: ActiveFinding, since: float, now: float, offered: int = 0) -> Gap | None:
+    def gap(self, active: ActiveFinding, since: float, now: float, offered: Offered) -> Gap | None:
         """The worst gap in what was measured from `since` on. `offered` is the scheduler's count of the node's GPUs."""
         for table in self._fleet.tables.values():
             table.flush()
@@ -86,7 +94,7 @@ class ProofReader:
 
     # The sick part, and the node's other GPUs.
 
-    def _device_gaps(self, active: ActiveFinding, since: float, offered: int) -> Iterator[Gap | None]:
+    def _device_gaps(self, active: ActiveFinding, since: float, offered: Offered) -> Iterator[Gap | None]:
         subject, node = active.subject, active.nodes[0]
         is_named = isinstance(subject, PortSubject) or (isinstance(subject, GpuSubject) and can_be_recognised(subject))
         # If the node's sources have only ever listed its GPUs, a list is all that can be asked for.
@@ -121,16 +129,17 @@ class ProofReader:
             return Gap(GapKind.SILENT, f"no source gives any value for {name}")
         return None
 
-    def _count_gap(self, node: Node, since: float, offered: int) -> Gap | None:
+    def _count_gap(self, node: Node, since: float, offered: Offered) -> Gap | None:
         """It is not known which GPU was sick, and it may be one that no report has ever listed."""
         gpus = [gpu for gpu in node.gpus if gpu.record.listed]
         if not gpus:
             return Gap(GapKind.SILENT, "no source lists any of its GPUs")
-        # A scheduler counts each MIG slice, and each share of a GPU. With shares, it offers at least twice as many.
-        if len(gpus) < offered < 2 * len(gpus) and all(gpu.record.slices is None for gpu in gpus):
+        # If nothing says whether the GPUs are shared, twice as many units as GPUs are taken for shares.
+        needed = offered.whole or (offered.units if offered.units < 2 * len(gpus) else 0)
+        if len(gpus) < needed and all(gpu.record.slices is None for gpu in gpus):
             seen = max(float(self._fleet.tables[Scope.GPU].listed_at.at(gpu.row)) for gpu in gpus)
             if seen >= since:
-                return Gap(GapKind.BROKEN, f"it lists {len(gpus)} GPUs, and its scheduler offered {offered}", seen)
+                return Gap(GapKind.BROKEN, f"it lists {len(gpus)} GPUs, and its scheduler offered {needed}", seen)
         return None
 
     # The condition.

@@ -87,6 +87,7 @@ class ListedLine(RecordingLine, tag="listed", frozen=True):
     uid: str | None = field(default=None, name="uid")
     machine_id: str | None = field(default=None, name="machine_id")
     hardware_id: str | None = field(default=None, name="hardware_id")
+    whole_gpus: int | None = field(default=None, name="whole_gpus")
 
 
 VIEW_FIELDS = ListedLine.__struct_fields__[2:]

@@ -42,6 +42,27 @@ def test_gpus(capacity, labels, gpus):
 
 
 @pytest.mark.parametrize(
+    ("capacity", "labels", "whole"),
+    [
+        ({"gpu": "4"}, {}, None),
+        ({"gpu": "4"}, {"gpu.count": "4", "gpu.replicas": "1", "mig.strategy": "single"}, 4),
+        ({"gpu": "4"}, {"gpu.count": "3", "gpu.replicas": "1"}, 4),
+        ({"gpu": "4"}, {"gpu.count": "8"}, 4),
+        ({"gpu": "16"}, {"gpu.count": "4"}, 4),
+        ({"gpu.shared": "16"}, {"gpu.count": "4", "gpu.replicas": "4"}, 4),
+        ({"gpu": "5"}, {"gpu.count": "4", "gpu.sharing-strategy": "time-slicing"}, 4),
+        ({"gpu": "14"}, {"gpu.count": "14", "gpu.product": "A100-SXM4-40GB-MIG-1g.5gb"}, None),
+        ({"gpu": "14"}, {"gpu.count": "14", "mig.config": "all-1g.5gb"}, None),
+        ({"gpu": "2", "mig-1g.5gb": "1"}, {"gpu.count": "2"}, None),
+        ({"gpu": "4"}, {"gpu.count": "many"}, None),
+    ],
+)
+def test_whole_gpus(capacity, labels, whole):
+    capacity, labels = ({f"nvidia.com/{key}": value for key, value in one.items()} for one in (capacity, labels))
+    assert read(node_json(status={"capacity": capacity}, labels=labels)).view.whole_gpus == whole
+
+
+@pytest.mark.parametrize(
     ("key", "down"),
     [
         ("node.cloudprovider.kubernetes.io/shutdown", True),

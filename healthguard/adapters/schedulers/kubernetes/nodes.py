@@ -14,6 +14,7 @@ from healthguard.adapters.schedulers.kubernetes import automation
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
 from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, NodeCondition, NodeObject, Taint
 from healthguard.adapters.schedulers.kubernetes.taints import others_taints
+from healthguard.adapters.schedulers.kubernetes.whole_gpus import whole_gpus
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import MARK_VERSION, Mark, NodeView, Owner
 from healthguard.model.text import one_line
@@ -147,7 +148,8 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         machine_id=source.spec.provider_id.strip() or None,
         hardware_id=None if _NO_SYSTEM_UUID.fullmatch(system_uuid) else system_uuid,
         boot_id=source.status.node_info.boot_id or None,
-        gpus=_gpus(source),
+        gpus=(gpus := _gpus(source)),
+        whole_gpus=whole_gpus(gpus, source.status.capacity, metadata.labels),
         labels=_labels(metadata.labels, previous),
         powered_down=metadata.deletion_timestamp is not None
         or any(taint.get("key") in _SHUTDOWN_TAINTS for taint in source.spec.taints),

@@ -8,13 +8,12 @@ MIG, `Include` and other vendors' device files are not supported.
 import re
 
 from healthguard.adapters.schedulers.slurm.nodes import SlurmNode
-from healthguard.adapters.schedulers.slurm.views import count_gpus
+from healthguard.adapters.schedulers.slurm.views import MIG_TYPE, count_gpus
 from healthguard.model.drains import SickGpu
 from healthguard.model.hosts import expand
 
 _PAIR = re.compile(r'\b(\w++)=("[^"]*"|\S+)')
 _FILE = re.compile(r"nvidia(\d{1,5})")
-_MIG = re.compile(r"\dg\.\d+gb")
 
 
 def candidates(gres_conf: str, node: SlurmNode, gpu: SickGpu) -> frozenset[int] | None:
@@ -24,7 +23,7 @@ def candidates(gres_conf: str, node: SlurmNode, gpu: SickGpu) -> frozenset[int] 
         minors, detected = _devices(gres_conf, node.name)
     except ValueError:
         return None
-    if not count or gpu.minor is None or _MIG.search(node.gres):
+    if not count or gpu.minor is None or MIG_TYPE.search(node.gres):
         return None
     if detected and not minors:
         minors = list(range(count))

@@ -22,6 +22,9 @@ REBOOTING = frozenset({"REBOOT_REQUESTED", "REBOOT_ISSUED"})
 BUSY = frozenset({"ALLOCATED", "MIXED", "COMPLETING"})
 _OFF = frozenset({"POWERED_DOWN", "POWERING_DOWN", "POWERING_UP", "FUTURE"})
 _MAINT = frozenset({"MAINTENANCE", "MAINT"})
+MIG_TYPE = re.compile(r"\dg\.\d+gb")
+MAX_WHOLE_GPUS = 16
+"""A higher count is taken for one of slices, whose type has another name or none."""
 _SOCKETS = re.compile(r"\([^)]*\)")
 
 
@@ -119,6 +122,7 @@ def view_of(node: SlurmNode) -> NodeView:
         machine_id=one_line(node.instance_id) or None,
         booted_at=node.boot_time,
         gpus=count_gpus(node.gres),
+        whole_gpus=whole_gpus(node.gres),
         partitions=node.partitions,
         features=node.features,
         powered_down=powered_down(node),
@@ -145,3 +149,10 @@ def count_gpus(gres: str) -> int | None:
     entries = [entry.split(":") for entry in _SOCKETS.sub("", gres).split(",")]
     counts = [int(words[-1]) if words[-1].isdecimal() else 1 for words in entries if words[0] == "gpu"]
     return sum(counts) if counts else None
+
+
+@lru_cache(maxsize=1024)
+def whole_gpus(gres: str) -> int | None:
+    """Slurm counts shares as `shard` or `mps`. So its `gpu` are whole GPUs, unless they are MIG slices."""
+    count = count_gpus(gres)
+    return count if count and count <= MAX_WHOLE_GPUS and not MIG_TYPE.search(gres) else None
