@@ -78,7 +78,7 @@ def test_a_fault_that_was_unsent_at_a_reboot_takes_nothing_out(guard, agent, nvm
 
 
 def test_a_flood_is_one_finding_with_an_exact_count(guard, nvml, tmp_path):
-    """Scenario 22, with a fatal Xid among those of scenario 8, and a controller that is away for half of it."""
+    """A job's teardown logs a flood, with one fatal Xid in it. The controller is away for half of it."""
     with Agent(tmp_path / "agent", guard.url, env=nvml.env, kmsg=True) as agent:
         agent.start()
         flood = [xid_text(code, nvml.pci(0), f"pid={pid}") for pid in range(2500) for code in (45, 119)]
@@ -109,7 +109,6 @@ def test_agent_and_exporter_make_one_finding(guard, agent, nvml):
 
 
 def test_a_hung_driver_is_unknown_and_stops_nothing(guard, agent, nvml):
-    """Scenario 15."""
     guard.write_rules({"name": "driver-hung", "for": "0s"}, {"name": "remap-failed", "for": "0s", "clear": "1s"})
     nvml.set(1, remap_failed=1)
     guard.start()
