@@ -97,7 +97,8 @@ class OnCall:
         for fault in machine.owed:
             if fault.kind.pages and self._world.now - fault.known > TICK and not pages:
                 raise BrokenPromise(7, f"{node} has {fault.kind.name}, and no page is open for it")
-        for key in pages.keys() - self._forgotten:
+        # A recent message may tell of a state that lasted only a moment, which this check has not seen.
+        for key in [key for key in pages.keys() - self._forgotten if self._world.now - pages[key].time > TICK]:
             said = pages[key].actions.get(node, "")
             if machine.evicted and "running work goes on" in said:
                 raise BrokenPromise(9, f"work on {node} was evicted, and its page says: {said}")

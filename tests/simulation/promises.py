@@ -169,6 +169,9 @@ class Promises:
         self._has_whole_audit_log = False
         self.needlessly_held.clear()
         for node, machine in world.machines.items():
+            if self._heard.get(node, (0, None))[1] != machine.boot_id or not machine.up:
+                # No controller has seen the last repair end, so no mark can show that it was tried.
+                del machine.repairs_run[-1:]
             for fault in machine.reasons:
                 fault.on_mark, fault.taken_out = fault.on_mark or fault.taken_out, False
                 fault.known, fault.seen_ticks = None, 0
@@ -216,10 +219,17 @@ class Promises:
             world.log(f"healthguard returns {node} in {scheduler.name}")
             self._returned(machine, over_limit=scheduler.avoids(node))
 
+    def _may_seem_moved(self, machine):
+        """Only the lost database knew that two machines have the same GPU UUIDs. Now the other one has left."""
+        twins = self._world.setup.same_uuids
+        has_left = any(node != machine.node and not self._world.listing(node) for node in twins)
+        return machine.node in twins and has_left and not self._has_whole_audit_log
+
     def _went_out(self, machine):
         world = self._world
-        if not machine.suspect:
+        if not machine.suspect and not self._may_seem_moved(machine):
             self.fail(5, f"{machine.node} is healthy, and was taken out")
+        machine.suspect = True
         pause = world.controller.core.queries.pause
         is_put_back = pause and self._out_at.get(machine.node, 0) > pause.since - TICK
         if pause and world.now - pause.since > 2 * TICK and not is_put_back:
