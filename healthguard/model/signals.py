@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Scope(StrEnum):
@@ -58,6 +59,8 @@ class Signal(Struct, frozen=True):
     scope: Scope
     unit: Unit
     help: str = ""
+    from_site: bool = False
+    """The configuration declares it, under a name that is also built in. The core must not compute it."""
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -78,8 +81,11 @@ _BUILTIN = {
         ("dram_active", Unit.RATIO, "Share of cycles with the memory interface busy"),
         ("memory_used", Unit.BYTES, "GPU memory in use"),
         ("memory_total", Unit.BYTES, "GPU memory fitted"),
+        ("memory_is_numa", Unit.FLAG, "The operating system uses the GPU's memory as a NUMA node, as on GH200"),
         ("temperature", Unit.CELSIUS, "Core temperature"),
         ("memory_temperature", Unit.CELSIUS, "Memory temperature"),
+        ("temperature_limit", Unit.CELSIUS, "The `temperature` at which the GPU slows itself down"),
+        ("memory_temperature_limit", Unit.CELSIUS, "The `memory_temperature` at which the GPU slows itself down"),
         ("power", Unit.WATTS, "Power draw"),
         ("power_limit", Unit.WATTS, "Power cap in force"),
         ("sm_clock", Unit.MEGAHERTZ, "SM clock"),
@@ -88,6 +94,8 @@ _BUILTIN = {
         ("ecc_uncorrectable", Unit.COUNTER, "Uncorrected memory errors since the driver loaded"),
         ("pcie_replays", Unit.COUNTER, "PCIe packets sent again"),
         ("nvlink_errors", Unit.COUNTER, "NVLink errors, over all links"),
+        ("nvlink_recoveries", Unit.COUNTER, "Times that an NVLink had to train again, over all links"),
+        ("nvlink_recovery_failures", Unit.COUNTER, "Times that an NVLink failed to train again, over all links"),
         ("retired_pages", Unit.NUMBER, "Memory pages retired for good, on GPUs that do not remap rows"),
         ("remapped_rows", Unit.NUMBER, "Memory rows remapped for good"),
         ("pcie_width", Unit.NUMBER, "PCIe lanes in use"),
@@ -98,6 +106,8 @@ _BUILTIN = {
         ("nvlink_sent", Unit.COUNTER, "Bytes sent over NVLink"),
         ("nvlink_received", Unit.COUNTER, "Bytes received over NVLink"),
         ("fabric_unhealthy", Unit.FLAG, "Registration with the NVLink fabric failed, or the fabric reports a fault"),
+        ("fabric_waiting", Unit.FLAG, "Registration with the NVLink fabric has not started, or is in progress"),
+        ("fabric_degraded", Unit.FLAG, "The NVLink fabric reports less than its full bandwidth"),
         ("processes", Unit.NUMBER, "Compute processes on the GPU"),
         ("left_behind", Unit.FLAG, "A Slurm job has ended, and its processes or memory are still on the GPU"),
         ("missing", Unit.FLAG, "The source that listed the GPU no longer does; derived"),
@@ -110,25 +120,33 @@ _BUILTIN = {
         ("throttle_power_cap", Unit.FLAG, "Clocks are held at the power cap, which is normal under load"),
         ("remap_pending", Unit.FLAG, "A row remap or page retirement waits for a reset"),
         ("remap_failed", Unit.FLAG, "A row could not be remapped"),
+        ("repair_pending", Unit.FLAG, "The repair of a memory channel or a TPC waits for a reset"),
+        ("memory_unrepairable", Unit.FLAG, "The GPU has a memory fault that it cannot repair"),
         ("sram_threshold_exceeded", Unit.FLAG, "Uncorrectable SRAM errors passed the vendor's RMA threshold"),
         ("reset_required", Unit.FLAG, "The driver asks for a GPU reset or a reboot"),
         ("reboot_required", Unit.FLAG, "The driver asks for a reboot, so a GPU reset will not do"),
         ("lost", Unit.FLAG, "The driver cannot reach the GPU"),
         ("vendor_unhealthy", Unit.FLAG, "The vendor's own health check fails the GPU"),
+        ("vendor_warning", Unit.FLAG, "The vendor's own health check warns about the GPU"),
         ("allocated", Unit.FLAG, "A job holds the GPU; follows from `jobs`"),
         ("standby", Unit.FLAG, "Every job that holds the GPU is marked as idle on purpose; follows from `jobs`"),
     ],
     Scope.NODE: [
         ("silent", Unit.FLAG, "No usable telemetry for `stale_after`; set by the controller"),
         ("driver_hung", Unit.FLAG, "The agent's call to NVML or amd-smi does not return"),
+        ("driver_failed", Unit.FLAG, "The node has GPUs, and the agent finds that their driver does not work"),
+        ("fabric_manager_down", Unit.FLAG, "The node needs Fabric Manager, and its process is not running"),
+        ("gpu_count", Unit.NUMBER, "GPUs that the node has; set by the controller"),
+        ("gpu_count_expected", Unit.NUMBER, "GPUs that the node should have; set by the controller"),
     ],
     Scope.PORT: [
         ("up", Unit.FLAG, "The port is active"),
-        ("down", Unit.FLAG, "The port has been active, and is not now; derived"),
+        ("down", Unit.FLAG, "The port is not active, though it has been, or is on similar nodes; derived"),
         ("missing", Unit.FLAG, "The port has been active, and the source that listed it no longer does; derived"),
         ("speed", Unit.NUMBER, "The link's rate, in Gb/s"),
         ("slow", Unit.FLAG, "The link is active at a lower rate than it had, or than its siblings have; derived"),
         ("link_downs", Unit.COUNTER, "Times that the link went down"),
+        ("falls", Unit.COUNTER, "Times that `up` was seen to change from 1 to 0; derived"),
         ("link_recoveries", Unit.COUNTER, "Times that the link retrained after errors"),
         ("errors", Unit.COUNTER, "Symbol errors and bad packets received"),
         ("discards", Unit.COUNTER, "Packets dropped instead of sent"),
@@ -157,8 +175,12 @@ DERIVED = {
     scope: frozenset(name for name, _, text in rows if text.endswith("; derived")) for scope, rows in _BUILTIN.items()
 }
 
-# The core sets these from the jobs and the times of reports. A query or a job cannot set them.
-_SET_BY_CORE = {Scope.GPU: {"allocated", "standby"}, Scope.NODE: {"silent"}, Scope.JOB: {"gpus", "nodes", "age"}}
+# The core sets these from the jobs, the GPUs and the times of reports. A query or a job cannot set them.
+_SET_BY_CORE = {
+    Scope.GPU: {"allocated", "standby"},
+    Scope.NODE: {"silent", "gpu_count", "gpu_count_expected"},
+    Scope.JOB: {"gpus", "nodes", "age"},
+}
 
 # The measured signals that each derived one is computed from.
 DERIVED_FROM = {
@@ -166,8 +188,30 @@ DERIVED_FROM = {
     (Scope.GPU, "nvlinks_down"): ("nvlinks_up", "lost"),
     (Scope.PORT, "down"): ("up",),
     (Scope.PORT, "missing"): ("up",),
+    (Scope.PORT, "falls"): ("up",),
     (Scope.PORT, "slow"): ("up", "speed"),
 }
+
+# These names were free in a release, so a site's configuration may declare them. Add each new signal's name here.
+_ONCE_FREE = frozenset(
+    {
+        "driver_failed",
+        "fabric_degraded",
+        "fabric_manager_down",
+        "fabric_waiting",
+        "falls",
+        "gpu_count",
+        "gpu_count_expected",
+        "memory_is_numa",
+        "memory_temperature_limit",
+        "memory_unrepairable",
+        "nvlink_recoveries",
+        "nvlink_recovery_failures",
+        "repair_pending",
+        "temperature_limit",
+        "vendor_warning",
+    }
+)
 
 # Every name under such a prefix is a signal.
 FAMILIES = {(Scope.NODE, "check."): (Unit.STATUS, "A site check's Nagios status: 0 OK, 1 warning, 2 critical")}
@@ -175,7 +219,9 @@ FAMILIES = {(Scope.NODE, "check."): (Unit.STATUS, "A site check's Nagios status:
 
 def is_measured(signal: Signal) -> bool:
     """False for a signal that the core computes."""
-    return signal.name not in DERIVED[signal.scope] and signal.name not in _SET_BY_CORE.get(signal.scope, ())
+    if signal.name in DERIVED[signal.scope]:
+        return False
+    return signal.from_site or signal.name not in _SET_BY_CORE.get(signal.scope, ())
 
 
 class Registry:
@@ -187,9 +233,11 @@ class Registry:
             for scope, rows in _BUILTIN.items()
         }
         for signal in extra:
-            if self.find(signal.scope, signal.name):
+            known = self.find(signal.scope, signal.name)
+            if known and (known.from_site or signal.name not in _ONCE_FREE):
                 raise ValueError(f"there already is a {signal.scope} signal called '{signal.name}'")
-            self._signals[signal.scope][signal.name] = signal
+            # The built-in unit stays, because the built-in rules depend on it.
+            self._signals[signal.scope][signal.name] = replace(known, from_site=True) if known else signal
 
     def of(self, scope: Scope) -> list[Signal]:
         return list(self._signals[scope].values())

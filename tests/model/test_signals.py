@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from healthguard.model.signals import Registry, Scope, Signal, Unit
+from healthguard.model.signals import Registry, Scope, Signal, Unit, is_measured
 
 
 @pytest.mark.parametrize("blank", [math.nan, math.inf, 2147483632, 4294967295, 140737488355328, 9223372036854775794])
@@ -24,3 +24,13 @@ def test_configuration_adds_signals_but_redefines_none():
     assert Registry().find(Scope.GPU, "fan") is None
     with pytest.raises(ValueError, match="already"):
         Registry([Signal("util", Scope.GPU, Unit.NUMBER)])
+
+
+def test_a_name_that_a_release_left_free_can_still_be_declared_and_fed():
+    count = Signal("gpu_count", Scope.NODE, Unit.NUMBER)
+    registry = Registry([count, Signal("repair_pending", Scope.GPU, Unit.NUMBER)])
+    assert is_measured(registry.find(Scope.NODE, "gpu_count"))
+    assert not is_measured(Registry().find(Scope.NODE, "gpu_count"))
+    assert registry.find(Scope.GPU, "repair_pending").unit is Unit.FLAG
+    with pytest.raises(ValueError, match="already"):
+        Registry([count, count])
