@@ -1,9 +1,11 @@
 """What healthguard needs to know about a GPU vendor."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
-from healthguard.model.errors import Problem
+from healthguard.model.errors import InputError, Problem
 from healthguard.model.events import EventKind
 from healthguard.model.report import Event, Report
 
@@ -30,6 +32,36 @@ class KernelParser:
         return None
 
 
+class Parsed(NamedTuple):
+    reports: list[Report]
+    problems: Sequence[Problem] = ()
+    """The parts that could not be read. The reports hold the rest."""
+
+
+class SavedFormat(NamedTuple):
+    """The saved output of one tool. Its parser finds its own lines in a text, and skips all others."""
+
+    name: str
+    """What a message calls it."""
+    mark: str
+    """A regular expression that every text in this format has a match for."""
+    parser: str
+    """`module:function`. It is given the text, the node and the file's name, and returns `Parsed`, reports or None."""
+    cannot_show: str = ""
+    """One sentence on the faults that this format leaves out."""
+
+    def read(self, text: str, node: str, file: str) -> Parsed:
+        """Gives neither reports nor problems for a text in another format."""
+        if not re.search(self.mark, text):
+            return Parsed([])
+        module, _, function = self.parser.partition(":")
+        try:
+            found = getattr(import_module(module), function)(text, node, file)
+        except InputError as error:
+            return Parsed([], error.problems)
+        return found if isinstance(found, Parsed) else Parsed(found or [])
+
+
 class Vendor:
     """One GPU vendor. A subclass overrides the members that it has something for.
 
@@ -46,6 +78,8 @@ class Vendor:
     log_keywords: tuple[str, ...] = ()
     """Each log line that `kernel_parser` needs holds one of these. Other lines of a file are skipped quickly."""
 
+    saved_formats: tuple[SavedFormat, ...] = ()
+    """The output of its tools that `check` reads."""
     saved_commands: tuple[str, ...] = ()
     """The commands whose output `parse_saved` reads, as an error message lists them."""
 

@@ -52,6 +52,10 @@ def looks_like_amd_smi(text: str) -> bool:
     return bool(_INDEX.search(text) and _SECTION.search(text) and _OPENS.search(text))
 
 
+def parse_saved(text: str, node: str, file: str) -> list[Report] | None:
+    return parse_amd_smi(text, node, file) if looks_like_amd_smi(text) else None
+
+
 def parse_amd_smi(text: str, node: str, file: str) -> list[Report]:
     """Returns one report. If a GPU is listed several times, as with `--watch`, the last is used. Raises InputError."""
     entries = _entries(text, file)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from healthguard.model.report import Event, Report
 from healthguard.vendors.amd.faults import EVENT_KINDS, AmdKernelParser
-from healthguard.vendors.base import KernelParser, Vendor
+from healthguard.vendors.base import KernelParser, SavedFormat, Vendor
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
@@ -17,6 +17,14 @@ class Amd(Vendor):
     event_kinds = EVENT_KINDS
     log_prefixes = ("amdgpu", "[drm")
     log_keywords = ("amdgpu",)
+    saved_formats = (
+        SavedFormat(
+            "`amd-smi metric --json`",
+            r'"gpu"\s*+:\s*+"?\d',
+            "healthguard.vendors.amd.smi:parse_saved",
+            "amd-smi's JSON does not show GPU resets, ring time-outs or XGMI links; check the kernel log too.",
+        ),
+    )
     saved_commands = ("`amd-smi metric --json`",)
     gpu_resources = r"amd\.com/gpu"
     pod_gpu_resources = r"amd\.com/(gpu|[a-z]px_nps).*"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from healthguard.model.errors import Problem
 from healthguard.model.report import Event, Report
-from healthguard.vendors.base import KernelParser, Vendor
+from healthguard.vendors.base import KernelParser, SavedFormat, Vendor
 from healthguard.vendors.nvidia.faults import EVENT_KINDS
 
 if TYPE_CHECKING:
@@ -18,6 +18,14 @@ class Nvidia(Vendor):
     event_kinds = EVENT_KINDS
     log_prefixes = ("NVRM:", "nvidia-nvswitch", "SXid")
     log_keywords = ("NVRM", "SXid", "PCI ID:", "installed in this", "fallen off")
+    saved_formats = (
+        SavedFormat(
+            "`nvidia-smi -q [-x]` or `--query-gpu` (with its header)",
+            "",
+            "healthguard.vendors.nvidia.smi:parse_nvidia_smi",
+            "nvidia-smi's query does not show Xids or NVLinks; check the kernel log and `nvidia-smi nvlink -s` too.",
+        ),
+    )
     saved_commands = ("`nvidia-smi -q [-x]`", "`nvidia-smi --query-gpu` (with its header)")
     gpu_resources = r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)"
     pod_gpu_resources = r"nvidia\.com/(.*gpu|mig-).*"
