@@ -32,8 +32,6 @@ def mask(**fields):
         ({"INCORRECT_CONFIGURATION": "NONE"}, 0, None),
         ({"INCORRECT_CONFIGURATION": "INCORRECT_SYSGUID"}, 0, "fabric_unhealthy"),
         ({"INCORRECT_CONFIGURATION": "GPU_STATE_INVALID"}, 0, "fabric_unhealthy"),
-        ({"ACCESS_CAPACITY": "LIMITED"}, fabric.LIMITED_CAPACITY, "fabric_degraded"),
-        ({"ACCESS_CAPACITY": "LIMITED_ADMIN_DISABLED_LINKS"}, fabric.LIMITED_CAPACITY, None),
     ],
 )
 def test_health_of_a_registered_gpu(fields, summary, raised):
@@ -43,6 +41,12 @@ def test_health_of_a_registered_gpu(fields, summary, raised):
 @pytest.mark.parametrize("state", [pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED, pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS])
 def test_health_is_unknown_until_registration_is_over(state):
     assert fabric_signals(state, True, mask(ROUTE_UNHEALTHY="TRUE"), fabric.UNHEALTHY) == {"fabric_waiting": 1}
+
+
+@pytest.mark.parametrize(("access_capacity", "degraded"), [(2, 1), (3, 0)])
+def test_links_that_an_administrator_disabled_are_no_fault(access_capacity, degraded):
+    signals = fabric_signals(COMPLETED, False, mask() | access_capacity << 18, fabric.LIMITED_CAPACITY)
+    assert signals["fabric_degraded"] == degraded
 
 
 def test_what_is_not_reported_stays_unknown():
