@@ -2,18 +2,27 @@
 
 The gauge holds the last code for as long as the exporter runs, so only a change is a new event. Its last value is
 stored with the node, so a restart of the controller repeats nothing.
+
+What an exporter shows when it first lists a GPU can be months old. If the GPU is busy and without errors, that is an
+event of the kind `undated_xid`, which is never fatal. The kind is stored, so no later policy changes that.
 """
 
 from collections.abc import Mapping
 
+from healthguard.catalogue import is_recovery_code
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.subjects import GpuSubject, XidSource
-from healthguard.model.report import Gpu
+from healthguard.model.report import Event, Gpu
 from healthguard.model.signals import BLANKS
 
 MAX_CODES = 64
 _CODES = range(1, 2**16)
+_BUSY = 0.01
+_FAULTS = (
+    *("ecc_uncorrectable", "reset_required", "recovery_action", "lost", "remap_pending", "remap_failed"),
+    *("repair_pending", "memory_unrepairable", "sram_threshold_exceeded", "fabric_unhealthy", "vendor_unhealthy"),
+)
 
 
 def note_logged(fleet: Fleet, gpu: GpuSubject, code: int, count: int) -> int:
@@ -26,6 +35,38 @@ def note_logged(fleet: Fleet, gpu: GpuSubject, code: int, count: int) -> int:
 def _set_lead(fleet: Fleet, gpu: GpuSubject, code: int, lead: int) -> None:
     leads = without(gpu.record.log_lead, code) | ({code: lead} if lead else {})
     fleet.update_counts(gpu, log_lead=dict(list(leads.items())[-MAX_CODES:]))
+
+
+def new_events(fleet: Fleet, subject: GpuSubject, gpu: Gpu, source: str, now: float) -> list[Event]:
+    """The Xids that are new in this report of a GPU. Call it before the report changes `measured` and `sources`."""
+    undated = _is_first_report(subject, source) and _is_busy_without_errors(gpu)
+    events = []
+    for code, count in new_xids(fleet, subject, gpu, source, now).items():
+        # The gauge has no text, so only the signals say whether the driver has asked for a recovery or withdrawn that.
+        if is_recovery_code("xid", code) and gpu.signals.get("recovery_action", gpu.signals.get("reset_required")) == 0:
+            continue
+        kind = "undated_xid" if undated and code not in (gpu.recent_xids or ()) else "xid"
+        if kind != "xid":
+            # The next such line in the kernel log is another Xid.
+            _set_lead(fleet, subject, code, 0)
+        events.append(Event(kind, code=code, pci=subject.record.identity.pci, count=count))
+    return events
+
+
+def _is_first_report(subject: GpuSubject, source: str) -> bool:
+    """It reads stored fields, so a restart of the controller makes no report a first one."""
+    record = subject.record
+    if source in record.sources or subject.xid_source:
+        return False
+    # A grace period records no source. A GPU that was measured in one may have been measured by this source.
+    return bool(record.sources) or not record.measured
+
+
+def _is_busy_without_errors(gpu: Gpu) -> bool:
+    """An exporter that has neither the uncorrected errors nor the recovery action cannot show that."""
+    signals = gpu.signals
+    is_shown = 0 in (signals.get("ecc_uncorrectable"), signals.get("reset_required"))
+    return is_shown and _BUSY <= (signals.get("util") or 0) <= 1 and not any(map(signals.get, _FAULTS))
 
 
 def new_xids(fleet: Fleet, subject: GpuSubject, gpu: Gpu, source: str, now: float) -> dict[int, int]:
