@@ -1,6 +1,7 @@
 """What the agent needs from a reader of this machine's GPUs, and the helpers that such readers share."""
 
 import time
+from enum import Enum, auto
 from typing import Protocol
 
 from msgspec import Struct
@@ -10,6 +11,18 @@ from healthguard.model.report import Event, Gpu
 
 KILL_AFTER = 60.0
 """Seconds that a reading may go on after its caller has stopped waiting, before its process is killed."""
+
+
+class ToolFailure(Enum):
+    """Why the vendor's library or program gave no GPUs."""
+
+    NOT_INSTALLED = auto()
+    NO_DRIVER = auto()
+    """It finds no kernel module. It says the same when it lacks the device files."""
+    MISMATCH = auto()
+    """It is of another version than the kernel module."""
+    DRIVER_ERROR = auto()
+    """The kernel module answers with an error."""
 
 
 class GpuReading(Struct, omit_defaults=True):
@@ -22,6 +35,29 @@ class GpuReading(Struct, omit_defaults=True):
     """Why some or all of the GPUs could not be read."""
     events: list[Event] = []
     """What was noticed since the last reading, such as a driver reload. They have no ids."""
+    failure: ToolFailure | None = None
+    """What the error says about the driver. None if it says nothing, as after a crash or without permission."""
+    signals: dict[str, float] = {}
+    """Flags of the node, such as `driver_failed`."""
+    notes: dict[str, str] = {}
+    """The cause of each flag that is set."""
+
+
+class KernelDriver(Struct, frozen=True, kw_only=True):
+    """How a vendor's GPUs and kernel module show on a machine. Paths are from the root folder."""
+
+    module: str
+    pci_vendor: str
+    compute_gpus: str
+    """A regular expression for `DEVICE:CLASS`, in hexadecimal, of the GPUs that are made only for computing."""
+    display_gpus: str = "(?!)"
+    """The same for the GPUs that may be there only for a screen."""
+    device_files: str | None = None
+    """A pattern for the files that the vendor's tool must be able to open, one for each GPU."""
+    container_root: str | None = None
+    """It exists when a container provides the driver. Jobs then do not use the host's libraries."""
+    installers: tuple[str, ...] = ()
+    """The names of the processes that install the driver."""
 
 
 class GpuProbe(Protocol):

@@ -49,6 +49,9 @@ def name_of(gpu: Gpu) -> str:
 
 def leaks_memory(gpu: Gpu) -> bool | None:
     """Whether the GPU has memory in use that none of its processes accounts for. None when that is unknown."""
+    if gpu.signals.get("memory_is_numa"):
+        # The operating system keeps gigabytes of its own pages there, as on a GH200 or GB200.
+        return False
     used = gpu.signals.get("memory_used")
     if used is None or gpu.processes is None or any(process.memory_used is None for process in gpu.processes):
         return None
