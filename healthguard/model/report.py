@@ -103,6 +103,8 @@ class Gpu(Struct, omit_defaults=True, gc=False):
     """The PCI addresses at the other end of its NVLinks, or `nvswitch`."""
     nic: Text | None = field(default=None, name="nic")
     """The nearest network adapter, such as `mlx5_0`."""
+    recent_xids: list[int] | None = field(default=None, name="recent_xids")
+    """The codes that an exporter has seen in its last few minutes. The time of any other in its gauge is not known."""
 
     def __post_init__(self) -> None:
         if not self.uuid and not self.pci and self.index is None:
