@@ -141,6 +141,23 @@ _BUILTIN = {
         ("kernel_log_missed", Unit.FLAG, "In the last hour, part of the kernel log was gone before the agent read it"),
         ("gpu_count", Unit.NUMBER, "GPUs that the node has; set by the controller"),
         ("gpu_count_expected", Unit.NUMBER, "GPUs that the node should have; set by the controller"),
+        (
+            "gpus_absent",
+            Unit.NUMBER,
+            "GPUs short of `gpu_count_expected`, apart from those that are `missing`; derived",
+        ),
+        ("offers_absent_gpu", Unit.FLAG, "Its scheduler would give a job a GPU that is not there; derived"),
+        (
+            "gpus_withheld",
+            Unit.NUMBER,
+            "GPUs that are there, and that Kubernetes does not count as allocatable; derived",
+        ),
+        ("ports_up", Unit.NUMBER, "Ports that are active; set by the controller"),
+        (
+            "ports_absent",
+            Unit.NUMBER,
+            "Ports that are active on similar nodes, and that the node never listed; derived",
+        ),
     ],
     Scope.PORT: [
         ("up", Unit.FLAG, "The port is active"),
@@ -182,7 +199,7 @@ DERIVED = {
 # The core sets these from the jobs, the GPUs and the times of reports. A query or a job cannot set them.
 _SET_BY_CORE = {
     Scope.GPU: {"allocated", "standby"},
-    Scope.NODE: {"silent", "gpu_count", "gpu_count_expected"},
+    Scope.NODE: {"silent", "gpu_count", "gpu_count_expected", "ports_up"},
     Scope.JOB: {"gpus", "nodes", "age"},
 }
 
@@ -206,6 +223,8 @@ _ONCE_FREE = frozenset(
         "falls",
         "gpu_count",
         "gpu_count_expected",
+        "gpus_absent",
+        "gpus_withheld",
         "ignored",
         "kernel_log_missed",
         "memory_is_numa",
@@ -213,6 +232,9 @@ _ONCE_FREE = frozenset(
         "memory_unrepairable",
         "nvlink_recoveries",
         "nvlink_recovery_failures",
+        "offers_absent_gpu",
+        "ports_absent",
+        "ports_up",
         "recovery_action",
         "repair_pending",
         "temperature_limit",
