@@ -83,6 +83,7 @@ _BUILTIN = {
         ("memory_total", Unit.BYTES, "GPU memory fitted"),
         ("memory_is_numa", Unit.FLAG, "The operating system uses the GPU's memory as a NUMA node, as on GH200"),
         ("temperature", Unit.CELSIUS, "Core temperature"),
+        ("temperature_is_hot_spot", Unit.FLAG, "`temperature` is the hottest point of the die, as on AMD GPUs"),
         ("memory_temperature", Unit.CELSIUS, "Memory temperature"),
         ("temperature_limit", Unit.CELSIUS, "The `temperature` at which the GPU slows itself down"),
         ("memory_temperature_limit", Unit.CELSIUS, "The `memory_temperature` at which the GPU slows itself down"),
@@ -237,6 +238,7 @@ _ONCE_FREE = frozenset(
         "ports_up",
         "recovery_action",
         "repair_pending",
+        "temperature_is_hot_spot",
         "temperature_limit",
         "vendor_warning",
     }
