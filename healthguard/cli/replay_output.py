@@ -10,7 +10,6 @@ from healthguard.model.errors import UserError
 from healthguard.model.text import one_line, utc
 from healthguard.terminal.printing import print_table
 from healthguard.tools.replay import ReplayResult, tables
-from healthguard.tools.replay.changes import FINDING_HEADINGS, finding_row
 from healthguard.tools.replay.comparison import PolicyComparison
 
 MAX_ROWS = 50
@@ -44,7 +43,7 @@ def print_replay(result: ReplayResult) -> None:
     print(tables.extent(result), *tables.summary(result), sep="\n")
     _print_rows(tables.RULE_HEADINGS, list(map(tables.rule_row, tables.fired(result))), None)
     _print_rows(tables.XID_HEADINGS, list(map(tables.xid_row, result.fatal_xids)))
-    _print_rows(FINDING_HEADINGS, list(map(finding_row, result.findings)))
+    _print_rows(tables.GROUP_HEADINGS, tables.group_rows(result))
     out_periods = [(period.node, utc(period.start), utc(period.to) or "still out") for period in result.out]
     _print_rows(("node", "out", "back"), out_periods)
     print()

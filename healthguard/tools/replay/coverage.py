@@ -1,9 +1,11 @@
-"""Which signals a policy needs, and which of them a history ever had."""
+"""Which signals and events a policy needs, and which of them a history ever had."""
 
 import math
 
 from healthguard.core.queries import Queries
+from healthguard.model.report import Report
 from healthguard.model.signals import Scope
+from healthguard.model.text import plural
 from healthguard.policy.expressions import Comparison, Condition, Not, Quantifier, inputs
 from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.result import ReplayResult, RuleScore
@@ -23,8 +25,46 @@ def grade_without_xids(policy: Policy, result: ReplayResult) -> None:
     """Marks the rules on events as not tested. Call it if the history's source could not have shown an Xid."""
     on_events = {rule.name for rule in policy.rules if rule.events}
     for score in result.rules:
-        if score.rule in on_events:
+        if score.rule in on_events and score.data != "none":
             score.data, score.missing_signals = "none", [*score.missing_signals, "xid"]
+
+
+class EventSources:
+    """Finds out which nodes had a source of events. Without one, a rule on events is silent whatever happened."""
+
+    def __init__(self, from_prometheus: bool) -> None:
+        """A Prometheus's history leaves out a gauge that is always 0. If it has none, call `grade_without_xids`."""
+        self._from_prometheus = from_prometheus
+        self._with_gpus: set[str] = set()
+        self._with_log: set[str] = set()
+        self._with_exporter: set[str] = set()
+
+    def see(self, report: Report) -> None:
+        node = report.node
+        if node in self._with_log:
+            return
+        if report.events or report.source == "agent":
+            self._with_log.add(node)
+        if report.gpus and node not in self._with_exporter:
+            self._with_gpus.add(node)
+            if self._from_prometheus or any(g.last_xid is not None or g.xid_counts is not None for g in report.gpus):
+                self._with_exporter.add(node)
+
+    def grade(self, rule: Rule, score: RuleScore, queries: Queries) -> None:
+        """Call it after `SignalCoverage.grade`."""
+        if rule.events is None:
+            return
+        on_xids = bool(rule.events.classes) or any(kind == "xid" for kind, _ in rule.events.codes)
+        fed = set(map(queries.node_key, self._with_log | self._with_exporter if on_xids else self._with_log))
+        lacks = "xid" if on_xids else "kernel log"
+        if not fed:
+            score.data = "none"
+        elif unfed := set(map(queries.node_key, self._with_gpus)) - fed:
+            lacks += f" on {plural(len(unfed), 'node')}"
+            score.data = "none" if score.data == "none" else "partial"
+        else:
+            return
+        score.missing_signals = [*score.missing_signals, lacks]
 
 
 class SignalCoverage:

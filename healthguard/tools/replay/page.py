@@ -32,6 +32,7 @@ def page(result: ReplayResult, against: PolicyComparison | None = None) -> str:
     _thresholds(_section(main, "thresholds", "Thresholds on the fleet's own values"), result)
     for key, title, headings, rows in (
         ("xids", "Fatal Xids", tables.XID_HEADINGS, list(map(tables.xid_row, result.fatal_xids))),
+        ("groups", "Findings by node and job", tables.GROUP_HEADINGS, tables.group_rows(result)),
         ("findings", "Findings", changes.FINDING_HEADINGS, list(map(changes.finding_row, result.findings))),
     ):
         _table(_section(main, key, title), headings, rows, fold=True)

@@ -43,6 +43,21 @@ class RuleScore(Struct):
     data: Literal["full", "partial", "none"] = "full"
     """`none`: without its missing signals it could not have fired."""
     missing_signals: list[str] = []
+    set_apart: bool = False
+    """The history cannot tell its findings from maintenance, so its pages and tickets count in no total."""
+
+
+class FindingGroup(Struct):
+    """The findings of one rule about one node, or about one job."""
+
+    rule: str
+    job: str | None
+    nodes: list[str]
+    findings: list[str]
+    """Their ids, the first to open first."""
+    opened: float
+    cleared: float | None
+    """When the last one cleared. None if one is still open at the end."""
 
 
 class LimitSample(Struct, gc=False):
@@ -126,6 +141,7 @@ class Threshold(Struct):
 
 class ReplayResult(Struct):
     findings: list[Finding]
+    groups: list[FindingGroup]
     out: list[OutPeriod]
     totals: ReplayTotals
     nodes: int
@@ -145,4 +161,4 @@ class ReplayResult(Struct):
 
     @property
     def night_pages(self) -> int:
-        return self.limit.night_pages + sum(rule.night_pages for rule in self.rules)
+        return self.limit.night_pages + sum(rule.night_pages for rule in self.rules if not rule.set_apart)

@@ -22,12 +22,14 @@ from healthguard.model.report import Report
 from healthguard.policy.rules import Policy
 from healthguard.tools.replay.assumed_repairs import AssumedRepairs
 from healthguard.tools.replay.caveats import assumptions
-from healthguard.tools.replay.coverage import SignalCoverage
+from healthguard.tools.replay.coverage import EventSources, SignalCoverage
 from healthguard.tools.replay.distributions import Distributions
 from healthguard.tools.replay.early_warnings import EarlyWarnings
+from healthguard.tools.replay.groups import group_findings
 from healthguard.tools.replay.options import ReplayOptions
 from healthguard.tools.replay.result import ReplayResult
 from healthguard.tools.replay.scores import Scores
+from healthguard.tools.replay.silences import Silences, rules_to_set_apart
 
 JUDGE_EVERY = 1.0
 """When the replay chooses its steps, reports closer together than this are judged together. Events never wait."""
@@ -76,10 +78,12 @@ class Replay:
         """The time of the recording's last line before a restart, until the restart is done."""
         self._judged = -math.inf
         self._reports = self._samples = 0
-        self._scores = Scores(self._core.queries, replay_options.night, start)
+        self._silences = Silences(rules_to_set_apart(policy) if replay_options.step else set())
+        self._scores = Scores(self._core.queries, replay_options.night, start, self._silences.rules)
         self._warnings = EarlyWarnings(policy, self._scores)
         self._repairs = AssumedRepairs(replay_options.repair_after)
         self._coverage = SignalCoverage(policy)
+        self._event_sources = EventSources(from_prometheus=replay_options.step is not None)
         interval = options.timing.interval
         self._distributions = Distributions(policy, interval, start) if replay_options.distributions else None
 
@@ -100,6 +104,7 @@ class Replay:
         self._now = max(self._now, time)
         if isinstance(played, Report):
             self._reports += 1
+            self._event_sources.see(played)
         elif isinstance(played, Frame):
             self._samples += played.values.size
         elif isinstance(played, StepLine) and self._follows_steps:
@@ -141,6 +146,7 @@ class Replay:
         if decision.findings or decision.events:
             self._warnings.take(queries, decision)
             self._repairs.take(queries, decision.findings)
+            self._silences.take(queries, decision.findings)
         self._scores.take(queries, decision, now)
         if judge:
             self._judged = now
@@ -159,10 +165,15 @@ class Replay:
         totals, limit = scores.finish(queries, self._now)
         for rule in self._policy.rules:
             self._coverage.grade(rule, scores.rules[rule.name])
+            self._event_sources.grade(rule, scores.rules[rule.name], queries)
         saw_xids = self._warnings.saw_events or queries.offline.has_xid_gauge()
         has_facts = queries.offline.has_scheduler_facts()
+        findings = sorted(scores.findings.values(), key=lambda finding: finding.opened)
+        assumed = assumptions(self._policy, self._options, self._replay_options, saw_xids, has_facts)
+        assumed.unknown += self._silences.describe()
         return ReplayResult(
-            findings=sorted(scores.findings.values(), key=lambda finding: finding.opened),
+            findings=findings,
+            groups=group_findings((one for one in findings if one.rule not in self._silences.rules), self._policy),
             out=scores.out_periods,
             totals=totals,
             nodes=queries.node_count,
@@ -174,7 +185,7 @@ class Replay:
             rules=list(scores.rules.values()),
             limit=limit,
             fatal_xids=self._warnings.xids,
-            assumptions=assumptions(self._policy, self._options, self._replay_options, saw_xids, has_facts),
+            assumptions=assumed,
             thresholds=self._distributions.finish() if self._distributions else [],
             omitted=dict(scores.omitted),
         )

@@ -18,10 +18,11 @@ MAX_LEVELS = 4000
 class Scores:
     """Owns a replay's findings, times out and counts. `Replay` gives it each decision. Nodes go by their keys."""
 
-    def __init__(self, queries: Queries, night: Hours, start: float) -> None:
+    def __init__(self, queries: Queries, night: Hours, start: float, set_apart: set[str]) -> None:
         self._night = night
         self.rules = {
-            rule.name: RuleScore(rule.name, rule.severity, rule.action, rule.dry_run) for rule in queries.policy.rules
+            rule.name: RuleScore(rule.name, rule.severity, rule.action, rule.dry_run, set_apart=rule.name in set_apart)
+            for rule in queries.policy.rules
         }
         self._of_limit = RuleScore(LIMIT, Severity.PAGE, Action.NONE)
         self.findings: dict[str, Finding] = {}
@@ -46,8 +47,8 @@ class Scores:
         self._escalations: Counter[Severity] = Counter()
 
     def _count_escalation(self, escalation: Escalation, now: float) -> None:
-        self._escalations[escalation.severity] += 1
         score = self.rules.get(escalation.rule, self._of_limit)
+        self._escalations[escalation.severity] += not score.set_apart
         if escalation.severity is Severity.PAGE:
             score.pages += 1
             score.night_pages += self._night.next_open(now) <= now

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from healthguard.model.findings import Action, Finding
+from healthguard.model.findings import Action, Finding, weight
+from healthguard.model.hosts import fold
 from healthguard.model.text import format_duration, plural, utc
 from healthguard.tools.replay.result import FatalXid, ReplayResult, RuleScore
 
@@ -20,6 +21,7 @@ RULE_HEADINGS = (
     "Xids foreseen",
 )
 XID_HEADINGS = ("time", "node", "fatal Xid", "warned", "out", "by")
+GROUP_HEADINGS = ("first opened (UTC)", "last cleared", "node", "job", "rule", "does", "findings", "first finding")
 Row = tuple[str, ...]
 
 
@@ -40,6 +42,18 @@ def summary(result: ReplayResult) -> Iterator[str]:
         f"{plural(totals.pages, 'page')}, {plural(totals.tickets, 'ticket')}, {totals.gpu_hours_out:.1f} GPU-hours "
         f"out, at most {plural(totals.peak_nodes_out, 'node')} out at once."
     )
+    if untested := len(lacking(result, "none")):
+        partly = len(lacking(result, "partial"))
+        more = f"; {partly} more had only part of their data" if partly else ""
+        yield f"{untested} of {plural(len(result.rules), 'rule')} had no data, so this says nothing about them{more}."
+    elif partly := len(lacking(result, "partial")):
+        yield f"{partly} of {plural(len(result.rules), 'rule')} had only part of their data."
+    for score in result.rules:
+        if score.set_apart and score.findings:
+            yield (
+                f"Not counted: {plural(score.findings, 'finding')} of {score.rule}. This history cannot tell lost "
+                "telemetry from maintenance or a scale-down; the notes name the nodes."
+            )
     if totals.pages:
         yield f"{plural(result.night_pages, 'page')} at night ({result.assumptions.night})."
     if limit.hours_at_limit or limit.nodes_kept_in:
@@ -71,7 +85,7 @@ def does(one: RuleScore | Finding) -> str:
 
 def fired(result: ReplayResult) -> list[RuleScore]:
     """The rules that opened a finding. Those with the most pages and GPU-hours out come first."""
-    scores = [score for score in result.rules if score.findings]
+    scores = [score for score in result.rules if score.findings and not score.set_apart]
     return sorted(scores, key=lambda one: (-one.pages, -one.gpu_hours_out, -one.findings))
 
 
@@ -79,6 +93,25 @@ def rule_row(score: RuleScore) -> Row:
     counts = map(str, (score.findings, score.pages, score.night_pages, score.tickets, score.nodes_out))
     rest = f"{score.gpu_hours_out:.1f}", str(score.flaps), hours(score.hours_at_limit), str(score.fatal_xids_warned)
     return score.rule, does(score), *counts, *rest
+
+
+def group_rows(result: ReplayResult) -> list[Row]:
+    """The most important come first, so that a table which is cut short keeps them."""
+    findings = {finding.id: finding for finding in result.findings}
+    firsts = [(group, findings[group.findings[0]]) for group in result.groups]
+    return [
+        (
+            utc(group.opened),
+            utc(group.cleared) or "still open",
+            fold(group.nodes),
+            group.job or "",
+            group.rule,
+            does(first),
+            str(len(group.findings)),
+            first.summary,
+        )
+        for group, first in sorted(firsts, key=lambda pair: weight(pair[1]), reverse=True)
+    ]
 
 
 def quiet(result: ReplayResult) -> list[str]:
