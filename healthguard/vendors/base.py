@@ -11,10 +11,12 @@ from healthguard.model.report import Event, Report
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
-    from healthguard.vendors.probes import GpuProbe
+    from healthguard.vendors.probes import GpuProbe, KernelDriver
 
 MAX_TEXT = 1000
 """How many characters of a kernel message an event keeps."""
+CAVEAT = "caveat"
+"""The key in a report's `notes` for what a reader of the verdict on a saved file must know too."""
 
 
 class KernelParser:
@@ -47,8 +49,6 @@ class SavedFormat(NamedTuple):
     """A regular expression that every text in this format has a match for."""
     parser: str
     """`module:function`. It is given the text, the node and the file's name, and returns `Parsed`, reports or None."""
-    cannot_show: str = ""
-    """One sentence on the faults that this format leaves out."""
 
     def read(self, text: str, node: str, file: str) -> Parsed:
         """Gives neither reports nor problems for a text in another format."""
@@ -99,6 +99,10 @@ class Vendor:
 
         With `on_event`, the probe also passes on the faults that the driver's library reports.
         """
+        return None
+
+    def kernel_driver(self) -> "KernelDriver | None":
+        """How to tell from sysfs whether its kernel module has this machine's GPUs."""
         return None
 
     def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:

@@ -4,7 +4,7 @@ import pytest
 
 from healthguard.model.errors import InputError
 from healthguard.model.report import Gpu
-from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
+from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi, parse_saved
 
 METRIC = {
     "gpu": 0,
@@ -21,6 +21,7 @@ SIGNALS = {
     "power": 410,
     "sm_clock": 2100,
     "temperature": 71,
+    "temperature_is_hot_spot": 1,
     "pcie_width": 16,
     "pcie_replays": 4,
     "ecc_correctable": 2,
@@ -72,3 +73,31 @@ def test_static_and_list_give_the_identity(firmware):
 def test_bad_input_names_its_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         gpus(text)
+
+
+LIMITS = {"slowdown_edge_temperature": 100, "slowdown_hotspot_temperature": "110 °C", "slowdown_vram_temperature": 94}
+
+
+@pytest.mark.parametrize(
+    ("sensors", "limits", "expected"),
+    [
+        ({"edge": 70, "hotspot": 97}, LIMITS, 110),
+        ({"edge": 70, "hotspot": "N/A"}, LIMITS, 100),
+        ({"edge": 70, "hotspot": 0}, LIMITS, 100),
+        ({"edge": 70, "hotspot": 97}, LIMITS | {"slowdown_hotspot_temperature": 0}, None),
+        ({"edge": 70}, LIMITS | {"slowdown_edge_temperature": "N/A"}, None),
+    ],
+)
+def test_the_limit_is_that_of_the_sensor_that_is_read(sensors, limits, expected):
+    static, metric = json.dumps([{"gpu": 0, "limit": limits}]), json.dumps([{"gpu": 0, "temperature": sensors}])
+    [gpu] = gpus(f"{static}\n{metric}")
+    assert (gpu.signals.get("temperature_limit"), gpu.signals["memory_temperature_limit"]) == (expected, 94)
+    assert parse_amd_smi(metric, "n", "live", static=static.replace("}]", '}, {"gpu": 1}]'))[0].gpus == [gpu]
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:-20], lambda text: text.replace('"512 MB"', '"5 parsecs"')])
+def test_damage_hides_no_fault_in_a_saved_file(damage):
+    sick = {"gpu": 1, "ecc": {"total_uncorrectable_count": 3}}
+    other_tool = '{"card0": {"GPU use (%)": "1"}}\n'
+    [report], [problem] = parse_saved(other_tool + damage(json.dumps([sick, METRIC], indent=1)), "n", "saved")
+    assert (report.gpus[1].signals, problem.file) == ({"ecc_uncorrectable": 3}, "saved")

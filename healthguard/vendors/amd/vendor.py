@@ -9,7 +9,7 @@ from healthguard.vendors.base import KernelParser, SavedFormat, Vendor
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
-    from healthguard.vendors.probes import GpuProbe
+    from healthguard.vendors.probes import GpuProbe, KernelDriver
 
 
 class Amd(Vendor):
@@ -18,12 +18,8 @@ class Amd(Vendor):
     log_prefixes = ("amdgpu", "[drm")
     log_keywords = ("amdgpu",)
     saved_formats = (
-        SavedFormat(
-            "`amd-smi metric --json`",
-            r'"gpu"\s*+:\s*+"?\d',
-            "healthguard.vendors.amd.smi:parse_saved",
-            "amd-smi's JSON does not show GPU resets, ring time-outs or XGMI links; check the kernel log too.",
-        ),
+        SavedFormat("`amd-smi metric --json`", r'"gpu"\s*+:', "healthguard.vendors.amd.smi:parse_saved"),
+        SavedFormat("`rocm-smi --json`", r'"card\d+"\s*+:', "healthguard.vendors.amd.rocm_smi:parse_rocm_smi"),
     )
     saved_commands = ("`amd-smi metric --json`",)
     gpu_resources = r"amd\.com/gpu"
@@ -43,10 +39,15 @@ class Amd(Vendor):
 
         return AmdProbe(program)
 
-    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
-        from healthguard.vendors.amd.smi import looks_like_amd_smi, parse_amd_smi
+    def kernel_driver(self) -> "KernelDriver":
+        from healthguard.vendors.amd.driver import DRIVER
 
-        return parse_amd_smi(text, node, file) if looks_like_amd_smi(text) else None
+        return DRIVER
+
+    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
+        from healthguard.vendors.amd.smi import parse_saved
+
+        return parse_saved(text, node, file).reports
 
     def exporter(self) -> "Exporter":
         from healthguard.vendors.amd.metrics import AMD_EXPORTER

@@ -10,7 +10,9 @@ from healthguard.vendors.nvidia.faults import EVENT_KINDS
 
 if TYPE_CHECKING:
     from healthguard.vendors.metrics import Exporter
-    from healthguard.vendors.probes import GpuProbe
+    from healthguard.vendors.probes import GpuProbe, KernelDriver
+
+_HERE = "healthguard.vendors.nvidia"
 
 
 class Nvidia(Vendor):
@@ -19,12 +21,11 @@ class Nvidia(Vendor):
     log_prefixes = ("NVRM:", "nvidia-nvswitch", "SXid")
     log_keywords = ("NVRM", "SXid", "PCI ID:", "installed in this", "fallen off")
     saved_formats = (
-        SavedFormat(
-            "`nvidia-smi -q [-x]` or `--query-gpu` (with its header)",
-            "",
-            "healthguard.vendors.nvidia.smi:parse_nvidia_smi",
-            "nvidia-smi's query does not show Xids or NVLinks; check the kernel log and `nvidia-smi nvlink -s` too.",
-        ),
+        SavedFormat("`nvidia-smi -q [-x]` or `--query-gpu` (with its header)", "", f"{_HERE}.smi:parse_nvidia_smi"),
+        SavedFormat("nvidia-smi's table", "", f"{_HERE}.smi_table:parse_table"),
+        SavedFormat("nvidia-smi's errors", "", f"{_HERE}.smi_errors:parse_errors"),
+        SavedFormat("`nvidia-smi nvlink -s` or `-e`", "", f"{_HERE}.smi_nvlink:parse_nvlink"),
+        SavedFormat("`dcgmi diag -j`", "DCGM|Diagnostic", f"{_HERE}.dcgmi:parse_diagnostic"),
     )
     saved_commands = ("`nvidia-smi -q [-x]`", "`nvidia-smi --query-gpu` (with its header)")
     gpu_resources = r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)"
@@ -46,6 +47,11 @@ class Nvidia(Vendor):
         from healthguard.vendors.nvidia.nvml.probe import NvmlProbe
 
         return NvmlProbe(on_event)
+
+    def kernel_driver(self) -> "KernelDriver":
+        from healthguard.vendors.nvidia.driver import DRIVER
+
+        return DRIVER
 
     def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
         from healthguard.vendors.nvidia.smi import parse_nvidia_smi
