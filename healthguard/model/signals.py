@@ -131,6 +131,7 @@ _BUILTIN = {
         ("lost", Unit.FLAG, "The driver cannot reach the GPU"),
         ("vendor_unhealthy", Unit.FLAG, "The vendor's own health check fails the GPU"),
         ("vendor_warning", Unit.FLAG, "The vendor's own health check warns about the GPU"),
+        ("diagnostic_failed", Unit.FLAG, "The GPU failed a test, in a saved result of `dcgmi diag`"),
         ("allocated", Unit.FLAG, "A job holds the GPU; follows from `jobs`"),
         ("standby", Unit.FLAG, "Every job that holds the GPU is marked as idle on purpose; follows from `jobs`"),
     ],
@@ -217,6 +218,7 @@ DERIVED_FROM = {
 # These names were free in a release, so a site's configuration may declare them. Add each new signal's name here.
 _ONCE_FREE = frozenset(
     {
+        "diagnostic_failed",
         "driver_failed",
         "fabric_degraded",
         "fabric_manager_down",
