@@ -24,7 +24,8 @@ rules:
     clear: repair
     runbook: >-
       The GPU still works. Look at its ECC and row-remap counts, and reset it when it is next free. If the events come
-      back after a reset, run the vendor's diagnostic.
+      back after a reset, run the vendor's diagnostic. If the event's time is unknown, look for it in the kernel log,
+      and release the node if the GPU has been reset since.
     rationale: These errors predict a failure without causing one. They deserve a look, but not a node's capacity.
 
   - name: unknown-xid
@@ -100,6 +101,46 @@ rules:
     runbook: The GPU is an RMA candidate. Run the vendor's field diagnostic and replace it; the flag outlives a reboot.
     rationale: The flag is NVIDIA's own RMA criterion for GPU memory, so it needs no threshold of ours.
 
+  - name: remapped-rows-growing
+    summary: keeps remapping memory rows, and has {remapped_rows} in all
+    when: remapped_rows - min(remapped_rows[24h]) >= 5
+    severity: ticket
+    action: none
+    clear: 1h
+    runbook: >-
+      Read the Remapped Rows section of nvidia-smi -q. Reset the GPU when it is next free, and run the vendor's
+      diagnostic on its memory. If the count goes on growing, plan to replace the GPU.
+    rationale: >-
+      A few remapped rows in a GPU's life are routine, and NVIDIA sets no limit on the rate. Five in a day point at
+      memory that is getting worse. A count that is high and steady does no harm.
+
+  - name: retired-pages
+    summary: has retired {retired_pages} memory pages
+    when: retired_pages >= 60
+    severity: ticket
+    action: avoid
+    runbook: The GPU is an RMA candidate. Run the vendor's field diagnostic and replace it; the count outlives a reboot.
+    rationale: >-
+      NVIDIA's RMA mark is 60 pages, and DCGM fails a GPU at 63. The GPU still computes correctly, but it will soon be
+      unable to retire another bad page.
+
+  - name: repair-pending
+    summary: repair of a memory channel or a TPC waits for a reset
+    when: repair_pending
+    severity: ticket
+    action: avoid
+    runbook: Reset the GPU when it is next free, or reboot. It then uses a spare part in place of the bad one.
+    rationale: As with remap-pending, the bad part stays in use until a reset, but the GPU can still work.
+
+  - name: memory-unrepairable
+    summary: has a memory fault that it cannot repair
+    when: memory_unrepairable
+    severity: ticket
+    action: cordon
+    clear: repair
+    runbook: The GPU is an RMA candidate. Run the vendor's field diagnostic and replace it.
+    rationale: The flag is the driver's own verdict. The bad memory stays in use, so a job can hit it at any time.
+
   - name: sram-threshold-exceeded
     summary: too many uncorrectable SRAM errors
     when: sram_threshold_exceeded
@@ -160,13 +201,38 @@ rules:
   - name: vendor-unhealthy
     summary: fails the vendor's health check
     when: vendor_unhealthy
+    for: 2m
     severity: ticket
     action: cordon
     clear: 30m
-    runbook: Read the vendor tool's output and the kernel log for the cause. Reset the GPU once the node is empty.
+    runbook: >-
+      Find the cause in the kernel log and in the vendor's tool. For DCGM, run dcgmi health -c, or read the labels of
+      DCGM_EXP_GPU_HEALTH_STATUS. Reset the GPU once the node is empty.
     rationale: >-
       The vendor's check has applied its own thresholds already. It names no cause, so it opens a ticket and leaves
-      paging to the rules that do. Half an hour of passes keeps a wavering check from moving the node in and out.
+      paging to the rules that do. An exporter can fail every GPU for one sample, so a later sample must agree. Half an
+      hour of passes keeps a wavering check from moving the node in and out.
+
+  - name: vendor-warning
+    summary: the vendor's health check warns about it
+    when: vendor_warning and not default(vendor_unhealthy, 0)
+    for: 30m
+    severity: ticket
+    action: none
+    clear: 30m
+    runbook: Run dcgmi health -c for the cause, or read the labels of DCGM_EXP_GPU_HEALTH_STATUS.
+    rationale: The vendor says that the GPU can still work. Most warnings pass in minutes, so only a lasting one counts.
+
+  - name: diagnostic-failed
+    summary: failed the vendor's diagnostic
+    when: diagnostic_failed
+    severity: ticket
+    action: cordon
+    clear: repair
+    runbook: >-
+      Read the failed test's message. Reset the GPU or reboot, and run the diagnostic again on the empty node. If it
+      fails again, treat the GPU as an RMA candidate.
+    rationale: A diagnostic is a finished test and no sample, so one failure is enough.
 
   # Heat and power
 
@@ -197,9 +263,28 @@ rules:
       The brake cuts the clock to half or less. A brief one can follow a change of power feed; eight minutes in ten
       means a lasting fault. An empty node draws too little to show it, so only a repair clears it.
 
+  - name: hardware-slowdown
+    summary: slowed by its hardware, with no lasting sign of heat or the power brake
+    when: >-
+      avg(throttle_hardware[10m]) > 0.8 and default(avg(throttle_thermal[10m]), 0) <= 0.8
+      and default(avg(throttle_power_brake[10m]), 0) <= 0.8
+    for: 5m
+    severity: ticket
+    action: cordon
+    clear: repair
+    runbook: >-
+      Check the GPU's power cables, the node's power supplies, the cooling and the BMC's event log. Then power-cycle the
+      node, and prove the fix under load.
+    rationale: >-
+      A hardware slowdown cuts the clock to half or less. A short one can come with a change of clocks; eight minutes in
+      ten is a fault. Heat and the power brake set this flag too, and have their own rules.
+
   - name: overheating
     summary: too hot
-    when: temperature > 95 or memory_temperature > 100 or (temperature >= 90 and throttle_thermal)
+    when: >-
+      (temperature >= 80 and temperature >= default(temperature_limit, 96 + 9 * default(temperature_is_hot_spot, 0)))
+      or (memory_temperature >= 80 and memory_temperature > default(memory_temperature_limit, 100))
+      or (temperature >= 90 and throttle_thermal)
     for: 5m
     severity: ticket
     action: cordon
@@ -208,9 +293,9 @@ rules:
       Check the fans or coolant flow and the heat sink before the GPU shuts itself down. If its neighbours are hot too,
       look at the rack. Prove the fix under load.
     rationale: >-
-      One rule has to fit all models, and AMD reports the die's hottest point, which can be near 90 on a sound, busy
-      GPU. So from 90 the GPU must itself be throttling; above 95 in the core or 100 in memory, heat alone is enough.
-      An empty GPU cools down, so only a repair clears it.
+      The limits are those at which the GPU slows itself down. One below 80 is taken for a wrong reading. Where a source
+      gives none, the core may reach 95 and the memory 100. AMD reports the die's hottest point, which may reach 104. An
+      empty GPU cools down, so only a repair clears it.
 
   # Missing GPUs, and the links between GPUs
 
@@ -229,6 +314,51 @@ rules:
       A node that is a GPU short fails the jobs that need all of them. Three minutes outlast a partial scrape, a reset
       and a driver reload. A GPU that drops out under a job pages through fatal-xid or gpu-lost, so this rule does not.
 
+  - name: gpu-count-low
+    summary: has {gpu_count} of {gpu_count_expected} GPUs
+    scope: node
+    when: gpus_absent > 0 and not offers_absent_gpu
+    for: 10m
+    severity: ticket
+    action: none
+    clear: 5m
+    runbook: >-
+      Count the GPUs with lspci, and look for a failed probe in the kernel log. Power-cycle the node; if a GPU stays
+      away, check its seating, power cables and riser. If the node has fewer GPUs on purpose, run `healthguard release`.
+    rationale: >-
+      A node that was short from its first report has no past to compare with. Labels and similar nodes can be wrong
+      about it, and the GPUs that it has still work, so it stays in service.
+
+  - name: absent-gpu-offered
+    summary: has {gpu_count} of {gpu_count_expected} GPUs
+    scope: node
+    when: offers_absent_gpu
+    for: 10m
+    severity: ticket
+    action: cordon
+    clear: 10m
+    runbook: >-
+      Count the GPUs with lspci, and look for a failed probe in the kernel log. Power-cycle the node. If it has fewer
+      GPUs on purpose, correct its Gres in Slurm, or restart its device plug-in in Kubernetes.
+    rationale: >-
+      A job that is given the absent GPU fails. If many similar nodes list as few, the source is taken to be incomplete,
+      and no node goes out. Ten minutes outlast a driver reload and a restart of the device plug-in.
+
+  - name: gpu-not-allocatable
+    summary: "the device plug-in withholds GPUs: allocatable is {gpus_withheld} below capacity"
+    scope: node
+    when: gpus_withheld > 0
+    for: 15m
+    severity: ticket
+    action: none
+    clear: 5m
+    runbook: >-
+      Read the device plug-in's log for the GPU that it marked as unhealthy, and the kernel log for the Xid. Repair the
+      GPU if it needs that, and restart the plug-in, which does not check the GPU again by itself.
+    rationale: >-
+      No pod gets that GPU, so capacity is lost and no job fails. Fifteen minutes outlast a restart of the plug-in or
+      the kubelet.
+
   - name: pcie-link-narrow
     summary: PCIe link is narrower than it should be
     when: pcie_narrow
@@ -242,6 +372,20 @@ rules:
     rationale: >-
       The GPU computes correctly, and only its transfers are slower. A board with one narrow slot by design looks the
       same on every node of its kind, so the rule steers work away and takes no node out.
+
+  - name: pcie-replay-rate
+    summary: PCIe link keeps sending packets again
+    when: increase(pcie_replays[5m]) > 40
+    for: 6m
+    severity: ticket
+    action: none
+    clear: 1h
+    runbook: >-
+      Look for AER messages in the kernel log, and compare the count with the other GPUs' in nvidia-smi -q. Reseat the
+      GPU and its riser when the node is next free.
+    rationale: >-
+      DCGM warns above eight replays a minute. No data is lost, so the node stays in service. The wait is longer than
+      the window, so one burst never fires. An idle link counts few replays, hence the long wait to clear.
 
   - name: nvlink-down
     summary: NVLinks are down
@@ -271,19 +415,76 @@ rules:
       The link sends damaged packets again, so work goes on. The wait is longer than the window, so one burst never
       fires. An idle link counts few errors, hence the long wait to clear.
 
+  - name: nvlink-slow-errors
+    summary: NVLink has counted errors for hours, unlike the node's other GPUs
+    when: >-
+      increase(nvlink_errors[2h]) >= 5 and increase(nvlink_errors[2h]) > 10 * median(increase(nvlink_errors[2h]) by node)
+      and increase(nvlink_errors[5m]) <= 100 and default(nvlink_recoveries, -1) < 0
+    for: 5h
+    severity: ticket
+    action: none
+    clear: 2h
+    runbook: >-
+      Find the link and the kind of error with nvidia-smi nvlink --errorcounters. A few CRC errors do no harm. For
+      recoveries, reset the GPUs; if they return, reseat the bridge or run the vendor's diagnostic.
+    rationale: >-
+      Where a source gives only the sum of all errors, a slow rise may be recoveries. The wait is longer than two
+      windows, so two bursts never fire. A faster rise is for nvlink-errors, and known recoveries for nvlink-recoveries.
+
+  - name: nvlink-recoveries
+    summary: an NVLink had to train again
+    when: increase(nvlink_recoveries[150s]) > 0
+    severity: ticket
+    action: none
+    clear: 6h
+    runbook: >-
+      Find the link with nvidia-smi nvlink --errorcounters, and read the kernel log. If many nodes have this at once,
+      look at their switch. If one link keeps recovering, reseat its bridge or tray, or run the vendor's diagnostic.
+    rationale: >-
+      DCGM fails a GPU for one recovery, as traffic stops while the link trains. The link works again, so the node stays
+      in service. The long wait to clear keeps repeats in one ticket.
+
+  - name: nvlink-recovery-failed
+    summary: an NVLink failed to train again
+    when: increase(nvlink_recovery_failures[150s]) > 0
+    severity: ticket
+    action: avoid
+    clear: 6h
+    runbook: >-
+      See with nvidia-smi nvlink --status whether the link is still down, and read the kernel log. Reset the GPUs. If it
+      happens again, suspect the cable cartridge or the switch tray.
+    rationale: >-
+      A later attempt may have worked, and one switch serves many nodes, so this only steers work away. nvlink-down takes
+      the node out if the link stays down.
+
   - name: nvlink-fabric-unhealthy
     summary: not a sound member of the NVLink fabric
-    when: fabric_unhealthy
+    when: fabric_unhealthy or default(fabric_waiting, fabric_unhealthy)
     for: 10m
     severity: ticket
     action: cordon
     clear: 10m
     runbook: >-
       Read the Fabric section of nvidia-smi -q. Check that Fabric Manager runs and matches the driver's version. If a
-      whole rack has this, look at its switch trays.
+      whole rack has this, look at its switch trays. If the state is In Progress by design, as with FABRIC_MODE=1, see
+      docs/builtin-rules.md for the way to allow it.
     rationale: >-
-      CUDA does not start on a GPU that failed to join its fabric. One switch or Fabric Manager serves many GPUs, so the
-      rule waits out its restart.
+      CUDA does not start on a GPU that has not joined its fabric. One switch or Fabric Manager serves many GPUs, so the
+      rule waits out its restart, and its start after a boot.
+
+  - name: nvlink-fabric-degraded
+    summary: has less than its full NVLink bandwidth
+    when: fabric_degraded
+    for: 10m
+    severity: ticket
+    action: avoid
+    clear: 10m
+    runbook: >-
+      Read the Fabric section of nvidia-smi -q, and find the links with nvidia-smi nvlink --status. If a whole rack has
+      this, look at its switch trays.
+    rationale: >-
+      Jobs run, but more slowly. One switch tray serves a whole rack, so the rule waits out its restart and takes no node
+      out.
 
   # Fabric ports. One switch serves many nodes, so none of these takes a node out.
 
@@ -302,6 +503,19 @@ rules:
       Five minutes outlast a reload of the adapter's driver. A port that moved into a container or a VM looks the same,
       so the node stays in service.
 
+  - name: port-count-low
+    summary: has fewer ports than it should
+    scope: node
+    when: ports_absent > 0
+    for: 10m
+    severity: ticket
+    action: none
+    clear: 5m
+    runbook: >-
+      Look for the adapter with lspci and ibstat, and in the kernel log. Power-cycle the node; if it stays away, reseat
+      or replace it. If the node has fewer adapters on purpose, run `healthguard release`.
+    rationale: Only similar nodes say that the port should be there, so the node stays in service.
+
   - name: port-down
     summary: link is down
     scope: port
@@ -314,7 +528,8 @@ rules:
       If other nodes on the same switch have this too, look at the switch and the subnet manager. Otherwise reseat or
       swap the cable and its transceivers.
     rationale: >-
-      Ten minutes outlast the reboot of a switch. A port that was never up is taken to have no cable.
+      Ten minutes outlast the reboot of a switch. A port that was never up is taken to have no cable, unless it is up
+      on nearly all similar nodes.
 
   - name: port-slow
     summary: link is slower than it should be
@@ -334,7 +549,9 @@ rules:
   - name: port-flapping
     summary: link keeps going down
     scope: port
-    when: increase(link_downs[1h]) >= 3
+    when: >-
+      default(increase(link_downs[1h]), increase(falls[1h])) >= 3
+      or default(increase(falls[1h]), increase(link_downs[1h])) >= 3
     severity: ticket
     action: avoid
     clear: 1h
@@ -343,7 +560,22 @@ rules:
       have this too, look at the switch.
     rationale: >-
       The reboot of a switch takes a link down once or twice. A third time within the hour points at the link, and each
-      time can end a distributed job.
+      time can end a distributed job. The port's own counter can be absent, or stuck at 255, so the falls that were seen
+      count too. Where one of the two counts is unknown, the other decides.
+
+  - name: port-recoveries
+    summary: link keeps training again after errors
+    scope: port
+    when: increase(link_recoveries[1h]) >= 5
+    severity: ticket
+    action: none
+    clear: 1h
+    runbook: >-
+      Read the port's counters with perfquery or mlxlink. Clean and reseat the cable and its transceivers, and swap them
+      if it goes on.
+    rationale: >-
+      The link stays up, but traffic stops while it trains. A sound link does so seldom; five times in an hour often come
+      before it goes down.
 
   - name: port-errors
     summary: link keeps counting errors
@@ -376,6 +608,45 @@ rules:
     rationale: >-
       A busy driver can stall for most of a minute. A longer hang hides the GPUs' state without proving them broken, and
       one bad driver can hang everywhere, so it takes no node out.
+
+  - name: driver-failed
+    summary: the GPU driver cannot be used
+    scope: node
+    when: driver_failed
+    severity: ticket
+    action: cordon
+    clear: 2m
+    runbook: >-
+      Run nvidia-smi or amd-smi on the node, and read the kernel log. After a kernel update, build the module for the
+      new kernel. After a driver update, load the new module or reboot. The node returns when the driver works.
+    rationale: >-
+      No GPU job can start. The agent waits for a driver that is being installed, and does not count what only its own
+      container lacks, so the rule needs no wait of its own.
+
+  - name: fabric-manager-down
+    summary: Fabric Manager is not running
+    scope: node
+    when: fabric_manager_down
+    severity: ticket
+    action: cordon
+    clear: 5m
+    runbook: >-
+      Read /var/log/fabricmanager.log. Check that its version is the driver's, and start nvidia-fabricmanager. With the
+      GPU Operator, restart the node's driver pod once the node is empty.
+    rationale: >-
+      Without it, CUDA may not start and nothing handles a switch's errors, though the fabric state can stay Completed.
+      The agent waits out a restart of the service.
+
+  - name: kernel-log-missed
+    summary: part of the kernel log was not read
+    scope: node
+    when: kernel_log_missed
+    severity: info
+    clear: 24h
+    runbook: >-
+      Run `healthguard check` on the node's saved logs from that time. Let logrotate keep the last file uncompressed
+      beside the new one (delaycompress), or give the kernel a larger log_buf_len.
+    rationale: A fault in the missed lines was not judged. The gap itself says nothing about the node's health.
 
   - name: left-behind
     summary: a finished job still holds the GPU
@@ -469,7 +740,7 @@ rules:
 
   - name: leftover-memory
     summary: "{memory_used | bytes} of memory in use, and no job holds it"
-    when: not allocated and memory_used > 2 * 1024 * 1024 * 1024
+    when: not allocated and memory_used > 2 * 1024 * 1024 * 1024 and not default(memory_is_numa, 0)
     for: 10m
     severity: ticket
     action: avoid
@@ -480,7 +751,7 @@ rules:
     rationale: >-
       The driver keeps up to about 1 GiB for itself, and ten minutes outlast a job's teardown. A daemon or a wrong
       attribution looks the same on every node, so this only steers work away; left-behind has the epilog's proof, and
-      takes the node out.
+      takes the node out. Where the GPU is a NUMA node, the operating system keeps several GiB there.
 
   - name: stalled-steps
     summary: its step counter has stopped
@@ -526,7 +797,7 @@ rules:
   - name: starved
     summary: "waits for data or the CPU: its GPUs are {mean(avg(util[5m])) | percent} busy"
     scope: job
-    when: mean(avg(util[5m])) > 0.01 and mean(avg(util[5m])) < 0.3 and mean(avg(sm_active[5m])) < 0.2
+    when: mean(avg(util[5m])) > 0.01 and mean(avg(util[5m])) < 0.3 and mean(default(avg(sm_active[5m]), 0)) < 0.2
     for: 30m
     severity: info
     runbook: The owner can profile the data loader, the storage and the CPUs. A server with few requests looks the same.
@@ -586,15 +857,21 @@ rules:
   # Waste and blind spots
 
   - name: stranded-allocation
-    summary: "allocated but idle: {held | hours} GPU-hours lost on this GPU by the time it was found"
-    when: allocated and not standby and util < 0.01
+    summary: "allocated but idle: at least {held | hours} GPU-hours lost on this GPU by the time it was found"
+    when: >-
+      allocated and not standby and util < 0.01 and (default(memory_used, 0) <= 2 * 1024 * 1024 * 1024
+      or (max(util[20h]) < 0.001 and default(job.age, 20 * 3600) >= 20 * 3600))
     for: 2h
     severity: ticket
     action: none
+    clear: 0s
     runbook: >-
       Ask the job's owner whether it hangs or was forgotten. If it is idle on purpose, mark it as a standby. The node
       is healthy and stays in service.
-    rationale: Loading data, compiling and writing a checkpoint can idle a GPU for many minutes, but seldom for two hours.
+    rationale: >-
+      Loading data, compiling and writing a checkpoint can idle a GPU for many minutes, but seldom for two hours. With
+      over 2 GiB in use, it may be a server in a quiet night, which looks just like a forgotten notebook. It gets 20
+      hours more, and the smallest request starts them again.
 
   - name: silent-telemetry
     summary: no GPU telemetry

@@ -55,3 +55,46 @@ tests:
           - {index: 2, signals: {temperature: 99x5m 80 99}}
     expect:
       - {at: 9m, quiet: overheating, actions: {}}
+
+  - name: overheating goes by the GPU's own limits, and not by one that cannot be right
+    nodes:
+      - gpus:
+          - {index: 0, signals: {temperature: 89, temperature_limit: 89}}
+          - {index: 1, signals: {memory_temperature: 86, memory_temperature_limit: 85}}
+          - {index: 2, signals: {temperature: 88, temperature_limit: 89}}
+          - {index: 3, signals: {temperature: 99, temperature_limit: 110}}
+          - {index: 4, signals: {memory_temperature: 105, memory_temperature_limit: 105}}
+          - {index: 5, signals: {temperature: 70, temperature_limit: 0}}
+    expect:
+      - {at: 6m, findings: [{rule: overheating, gpu: 0-1}]}
+
+  - name: overheating lets a hot spot with no known limit reach 104, unless the GPU is throttling
+    nodes:
+      - gpus:
+          - {index: 0-3, signals: {temperature_is_hot_spot: 1}}
+          - {index: 0, signals: {temperature: 105}}
+          - {index: 1, signals: {temperature: 98, throttle_thermal: 1}}
+          - {index: 2, signals: {temperature: 99, throttle_thermal: 0}}
+          - {index: 3, signals: {temperature: 104}}
+    expect:
+      - {at: 6m, findings: [{rule: overheating, gpu: 0-1}]}
+
+  - name: hardware-slowdown cordons, also where no source gives the causes
+    nodes:
+      - gpus:
+          - {index: 0, signals: {throttle_hardware: &late 0x10m 1, throttle_thermal: 0, throttle_power_brake: 0}}
+          - {index: 1, signals: {throttle_hardware: *late}}
+    expect:
+      - {at: 22m, quiet: hardware-slowdown}
+      - {at: 23m, findings: [{rule: hardware-slowdown, gpu: 0-1, severity: ticket}], actions: {gpu01: cordon}}
+
+  - name: hardware-slowdown allows eight minutes in ten, and leaves heat and the power brake to their rules
+    nodes:
+      - gpus:
+          - {index: 0, signals: {throttle_hardware: *spells}}
+          - {index: 1, signals: {throttle_hardware: 0x10m 1, throttle_thermal: 0x12m 1}}
+          - {index: 2, signals: {throttle_hardware: 1, throttle_power_brake: 1}}
+    expect:
+      - at: 29m
+        quiet: hardware-slowdown
+        findings: [{rule: sustained-thermal-throttle, gpu: 1}, {rule: power-brake, gpu: 2}]

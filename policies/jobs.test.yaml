@@ -84,6 +84,12 @@ tests:
       - {at: 30m, quiet: starved}
       - {at: 35m, findings: [{rule: starved, job: a, severity: info}, {rule: starved, job: b}], notifications: []}
 
+  - name: starved needs no more than util
+    nodes: [{gpus: [{index: 0, signals: {util: 0.29}}, {index: 1, signals: {util: 0.31}}]}]
+    jobs: *two
+    expect:
+      - {at: 35m, findings: [{rule: starved, job: a}]}
+
   - name: starved leaves out busier jobs, and those that do nothing
     nodes:
       - gpus:

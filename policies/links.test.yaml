@@ -26,6 +26,17 @@ tests:
     expect:
       - {at: 10m, quiet: pcie-link-narrow, findings: []}
 
+  - name: pcie-replay-rate opens a ticket at nine replays a minute
+    nodes: [{gpus: [{signals: {pcie_replays: 0+9x20}}]}]
+    expect:
+      - {at: 10m, quiet: pcie-replay-rate}
+      - {at: 11m, findings: [{rule: pcie-replay-rate, severity: ticket, action: none}]}
+
+  - name: pcie-replay-rate ignores eight a minute, an old count and one burst
+    nodes: [{gpus: [{index: 0, signals: {pcie_replays: 9000+8x20}}, {index: 1, signals: {pcie_replays: 0x5m 50000}}]}]
+    expect:
+      - {at: 15m, quiet: pcie-replay-rate, findings: []}
+
   - name: nvlink-down cordons for one lost link
     nodes: [{gpus: [{signals: {nvlinks_up: 18x2m 17}}]}]
     expect:
@@ -48,6 +59,45 @@ tests:
     expect:
       - {at: 15m, quiet: nvlink-errors, findings: []}
 
+  - name: nvlink-slow-errors opens a ticket for six errors an hour beside clean GPUs
+    step: 10m
+    settings: &coarse {interval: 10m, stale_after: 20m}
+    nodes: [{gpus: [{index: 0-3, signals: {nvlink_errors: 7}}, {index: 0, signals: {nvlink_errors: 90+1x7h}}]}]
+    expect:
+      - {at: 5h, quiet: nvlink-slow-errors}
+      - {at: 6h, findings: [{rule: nvlink-slow-errors, gpu: 0, severity: ticket, action: none}]}
+
+  - name: nvlink-slow-errors ignores errors on all GPUs, two bursts, a fast rise, and errors that are no recoveries
+    step: 10m
+    settings: *coarse
+    nodes:
+      - {name: gpu01, gpus: [{index: 0-3, signals: {nvlink_errors: 0+1x7h}}]}
+      - name: gpu02
+        gpus:
+          - {index: 0-6, signals: {nvlink_errors: 0}}
+          - {index: 0, signals: {nvlink_errors: 0 50x110m 99}}
+          - {index: 1, signals: {nvlink_errors: 0+9000x7h}}
+          - {index: 2, signals: {nvlink_errors: 0+1x7h, nvlink_recoveries: 0}}
+    expect:
+      - {at: 6h30m, quiet: nvlink-slow-errors, findings: [{rule: nvlink-errors, node: gpu02, gpu: 1}]}
+
+  - name: nvlink-recoveries opens a ticket for one recovery, and nvlink-recovery-failed also steers work away
+    nodes:
+      - {name: gpu01, gpus: [{signals: {nvlink_recoveries: 4x5m 5}}]}
+      - {name: gpu02, gpus: [{signals: {nvlink_recovery_failures: 4x5m 5}}]}
+    expect:
+      - {at: 4m, quiet: [nvlink-recoveries, nvlink-recovery-failed]}
+      - at: 20m
+        findings: [{rule: nvlink-recoveries, node: gpu01, opened: 5m}, {rule: nvlink-recovery-failed, node: gpu02}]
+        actions: {gpu02: avoid}
+
+  - name: recoveries do not count while the links train after a boot or a reset
+    nodes:
+      - {name: "gpu[01-02]", gpus: [{index: 0-1, signals: {nvlink_recoveries: &some 0x3m 18, nvlink_recovery_failures: *some}}]}
+    events: [{at: 1m, node: gpu01, kind: reboot}, {at: 150s, node: gpu02, gpu: 0, kind: gpu_reset}]
+    expect:
+      - {at: 12m, quiet: [nvlink-recoveries, nvlink-recovery-failed]}
+
   - name: nvlink-fabric-unhealthy cordons after ten minutes
     nodes: [{gpus: [{signals: {fabric_unhealthy: 1}}]}]
     expect:
@@ -57,6 +107,30 @@ tests:
     nodes: [{gpus: [{signals: {fabric_unhealthy: 1x10m 0}}]}]
     expect:
       - {at: 12m, quiet: nvlink-fabric-unhealthy, findings: []}
+
+  - name: nvlink-fabric-unhealthy cordons a node whose registration never completes, until it does
+    nodes: [{gpus: [{signals: {fabric_waiting: 1x12m 0, fabric_unhealthy: _x12m 0}}]}]
+    expect:
+      - {at: 10m, findings: [{rule: nvlink-fabric-unhealthy}], actions: {gpu01: cordon}}
+      - {at: 22m, findings: [], actions: {}}
+
+  - name: nvlink-fabric-unhealthy lets registration take nine minutes after a boot, and after a restart
+    nodes: [{gpus: [{signals: {fabric_waiting: 0 1x9m 0x2m 1x9m 0}}]}]
+    events: [{at: 1m, kind: reboot}]
+    expect:
+      - {at: 25m, quiet: nvlink-fabric-unhealthy}
+
+  - name: nvlink-fabric-unhealthy clears where no source says whether the GPU waits
+    nodes: [{gpus: [{signals: {fabric_unhealthy: 1x11m 0}}]}]
+    expect:
+      - {at: 20m, actions: {gpu01: cordon}}
+      - {at: 21m, actions: {}}
+
+  - name: nvlink-fabric-degraded steers work away, and waits out the restart of a switch
+    nodes: [{gpus: [{index: 0, signals: {fabric_degraded: 1}}, {index: 1, signals: {fabric_degraded: 1x10m 0}}]}]
+    expect:
+      - {at: 9m, quiet: nvlink-fabric-degraded}
+      - {at: 11m, findings: [{rule: nvlink-fabric-degraded, gpu: 0, severity: ticket}], actions: {gpu01: avoid}}
 
   - name: port-missing steers work away after five minutes
     nodes: [{ports: [{name: [mlx5_0/1, mlx5_1/1], signals: {up: 1}}, {name: mlx5_1/1, listed: 1x2m 0}]}]
@@ -102,6 +176,12 @@ tests:
     nodes: [{ports: [{name: mlx5_0/1, signals: {up: 1, link_downs: 7 8x30m 9x35m 10}}]}]
     expect:
       - {at: 67m, quiet: port-flapping, findings: []}
+
+  - name: port-recoveries opens at the fifth recovery of an hour
+    nodes: [{ports: [{name: mlx5_0/1, signals: {link_recoveries: 20 24x30m 25}}]}]
+    expect:
+      - {at: 30m, quiet: port-recoveries}
+      - {at: 31m, findings: [{rule: port-recoveries, severity: ticket, action: none}]}
 
   - name: port-errors opens a ticket at 11 errors a minute
     nodes: [{ports: [{name: mlx5_0/1, signals: {errors: 0+11x20}}]}]

@@ -83,8 +83,68 @@ tests:
       - {at: 12m, quiet: gpu-lost, actions: {}}
 
   - name: vendor-unhealthy cordons until the check has passed for half an hour
-    nodes: [{gpus: [{signals: {vendor_unhealthy: 0x2m 1 0}}]}]
+    nodes: [{gpus: [{signals: {vendor_unhealthy: 0x2m 1x3m 0}}]}]
     expect:
-      - {at: 1m, quiet: vendor-unhealthy}
-      - {at: 32m, findings: [{rule: vendor-unhealthy, severity: ticket, opened: 2m}], actions: {gpu01: cordon}}
-      - {at: 33m, findings: [], actions: {}}
+      - {at: 3m, quiet: vendor-unhealthy}
+      - {at: 34m, findings: [{rule: vendor-unhealthy, severity: ticket, opened: 4m}], actions: {gpu01: cordon}}
+      - {at: 35m, findings: [], actions: {}}
+
+  - name: vendor-unhealthy ignores one bad sample, however long it stands, and acts on the second
+    step: 30s
+    settings: {interval: 30s, stale_after: 30m}
+    nodes:
+      - {name: gpu01, gpus: [{signals: {vendor_unhealthy: 0 1 0}}]}
+      - {name: gpu02, reporting: &seldom 1 0x10m 1 0x10m 1, gpus: [{signals: {vendor_unhealthy: 0x10m 1x10m 0}}]}
+      - {name: gpu03, reporting: *seldom, gpus: [{signals: {vendor_unhealthy: 0x10m 1}}]}
+    expect:
+      - {at: 20m, quiet: vendor-unhealthy}
+      - {at: 22m, findings: [{rule: vendor-unhealthy, node: gpu03}]}
+
+  - name: vendor-warning opens a ticket after half an hour, but not beside a failure
+    nodes:
+      - {name: gpu01, gpus: [{index: 0, signals: {vendor_warning: 1}}, {index: 1, signals: {vendor_warning: 1x30m 0}}]}
+      - {name: gpu02, gpus: [{signals: {vendor_warning: 1, vendor_unhealthy: 1}}]}
+    expect:
+      - {at: 29m, quiet: vendor-warning}
+      - at: 31m
+        findings: [{rule: vendor-warning, node: gpu01, gpu: 0, action: none}, {rule: vendor-unhealthy, node: gpu02}]
+
+  - name: retired-pages steers work away from 60 pages
+    nodes: [{gpus: [{signals: {retired_pages: 59x2m 60}}]}]
+    expect:
+      - {at: 1m, quiet: retired-pages}
+      - {at: 2m, findings: [{rule: retired-pages, severity: ticket}], actions: {gpu01: avoid}}
+
+  - name: remapped-rows-growing opens at the fifth row of a day, and clears when a day has passed
+    step: 30m
+    settings: &coarse {interval: 30m, stale_after: 1h}
+    nodes: [{gpus: [{signals: {remapped_rows: 40+1x4 44x10h 45}}]}]
+    expect:
+      - {at: 12h, quiet: remapped-rows-growing}
+      - {at: 13h, findings: [{rule: remapped-rows-growing, severity: ticket, action: none}]}
+      - {at: 26h, findings: []}
+
+  - name: remapped-rows-growing ignores a high count, and five rows in over a day
+    step: 30m
+    settings: *coarse
+    nodes: [{gpus: [{index: 0, signals: {remapped_rows: 300}}, {index: 1, signals: {remapped_rows: 0 3x25h 5}}]}]
+    expect:
+      - {at: 27h, quiet: remapped-rows-growing}
+
+  - name: repair-pending steers work away until the reset
+    nodes: [{gpus: [{signals: {repair_pending: 0x2m 1x3m 0, memory_unrepairable: 0}}]}]
+    expect:
+      - {at: 1m, quiet: repair-pending}
+      - {at: 2m, findings: [{rule: repair-pending, severity: ticket}], actions: {gpu01: avoid}}
+      - {at: 15m, findings: [], actions: {}, quiet: memory-unrepairable}
+
+  - name: memory-unrepairable cordons
+    nodes: [{gpus: [{signals: {memory_unrepairable: 1}}]}]
+    expect:
+      - {at: 0, findings: [{rule: memory-unrepairable, severity: ticket}], actions: {gpu01: cordon}}
+
+  - name: diagnostic-failed cordons at once
+    nodes: [{gpus: [{signals: {diagnostic_failed: 0 1}}]}]
+    expect:
+      - {at: 0, quiet: diagnostic-failed}
+      - {at: 1m, findings: [{rule: diagnostic-failed, severity: ticket}], actions: {gpu01: cordon}}

@@ -35,6 +35,15 @@ tests:
     expect:
       - {at: 12m, quiet: leftover-memory, findings: []}
 
+  - name: leftover-memory allows the operating system's pages where the GPU is a NUMA node, and only there
+    nodes:
+      - gpus:
+          - {index: 0, signals: {memory_used: 6Gi, memory_is_numa: 1}}
+          - {index: 1, signals: {memory_used: 6Gi, memory_is_numa: 0}}
+    jobs: []
+    expect:
+      - {at: 12m, findings: [{rule: leftover-memory, gpu: 1}]}
+
   - name: stranded-allocation opens a ticket after two idle hours
     step: 4m
     settings: &slow {interval: 4m}
@@ -55,6 +64,35 @@ tests:
       - {id: second, gpus: 3, from: 1h}
     expect:
       - {at: 132m, quiet: stranded-allocation}
+
+  - name: stranded-allocation clears on one short burst of work
+    step: 4m
+    settings: *slow
+    nodes: [{gpus: [{signals: {util: 0x128m 0.02 0, memory_used: 1Gi}}]}]
+    jobs: [{id: notebook}]
+    expect:
+      - {at: 124m, findings: [{rule: stranded-allocation}]}
+      - {at: 128m, findings: []}
+
+  - name: stranded-allocation lets servers have a quiet night, and finds a notebook that holds memory within a day
+    step: 20m
+    settings: {interval: 20m, stale_after: 1h}
+    nodes:
+      - gpus:
+          - {index: 0-3, signals: {util: 0, memory_used: 24Gi}}
+          - {index: 0, signals: {util: 0.4 0x18h 0.3x1h 0}}
+          - {index: 1, signals: {util: 0x12h 0.002 0}}
+          - {index: 3, signals: {util: 0x25h 0.002 0}}
+    jobs:
+      - {id: quiet-night, gpus: 0}
+      - {id: one-request, gpus: 1}
+      - {id: starts-on-an-idle-gpu, gpus: 2, from: 12h}
+      - {id: notebook, gpus: 3}
+    rules: stranded-allocation
+    expect:
+      - {at: 21h, quiet: stranded-allocation}
+      - {at: 24h, findings: [{rule: stranded-allocation, gpu: 3}]}
+      - {at: 25h, findings: []}
 
   - name: silent-telemetry opens a ticket ten minutes after the values went stale
     nodes: [{reporting: 1 0x20m 1, gpus: [{signals: {temperature: 50}}]}]

@@ -10,7 +10,7 @@ from healthguard.model.report import Event
 from healthguard.model.signals import Unit
 from healthguard.policy.compiler import Compiled
 from healthguard.policy.conditions import constant, measured
-from healthguard.policy.expressions import Comparison, Condition, Not, Quantifier, Value, inputs
+from healthguard.policy.expressions import Comparison, Condition, Default, Not, Quantifier, Value, inputs
 from healthguard.policy.rules import EventMatch, Policy, Rule
 from healthguard.policy.sections import show_code
 
@@ -90,6 +90,8 @@ def _fixed_outcome(comparison: Comparison) -> str | None:
 def _one_sided(value: Value, operator: str, other: Value) -> str | None:
     signal, limit = measured(value), constant(other)
     if signal is None or limit is None or signal.unit is Unit.NUMBER or operator not in _MIRRORED:
+        return None
+    if isinstance(value, Default):  # Its default may lie outside the signal's range.
         return None
     outcomes = {
         {"<": end < limit, "<=": end <= limit, ">": end > limit, ">=": end >= limit}[operator] for end in signal.bounds

@@ -18,6 +18,7 @@ from healthguard.policy.expressions import (
     Arithmetic,
     Comparison,
     Condition,
+    Default,
     Function,
     Grouping,
     Held,
@@ -55,7 +56,20 @@ _CONDITIONS = ("either", "both", "inverse", "comparison")
 
 def compile_condition(text: str, scope: Scope, registry: Registry) -> Condition:
     """Raises ExpressionError with an error for each part that is wrong."""
-    return _Checker(scope, registry).condition(parse(text), 0)
+    condition = _Checker(scope, registry).condition(parse(text), 0)
+    if _can_be_without_data(condition):
+        raise ExpressionError("the defaults alone could decide this, with no data; add a signal that has no default")
+    return condition
+
+
+def _can_be_without_data(condition: Condition, truth: bool = True) -> bool:
+    """Whether the condition might come out as `truth` when every signal is unknown."""
+    if isinstance(condition, Not):
+        return _can_be_without_data(condition.operand, not truth)
+    if isinstance(condition, Logic):
+        sides = (_can_be_without_data(side, truth) for side in (condition.left, condition.right))
+        return all(sides) if (condition.operator == "and") == truth else any(sides)
+    return not any(inputs(condition))
 
 
 def compile_value(text: str, scope: Scope, registry: Registry) -> Value:
@@ -76,7 +90,7 @@ def constant(value: Value) -> float | None:
 
 def measured(value: Value) -> Signal | None:
     """The signal whose unit and range the value has."""
-    if isinstance(value, OfJob | Peers) or (isinstance(value, Aggregate) and value.function != "sum"):
+    if isinstance(value, OfJob | Peers | Default) or (isinstance(value, Aggregate) and value.function != "sum"):
         return measured(value.value)
     if isinstance(value, Read) or (isinstance(value, Window) and value.function in ("avg", "min", "max")):
         return value.signal
@@ -87,6 +101,8 @@ def _is_flag(value: Value) -> bool:
     """Whether it is 0 or 1, and never anything in between."""
     if isinstance(value, OfJob):
         return _is_flag(value.value)
+    if isinstance(value, Default):
+        return _is_flag(value.value) and (_is_flag(value.fallback) or constant(value.fallback) in (0, 1))
     plain = isinstance(value, Read) or (isinstance(value, Window) and value.function != "avg")
     signal = measured(value)
     return plain and signal is not None and signal.unit is Unit.FLAG
@@ -125,7 +141,7 @@ def _check_range(value: Value, other: Value) -> None:
 
 
 def _of_gpus(function: str, value: Value) -> Value:
-    if not any(part.signal.scope is Scope.GPU for part in inputs(value)):
+    if not any(part.signal.scope is Scope.GPU for part in inputs(value, optional=True)):
         raise ExpressionError(f"{function} needs a value that reads a GPU's signal")
     return value
 
@@ -175,6 +191,8 @@ class _Checker:
         if tree.data == "signal":
             held = self._held and parts[0].lower() == "held"
             return Held() if held else self._placed(Read(self._signal(parts[0].value)))
+        if tree.data == "default":
+            return self._default(parts[0], parts[1], depth)
         if tree.data == "grouped":
             return self._peers(_called(tree), parts[1], parts[2].lower(), depth)
         if _called(tree) in _AGGREGATES:
@@ -193,6 +211,15 @@ class _Checker:
         if parts[1] == "/" and constant(right) == 0:
             raise ExpressionError("this divides by zero")
         return self._finite(Arithmetic(parts[1].value, left, right))
+
+    def _default(self, first: Tree[Any], second: Tree[Any], depth: int) -> Default:
+        value, fallback = _pair(self.value, first, second, depth)
+        if constant(value) is not None:
+            raise ExpressionError("the first value of default must read a signal, as in default(temperature_limit, 96)")
+        if any(isinstance(term, Peers | Aggregate | Held) for side in (value, fallback) for term in terms(side)):
+            raise ExpressionError("default takes signals, windows and numbers; put it inside a mean, sum or median")
+        _check_range(value, fallback)
+        return Default(value, fallback)
 
     def _placed(self, value: Read | Window) -> Value:
         return value if value.signal.scope is self._scope else OfJob(value)

@@ -136,6 +136,17 @@ class Quantifier(_Term):
 
 
 @dataclass(frozen=True)
+class Default(_Term):
+    """A value that some sources lack, and the value to use where it is unknown."""
+
+    value: Value
+    fallback: Value
+
+    def __str__(self) -> str:
+        return f"default({self.value}, {self.fallback})"
+
+
+@dataclass(frozen=True)
 class Held(_Term):
     """For how many seconds the rule's condition has held. Only a summary can read it."""
 
@@ -143,9 +154,9 @@ class Held(_Term):
         return "held"
 
 
-Value = Number | Read | Window | Arithmetic | OfJob | Peers | Aggregate | Held
+Value = Number | Read | Window | Arithmetic | OfJob | Peers | Aggregate | Default | Held
 Condition = Comparison | Logic | Not | Quantifier
-Term = Read | Window | OfJob | Peers | Aggregate | Quantifier | Held
+Term = Read | Window | OfJob | Peers | Aggregate | Quantifier | Default | Held
 """The parts of a tree that the rule engine reads for a row. The other parts only combine these."""
 
 
@@ -164,10 +175,17 @@ def terms(tree: Value | Condition) -> Iterator[Term]:
         yield tree
 
 
-def inputs(tree: Value | Condition) -> Iterator[Read | Window]:
-    """Every signal and window that the tree reads, in any scope, from left to right."""
+def inputs(tree: Value | Condition, optional: bool = False) -> Iterator[Read | Window]:
+    """The signals and windows that the tree needs, in any scope, from left to right.
+
+    With `optional`, also those that it reads and has a default for.
+    """
     for term in terms(tree):
         if isinstance(term, Read | Window):
             yield term
+        elif isinstance(term, Default):
+            if optional:
+                yield from inputs(term.value, optional)
+            yield from inputs(term.fallback, optional)
         elif not isinstance(term, Held):
-            yield from inputs(term.condition if isinstance(term, Quantifier) else term.value)
+            yield from inputs(term.condition if isinstance(term, Quantifier) else term.value, optional)

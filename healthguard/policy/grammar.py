@@ -23,9 +23,11 @@ _GRAMMAR = r"""
      | NAME -> signal
      | NAME WINDOW -> ranged
      | NAME "(" [either] ")" -> call
+     | _DEFAULT either "," either ")" -> default
      | NAME "(" either _BY NAME ")" -> grouped
      | "(" either ")"
 
+_DEFAULT.2: /default\s*\(/i
 _OR.2: /or\b/i
 _AND.2: /and\b/i
 _BY.2: /by\b/i
@@ -103,6 +105,10 @@ def _misplaced(token: Token, text: str) -> str:
         unclosed = text.count("(") > text.count(")")
         return "a '(' is never closed" if unclosed else f"the condition ends too soon, after '{_last_word(text)}'"
     before = text[: token.start_pos]
+    if token in (",", ")") and re.search(r"\bdefault\s*\((?:[^()]|\([^()]*\))*$", before, re.IGNORECASE):
+        return "default takes two values, as in default(temperature_limit, 96)"
+    if token == ",":
+        return _strange_character(token)
     if token.type == "WINDOW":
         return f"the window {token} must follow one signal inside a function, as in avg(util[10m])"
     if token.type == "_BY" or re.search(r"\bby\s*$", before, re.IGNORECASE):

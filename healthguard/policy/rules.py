@@ -76,9 +76,9 @@ class Rule:
     def reads(self) -> Iterator[Read | Window]:
         """All the signals and windows that its condition and its summary read, in any scope."""
         if self.when:
-            yield from inputs(self.when)
+            yield from inputs(self.when, optional=True)
         for value in self.template.values if self.template else ():
-            yield from inputs(value)
+            yield from inputs(value, optional=True)
 
     def covers(self, facts: Facts) -> bool:
         return (self.match is None or self.match.covers(facts)) and not (self.exclude and self.exclude.covers(facts))

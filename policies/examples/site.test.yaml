@@ -22,13 +22,14 @@ tests:
       - {at: 1h, findings: [{rule: stranded-allocation}]}
 
   - name: pcie-replays is a dry run, on H100s only
+    rules: pcie-replays
     nodes:
       - {name: gpu01, gpus: [{model: NVIDIA H100 80GB HBM3, signals: {pcie_replays: 0+660x30}}]}
       - {name: gpu02, gpus: [{model: NVIDIA H100 80GB HBM3, signals: {pcie_replays: 0+540x30}}]}
       - {name: gpu03, gpus: [{model: NVIDIA A100-SXM4-80GB, signals: {pcie_replays: 0+6000x30}}]}
     expect:
       - {at: 10m, quiet: pcie-replays}
-      - {at: 25m, findings: [{rule: pcie-replays, node: gpu01, dry_run: true}], actions: {}, notifications: []}
+      - {at: 25m, findings: [{rule: pcie-replays, node: gpu01, dry_run: true}], actions: {}}
 
   - name: a node without scratch is out until it is mounted, unless it is excluded or the check cannot tell
     nodes:

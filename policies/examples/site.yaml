@@ -17,8 +17,8 @@ rules:
     for: 1h
 
   # New rules.
-  - name: pcie-replays
-    summary: noisy PCIe link
+  - name: pcie-replays          # the built-in pcie-replay-rate only opens a ticket
+    summary: very noisy PCIe link
     when: rate(pcie_replays[10m]) > 10
     for: 10m
     severity: ticket

@@ -139,8 +139,9 @@ def test_mig_slices_raise_nothing_though_they_have_no_utilisation():
 def test_a_straggler_alone_gets_the_ticket_with_its_reason(flag, reason):
     slow = without(BUSY, "sm_clock_max") | {"sm_clock": 1400, flag: bool(reason)}
     fleet = Fleet().run(10).run(17, one(2, slow))
-    [finding] = fleet.raised
-    assert (finding.rule, finding.subject, fleet.alerts(), fleet.moves) == ("straggler", "GPU-2", ["ticket"], [])
+    [finding] = [found for found in fleet.raised if found.rule != "hardware-slowdown"]
+    assert (finding.rule, finding.subject, fleet.alerts()) == ("straggler", "GPU-2", ["ticket"])
+    assert bool(fleet.moves) == ("hardware-slowdown" in fleet.rules) == (flag == "throttle_hardware")
     assert all(words in finding.summary for words in ("1400", "1950", reason))
 
 
@@ -207,7 +208,8 @@ def test_what_the_epilog_also_saw_is_one_ticket():
 
 
 def test_a_job_stranded_on_many_gpus_is_one_ticket_for_its_team():
-    fleet = Fleet(4).run(5).run(130, lambda minute, rank: IDLE if minute >= rank else BUSY)
+    empty = IDLE | {"memory_used": GIB}
+    fleet = Fleet(4).run(5).run(130, lambda minute, rank: empty if minute >= rank else BUSY)
     assert [finding.rule for finding in fleet.raised] == ["stranded-allocation"] * 8
     assert (fleet.alerts(), fleet.alerts("vision"), fleet.alerts("speech")) == (["ticket"], ["ticket"], [])
     assert "GPU-hours" in fleet.raised[0].summary and not fleet.moves
@@ -218,7 +220,7 @@ def test_a_standby_that_spins_at_a_barrier_pages_nobody():
 
 
 def test_a_standby_is_not_stranded():
-    assert Fleet(1).run(130, IDLE, [Job("4711", standby=True)]).rules == set()
+    assert Fleet(1).run(130, IDLE | {"memory_used": GIB}, [Job("4711", standby=True)]).rules == set()
 
 
 @pytest.mark.parametrize(

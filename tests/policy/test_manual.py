@@ -65,7 +65,7 @@ def test_the_examples_lint(example, tmp_path):
     assert lint([str(tmp_path / "example.yaml")]).errors == []
 
 
-def test_the_shipped_examples_lint_without_a_warning():
+def test_the_shipped_examples_lint_with_only_the_warning_that_one_of_them_names():
     result = lint(["builtin", str(ROOT / "policies" / "examples")])
-    assert (result.errors, result.warnings) == ([], [])
+    assert (result.errors, [Path(one.file).name for one in result.warnings]) == ([], ["shared-fabric.yaml"])
     assert result.rules > len(load_policy([]).rules)

@@ -1,9 +1,9 @@
-"""Every built-in rule fires, and has a near miss. Those on jobs have theirs in tests/policy/test_job_rules.py."""
+"""Built-in rules at their thresholds, to the report. policies/*.test.yaml has a test and a near miss for every rule."""
 
 import pytest
 
 from healthguard.model.report import Job
-from tests.rules.rig import Rig, builtin, gpu, port, xid
+from tests.rules.rig import Rig, gpu, port, xid
 
 
 def logs(*codes, apart=0):
@@ -70,7 +70,7 @@ CASES = {
     "correctable-ecc-storm": (grows(420, 11_000), then(grows(90, 10**6), shows(600, ecc_correctable=8 * 10**6))),
     "reset-required": flag("reset_required"),
     "gpu-lost": flag("lost"),
-    "vendor-unhealthy": flag("vendor_unhealthy"),
+    "vendor-unhealthy": falls("vendor_unhealthy", 0, 1, 120),
     "sustained-thermal-throttle": (shows(620, throttle_thermal=1), flickers("throttle_thermal")),
     "power-brake": (shows(620, throttle_power_brake=1), flickers("throttle_power_brake")),
     "overheating": (shows(310, temperature=96), shows(600, temperature=95, throttle_thermal=0)),
@@ -89,11 +89,9 @@ CASES = {
     "stranded-allocation": (shows(7210, jobs=HELD, util=0), shows(7200, jobs=HELD, util=0)),
     "silent-telemetry": (then(shows(10), lambda rig: rig.run(900)), then(shows(10), lambda rig: rig.run(890))),
 }
-ON_JOBS = {rule.name for rule in builtin().rules if rule.scope == "job"}
-ON_JOBS |= {"straggler", "memory-creep", "leftover-memory", "gpu-application-xid"}
 
 
-@pytest.mark.parametrize("rule", [rule.name for rule in builtin().rules if rule.name not in ON_JOBS])
+@pytest.mark.parametrize("rule", CASES)
 def test_it_fires_and_has_a_near_miss(rule):
     for play, expected in zip(CASES[rule], (True, False), strict=True):
         rig = Rig()

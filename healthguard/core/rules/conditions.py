@@ -8,7 +8,7 @@ import numpy as np
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import facts_of
 from healthguard.core.fleet.table import Bools, Floats, Indexes, Rows, any_of, count_of, numbers_of
-from healthguard.core.rules.logic import Reader, Truth, estimate, judge
+from healthguard.core.rules.logic import Reader, Truth, estimate, judge, or_default
 from healthguard.core.rules.peers import PeerGroups
 from healthguard.core.rules.search import where
 from healthguard.core.rules.timers import RuleTimers
@@ -18,7 +18,9 @@ from healthguard.model.timing import EPSILON, TimingOptions
 from healthguard.policy.expressions import (
     Aggregate,
     Condition,
+    Default,
     Held,
+    OfJob,
     Quantifier,
     Read,
     Term,
@@ -34,6 +36,8 @@ _WindowTest = Callable[[Window], bool]
 
 SEEN_WITHIN = 60.0
 """A rule on a derived signal opens a finding only with a reading from at most this long before the end of its `for`."""
+_MUST_BE_SEEN_AGAIN = {scope: names | {"vendor_unhealthy"} for scope, names in DERIVED.items()}
+"""The same holds for the vendor's verdict. One bad sample must not last through a `for`, however slow its source."""
 
 
 class DueChange(NamedTuple):
@@ -97,6 +101,8 @@ class _Reader:
 
     def _compute(self, term: Term) -> ValueRange:
         assert not isinstance(term, Held)
+        if isinstance(term, Default):
+            return or_default(term, self)
         conditions, rows, now, lasting = self._conditions, self._rows, self._now, self._lasting
         if not isinstance(term, Read | Window):
             # Values that stay for ever also outlast any grace period.
@@ -209,7 +215,7 @@ class Conditions:
     def may_be_true(self, timers: RuleTimers, row: int, now: float) -> bool:
         """Whether the condition might be true if the restart had not emptied its windows."""
         rows = np.array([row])
-        own = (part for part in inputs(timers.when) if isinstance(part, Window) and part in self.histories)
+        own = (part for part in timers.windows if part in self.histories)
         if not self._windows_lost or not any(self.histories[part].refilling(rows, now)[0] for part in own):
             return False
         return not judge(timers.when, _Reader(self, rows, now, False, _any_window)).false[0]
@@ -278,7 +284,7 @@ class Conditions:
             return
         false = found & ~true
         false = where(false, lambda some: judge(when, some).false, read) if any_of(false) else false
-        if self._windows_lost and any_of(false) and any(isinstance(part, Window) for part in inputs(when)):
+        if self._windows_lost and any_of(false) and timers.windows:
             false = where(false, lambda some: judge(when, some).false, _Reader(self, rows, now, False, _any_window))
         false_since = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
         timers.false_since.data[rows] = false_since
@@ -316,7 +322,7 @@ class Conditions:
         for longer than a `for`. It must not take out every node whose driver is upgraded.
         """
         opens: Floats = np.maximum(timers.true_since.data[rows] + timers.rule.for_duration, self.table.grace.data[rows])
-        if timers.own.isdisjoint(DERIVED[self.table.scope]):
+        if timers.own.isdisjoint(_MUST_BE_SEEN_AGAIN[self.table.scope]):
             return opens
         seen = np.maximum.reduce([self.table.series[name].stamp.data[rows] for name in timers.own])
         return np.where(seen >= opens - SEEN_WITHIN, opens, np.nan)
@@ -337,11 +343,13 @@ class Conditions:
         assert rule.when
         truth, values = self.judge_row(rule.when, row, now)
         rows, parts = np.array([row]), list(dict.fromkeys(_shown(rule.when)))
+        optional = set(inputs(rule.when, optional=True)) - set(inputs(rule.when))
         read, timers = self.reader(rows, now), self.timers.get(rule.name)
         stale = [part for part in parts if self._lacks(part, read, rows, now)]
         since = (timers.true_since.at(row), timers.false_since.at(row)) if timers else (np.nan, np.nan)
         true_since, false_since = (None if np.isnan(time) else float(time) for time in since)
-        lacking = [part.signal.name if isinstance(part, Read | Window) else str(part) for part in stale]
+        needed = (part for part in stale if (part.value if isinstance(part, OfJob) else part) not in optional)
+        lacking = [part.signal.name if isinstance(part, Read | Window) else str(part) for part in needed]
         filling = [str(part) for part in parts if part not in stale and read(part).low[0] != read(part).high[0]]
         over_gpus = any(isinstance(term, Aggregate | Quantifier) for term in terms(rule.when))
         if over_gpus and not (truth.true[0] or truth.false[0] or lacking):
@@ -405,10 +413,12 @@ def _reads_low(window: Window) -> bool:
     return window.function == "increase"
 
 
-def _shown(condition: Condition) -> Iterator[Term]:
+def _shown(condition: Condition | Value) -> Iterator[Term]:
     """The terms that show why a condition is true. For `all` and `any`, they are the medians over the job's GPUs."""
     for term in terms(condition):
-        if not isinstance(term, Quantifier) or term.function == "any":
+        if isinstance(term, Default):
+            yield from (*_shown(term.value), *_shown(term.fallback))
+        elif not isinstance(term, Quantifier) or term.function == "any":
             yield term
         if isinstance(term, Quantifier):
             yield from (Aggregate("median", one) for one in terms(term.condition) if not isinstance(one, Quantifier))

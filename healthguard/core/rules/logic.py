@@ -15,6 +15,7 @@ from healthguard.policy.expressions import (
     Arithmetic,
     Comparison,
     Condition,
+    Default,
     Not,
     Number,
     Quantifier,
@@ -88,6 +89,13 @@ def estimate(value: Value, read: Reader) -> Floats:
     if not isinstance(value, (Number, Arithmetic)):
         return read(value).seen
     return span(value, lambda term: ValueRange.exactly(read(term).seen))[0]
+
+
+def or_default(term: Default, read: Reader) -> ValueRange:
+    """A window that has some data keeps its own range, so a default never decides for a window that is filling."""
+    own, other = ((*span(side, read), estimate(side, read)) for side in (term.value, term.fallback))
+    unknown = np.isnan(own[2])
+    return ValueRange(*(np.where(unknown, fallback, value) for value, fallback in zip(own, other, strict=True)))
 
 
 @lru_cache(1024)

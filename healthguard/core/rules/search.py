@@ -74,4 +74,4 @@ def _sides(condition: Condition, operator: str) -> list[Condition]:
 def _cost(condition: Condition) -> int:
     """A rough cost, where reading one current value costs 1."""
     groups = sum(isinstance(term, Peers | Aggregate | Quantifier) for term in set(terms(condition)))
-    return 8 * groups + sum(1 if isinstance(part, Read) else 4 for part in set(inputs(condition)))
+    return 8 * groups + sum(1 if isinstance(part, Read) else 4 for part in set(inputs(condition, optional=True)))

@@ -1,6 +1,6 @@
 """The `for` and `clear` timers of one `when` rule, for all rows of its table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,9 +8,13 @@ from healthguard.core.fleet.table import Rows, SignalTable
 from healthguard.core.rules.search import search_for
 from healthguard.policy.expressions import (
     Aggregate,
+    Condition,
+    Default,
     Peers,
     Quantifier,
     Read,
+    Value,
+    Window,
     inputs,
     terms,
 )
@@ -25,9 +29,11 @@ class RuleTimers:
         self.when, self.search = rule.when, search_for(rule.when)
         self.reads_groups = any(isinstance(term, Peers | Aggregate | Quantifier) for term in terms(rule.when))
         """Whether it reads whole groups of GPUs. That is too slow for each report, so it runs once an interval."""
-        self.own = {part.signal.name for part in inputs(rule.when) if part.signal.scope is table.scope}
+        reads = list(inputs(rule.when, optional=True))
+        self.windows = [part for part in reads if isinstance(part, Window)]
+        self.own = {part.signal.name for part in reads if part.signal.scope is table.scope}
         """The signals of the table's scope that the condition reads."""
-        self.direct = {term.signal.name for term in terms(rule.when) if isinstance(term, Read)}
+        self.direct = {term.signal.name for term in _direct(rule.when)}
         """Those that it reads without a window."""
         self.set_rule(rule)
         self.true_since = table.column()
@@ -57,3 +63,11 @@ class RuleTimers:
     def drop_carried(self) -> None:
         self.carried.reset(slice(None))
         self.carried_until = -np.inf
+
+
+def _direct(tree: Condition | Value) -> Iterator[Read]:
+    for term in terms(tree):
+        if isinstance(term, Default):
+            yield from (*_direct(term.value), *_direct(term.fallback))
+        elif isinstance(term, Read):
+            yield term
