@@ -163,6 +163,10 @@ NUMBER(GetRetiredPagesPendingStatus, nvmlEnableState_t, "retired_pending")
 NUMBER(GetGpuInstanceId, unsigned, "instance")
 DEVICE(DeviceGetPciInfo_v3, GET(out->bus, "bus"); out->domain = out->device = 0, nvmlPciInfo_t *out)
 DEVICE(DeviceGetTemperature, GET(*out, "temperature"), nvmlTemperatureSensors_t sensor, unsigned *out)
+DEVICE(DeviceGetTemperatureThreshold,
+    GET(*out, type == NVML_TEMPERATURE_THRESHOLD_SLOWDOWN ? "slowdown_temperature"
+        : type == NVML_TEMPERATURE_THRESHOLD_MEM_MAX ? "memory_max_temperature" : "?"),
+    nvmlTemperatureThresholds_t type, unsigned *out)
 DEVICE(DeviceGetClockInfo, GET(*out, type == NVML_CLOCK_SM ? "sm_clock" : "?"), nvmlClockType_t type, unsigned *out)
 DEVICE(DeviceGetMaxClockInfo, GET(*out, type == NVML_CLOCK_SM ? "sm_clock_max" : "?"),
     nvmlClockType_t type, unsigned *out)
@@ -215,7 +219,12 @@ static nvmlReturn_t field(nvmlDevice_t device, nvmlFieldValue_t *out) {
         FIELD(NVLINK_THROUGHPUT_DATA_TX, out->scopeId == ~0u ? "nvlink_sent_kib" : "?")
         FIELD(NVLINK_THROUGHPUT_DATA_RX, out->scopeId == ~0u ? "nvlink_received_kib" : "?")
         FIELD(NVLINK_REPLAY_ERROR_COUNT_TOTAL, "nvlink_replays_total")
+        FIELD(NVLINK_RECOVERY_ERROR_COUNT_TOTAL, "nvlink_recoveries_total")
 #ifndef OLD
+        case NVML_FI_DEV_TEMPERATURE_SLOWDOWN_TLIMIT:
+            out->valueType = NVML_VALUE_TYPE_SIGNED_INT;
+            GET(out->value.siVal, "slowdown_margin");
+            return NVML_SUCCESS;
         FIELD(RETIRED_PENDING, "retired_pending")
         FIELD(REMAPPED_COR, "rows_correctable")
         FIELD(REMAPPED_UNC, "rows_uncorrectable")
@@ -227,6 +236,9 @@ static nvmlReturn_t field(nvmlDevice_t device, nvmlFieldValue_t *out) {
         FIELD(GET_GPU_RECOVERY_ACTION, "recovery_action")
         FIELD(NVLINK_GET_STATE, "link%u", out->scopeId)
         FIELD(NVLINK_ERROR_DL_REPLAY, "replays_per_link")
+        FIELD(NVLINK_ERROR_DL_RECOVERY, "recoveries_per_link")
+        FIELD(NVLINK_COUNT_LINK_RECOVERY_EVENTS, "recovery_events_per_link")
+        FIELD(NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS, "failed_recoveries_per_link")
         FIELD(NVLINK_ERROR_DL_CRC, "crc_errors_per_link")
         FIELD(NVLINK_COUNT_EFFECTIVE_ERRORS, "effective_errors_per_link")
 #endif
@@ -275,6 +287,15 @@ DEVICE(DeviceGetMemoryInfo_v2, VERSION(nvmlMemory_v2); GET(out->used, "memory_us
 DEVICE(DeviceGetSramEccErrorStatus,
     VERSION(nvmlEccSramErrorStatus_v1); GET(out->bThresholdExceeded, "sram_threshold_exceeded"),
     nvmlEccSramErrorStatus_t *out)
+NUMBER(GetNumaNodeId, unsigned, "numa_node")
+DEVICE(DeviceGetMarginTemperature, VERSION(nvmlMarginTemperature_v1); GET(out->marginTemperature, "temperature_margin"),
+    nvmlMarginTemperature_t *out)
+DEVICE(DeviceGetRepairStatus,
+    VERSION(nvmlRepairStatus_v1);
+    GET(out->bChannelRepairPending, "channel_repair_pending"); GET(out->bTpcRepairPending, "tpc_repair_pending"),
+    nvmlRepairStatus_t *out)
+DEVICE(DeviceGetUnrepairableMemoryFlag_v1, GET(out->bUnrepairableMemory, "unrepairable_memory"),
+    nvmlUnrepairableMemoryStatus_v1_t *out)
 DEVICE(DeviceGetGpuFabricInfoV,
     if (out->version != nvmlGpuFabricInfo_v2) {
         VERSION(nvmlGpuFabricInfo_v3);

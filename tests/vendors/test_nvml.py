@@ -71,7 +71,9 @@ def test_every_signal_is_read_in_its_unit_and_no_handle_is_kept(start):
         "power": 72, "power_limit": 700, "sm_clock": 1410, "sm_clock_max": 1980,
         "ecc_correctable": 5, "ecc_uncorrectable": 1, "remapped_rows": 3, "retired_pages": 7,
         "remap_pending": 1, "remap_failed": 0, "sram_threshold_exceeded": 1, "reset_required": 0, "lost": 0,
-        "reboot_required": 0,
+        "reboot_required": 0, "repair_pending": 0, "memory_unrepairable": 0, "memory_is_numa": 0,
+        "temperature_limit": 89, "memory_temperature_limit": 95,
+        "fabric_waiting": 0, "fabric_degraded": 0, "nvlink_recoveries": 0,
         "pcie_width": 8, "pcie_width_max": 16, "pcie_replays": 9, "fabric_unhealthy": 0,
         "nvlinks_up": 3, "nvlink_errors": 12, "nvlink_sent": 2048, "nvlink_received": 3072,
         "throttle_thermal": 1, "throttle_power_cap": 1, "throttle_hardware": 0, "throttle_power_brake": 0,
@@ -105,6 +107,7 @@ def test_what_is_unsupported_forbidden_blank_or_partial_is_absent(start):
     assert whole.keys() - second.keys() == {
         "nvlinks_up",
         "nvlink_errors",
+        "nvlink_recoveries",
         "nvlink_sent",
         "nvlink_received",
         "processes",

@@ -3,7 +3,7 @@
 The numbers are those of `NVML_GPU_FABRIC_*` in nvml.h.
 """
 
-import re
+from healthguard.vendors.nvidia.models import may_have_fabric
 
 NO_FABRIC, NOT_STARTED, IN_PROGRESS, COMPLETED = range(4)
 """The states of a GPU's registration with the fabric."""
@@ -17,11 +17,6 @@ BANDWIDTH_DEGRADED, ROUTE_UNHEALTHY, MISCONFIGURED = 0x1, 0x10, 0x200
 _BANDWIDTH, _ROUTE, _CONFIGURATION, _CAPACITY = 0x3, 0x30, 0xF00, 0x1C0000
 _LINKS_DISABLED_BY_ADMIN = 0xC0000
 
-# Only GPUs from Hopper on register, and only those that can be wired to an NVSwitch.
-_MODELS_WITHOUT_FABRIC = re.compile(
-    r"pcie|tesla|geforce|quadro|titan|rtx|\bH\d+ NVL\b|\b(?:[AKLMPTV]\d{1,4}[A-Z]?|GB10)\b", re.IGNORECASE
-)
-
 
 def fabric_signals(
     state: int | None,
@@ -34,7 +29,7 @@ def fabric_signals(
 
     `failed` is whether a completed registration has another status than success. A GPU with no fabric gives nothing.
     """
-    if state not in (None, NOT_STARTED, IN_PROGRESS, COMPLETED) or _MODELS_WITHOUT_FABRIC.search(model or ""):
+    if state not in (None, NOT_STARTED, IN_PROGRESS, COMPLETED) or not may_have_fabric(model):
         return {}
     if state in (NOT_STARTED, IN_PROGRESS):
         # The status and the health mean nothing until registration is over.

@@ -1,6 +1,7 @@
 """Calls into pynvml that return None instead of raising, and remember the error code."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pynvml
@@ -22,11 +23,13 @@ class NvmlCalls:
         self.last_error = 0
 
     def __call__(self, name: str, *arguments: object) -> Any:
+        return self._guarded(getattr(pynvml, f"nvml{name}", None), *arguments)
+
+    def _guarded(self, function: Callable[..., Any] | None, *arguments: object) -> Any:
         if GPU_IS_LOST in self.errors:
             self.last_error = GPU_IS_LOST
             return None
         self.last_error = FUNCTION_NOT_FOUND
-        function = getattr(pynvml, f"nvml{name}", None)
         try:
             if function:
                 result = function(*arguments)
@@ -50,6 +53,20 @@ class NvmlCalls:
             return None
         result = kind()
         return None if self(name, handle, pynvml.byref(result)) is None else result
+
+    def flag(self, name: str, handle: object) -> bool | None:
+        """The answer of a function whose structure is one flag, asked of the library itself.
+
+        pynvml puts a version in front of such a flag, which nvml.h does not have, and so it always answers 0.
+        """
+
+        def read() -> bool:
+            structure = (ctypes.c_uint * 2)()
+            pynvml._nvmlCheckReturn(pynvml._nvmlGetFunctionPointer(f"nvml{name}")(handle, structure))
+            return any(structure)
+
+        answer: bool | None = self._guarded(read)
+        return answer
 
     def fields(self, handle: object, wanted: Sequence[Field]) -> dict[Field, float | None]:
         """Many fields in one call. One that the GPU lacks is left out; one that failed this time is None."""

@@ -1,19 +1,30 @@
 """Reads one GPU's identity and signals, as plain values in the shape of the model's `Gpu`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pynvml
 
+from healthguard.vendors.nvidia.models import is_superchip
 from healthguard.vendors.nvidia.nvml import links
-from healthguard.vendors.nvidia.nvml.calls import GPU_IS_LOST, RESET_REQUIRED, Field, NvmlCalls, scaled, total
+from healthguard.vendors.nvidia.nvml.calls import (
+    FUNCTION_NOT_FOUND,
+    GPU_IS_LOST,
+    NOT_SUPPORTED,
+    RESET_REQUIRED,
+    Field,
+    NvmlCalls,
+    scaled,
+    total,
+)
+from healthguard.vendors.nvidia.temperatures import absolute_limit, limit_from_margin
 
 MAX_PROCESSES = 64
 
 # Field ids are numbers, because older releases of pynvml lack some of the names.
 _RETIRED_SINGLE, _RETIRED_DOUBLE, _RETIRED_PENDING = 29, 30, 31
 _POWER_CAP_NS, _THERMAL_NS = 74, 75
-_MEMORY_TEMPERATURE, _RECOVERY_ACTION = 82, 230
+_MEMORY_TEMPERATURE, _SLOWDOWN_MARGIN, _RECOVERY_ACTION = 82, 194, 230
 _REMAPS = (142, 143, 144, 145)  # correctable, uncorrectable, pending, failed
 _FIELDS = (
     *(_RETIRED_SINGLE, _RETIRED_DOUBLE, _RETIRED_PENDING, *_REMAPS, _MEMORY_TEMPERATURE, _RECOVERY_ACTION),
@@ -23,15 +34,16 @@ _REASONS = {"throttle_thermal": 0x60, "throttle_power_brake": 0x80, "throttle_ha
 _NEEDS_RESET = {action: action not in (0, 3, 5) for action in range(8)}
 _NEEDS_REBOOT = {action: action in (2, 7) for action in range(8)}
 _SM_CLOCK, _CORE_SENSOR, _CORRECTED, _UNCORRECTED, _VOLATILE = 1, 0, 0, 1, 0
+_SLOWDOWN_THRESHOLD, _MEMORY_THRESHOLD = 1, 2
 
 Values = dict[str, float | None]
 Fields = Mapping[Field, float | None]
 
 
-def read_device(index: int, driver: str | None, top_clocks: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
+def read_device(index: int, driver: str | None, constants: dict[str, float]) -> tuple[object | None, dict[str, Any]]:
     """Returns the GPU's handle, or None if it cannot be reached, and what is known about the GPU.
 
-    `top_clocks` caches each GPU's highest clock by UUID. It never changes, and reading it takes milliseconds.
+    `constants` keeps what never changes from one reading to the next, because reading it takes milliseconds.
     """
     call = NvmlCalls()
     gpu: dict[str, Any] = {"index": index}
@@ -43,8 +55,9 @@ def read_device(index: int, driver: str | None, top_clocks: dict[str, float]) ->
         fields = call.fields(handle, _FIELDS + slowdowns)
         signals = _sensors(call, handle, fields) | _memory_health(call, handle, fields)
         signals |= _throttling(call, handle, fields, slowdowns) | links.nvlink_signals(call, handle, fields)
-        signals["sm_clock_max"] = _top_clock(call, handle, gpu["uuid"], top_clocks)
-        signals["fabric_unhealthy"] = links.fabric_unhealthy(call, handle)
+        signals |= _constants(call, handle, gpu, constants) | links.fabric(call, handle, gpu["model"])
+        if signals["temperature_limit"] is None:
+            signals["temperature_limit"] = _limit_from_margin(call, handle, signals["temperature"])
         if (action := fields.get(_RECOVERY_ACTION)) is not None:
             signals["reset_required"] = _NEEDS_RESET.get(int(action))
             signals["reboot_required"] = _NEEDS_REBOOT.get(int(action))
@@ -52,7 +65,7 @@ def read_device(index: int, driver: str | None, top_clocks: dict[str, float]) ->
     known = {name: float(value) for name, value in signals.items() if value is not None}
     if GPU_IS_LOST in call.errors:
         handle, known = None, {"lost": 1.0}
-    elif known:
+    elif known.keys() - {"memory_is_numa"}:
         known["lost"] = 0.0
     if RESET_REQUIRED in call.errors:
         known["reset_required"] = 1.0
@@ -84,11 +97,40 @@ def _sensors(call: NvmlCalls, handle: object, fields: Fields) -> Values:
     }
 
 
-def _top_clock(call: NvmlCalls, handle: object, uuid: str | None, known: dict[str, float]) -> float | None:
-    clock = known.get(uuid or "") or call("DeviceGetMaxClockInfo", handle, _SM_CLOCK) or None
-    if uuid and clock:
-        known[uuid] = clock
-    return clock
+def _constants(call: NvmlCalls, handle: object, gpu: dict[str, Any], known: dict[str, float]) -> Values:
+    def threshold(kind: int) -> float | None:
+        return absolute_limit(call("DeviceGetTemperatureThreshold", handle, kind))
+
+    readers: dict[str, Callable[[], float | None]] = {
+        "sm_clock_max": lambda: call("DeviceGetMaxClockInfo", handle, _SM_CLOCK) or None,
+        "temperature_limit": lambda: threshold(_SLOWDOWN_THRESHOLD),
+        "memory_temperature_limit": lambda: threshold(_MEMORY_THRESHOLD),
+        "memory_is_numa": lambda: _memory_is_numa(call, handle, gpu["model"]),
+    }
+    values: Values = {}
+    for name, read in readers.items():
+        key = f"{gpu['uuid']} {name}"
+        value = values[name] = known[key] if key in known else read()
+        if gpu["uuid"] and value is not None:
+            known[key] = value
+    return values
+
+
+def _memory_is_numa(call: NvmlCalls, handle: object, model: str | None) -> bool | None:
+    """A superchip has no NUMA node if the driver manages its memory. Drivers that lack the call cannot do that."""
+    node: int | None = call("DeviceGetNumaNodeId", handle)
+    if node is not None:
+        return node >= 0
+    if call.last_error == FUNCTION_NOT_FOUND and model:
+        return is_superchip(model)
+    return False if call.last_error == NOT_SUPPORTED else None
+
+
+def _limit_from_margin(call: NvmlCalls, handle: object, temperature: float | None) -> float | None:
+    """NVIDIA means to stop giving absolute thresholds for Ada and later GPUs."""
+    if (margin := call("DeviceGetMarginTemperature", handle)) is None:
+        return None
+    return limit_from_margin(temperature, margin, call.fields(handle, [_SLOWDOWN_MARGIN]).get(_SLOWDOWN_MARGIN))
 
 
 def _memory_health(call: NvmlCalls, handle: object, fields: Fields) -> Values:
@@ -101,6 +143,7 @@ def _memory_health(call: NvmlCalls, handle: object, fields: Fields) -> Values:
     if pending is None:
         pending = call("DeviceGetRetiredPagesPendingStatus", handle)
     sram = call.filled("DeviceGetSramEccErrorStatus", handle, "c_nvmlEccSramErrorStatus_v1_t")
+    repairs = call("DeviceGetRepairStatus", handle)
     return {
         "ecc_correctable": call("DeviceGetTotalEccErrors", handle, _CORRECTED, _VOLATILE),
         "ecc_uncorrectable": call("DeviceGetTotalEccErrors", handle, _UNCORRECTED, _VOLATILE),
@@ -109,6 +152,8 @@ def _memory_health(call: NvmlCalls, handle: object, fields: Fields) -> Values:
         "remap_pending": None if pending is None else bool(pending),
         "remap_failed": None if failed is None else bool(failed),
         "sram_threshold_exceeded": sram and bool(sram.bThresholdExceeded),
+        "repair_pending": repairs and any(repairs),
+        "memory_unrepairable": call.flag("DeviceGetUnrepairableMemoryFlag_v1", handle),
     }
 
 

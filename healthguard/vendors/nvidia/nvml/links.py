@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 
+from healthguard.vendors.nvidia.fabric import COMPLETED, fabric_signals
 from healthguard.vendors.nvidia.nvml.calls import NO_SUCH_THING, NOT_SUPPORTED, Field, NvmlCalls, scaled, total
 
 LINK_COUNT = 91
@@ -10,11 +11,15 @@ MAX_LINKS = 36
 _STATE, _ACTIVE, _ASLEEP = 165, 1, 2
 _SENT_KIB, _RECEIVED_KIB = (138, 2**32 - 1), (139, 2**32 - 1)
 _ERROR_TOTALS = (38, 45, 52, 59)  # CRC of flits and of data, replays, recoveries
-_ERRORS_BY_LINK = (
+_COUNTERS_BY_LINK = (
     (161, 162, 163),  # replays, recoveries, CRC
-    (215, 219),  # from NVLink 5: recoveries, errors left after forward correction
+    (214, 215, 219),  # from NVLink 5: failed recoveries, all recoveries, errors left after forward correction
 )
-_REGISTERED, _UNHEALTHY = 3, 2
+_SUMS = {
+    "nvlink_errors": (*_ERROR_TOTALS, 161, 162, 163, 215, 219),
+    "nvlink_recoveries": (59, 162, 215),
+    "nvlink_recovery_failures": (214,),
+}
 
 
 def nvlink_signals(call: NvmlCalls, handle: object, fields: Mapping[Field, float | None]) -> dict[str, float | None]:
@@ -24,12 +29,15 @@ def nvlink_signals(call: NvmlCalls, handle: object, fields: Mapping[Field, float
     if up is None:
         return {}
     found = call.fields(handle, [_SENT_KIB, _RECEIVED_KIB, *_ERROR_TOTALS])
-    errors = [found[field] for field in _ERROR_TOTALS if field in found]
-    for family in _ERRORS_BY_LINK:
-        errors = errors or list(call.fields(handle, [(field, link) for field in family for link in links]).values())
-    return {
+    counts = [(field, found[field]) for field in _ERROR_TOTALS if field in found]
+    for family in _COUNTERS_BY_LINK:
+        if not counts:
+            wanted = [(field, link) for field in family for link in links]
+            answers = call.fields(handle, wanted)
+            counts = [(field, answers[field, link]) for field, link in wanted if (field, link) in answers]
+    sums = {name: total(*(value for field, value in counts if field in terms)) for name, terms in _SUMS.items()}
+    return sums | {
         "nvlinks_up": up,
-        "nvlink_errors": total(*errors),
         "nvlink_sent": scaled(found.get(_SENT_KIB), 1024),
         "nvlink_received": scaled(found.get(_RECEIVED_KIB), 1024),
     }
@@ -46,21 +54,16 @@ def _links_up(call: NvmlCalls, handle: object, links: range) -> float | None:
     return total(*(None if state is None else state in (_ACTIVE, _ASLEEP) for state in states))
 
 
-def fabric_unhealthy(call: NvmlCalls, handle: object) -> bool | None:
-    """Unknown until registration has ended, which takes a while after each boot."""
+def fabric(call: NvmlCalls, handle: object, model: str | None) -> dict[str, float]:
     info = (
         call.filled("DeviceGetGpuFabricInfoV", handle, "c_nvmlGpuFabricInfo_v3_t")
         or call.filled("DeviceGetGpuFabricInfoV", handle, "c_nvmlGpuFabricInfo_v2_t")
         or call.filled("DeviceGetGpuFabricInfo", handle, "c_nvmlGpuFabricInfo_t")
     )
-    if info is None or info.state != _REGISTERED or info.status == NOT_SUPPORTED:
-        return None
-    if info.status:
-        return True
-    if summary := getattr(info, "healthSummary", 0):
-        return bool(summary == _UNHEALTHY)
-    route_unhealthy = getattr(info, "healthMask", 0) >> 4 & 3
-    return route_unhealthy == 1
+    if info is None or (info.state == COMPLETED and info.status == NOT_SUPPORTED):
+        return {}
+    mask, summary = getattr(info, "healthMask", 0), getattr(info, "healthSummary", 0)
+    return fabric_signals(info.state, info.status != 0, mask, summary, model)
 
 
 NVSWITCH = "nvswitch"
