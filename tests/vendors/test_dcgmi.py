@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.vendors.nvidia.dcgmi import judge_diagnostic
+from healthguard.vendors.nvidia.dcgmi import judge_diagnostic, parse_diagnostic
 
 
 def document(root, *tests):
@@ -69,3 +69,85 @@ ANY = st.recursive(st.none() | st.integers() | KEYS, lambda inner: st.lists(inne
 @given(ANY)
 def test_nothing_passes_without_a_status(value):
     assert not judge_diagnostic(json.dumps({"DCGM Diagnostic": {"test_categories": [{"tests": [value]}]}})).ok
+
+
+def saved(text):
+    """The raised signals by GPU, the notes, and the problems."""
+    reports, problems = parse_diagnostic(text, "n", "saved")
+    raised = {gpu.index: name for one in reports for gpu in one.gpus for name, value in gpu.signals.items() if value}
+    return raised, reports[0].notes if reports else {}, [problem.cause for problem in problems]
+
+
+@pytest.mark.parametrize("shape", [version_2, version_3, version_4])
+def test_a_saved_result_names_the_gpu_and_the_test(shape):
+    for status, signal in (("Fail", "diagnostic_failed"), ("Warn", "vendor_warning")):
+        note = f"memory {status.lower()}ed on GPU 1: DBE found"
+        assert saved(f"$ dcgmi diag -j\n{shape(status)}\n$ ") == ({1: signal}, {signal: note}, [])
+    assert saved(shape("Pass")) == ({}, {}, [])
+    assert saved(shape("Skip")) == ({}, {}, ["DCGM ran no test"])
+    assert "unknown status" in saved(shape("New"))[2][0]
+    assert saved(f"{shape('Fail')}\n{shape('Pass')}")[0] == {1: "diagnostic_failed"}
+
+
+def deployment(*tests):
+    return document("DCGM GPU Diagnostic", *tests).replace("Hardware", "Deployment")
+
+
+def failure(name, warnings, **more):
+    return {"name": name, "results": [{"status": "Fail", "warnings": warnings, **more}]}
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        failure("Persistence Mode", "It is off for GPU 0"),
+        failure("Permissions and OS Blocks", [], gpu_ids="0,1"),
+        failure("software", [{"error_id": 29, "warning": "It is off"}], entity_id=0),
+        failure("Diagnostic", [{"error_id": 51, "warning": "cuMemAlloc: 'out of memory'"}], gpu_id="0"),
+        failure("PCIe", "'CUDA-capable device(s) is/are busy or unavailable'", gpu_id="0"),
+    ],
+)
+def test_a_failure_of_the_setup_blames_no_gpu_and_is_no_pass(test):
+    raised, _, [cause] = saved(deployment(test))
+    assert (raised, f"not a GPU: {test['name']} failed" in cause) == ({}, True)
+
+
+def test_a_failure_of_the_setup_hides_no_fault_in_the_same_test():
+    warnings = [{"error_id": 29, "warning": "It is off"}, {"error_id": 80, "warning": "remapping failed"}]
+    raised, notes, _ = saved(deployment(failure("software", warnings, entity_id=3)))
+    assert (raised, list(notes.values())) == ({3: "diagnostic_failed"}, ["software failed on GPU 3: remapping failed"])
+
+
+@pytest.mark.parametrize("ids", [{}, {"gpu_ids": "0,1,2,5"}, {"gpu_id": 5}, {"gpu_id": -1}])
+def test_one_result_for_all_gpus_blames_those_that_its_messages_name(ids):
+    warnings = [{"warnings": f"GPU {index} could not remap a row"} for index in (2, 5)]
+    assert list(saved(deployment(failure("Page Retirement/Row Remap", warnings, **ids)))[0]) == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (deployment(failure("cpu_eud", "bad core", entity_group="CPU", entity_id=0)), "cpu_eud failed on CPU 0"),
+        ('{"DCGM Diagnostic": {"runtime_error": "already running"}}', "DCGM says: already running"),
+        ('{"DCGM Diagnostic": []}', "layout"),
+        ("| Diagnostic                | Result      |\n", "with -j"),
+    ],
+)
+def test_what_says_nothing_of_a_gpu_is_a_problem(text, cause):
+    raised, _, [found] = saved(text)
+    assert (raised, cause in found) == ({}, True)
+
+
+def test_every_failed_gpu_fits_in_the_note():
+    tests = [failure("memory", "long " * 70, gpu_id=index) for index in range(8)]
+    assert saved(document("DCGM Diagnostic", *tests))[1]["diagnostic_failed"].count("memory failed on GPU") == 8
+
+
+LONG = document("DCGM Diagnostic", failure("memory", "DBE", gpu_id=1), failure("pcie", "out of memory", gpu_id=12))
+
+
+@settings(derandomize=True, max_examples=80, deadline=None)
+@given(st.integers(LONG.index('"pcie"'), len(LONG) - 1))
+def test_json_that_is_cut_short_keeps_its_faults_and_adds_none(end):
+    raised, _, causes = saved(LONG[:end] + "\n```\n")
+    assert (raised, bool(causes)) == ({1: "diagnostic_failed"}, True)

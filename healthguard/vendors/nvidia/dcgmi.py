@@ -24,7 +24,7 @@ _TABLE = re.compile(r"\| *+Diagnostic *+\| *+Result")
 _DOCUMENT = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _NOT_RUN = ("skip", "skipped", "not run")
 _GPU = re.compile(r"\bGPU ?([0-9]{1,3})\b")
-_SIGNALS = {"fail": "vendor_unhealthy", "warn": "vendor_warning"}
+_SIGNALS = {"fail": "diagnostic_failed", "warn": "vendor_warning"}
 _UNREADABLE = (ValueError, TypeError, AttributeError, RecursionError)
 
 # These say that a test could not run as it should, and nothing about the GPU. The ids are `dcgmError_t`: files,

@@ -29,7 +29,7 @@ _ACTIVE = re.compile(r"\d{1,4}(?:[.,]\d+)? ?GB/s|\W*(?:active|sleep)", re.IGNORE
 _INACTIVE = re.compile(r"(?:\W|lt;)*inactive|0(?:\.0+)? ?GB/s", re.IGNORECASE)
 _OTHER = re.compile(r"[^:]*:|\W*(?:N/A|Not Supported)", re.IGNORECASE)
 """What the other options of `nvlink` print for a link."""
-_ALWAYS_WIRED = re.compile(r"(?!.*(?:PCIe|NVL)).*(?:A100-SXM|H100|\bH20|[BG][23]00\b(?<!GH200))", re.IGNORECASE)
+_ALWAYS_WIRED = re.compile(r"(?!.*(?:PCIe|NVL)).*(?:[AVP]100-SXM|H100|\bH20|[BG][23]00\b(?<!GH200))", re.IGNORECASE)
 """The models whose boards have a wire for every link."""
 
 # The signals that each counter adds to, as in nvml/links.py. The last three are those of NVLink 5.
@@ -151,15 +151,17 @@ def _inactive_count(block: _Block) -> float:
 
 def _count_links(siblings: list[_Block], causes: dict[str, int]) -> None:
     """A link whose line is cut off or unreadable counts as active, so that a short paste blames no GPU."""
-    most = max(len(block.links) for block in siblings)
+    most = max(max(block.links, default=-1) + 1 if block.shortened else len(block.links) for block in siblings)
+    counts = []
     last = max(siblings, key=lambda block: block.position)
     for block in siblings:
         listed = len(block.links)
         is_cut = 0 < listed < most and (block.shortened or (block is last and max(block.links) == listed - 1))
-        if is_cut or None in block.links.values():
+        counts.append((most if is_cut else listed) - len(block.inactive))
+        if is_damaged := is_cut or None in block.links.values():
             causes[f"the links of GPU {block.gpu.index} are cut off or damaged"] = block.position
-        block.gpu.signals["nvlinks_up"] = float((most if is_cut else listed) - len(block.inactive))
-    counts = [block.gpu.signals["nvlinks_up"] or 0 for block in siblings]
+        if block.inactive or not is_damaged:
+            block.gpu.signals["nvlinks_up"] = float(counts[-1])
     # The core takes a count that half of the GPUs share, and any pair of GPUs without links, for the design.
     unjudged = median_low(counts) < max(most, 1) or (counts.count(0) and (len(counts) - counts.count(0)) % 2 == 0)
     if unjudged and counts != [0] and _ALWAYS_WIRED.match(last.gpu.model or ""):

@@ -44,17 +44,17 @@ _SECOND_LINE = _pattern(
     rf"{_cell('memory_used', 'MiB')}(?:\s*/\s*{_cell('memory_total', 'MiB')})?{_BAR}{_cell('util', '%')}"
     rf"(?:\s*(?P<mode>[a-z][a-z. !/]{{1,14}})\|[^\w+]{{0,200}}(?P<mig>Enabled|ERR!))?"
 )
-_READING = _pattern(r"C\s*+P\d\d?\s*+(?:\d+W|N/A|ERR!)\s*/|ERR!")
+_READING = _pattern(r"C\s*+P\d\d?\s*+(?:\d+W|N/A|ERR!)\s*/|MiB[ |]++\d+%|ERR! *+(?:ERR!|[/|])")
 _IS_ERROR = _pattern(_ERROR)
 _MIG_TITLE = _pattern(r"\|\s*MIG\s*devices:")
 _MIG_ROW = _pattern(
     r"\|\s*(?P<index>\d{1,3})\s+(?P<instance>\d{1,3})\s+\d+\s+\d+\s*\|"
     r"(?:\s*(?P<used>\d{1,9})MiB\s*/\s*(?P<total>\d{1,9})MiB)?[^|]{0,80}\|\s*\d+\s+(?P<ecc>\d{1,20})?"
 )
-# The list ends at its border. No process name is long enough to imitate that, or the title of the next table.
+# The list ends at its border, which no process name is long enough to imitate. If it was cut, it ends at other text.
 _PROCESSES = _pattern(
-    r"\|\s*(?:Compute )?Processes:(?s:(.*?))(?:(?P<border>\+[-\u2013\u2014]{20,}\+\s*(?:\n|\Z)|-{60})|\n\W*\n|\Z"
-    r"|(?=\n\W{0,20}NVIDIA-SMI))"
+    r"[|\t] *+(?:Compute )?Processes:(?s:(.*?))"
+    r"(?:-{60}|\Z|(?=\n(?![^|\n]*+\|)[^\w\n]*+\w)|(?=\n[^\w\n]{0,20}(?:NVIDIA-SMI|GPU +Name)))"
 )
 _PROCESS_ROW = _pattern(
     r"\|\s*(?P<index>\d{1,3})\s+(?:(?:N/A|\d+)\s+){0,2}(?P<pid>\d{1,10})\s+(?P<type>[CGMO+]{1,5})\s"
