@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from healthguard.adapters.formats.exporters import parse_scrape
+from healthguard.adapters.formats.ib_tools import parse_ports
 from healthguard.adapters.formats.kernel_log import parse_kernel_log
 from healthguard.adapters.formats.kernel_messages import read_record
 from healthguard.adapters.formats.reports import read_lines
@@ -38,9 +39,13 @@ from healthguard.policy.grammar import ExpressionError
 from healthguard.policy.summaries import compile_summary
 from healthguard.tools.policy_test import series
 from healthguard.tools.policy_test.sections import SuiteSection
+from healthguard.vendors.amd.rocm_smi import parse_rocm_smi
 from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
-from healthguard.vendors.nvidia.dcgmi import judge_diagnostic
+from healthguard.vendors.nvidia.dcgmi import judge_diagnostic, parse_diagnostic
 from healthguard.vendors.nvidia.smi import parse_nvidia_smi, why_unreadable
+from healthguard.vendors.nvidia.smi_errors import parse_errors
+from healthguard.vendors.nvidia.smi_nvlink import parse_nvlink
+from healthguard.vendors.nvidia.smi_table import parse_table
 from healthguard.yamlconf.loader import load_document
 
 
@@ -139,6 +144,52 @@ def amd_smi(data):
 )
 def dcgmi(data):
     judge_diagnostic(decode(data))
+    parse_diagnostic(decode(data), "n1", "file")
+
+
+@target(
+    "| NVIDIA-SMI 580.1 Driver Version: 580.1 |\n| 0 NVIDIA H200 On | 00000000:3B:00.0 Off | 2 |\n"
+    "|ERR! 40C P0 70W / 700W | 1MiB / 900MiB | 5% Default |\n| | | Enabled |\n+--+\n| MIG devices: |\n"
+    "| 0 1 0 0 | 1MiB / 9MiB | 16 0 |\n| Processes: |\n| 0 N/A N/A 7 C python 1MiB |\n",
+    refusals=(),
+)
+def nvidia_smi_table(data):
+    parse_table(decode(data), "n1", "file")
+
+
+@target(
+    "$ nvidia-smi -i 1\nNo devices were found\nFailed to initialize NVML: a\nNVML library version: 5\n"
+    "WARNING: infoROM is corrupted at gpu 0000:3B:00.0\n",
+    refusals=(),
+)
+def nvidia_smi_errors(data):
+    parse_errors(decode(data), "n1", "file")
+
+
+@target(
+    "GPU 0: NVIDIA H200 (UUID: GPU-a)\n Link 0: 25 GB/s\n Link 1: <inactive>\n ...\nGPU 1: NVIDIA H200 (UUID: GPU-b)\n"
+    "all links are inActive\nGPU 0: a\n Link 0: CRC Errors: 4\n",
+    refusals=(),
+)
+def nvidia_smi_nvlink(data):
+    parse_nvlink(decode(data), "n1", "file")
+
+
+@target(
+    '{"card0": {"PCI Bus": "0000:0c:00.0", "GPU use (%)": "5", "sclk clock speed:": "(9Mhz)"}, "system": {"a": "6"}}',
+    refusals=(),
+)
+def rocm_smi(data):
+    parse_rocm_smi(decode(data), "n1", "file")
+
+
+@target(
+    "CA 'a'\n CA type: MT1\n Number of ports: 1\n Port 1:\n  State: Active\n  Rate: 400\n  Link layer: InfiniBand\n"
+    "Infiniband device 'a' port 1 status:\n state: 2: INIT\n rate: 2.5 Gb/sec\nibpanic: b\n",
+    refusals=(),
+)
+def ibstat(data):
+    parse_ports(decode(data), "n1", "file")
 
 
 @target(*LOGS, *SCRAPES, *SMI, AMD, REPORTS)

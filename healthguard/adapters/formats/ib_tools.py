@@ -17,7 +17,8 @@ SOURCE = "ibstat"
 FORMATS = (SavedFormat("`ibstat` or `ibstatus`", "", f"{__name__}:parse_ports"),)
 
 _QUOTED = r"""['"\u2018\u2019](?P<{}>[\w.:-]{{1,64}})['"\u2018\u2019]"""
-_MARK = re.compile(r"""(?:CA|ca|band device|Band device|BAND DEVICE):? *['"\u2018\u2019]|ibpanic""")
+_MARKS = [re.compile(rf"{word}:? *{_QUOTED.format('name')}") for word in ("CA", "ca", "device", "DEVICE")]
+"""One pattern for each word, since that is many times faster in a long log."""
 _FIELD = re.compile(
     rf"\b(?:CA:? *{_QUOTED.format('adapter')}"
     rf"|Infiniband device *{_QUOTED.format('device')} *port *(?P<device_port>\d{{1,3}})"
@@ -40,7 +41,7 @@ class _Section:
 
 def parse_ports(text: str, node: str, file: str) -> Parsed:
     """If a port is listed twice, as by both tools, the later state is judged."""
-    if not _MARK.search(text):
+    if "ibpanic" not in text and not any(mark.search(text) for mark in _MARKS):
         return Parsed([])
     causes: dict[str, int] = {}
     ports: dict[str, Port] = {}
