@@ -1,6 +1,8 @@
 """The types that the core and a scheduler exchange: node views come in, intents go out, and marks stay on the node."""
 
+import re
 import shlex
+from collections.abc import Mapping
 from enum import StrEnum
 
 from msgspec import Struct, field
@@ -9,6 +11,7 @@ from healthguard.model.findings import Action, GpuIdentity, Severity, State
 from healthguard.model.signals import Scope
 
 MARK_VERSION = 1
+_COUNT = re.compile(r"[1-9][0-9]{0,3}")
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -100,6 +103,12 @@ class NodeView(Struct, frozen=True, kw_only=True):
     """How many GPUs the node offers. None if it is not a GPU node, and 0 if it is one but offers none now."""
     whole_gpus: int | None = None
     """How many GPUs are behind that count. None if it may count MIG slices, or shares whose number is not known."""
+    withheld_gpus: int | None = None
+    """How many of `gpus` the scheduler gives to no job, because it takes them for unhealthy. None if it cannot say."""
+    gpus_sliced: bool = False
+    """Whether `gpus` is known to count MIG slices."""
+    gpus_configured: bool = False
+    """Whether a person has set the count. Otherwise it follows what the node detects, and so can follow a fault."""
     labels: dict[str, str] = {}
     partitions: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
@@ -142,6 +151,20 @@ class NodeView(Struct, frozen=True, kw_only=True):
     @property
     def marked(self) -> bool:
         return self.mark is not None or self.unreadable or self.action is not Action.NONE
+
+
+def labelled_count(labels: Mapping[str, str], name: str) -> int:
+    """The count in a label. 0 if there is none."""
+    return int(labels[name]) if _COUNT.fullmatch(labels.get(name, "")) else 0
+
+
+def labels_show_mig(labels: Mapping[str, str]) -> bool:
+    """By the labels of NVIDIA's GPU Operator, and of GKE."""
+    return (
+        "-MIG-" in labels.get("nvidia.com/gpu.product", "")
+        or labels.get("nvidia.com/mig.config", "all-disabled") != "all-disabled"
+        or "cloud.google.com/gke-gpu-partition-size" in labels
+    )
 
 
 class Intent(Struct, frozen=True, kw_only=True):

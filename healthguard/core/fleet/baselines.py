@@ -7,6 +7,7 @@ does not count as telemetry from the node.
 
 import numpy as np
 
+from healthguard.core.fleet.falls import FallCounter
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.records import Baseline
 from healthguard.core.fleet.subjects import GpuSubject, PortSubject
@@ -14,8 +15,9 @@ from healthguard.core.fleet.table import Bools, Floats, Indexes, any_of
 from healthguard.model.signals import DERIVED, Scope
 
 IDLE_BELOW = 0.01
+_HOT_SPOT = "temperature_is_hot_spot"
 _READINGS = {
-    Scope.GPU: ("pcie_width", "pcie_width_max", "nvlinks_up", "util", "processes", "lost"),
+    Scope.GPU: ("pcie_width", "pcie_width_max", "nvlinks_up", "util", "processes", "lost", "temperature", _HOT_SPOT),
     Scope.PORT: ("up", "speed"),
 }
 
@@ -28,6 +30,7 @@ class DerivedSignals:
         for scope, names in _READINGS.items():
             for name in (*names, *DERIVED[scope]):
                 fleet.tables[scope].track_name(name)
+        self._falls = FallCounter(fleet.tables[Scope.PORT])
 
     def derive(self, scope: Scope, rows: Indexes, now: float) -> None:
         if not len(rows):
@@ -37,8 +40,13 @@ class DerivedSignals:
         table, absent = self._fleet.tables[scope], self._fleet.device_columns[scope].absent.data[rows]
         table.series["missing"].set(rows, absent.astype(np.float64), table.listed_at.data[rows])
         batch = _Batch(self._fleet, scope, rows[~absent], now)
-        for derive in (_pcie_narrow, _nvlinks_down) if scope is Scope.GPU else (_down, _slow):
+        for derive in (_pcie_narrow, _nvlinks_down, _hot_spot) if scope is Scope.GPU else (_down, _slow):
             derive(batch)
+
+    def derive_down(self, ports: Indexes, now: float) -> None:
+        """For the ports whose `expected_up` has changed since their last readings."""
+        if len(ports):
+            _down(_Batch(self._fleet, Scope.PORT, ports, now))
 
 
 class _Batch:
@@ -52,6 +60,15 @@ class _Batch:
     @property
     def partitioned(self) -> Bools:
         return self._columns.partitioned.data[self._rows]
+
+    @property
+    def is_amd(self) -> Bools:
+        return self._columns.is_amd.data[self._rows]
+
+    @property
+    def expected_up(self) -> Bools:
+        expected: Bools = self._columns.expected_up.data[self._rows] & ~self._columns.accepted["down"].data[self._rows]
+        return expected
 
     def read(self, name: str) -> Floats:
         return self._table.series[name].current(self._rows, self._now)
@@ -131,9 +148,15 @@ def _nvlinks_down(batch: _Batch) -> None:
     batch.put("nvlinks_down", "nvlinks_up", np.fmax(np.fmax(best, usual) - links, 0), known)
 
 
+def _hot_spot(batch: _Batch) -> None:
+    """Where no source says which sensor `temperature` is from, it is the hot spot on an AMD GPU."""
+    if any_of(is_amd := batch.is_amd):
+        batch.put(_HOT_SPOT, "temperature", is_amd, is_amd & (batch.read(_HOT_SPOT) != 0))
+
+
 def _down(batch: _Batch) -> None:
     up = batch.read("up")
-    batch.put("down", "up", up < batch.best("down", "up", up), up == up)
+    batch.put("down", "up", (up < batch.best("down", "up", up)) | ((up == 0) & batch.expected_up), up == up)
 
 
 def _slow(batch: _Batch) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -14,6 +15,7 @@ from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.boots import Boots
 from healthguard.core.fleet.dedup import SeenEventIds
 from healthguard.core.fleet.interning import share
+from healthguard.core.fleet.offers import GpuOffer
 from healthguard.core.fleet.records import (
     Baseline,
     CountFields,
@@ -45,21 +47,27 @@ from healthguard.model.signals import DERIVED, Registry, Scope
 from healthguard.model.timing import TimingOptions
 
 MAX_BOOTS_WITH_EVENTS = 3
+WITHOUT_BASELINE = frozenset({"missing", "falls"})
+"""The derived signals of devices that are not measured against the best that the device has had."""
 
 S = TypeVar("S", bound=Subject)
 D = TypeVar("D", GpuSubject, PortSubject)
 _NO_BASELINE = Baseline()
+_AMD_MODEL = re.compile(r"\bAMD\b|instinct|radeon|\bMI\d{2,3}", re.IGNORECASE)
 
 
 class DeviceColumns:
     """A copy of the records of all GPUs, or of all ports, as the columns that `DerivedSignals` needs."""
 
     def __init__(self, table: SignalTable) -> None:
-        names = DERIVED[table.scope] - {"missing"}
+        names = DERIVED[table.scope] - WITHOUT_BASELINE
         self.best = {name: table.column(keep_on_wipe=True) for name in names}
         self.accepted = {name: table.column(False, np.bool_, keep_on_wipe=True) for name in names}
         self.absent = table.column(False, np.bool_, keep_on_wipe=True)
+        self.expected_up = table.column(False, np.bool_, keep_on_wipe=True)
+        """For a port: whether it should be up, even if it never was. `ExpectedHardware` sets this."""
         self.partitioned = table.column(False, np.bool_, keep_on_wipe=True)
+        self.is_amd = table.column(False, np.bool_, keep_on_wipe=True)
         self.family = table.column(-1, np.int64, keep_on_wipe=True)
         """Equal for siblings, which are the devices of one model on one node.
 
@@ -76,10 +84,16 @@ class DeviceColumns:
         self.absent.data[row] = device.record.missing is not None
         if isinstance(device, GpuSubject):
             self.partitioned.data[row] = device.record.slices is not None
+            self.is_amd.data[row] = _is_amd(device.record.identity.model)
             model: object = device.record.identity.model
         else:
             model = (device.record.model, device.record.link_layer) if device.record.model else row
         self.family.data[row] = device.node.row << 32 | _checksum(model)
+
+
+@lru_cache(1024)
+def _is_amd(model: str | None) -> bool:
+    return _AMD_MODEL.search(model or "") is not None
 
 
 @lru_cache(1024)
@@ -116,6 +130,8 @@ class Fleet:
         """How many GPUs each job holds, shared ones included."""
         self.measured_at = tables[Scope.NODE].column(-np.inf)
         """When each node last gave a usable value of a GPU. If none of its GPUs has had one, any report counts."""
+        self.listed_at = {scope: tables[Scope.NODE].column(-np.inf) for scope in self.device_columns}
+        """For each node: when a report last said which GPUs it has, and which ports."""
         self.report_times = ReportTimes(tables[Scope.NODE])
         self.revision = tables[Scope.NODE].column(0, np.int64, keep_on_wipe=True)
         """For each node: a number that changes whenever its last report, if it came again, might have a new effect."""
@@ -172,6 +188,8 @@ class Fleet:
         self._store(node, node.record, fields)
         if "versions" in fields:
             self.version_counts.changed.add(node)
+        if "baselines" in fields:
+            self.touch(node)
 
     def update_device(self, device: Device, **fields: Unpack[DeviceFields]) -> None:
         self.undo.add(self._device_changed, device)
@@ -231,6 +249,7 @@ class Fleet:
         name = short(normal(record.name))
         self._by_short_name[name] = (*self._by_short_name.get(name, ()), node)
         self.undo.add(self.version_counts.forget, node)
+        self.touch(node)
         self.version_counts.changed.add(node)
         for gpu in record.gpus:
             self._add_gpu(node, gpu)
@@ -370,6 +389,11 @@ class Fleet:
             self.touch(node)
             for table, rows in self._rows_of(node):
                 self.changed_facts[table.scope].update(rows)
+
+    def set_offer(self, node: Node, offer: GpuOffer | None) -> None:
+        if offer != node.offer:
+            self.undo.set_attributes(node, {"offer": offer})
+            self.touch(node)
 
     def facts_changed(self, subject: Subject) -> None:
         changed = self.changed_facts[subject.scope]

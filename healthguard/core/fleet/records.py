@@ -179,6 +179,8 @@ class NodeRecord(Struct, omit_defaults=True):
     """The groups that it is in, among those that have a limit of their own."""
     quiet: Timestamp | None = field(default=None, name="quiet")
     """For a node that no scheduler has: since when it is known to have sent nothing."""
+    baselines: Mapping[str, Baseline] = field(default_factory=dict, name="baselines")
+    """By scope: how many GPUs or ports an open finding expects it to have, or a person has accepted."""
 
 
 class NodeFields(TypedDict, total=False):
@@ -208,6 +210,7 @@ class NodeFields(TypedDict, total=False):
     released: list[tuple[str, float]]
     groups: list[tuple[str, str]]
     quiet: float | None
+    baselines: Mapping[str, Baseline]
 
 
 class DeviceFields(TypedDict, total=False):

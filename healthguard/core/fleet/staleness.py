@@ -6,21 +6,23 @@ import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
-from healthguard.core.fleet.table import Floats, Indexes, Rows
+from healthguard.core.fleet.table import Floats, Indexes, Rows, any_of, numbers_of
 from healthguard.model.signals import Signal
 
 SIGNAL = "silent"
+DRIVER_FAILED = "driver_failed"
 
 
 class StalenessTracker:
     """Owns the set of nodes from which telemetry is expected, and writes their `silent` signal.
 
-    The signal is unknown until the controller itself has listened for `stale_after`.
+    The signal is unknown until the controller itself has listened for `stale_after`. It is also unknown for a node that
+    keeps saying that its driver has failed, if a finding tells of that.
     """
 
     def __init__(self, fleet: Fleet, signal: Signal) -> None:
         self._table = fleet.tables[signal.scope]
-        self._measured_at = fleet.measured_at
+        self._measured_at, self._nodes = fleet.measured_at, fleet.subjects[signal.scope]
         self._series = self._table.track(signal)
         self._expected_since = self._table.column(keep_on_wipe=True)
         """NaN where no telemetry is expected."""
@@ -57,6 +59,11 @@ class StalenessTracker:
         due = self._due(rows)
         heard = np.isnan(due) | (self._measured_at.data[rows] > now - self._table.stale_after)
         silent = ~heard & (now >= due)
+        if any_of(silent) and (failed := self._table.series.get(DRIVER_FAILED)):
+            numbers = numbers_of(rows)
+            for place in np.flatnonzero(silent & (failed.current(rows, now) == 1)):
+                (node,) = self._nodes[numbers[place]].related_nodes()
+                silent[place] = not any(active.reads(DRIVER_FAILED) for active in node.findings.values())
         self._series.value.data[rows] = silent
         self._series.stamp.data[rows] = np.where(heard | silent, now, -np.inf)
 

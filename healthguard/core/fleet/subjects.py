@@ -23,12 +23,14 @@ from typing import TYPE_CHECKING, ClassVar, get_args
 from msgspec.structs import astuple
 
 from healthguard.core.fleet.boots import Heard, OtherBoot
+from healthguard.core.fleet.offers import GpuOffer
 from healthguard.core.fleet.records import GpuRecord, NodeRecord, PortRecord
 from healthguard.core.fleet.table import Indexes, SignalTable
 from healthguard.model.findings import Evidence, Finding
 from healthguard.model.report import Job, MigSlice, Process, storable
 from healthguard.model.selector import Facts
 from healthguard.model.signals import Scope
+from healthguard.policy.expressions import inputs
 from healthguard.policy.rules import Rule
 
 if TYPE_CHECKING:
@@ -111,6 +113,10 @@ class ActiveFinding:
     def silenced(self) -> bool:
         return bool(self.nodes) and all(node.record.silence for node in self.nodes)
 
+    def reads(self, *signals: str) -> bool:
+        """Whether its rule's condition reads any of these."""
+        return self.rule.when is not None and any(one.signal.name in signals for one in inputs(self.rule.when))
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -130,6 +136,8 @@ class Node:
     """By id: the open findings of the node, of its devices and of its jobs."""
     facts: Facts | None = None
     """Its labels, partitions and features, from its schedulers."""
+    offer: GpuOffer | None = None
+    """What its schedulers say of its GPUs. None until each of them has shown the node."""
     rebooted: float | None = None
     """When its latest reboot was noticed."""
     boot_heard: Heard | None = None

@@ -165,6 +165,8 @@ class SignalTable:
         self.grace = self.column(-np.inf, keep_on_wipe=True)
         """The end of each row's grace period. Until then, `when` rules open no finding for it."""
         self.by_source = SourceValues(self)
+        self.on_reading: dict[str, Callable[[Indexes, Floats, Floats, NDArray[np.int16]], None]] = {}
+        """By signal: called with the rows, values, times and sources as they came, unusable values included."""
         self._pending = PendingValues()
         self._sources: dict[str, int] = {}
         self._written: list[Indexes] = []
@@ -278,6 +280,8 @@ class SignalTable:
         run, measured, all_measured = as_run(rows), np.zeros(len(rows), np.bool_), False
         lines = self.by_source.lines_of(rows, sources, stamps)
         for one, line, whole in zip(series, values, clean.tolist(), strict=True):
+            if see := self.on_reading.get(one.signal.name):
+                see(rows, line, stamps, sources)
             measures = one.signal.name not in ("allocated", "standby")
             if whole or all_of(good := _usable(line, *one.signal.bounds)):
                 if lines is None:
@@ -295,8 +299,10 @@ class SignalTable:
     def write_samples(self, signal: Signal, rows: Indexes, values: Floats, now: float, source: int) -> None:
         """Writes usable values of one signal. They do not show that their subjects are present or reporting."""
         self.flush()
-        stamps = np.full(len(rows), now, np.float64)
-        lines = self.by_source.lines_of(rows, np.full(len(rows), source, np.int16), stamps)
+        stamps, sources = np.full(len(rows), now, np.float64), np.full(len(rows), source, np.int16)
+        lines = self.by_source.lines_of(rows, sources, stamps)
+        if see := self.on_reading.get(signal.name):
+            see(rows, values, stamps, sources)
         self._write_series(self.track(signal), rows, values, stamps, lines)
 
     def _write_series(

@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from healthguard.core.changes import ChangeSet
+from healthguard.core.fleet.offers import offer_of
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.inputs import NodesListed
 from healthguard.core.planner.found_marks import MarkReconciler
@@ -169,6 +170,7 @@ class NodeSync:
                 by_scheduler.pop(scheduler, None)
         self._set_scheduler_maintenance(scheduler, node, None, now)
         planner.invalidate_writes(node.key)
+        self._take_offer(node)
         if not node.record.schedulers:
             planner.managed.discard(node.key)
             del planner.views[node.key]
@@ -218,6 +220,7 @@ class NodeSync:
         planner, views = self._planner, list(self._planner.views[node.key].values())
         facts = _facts(node.name, views)
         self._fleet.set_facts(node, facts)
+        self._take_offer(node)
         if planner.options.per_group:
             # Until all of its schedulers have been read, the node also stays in its stored groups.
             stored = node.record.groups if len(views) < len(node.record.schedulers) else ()
@@ -227,6 +230,11 @@ class NodeSync:
             self._engine.staleness.stop_expecting(node)
         else:
             self._engine.staleness.expect(node, now)
+
+    def _take_offer(self, node: Node) -> None:
+        views = self._planner.views[node.key]
+        is_read = views and node.record.schedulers.keys() <= views.keys()
+        self._fleet.set_offer(node, offer_of(views, node.facts.labels) if is_read and node.facts else None)
 
     def _take_marks(self, scheduler: str, node: Node, view: NodeView, is_copy: bool, now: float) -> None:
         """Marks that the database does not explain become findings. Those on a saved copy must queue for a slot."""

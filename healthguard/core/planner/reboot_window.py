@@ -4,11 +4,12 @@ A tool that reboots a node can uncordon or resume it before any source shows the
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.records import GpuRecord
+from healthguard.core.fleet.records import Baseline, GpuRecord
 from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node, Subject
 from healthguard.core.rules import restore
 from healthguard.core.rules.boot_changes import REBOOTED
@@ -27,6 +28,7 @@ class _BeforeRelease(NamedTuple):
     boot_began: float | None
     findings: tuple[tuple[Finding, Subject], ...]
     gpus: tuple[tuple[GpuSubject, GpuRecord], ...]
+    baselines: Mapping[str, Baseline]
 
 
 class RebootWindow:
@@ -40,7 +42,8 @@ class RebootWindow:
         """Call it just before the release."""
         findings = tuple((replace(active.finding), active.subject) for active in released if active.finding.node)
         gpus = tuple((gpu, replace(gpu.record)) for gpu in node.gpus)
-        self._releases[node.key] = _BeforeRelease(now, node.rebooted, node.record.boots.began, findings, gpus)
+        began, baselines = node.record.boots.began, node.record.baselines
+        self._releases[node.key] = _BeforeRelease(now, node.rebooted, began, findings, gpus, baselines)
 
     def close(self, node: Node) -> None:
         self._releases.pop(node.key, None)
@@ -62,6 +65,7 @@ class RebootWindow:
 
     def _expect_gpus(self, node: Node, before: _BeforeRelease) -> None:
         """The release has accepted fewer GPUs, links or lanes, and nobody meant that."""
+        self._engine.fleet.update(node, baselines=before.baselines)
         update = self._engine.fleet.update_device
         for gpu, was in before.gpus:
             if gpu in node.gpus:

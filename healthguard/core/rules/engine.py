@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.baselines import DerivedSignals
 from healthguard.core.fleet.ecc_history import EccHistory
+from healthguard.core.fleet.expected import ExpectedHardware
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.job_signals import JobSignals
 from healthguard.core.fleet.samples import SampleWriter
@@ -60,6 +61,7 @@ class RuleEngine:
         self.gpu_resolver = gpu_resolver = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
         self.attribution = attribution = JobAttribution(fleet, findings, gpu_resolver, timing.stale_after)
         self._derived = DerivedSignals(fleet)
+        self._expected = ExpectedHardware(fleet)
         self._ecc_history = EccHistory(fleet)
         self.job_signals = JobSignals(fleet, policy.registry)
         self._samples = SampleWriter(fleet)
@@ -270,6 +272,10 @@ class RuleEngine:
         written[Scope.JOB] = jobs if all_rows else np.union1d(written[Scope.JOB], jobs)
         for scope in self.fleet.device_columns:
             self._derived.derive(scope, written[scope], now)
+            self._expected.listed(scope, written[scope])
+        if all_rows:
+            self._derived.derive_down(self._expected.compare(), now)
+            self._expected.write(now)
         gpus = written[Scope.GPU]
         np.maximum.at(
             self.fleet.measured_at.data, self.fleet.node_row.data[gpus], tables[Scope.GPU].measured_at.data[gpus]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.staleness import DRIVER_FAILED
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, PortSubject, Subject
 from healthguard.core.rules.conditions import Conditions
 from healthguard.core.rules.logic import judge
@@ -103,7 +104,7 @@ class ProofReader:
             yield Gap(GapKind.SILENT, "the node sends no GPU telemetry")
         if is_named and isinstance(subject, Device):
             yield self._device_gap(subject, since, is_sick=has_values or isinstance(subject, PortSubject))
-        elif active.rule.scope is Scope.GPU:
+        elif active.rule.scope is Scope.GPU or active.reads(DRIVER_FAILED):
             yield self._count_gap(node, since, offered)
         watched = node.gpus if active.finding.action.out or not is_named else subject.related_gpus()
         for gpu in node.gpus:

@@ -268,6 +268,7 @@ def forget_devices(engine: RuleEngine, node: Node, now: float) -> None:
         engine.gpu_resolver.remove(gpu, now)
     for port in [port for port in node.ports.values() if not engine.findings.of(port)]:
         engine.fleet.remove(port)
+    engine.fleet.update(node, baselines={})
 
 
 def forget(engine: RuleEngine, node: Node, now: float) -> None:

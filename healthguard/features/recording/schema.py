@@ -88,6 +88,10 @@ class ListedLine(RecordingLine, tag="listed", frozen=True):
     machine_id: str | None = field(default=None, name="machine_id")
     hardware_id: str | None = field(default=None, name="hardware_id")
     whole_gpus: int | None = field(default=None, name="whole_gpus")
+    gpus: int | None = field(default=None, name="gpus")
+    withheld_gpus: int | None = field(default=None, name="withheld_gpus")
+    gpus_sliced: bool = field(default=False, name="gpus_sliced")
+    gpus_configured: bool = field(default=False, name="gpus_configured")
 
 
 VIEW_FIELDS = ListedLine.__struct_fields__[2:]

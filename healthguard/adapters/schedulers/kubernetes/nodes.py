@@ -14,7 +14,7 @@ from healthguard.adapters.schedulers.kubernetes import automation
 from healthguard.adapters.schedulers.kubernetes.names import CONDITION, MANAGER, checked_taint_key
 from healthguard.adapters.schedulers.kubernetes.objects import Annotations, DraDevice, NodeCondition, NodeObject, Taint
 from healthguard.adapters.schedulers.kubernetes.taints import others_taints
-from healthguard.adapters.schedulers.kubernetes.whole_gpus import whole_gpus
+from healthguard.adapters.schedulers.kubernetes.whole_gpus import has_mig, whole_gpus
 from healthguard.model.findings import Action
 from healthguard.model.scheduling import MARK_VERSION, Mark, NodeView, Owner
 from healthguard.model.text import one_line
@@ -150,6 +150,8 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         boot_id=source.status.node_info.boot_id or None,
         gpus=(gpus := _gpus(source)),
         whole_gpus=whole_gpus(gpus, source.status.capacity, metadata.labels),
+        withheld_gpus=_withheld(source),
+        gpus_sliced=bool(gpus) and has_mig(source.status.capacity, metadata.labels),
         labels=_labels(metadata.labels, previous),
         powered_down=metadata.deletion_timestamp is not None
         or any(taint.get("key") in _SHUTDOWN_TAINTS for taint in source.spec.taints),
@@ -260,6 +262,12 @@ def _gpus(source: NodeObject) -> int | None:
     if (offered := count_gpus(source.status.capacity)) is not None:
         return offered
     return 0 if any(source.metadata.labels.get(label) == "true" for label in _GPU_LABELS) else None
+
+
+def _withheld(source: NodeObject) -> int | None:
+    """The kubelet counts each device in the capacity, and only the healthy ones as allocatable."""
+    capacity, allocatable = count_gpus(source.status.capacity), count_gpus(source.status.allocatable)
+    return None if capacity is None or allocatable is None else max(capacity - allocatable, 0)
 
 
 def _labels(labels: dict[str, str], previous: CachedNode | None) -> dict[str, str]:

@@ -100,6 +100,7 @@ class NodeInfo(ApiStruct, frozen=True):
 
 class NodeObjectStatus(ApiStruct, frozen=True):
     capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
     conditions: tuple[NodeCondition, ...] = ()
     node_info: NodeInfo = NodeInfo()
 

@@ -123,6 +123,8 @@ def view_of(node: SlurmNode) -> NodeView:
         booted_at=node.boot_time,
         gpus=count_gpus(node.gres),
         whole_gpus=whole_gpus(node.gres),
+        gpus_sliced=MIG_TYPE.search(node.gres) is not None,
+        gpus_configured=not any(flag.startswith("DYNAMIC") for flag in node.state),
         partitions=node.partitions,
         features=node.features,
         powered_down=powered_down(node),

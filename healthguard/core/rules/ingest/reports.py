@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import shared, without
-from healthguard.core.fleet.staleness import SIGNAL
+from healthguard.core.fleet.staleness import DRIVER_FAILED
 from healthguard.core.fleet.subjects import GpuSubject, Node, PortSubject
 from healthguard.core.rules.events import EventJudge
 from healthguard.core.rules.findings import FindingSet
@@ -14,15 +14,15 @@ from healthguard.core.rules.ingest.identity import GpuResolver
 from healthguard.core.rules.ingest.presence import MAX_SOURCES, PresenceTracker
 from healthguard.core.rules.ingest.report_cache import GpuMatch, ReportCache
 from healthguard.model.report import Event, Gpu, Port, Report
-from healthguard.model.signals import Registry, Scope
+from healthguard.model.signals import Registry, Scope, is_measured
 from healthguard.model.timing import TimingOptions
 
 MAX_PORTS = 256
 MAX_VERSIONS = 32
 MAX_NOTES = 128
 
-_NewXids = Sequence[tuple[GpuSubject, int, int]]
-"""The GPU, the code and the count of each Xid that is new in an exporter's gauge or counters."""
+_NewXids = Sequence[tuple[GpuSubject, Event]]
+"""Each Xid that is new in an exporter's gauge or counters, with its GPU."""
 _NO_XIDS: _NewXids = ()
 
 
@@ -41,6 +41,7 @@ class ReportIngest:
     ) -> None:
         self._fleet, self._gpu_resolver, self._attribution, self._events = fleet, gpu_resolver, attribution, events
         self._registry, self._timing = registry, timing
+        self._computed = {one.name for one in registry.of(Scope.NODE) if not is_measured(one)}
         self._presence = PresenceTracker(fleet, findings, gpu_resolver, timing.interval)
         self._cache = ReportCache(fleet, timing.stale_after)
 
@@ -53,12 +54,13 @@ class ReportIngest:
         if report.notes != node.notes:
             self._take_notes(node, report)
         if report.signals:
-            signals = {name: value for name, value in report.signals.items() if name != SIGNAL}
+            signals = {name: value for name, value in report.signals.items() if name not in self._computed}
             fleet.tables[Scope.NODE].queue([node.row], [signals], now, source)
         # An exporter that lists no devices is broken itself. That does not show that the devices are missing.
         if report.ports or (report.ports is not None and not report.omits_free):
             self._take_ports(node, report.ports, source, now)
-        if report.gpus or (report.gpus is not None and not report.omits_free):
+        # Nor does a driver that has failed show which GPUs are there.
+        if report.gpus or (report.gpus is not None and not report.omits_free and not report.signals.get(DRIVER_FAILED)):
             self._take_gpus(node, report, report.gpus, now)
 
     def _take_notes(self, node: Node, report: Report) -> None:
@@ -127,15 +129,16 @@ class ReportIngest:
                 self._cache.put(node, report, match, revision, now)
         rows = [subject.row for subject in match.subjects]
         self._presence.see(node, Scope.GPU, source, rows, now)
+        if not rows:
+            self._fleet.listed_at[Scope.GPU].data[node.row] = now
         self._attribution.match_jobs(node, now)
         flags = [
             flags_of(subject.jobs) if subject.jobs is not None and (names_jobs or subject.known_to_scheduler) else {}
             for subject, names_jobs in zip(match.subjects, match.names_jobs, strict=True)
         ]
         self._fleet.tables[Scope.GPU].queue(rows, [gpu.signals for gpu in match.gpus], now, source, flags)
-        for subject, code, count in xids:
-            event = Event("xid", code=code, pci=subject.record.identity.pci, count=count)
-            self._events.judge(node, subject, event, count, now)
+        for subject, event in xids:
+            self._events.judge(node, subject, event, event.count, now)
 
     def _match_gpus(self, node: Node, report: Report, gpus: list[Gpu], now: float) -> tuple[GpuMatch, _NewXids]:
         fleet, record, source = self._fleet, node.record, report.source or ""
@@ -150,6 +153,9 @@ class ReportIngest:
                 self._attribution.take_reported(subject, jobs, source, now, report.token)
             if subject.record.arrived is None and subject.record.identity.uuid:
                 fleet.update_counts(subject, arrived=now)
+            had_xids = report.omits_free and (subject.record.last_xid or subject.record.xid_counts)
+            if gpu.last_xid is not None or gpu.xid_counts is not None or had_xids:
+                xids += [(subject, event) for event in xid_gauge.new_events(fleet, subject, gpu, source, now)]
             if gpu.signals and not subject.record.measured:
                 fleet.mark_measured(subject)
             has_details = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
@@ -158,8 +164,4 @@ class ReportIngest:
             match.gpus.append(gpu)
             match.subjects.append(subject)
             match.names_jobs.append(jobs is not None)
-            had_xids = report.omits_free and (subject.record.last_xid or subject.record.xid_counts)
-            if gpu.last_xid is not None or gpu.xid_counts is not None or had_xids:
-                new = xid_gauge.new_xids(fleet, subject, gpu, source, now)
-                xids += [(subject, code, count) for code, count in new.items()]
         return match, xids
