@@ -1,13 +1,19 @@
 """The catalogue of events: every kind, and what each event means.
 
 The core, the policy compiler, the agent and the tools ask here, so that none of them knows a kind by its name. A kind
-that belongs to a GPU vendor is listed in that vendor's folder, and any other kind is a row of `_HOST_KINDS`.
+that belongs to a GPU vendor is listed in that vendor's folder, a kernel message without a code in `message_table`, and
+any other kind is a row of `_HOST_KINDS`.
 Each event is judged alone. A policy says what repeats and combinations mean.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
+from functools import lru_cache
 
-from healthguard.model.events import Effect, EventClass, EventKind, FirstRepair, Meaning
+from msgspec.structs import replace
+
+from healthguard import message_table
+from healthguard.message_table import GPU, HOST
+from healthguard.model.events import DeviceType, Effect, EventClass, EventKind, FirstRepair, KernelMessage, Meaning
 from healthguard.model.report import Event
 from healthguard.vendors.registry import VENDORS
 
@@ -28,9 +34,33 @@ _HOST_KINDS = (
 KINDS = {kind.name: kind for kinds in (*(vendor.event_kinds for vendor in VENDORS), _HOST_KINDS) for kind in kinds}
 
 
+def is_message(kind: str) -> bool:
+    """Whether the kind is one of the table of kernel messages, built-in or a site's."""
+    return kind.startswith((f"{GPU}.", f"{HOST}."))
+
+
+def message_code(kind: str) -> Code:
+    return kind, 0
+
+
+@lru_cache(maxsize=256)
+def _message_kind(kind: str) -> EventKind:
+    """Only the policy knows the class of a site's message. Without one it is benign."""
+    about, _, name = kind.partition(".")
+    title = f"kernel message {name}"
+    return EventKind(
+        name=kind,
+        meaning=message_table.builtin_meanings().get(kind) or Meaning(EventClass.BENIGN, FirstRepair.NONE, title),
+        device=DeviceType.GPU if about == GPU else DeviceType.NONE,
+        title=title,
+        same_as=message_code(kind),
+        of_host=about == HOST,
+    )
+
+
 def kind_of(name: str) -> EventKind:
     """A newer agent can send a kind that is not listed here. Its events are only recorded."""
-    return KINDS.get(name) or _no_fault(name, Effect.NONE)
+    return KINDS.get(name) or (_message_kind(name) if is_message(name) else _no_fault(name, Effect.NONE))
 
 
 def meaning_of(event: Event) -> Meaning:
@@ -43,13 +73,25 @@ def classify(event: Event, moved: Mapping[Code, EventClass] | None = None) -> Ev
 
     A moved code has its new class whatever its text says, except that a recovery is never a fault.
     """
+    if dated := kind_of(event.kind).undated:
+        event_class = classify(replace(event, kind=dated), moved)
+        return EventClass.DEGRADING if event_class is EventClass.FATAL else event_class
     if moved and (code := code_of(event)) and code in moved and not is_recovery(event):
         return moved[code]
     return meaning_of(event).event_class
 
 
-def describe(event: Event) -> str:
-    """One short line for a person, such as `Xid 79: the GPU has fallen off the bus`."""
+def is_named(event: Event, event_class: EventClass, classes: Container[str], codes: Container[Code]) -> bool:
+    """Whether a rule with these classes and codes selects the event."""
+    if event_class in classes and not kind_of(event.kind).of_host:
+        return True
+    return code_of(event) in codes and not is_recovery(event)
+
+
+def describe(event: Event, messages: Sequence[KernelMessage] = ()) -> str:
+    """One short line for a person, such as `Xid 79: the GPU has fallen off the bus`. `messages` are the site's."""
+    if is_message(event.kind) and (text := message_table.explain(event.kind, event.text or "", messages)):
+        return text
     label, description = kind_of(event.kind).label, meaning_of(event).description
     number = "" if event.code is None else f" {event.code}"
     return f"{label}{number}: {description}" if label else description
@@ -77,6 +119,8 @@ def code_of(event: Event) -> Code | None:
 
 def lookup(kind: str, code: int) -> Meaning | None:
     """The meaning of a code when its event has no text, or None if the code is not listed."""
+    if is_message(kind):
+        return message_table.builtin_meanings().get(kind)
     codes = kind_of(kind).codes
     return codes().get(code) if codes else None
 

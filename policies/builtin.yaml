@@ -67,6 +67,46 @@ rules:
       A stuck kernel can cause Xid 109 on a sound GPU, and a retry of the job can cause a second. A third on the same
       GPU in six hours suggests that it needs a reset.
 
+  - name: host-fault
+    summary: fault of the host
+    scope: node
+    kernel: [fatal]
+    severity: page
+    action: cordon
+    clear: repair
+    runbook: >-
+      The fault is in the host, not in a GPU. Save the kernel log and the BMC's event log, and repair or replace the
+      part that the message names. A reboot or a release returns the node, so hold it while the part is still broken.
+    rationale: >-
+      Jobs fail on a node whose memory, CPU, disk, file system or network adapter has failed, and the kernel has said
+      that it could not recover. One message is enough.
+
+  - name: host-warning
+    summary: early sign of a fault of the host
+    scope: node
+    kernel: [degrading, unknown]
+    severity: ticket
+    clear: 24h
+    runbook: >-
+      The node stays in service. Read the kernel log around the message, and the BMC's event log. If the message comes
+      back, repair or replace the part that it names.
+    rationale: >-
+      The kernel recovered, or the log does not show that jobs use the part. A day keeps the ticket open for one
+      working shift at least.
+
+  - name: library-mismatch
+    summary: driver and library differ
+    scope: node
+    kernel: [library-mismatch]
+    severity: ticket
+    clear: 1h
+    runbook: >-
+      Run nvidia-smi on the host. If it fails, the driver was upgraded while its old module was loaded: reboot the node
+      once it is empty. If it works, a container brings its own driver library: tell the owner of that job.
+    rationale: >-
+      One container with an old library logs this on a sound node, and an upgrade logs it on all nodes at once. So it
+      takes no node out. If the agent cannot use the driver either, the signal driver_failed shows that.
+
   # Memory
 
   - name: uncorrectable-ecc

@@ -10,13 +10,13 @@ from pathlib import Path
 from healthguard.config.files import read_bytes, read_text
 from healthguard.model.errors import InputError, Problem, did_you_mean
 from healthguard.model.signals import Registry
+from healthguard.policy.compiler import BUILTIN as BUILTIN
 from healthguard.policy.compiler import Compiled, compile_layers
 from healthguard.policy.layers import Layer, read_layer
 from healthguard.policy.overrides import surprises
 from healthguard.policy.rules import Policy
 from healthguard.yamlconf.loader import in_order
 
-BUILTIN = "builtin"
 _SUFFIXES = (".yaml", ".yml")
 _TEST_SUFFIXES = (".test.yaml", ".test.yml")
 

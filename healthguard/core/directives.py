@@ -64,8 +64,9 @@ class Directives:
 
     def of(self, node: Node | None) -> Directive:
         planner = self._planner
+        messages = self._engine.policy.messages
         if node is None:
-            return Directive(cluster=planner.options.cluster)
+            return Directive(cluster=planner.options.cluster, kernel_messages=messages)
         if self._engine.policy is not self._policy:
             self._read(self._engine.policy)
         scheduler = next((name for name in node.record.schedulers if name in self._with_hooks), None)
@@ -79,6 +80,7 @@ class Directives:
             max_out=self._max_out(node, scheduler),
             triggers=() if planner.paused or in_maintenance else self._table(node),
             xid_classes=self._moved,
+            kernel_messages=messages,
         )
         plan = planner.plans.get(node.key)
         if plan is None and not node.findings:

@@ -5,6 +5,7 @@ The agent stores it whole. Unknown keys are ignored, and the defaults act on not
 
 from msgspec import Struct, field
 
+from healthguard.model.events import KernelMessage
 from healthguard.model.findings import Action, Severity
 from healthguard.model.repairs import Task
 from healthguard.model.scheduling import MarkedFinding
@@ -67,5 +68,7 @@ class Directive(Struct, frozen=True, kw_only=True):
     triggers: tuple[Trigger, ...] = field(default=(), name="triggers")
     xid_classes: tuple[tuple[str, int, str], ...] = field(default=(), name="xid_classes")
     """The kind, code and class of each code that the policy has moved."""
+    kernel_messages: tuple[KernelMessage, ...] = field(default=(), name="kernel_messages")
+    """The site's own kernel messages, which the agent looks for. Their classes are in `xid_classes`."""
     task: Task | None = field(default=None, name="task")
     """At most one repair step or active check to run."""

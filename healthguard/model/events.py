@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from enum import Enum, StrEnum, auto
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from healthguard.model.report import Event, normal_pci
 
@@ -39,6 +39,14 @@ class Meaning(Struct, frozen=True):
 
 
 UNLISTED = Meaning(EventClass.UNKNOWN, FirstRepair.NONE, "an error that is not in the catalogue")
+
+
+class KernelMessage(Struct, frozen=True):
+    """A site's entry in the table of kernel messages. The policy gives its class, and agents get it in a directive."""
+
+    kind: str = field(name="kind")
+    patterns: tuple[str, ...] = field(default=(), name="patterns")
+    explanation: str = field(default="", name="explanation")
 
 
 class Effect(Enum):
@@ -100,6 +108,10 @@ class EventKind(Struct, frozen=True, kw_only=True):
     """The code with which the driver asks for a repair. A benign event with this code withdraws the request."""
     has_gauge: bool = False
     """Exporters also report these events, through `Gpu.last_xid` and `Gpu.xid_counts`, so one can arrive twice."""
+    undated: str | None = None
+    """It is an event of this other kind whose time is not known. It has that one's class, but is never fatal."""
+    of_host: bool = False
+    """It is no fault of a GPU, so the classes in a rule's `xid` do not select it."""
 
     @property
     def is_fault(self) -> bool:

@@ -14,13 +14,26 @@ from healthguard.policy.conditions import compile_condition
 from healthguard.policy.expressions import Condition, Window
 from healthguard.policy.grammar import ExpressionError
 from healthguard.policy.layers import MAX_RULES, Layer, Setting, Settings, read_layer
+from healthguard.policy.messages import Messages, merge_messages
 from healthguard.policy.rules import DEFAULT_CLEAR, EventMatch, Policy, Rule
 from healthguard.policy.sections import split_code
 from healthguard.policy.summaries import Template, compile_summary
 from healthguard.yamlconf.loader import in_order
 
+BUILTIN = "builtin"
+"""What the built-in policy is called, as an entry of `policies` and as a file in errors."""
 MAX_WINDOWS = 4096
 """Each window takes memory for every GPU. Rules share a window that has the same function, signal and length."""
+_RELEASED = """
+    fatal-xid degrading-xid unknown-xid application-xid repeated-context-timeout uncorrectable-ecc remap-pending
+    remap-failed sram-threshold-exceeded correctable-ecc-rate correctable-ecc-storm reset-required gpu-lost
+    vendor-unhealthy sustained-thermal-throttle power-brake overheating gpu-missing pcie-link-narrow nvlink-down
+    nvlink-errors nvlink-fabric-unhealthy port-missing port-down port-slow port-flapping port-errors driver-hung
+    left-behind hung-collective hung-rank straggler memory-creep leftover-memory stalled-steps slowing-steps
+    overdue-checkpoint starved waiting-on-communication inefficient job-application-xid gpu-application-xid
+    stranded-allocation silent-telemetry
+""".split()  # noqa: SIM905
+"""The built-in rules of the first release. A site's own rule may have had the name of any other one first."""
 
 
 @dataclass
@@ -36,6 +49,8 @@ class Draft:
     """Whether it may be a change to a rule that could not be read. Then a missing key is not reported."""
     changes: list[Settings] = field(default_factory=list)
     """The keys as each layer gave them."""
+    replaces: bool = False
+    """It is a site's own rule, which has taken the place of a built-in rule of the same name."""
 
     def get(self, key: str) -> Any:
         return self.settings[key].value if key in self.settings else None
@@ -54,6 +69,12 @@ class Draft:
         return (given[-1] if given else self.name).problem(prefix + message)
 
     @property
+    def events_key(self) -> str:
+        """The key that selects its events, if it has any."""
+        has_kernel = self.get("kernel") is not None or self.broken("kernel")
+        return "kernel" if has_kernel and self.get("xid") is None else "xid"
+
+    @property
     def removed(self) -> bool:
         return self.get("enabled") is False
 
@@ -66,6 +87,7 @@ class Compiled:
     drafts: dict[str, Draft]
     """By name. This includes the removed rules."""
     moved: dict[tuple[str, int], Setting]
+    messages: Messages
 
 
 def parse_policy(text: str, file: str = "policy", registry: Registry | None = None) -> Policy:
@@ -79,6 +101,8 @@ def parse_policy(text: str, file: str = "policy", registry: Registry | None = No
 def compile_layers(layers: Sequence[Layer], registry: Registry, builtin_names: Collection[str] = ()) -> Compiled:
     """`builtin_names` is used only for a hint, when a file changes a built-in rule and `builtin` is not listed."""
     errors = [problem for layer in layers for problem in layer.problems]
+    messages = merge_messages(layers)
+    errors += messages.problems
     drafts: dict[str, Draft] = {}
     nameless = []
     may_be_partial = False
@@ -95,7 +119,7 @@ def compile_layers(layers: Sequence[Layer], registry: Registry, builtin_names: C
         if number == MAX_RULES:
             errors.append(draft.problem(f"a policy may have at most {MAX_RULES:,} rules, in all of its files"))
             break
-        rule, problems = _compile_rule(draft, registry)
+        rule, problems = _compile_rule(draft, registry, messages)
         errors += problems
         if rule and not draft.removed:
             windows.update(part for part in rule.reads if isinstance(part, Window))
@@ -103,15 +127,16 @@ def compile_layers(layers: Sequence[Layer], registry: Registry, builtin_names: C
                 errors.append(draft.problem(f"a policy may have at most {MAX_WINDOWS:,} different windows", "when"))
                 break
             rules.append(rule)
-    moved = {code: setting for layer in layers for code, setting in layer.moved.items()}
+    moved = {code: setting for layer in layers for code, setting in layer.moved.items()} | messages.moved
     policy = Policy(
         tuple(rules),
         {code: setting.value for code, setting in moved.items()},
         registry,
         disabled=frozenset(name for name, draft in drafts.items() if draft.removed),
-        files=tuple(dict.fromkeys(layer.file for layer in layers if layer.rules or layer.moved)),
+        files=tuple(dict.fromkeys(layer.file for layer in layers if layer.rules or layer.moved or layer.messages)),
+        messages=tuple(messages.site),
     )
-    return Compiled(policy, in_order(errors), drafts, moved)
+    return Compiled(policy, in_order(errors), drafts, moved, messages)
 
 
 def _merge(given: Settings, drafts: dict[str, Draft], earlier: list[str], builtin_names: Collection[str]) -> Draft:
@@ -121,8 +146,13 @@ def _merge(given: Settings, drafts: dict[str, Draft], earlier: list[str], builti
         draft = Draft(name)
         if name.value in builtin_names:
             draft.hint = "; to change the built-in rule, list 'builtin' before this file"
-        elif not given.keys() & {"xid", "when"} or "severity" not in given:
+        elif not _is_whole(given):
             draft.hint = did_you_mean(name.value, earlier)
+    elif name.value not in _RELEASED and draft.name.file == BUILTIN != name.file and _is_whole(given):
+        draft = Draft(name, replaces=True)
+    elif name.value not in _RELEASED and name.file == BUILTIN != draft.name.file and _is_whole(draft.settings):
+        draft.replaces = True
+        return draft
     elif draft.removed and "enabled" not in given:
         removal = draft.settings["enabled"]
         draft = Draft(name, hint=f"; {removal.file}:{removal.line} removed it, and 'enabled: true' brings it back")
@@ -134,13 +164,17 @@ def _merge(given: Settings, drafts: dict[str, Draft], earlier: list[str], builti
     return draft
 
 
-def before_change(draft: Draft, number: int, registry: Registry) -> Rule | None:
+def _is_whole(given: Settings) -> bool:
+    return "severity" in given and bool(given.keys() & {"xid", "kernel", "when"})
+
+
+def before_change(draft: Draft, number: int, compiled: Compiled) -> Rule | None:
     """The rule as it was before one of `draft.changes`. None if it was not valid."""
     settings = {key: setting for given in draft.changes[:number] for key, setting in given.items()}
-    return _compile_rule(Draft(draft.name, settings), registry)[0]
+    return _compile_rule(Draft(draft.name, settings), compiled.policy.registry, compiled.messages)[0]
 
 
-def _compile_rule(draft: Draft, registry: Registry) -> tuple[Rule | None, list[Problem]]:
+def _compile_rule(draft: Draft, registry: Registry, messages: Messages) -> tuple[Rule | None, list[Problem]]:
     scope = draft.get("scope") or Scope.GPU
     when, problems = _condition(draft, scope, registry)
     template, mistakes = _summary(draft, scope, registry)
@@ -149,10 +183,12 @@ def _compile_rule(draft: Draft, registry: Registry) -> tuple[Rule | None, list[P
     problems += _conflicts(draft, scope)
     problems += _repair_problems(draft, scope)
     problems += _end_job_problems(draft, scope)
-    complete = draft.get("severity") and (when or draft.get("xid"))
+    if not draft.may_be_partial:
+        problems += [draft.problem(cause, "kernel") for cause in messages.unknown(draft.get("kernel") or ())]
+    complete = draft.get("severity") and (when or draft.get(draft.events_key))
     if problems or not complete or any(map(draft.broken, draft.settings)):
         return None, problems
-    events = _events(draft)
+    events = _events(draft, messages)
     clear = draft.get("clear")
     if clear is None and events and scope.spans_nodes:
         # The repair of one node cannot clear it.
@@ -200,9 +236,9 @@ def _summary(draft: Draft, scope: Scope, registry: Registry) -> tuple[Template, 
 
 
 def _missing_keys(draft: Draft) -> Iterator[Problem]:
-    if draft.lacks("xid") and draft.lacks("when"):
-        if draft.settings.keys() & {"xid", "when"}:
-            yield draft.problem("it needs 'xid' or 'when'", "xid", "when")
+    if draft.lacks(draft.events_key) and draft.lacks("when"):
+        if draft.settings.keys() & {"xid", "kernel", "when"}:
+            yield draft.problem("it needs 'xid' or 'when'", "xid", "kernel", "when")
         elif draft.removed:
             yield draft.problem(f"there is no earlier rule of this name to remove{draft.hint}")
         else:
@@ -213,22 +249,26 @@ def _missing_keys(draft: Draft) -> Iterator[Problem]:
 
 
 def _conflicts(draft: Draft, scope: Scope) -> Iterator[Problem]:
-    if draft.get("xid") is None:
+    events = draft.events_key
+    if draft.get(events) is None:
         for key in ("count", "within", "distinct"):
-            if draft.get(key) is not None and draft.lacks("xid") and draft.get("when") is not None:
+            if draft.get(key) is not None and draft.lacks(events) and draft.get("when") is not None:
                 yield draft.problem(f"'{key}' counts events, so it needs 'xid'; a condition takes 'for'", key, "xid")
         return
-    if distinct := draft.get("distinct"):
+    if (distinct := draft.get("distinct")) and draft.get("kernel"):
+        yield draft.problem("'distinct' counts Xids, so it does not go with 'kernel'", "distinct", "kernel")
+    elif distinct:
         needed = Scope.JOB if distinct == "nodes" else Scope.GPU
         if scope is not needed and not draft.broken("scope"):
             yield draft.problem(f"'distinct: {distinct}' needs the scope {needed}, not {scope}", "distinct", "scope")
         if draft.lacks("count") or draft.get("count") == 1:
             yield draft.problem(f"'distinct' needs a 'count' of 2 or more {distinct}", "distinct", "count")
     elif not _has_events(scope) and not draft.broken("distinct"):
-        hint = "; a job takes it with 'distinct: nodes'" if scope is Scope.JOB else ""
-        yield draft.problem(f"'xid' needs the scope gpu or node, not {scope}{hint}", "xid", "scope")
+        hint = "; a job takes it with 'distinct: nodes'" if scope is Scope.JOB and events == "xid" else ""
+        yield draft.problem(f"'{events}' needs the scope gpu or node, not {scope}{hint}", events, "scope")
     if draft.get("for"):
-        yield draft.problem("'for' does not apply to 'xid'; wait for repeats with 'count' and 'within'", "for", "xid")
+        cause = f"'for' does not apply to '{events}'; wait for repeats with 'count' and 'within'"
+        yield draft.problem(cause, "for", events)
     if (draft.get("count") or 1) > 1 and draft.lacks("within"):
         yield draft.problem("'count' needs 'within', the time in which the events must come", "count", "within")
     if draft.get("within") is not None and draft.lacks("count"):
@@ -236,7 +276,7 @@ def _conflicts(draft: Draft, scope: Scope) -> Iterator[Problem]:
     if draft.get("within") == 0:
         yield draft.problem("'within' must be longer than 0", "within")
     if draft.get("clear") == 0:
-        yield draft.problem("with 'clear: 0', an event's finding would close as it opens", "clear", "xid")
+        yield draft.problem("with 'clear: 0', an event's finding would close as it opens", "clear", events)
 
 
 def _has_events(scope: Scope) -> bool:
@@ -269,18 +309,19 @@ def _end_job_problems(draft: Draft, scope: Scope) -> Iterator[Problem]:
         yield draft.problem("'end_job' is the time between the warning and the end, so it cannot be 0", "end_job")
     if draft.get("severity") == "info":
         yield draft.problem("'end_job' warns first, so it needs the severity ticket or page", "end_job", "severity")
-    if draft.get("xid") is not None or scope not in (Scope.GPU, Scope.JOB):
+    if draft.get(draft.events_key) is not None or scope not in (Scope.GPU, Scope.JOB):
         yield draft.problem("'end_job' needs the scope gpu or job, and 'when' without 'xid'", "end_job", "xid", "scope")
 
 
-def _events(draft: Draft) -> EventMatch | None:
-    entries = draft.get("xid")
-    if entries is None:
+def _events(draft: Draft, messages: Messages) -> EventMatch | None:
+    entries, kernel = draft.get("xid") or (), draft.get("kernel") or ()
+    if not entries and not kernel:
         return None
     return EventMatch(
         classes=frozenset(EventClass(entry) for entry in entries if ":" not in entry),
-        codes=frozenset(split_code(entry) for entry in entries if ":" in entry),
+        codes=frozenset(split_code(entry) for entry in entries if ":" in entry) | messages.codes(kernel),
         count=draft.get("count") or 1,
         within=draft.get("within"),
         distinct=draft.get("distinct"),
+        kernel=kernel,
     )

@@ -9,13 +9,16 @@ from typing import Any
 from healthguard.model.errors import InputError, Problem
 from healthguard.model.events import EventClass
 from healthguard.model.text import one_line
-from healthguard.policy.sections import PolicySection, RuleSection, show_code, split_code
+from healthguard.policy.sections import MessageSection, PolicySection, RuleSection, show_code, split_code
 from healthguard.yamlconf.coercion import fields_of
+from healthguard.yamlconf.fields import Section
 from healthguard.yamlconf.loader import validate
 from healthguard.yamlconf.tree import YamlEntry, YamlList, YamlMapping, YamlNode, YamlScalar, parse
 
 MAX_RULES = 5000
-_ATTRIBUTES = dict(zip(fields_of(RuleSection), RuleSection.model_fields, strict=True))
+_ATTRIBUTES: dict[type[Section], dict[str, str]] = {
+    model: dict(zip(fields_of(model), model.model_fields, strict=True)) for model in (RuleSection, MessageSection)
+}
 _NAMELESS = "unnamed"
 
 
@@ -34,7 +37,7 @@ class Setting:
 
 
 Settings = dict[str, Setting]
-"""A rule's keys, in the order in which they were given. A value of None unsets the key."""
+"""The keys of a rule or a kernel message, in the order in which they were given. A value of None unsets the key."""
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Layer:
     file: str
     rules: list[Settings] = field(default_factory=list)
     moved: dict[tuple[str, int], Setting] = field(default_factory=dict)
+    messages: list[Settings] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     readable: bool = True
     """False if some of the file's rules could not be read. Later layers may depend on those rules."""
@@ -57,7 +61,8 @@ def read_layer(text: str, file: str, packaged: bool = False) -> Layer:
     if isinstance(rules, YamlList) and len(rules.items) > MAX_RULES:
         message = f"a policy may have at most {MAX_RULES:,} rules"
         return Layer(file, problems=[Problem(file, rules.items[MAX_RULES].line, message)], readable=False)
-    head, violations = validate(top.without("rules") if isinstance(rules, YamlList) else top, PolicySection)
+    lists = [key for key in ("rules", "kernel_messages") if isinstance(top.get(key), YamlList)]
+    head, violations = validate(top.without(*lists), PolicySection)
     # If the file is for another version of the language, errors about the rest of it would only confuse.
     if version := [violation for violation in violations if violation.path == ("version",)]:
         return Layer(file, problems=[Problem(file, version[0].line, version[0].message)], readable=False)
@@ -66,18 +71,25 @@ def read_layer(text: str, file: str, packaged: bool = False) -> Layer:
     classes = top.get("xid_classes")
     if head is not None and isinstance(classes, YamlMapping):
         _read_classes(head, classes, layer)
-    lines: dict[str, int] = {}
-    for node in rules.items if isinstance(rules, YamlList) else ():
-        if (rule := _read_rule(node, layer)) is None:
+    layer.rules = _read_entries(rules, RuleSection, "rule", layer)
+    messages = _read_entries(top.get("kernel_messages"), MessageSection, "message", layer)
+    layer.messages = [message for message in messages if not message["name"].broken]
+    return layer
+
+
+def _read_entries(nodes: YamlNode | None, model: type[Section], noun: str, layer: Layer) -> list[Settings]:
+    entries, lines = [], dict[str, int]()
+    for node in nodes.items if isinstance(nodes, YamlList) else ():
+        if (entry := _read_entry(node, model, noun, layer)) is None:
             continue
-        name = rule["name"]
+        name = entry["name"]
         if name.value in lines and not name.broken:
-            message = f"duplicate rule name '{name.value}'; it is also on line {lines[name.value]}"
+            message = f"duplicate {noun} name '{name.value}'; it is also on line {lines[name.value]}"
             layer.problems.append(name.problem(message))
         else:
             lines[name.value] = name.line
-            layer.rules.append(rule)
-    return layer
+            entries.append(entry)
+    return entries
 
 
 def _read_classes(head: PolicySection, table: YamlMapping, layer: Layer) -> None:
@@ -92,11 +104,12 @@ def _read_classes(head: PolicySection, table: YamlMapping, layer: Layer) -> None
                 layer.problems.append(setting.problem(message))
 
 
-def _read_rule(node: YamlNode, layer: Layer) -> Settings | None:
+def _read_entry(node: YamlNode, model: type[Section], noun: str, layer: Layer) -> Settings | None:
     if not isinstance(node, YamlMapping):
-        layer.problems.append(Problem(layer.file, node.line, "a rule must be keys and values, as in '- name: my-rule'"))
+        cause = f"a {noun} must be keys and values, as in '- name: my-{noun}'"
+        layer.problems.append(Problem(layer.file, node.line, cause))
         return None
-    section, violations = validate(node, RuleSection)
+    section, violations = validate(node, model)
     layer.problems += [Problem(layer.file, violation.line, violation.message) for violation in violations]
     wrong = {str(violation.path[0]) for violation in violations if violation.path}
     table = node.without(*wrong)
@@ -104,15 +117,14 @@ def _read_rule(node: YamlNode, layer: Layer) -> Settings | None:
         stand_in = YamlMapping(
             node.line, {"name": YamlEntry(node.line, YamlScalar(node.line, _NAMELESS)), **table.entries}
         )
-        section, _ = validate(stand_in, RuleSection)
+        section, _ = validate(stand_in, model)
         if section is None:
             return None
-    rule = {
-        key: Setting(getattr(section, _ATTRIBUTES[key]), layer.file, entry.line) for key, entry in table.entries.items()
-    }
+    names = _ATTRIBUTES[model]
+    keys = {key: Setting(getattr(section, names[key]), layer.file, entry.line) for key, entry in table.entries.items()}
     for violation in violations:
         key = (violation.meant if len(violation.path) == 1 else None) or str(violation.path[0])
-        if key in _ATTRIBUTES:
-            rule.setdefault(key, Setting(None, layer.file, violation.line, broken=True))
-    rule.setdefault("name", Setting(None, layer.file, node.line, broken=True))
-    return rule
+        if key in names:
+            keys.setdefault(key, Setting(None, layer.file, violation.line, broken=True))
+    keys.setdefault("name", Setting(None, layer.file, node.line, broken=True))
+    return keys

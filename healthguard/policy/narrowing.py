@@ -5,7 +5,7 @@ Conditions are compared by their structure. So one that was rewritten is reporte
 
 from collections.abc import Iterator
 
-from healthguard.catalogue import classify
+from healthguard.catalogue import classify, is_message
 from healthguard.model.errors import Problem
 from healthguard.model.events import EventClass
 from healthguard.model.report import Event
@@ -26,7 +26,7 @@ def narrowings(builtin: Policy, compiled: Compiled) -> Iterator[Problem]:
         draft = compiled.drafts[old.name]
         if draft.removed:
             yield draft.problem("this removes a built-in rule", "enabled")
-        elif old.name in rules:
+        elif old.name in rules and not draft.replaces:
             for key, change in changes(old, rules[old.name], compiled.policy):
                 yield draft.problem(f"this narrows the built-in rule: {change}", key)
     for code, setting in compiled.moved.items():
@@ -48,7 +48,7 @@ def changes(old: Rule, new: Rule, policy: Policy) -> Iterator[tuple[str, str]]:
     if old.events:
         yield from _event_changes(old.events, new.events or EventMatch(), policy)
     elif new.events:
-        yield "xid", "it now waits for an event, and its condition is only a guard"
+        yield "kernel" if new.events.kernel else "xid", "it now waits for an event, and its condition is only a guard"
     if new.when and not old.when and new.events:
         yield "when", "'when' is a guard, so events count only while it is known to be true"
     if new.when and old.when and not _implies(old.when, new.when):
@@ -68,10 +68,12 @@ def _event_changes(old: EventMatch, new: EventMatch, policy: Policy) -> Iterator
     dropped += [
         show_code(code)
         for code in sorted(old.codes - new.codes)
-        if classify(Event(kind=code[0], code=code[1]), policy.moved) not in new.classes
+        if not is_message(code[0]) and classify(Event(kind=code[0], code=code[1]), policy.moved) not in new.classes
     ]
     if dropped:
         yield "xid", f"it no longer matches {', '.join(dropped)}"
+    if left_out := [entry for entry in old.kernel if entry not in new.kernel]:
+        yield "kernel", f"it no longer matches {', '.join(left_out)}"
     if new.distinct and new.distinct != old.distinct:
         yield "distinct", f"it counts {new.distinct} instead of {old.distinct or 'events'}"
     if new.count > old.count:

@@ -19,10 +19,10 @@ from healthguard.policy.narrowing import changes
 from healthguard.policy.rules import Rule
 from healthguard.yamlconf.selectors import SelectorSection
 
-_NARROWING = ("match", "exclude", "xid", "when", "count", "within", "distinct", "for")
+_NARROWING = ("match", "exclude", "xid", "kernel", "when", "count", "within", "distinct", "for")
 _STRENGTHENING = ("action", "severity", "repair", "end_job")
-_COPIED = ("scope", "xid", "count", "within", "distinct", "when", "for", "clear", "severity", "action", "target")
-_COPIED_LAST = ("repair", "end_job", "match", "exclude")
+_COPIED = ("scope", "xid", "kernel", "count", "within", "distinct", "when", "for", "clear", "severity", "action")
+_COPIED_LAST = ("target", "repair", "end_job", "match", "exclude")
 _DURATIONS = ("within", "for", "clear", "end_job")
 MAX_EXAMPLE = 300
 
@@ -39,7 +39,7 @@ def _narrowed_and_stronger(rule: Rule, draft: Draft, compiled: Compiled) -> Iter
     """The rule is compared with what it was before the first change that may have narrowed or strengthened it."""
     touches = (number for number, given in enumerate(draft.changes) if given.keys() & {*_NARROWING, *_STRENGTHENING})
     first = next((number for number in touches if number), None)
-    old = before_change(draft, first, compiled.policy.registry) if first else None
+    old = before_change(draft, first, compiled) if first else None
     if old is None or not (stronger := _stronger(old, rule)):
         return
     keys = [key for key, _ in changes(old, rule, compiled.policy) if key in _NARROWING]

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from healthguard.catalogue import classify, code_of, is_recovery
+from healthguard.catalogue import classify, describe, is_named
 from healthguard.model.errors import Problem
-from healthguard.model.events import EventClass
+from healthguard.model.events import EventClass, KernelMessage
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import Event
 from healthguard.model.selector import Facts, Selector
@@ -25,15 +25,17 @@ Clear = float | Literal["repair", "manual"]
 class EventMatch:
     classes: frozenset[EventClass] = frozenset()
     codes: frozenset[tuple[str, int]] = frozenset()
-    """Pairs of an event's kind (`xid` or `sxid`) and its code."""
+    """Pairs of an event's kind and its code. A kernel message has the code 0."""
     count: int = 1
     within: float | None = None
     """It is set whenever `count` is above 1."""
     distinct: Literal["nodes", "jobs"] | None = None
     """What `count` counts. None means events."""
+    kernel: tuple[str, ...] = ()
+    """The policy's `kernel`. The messages that it selects are in `codes`."""
 
     def names(self, event: Event, event_class: EventClass) -> bool:
-        return event_class in self.classes or (code_of(event) in self.codes and not is_recovery(event))
+        return is_named(event, event_class, self.classes, self.codes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,7 @@ class Rule:
 class Policy:
     rules: tuple[Rule, ...]
     moved: Mapping[tuple[str, int], EventClass] = field(default_factory=dict)
-    """The policy's `xid_classes`, by event kind and code."""
+    """The classes in the policy's `xid_classes` and `kernel_messages`, by event kind and code."""
     registry: Registry = field(default_factory=Registry, compare=False)
     disabled: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of the rules that have `enabled: false`."""
@@ -96,6 +98,8 @@ class Policy:
     """The files that gave it any rule or class."""
     warnings: tuple[Problem, ...] = field(default=(), compare=False)
     """What the controller logs about it. `policy lint` has these and more."""
+    messages: tuple[KernelMessage, ...] = ()
+    """The patterns and explanations in the policy's `kernel_messages`."""
 
     def lacks(self, files: tuple[str, ...]) -> list[str]:
         """Those of an earlier policy's files that are gone or empty. None are, if as many new ones have come."""
@@ -104,8 +108,11 @@ class Policy:
     def classify(self, event: Event) -> EventClass:
         return classify(event, self.moved)
 
+    def describe(self, event: Event) -> str:
+        return describe(event, self.messages)
+
     def matches(self, rule: Rule, event: Event) -> bool:
-        """Whether the rule's `xid` names the event's class or code."""
+        """Whether the rule's `xid` or `kernel` names the event's class or code."""
         return rule.events is not None and rule.events.names(event, self.classify(event))
 
     def rules_for(self, event: Event) -> list[Rule]:

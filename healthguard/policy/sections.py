@@ -9,11 +9,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
+from healthguard.catalogue import is_message
 from healthguard.model.errors import did_you_mean
 from healthguard.model.events import EventClass
 from healthguard.model.findings import SYSTEM_RULES, Action, Severity
 from healthguard.model.repairs import REBOOT, RESET
 from healthguard.model.signals import Scope
+from healthguard.model.text import one_line
+from healthguard.policy.patterns import checked_pattern
 from healthguard.yamlconf.errors import not_one_of
 from healthguard.yamlconf.fields import DURATION_SCHEMA, Duration, OneOrMany, Section, read_duration
 from healthguard.yamlconf.selectors import SelectorSection
@@ -42,6 +45,12 @@ def _name(name: str) -> str:
             "a rule's name goes into labels, so it is up to 63 lower-case letters, digits, - and _, with a letter or "
             "digit at each end" + (f"; did you mean '{clean}'?" if clean else "")
         )
+    return name
+
+
+def _message_name(name: str) -> str:
+    if not re.fullmatch(_NAME, name) or name in _CLASSES:
+        raise ValueError("a message's name is up to 63 lower-case letters, digits, - and _, and is not that of a class")
     return name
 
 
@@ -100,6 +109,8 @@ def split_code(entry: str) -> tuple[str, int]:
 
 
 def show_code(code: tuple[str, int]) -> str:
+    if is_message(code[0]):
+        return f"the kernel message {code[0].partition('.')[2]}"
     return f"{'SXid' if code[0] == 'sxid' else 'Xid'} {code[1]}"
 
 
@@ -133,6 +144,8 @@ class RuleSection(Section):
     """Names the rule in findings, labels and later files."""
     xid: OneOrMany[ClassOrCode] | None = None
     """The events that open it: classes, Xid numbers, or SXids written as sxid:20034."""
+    kernel: OneOrMany[Annotated[str, Field(max_length=63), AfterValidator(str.lower)]] | None = None
+    """The kernel messages that open it: names of messages, or classes, which select the messages about the host."""
     count: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """How many such events it takes on one subject. Needs `within`."""
     within: Duration | None = None
@@ -142,11 +155,11 @@ class RuleSection(Section):
     scope: Scope | None = None
     """What the rule judges, and so which signals it can read. Default gpu."""
     when: str | None = None
-    """A condition on signals. Beside `xid`, it is a guard."""
+    """A condition on signals. Beside `xid` or `kernel`, it is a guard."""
     for_duration: Duration | None = Field(None, alias="for")
     """How long the condition must hold without a break. Default 0."""
     clear: ClearSetting | None = None
-    """What closes a finding: a quiet duration, repair or manual. Default 10m for `when`, repair for `xid`."""
+    """What closes a finding: a quiet duration, repair or manual. Default 10m for `when`, repair for events."""
     severity: Severity | None = None
     """Who is told. A new rule needs one."""
     action: Annotated[Action, BeforeValidator(_action)] | None = None
@@ -173,6 +186,25 @@ class RuleSection(Section):
     """Why the threshold is what it is."""
 
 
+class MessageSection(Section):
+    """A new kernel message, or changes to a built-in or earlier one of the same name."""
+
+    model_config = ConfigDict(title="Kernel message")
+
+    name: Annotated[str, AfterValidator(_message_name), WithJsonSchema({"type": "string", "pattern": _NAME})]
+    """Names the message in a rule's `kernel`, and in later files."""
+    pattern: OneOrMany[Annotated[str, AfterValidator(checked_pattern)]] = ()
+    """The start of the message, with * for any text, <name> for a word and <a|b> for a choice."""
+    event_class: EventClass = Field(EventClass.UNKNOWN, alias="class")
+    """How bad it is. With the built-in rules, fatal takes the node out, and degrading opens a ticket."""
+    about: Literal["gpu", "host"] = "host"
+    """With gpu, the rules with `xid` judge it, as a fault of the GPU at the pattern's <pci>. Default host."""
+    explanation: Annotated[str, Field(min_length=1, max_length=200), AfterValidator(one_line)] = ""
+    """What has happened, in a few words for on-call. It can show a pattern's <name>."""
+    enabled: bool = True
+    """False turns the message off."""
+
+
 class PolicySection(Section):
     """Rules that turn GPU faults into findings, pages and scheduling changes."""
 
@@ -182,5 +214,7 @@ class PolicySection(Section):
     """The version of the policy language."""
     xid_classes: dict[EventClass, OneOrMany[Code]] = {}
     """Moves codes to another class."""
+    kernel_messages: list[MessageSection] = []
+    """New kernel messages, and changes to built-in ones."""
     rules: list[RuleSection] = []
     """New rules, and changes to the rules of earlier files."""

@@ -13,8 +13,8 @@ from healthguard.model.events import DeviceType, EventClass, EventKind, FirstRep
 from tests.agent.test_gate import rig  # noqa: F401
 from tests.cli.conftest import cli  # noqa: F401
 
-DEAD_DISK = "nvme <PCI>: controller is down"
-MESSAGE = "nvme 0000:c1:00.0: controller is down; will reset"
+DEAD_DISK = "toydisk <PCI>: controller is down"
+MESSAGE = "toydisk 0000:c1:00.0: controller is down; will reset"
 
 
 @pytest.fixture
@@ -22,7 +22,11 @@ def add_kind(monkeypatch):
     def add(device):
         meaning = Meaning(EventClass.FATAL, FirstRepair.REBOOT, "a disk has died")
         kind = EventKind(
-            name="disk", meaning=meaning, device=device, log_prefixes=("nvme ",), log_pattern=kernel_pattern(DEAD_DISK)
+            name="disk",
+            meaning=meaning,
+            device=device,
+            log_prefixes=("toydisk ",),
+            log_pattern=kernel_pattern(DEAD_DISK),
         )
         monkeypatch.setitem(catalogue.KINDS, kind.name, kind)
 

@@ -2,12 +2,14 @@
 
 import os
 import select
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from msgspec import Struct, field
 
 from healthguard.adapters.formats.kernel_messages import MessageParser, read_record
+from healthguard.model.events import KernelMessage
 from healthguard.model.report import Event
 
 
@@ -40,9 +42,14 @@ class LogPosition(Struct):
 class KernelLog(Protocol):
     error: str | None
     """Why the log cannot be read at present."""
+    missed: str | None
+    """Says which part of the log was gone before it could be read. The caller sets it back to None."""
 
     def read(self) -> Iterator[Event]:
         """The faults since the last call, without waiting. The first call gives the whole backlog."""
+
+    def use(self, messages: Sequence[KernelMessage]) -> None:
+        """Looks for these messages of the site from now on. Any thread may call it."""
 
     def position(self) -> LogPosition:
         """The position just after the last event that `read` has returned."""
@@ -75,6 +82,8 @@ class Kmsg:
         self.error = error
         self._descriptor, self._boot_id, self._user_records = descriptor, boot_id, user_records
         self._handled = self._sequence = position.sequence if position.boot_id == boot_id else -1
+        self.missed: str | None = None
+        self._resuming = self._handled >= 0
         self._parser = MessageParser()
         self._partial = b""
         self._reads = _BACKLOG_READS
@@ -83,17 +92,25 @@ class Kmsg:
         reads, self._reads = self._reads, _LIVE_READS
         for _ in range(reads):
             if (data := self._next()) is None:
+                yield from self._parser.overdue(time.monotonic())
                 return
             *rows, rest = (self._partial + data).split(b"\n")
             self._partial = rest[:_BUFFER]
             for row in rows:
                 record = read_record(row)
+                if record and self._resuming:
+                    self._resuming = False
+                    if record.sequence > self._handled + 1:
+                        self.missed = "the kernel overwrote records while the agent was stopped"
                 if record and (record.from_kernel or self._user_records):
                     # Records that were already handled are parsed too, because they give the GPUs' UUIDs.
                     event = self._parser.feed(row[record.start :].decode(errors="replace"), str(record.sequence))
                     self._sequence = max(self._sequence, record.sequence)
                     if event and record.sequence > self._handled:
                         yield event
+
+    def use(self, messages: Sequence[KernelMessage]) -> None:
+        self._parser.use(messages)
 
     def _next(self) -> bytes | None:
         if self._descriptor is None:
@@ -105,7 +122,8 @@ class Kmsg:
         except BlockingIOError:
             return None
         except BrokenPipeError:
-            # Records were overwritten. The next read returns the oldest record that is left.
+            self.missed = "the kernel overwrote records before the agent could read them"
+            # The next read returns the oldest record that is left.
             return b""
         except OSError as error:
             self.error = error.strerror
@@ -119,7 +137,7 @@ class Kmsg:
         poll = select.poll()
         if self._descriptor is not None:
             poll.register(self._descriptor, select.POLLIN)
-        poll.poll()
+        poll.poll(self._parser.timeout_ms(time.monotonic()))
 
     def close(self) -> None:
         if self._descriptor is not None:

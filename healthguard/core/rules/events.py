@@ -6,7 +6,7 @@ from dataclasses import replace as replace_facts
 
 from msgspec.structs import replace
 
-from healthguard.catalogue import describe, first_repair, is_recovery, is_recovery_code, kind_of
+from healthguard.catalogue import first_repair, is_recovery, is_recovery_code, kind_of
 from healthguard.core.decision import JudgedEvent
 from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.boots import AGENT
@@ -38,7 +38,7 @@ _Number = tuple[str, int] | None
 
 
 class EventJudge:
-    """Applies the policy's `xid` rules. `RuleEngine` gives it the events of each report."""
+    """Applies the policy's `xid` and `kernel` rules. `RuleEngine` gives it the events of each report."""
 
     def __init__(
         self,
@@ -184,7 +184,7 @@ class EventJudge:
         if active is None:
             if subject.node.in_maintenance or ((rule.match or rule.exclude) and not rule.covers(facts_of(subject))):
                 return
-            what = describe(event)
+            what = self._policy.describe(event)
             if rule.events.count > 1:
                 count = self._add_to_count(rule, subject, count, now)
                 if count < rule.events.count:
@@ -214,7 +214,8 @@ class EventJudge:
             found, where = self._distinct.count_jobs(rule, self._policy.rules, job, gpu, event, now), "from {} jobs"
         if not active and found >= rule.events.count:
             subject = subject or self._distinct.subject_for(job)
-            what = f"{describe(event)} ({where.format(found)} within {format_duration(rule.events.within or 0)})"
+            what = self._policy.describe(event)
+            what += f" ({where.format(found)} within {format_duration(rule.events.within or 0)})"
             nodes = list(dict.fromkeys([*subject.related_nodes(), *nodes]))
             names = [node.name for node in nodes] if blames_job else []
             finding = replace(self.draft(rule, subject, what, values, now), nodes=names)

@@ -9,7 +9,6 @@ from dataclasses import replace as replace_facts
 
 from msgspec.structs import replace
 
-from healthguard.catalogue import describe
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.records import KeptEvent
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, Subject, facts_of
@@ -157,7 +156,7 @@ class LateJudge:
     def _open(self, rule: Rule, subject: Node | Device, events: list[KeptEvent], now: float) -> None:
         assert rule.events
         first, age = min(events, key=lambda one: one.times[0][0]), now - events[-1].last
-        what = describe(event_of(first))
+        what = self._kept.policy.describe(event_of(first))
         if rule.events.count > 1:
             what += f" ({rule.events.count} times within {format_duration(rule.events.within or 0)})"
         if age >= 1:

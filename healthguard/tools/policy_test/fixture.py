@@ -1,12 +1,14 @@
 """Turns one test into a fleet over time: checks its names, expands its series, and makes its reports."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from healthguard.adapters.formats.kernel_log import log_events
 from healthguard.model import hosts
 from healthguard.model.errors import did_you_mean
+from healthguard.model.events import KernelMessage
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Event, Gpu, Job, Port, Report, Signals, normal_pci
 from healthguard.model.scheduling import NodeView
@@ -106,8 +108,8 @@ class Fixture:
     What is wrong with the test is collected in `errors`, each with its place in the test.
     """
 
-    def __init__(self, case: CaseSection, registry: Registry) -> None:
-        self.case, self._registry = case, registry
+    def __init__(self, case: CaseSection, registry: Registry, messages: Sequence[KernelMessage] = ()) -> None:
+        self.case, self._registry, self._messages = case, registry, messages
         self.end = max(expectation.at for expectation in case.expect)
         self.steps = int((self.end + EPSILON) // case.step) + 1
         self.errors: list[tuple[KeyPath, str]] = []
@@ -274,7 +276,11 @@ class Fixture:
             self.errors.append(((*path, "at"), message))
         for node in self.nodes_in(section.node, (*path, "node")):
             events: list[Event | None] = [None]
-            if section.kind not in ("reboot", "versions"):
+            if section.log is not None:
+                found = log_events(section.log, self._messages)
+                events = [replace(one, boot_id=section.boot_id, count=one.count * section.count) for one in found]
+                node.addressed += [GpuIdentity(pci=one.pci) for one in found if one.pci]
+            elif section.kind not in ("reboot", "versions"):
                 kind, code = section.kind or "xid", section.code if section.xid is None else section.xid
                 event = Event(kind, code=code, text=section.text, boot_id=section.boot_id, count=section.count)
                 addresses = self._addresses(node, section.gpu, (*path, "gpu"))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from healthguard.catalogue import describe
+from healthguard.catalogue import is_message
 from healthguard.core.queries.values import SubjectInfo
 from healthguard.features.explain.rules import idle_rules, label
 from healthguard.model import hosts
@@ -122,7 +122,8 @@ def _is_meant(subject: SubjectInfo, wanted: FindingSection, nodes: list[str] | N
 def _events(rule: Rule, nodes: list[str] | None, runner: PolicyTestRunner) -> list[str]:
     match = rule.events
     assert match
-    needs = ", ".join([*sorted(match.classes), *(f"{kind} {code}" for kind, code in sorted(match.codes))])
+    codes = (f"{kind} {code}" for kind, code in sorted(match.codes) if not is_message(kind))
+    needs = ", ".join([*sorted(match.classes), *codes, *(f"kernel message {entry}" for entry in match.kernel)])
     needs += (
         f"; {match.count} {match.distinct or 'events'} within {format_exact_duration(match.within)}"
         if match.within
@@ -132,9 +133,8 @@ def _events(rule: Rule, nodes: list[str] | None, runner: PolicyTestRunner) -> li
     lines = [f"{rule.name} needs: {needs}"] + ([] if faults else ["  there has been no fault event there"])
     for time, node, event in faults[-MAX_EVENTS:]:
         kind, times = runner.queries.policy.classify(event), f", {event.count} times" if event.count > 1 else ""
-        lines.append(
-            f"  at {format_exact_duration(time - runner.start)} on {node}, class {kind}{times}: {describe(event)}"
-        )
+        what = runner.queries.policy.describe(event)
+        lines.append(f"  at {format_exact_duration(time - runner.start)} on {node}, class {kind}{times}: {what}")
     return lines
 
 

@@ -109,7 +109,7 @@ class _Run:
     def _play(self, suite: Suite, number: int, case: CaseSection, chosen: ChosenPolicy) -> None:
         began, file, route = time.perf_counter(), str(suite.path), ("tests", number)
         options = options_for(self._base, suite.section.settings, case.settings)
-        fixture = Fixture(case, chosen.policy.registry)
+        fixture = Fixture(case, chosen.policy.registry, chosen.policy.messages)
         if fixture.is_complete:
             check_names(fixture, chosen.policy, self.chooser.builtin_rules)
         if fixture.is_complete and fixture.end / options.timing.interval > MAX_STEPS:

@@ -149,6 +149,8 @@ class PolicyTestRunner:
             if rule.events:
                 tallies = (tally for key in self.queries.node_keys() for tally in self.queries.history(key).events)
                 judged = any(kind_of(tally.kind).is_fault for tally in tallies)
+                # Lines that give no event are the near miss of a pattern.
+                judged |= any(one.log and self.start + min(one.at) <= self.now for one in self.fixture.case.events)
             else:
                 assert rule.when
                 judged = any(self._has_data(rule.when, one) for one in self.queries.offline.subjects(rule.scope))

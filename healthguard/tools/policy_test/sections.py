@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from healthguard.catalogue import KINDS, kind_of
+from healthguard.catalogue import KINDS, is_message, kind_of
 from healthguard.config.sections import MaxOut, Period, SignalSection
 from healthguard.model.events import Effect
 from healthguard.model.findings import Action, Severity
 from healthguard.model.report import normal_pci
 from healthguard.tools.policy_test import series
+from healthguard.yamlconf.errors import not_one_of
 from healthguard.yamlconf.fields import Duration, OneOrMany, Section
 from healthguard.yamlconf.selectors import Hostlist, LabelValue
 
@@ -139,6 +140,16 @@ class JobSection(Section):
         return self
 
 
+_KINDS = [*KINDS, "reboot", "versions"]
+_KIND_SCHEMA = {"anyOf": [{"enum": _KINDS}, {"type": "string", "pattern": r"^(gpu|host)\."}]}
+
+
+def _event_kind(text: str) -> str:
+    if (kind := text.strip().lower()) in _KINDS or is_message(kind):
+        return kind
+    raise ValueError(not_one_of("kind", text, _KINDS))
+
+
 class EventSection(Section):
     at: OneOrMany[Duration]
     node: Hostlist | None = None
@@ -147,7 +158,9 @@ class EventSection(Section):
     """An index, UUID or PCI address. Without it, the event has no address."""
     xid: Code | None = None
     """Short for `kind: xid` and this `code`."""
-    kind: Literal[*KINDS, "reboot", "versions"] | None = None  # type: ignore[valid-type]
+    log: str | None = None
+    """Lines of a kernel log. The events are those that the agent would find in them, and there may be none."""
+    kind: Annotated[str, AfterValidator(_event_kind), WithJsonSchema(_KIND_SCHEMA)] | None = None
     code: Code | None = None
     text: str | None = None
     """The log line."""
@@ -159,8 +172,12 @@ class EventSection(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.log is not None:
+            if self.model_fields_set & {"xid", "kind", "code", "text", "gpu", "versions"}:
+                raise ValueError("'log' is the whole event, and goes only with 'at', 'node', 'count' and 'boot_id'")
+            return self
         if (self.xid is None) == (self.kind is None) or (self.xid is not None and self.code is not None):
-            raise ValueError("an event takes either 'xid', or 'kind' and perhaps 'code'")
+            raise ValueError("an event takes either 'xid', or 'kind' and perhaps 'code', or 'log'")
         if self.kind and kind_of(self.kind).codes and self.code is None:
             raise ValueError(f"an event of the kind {self.kind} needs a 'code'")
         if self.kind and kind_of(self.kind).effect is Effect.GPU_RESET and self.gpu is None:

@@ -11,7 +11,7 @@ from healthguard.vendors.base import KernelParser
 
 _LEAD = kernel_pattern(
     r"(?:amdgpu <PCI>: )?(?:amdgpu: |\[drm(?::[\w.]+(?: \[\w+\])?)?\] |\*ERROR\* |ERROR: |\{\d+\}\s*"
-    r"|socket: \d+,? die: \d+,? ){0,6}"
+    r"|\[powerplay\] |socket: \d+,? die: \d+,? ){0,6}"
 )
 """What the driver writes before the words of an error."""
 

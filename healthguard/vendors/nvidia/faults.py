@@ -43,8 +43,12 @@ _RECOVERY_ACTIONS = {
 }
 
 _SWITCH_SEVERITY = re.compile(
-    r"(?:^|\d, )(?:(?P<fatal>Fatal\b|Severity 1\b)|(?P<nonfatal>Non-?fatal\b|Severity 0\b)|Data \{)", re.IGNORECASE
+    r"(?:^|\d, |^detected NVSwitch )"
+    r"(?:(?P<fatal>Fatal\b|Severity 1\b)|(?P<nonfatal>Non-?fatal\b|Severity 0\b)|Data \{)",
+    re.IGNORECASE,
 )
+
+_RESET_REQUEST = re.compile(r"\bRST: (?P<now>Yes|No), D-RST: (?P<later>Yes|No)\b")
 
 _NO_HOST_MEMORY = re.compile(r"RmInitAdapter failed! \(0x[0-9a-f]+:0x51:")
 
@@ -104,8 +108,20 @@ def _by_link_severity(listed: Meaning, code: int, text: str) -> Meaning:
     return Meaning(event_class, FirstRepair.NONE, f"{listed.description}, marked non-fatal")
 
 
+def _by_reset_request(listed: Meaning, code: int, text: str) -> Meaning:
+    """`RST` asks for a reset at once, and `D-RST` for one when the other work on the GPU has ended."""
+    found = _RESET_REQUEST.search(text)
+    if found and found["now"] == "Yes":
+        return Meaning(EventClass.FATAL, FirstRepair.RESET, f"{listed.description}; the driver asks for a GPU reset")
+    if found and found["later"] == "Yes":
+        request = "the driver asks for the GPU to be emptied and reset"
+        return Meaning(EventClass.FATAL, FirstRepair.RESET, f"{listed.description}; {request}")
+    return listed
+
+
 _TEXT_READERS: dict[int, Callable[[Meaning, int, str], Meaning]] = {
     74: _by_registers,
+    94: _by_reset_request,
     **dict.fromkeys((144, 145, 146, _LINK_DOWN, 150), _by_link_severity),
     _RECOVERY_ACTION_CHANGED: _by_recovery_action,
 }
@@ -116,6 +132,13 @@ def xid_meaning(event: Event) -> Meaning:
         return UNLISTED
     reader = _TEXT_READERS.get(event.code)
     return reader(listed, event.code, event.text or "") if reader else listed
+
+
+def _undated_meaning(event: Event) -> Meaning:
+    meaning = xid_meaning(event)
+    event_class = EventClass.DEGRADING if meaning.event_class is EventClass.FATAL else meaning.event_class
+    note = "time unknown: it was in the exporter's first scrape, and the GPU was busy and without errors then"
+    return replace(meaning, event_class=event_class, description=f"{meaning.description} ({note})")
 
 
 def _sxid_meaning(event: Event) -> Meaning:
@@ -150,6 +173,7 @@ EVENT_KINDS = (
         recovery_code=_RECOVERY_ACTION_CHANGED,
         has_gauge=True,
     ),
+    EventKind(name="undated_xid", meaning=_undated_meaning, label="Xid", title="undated Xid", undated="xid"),
     EventKind(
         name="sxid",
         meaning=_sxid_meaning,
