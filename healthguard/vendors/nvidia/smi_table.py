@@ -90,7 +90,7 @@ class _Tables:
         titles = list(_TITLE.finditer(self._text))
         rows = list(self._rows())
         starts = [title.start() for title in titles if rows and title.start() < rows[-1].position]
-        latest: dict[object, _Row] = {}
+        latest: dict[str | int | None, _Row] = {}
         for row, following in zip(rows, [*rows[1:], None], strict=False):
             # A table ends where the indexes start again.
             if following and (row.gpu.index or 0) >= (following.gpu.index or 0) and following.gpu.index is not None:
