@@ -109,7 +109,7 @@ def failure(name, warnings, **more):
 )
 def test_a_failure_of_the_setup_blames_no_gpu_and_is_no_pass(test):
     raised, _, [cause] = saved(deployment(test))
-    assert (raised, f"not a GPU: {test['name']} failed" in cause) == ({}, True)
+    assert (raised, f"no GPU is blamed: {test['name']} failed" in cause) == ({}, True)
 
 
 def test_a_failure_of_the_setup_hides_no_fault_in_the_same_test():

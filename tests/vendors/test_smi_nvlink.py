@@ -68,6 +68,7 @@ def test_inactive_links_that_siblings_cannot_show_up_are_not_silent(gpus):
 
 def test_one_gpu_in_a_virtual_machine_has_no_links():
     assert read(status("")) == ([0], [])
+    assert "inactive on GPU 2" in read(heading(2) + NONE_ACTIVE)[1][0]
 
 
 def test_a_later_node_does_not_hide_an_earlier_one():

@@ -126,7 +126,7 @@ def _report(results: list[_Result], node: str, causes: list[str]) -> Report:
             blamed = blamed if result.device or blamed else sorted(tested)
             if _is_setup(result.test, message):
                 said = causes if result.failed else notes.setdefault(CAVEAT, [])
-                said.append(f"DCGM's set-up is at fault, and not a GPU: {one}")
+                said.append(f"DCGM could not test as it should, so no GPU is blamed: {one}")
             elif not blamed:
                 causes.append(str(one))
             else:

@@ -134,13 +134,13 @@ def _status(blocks: list[_Block], node: str, causes: dict[str, int]) -> Report:
     for siblings in models.values():
         _count_links(siblings, causes)
     report = Report(node, source=SOURCE, gpus=[block.gpu for block in latest.values()])
-    if any(block.gpu.signals.get("nvlinks_up") for block in latest.values()) and (
-        inactive := [
-            f"GPU {index}: {', '.join(map(str, block.inactive)) or 'all'}"
-            for index, block in latest.items()
-            if _inactive_count(block)
-        ]
-    ):
+    inactive = [
+        f"GPU {index}: {', '.join(map(str, block.inactive)) or 'all'}"
+        for index, block in latest.items()
+        if _inactive_count(block)
+    ]
+    is_wired = (gpu.signals.get("nvlinks_up") or _ALWAYS_WIRED.match(gpu.model or "") for gpu in report.gpus or ())
+    if inactive and any(is_wired):
         advice = "MIG, a missing bridge or a virtual machine can turn links off by design"
         report.notes[CAVEAT] = f"Inactive NVLinks: {one_line('; '.join(inactive), 400)}. {advice}."
     return report
@@ -165,7 +165,9 @@ def _count_links(siblings: list[_Block], causes: dict[str, int]) -> None:
             block.gpu.signals["nvlinks_up"] = float(counts[-1])
     # The core takes a count that half of the GPUs share, and any pair of GPUs without links, for the design.
     unjudged = median_low(counts) < max(most, 1) or (counts.count(0) and (len(counts) - counts.count(0)) % 2 == 0)
-    if unjudged and counts != [0] and _ALWAYS_WIRED.match(last.gpu.model or ""):
+    # A virtual machine with one GPU has nothing to link it to.
+    is_alone = counts == [0] and last.gpu.index == 0
+    if unjudged and not is_alone and _ALWAYS_WIRED.match(last.gpu.model or ""):
         short = [block for block in siblings if _inactive_count(block)] or siblings
         cause = (
             f"NVLinks are inactive on GPU {', '.join(str(block.gpu.index) for block in short)}. For this model that is"

@@ -26,6 +26,11 @@ class Nvidia(Vendor):
         SavedFormat("nvidia-smi's errors", "", f"{_HERE}.smi_errors:parse_errors"),
         SavedFormat("`nvidia-smi nvlink -s` or `-e`", "", f"{_HERE}.smi_nvlink:parse_nvlink"),
         SavedFormat("`dcgmi diag -j`", "DCGM|Diagnostic", f"{_HERE}.dcgmi:parse_diagnostic"),
+        SavedFormat(
+            "Fabric Manager's log",
+            r"(?i)\[tid |fabric ?manager|nvswitch",
+            f"{_HERE}.fabric_manager:parse_fabric_manager_log",
+        ),
     )
     saved_commands = ("`nvidia-smi -q [-x]`", "`nvidia-smi --query-gpu` (with its header)")
     gpu_resources = r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)"
