@@ -5,7 +5,7 @@ row, the highest reading is used.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -14,6 +14,15 @@ UNKNOWN = -math.inf
 
 LAST_XID = "last_xid"
 """It is read like a signal, and then moved to `Gpu.last_xid`."""
+INDEX = "gpu index"
+"""It is read like a signal, and then moved to `Gpu.index`, for an exporter whose labels lack that."""
+
+FAULT_SIGNALS = (
+    *("ecc_uncorrectable", "reset_required", "recovery_action", "lost", "remap_pending", "remap_failed"),
+    *("repair_pending", "memory_unrepairable", "sram_threshold_exceeded", "fabric_unhealthy", "vendor_unhealthy"),
+)
+XID_EVIDENCE = ("util", *FAULT_SIGNALS)
+"""The signals by which the core judges an Xid that comes in the same scrape."""
 
 Convert = Callable[[float], float]
 
@@ -42,8 +51,11 @@ class MetricRow:
     """The name of a sum. Rows with the same name are added up, and the sum is one more way to get the signal."""
     needed: bool = False
     """Without this term, the sum is unknown."""
-    clock: str | None = None
-    """Only series with this `clock_type` count."""
+    variants: Mapping[str | None, Convert] | None = None
+    """For a metric whose labels say what it means, such as which clock: a conversion for each variant that counts."""
+
+    def convert_for(self, variant: str | None) -> Convert | None:
+        return self.convert if self.variants is None else self.variants.get(variant)
 
 
 @dataclass(frozen=True)

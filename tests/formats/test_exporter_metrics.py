@@ -6,8 +6,8 @@ import pytest
 
 from healthguard.model.signals import Registry, Scope
 from healthguard.vendors.amd.metrics import AMD, AMD_BLOCKS
-from healthguard.vendors.metrics import LAST_XID
-from healthguard.vendors.nvidia.metrics import NVIDIA
+from healthguard.vendors.metrics import INDEX, LAST_XID
+from healthguard.vendors.nvidia.metrics import FABRIC_INPUTS, MADE_FROM, NVIDIA, NVIDIA_SMI
 from tests.formats.scrapes import amd, dcgm, gpu, gpus
 
 MIB = 2**20
@@ -32,6 +32,9 @@ GENERATIONS = [
     ("GET_GPU_RECOVERY_ACTION", 1, "GPU_RECOVERY_ACTION", 1),
     ("NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL", 5, "NVLINK_CRC_FLIT_ERROR_TOTAL", 5),
     ("NVLINK_REPLAY_ERROR_COUNT_TOTAL", 2, "NVLINK_REPLAY_ERROR_TOTAL", 2),
+    ("SLOWDOWN_TEMP", 89, "GPU_TEMP_SLOWDOWN_CELSIUS", 89),
+    ("MEM_MAX_OP_TEMP", 95, "MEMORY_MAX_OP_TEMP_CELSIUS", 95),
+    ("MEMORY_UNREPAIRABLE_FLAG", 0, "MEMORY_UNREPAIRABLE", 0),
     ("XID_ERRORS", 79, "XID_ERROR", 79),
     ("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", 0.4, "DCGM_FI_PROF_TENSOR_UTIL_RATIO", 0.4),
 ]
@@ -58,6 +61,10 @@ def test_both_generations_give_the_same_signals(lines):
         "remap_pending": 1,
         "reset_required": 1,
         "reboot_required": 0,
+        "recovery_action": 1,
+        "temperature_limit": 89,
+        "memory_temperature_limit": 95,
+        "memory_unrepairable": 0,
         "nvlink_errors": 7,
         "tensor_active": 0.4,
     }
@@ -212,6 +219,7 @@ def test_amd_partitions_make_one_gpu(serials):
         lines += [amd(name, int(value), index, job_id=index + 1, **labels) for name, value in values.items()]
     first, second = gpus(*reversed(lines))
     assert (first.uuid, second.uuid) == ("u0", "u2")
+    assert first.signals.pop("temperature_is_hot_spot") == 1
     assert first.signals == {"temperature": 50, "memory_used": 10 * MIB, "vendor_unhealthy": 0, "util": 0.6}
     assert second.signals["vendor_unhealthy"] == 1
     assert [job.id for job in second.jobs] == ["3", "4"]
@@ -225,19 +233,24 @@ def test_configured_metrics():
 
 
 def test_every_row_gives_a_registered_signal():
-    assert {row.signal for row in NVIDIA + AMD} - {signal.name for signal in Registry().of(Scope.GPU)} == {LAST_XID}
+    given = {row.signal for row in NVIDIA + NVIDIA_SMI + AMD} | MADE_FROM.keys()
+    assert given - {signal.name for signal in Registry().of(Scope.GPU)} == {LAST_XID, INDEX, *FABRIC_INPUTS}
 
 
 def test_the_manual_lists_every_metric():
     page = (Path(__file__).parents[2] / "docs/sources.md").read_text()
     table = page.partition("## Metrics")[2].partition("\n## ")[0]
-    rows = [[re.findall(r"`([^`]+)`", cell) for cell in row.split("|")[1:4]] for row in table.splitlines()]
-    documented = {(row[0][0], name) for row in rows if row and row[0] for name in row[1] + row[2]}
+    rows = [[re.findall(r"`([^`]+)`", cell) for cell in row.split("|")[1:5]] for row in table.splitlines()]
+    documented = {(row[0][0], name) for row in rows if row and row[0] for name in row[1] + row[2] + row[3]}
     blocks = "|".join(AMD_BLOCKS)
     assert documented == {
-        (row.signal, re.sub(f"correct_({blocks})$", "correct_BLOCK", re.sub("^DCGM_FI_(DEV_)?", "", name)))
-        for row in NVIDIA + AMD
+        (
+            "fabric_*" if row.signal in FABRIC_INPUTS else row.signal,
+            re.sub(f"correct_({blocks})$", "correct_BLOCK", re.sub("^DCGM_FI_(DEV_)?|^nvidia_smi_", "", name)),
+        )
+        for row in NVIDIA + NVIDIA_SMI + AMD
         for name in row.names
+        if row.signal != INDEX and "clocks_throttle" not in name
     }
 
 
@@ -261,3 +274,104 @@ def test_link_widths_repairs_and_throttled_time():
         "throttle_power_cap_seconds": 5,
         "throttle_power_brake_seconds": 6,
     }
+
+
+def health(watch, code, value, model="NVIDIA A100-SXM4-40GB"):
+    code = code and f"DCGM_FR_{code}"
+    return dcgm("DCGM_EXP_GPU_HEALTH_STATUS", value, health_watch=watch, health_error_code=code, modelName=model)
+
+
+@pytest.mark.parametrize(
+    ("result", "raised"),
+    [
+        (("MEM", "VOLATILE_DBE_DETECTED", 20), "unhealthy"),
+        (("ALL", "FALLEN_OFF_BUS", 20), "unhealthy"),
+        (("DRIVER", "", 20), "unhealthy"),
+        (("NVLINK", "NVLINK_CRC_ERROR_THRESHOLD", 20), "unhealthy"),
+        (("PCIE", "PCI_REPLAY_RATE", 10), "warning"),
+        (("NVLINK", "NVLINK_ERROR_CRITICAL", 20), "warning"),
+        (("NVLINK", "FABRIC_PROBE_STATE", 20), "warning"),
+        (("NVLINK", "", 20), "warning"),
+        (("NVLINK", "NVLINK_DOWN", 20), "warning"),
+        (("ALL", "XID_ERROR", 20), "warning"),
+        (("NVLINK", "NVLINK_DOWN", 20, "NVIDIA A100 80GB PCIe"), None),
+        (("NVLINK", "IMEX_UNHEALTHY", 20), None),
+        (("MEM", "XID_ERROR", 10), None),
+        (("POWER", "CLOCK_THROTTLE_POWER", 10), None),
+        (("THERMAL", "CLOCKS_EVENT_THERMAL", 10), None),
+        (("MEM", "OK", 0), None),
+    ],
+)
+def test_dcgms_health_result_depends_on_its_cause(result, raised):
+    lines = [health("SM", "OK", 0), health(*result), health("NVLINK", "IMEX_UNHEALTHY", 20)]
+    for order in itertools.permutations(lines):
+        assert gpu(*order).signals == {f"vendor_{one}": one == raised for one in ("unhealthy", "warning")}
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"MANAGER_STATUS": 0, "HEALTH_MASK": 0}, {}),
+        ({"MANAGER_STATUS": 5}, {}),
+        ({"MANAGER_STATUS": 1}, {"waiting": 1}),
+        ({"MANAGER_STATUS": 2, "HEALTH_MASK": 0x11}, {"waiting": 1}),
+        ({"MANAGER_STATUS": 3}, {"waiting": 0, "unhealthy": 0}),
+        ({"MANAGER_STATUS": 4}, {"waiting": 0, "unhealthy": 1}),
+        ({"MANAGER_STATUS": 3, "HEALTH_MASK": 0x1AA}, {"waiting": 0, "unhealthy": 0, "degraded": 0}),
+        ({"HEALTH_MASK": 0x1A9}, {"unhealthy": 0, "degraded": 1}),
+        ({"HEALTH_SUMMARY": 2}, {"unhealthy": 1, "degraded": 0}),
+    ],
+)
+def test_the_fabric(values, expected):
+    def read(model):
+        return gpu(*(dcgm(f"FABRIC_{name}", value, modelName=model) for name, value in values.items())).signals
+
+    assert read("NVIDIA B200") == {f"fabric_{name}": value for name, value in expected.items()}
+    assert read("NVIDIA H100 PCIe") == {}
+
+
+def test_nvlink_recoveries_are_also_counted_apart():
+    hopper = gpu(dcgm("NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL", 50), dcgm("NVLINK_RECOVERY_ERROR_COUNT_TOTAL", 2))
+    assert hopper.signals == {"nvlink_errors": 52, "nvlink_recoveries": 2}
+    values = {"EFFECTIVE_ERRORS": 7, "LINK_RECOVERY_EVENTS": 3, "LINK_RECOVERY_FAILED_EVENTS": 1, "SYMBOL_BER": 4095}
+    blackwell = gpu(*(dcgm(f"NVLINK_COUNT_{name}", value) for name, value in values.items()))
+    assert blackwell.signals == {"nvlink_errors": 10, "nvlink_recoveries": 3, "nvlink_recovery_failures": 1}
+
+
+@pytest.mark.parametrize("margin", [0, -2, 31])
+def test_a_margin_is_no_temperature_limit(margin):
+    assert gpu(dcgm("SLOWDOWN_TEMP", margin), dcgm("MEM_MAX_OP_TEMP", margin), dcgm("GPU_TEMP_LIMIT", 60)).signals == {}
+
+
+def test_the_model_says_that_memory_is_numa_but_is_no_reading_by_itself():
+    assert gpu(dcgm("FB_USED", 1, modelName="NVIDIA GB200")).signals == {"memory_used": MIB, "memory_is_numa": 1}
+    assert gpu(dcgm("FB_USED", 1, modelName="NVIDIA B200")).signals == {"memory_used": MIB}
+    assert gpu(dcgm("FB_USED", "NaN", modelName="NVIDIA GB200")).signals == {}
+
+
+def test_only_the_windowed_count_says_that_an_xid_is_recent():
+    assert gpu(dcgm(TOTAL, 1, xid=48)).recent_xids is None
+    assert gpu(dcgm(TOTAL, 1, xid=48), dcgm(TOTAL, 1, xid=74), dcgm(WINDOWED, 1, xid=74)).recent_xids == [74]
+
+
+@pytest.mark.parametrize(
+    ("labels", "jobs"),
+    [
+        ({"jobid": "41", "userid": "1007"}, [("41", "1007")]),
+        ({"slurm_job_id": "41_2", "user": "ada"}, [("41_2", "ada")]),
+        ({"slurmjobid": "41"}, [("41", None)]),
+        ({"hpc_job": "41 1007"}, [("41", "1007")]),
+        ({"jobid": "0", "userid": "0"}, []),
+        ({"jobid": ""}, []),
+        ({"job": "dcgm", "user": "ada"}, None),
+    ],
+)
+def test_sites_labels_for_a_batch_job(labels, jobs):
+    read = gpu(dcgm("GPU_TEMP", 40, **labels)).jobs
+    assert (read and [(job.id, job.user) for job in read]) == jobs
+
+
+def test_a_sites_signal_may_have_any_name():
+    extra = {"DCGM_FI_DEV_FABRIC_MANAGER_STATUS": "fabric_state", "DCGM_FI_DEV_NVML_INDEX": "index"}
+    signals = gpu(dcgm("FABRIC_MANAGER_STATUS", 2), dcgm("NVML_INDEX", 4), extra=extra).signals
+    assert signals == {"fabric_state": 2, "index": 4, "fabric_waiting": 1}

@@ -20,9 +20,11 @@ from healthguard.model.frames import Frame
 from healthguard.model.report import Report
 from healthguard.model.signals import Registry, Scope
 from healthguard.vendors.amd.metrics import AMD
-from healthguard.vendors.metrics import LAST_XID
-from healthguard.vendors.nvidia.metrics import NVIDIA, UTIL_RATIO
+from healthguard.vendors.metrics import INDEX, LAST_XID
+from healthguard.vendors.nvidia.metrics import FABRIC_INPUTS, MADE_FROM, NVIDIA, NVIDIA_SMI, UTIL_RATIO
 from tests.clusters.prometheus import Prometheus, backfill
+from tests.formats.scrapes import UUID
+from tests.rules.rig import Rig
 from tests.standins.exporter_history import BOOT, ECC, POWER, START, TEMPERATURE, UTIL, XID, History
 
 pytestmark = pytest.mark.servers
@@ -30,7 +32,31 @@ pytestmark = pytest.mark.servers
 HOUR = 3600
 COUNT = "DCGM_EXP_XID_ERRORS_TOTAL"
 EVERYTHING = {scope: {signal.name for signal in Registry().of(scope)} for scope in Scope}
-RAW = [0, 0, 1, 1, 2, 0.5, 8, 16, 32, 55, 77.5, 128, 40_000, -1, 2**31 - 16, 2**47, 9223372036854775794, math.nan]
+HEALTH = "DCGM_EXP_GPU_HEALTH_STATUS"
+RAW = [
+    0,
+    0,
+    1,
+    1,
+    2,
+    3,
+    4,
+    10,
+    20,
+    0.5,
+    8,
+    16,
+    32,
+    55,
+    77.5,
+    128,
+    40_000,
+    -1,
+    2**31 - 16,
+    2**47,
+    9223372036854775794,
+    math.nan,
+]
 
 
 def gpu(cluster, metric, value, since=0, until=HOUR, every=15, **labels):
@@ -61,12 +87,18 @@ def odd_scrapes():
             base |= {"gpu": "", "UUID": "", "serial_number": node, "clock_type": chance.choice(["system", "memory"])}
             slices = [{"gpu_id": str(at), "gpu_partition_id": str(at)} for at in range(chance.choice([1, 3]))]
         else:
+            base |= {"modelName": chance.choice(["NVIDIA GB200", "NVIDIA H200", "Tesla T4"])}
             slices = chance.choice([[{}], [{"GPU_I_ID": "1"}, {"GPU_I_ID": "2"}], [{}, {"GPU_I_ID": "1"}]])
-        names = sorted({name for row in (AMD if amd else NVIDIA) if row.signal != LAST_XID for name in row.names})
+        rows = AMD if amd else NVIDIA_SMI if number % 6 == 1 else NVIDIA
+        names = sorted({name for row in rows if row.signal != LAST_XID for name in row.names})
         # No exporter has both names of the utilisation.
         names = [name for name in names if name != (UTIL if number % 2 else UTIL_RATIO)]
         for name, labels in itertools.product(names, slices):
-            if chance.random() < 0.5:
+            if name == HEALTH:
+                for watch in ("MEM", "POWER", "NVLINK"):
+                    watched = base | labels | {"health_watch": watch}
+                    yield gpu("odd", name, lambda _: chance.choice([0, 0, 10, 20, -1]), 0, 600, 60, **watched)
+            elif chance.random() < 0.5:
                 yield gpu("odd", name, lambda _: chance.choice(RAW), 0, 600, 60, **base | labels)
         for name in sorted(node_exporter.METRICS - {"node_uname_info", "node_infiniband_info"}):
             if chance.random() < 0.9:
@@ -96,6 +128,19 @@ def cases():
     yield gpu("counts", TEMPERATURE, 50)
     yield gpu("counts", COUNT, stairs((0, 2), (600, 3)), xid="79")
     yield gpu("counts", COUNT, 1, 1200, xid="13")
+
+    yield gpu("joins", TEMPERATURE, 50, Hostname="n0", instance="n0:9400", UUID="GPU-z")
+    for metric, value in ((UTIL, 90), (ECC.replace("SBE", "DBE"), 0), ("DCGM_FI_DEV_GPU_RECOVERY_ACTION", 0)):
+        yield gpu("joins", metric, value, 1200)
+    yield gpu("joins", XID, stairs((0, 48), (1800, 154), (2400, 79)), 1200)
+
+    smi = {"Hostname": "", "gpu": "", "UUID": "", "job": "smi"}
+    for address, uuid in (("10.0.0.1", UUID), ("n2", UUID.replace("7d", "8e"))):
+        labels = smi | {"instance": f"{address}:9835", "uuid": uuid}
+        yield gpu("smi", "nvidia_smi_gpu_info", 1, name="NVIDIA GH200 480GB", **labels)
+        for metric, value in (("index", 3), ("memory_used_bytes", 9), ("temperature_gpu", 40)):
+            yield gpu("smi", f"nvidia_smi_{metric}", value, **labels)
+    yield gpu("smi", TEMPERATURE, 50, UUID=f"GPU-{UUID}")
 
     for since, until in ((0, 600), (1500, HOUR)):
         yield gpu("boots", TEMPERATURE, 50, since, until)
@@ -170,7 +215,11 @@ def test_values_are_those_that_the_live_source_gives_for_each_scrape(server):
             assert of_gpus[60 * step + 60, node, 0] == pytest.approx(live.signals)
             assert of_ports[60 * step + 60, node, 0] == node_exporter.ports_report(node, ports).ports[0].signals
             compared |= live.signals.keys()
-    assert compared == {row.signal for row in NVIDIA + AMD} - {LAST_XID}
+    assert compared == {row.signal for row in NVIDIA + NVIDIA_SMI + AMD}.union(MADE_FROM) - {
+        LAST_XID,
+        INDEX,
+        *FABRIC_INPUTS,
+    }
 
 
 def test_a_pod_ends_with_its_series_and_the_exporters_own_is_no_job(server):
@@ -203,6 +252,21 @@ def test_every_change_of_the_xid_gauge_comes_at_its_own_time(server, cluster, ex
     assert NO_XIDS not in warnings
 
 
+def test_the_xids_of_a_node_that_joins_are_judged_as_they_are_live(server):
+    rig, seen = Rig(), {}
+    for report in reports(read(server, "joins")):
+        rig.engine.ingest(report, report.time)
+        seen[report.gpus[0].last_xid] = rig.rules
+    assert seen == {None: [], 48: ["degrading-xid"], 154: ["degrading-xid"], 79: ["degrading-xid", "fatal-xid"]}
+
+
+def test_nvidia_gpu_exporter_makes_no_second_node_beside_dcgm_exporter(server):
+    moments = read(server, "smi", until=120)
+    listed = [(one.node, gpu.index, gpu.model) for one in reports(moments) for gpu in one.gpus]
+    assert listed == [("n1", 0, None), ("n2", 3, "NVIDIA GH200 480GB")]
+    assert values(moments)[120, "n2", 0] == {"temperature": 40, "memory_used": 9, "memory_is_numa": 1}
+
+
 def test_xid_counts_start_from_nothing(server):
     found = changes(read(server, "counts"), lambda gpu: gpu.xid_counts)
     assert found == [(60, {79: 0}), (660, {79: 1}), (1260, {13: 1, 79: 1})]
@@ -221,7 +285,7 @@ def test_a_reboot_is_a_new_boot_id_and_a_slipping_clock_is_not(server):
     ]
 
 
-@pytest.mark.parametrize("cluster", ["pods", "twice", "xids", "labelled", "counts", "boots"])
+@pytest.mark.parametrize("cluster", ["pods", "twice", "xids", "labelled", "counts", "boots", "joins"])
 def test_seams_change_nothing(server, monkeypatch, cluster):
     usual = read(server, cluster)
     monkeypatch.setattr(fetch, "FEWEST_STEPS", 1)

@@ -60,3 +60,9 @@ def test_a_second_exporter_adds_the_metrics_that_the_first_lacks():
 )
 def test_what_names_the_node(labels, node_labels, nodes):
     assert collected(series("GPU_TEMP", 40, [0], **labels), node_labels=node_labels).nodes == nodes
+
+
+def test_a_target_without_a_host_name_makes_no_second_node_of_a_named_nodes_gpus():
+    named = series("GPU_TEMP", 40, [0], Hostname="n1")
+    twin, other = (series("GPU_TEMP", 40, [0], UUID=f"GPU-{one}", instance=f"{one}:9835") for one in "ab")
+    assert collected(named, twin, other).nodes == ["b", "n1"]

@@ -11,8 +11,8 @@ from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.model.report import Gpu, Job, Report, Signals
 from healthguard.model.signals import Scope, Signal, Unit
-from healthguard.vendors.metrics import LAST_XID, UNKNOWN, Split
-from healthguard.vendors.nvidia.metrics import UTIL_PERCENT, UTIL_RATIO, XID_COUNTS
+from healthguard.vendors.metrics import INDEX, LAST_XID, UNKNOWN, Split
+from healthguard.vendors.nvidia.metrics import RECENT_XIDS, UTIL_PERCENT, UTIL_RATIO, XID_COUNTS
 
 Series = SampleGroup[GpuLabels]
 
@@ -115,12 +115,16 @@ def _gpu(
             jobs[pod.id] = pod
     if jobs:
         gpu.jobs = [jobs[name] for name in sorted(jobs)]
-    signals = table.signals(_readings(series, table))
+    signals = table.signals(_readings(series, table), gpu.model)
+    if (index := signals.pop(INDEX, None)) is not None and gpu.index is None:
+        gpu.index = int(index)
     if LAST_XID in signals:
         gpu.last_xid = int(signals.pop(LAST_XID))
     gpu.signals = Signals(signals)
     if xid_metric:
         gpu.xid_counts = _xid_counts(series, xid_metric)
+    if gpu.xid_counts:
+        gpu.recent_xids = [code for code, count in (_xid_counts(series, RECENT_XIDS) or {}).items() if count] or None
     return gpu
 
 
@@ -128,7 +132,7 @@ def _readings(series: list[Series], table: MetricTable) -> dict[int, float]:
     """The GPU's reading for each of the table's rows."""
     scrapes: dict[tuple[float, str], dict[int, float]] = {}
     for labels, time, values in series:
-        table.read(values, labels.vendor, labels.clock, scrapes.setdefault((time, labels.part), {}))
+        table.read(values, labels.vendor, labels.variant, scrapes.setdefault((time, labels.part), {}))
     parts: dict[str, dict[int, float]] = {}
     for (_, part), readings in sorted(scrapes.items()):
         parts[part] = parts[part] | readings if part in parts else readings

@@ -16,15 +16,21 @@ from healthguard.model.findings import GpuIdentity
 from healthguard.model.identifiers import gpu_uuid
 from healthguard.model.report import Job, normal_pci
 from healthguard.model.text import one_line
+from healthguard.vendors.nvidia.dcgm_health import health_variant
 from healthguard.vendors.registry import VENDORS
 
 NODE_LABELS = ("node", "kubernetes_node", "node_name", "nodename")
 """How service discovery usually names a target's node."""
 
+JOB_LABELS = ("hpc_job", "job_id", "jobid", "jobId", "JobId", "JobID", "slurm_job_id", "slurm_jobid", "slurmjobid")
+"""How exporters, and sites' own versions of them, name a batch job."""
+
 _HOST = ("Hostname", "hostname")
-_WORKLOAD = ("pod", "pod_name", "hpc_job", "job_id")
+_USER = ("job_user", "hpc_user", "slurm_user", "username", "user", "userid", "user_id")
+_NO_JOB = ("", "0")
 
 _BLANK = re.compile(r"<<<.*>>>|n/?a|none|unknown|-1|(?:GPU-)?0[0-]+", re.IGNORECASE)
+_BARE_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _HOST_NAME = re.compile(r"(?!localhost(?:\.|$))[\w:][\w.:\-]{0,252}", re.IGNORECASE)
 _INSTANCE = re.compile(r"(?:\w+://)?(?:\[([^\]]+)\]|([^:/]+))")
 _EXPORTER = re.compile(r"(?:dcgm|metrics|gpu)-exporter")
@@ -52,20 +58,15 @@ class GpuLabels(Struct, frozen=True, gc=False):
     says_free: bool
     """It has an empty workload label, so the exporter does label workloads."""
     xid: int | None
-    clock: str | None
+    variant: str | None
+    """What the labels say about the metric's meaning: the type of clock, or how far a health result is trusted."""
 
 
 def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> GpuLabels | None:
     """None for a series that is about no GPU. `node_labels` replaces the usual labels that name the node."""
     vendor = next((name for name, exporter in EXPORTERS.items() if exporter.index_label in labels), VENDORS[0].name)
     exporter, part = EXPORTERS[vendor], _part(labels)
-    gpu = GpuIdentity(
-        uuid=gpu_uuid(_first(labels, "UUID", "uuid", "gpu_uuid")),
-        index=_whole(labels.get(exporter.index_label)),
-        pci=normal_pci(_first(labels, "pci_bus_id", "pcie_bus_id") or ""),
-        model=_first(labels, "modelName", "model_name", "card_series", "card_model"),
-        serial=_first(labels, "serial_number", "DCGM_FI_DEV_SERIAL"),
-    )
+    gpu = _identity(labels, exporter.index_label)
     if gpu.uuid is None and gpu.index is None and gpu.pci is None:
         return None
     renamed = _pod(labels, "exported_pod", "exported_namespace", "namespace")
@@ -80,10 +81,35 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
         jobs=tuple(filter(None, (renamed, _pod(labels, "pod_name", "pod_namespace"), _batch_job(labels)))),
         plain_pod=None if renamed or _in_own_pod(labels) else _pod(labels, "pod", "exported_namespace", "namespace"),
         renamed=renamed is not None,
-        says_free=any(labels.get(name) == "" for name in _WORKLOAD),
+        says_free="" in (labels.get("pod"), labels.get("pod_name"))
+        or any(labels.get(n) in _NO_JOB for n in JOB_LABELS),
         xid=_whole(labels.get("xid")),
-        clock=labels.get("clock_type", "").lower().removeprefix("gpu_clock_type_") or None,
+        variant=_variant(labels, gpu.model),
     )
+
+
+def _identity(labels: Mapping[str, str], index_label: str) -> GpuIdentity:
+    pci = normal_pci(_first(labels, "pci_bus_id", "pcie_bus_id") or "")
+    if index_label not in labels and _BARE_UUID.fullmatch(labels.get("uuid", "")):
+        # This is nvidia_gpu_exporter. A paste may have zeros in place of the UUID, and then nothing tells GPUs apart.
+        uuid = gpu_uuid(f"GPU-{labels['uuid'].lower()}")
+        # A `name` in lower case is a label that service discovery has added.
+        name = _first(labels, "exported_name", "name")
+        model = None if name is None or name.islower() else name
+        return GpuIdentity(uuid, _whole(labels.get("index")) if uuid else 0, pci, model, _first(labels, "serial"))
+    return GpuIdentity(
+        uuid=gpu_uuid(_first(labels, "UUID", "uuid", "gpu_uuid")),
+        index=_whole(labels.get(index_label)),
+        pci=pci,
+        model=_first(labels, "modelName", "model_name", "card_series", "card_model"),
+        serial=_first(labels, "serial_number", "DCGM_FI_DEV_SERIAL", "DCGM_FI_DEV_BOARD_SERIAL"),
+    )
+
+
+def _variant(labels: Mapping[str, str], model: str | None) -> str | None:
+    if "health_watch" in labels:
+        return health_variant(labels["health_watch"], labels.get("health_error_code", ""), model)
+    return labels.get("clock_type", "").lower().removeprefix("gpu_clock_type_") or None
 
 
 def target_of(labels: Mapping[str, str]) -> str | None:
@@ -128,7 +154,7 @@ def _host(labels: Mapping[str, str]) -> str | None:
 
 
 def _part(labels: Mapping[str, str]) -> str:
-    if (instance := _whole(labels.get("GPU_I_ID"))) is not None:
+    if (instance := _whole(labels.get("GPU_I_ID") or labels.get("gpu_instance_id"))) is not None:
         return f"instance {instance}"
     partition = _whole(labels.get("gpu_partition_id"))
     return f"partition {partition}" if partition else ""
@@ -143,8 +169,11 @@ def _pod(labels: Mapping[str, str], name: str, *namespaces: str) -> Job | None:
 
 
 def _batch_job(labels: Mapping[str, str]) -> Job | None:
-    job = _first(labels, "hpc_job", "job_id")
-    return Job(job, user=_text(labels, "job_user")) if job else None
+    """dcgm-exporter copies a whole line of a job's file, and some prologs write the user's id after the job's."""
+    job = next((text for name in JOB_LABELS if (text := _first(labels, name)) not in (None, *_NO_JOB)), None)
+    if job and (pair := re.fullmatch(r"(\d+) (\d+)", job)):
+        return Job(pair[1], user=pair[2])
+    return Job(job, user=_first(labels, *_USER)) if job else None
 
 
 def _in_own_pod(labels: Mapping[str, str]) -> bool:

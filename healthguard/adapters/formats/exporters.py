@@ -18,8 +18,12 @@ from healthguard.model.report import Report
 from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 _SCRAPE_LINE = re.compile(
-    r'^[^\S\n]*+(?:[a-zA-Z_:][\w:]*+ ?\{ ?\w+ ?= ?"|# TYPE [\w:]+ (?:gauge|counter|untyped)\b|# HELP DCGM_)',
+    r'^[^\S\n]*+(?:[a-zA-Z_:][\w:]*+ ?\{ ?\w+ ?= ?"|# TYPE [\w:]+ (?:gauge|counter|untyped)\b|# HELP DCGM_'
+    r"|nvidia_smi_\w+ -?\d)",
     re.MULTILINE,
+)
+_SMI_FAILED = re.compile(
+    r"^(nvidia_smi_(?:command_exit|nvml_return)_code)(?:\{.*\})? +(-?[1-9]\d{0,9})\b", re.MULTILINE
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 # curl's progress meter ends without a line break, so the first line of output can follow it directly.
@@ -46,9 +50,11 @@ class ScrapeReader:
         ports = self._ports(text, file) if METRIC_PREFIX in text else []
         if not series and not ports:
             message = (
-                "it has no GPU series or ports that healthguard reads; expected dcgm-exporter's or AMD's exporter's"
-                " metrics, or node_exporter's for InfiniBand"
+                "it has no GPU series or ports that healthguard reads; expected dcgm-exporter's, nvidia_gpu_exporter's"
+                " or AMD's exporter's metrics, or node_exporter's for InfiniBand"
             )
+            if failed := _SMI_FAILED.search(text):
+                message = f"the exporter cannot read the GPUs ({failed[1]} is {failed[2]}); run nvidia-smi on the node"
             raise InputError(Problem(file, None, message))
         declared = [name for name in XID_COUNTS if f"# TYPE {name} " in text]
         hosts = self._by_host(series)

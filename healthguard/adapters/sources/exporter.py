@@ -36,7 +36,7 @@ MAX_BYTES = 16 << 20
 FAST_TIMEOUT = 2.0
 """A target that takes more seconds than this is scraped again as a slow one."""
 
-_HEADERS = {"Accept": "text/plain;version=0.0.4,*/*;q=0.1", "Accept-Encoding": "identity"}
+HEADERS = {"Accept": "text/plain;version=0.0.4,*/*;q=0.1", "Accept-Encoding": "identity"}
 _TARGET = re.compile(
     r"(?P<start>https?://(?:[^/?#]*@)?)"
     r"(?:(?P<ipv6>\[[0-9a-f]*:[0-9a-f:.]*\])|(?P<hosts>[^/?#:]+))"
@@ -114,7 +114,7 @@ class ExporterSource:
         # An open connection takes a file descriptor. With too many targets, each is closed after its scrape.
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         keep_open = open_files == resource.RLIM_INFINITY or len(self._targets) <= open_files // 4
-        self._client = SourceClient(settings, MAX_BYTES, 2 * interval if keep_open else 0, _HEADERS)
+        self._client = SourceClient(settings, MAX_BYTES, 2 * interval if keep_open else 0, HEADERS)
 
     async def run(self, sink: Sink) -> None:
         start = asyncio.get_running_loop().time()
@@ -129,7 +129,7 @@ class ExporterSource:
         health = TargetHealth(sink, target.name)
         while True:
             try:
-                for report in target.reader.read(_text(await self._fetch(target)), target.name):
+                for report in target.reader.read(scrape_text(await self._fetch(target)), target.name):
                     sink.report(report)
             except FetchError as error:
                 health.set(str(error))
@@ -163,7 +163,7 @@ class ExporterSource:
         return reply
 
 
-def _text(reply: HttpReply) -> str:
+def scrape_text(reply: HttpReply) -> str:
     if reply.status != 200:
         raise FetchError(describe_status(reply.status))
     # Without one of these headers, HTTP cannot tell a whole body from one that was cut short.

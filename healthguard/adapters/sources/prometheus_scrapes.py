@@ -6,12 +6,13 @@ being scraped. Otherwise a counter or the Xid gauge would jump between two value
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from healthguard.adapters.formats import node_exporter
 from healthguard.adapters.formats.exporter_gpus import Series
-from healthguard.adapters.formats.exporter_labels import gpu_labels
+from healthguard.adapters.formats.exporter_labels import GpuLabels, gpu_labels
 from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.model.report import Report
@@ -40,6 +41,18 @@ class _Target:
 def node_of(host: str | None, target: str | None, node_labels: tuple[str, ...] | None) -> str | None:
     """The node's name. If the site has chosen a label, the target's address is not used: it would invent a node."""
     return host or (None if node_labels is not None and len(node_labels) == 1 else target)
+
+
+def second_names(places: Iterable[tuple[str, GpuLabels]]) -> set[str]:
+    """The nodes that only a target's address names, and that show a GPU of a node which a label names.
+
+    nvidia_gpu_exporter has no host name label. Beside dcgm-exporter, it would make a second node of the same GPUs.
+    """
+    named, unnamed = set[tuple[str, str | None]](), set[tuple[str, str | None]]()
+    for node, place in places:
+        (named if place.host else unnamed).add((node, place.gpu.uuid))
+    nodes, uuids = {node for node, _ in named}, {uuid for _, uuid in named if uuid}
+    return {node for node, uuid in unnamed if uuid in uuids and node not in nodes}
 
 
 class PortScrapes:
@@ -117,9 +130,11 @@ class Scrapes:
         target.saw(samples)
         return series.values
 
-    @property
+    @cached_property
     def nodes(self) -> list[str]:
-        return sorted(self._nodes)
+        """Read it only when all series have been added."""
+        targets = ((node, target) for node, targets in self._nodes.items() for target in targets.values())
+        return sorted(self._nodes.keys() - second_names((node, one.labels) for node, t in targets for one in t.series))
 
     def latest(self, node: str) -> list[Series]:
         """What the node shows now. Each metric of each GPU comes from the target that is scraped most often."""

@@ -10,7 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
-from healthguard.adapters.formats.exporter_labels import NODE_LABELS, first_host, target_of
+from healthguard.adapters.formats.exporter_labels import JOB_LABELS, NODE_LABELS, first_host, target_of
 from healthguard.adapters.sources.base import Period
 from healthguard.model.errors import did_you_mean
 from healthguard.model.samples import Combine, JobReport, Sample, Samples, usual_combine
@@ -21,7 +21,7 @@ from healthguard.yamlconf.fields import Section
 Labels = Mapping[str, str]
 
 _DEFAULT_LABELS = {
-    "job": ("slurm_job_id", "job_id", "hpc_job"),
+    "job": ("slurm_job_id", "job_id", *JOB_LABELS),
     "namespace": ("exported_namespace", "namespace"),
     "pod": ("exported_pod", "pod", "pod_name", "job_name"),
     "rank": ("rank", "global_rank"),

@@ -15,14 +15,11 @@ from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.subjects import GpuSubject, XidSource
 from healthguard.model.report import Event, Gpu
 from healthguard.model.signals import BLANKS
+from healthguard.vendors.metrics import FAULT_SIGNALS
 
 MAX_CODES = 64
 _CODES = range(1, 2**16)
 _BUSY = 0.01
-_FAULTS = (
-    *("ecc_uncorrectable", "reset_required", "recovery_action", "lost", "remap_pending", "remap_failed"),
-    *("repair_pending", "memory_unrepairable", "sram_threshold_exceeded", "fabric_unhealthy", "vendor_unhealthy"),
-)
 
 
 def note_logged(fleet: Fleet, gpu: GpuSubject, code: int, count: int) -> int:
@@ -66,7 +63,7 @@ def _is_busy_without_errors(gpu: Gpu) -> bool:
     """An exporter that has neither the uncorrected errors nor the recovery action cannot show that."""
     signals = gpu.signals
     is_shown = 0 in (signals.get("ecc_uncorrectable"), signals.get("reset_required"))
-    return is_shown and _BUSY <= (signals.get("util") or 0) <= 1 and not any(map(signals.get, _FAULTS))
+    return is_shown and _BUSY <= (signals.get("util") or 0) <= 1 and not any(map(signals.get, FAULT_SIGNALS))
 
 
 def new_xids(fleet: Fleet, subject: GpuSubject, gpu: Gpu, source: str, now: float) -> dict[int, int]:

@@ -16,6 +16,10 @@ def _most_of_the_time(raw: float) -> float:
     return float(raw >= 50) if 0 <= raw <= 100 else UNKNOWN
 
 
+def _is_temperature(raw: float) -> float:
+    return 1.0 if 0 < raw <= 250 else UNKNOWN
+
+
 def _residency(*causes: str) -> tuple[str, ...]:
     return tuple(f"gpu_violation_{cause}_residency_percentage" for cause in causes)
 
@@ -33,12 +37,13 @@ AMD = (
     MetricRow("memory_used", ("gpu_used_vram",), from_mebibytes, Split.PARTITIONS),
     MetricRow("memory_total", ("gpu_total_vram",), from_mebibytes, Split.PARTITIONS),
     MetricRow("temperature", ("gpu_junction_temperature",), nonzero, Split.FIRST),
+    MetricRow("temperature_is_hot_spot", ("gpu_junction_temperature",), _is_temperature, Split.FIRST),
     MetricRow("temperature", ("gpu_edge_temperature",), nonzero, Split.FIRST),
     MetricRow("memory_temperature", ("gpu_memory_temperature",), nonzero, Split.FIRST),
     MetricRow("power", ("gpu_power_usage",), nonzero, Split.FIRST),
     MetricRow("power", ("gpu_package_power", "gpu_average_package_power"), nonzero, Split.FIRST),
-    MetricRow("sm_clock", ("gpu_clock",), float, Split.FIRST, clock="system"),
-    MetricRow("sm_clock_max", ("gpu_max_clock",), nonzero, Split.FIRST, clock="system"),
+    MetricRow("sm_clock", ("gpu_clock",), split=Split.FIRST, variants={"system": float}),
+    MetricRow("sm_clock_max", ("gpu_max_clock",), split=Split.FIRST, variants={"system": nonzero}),
     MetricRow("ecc_correctable", ("gpu_ecc_correct_total",)),
     *(MetricRow("ecc_correctable", (f"gpu_ecc_correct_{block}",), term_of="corrected") for block in AMD_BLOCKS),
     MetricRow("ecc_uncorrectable", ("gpu_ecc_uncorrect_total",)),

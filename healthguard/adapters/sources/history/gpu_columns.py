@@ -5,6 +5,7 @@ This is what `Scrapes` and `host_report` do for one scrape, done for all steps a
 
 from collections import deque
 from collections.abc import Container, Iterable, Set
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from msgspec.json import encode
 
 from healthguard.adapters.formats.exporter_gpus import by_gpu
 from healthguard.adapters.formats.exporter_labels import GpuLabels, gpu_labels
-from healthguard.adapters.formats.exporter_metrics import MetricTable
+from healthguard.adapters.formats.exporter_metrics import MetricTable, with_inputs
 from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.adapters.sources.history.arrays import (
     Floats,
@@ -27,11 +28,12 @@ from healthguard.adapters.sources.history.arrays import (
     renumbered,
 )
 from healthguard.adapters.sources.history.chunks import Grid, SeriesBatch
-from healthguard.adapters.sources.prometheus_scrapes import node_of
+from healthguard.adapters.sources.prometheus_scrapes import node_of, second_names
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Gpu
 from healthguard.vendors.metrics import UNKNOWN, Split
-from healthguard.vendors.nvidia.metrics import UTIL_RATIO
+from healthguard.vendors.nvidia.metrics import FABRIC_INPUTS, UTIL_RATIO, from_fabric_inputs
+from healthguard.vendors.nvidia.models import is_superchip
 
 CHUNKS_REMEMBERED = 4
 """Labels are kept for a few chunks, because a free GPU's labels come back after each job."""
@@ -83,7 +85,8 @@ def _placed(batch: SeriesBatch, names: list[str | None], views: GpuViewCache) ->
     rows = np.flatnonzero(np.array([bool(name) for name in names], np.bool_)[batch.name_of])
     used, labels_of = renumbered(batch.labels_of[rows])
     found = views.read(batch.labels[number] for number in used.tolist())
-    distinct = {id(view): view for view in found if view}
+    skipped = second_names((view.node, view.place) for view in found if view)
+    distinct = {id(view): view for view in found if view and view.node not in skipped}
     numbers = {key: number for number, key in enumerate(distinct)}
     view_of = np.array([numbers.get(id(view), -1) for view in found], np.int64)[labels_of]
     return rows[view_of >= 0], list(distinct.values()), view_of[view_of >= 0]
@@ -107,6 +110,7 @@ class GpuColumns:
         for number, view in enumerate(self.views):
             self.nodes.setdefault(view.node, []).append(number)
         self.keys: list[Key] = []
+        self._models: list[str | None] = []
         self.gpus: dict[Key, int] = {}
         """A GPU's place in `keys`, by each key that a view gives it."""
         self._gpu_of_view = np.zeros(len(self.views), np.int64)
@@ -149,6 +153,7 @@ class GpuColumns:
             for place, number, _ in members:
                 self._gpu_of_view[int(number)] = self.gpus[key_of(node, place.gpu)] = len(self.keys)
             self.keys.append(key_of(node, members[0].labels.gpu))
+            self._models.append(next((place.gpu.model for place, _, _ in members if place.gpu.model), None))
 
     def _follow_one_target(self) -> None:
         """Where several targets show a GPU, keeps one, so that counters and the Xid gauge do not jump between them."""
@@ -164,7 +169,7 @@ class GpuColumns:
     def _drop_ended(self) -> None:
         """A step in which a pod ended has its series and the next pod's. Keeps the one that is in the next step too."""
         slots, _ = numbered(
-            (gpu, view.place.part, view.place.clock, view.place.xid)
+            (gpu, view.place.part, view.place.variant, view.place.xid)
             for gpu, view in zip(self._gpu_of_view.tolist(), self.views, strict=True)
         )
         groups, count = paired(slots[self.view_of], self._name_of)
@@ -173,7 +178,7 @@ class GpuColumns:
 
     def signals(self, wanted: Set[str]) -> dict[str, Floats]:
         """For each signal, a line for each of `keys`. NaN where there is no reading."""
-        readings = self._readings(wanted)
+        readings = self._readings(with_inputs(wanted))
         signals: dict[str, Floats] = {}
         sums: dict[str, list[int]] = {}
 
@@ -198,11 +203,32 @@ class GpuColumns:
                 if row.term_of == name and row.needed:
                     total[np.isnan(readings[position]) if position in readings else slice(None)] = np.nan
             offer(self._table.rows[positions[0]].signal, total)
+        if inputs := {name: signals.pop(name) for name in FABRIC_INPUTS if name in signals}:
+            for name, values in self._fabric(inputs).items():
+                if name in wanted:
+                    offer(name, values)
+        superchips = np.array(list(map(is_superchip, self._models)), np.bool_)
+        if "memory_is_numa" in wanted and "memory_used" in signals and superchips.any():
+            offer("memory_is_numa", np.where(superchips[:, None] & ~np.isnan(signals["memory_used"]), 1.0, np.nan))
         return signals
+
+    def _fabric(self, inputs: dict[str, Floats]) -> dict[str, Floats]:
+        """The inputs seldom change, so they are decoded once for each run of equal values."""
+        shape = len(self.keys), self.grid.size
+        stacked = np.nan_to_num([inputs.get(name, np.full(shape, np.nan)) for name in FABRIC_INPUTS], nan=-1)
+        starts = np.flatnonzero((np.diff(stacked, prepend=-2) != 0).any(axis=0))
+        runs = zip((starts // shape[1]).tolist(), stacked.reshape(len(stacked), -1)[:, starts].T.tolist(), strict=True)
+        decode = cache(from_fabric_inputs)
+        found = [decode(self._models[gpu], *(None if one < 0 else one for one in values)) for gpu, values in runs]
+        lengths = np.diff(starts, append=shape[0] * shape[1])
+        return {
+            name: np.repeat([one.get(name, np.nan) for one in found], lengths).reshape(shape)
+            for name in set().union(*found)
+        }
 
     def _readings(self, wanted: Set[str]) -> dict[int, Floats]:
         """For each of the table's rows that has series, a line for each GPU."""
-        sorts, _ = numbered((view.place.vendor, view.place.clock) for view in self.views)
+        sorts, _ = numbered((view.place.vendor, view.place.variant) for view in self.views)
         kinds, kind_of = renumbered(self._name_of << 32 | sorts[self.view_of])
         found: dict[int, list[tuple[Indexes, Floats]]] = {}
         readings: dict[int, Floats] = {}
@@ -214,15 +240,18 @@ class GpuColumns:
             which = np.flatnonzero(kind_of == kind)
             name, place = self.name(which[0]), self.views[self.view_of[which[0]]].place
             readers = self._table.readers(name, place.vendor)
-            if not (
-                rows := [one for one in readers if one[1].signal in wanted and one[1].clock in (None, place.clock)]
-            ):
+            rows = [
+                (position, convert, low, high)
+                for position, row, low, high in readers
+                if row.signal in wanted and (convert := row.convert_for(place.variant))
+            ]
+            if not rows:
                 continue
             spliced = None if name == UTIL_RATIO else self._spliced(which)
             if (raw := spliced) is None:
                 raw = self._true_util(which) if name == UTIL_RATIO else self.lines(which)
-            for position, row, low, high in rows:
-                values = plausible(raw, converted(raw, row.convert), low, high)
+            for position, convert, low, high in rows:
+                values = plausible(raw, converted(raw, convert), low, high)
                 if spliced is None:
                     found.setdefault(position, []).append((which, values))
                 else:

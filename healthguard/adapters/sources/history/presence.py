@@ -1,12 +1,13 @@
 """Finds when a node needs a new report, and builds frames whose columns match the latest reports."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from healthguard.adapters.sources.history.arrays import Bools, Floats, Indexes
 from healthguard.adapters.sources.history.gpu_columns import Key
 from healthguard.model.frames import Frame, FrameIndex
+from healthguard.model.report import Signals
 from healthguard.model.signals import Scope
 
 
@@ -52,6 +53,15 @@ class FrameBuilder:
         self._values[:, :, lines] = np.nan
         for at, name in enumerate(names):
             self._values[:, at, :lines] = signals[name].T
+
+    def values(self, key: Key, step: int, names: Container[str]) -> Signals:
+        """Those of these signals that a subject has at a step."""
+        found = (
+            zip(self._names, self._values[step, :, self._places.get(key, -1)].tolist(), strict=True)
+            if self._names
+            else ()
+        )
+        return {name: value for name, value in found if name in names and value == value}
 
     def frames(self, step: int, time: float) -> Iterator[Frame]:
         """Gives the step's frame, or nothing if the step has no values."""

@@ -8,8 +8,8 @@ from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.adapters.sources.queries import QuerySettings
 from healthguard.model.signals import DERIVED_FROM, Scope
-from healthguard.vendors.metrics import LAST_XID
-from healthguard.vendors.nvidia.metrics import XID_COUNTS
+from healthguard.vendors.metrics import INDEX, LAST_XID
+from healthguard.vendors.nvidia.metrics import GPU_INFO, XID_COUNTS
 
 BOOT_TIME = "node_boot_time_seconds"
 PRESENCE_SIGNAL = "temperature"
@@ -36,7 +36,8 @@ def required_metrics(
     queries = [query for query in settings.queries if query.signal in signals[query.bound.scope]]
     signals[Scope.GPU].add(PRESENCE_SIGNAL)
     prefixes = ("", settings.amd_prefix)
-    stepped = [*table.names_for(signals[Scope.GPU], prefixes), *XID_COUNTS, BOOT_TIME, "node_uname_info"]
+    stepped = table.names_for({*signals[Scope.GPU], INDEX}, prefixes)
+    stepped += [*XID_COUNTS, GPU_INFO, BOOT_TIME, "node_uname_info"]
     if settings.ports and signals[Scope.PORT]:
         counters = [one for name in signals[Scope.PORT] for one in port_counters.SIGNALS.get(name, ())]
         names = ["info", *(one.metric for one in (port_counters.STATE, *counters))]

@@ -22,8 +22,9 @@ from healthguard.adapters.sources.history.xids import XidChange, XidHistory
 from healthguard.adapters.sources.prometheus import PrometheusSettings
 from healthguard.model.frames import Moment
 from healthguard.model.hosts import normal, short
-from healthguard.model.report import Report
+from healthguard.model.report import Gpu, Report
 from healthguard.model.signals import Scope
+from healthguard.vendors.metrics import INDEX, XID_EVIDENCE
 from healthguard.vendors.nvidia.metrics import XID_COUNTS
 
 SOURCE = "prometheus"
@@ -47,6 +48,7 @@ class Timeline:
         self._codes: dict[Key, int] = {}
         self._booted: dict[str, float] = {}
         self._by_short: dict[str, set[str]] = defaultdict(set)
+        self._step = 0
         self.knows_xids = False
 
     @property
@@ -69,22 +71,25 @@ class Timeline:
         for at in gpus.series_of(XID_COUNTS):
             counters[gpus.views[gpus.view_of[at]].node].append(at)
         self.knows_xids = self.knows_xids or bool(counters or gpus.samples)
+        indexes = {int(gpus.view_of[at]): at for at in gpus.series_of(self._table.names_for({INDEX}, ()))}
         counts = {node: gpus.lines(which) for node, which in counters.items()}
         gpus_due = self._due(Scope.GPU, grid, gpus.nodes, gpus.shown, counts)
         ports_due = self._due(Scope.PORT, grid, ports.nodes, ports.shown, {})
 
         for step in range(grid.size):
-            now, waiting = grid.seconds(step), []
+            now, waiting, self._step = grid.seconds(step), [], step
             for change in changes.get(step, ()):
                 # The Xid is reported with the jobs of the step before, as a job that it killed is gone by now.
                 if change.key in self._gpus.listed.get(change.key[0], ()):
                     yield from self._xid(change, change.time / 1000)
                 else:
+                    # The GPU's first report must have the code, or the core takes it for one that came later.
+                    self._codes.setdefault(change.key, change.code)
                     waiting.append(change)
             for host, time in boots.get(step, ()):
                 yield from self._boot(host, time, now)
             for node, again in gpus_due.get(step, ()):
-                report = self._gpu_report(gpus, node, step, counters.get(node, []), chunk.own_pods)
+                report = self._gpu_report(gpus, node, step, counters.get(node, []), indexes, chunk.own_pods)
                 self._gpus.enter(node, [key_of(node, gpu) for gpu in report.gpus or ()])
                 yield from self._if_changed(report, now, again)
             for change in waiting:
@@ -121,9 +126,12 @@ class Timeline:
                 due[step].append((node, stale))
         return due
 
-    def _gpu_report(self, gpus: GpuColumns, node: str, step: int, counters: list[int], own_pods: set[str]) -> Report:
+    def _gpu_report(
+        self, gpus: GpuColumns, node: str, step: int, counters: list[int], indexes: dict[int, int], own_pods: set[str]
+    ) -> Report:
+        """`counters` has the node's series of Xid counts. `indexes` has, by view, the series of a GPU's index."""
         shown = {at: SampleGroup(gpus.views[at].place, 0, {}) for at in gpus.nodes[node] if gpus.shown[at, step]}
-        for at in counters:
+        for at in counters + [indexes[view] for view in shown if view in indexes]:
             if not np.isnan(count := gpus.value(at, step)):
                 shown[int(gpus.view_of[at])].values[gpus.name(at)] = count
         before = self._latest.get((node, SOURCE))
@@ -166,9 +174,15 @@ class Timeline:
             if self._boots.host_of(node) == host:
                 yield self._stamped(Report(node, source=node_exporter.SOURCE), now)
 
+    def _with_gauge(self, key: Key, gpu: Gpu) -> Gpu:
+        """Values come in frames, but the core judges an Xid by those in its own report."""
+        code = self._codes.get(key)
+        has_xid = code or any((gpu.xid_counts or {}).values())
+        return replace(gpu, last_xid=code, signals=self._gpus.values(key, self._step, XID_EVIDENCE) if has_xid else {})
+
     def _stamped(self, report: Report, now: float) -> Report:
         node = report.node
-        gpus = report.gpus and [replace(gpu, last_xid=self._codes.get(key_of(node, gpu))) for gpu in report.gpus]
+        gpus = report.gpus and [self._with_gauge(key_of(node, gpu), gpu) for gpu in report.gpus]
         report = replace(report, time=now, gpus=gpus)
         if booted := self._booted.get(self._boots.host_of(node) or ""):
             report.boot_id, report.uptime = f"booted-{booted:.0f}", max(0.0, now - booted)
