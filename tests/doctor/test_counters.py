@@ -26,13 +26,23 @@ def test_the_file_has_the_form_that_the_exporter_demands(cli, release):
 
 
 def test_a_release_gets_no_name_from_a_later_one():
-    assert fields("4.2.3-4.1.3-ubi9") == fields()
-    assert set(fields("4.5.3-4.8.2")) - set(fields()) == {
+    assert set(fields("4.2.3-4.1.3-ubi9")) ^ set(fields()) == {"DCGM_EXP_GPU_HEALTH_STATUS"}
+    assert set(fields("4.5.3-4.8.2")) - set(fields("4.1")) == {
+        "DCGM_FI_DEV_FABRIC_MANAGER_STATUS",
+        "DCGM_FI_DEV_MEMORY_UNREPAIRABLE_FLAG",
         "DCGM_FI_DEV_GET_GPU_RECOVERY_ACTION",
         "DCGM_FI_DEV_THRESHOLD_SRM",
     }
-    assert set(fields("4.10")) - set(fields("4.8.2")) == {"DCGM_EXP_XID_ERRORS_TOTAL"}
+    assert set(fields("4.10")) - set(fields("4.8.2")) == {
+        "DCGM_EXP_XID_ERRORS_TOTAL",
+        "DCGM_FI_DEV_FABRIC_HEALTH_SUMMARY",
+    }
     assert set(fields("3.6.1")) - set(fields()) == {"DCGM_FI_DEV_CLOCK_THROTTLE_REASONS"}
+
+
+def test_releases_that_refuse_bit_masks_get_none():
+    masks = {"DCGM_FI_DEV_CLOCKS_EVENT_REASONS", "DCGM_FI_DEV_FABRIC_HEALTH_MASK"}
+    assert set(fields("4.8.4")) - set(fields("4.7.0-4.9.0")) == set(fields("4.8.4")) - set(fields("4.10")) == masks
 
 
 @pytest.mark.parametrize("release", ["latest", "", "2.6.10"])
@@ -42,21 +52,25 @@ def test_an_unknown_release_is_refused(cli, release):
 
 
 def test_every_field_is_read_and_every_signal_has_one():
-    ours = [row[0] for row in rows(counters_file("4.10").partition("# For dashboards")[0]) if row[1] != "label"]
+    ours = [row[0] for row in rows(counters_file("4.8.4").partition("# For dashboards")[0]) if row[1] != "label"]
     assert [name for name in ours if not MetricTable({}).wanted(name)] == []
     given = {row.signal for row in NVIDIA if set(row.names) & set(ours)}
-    assert {row.signal for row in NVIDIA} - given == {"throttle_power_brake_seconds"} and LAST_XID in given
+    assert {row.signal for row in NVIDIA} - given == {
+        "throttle_power_brake_seconds",
+        "nvlink_recovery_failures",
+    } and LAST_XID in given
 
 
 def test_with_the_file_no_builtin_rule_asks_for_a_field(doctor):
     with Exporter("gpu1") as exporter:
         for gpu in exporter["gpu1"].gpus:
-            gpu.values = {name: 1 for name in fields("4.10") if "XID" not in name and "DRIVER" not in name}
+            gpu.values = {name: 1 for name in fields("4.8.4") if "XID" not in name and "DRIVER" not in name}
             gpu.values["DCGM_EXP_XID_ERRORS_COUNT"], gpu.job = 0, "7"
+            gpu.set(DCGM_EXP_GPU_HEALTH_STATUS=0, DCGM_FI_DEV_FABRIC_MANAGER_STATUS=3)
         result = doctor(sources=[scraping(exporter)])
     assert "DCGM_" not in result.text and "not supported" not in result.text
     lacking = {name for rule in result.rules.values() if rule["scope"] == "gpu" for name in rule["missing"]}
-    assert lacking == {"lost", "nvlinks_up", "fabric_unhealthy"}
+    assert lacking == {"lost", "nvlinks_up"}
 
 
 def test_a_whole_image_name_gives_its_release(cli):

@@ -65,6 +65,22 @@ def test_the_fix_fits_the_source_and_the_vendor(snapshot):
     assert (exporter["vendor-unhealthy"].share, amd["vendor-unhealthy"].share) == (None, 1)
 
 
+def test_signals_that_a_sound_site_may_lack_give_no_problem(snapshot):
+    optional = {"retired-pages", "repair-pending", "memory-unrepairable", "vendor-warning", "nvlink-recovery-failed"}
+    optional |= {"nvlink-fabric-unhealthy", "nvlink-fabric-degraded", "fabric-manager-down", "kernel-log-missed"}
+    for source in ("exporter", "agent"):
+        rules, problems = cover_rules(snapshot(heard(source, "a")))
+        assert [one.severity for one in problems if optional & set(one.rules)] == []
+        assert {one.total for one in rules if one.rule in optional} == {0}
+
+
+def test_a_gpu_that_can_have_a_fabric_should_show_it(snapshot):
+    rules = covered(snapshot(heard("exporter", "a", model="NVIDIA H200", vendor_unhealthy=0, vendor_warning=0)))
+    assert "DCGM_FI_DEV_FABRIC_MANAGER_STATUS" in rules["nvlink-fabric-unhealthy"].fixes[0]
+    assert "DCGM_FI_DEV_CLOCKS_EVENT_REASONS (only before release 4.9)" in rules["power-brake"].fixes[0]
+    assert rules["vendor-warning"].share == 1
+
+
 @pytest.mark.parametrize(
     ("when", "partly"),
     [
@@ -93,7 +109,12 @@ def test_jobs_ports_nodes_and_matches(snapshot):
         config={"rules": rules},
     )
     rules = covered(fleet)
-    assert [rules[name].share for name in ("starved", "port-down", "port-slow", "scratch")] == [0.5, 1, 0.5, 0]
+    assert [rules[name].share for name in ("waiting-on-communication", "port-down", "port-slow", "scratch")] == [
+        0.5,
+        1,
+        0.5,
+        0,
+    ]
     assert "site check called scratch" in rules["scratch"].fixes[0]
     assert [one.rules for one in cover_rules(fleet)[1] if one.check == "rules.match"] == [("typo",)]
 

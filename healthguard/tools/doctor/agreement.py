@@ -35,6 +35,7 @@ _BY_NAME = {
     ),
 }
 _BY_NAME |= dict.fromkeys(("lost", "vendor_unhealthy", "fabric_unhealthy", "throttle_power_brake"), _Tolerance(0))
+_BY_NAME |= dict.fromkeys(("repair_pending", "memory_unrepairable"), _Tolerance(0))
 _BY_UNIT = {
     Unit.COUNTER: _Tolerance(1000, 0.5),
     Unit.CELSIUS: _Tolerance(20, moves=True, sure=30),

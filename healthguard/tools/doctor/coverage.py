@@ -15,7 +15,7 @@ from healthguard.tools.doctor import remedies
 from healthguard.tools.doctor.remedies import NO_TELEMETRY, XIDS, Advice
 from healthguard.tools.doctor.snapshot import FleetSnapshot
 
-READINGS = {"pcie_narrow": "pcie_width", "nvlinks_down": "nvlinks_up", "down": "up", "slow": "speed"}
+READINGS = {"pcie_narrow": "pcie_width", "nvlinks_down": "nvlinks_up", "down": "up", "falls": "up", "slow": "speed"}
 """For each derived signal, the measured signal that it is worked out from."""
 _ALWAYS = ("missing", "silent", "gpus", "nodes", "age")
 
@@ -92,10 +92,10 @@ class _CoverageCounter:
         return lacks
 
     def _applies(self, rule: Rule, names: set[str], subject: SubjectCopy) -> bool:
-        """A rule that reads only AMD's verdict needs an AMD GPU. One that reads only the epilog's needs job hooks."""
-        if names == {"vendor_unhealthy"}:
-            return subject.scope is Scope.GPU and remedies.is_amd(subject) and self._covers(rule, subject)
-        if names == {"left_behind"} and not self._has_job_hooks:
+        """Not to an ignored device, nor where all that it reads is optional and absent. The epilog needs job hooks."""
+        if (names == {"left_behind"} and not self._has_job_hooks) or subject.signals.get("ignored"):
+            return False
+        if names and names.isdisjoint(subject.signals) and all(remedies.is_optional(one, subject) for one in names):
             return False
         return self._covers(rule, subject)
 

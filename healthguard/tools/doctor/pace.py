@@ -73,7 +73,7 @@ def check_pace(snapshot: FleetSnapshot, sources: Mapping[str, SourceSettings]) -
         short = {
             (rule.name, str(window)): None
             for rule in snapshot.policy.rules
-            for window in (inputs(rule.when) if rule.when else ())
+            for window in (inputs(rule.when, optional=True) if rule.when else ())
             if isinstance(window, Window)
             and window.seconds < _JITTER * least
             and (pace.signals is None or (window.signal.scope, window.signal.name) in pace.signals)

@@ -5,21 +5,25 @@ from typing import NamedTuple
 
 from healthguard.core.queries.offline import SubjectCopy
 from healthguard.model.checkup import Level
-from healthguard.model.signals import Registry, Scope, Signal
+from healthguard.model.signals import Registry, Scope, Signal, Unit, is_measured
 from healthguard.tools.doctor.counters import fields_for, with_release
 from healthguard.tools.doctor.snapshot import FleetSnapshot
 from healthguard.vendors.amd.metrics import AMD
 from healthguard.vendors.metrics import LAST_XID
-from healthguard.vendors.nvidia.metrics import XID_COUNTS
+from healthguard.vendors.nvidia.metrics import RECENT_XIDS
+from healthguard.vendors.nvidia.models import may_have_fabric
 
 XIDS = "Xid events"
 """Shown in place of a signal's name when a rule on events has no source of events."""
 
 _AMD_MODEL = re.compile(r"\bAMD\b|instinct|radeon|\bMI\d{2,3}", re.IGNORECASE)
 _PROFILING = ("sm_active", "sm_occupancy", "tensor_active", "dram_active")
-_NOT_STOCK = ("throttle_thermal", "pcie_width", "pcie_width_max", "sm_clock_max")
+_NOT_STOCK = ("power_limit", "pcie_width", "pcie_width_max", "sm_clock_max")
 """An exporter that gives all of these has our counters file, or a fuller one."""
-_LATER_RELEASES = ("sram_threshold_exceeded", "reset_required", "reboot_required")
+_OPTIONAL = (
+    *("retired_pages", "remapped_rows", "repair_pending", "memory_unrepairable", "vendor_warning", "diagnostic_failed"),
+    *("nvlink_recoveries", "nvlink_recovery_failures", "fabric_degraded", "fabric_manager_down", "kernel_log_missed"),
+)
 _BUILTIN = Registry()
 
 
@@ -38,7 +42,21 @@ _ADD_PROFILING = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}); GPUs that
 
 
 def is_amd(gpu: SubjectCopy) -> bool:
-    return "vendor_unhealthy" in gpu.signals or bool(_AMD_MODEL.search(gpu.model or ""))
+    """DCGM gives its verdict together with a warning, and AMD's exporter gives it alone."""
+    has_amds_verdict = "vendor_unhealthy" in gpu.signals and "vendor_warning" not in gpu.signals
+    return has_amds_verdict or "temperature_is_hot_spot" in gpu.signals or bool(_AMD_MODEL.search(gpu.model or ""))
+
+
+def is_optional(name: str, subject: SubjectCopy) -> bool:
+    """Whether a sound site may lack this signal, because only some models, drivers or sources have it."""
+    if name == "vendor_unhealthy":
+        return not is_amd(subject)
+    if name in ("fabric_unhealthy", "fabric_waiting"):
+        return is_amd(subject) or not may_have_fabric(subject.model)
+    if subject.scope is Scope.NODE and not is_measured(Signal(name, Scope.NODE, Unit.NUMBER)):
+        # Nothing needs to say how many GPUs and ports a node should have.
+        return True
+    return name in _OPTIONAL
 
 
 def for_xids(gpu: SubjectCopy, has_gauge: bool) -> Advice:
@@ -46,9 +64,9 @@ def for_xids(gpu: SubjectCopy, has_gauge: bool) -> Advice:
         return _AGENT
     if has_gauge:
         fix = "run the agent, which reads every Xid from the kernel log, or add {} to dcgm-exporter's counters: "
-        return Advice(Level.NOTE, fix + "the Xid gauge alone hides repeats", XID_COUNTS[1:])
+        return Advice(Level.NOTE, fix + "the Xid gauge alone hides repeats", (RECENT_XIDS,))
     fix = "run the agent, or add {} to dcgm-exporter's counters; a listed gauge can be absent until the first Xid"
-    return Advice(Level.WARNING, fix, (*fields_for(LAST_XID), *XID_COUNTS[1:]))
+    return Advice(Level.WARNING, fix, (*fields_for(LAST_XID), RECENT_XIDS))
 
 
 def for_signal(snapshot: FleetSnapshot, signal: Signal, subject: SubjectCopy) -> Advice:
@@ -66,7 +84,7 @@ def for_signal(snapshot: FleetSnapshot, signal: Signal, subject: SubjectCopy) ->
     if subject.scope is Scope.GPU:
         return _for_gpu(snapshot, name, subject)
     if subject.scope is Scope.NODE:
-        return _AGENT
+        return Advice(Level.NOTE, "upgrade the agent on these nodes") if subject in snapshot.with_agent else _AGENT
     return Advice(Level.NOTE, "none: these ports are not active, or their adapter has no such counter")
 
 
@@ -90,4 +108,5 @@ def _for_gpu(snapshot: FleetSnapshot, name: str, gpu: SubjectCopy) -> Advice:
         return unsupported
     if not fields:
         return _AGENT
-    return unsupported if full and name not in _LATER_RELEASES else Advice(Level.WARNING, _ADD_FIELDS, fields)
+    in_every_release = not set(fields).isdisjoint(fields_for(name))
+    return unsupported if full and in_every_release else Advice(Level.WARNING, _ADD_FIELDS, fields)

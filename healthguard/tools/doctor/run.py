@@ -39,6 +39,7 @@ from healthguard.tools.doctor.collect import (
 )
 from healthguard.tools.doctor.coverage import cover_rules
 from healthguard.tools.doctor.defaults import check_defaults
+from healthguard.tools.doctor.lifetime import check_lifetime_counters
 from healthguard.tools.doctor.names import check_names
 from healthguard.tools.doctor.pace import check_pace
 from healthguard.tools.doctor.snapshot import FleetSnapshot
@@ -127,6 +128,7 @@ class DoctorRun:
         self._problems += [DoctorProblem(Level.WARNING, "plugins", summary, fix) for summary in ignored_plugins()]
         self._problems += local.check_routes(config, self._policy)
         self._problems += check_defaults(config)
+        self._problems += check_lifetime_counters(config, self._policy)
         yield "controller", "controller", partial(self._controller, controller, token_file)
         for name, source in self._sources.items():
             yield "source", name, partial(self._source, name, source)
