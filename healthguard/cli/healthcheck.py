@@ -18,6 +18,7 @@ def healthcheck(
     """Drain or return this Slurm node on the verdict of `check`."""
     import asyncio
 
+    from healthguard.adapters.formats.sections import Saved
     from healthguard.adapters.schedulers.slurm.nodes import SlurmError
     from healthguard.agent.gate import hooks, standalone
     from healthguard.agent.settings import read_boot_id
@@ -33,7 +34,7 @@ def healthcheck(
     rules, _ = inputs.chosen_policy(policy, None)
     reports = local_reports(node)
     boot_id = read_boot_id()
-    for verdict in snapshot.check(snapshot.name_nodes(reports, node), rules, time.time()):
+    for verdict in snapshot.check(Saved(reports), rules, time.time()):
         try:
             done = asyncio.run(standalone.act(hooks.scontrol(os.environ), verdict, rules, boot_id, quota.of))
         except SlurmError as error:

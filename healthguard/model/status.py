@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from healthguard.model.commands import Override
+from healthguard.model.errors import Problem
 from healthguard.model.findings import Action, Finding, State, Tally
 from healthguard.model.remediation import Progress
 from healthguard.model.report import Event, Job, MigSlice, Port, Process, Signals
@@ -68,6 +69,16 @@ class NodeStatus(Struct, kw_only=True):
     findings: list[Finding]
     pending: list[Finding]
     """The findings that would open if the present values lasted."""
+
+
+class CheckedNode(NodeStatus, kw_only=True):
+    """What `check` says of a node."""
+
+    unread: list[Problem] = []
+    """The parts of the input that could not be read. With any, the node is not `healthy`."""
+    not_shown: list[str] = []
+    """The kinds of fault that no input about this node can show."""
+    caveats: list[str] = []
 
 
 class PlacedNode(NodeStatus, kw_only=True):

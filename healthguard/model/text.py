@@ -15,7 +15,10 @@ def decode(data: bytes) -> str:
         try:
             text = data.decode("utf-8")
         except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+            # A log in UTF-8 can hold a few bytes that are no text. Another encoding has next to no valid UTF-8.
+            text = data.decode("utf-8", errors="replace")
+            if text.replace("\ufffd", "").isascii():
+                text = data.decode("cp1252", errors="replace")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 

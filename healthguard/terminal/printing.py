@@ -8,14 +8,13 @@ from collections.abc import Iterable, Sequence
 
 import typer
 
-from healthguard.model.findings import Action, Finding, Severity, State
-from healthguard.model.status import NodeStatus
-from healthguard.model.text import csv_cell, one_line, plural
+from healthguard.model.findings import Action, Finding
+from healthguard.model.text import csv_cell, one_line
 
 WIDTH = 80
 _COLOURS = {
     **dict.fromkeys(("unhealthy", "page", "out"), "red"),
-    **dict.fromkeys(("degraded", "ticket"), "yellow"),
+    **dict.fromkeys(("degraded", "ticket", "fault pending"), "yellow"),
     **dict.fromkeys(("healthy", "back", "resolved"), "green"),
     "simulated": "cyan",
 }
@@ -53,23 +52,6 @@ def finding_line(finding: Finding) -> str:
     traits += ["dry run"] if finding.dry_run else []
     times = f" [{finding.count} events]" if finding.count > 1 else ""
     return one_line(f"{finding.rule} ({', '.join(traits)}): {finding.summary}{times}")
-
-
-def print_verdicts(nodes: Sequence[NodeStatus]) -> None:
-    for node in nodes:
-        read = [plural(len(node.gpus), "GPU")] if node.gpus else []
-        read += [plural(len(node.events), "kernel event")] if node.events or not node.gpus else []
-        earlier = sum(event.boot_id not in (None, node.boot_id) for event in node.events)
-        read += [f"{earlier} of them from before the last boot"] if earlier else []
-        read += ["no readings"] if node.state is State.UNKNOWN else []
-        typer.echo(f"{one_line(node.node)}: {coloured(node.state)} ({', '.join(read)})")
-        for finding in node.findings:
-            print(f"  {finding_line(finding)}")
-        for finding in node.pending:
-            print(f"  pending, if this lasts: {finding_line(finding)}")
-        serious = [finding for finding in node.findings + node.pending if finding.severity is not Severity.INFO]
-        for rule, runbook in {finding.rule: finding.runbook for finding in serious if finding.runbook}.items():
-            print(f"  What to do about {rule}: {one_line(runbook, 2000)}")
 
 
 def wrap(text: str, first: str = "  ", hang: int = 2) -> str:

@@ -5,19 +5,31 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
+from healthguard.adapters.formats.section_reader import LOGS
+from healthguard.adapters.formats.sections import Saved, Unread
 from healthguard.core.core import Core
 from healthguard.core.options import CoreOptions
-from healthguard.model.errors import UserError
+from healthguard.model.errors import Problem, UserError
 from healthguard.model.findings import State
 from healthguard.model.hosts import fold, normal, same_host
 from healthguard.model.report import Event, Report
-from healthguard.model.status import NodeStatus
+from healthguard.model.status import CheckedNode, NodeStatus, PlacedNode
+from healthguard.model.text import one_line
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
+from healthguard.vendors.base import CAVEAT
 
 UNNAMED = "unnamed"
 EXIT_CODES = {State.UNHEALTHY: 2, State.DEGRADED: 1, State.UNKNOWN: 3, State.HEALTHY: 0}
 """The exit codes of Nagios plugins. With several nodes, the first state in this list that any node has counts."""
+_GPU_FAULTS = {
+    "memory errors": ("ecc_uncorrectable",),
+    "remapped rows": ("remap_pending", "remap_failed", "remapped_rows", "retired_pages"),
+    "temperatures": ("temperature",),
+    "throttling": ("throttle_thermal", "throttle_power_brake", "throttle_hardware"),
+    "links between GPUs": ("nvlinks_up",),
+}
+"""Kinds of fault, and the signals of which any one shows that kind."""
 
 
 def _one_host(names: Sequence[str]) -> bool:
@@ -25,60 +37,96 @@ def _one_host(names: Sequence[str]) -> bool:
     return all(same_host(normal(name), longest) for name in names)
 
 
-def name_nodes(reports: Sequence[Report], node: str | None) -> list[Report]:
-    """Gives all reports about one node the same name. A report without a host name takes that of the others.
+def name_nodes(saved: Saved, node: str | None) -> Saved:
+    """Gives all that is about one node the same name. What has no host name takes that of the rest.
 
     If `node` is given, it replaces the names in the reports. If one kind of input has several hosts, `node` picks one.
     """
-    named = [report for report in reports if report.node != UNNAMED]
-    names = [report.node for report in named]
+    parts = [(one.node, one.source) for one in saved.reports] + [(one.node, None) for one in saved.unread]
+    named = [(name, source) for name, source in dict.fromkeys(parts) if name != UNNAMED]
+    names = [name for name, _ in named]
+    kept = {UNNAMED, *names}
     if node is None:
-        return [replace(report, node=names[0]) for report in reports] if names and _one_host(names) else list(reports)
-    sources = {report.source for report in named}
-    if not all(_one_host([one.node for one in named if one.source == source]) for source in sources):
-        if not any(_one_host([name, node]) for name in names):
+        if not names or not _one_host(names):
+            return saved
+        node = names[0]
+    elif _has_several_hosts(named):
+        kept = {UNNAMED, *(name for name in names if _one_host([name, node]))}
+        if len(kept) == 1:
             raise UserError(f"the input is about several hosts ({fold(names)}), and '{node}' is none of them")
-        reports = [one for one in reports if one.node == UNNAMED or _one_host([one.node, node])]
-    return [replace(report, node=node) for report in reports]
+    return Saved(
+        [replace(report, node=node) for report in saved.reports if report.node in kept],
+        [Unread(node, one.problem) for one in saved.unread if one.node in kept],
+    )
+
+
+def _has_several_hosts(named: list[tuple[str, str | None]]) -> bool:
+    """A log and a scrape can call one node by two names. A name with no source is of a host that gave nothing."""
+    sources = {source for _, source in named}
+    silent = {name for name, source in named if source is None} - {name for name, source in named if source}
+    return not all(_one_host([name for name, its in named if its == source or name in silent]) for source in sources)
 
 
 def _has_readings(node: NodeStatus) -> bool:
     return bool(node.signals or any(gpu.signals for gpu in node.gpus) or any(port.signals for port in node.ports))
 
 
-def check(reports: Sequence[Report], policy: Policy, now: float) -> list[NodeStatus]:
+def _not_shown(node: NodeStatus, reports: list[Report]) -> list[str]:
+    """It goes by the signals that were read, because a scrape or a query can have any set of them."""
+    known = {name for gpu in node.gpus for name in gpu.signals}
+    has_log = any(report.source in (KERNEL_LOG, "agent") for report in reports)
+    gaps = [] if has_log else ["Xids and other kernel messages"]
+    gaps += [name for name, signals in _GPU_FAULTS.items() if known.isdisjoint(signals)] if known else ["GPU readings"]
+    return gaps if node.ports else [*gaps, "network ports"]
+
+
+def check(saved: Saved, policy: Policy, now: float) -> list[CheckedNode]:
     core = Core(policy, CoreOptions(TimingOptions(boot_grace=0, offline=True)), now)
-    events: dict[str, list[Event]] = {}
-    with_log: set[str] = set()
+    read: dict[str, list[Report]] = {}
+    unread: dict[str, list[Problem]] = {}
+
+    def key_of(name: str) -> str:
+        if core.queries.node_key(name) is None:
+            core.apply(Report(name), now)
+        key = core.queries.node_key(name)
+        assert key is not None
+        read.setdefault(key, [])
+        return key
+
     # Logs go last, so that their events find the GPUs and values that the other files have.
-    for report in sorted(reports, key=lambda report: report.source == KERNEL_LOG):
+    for report in sorted(saved.reports, key=lambda report: report.source in LOGS):
         judged = report
-        if report.source == KERNEL_LOG:
+        if report.source in LOGS:
             # Two logs' boots cannot be put in order, so each one's last boot counts as the present one.
             judged = replace(report, boot_id=None, events=[event for event in report.events if not event.boot_id])
         core.apply(judged, now)
-        key = core.queries.node_key(report.node)
-        assert key is not None
-        events.setdefault(key, []).extend(report.events)
-        if report.source == KERNEL_LOG:
-            with_log.add(key)
+        read[key_of(report.node)].append(report)
+    for name, problem in saved.unread:
+        unread.setdefault(key_of(name), []).append(problem)
     core.step(now)
-    verdicts = []
-    for key, status in zip(events, core.queries.node_status(events, now), strict=True):
-        logged = {(event.kind, event.code, event.pci) for event in events[key]}
-        from_gauges = [
-            Event(tally.kind, code=tally.code, pci=tally.pci, count=tally.count)
-            for tally in status.events
-            if tally.text is None and (tally.kind, tally.code, tally.pci) not in logged
-        ]
-        verdict = NodeStatus(**{name: getattr(status, name) for name in NodeStatus.__struct_fields__})
-        verdict.events = events[key] + from_gauges
-        # `check` tells nobody, so its findings belong to no incident.
-        verdict.findings = [replace(finding, incident=None) for finding in status.findings]
-        if verdict.state is State.HEALTHY and not (key in with_log or verdict.events or _has_readings(verdict)):
-            verdict.state = State.UNKNOWN
-        verdicts.append(verdict)
-    return verdicts
+    statuses = zip(read, core.queries.node_status(read, now), strict=True)
+    return [_verdict(status, read[key], unread.get(key, [])) for key, status in statuses]
+
+
+def _verdict(status: PlacedNode, reports: list[Report], unread: list[Problem]) -> CheckedNode:
+    events = [event for report in reports for event in report.events]
+    logged = {(event.kind, event.code, event.pci) for event in events}
+    verdict = CheckedNode(**{name: getattr(status, name) for name in NodeStatus.__struct_fields__}, unread=unread)
+    verdict.events = events + [
+        Event(tally.kind, code=tally.code, pci=tally.pci, count=tally.count)
+        for tally in status.events
+        if tally.text is None and (tally.kind, tally.code, tally.pci) not in logged
+    ]
+    # `check` tells nobody, so its findings belong to no incident.
+    verdict.findings = [replace(finding, incident=None) for finding in status.findings]
+    verdict.notes = {name: one_line(note) for report in reports for name, note in report.notes.items()} | status.notes
+    verdict.notes.pop(CAVEAT, None)
+    verdict.caveats = list(dict.fromkeys(report.notes[CAVEAT] for report in reports if CAVEAT in report.notes))
+    has_data = verdict.events or _has_readings(verdict) or any(report.source in LOGS for report in reports)
+    verdict.not_shown = _not_shown(verdict, reports) if has_data and not verdict.signals.get("driver_failed") else []
+    if verdict.state is State.HEALTHY and (unread or not has_data):
+        verdict.state = State.UNKNOWN
+    return verdict
 
 
 def exit_code(nodes: Sequence[NodeStatus]) -> int:

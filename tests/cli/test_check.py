@@ -35,7 +35,7 @@ def test_the_exit_code_is_the_verdict(cli, text, code, state):
         (["--bogus"], "No such option"),
         (["log", "--node"], "requires an argument"),
         (["log", "--node", ""], "--node takes a host name"),
-        (["log", "absent"], "absent: cannot read it: no such file"),
+        (["absent"], "absent: cannot read it: no such file"),
         (["."], "is a directory"),
         (["-"], "standard input: it is empty"),
         (["prose"], "prose: its format is not"),
@@ -105,7 +105,8 @@ def test_a_rule_that_needs_time_is_pending(cli):
 
 def test_a_fault_before_the_last_boot_is_counted_but_not_judged(cli):
     result = cli("check", "-", stdin=xid_line(79, "gpu7") + "-- Reboot --\nMar  3 11:00:00 gpu7 kernel: ACPI: up\n")
-    assert (result.code, result.out) == (0, "gpu7: HEALTHY (1 kernel event, 1 of them from before the last boot)\n")
+    assert result.code == 0
+    assert result.out.startswith("gpu7: HEALTHY (1 kernel event, 1 of them from before the last boot)\n")
 
 
 def test_its_own_json_gives_the_same_verdict(cli):

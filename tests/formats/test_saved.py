@@ -24,7 +24,7 @@ REPORT = {"node": "gpu7", "source": "agent", "events": [{"code": 79, "text": XID
     ],
 )
 def test_a_format_is_told_by_its_content(text, sources):
-    assert [report.source for report in parse_saved(text, "given", "saved", {})] == sources
+    assert [report.source for report in parse_saved(text, "given", "saved", {}).reports] == sources
 
 
 @pytest.mark.parametrize(

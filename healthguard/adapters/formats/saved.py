@@ -1,43 +1,152 @@
-"""Reads a saved file of any format that `check` knows. The content decides the format, not the name."""
+"""Reads a saved file of any format that `check` knows. The content decides the format, not the name.
 
-from collections.abc import Mapping
+A file is split by command, and a command's output by host if it came through pdsh or clush. What cannot be read is
+listed beside the reports, so that it hides no fault in the rest.
+"""
 
-from healthguard.adapters.formats.exporters import looks_like_scrape, parse_scrape, tidy
-from healthguard.adapters.formats.kernel_log import looks_like_kernel_log, may_hold_faults, parse_kernel_log
-from healthguard.adapters.formats.reports import looks_like_reports, parse_reports
+import re
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+
+from msgspec.structs import replace
+
+from healthguard.adapters.formats import bug_report
+from healthguard.adapters.formats.commands import Command, by_command
+from healthguard.adapters.formats.exporters import tidy
+from healthguard.adapters.formats.parallel_shell import TASK, ByHost, split_by_host
+from healthguard.adapters.formats.reports import looks_like_reports
+from healthguard.adapters.formats.section_reader import FORMATS, SectionReader
+from healthguard.adapters.formats.sections import Saved, Section, Unread
 from healthguard.model.errors import InputError, Problem
-from healthguard.model.report import Report
-from healthguard.vendors.registry import VENDORS
+from healthguard.model.events import KernelMessage
+from healthguard.model.text import one_line
 
-_COMMANDS = [command for vendor in VENDORS for command in vendor.saved_commands]
 KNOWN = (
-    f"a kernel log, an exporter's scrape, the output of {', '.join(_COMMANDS[:-1])} or {_COMMANDS[-1]},"
+    f"a kernel log, nvidia-bug-report.log, an exporter's scrape, {', '.join(one.name for one in FORMATS)},"
     " or healthguard reports as JSON"
 )
+_EARLIER_BOOT = re.compile(r"journalctl\b.*?\s(?:-[a-z]*b ?|--boot[ =])(?P<boot>-[1-9]\d{0,5})\b")
 
 
-def parse_saved(text: str, node: str, file: str, metrics: Mapping[str, str]) -> list[Report]:
-    """`node` is for a file that names no host. Raises InputError."""
+def parse_saved(
+    text: str, node: str, file: str, metrics: Mapping[str, str], messages: Sequence[KernelMessage] = ()
+) -> Saved:
+    """`node` is for a part that names no host. Raises InputError if nothing is known of any host."""
     if not text.strip():
         raise InputError(Problem(file, None, f"it is empty; expected {KNOWN}"))
-    if looks_like_reports(text):
-        return parse_reports(text, file)
-    output = tidy(text).replace("\xa0", " ")
-    reports = parse_scrape(text, node, file, metrics) if looks_like_scrape(text) else _tool_output(output, node, file)
-    if reports:
-        # The file may also hold a kernel log, and the faults in that log must not be lost.
-        logs = parse_kernel_log(text, node, file) if may_hold_faults(output) else []
-        return reports + [log for log in logs if log.events]
-    logs = parse_kernel_log(text, node, file) if looks_like_kernel_log(text) else []
-    if not any(log.events for log in logs):
-        for vendor in VENDORS:
-            if problem := vendor.why_unreadable(output, file):
-                raise InputError(problem)
-    if not logs:
+    saved = _read(SectionReader(file, metrics, messages), Section.whole(text), node, may_have_hosts=True)
+    if not saved:
         raise InputError(Problem(file, None, f"its format is not one that healthguard reads; expected {KNOWN}"))
-    return logs
+    if not saved.reports and all(one.node == node for one in saved.unread):
+        raise InputError(*(one.problem for one in saved.unread))
+    return Saved(saved.reports, list(dict.fromkeys(saved.unread)))
 
 
-def _tool_output(text: str, node: str, file: str) -> list[Report] | None:
-    """The default vendor is tried last, because its readers accept the most kinds of text."""
-    return next(filter(None, (vendor.parse_saved(text, node, file) for vendor in reversed(VENDORS))), None)
+def _read(reader: SectionReader, section: Section, node: str, may_have_hosts: bool = False) -> Saved:
+    # Most of a bug report is of no use here, and is too large to tidy.
+    if not bug_report.START.search(section.text):
+        section = section._replace(text=tidy(section.text).replace("\xa0", " "))
+    reports, section = bug_report.cut_out(section)
+    saved, local, remote = Saved(), [], []
+    for report in reports:
+        saved.add(bug_report.read(reader, report, node))
+    for command in by_command(section):
+        if may_have_hosts and _has_real_hosts(reader, by_host := split_by_host([command], reader.file)):
+            remote.append((command, by_host))
+            command = Command("", command.host, Section.of(sorted(by_host.rest)))
+        local.append(command)
+    if remote[1:]:
+        # A host's output of all commands is read as one text.
+        saved.add(_remote(reader, split_by_host([command for command, _ in remote], reader.file)))
+    elif remote:
+        saved.add(_remote(reader, remote[0][1]))
+    saved.add(_by_prompt(reader, local, node))
+    return saved
+
+
+def _has_real_hosts(reader: SectionReader, by_host: ByHost) -> bool:
+    """False if the labels are ordinary words, as in `eth0: link up`."""
+    if by_host.is_likely:
+        return bool(by_host.errors) or any(_read(reader, output, names[0]) for names, output in by_host.outputs)
+    numbered = ((names[0], output) for names, output in by_host.outputs if any(map(str.isdigit, names[0])))
+    return any(reader.tools(output, name).reports for name, output in numbered)
+
+
+def _remote(reader: SectionReader, by_host: ByHost) -> Saved:
+    saved, errors = Saved(), dict(by_host.errors)
+    for names, output in by_host.outputs:
+        found = _read(reader, output, names[0])
+        if not found and (
+            lines := [line for line in output.lines() if line[1].strip() and not line[1].startswith("$ ")]
+        ):
+            found = reader.unread(names[0], lines[0][0], f"no format fits its output: {one_line(lines[0][1], 200)}")
+        elif not found and names[0] not in errors:
+            found = reader.unread(names[0], output.number(1), "it printed nothing")
+        for name in names:
+            saved.add(_renamed(found if name is names[-1] else deepcopy(found), names[0], name))
+            if name in errors and _explains(found, errors[name][1]):
+                del errors[name]
+    for name, (line, cause) in errors.items():
+        saved.add(reader.unread(name, line, one_line(cause, 200)))
+    return saved
+
+
+def _explains(found: Saved, error: str) -> bool:
+    """Whether a host's output says why its command failed. Exit code 1 is also grep's, when a log has no such line."""
+    return (
+        bool(found.unread) or found.shows_failure or (bool(found) and error.lower().endswith("exited with exit code 1"))
+    )
+
+
+def _renamed(saved: Saved, given: str, name: str) -> Saved:
+    """The name under which a host was asked counts, unless its output is about several hosts, or it is srun's task."""
+    own = {report.node for report in saved.reports} - {given}
+    if len(own) == 1 and name.startswith(TASK):
+        (name,) = own
+    renamed = {given, *own} if len(own) == 1 else {given}
+    return Saved(
+        [replace(report, node=name) if report.node in renamed else report for report in saved.reports],
+        [Unread(name, one.problem) if one.node in renamed else one for one in saved.unread],
+    )
+
+
+def _by_prompt(reader: SectionReader, commands: list[Command], node: str) -> Saved:
+    """Prompts name the nodes only if they show several. A single one is often a login node's, or a container's."""
+    by_host: dict[str, list[Command]] = {}
+    host = next((command.host for command in commands if command.host), node)
+    for command in commands:
+        by_host.setdefault(host := command.host or host, []).append(command)
+    read = [found for host, own in by_host.items() if len(by_host) > 1 and (found := _one_host(reader, own, host))]
+    if len(read) < 2:
+        return _one_host(reader, commands, node)
+    return Saved([one for found in read for one in found.reports], [one for found in read for one in found.unread])
+
+
+def _one_host(reader: SectionReader, commands: list[Command], node: str) -> Saved:
+    saved, texts = Saved(), []
+    boots: dict[str | None, list[Section]] = {}
+    for line, _, output in commands:
+        if looks_like_reports(output.text):
+            saved.add(reader.tools(output, node))
+        else:
+            texts.append(output)
+            earlier = _EARLIER_BOOT.search(line[:500])
+            boots.setdefault(earlier["boot"] if earlier else None, []).append(output)
+    if texts:
+        saved.add(reader.tools(Section.joined(texts), node))
+    for line, _, output in commands if commands[1:] else ():
+        if "noheader" in line and output.text.strip().count("\n") and not reader.tools(output, node).reports:
+            saved.add(
+                reader.unread(node, output.number(1), "a CSV with no header cannot be read; leave out `noheader`")
+            )
+    has_tools = bool(saved.reports)
+    for boot, outputs in boots.items():
+        log = Section.joined(outputs)
+        if has_tools:
+            logs = reader.logs_beside_tools(log, node)
+        else:
+            logs = reader.log(log, node) if reader.is_log(log.text) else []
+        for event in (event for one in logs for event in one.events if boot):
+            event.boot_id = f"boot {boot}"
+        saved.reports += [one for one in logs if one.events or has_tools or not saved.unread]
+    return saved

@@ -15,7 +15,7 @@ from healthguard.model.findings import Finding, State, state_of, weight
 from healthguard.model.hardware import GpuEntry, Hardware, PortEntry
 from healthguard.model.report import Port, Signals
 from healthguard.model.selector import Facts
-from healthguard.model.signals import DERIVED, Scope
+from healthguard.model.signals import DERIVED, Scope, is_measured
 from healthguard.model.status import GpuStatus, JobNode
 from healthguard.model.text import one_line
 
@@ -106,6 +106,13 @@ def _pending(engine: RuleEngine, nodes: list[Node], now: float) -> dict[str, lis
     return pending
 
 
+def _shown(signals: Signals, computed: set[str]) -> Signals:
+    """What the core computes for every node is no reading. The GPU counts are shown when the node is short of GPUs."""
+    if (signals.get("gpu_count") or 0) < (signals.get("gpu_count_expected") or 0):
+        computed = computed - {"gpu_count", "gpu_count_expected"}
+    return {name: value for name, value in signals.items() if name not in computed}
+
+
 def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool) -> list[dict[str, Any]]:
     """The fields of a `NodeStatus` for each node. Without `detail`, signals and pending findings are left out."""
     rows = {
@@ -115,6 +122,8 @@ def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool)
     }
     signals = {scope: standing_signals(engine, scope, rows[scope], now, detail) for scope in rows}
     pending = _pending(engine, nodes, now) if detail else {}
+    computed = {signal.name for signal in engine.policy.registry.of(Scope.NODE) if not is_measured(signal)}
+    computed -= DERIVED[Scope.NODE]
     fields = []
     for node, fresh in zip(nodes, freshness(engine, nodes, now), strict=True):
         findings = sorted((copy_of(active.finding) for active in node.findings.values()), key=weight, reverse=True)
@@ -126,7 +135,7 @@ def node_fields(engine: RuleEngine, nodes: list[Node], now: float, detail: bool)
                 "time": node.reported,
                 "source": node.source,
                 "versions": dict(node.record.versions),
-                "signals": {name: value for name, value in signals[Scope.NODE][node.row].items() if name != "silent"},
+                "signals": _shown(signals[Scope.NODE][node.row], computed),
                 "notes": {one_line(name): one_line(note) for name, note in node.notes.items()},
                 "ports": listed_ports(node, signals[Scope.PORT]),
                 "gpus": [gpu_status(gpu, signals[Scope.GPU][gpu.row], detail, fresh) for gpu in listed_gpus(node)],
