@@ -141,10 +141,16 @@ class _Growth(WindowHistory):
         self._total = self._series.total
         self._first, self._first_stamp = (self._add_ring(Earliest(table, self._depth)) for _ in range(2))
         self._series.listeners[self] = self._observe
+        self._tick = min(1.0, 2.0 ** math.floor(math.log2(window.seconds / 2048)))
+
+    def _stamps(self, rows: Rows) -> Floats:
+        """`increase` needs them only to 1 in 2,000 of its window. Rounded, they pack into a quarter of the memory."""
+        stamps: Floats = self._series.stamp.data[rows]
+        return stamps if self._window.function == "rate" else np.ceil(stamps / self._tick) * self._tick
 
     def _observe(self, rows: Rows) -> None:
         self._first.add(rows, self._total.data[rows])
-        self._first_stamp.add(rows, self._series.stamp.data[rows])
+        self._first_stamp.add(rows, self._stamps(rows))
 
     def _sample(self, rows: slice, step: int, now: float) -> None:
         fresh = self._series.fresh(rows, now)
@@ -152,7 +158,7 @@ class _Growth(WindowHistory):
             self._observe(rows)
             return
         self._first.add(rows, np.where(fresh, self._total.data[rows], np.nan))
-        self._first_stamp.add(rows, np.where(fresh, self._series.stamp.data[rows], np.nan))
+        self._first_stamp.add(rows, np.where(fresh, self._stamps(rows), np.nan))
 
     def _read(self, rows: Rows, now: float) -> ValueRange:
         length = self._window.seconds
