@@ -3,7 +3,8 @@
 import math
 from collections.abc import Container, Mapping
 
-from healthguard.core.fleet.fleet import Fleet
+from healthguard.core.fleet.expected import accept_count, shortfalls_in
+from healthguard.core.fleet.fleet import WITHOUT_BASELINE, Fleet
 from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.records import Baseline
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, PortSubject
@@ -99,9 +100,11 @@ class FindingClearer:
         """A person returned the node to service. The `unseen` findings, which they did not know of, stay."""
         self.reset_counts(node)
         self._findings.kept.forget(node)
-        for active in [active for active in node.findings.values() if active not in unseen]:
+        seen = [active for active in node.findings.values() if active not in unseen]
+        short_of = shortfalls_in(seen)
+        for active in seen:
             self._findings.store(active, released=now)
-            if active.rule.events or not active.rule.when or self._accept_baselines(active):
+            if active.rule.events or not active.rule.when or self._accept_baselines(active) or shortfalls_in([active]):
                 self._findings.close(active, now, because)
             else:
                 self._findings.update(active, rests_until=now + self._timing.release_rest)
@@ -109,6 +112,9 @@ class FindingClearer:
         for device in devices:
             if self._is_gone(device, now) and not any(one in unseen for one in self._findings.of(device)):
                 self._stop_expecting(device, now, because)
+                short_of.add(device.scope)
+        for scope in sorted(short_of):
+            accept_count(self._fleet, node, scope)
 
     def _is_gone(self, device: Device, now: float) -> bool:
         """A GPU that was listed only in a grace period is never `missing`, but the proof of a repair waits for it."""
@@ -125,7 +131,7 @@ class FindingClearer:
         if not isinstance(device, Device) or not active.rule.when:
             return False
         read = {one.signal.name for one in inputs(active.rule.when)}
-        for name in (read & DERIVED[device.scope]) - {"missing"}:
+        for name in (read & DERIVED[device.scope]) - WITHOUT_BASELINE:
             self._fleet.update_device(device, baselines={**device.record.baselines, name: Baseline(accepted=True)})
             self._fleet.tables[device.scope].series[name].stamp.set(device.row, -math.inf)
         has_no_window = all(isinstance(one, Read) for one in inputs(active.rule.when))

@@ -207,7 +207,11 @@ class Fixture:
             view = node.view
             node.view = replace(
                 view,
-                gpus=len(node.gpus),
+                gpus=(capacity := section.capacity or view.gpus or 0),
+                whole_gpus=capacity or None,
+                withheld_gpus=(
+                    view.withheld_gpus if section.allocatable is None else max(capacity - section.allocatable, 0)
+                ),
                 labels=view.labels | section.labels,
                 partitions=section.partition or view.partitions,
                 features=section.feature or view.features,

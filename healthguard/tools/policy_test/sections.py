@@ -105,6 +105,10 @@ class NodeSection(Section):
     labels: dict[str, LabelValue] = {}
     partition: OneOrMany[Name] | None = None
     feature: OneOrMany[Name] | None = None
+    capacity: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many whole GPUs its scheduler counts, as with Slurm's Gres. Default: it gives no number."""
+    allocatable: Annotated[int, Field(ge=0, le=256)] | None = None
+    """How many of its `capacity` Kubernetes takes for healthy."""
     boot_id: Name | None = None
     versions: dict[Name, Name] = {}
     signals: dict[str, Series] = {}
