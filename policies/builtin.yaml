@@ -458,7 +458,8 @@ rules:
   - name: nvlink-slow-errors
     summary: NVLink has counted errors for hours, unlike the node's other GPUs
     when: >-
-      increase(nvlink_errors[2h]) >= 5 and increase(nvlink_errors[2h]) > 10 * median(increase(nvlink_errors[2h]) by node)
+      increase(nvlink_errors[2h]) >= 5
+      and increase(nvlink_errors[2h]) > 10 * median(increase(nvlink_errors[2h]) by node)
       and increase(nvlink_errors[5m]) <= 100 and default(nvlink_recoveries, -1) < 0
     for: 5h
     severity: ticket
@@ -494,8 +495,8 @@ rules:
       See with nvidia-smi nvlink --status whether the link is still down, and read the kernel log. Reset the GPUs. If it
       happens again, suspect the cable cartridge or the switch tray.
     rationale: >-
-      A later attempt may have worked, and one switch serves many nodes, so this only steers work away. nvlink-down takes
-      the node out if the link stays down.
+      A later attempt may have worked, and one switch serves many nodes, so this only steers work away. nvlink-down
+      takes the node out if the link stays down.
 
   - name: nvlink-fabric-unhealthy
     summary: not a sound member of the NVLink fabric
@@ -523,8 +524,8 @@ rules:
       Read the Fabric section of nvidia-smi -q, and find the links with nvidia-smi nvlink --status. If a whole rack has
       this, look at its switch trays.
     rationale: >-
-      Jobs run, but more slowly. One switch tray serves a whole rack, so the rule waits out its restart and takes no node
-      out.
+      Jobs run, but more slowly. One switch tray serves a whole rack, so the rule waits out its restart and takes no
+      node out.
 
   # Fabric ports. One switch serves many nodes, so none of these takes a node out.
 
@@ -614,8 +615,8 @@ rules:
       Read the port's counters with perfquery or mlxlink. Clean and reseat the cable and its transceivers, and swap them
       if it goes on.
     rationale: >-
-      The link stays up, but traffic stops while it trains. A sound link does so seldom; five times in an hour often come
-      before it goes down.
+      The link stays up, but traffic stops while it trains. A sound link does so seldom; five times in an hour often
+      come before it goes down.
 
   - name: port-errors
     summary: link keeps counting errors
@@ -655,13 +656,14 @@ rules:
     when: driver_failed
     severity: ticket
     action: cordon
-    clear: 2m
+    clear: 10m
     runbook: >-
       Run nvidia-smi or amd-smi on the node, and read the kernel log. After a kernel update, build the module for the
       new kernel. After a driver update, load the new module or reboot. The node returns when the driver works.
     rationale: >-
       No GPU job can start. The agent waits for a driver that is being installed, and does not count what only its own
-      container lacks, so the rule needs no wait of its own.
+      container lacks, so the rule needs no wait of its own. Ten minutes to clear let the other rules find a GPU that
+      did not come back with the driver.
 
   - name: fabric-manager-down
     summary: Fabric Manager is not running
@@ -900,7 +902,7 @@ rules:
     summary: "allocated but idle: at least {held | hours} GPU-hours lost on this GPU by the time it was found"
     when: >-
       allocated and not standby and util < 0.01 and (default(memory_used, 0) <= 2 * 1024 * 1024 * 1024
-      or (max(util[20h]) < 0.001 and default(job.age, 20 * 3600) >= 20 * 3600))
+      or (max(util[21h]) < 0.001 and default(job.age, 21 * 3600) >= 21 * 3600))
     for: 2h
     severity: ticket
     action: none
@@ -910,7 +912,7 @@ rules:
       is healthy and stays in service.
     rationale: >-
       Loading data, compiling and writing a checkpoint can idle a GPU for many minutes, but seldom for two hours. With
-      over 2 GiB in use, it may be a server in a quiet night, which looks just like a forgotten notebook. It gets 20
+      over 2 GiB in use, it may be a server in a quiet night, which looks just like a forgotten notebook. It gets 21
       hours more, and the smallest request starts them again.
 
   - name: silent-telemetry

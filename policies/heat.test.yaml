@@ -71,7 +71,8 @@ tests:
   - name: overheating lets a hot spot with no known limit reach 104, unless the GPU is throttling
     nodes:
       - gpus:
-          - {index: 0-3, signals: {temperature_is_hot_spot: 1}}
+          - {index: 0-2, model: AMD Instinct MI300X}
+          - {index: 3, signals: {temperature_is_hot_spot: 1}}
           - {index: 0, signals: {temperature: 105}}
           - {index: 1, signals: {temperature: 98, throttle_thermal: 1}}
           - {index: 2, signals: {temperature: 99, throttle_thermal: 0}}

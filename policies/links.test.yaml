@@ -93,7 +93,8 @@ tests:
 
   - name: recoveries do not count while the links train after a boot or a reset
     nodes:
-      - {name: "gpu[01-02]", gpus: [{index: 0-1, signals: {nvlink_recoveries: &some 0x3m 18, nvlink_recovery_failures: *some}}]}
+      - name: gpu[01-02]
+        gpus: [{index: 0-1, signals: {nvlink_recoveries: 0x3m 18, nvlink_recovery_failures: 0x3m 2}}]
     events: [{at: 1m, node: gpu01, kind: reboot}, {at: 150s, node: gpu02, gpu: 0, kind: gpu_reset}]
     expect:
       - {at: 12m, quiet: [nvlink-recoveries, nvlink-recovery-failed]}
@@ -176,6 +177,22 @@ tests:
     nodes: [{ports: [{name: mlx5_0/1, signals: {up: 1, link_downs: 7 8x30m 9x35m 10}}]}]
     expect:
       - {at: 67m, quiet: port-flapping, findings: []}
+
+  - name: port-flapping opens and clears with a counter that is stuck or absent, and with the counter alone
+    nodes:
+      - ports:
+          - {name: mlx5_0/1, signals: {up: &flaps 1 0 1 0 1 0 1, link_downs: 255}}
+          - {name: mlx5_1/1, signals: {up: *flaps}}
+          - {name: mlx5_2/1, signals: {link_downs: 0 1 1 2 2 3}}
+          - {name: mlx5_3/1, signals: {up: 1 0 1 0 1, link_downs: 0 1 1 2}}
+    expect:
+      - {at: 4m, quiet: port-flapping}
+      - at: 5m
+        findings:
+          - {rule: port-flapping, port: mlx5_0/1}
+          - {rule: port-flapping, port: mlx5_1/1}
+          - {rule: port-flapping, port: mlx5_2/1}
+      - {at: 125m, findings: []}
 
   - name: port-recoveries opens at the fifth recovery of an hour
     nodes: [{ports: [{name: mlx5_0/1, signals: {link_recoveries: 20 24x30m 25}}]}]

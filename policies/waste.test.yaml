@@ -90,7 +90,7 @@ tests:
       - {id: notebook, gpus: 3}
     rules: stranded-allocation
     expect:
-      - {at: 21h, quiet: stranded-allocation}
+      - {at: 22h40m, quiet: stranded-allocation}
       - {at: 24h, findings: [{rule: stranded-allocation, gpu: 3}]}
       - {at: 25h, findings: []}
 

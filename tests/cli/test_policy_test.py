@@ -41,7 +41,7 @@ def run(cli, write):
 
 def test_the_manuals_example_passes_and_fails_as_shown(cli, write):
     assert cli("policy", "test", write("heat.test.yaml", EXAMPLE)).code == 0
-    failed = cli("policy", "test", write("heat.test.yaml", EXAMPLE.replace("97x", "94x")))
+    failed = cli("policy", "test", write("heat.test.yaml", EXAMPLE.replace("1x20m", "1x5m")))
     assert (failed.code, "'quiet'" in failed.out) == (1, False)
     assert re.search(r"```text\n(heat.test.yaml.*?)```", MANUAL, re.DOTALL)[1] in failed.out
 
@@ -208,9 +208,9 @@ def test_overrides_are_tested_on_top_of_the_builtin_policy(cli, write, place):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("temperature > 95", "temperature > 97", "temperature > 97 is false: temperature = 96"),
+        ("temperature >= 90", "temperature >= 91", "temperature >= 91 is false: temperature = 90"),
         ("name: overheating", "name: overheating\n    enabled: false", "no rule 'overheating'"),
-        ("when: temperature > 95", "rationale2: temperature > 95", "builtin.yaml:"),
+        ("summary: too hot", "summary2: too hot", "builtin.yaml:"),
     ],
 )
 def test_a_copy_of_the_shipped_folder_tests_the_copy(cli, old, new, words):

@@ -25,6 +25,8 @@ def table(first_heading):
 def trigger(rule):
     if rule.events is None:
         return rule.when_text + (f" for {format_duration(rule.for_duration)}" if rule.for_duration else "")
+    if rule.events.kernel:
+        return f"kernel: [{', '.join(rule.events.kernel)}]"
     entries = sorted(rule.events.classes) + [str(code) for _, code in sorted(rule.events.codes)]
     count = f"{rule.events.count} {rule.events.distinct}" if rule.events.distinct else rule.events.count
     repeats = f", {count} in {format_duration(rule.events.within)}" if rule.events.within else ""

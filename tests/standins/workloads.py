@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from healthguard.model.report import Event, Gpu, Job, MigSlice, Report, Signals
+from healthguard.model.report import Event, Gpu, Job, MigSlice, Port, Report, Signals
 from healthguard.model.samples import JobReport
 from healthguard.tools.demo.simulation import TEAMS, address
 
@@ -27,9 +27,28 @@ class Model(NamedTuple):
     clock: float
     idle_power: float
     power_limit: float
+    steady: Signals
+    """What every GPU of this model reports, whatever it does."""
+    heat: float = 45
+    """How much warmer it is under full load."""
+    reserved: float = RESERVED
 
 
-MODELS = (Model("Simulated H100", 80 * GIB, 1980, 75, 700), Model("Simulated A100", 40 * GIB, 1410, 55, 400))
+_CLEAN: Signals = dict.fromkeys(("repair_pending", "memory_unrepairable", "fabric_unhealthy", "fabric_degraded"), 0)
+MODELS = (
+    Model("Simulated H100", 80 * GIB, 1980, 75, 700, _CLEAN | {"temperature_limit": 89, "remapped_rows": 12}),
+    Model("Simulated V100", 32 * GIB, 1530, 45, 300, {"retired_pages": 31}),
+    Model(
+        "Simulated GB200",
+        186 * GIB,
+        2060,
+        140,
+        1200,
+        _CLEAN | {"memory_is_numa": 1, "nvlink_recoveries": 3, "nvlink_recovery_failures": 1},
+        reserved=5 * GIB,
+    ),
+    Model("Simulated AMD MI300X", 192 * GIB, 2100, 130, 750, {}, heat=75),
+)
 
 
 class Kind(StrEnum):
@@ -38,6 +57,8 @@ class Kind(StrEnum):
     """Training that spends most of its time in collectives."""
     STARVED = "starved"
     INFERENCE = "inference"
+    QUIET_SERVER = "quiet server"
+    """It keeps its model loaded all day, and gets no request for 14 hours."""
     MIG = "mig"
     STANDBY = "standby"
 
@@ -54,6 +75,7 @@ _WORKING = {
     Kind.CHATTY: Load(0.97, 0.2, 0.08),
     Kind.STARVED: Load(0.2, 0.12, 0.05),
     Kind.INFERENCE: Load(0.7, 0.5, 0.25),
+    Kind.QUIET_SERVER: Load(0.1, 0.05, 0.02),
     Kind.MIG: Load(0.6, 0.4, 0.15),
     Kind.STANDBY: IDLE,
 }
@@ -84,6 +106,8 @@ class Workload:
             return IDLE
         if self.is_saving(now):
             return IDLE if first_rank else SPINNING
+        if self.kind is Kind.QUIET_SERVER and 3 * HOUR < now - self.start < 17 * HOUR:
+            return IDLE
         if self.kind is Kind.INFERENCE:
             traffic = 0.7 + 0.6 * math.sin(now / (4 * HOUR))
             return Load(*(traffic * part for part in _WORKING[self.kind]))
@@ -108,18 +132,24 @@ class _Node:
     free_at: float = 0.0
     silent_until: float = 0.0
     corrected: int = 0
+    link_errors: int = 0
+    replays: int = 0
+    link_downs: int = 0
+    port_down_until: float = 0.0
+    blip: bool = False
+    """For one report, the vendor's check fails every GPU, and the fabric registers again."""
     events: list[Event] = field(default_factory=list)
 
 
 class MixedFleet:
-    """Jobs come and go on nodes of two models. The last node never gets one."""
+    """Jobs come and go on nodes of four models. The last node never gets one."""
 
     def __init__(self, size: int, seed: int) -> None:
         self._random = random.Random(seed)
         self._nodes = [
             _Node(
                 f"gpu{number + 1:02d}",
-                MODELS[2 * number // size],
+                MODELS[len(MODELS) * number // size],
                 [self._random.uniform(0.86, 0.95) for _ in range(GPUS)],
             )
             for number in range(size)
@@ -133,10 +163,18 @@ class MixedFleet:
             if self._random.random() < elapsed / (8 * HOUR):
                 node.silent_until = now + self._random.uniform(1, 8) * MINUTE
             node.corrected += self._random.random() < elapsed / HOUR
+            node.link_errors += self._random.random() < elapsed / (10 * MINUTE)
+            node.replays += 300 * (self._random.random() < elapsed / (12 * HOUR)) + (self._random.random() < 0.5)
+            node.blip = not node.blip and self._random.random() < elapsed / (6 * HOUR)
+            if now % (9 * HOUR) < elapsed:
+                # The switch reboots.
+                node.link_downs, node.port_down_until = node.link_downs + 1, now + 4 * MINUTE
             if now >= node.silent_until:
                 gpus = [self._gpu(node, index, now) for index in range(GPUS)]
                 events, node.events = node.events, []
-                reports.append(Report(node.name, "boot-1", now, "simulation", gpus=gpus, events=events))
+                counts = dict.fromkeys(("link_downs", "link_recoveries"), node.link_downs)
+                ports = [Port("mlx5_0/1", signals={"up": now >= node.port_down_until, **counts})]
+                reports.append(Report(node.name, "boot-1", now, "simulation", gpus=gpus, ports=ports, events=events))
         training = [work for work in self.history if work.kind in _TRAINS and now < work.end]
         return reports, [self._metrics(work, now, elapsed) for work in training]
 
@@ -153,7 +191,8 @@ class MixedFleet:
         between, number = self._random.uniform, len(self.history)
         job = Job(str(5000 + number), TEAMS[number % len(TEAMS)], standby=kind is Kind.STANDBY)
         loading, period, saving = (between(*span) * MINUTE for span in ((2, 25), (40, 120), (2, 15)))
-        work = Workload(job, kind, now, now + between(0.5, 9) * HOUR, loading, period, saving)
+        hours = 24 if kind is Kind.QUIET_SERVER else between(0.5, 9)
+        work = Workload(job, kind, now, now + hours * HOUR, loading, period, saving)
         self.history.append(work)
         for place, node in enumerate(free[: self._random.randint(3, 4) if kind in _TRAINS else 1]):
             # Its memory outlasts it by a few minutes.
@@ -181,14 +220,14 @@ class MixedFleet:
         load = work.load(now, node.first and index == 0) if work else IDLE
         util, active, tensor = (min(1.0, part * between(0.92, 1.08)) for part in load)
         capped = active > 0.8
-        memory = work.memory_share(now) * model.memory + between(0, 0.2) * GIB if work else RESERVED
+        memory = work.memory_share(now) * model.memory + between(0, 0.2) * GIB if work else model.reserved
         signals: Signals = {
             "util": util,
             "sm_active": active,
             "tensor_active": tensor,
             "memory_used": round(memory),
             "memory_total": model.memory,
-            "temperature": round(33 + 45 * active + between(-2, 2)),
+            "temperature": min(99, round(33 + model.heat * active + between(-2, 2))),
             "power": min(model.power_limit, model.idle_power + 40 * util + model.power_limit * active),
             "power_limit": model.power_limit,
             "sm_clock": round(model.clock * (node.quality[index] if capped else 1)) if util else 345,
@@ -196,8 +235,14 @@ class MixedFleet:
             "ecc_correctable": node.corrected,
             "ecc_uncorrectable": 0,
             "throttle_power_cap": capped,
-            "throttle_thermal": capped and self._random.random() < 0.02,
+            "pcie_replays": node.replays,
+            "nvlink_errors": node.link_errors,
+            "vendor_unhealthy": node.blip,
+            **model.steady,
         }
+        if "AMD" not in model.name:
+            signals["throttle_thermal"] = signals["throttle_hardware"] = capped and self._random.random() < 0.02
+            signals["fabric_waiting"] = signals["vendor_warning"] = node.blip
         jobs = [work.job] if work and now < work.end else []
         gpu = Gpu(f"GPU-{node.name}-{index}", index, address(index), model.name, signals=signals, jobs=jobs)
         if work and work.kind is Kind.MIG:
