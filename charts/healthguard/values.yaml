@@ -102,11 +102,13 @@ agent:
   podResourcesPath: /var/lib/kubelet/pod-resources
   # The node's folder for unsent events. By default, /var/lib/healthguard-agent/NAMESPACE/NAME.
   statePath: ""
-  # More of the agent's configuration (docs/agent.md), such as `interval` and `checks`.
+  # More of the agent's configuration (docs/agent.md), such as `interval`, `checks` and the devices to leave alone:
+  #   ignore_ports: ["mlx5_1[2-5]"]
+  #   ignore_gpus: ["0000:3b:00@gpu017"]   # After the @, the nodes that the entry is for
   config: {}
   jsonLogs: false
   hostNetwork: false   # Needed to see fabric ports where RDMA devices belong to one network namespace
-  hostPID: false       # Needed to name the processes on a GPU
+  hostPID: false       # Needed to name the processes on a GPU, and to see Fabric Manager and a driver's installer
   serviceAccount: {create: true, name: "", annotations: {}}
   resources:
     requests: {cpu: 10m, memory: 64Mi}

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
+from healthguard.adapters.sources.ignored_devices import entry_error
 from healthguard.agent.client import checked_urls
 from healthguard.agent.settings import SiteCheckOptions, StepOptions, node_name_error
 from healthguard.agent.steps import PLACEHOLDER
@@ -92,6 +93,8 @@ class AgentFile(Section):
     boot_id_file: RelativePath | None = None
     pod_resources: bool = True
     pod_resources_socket: RelativePath | None = None
+    ignore_gpus: list[str] = Field(default=[], max_length=64)
+    ignore_ports: list[str] = Field(default=[], max_length=64)
     checks: list[CheckSection] = Field(default=[], max_length=64)
     repairs: list[RepairSection] = Field(default=[], max_length=64)
     verify: list[VerifySection] = Field(default=[], max_length=64)
@@ -109,6 +112,14 @@ class AgentFile(Section):
         if node is not None and (error := node_name_error(node)):
             raise ValueError(f"'node' {error}")
         return node
+
+    @field_validator("ignore_gpus", "ignore_ports")
+    @classmethod
+    def _devices(cls, entries: list[str], info: ValidationInfo) -> list[str]:
+        for entry in entries:
+            if error := entry_error(entry, info.field_name == "ignore_gpus"):
+                raise ValueError(f"'{info.field_name}' {error}")
+        return entries
 
     @field_validator("checks", "repairs", "verify")
     @classmethod

@@ -27,18 +27,23 @@ from healthguard.agent.sampler import Sampler
 from healthguard.agent.sender import ReportSender
 from healthguard.agent.settings import AgentOptions, read_boot_id
 from healthguard.agent.shared_probe import SharedProbe
+from healthguard.agent.site_messages import SiteMessages
 from healthguard.agent.snapshot import machine_report
 from healthguard.agent.spool import Spool
 from healthguard.agent.tasks import TaskRunner
 from healthguard.config.trust import plain_text_warning
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
-from healthguard.model.report import Event, Gpu, Report
+from healthguard.model.report import Event, Gpu, Port, Report
+from healthguard.model.text import one_line
 from healthguard.vendors.probes import GpuReading
 
 PROBE_TIMEOUT = 5.0
 READING_WAIT = 2.0
 """How long a report waits for its readings."""
+SETTLE_INTERVALS, LONGEST_SETTLE = 12, 120.0
+"""A failed driver or a dead Fabric Manager is reported only after this wait, which outlasts a restart of either."""
+LOG_MISSED, LOG_MISSED_FOR = "kernel_log_missed", 3600.0
 SAVE_GAP, IDLE_SAVE_GAP = 0.5, 60.0
 FLOOD_READS, FLOOD_PAUSE = 20, 0.025
 """After this many reads of the log in one second, the agent pauses before each further read. Waking up for each line
@@ -66,15 +71,24 @@ class Agent:
         self._log_errors, self._gpu_errors = ErrorLog(f"reading {path}"), ErrorLog("reading the GPUs")
         self._reads = 0, 0
         self._own_ids = map(f"agent-{os.urandom(4).hex()}:{{}}".format, itertools.count())
-        self._probe = SharedProbe(open_probe(on_event=self._on_library_fault if self._log.error else None))
+        self._log_gap: tuple[float, str] | None = None
+        """When the agent last found that it had missed a part of the log, and which."""
+        self._ignored = options.ignored_devices()
+        probe = open_probe(self._on_library_fault if self._log.error else None, self._ignored)
+        self._probe = SharedProbe(probe, min(SETTLE_INTERVALS * options.interval, LONGEST_SETTLE))
+        self._fabric_errors = ErrorLog("Fabric Manager")
+        self._port_reader, self._port_errors = sysfs.PortReader(ignored=self._ignored), dict[str, ErrorLog]()
         fresh_for = max(options.interval, 2 * READING_WAIT)
         self._gpus = Sampler(self._read_probe, fresh_for, self._sender.ask)
-        self._ports = Sampler(sysfs.read_ports, fresh_for, self._sender.ask)
+        self._ports = Sampler(self._read_ports, fresh_for, self._sender.ask)
         self._pods = Sampler(self._read_pods, fresh_for, lambda: None)
         self._pod_errors = ErrorLog("asking the kubelet which pods hold GPUs")
         self._checks = [SiteCheck(check, self._sender.ask) for check in options.checks]
         self._gate = Gate(options.folder, options.node, self._boot_id, self._read_gpus, self._round_due.set)
         self._gate_calls = ThreadSupervisor("keeping the job gate")
+        open_again = partial(open_log, path, self._boot_id, user_records=options.accept_user_records)
+        self._site_messages = SiteMessages(self._log, path, open_again, self._on_earlier_events)
+        self._site_messages.resume(self._gate.directive.kernel_messages)
         self._tasks = TaskRunner(options, self._boot_id, self._probe, self._read_gpus, self._on_task_end)
 
     def start(self) -> None:
@@ -85,6 +99,7 @@ class Agent:
         self._tasks.start()
         steps: dict[str, Callable[[], object]] = {
             "following the kernel log": self._follow_log,
+            "reading the kernel log again": self._site_messages.run_once,
             "reading the GPUs": self._gpus.run_once,
             "reading the ports": self._ports.run_once,
             "asking the kubelet": self._pods.run_once,
@@ -113,7 +128,7 @@ class Agent:
         # A backlog is aggregated completely before any of it is sent. `event_aggregation` says why.
         events = EventAggregator()
         try:
-            for event in self._log.read():
+            for event in itertools.filterfalse(self._ignored.has_event, self._log.read()):
                 self._pass_to_gate(event)
                 events.add(event)
         finally:
@@ -121,11 +136,29 @@ class Agent:
             if events.events:
                 self._on_spooled()
         self._log_errors.update(self._log.error)
+        if missed := self._log.missed:
+            self._log.missed = None
+            self._on_log_gap(missed)
         second = int(time.monotonic())
         self._reads = second, self._reads[1] + 1 if self._reads[0] == second else 1
         if self._reads[1] > FLOOD_READS:
             time.sleep(FLOOD_PAUSE)
         self._log.wait()
+
+    def _on_earlier_events(self, found: EventAggregator) -> None:
+        events = EventAggregator(itertools.filterfalse(self._ignored.has_event, found.events.values()))
+        for event in events.events.values():
+            self._pass_to_gate(event)
+        self._spool.add(events)
+        self._on_spooled()
+
+    def _on_log_gap(self, missed: str) -> None:
+        note, before = one_line(f"{self._options.kernel_log}: {missed}"), self._log_gap
+        # A flood overruns the kernel's buffer many times a second.
+        if not before or before[1] != note or time.monotonic() - before[0] >= 60:
+            log.warning("faults may have been missed in %s", note)
+            self._log_gap = time.monotonic(), note
+            self._sender.ask()
 
     def _pass_to_gate(self, event: Event) -> None:
         if event.boot_id is None:
@@ -150,12 +183,20 @@ class Agent:
         reading = self._probe.read(PROBE_TIMEOUT)
         if not self._stopping.is_set():
             self._gpu_errors.update(reading.error)
+            if "fabric_manager_down" in reading.signals:
+                self._fabric_errors.update(reading.notes.get("fabric_manager_down"))
         for event in reading.events:
             self._add_probe_event(event)
         return reading
 
     def _read_gpus(self) -> list[Gpu] | None:
         return self._read_probe().gpus
+
+    def _read_ports(self) -> list[Port] | None:
+        ports = self._port_reader.read()
+        for adapter, error in self._port_reader.errors().items():
+            self._port_errors.setdefault(adapter, ErrorLog(f"reading {adapter}")).update(error)
+        return ports
 
     def _read_pods(self) -> pod_resources.PodAllocations | None:
         if not self._options.pod_resources:
@@ -196,11 +237,18 @@ class Agent:
                 report.notes[check.signal] = result.note
                 if result.status != UNKNOWN:
                     report.signals[check.signal] = result.status
+        gap = self._log_gap
+        if gap and time.monotonic() - gap[0] < LOG_MISSED_FOR:
+            report.signals[LOG_MISSED], report.notes[LOG_MISSED] = 1, gap[1]
+        elif gap or report.signals or report.ports:
+            # A node that has nothing else to report is not made to look like a source of telemetry.
+            report.signals[LOG_MISSED] = 0
         return report
 
     def _on_reply(self, reply: bytes, events: Sequence[Event]) -> None:
         self._gate_calls.call(partial(self._gate.direct, reply, events))
         self._tasks.direct(reply)
+        self._site_messages.take(self._gate.directive.kernel_messages)
         if events:
             self._unsaved.set()
 
@@ -234,6 +282,8 @@ def serve(options: AgentOptions) -> None:
     agent = Agent(options)
     agent.start()
     log.info("started: node %s, kernel log %s, controller %s", options.node, options.kernel_log, options.controller)
+    if ignored := [*options.ignore_gpus, *options.ignore_ports]:
+        log.info("told to leave alone: %s", ", ".join(ignored))
     while os.read(signalled, 1)[0] not in (signal.SIGTERM, signal.SIGINT):
         pass
     agent.stop()

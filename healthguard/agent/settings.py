@@ -3,14 +3,19 @@
 import os
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from healthguard.config.files import read_text
 from healthguard.model.errors import UserError
 
+if TYPE_CHECKING:
+    from healthguard.adapters.sources.ignored_devices import IgnoredDevices
+
 KMSG = "/dev/kmsg"
 POD_RESOURCES_SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
+IGNORE_GPUS, IGNORE_PORTS = "HEALTHGUARD_IGNORE_GPUS", "HEALTHGUARD_IGNORE_PORTS"
 BOOT_ID_FILE = "/proc/sys/kernel/random/boot_id"
 
 
@@ -20,6 +25,10 @@ def default_node() -> str:
 
 def default_kernel_log() -> str:
     return os.environ.get("HEALTHGUARD_KERNEL_LOG") or KMSG
+
+
+def listed_in(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
 
 
 class SiteCheckOptions(Struct, frozen=True):
@@ -52,6 +61,8 @@ class AgentOptions(Struct, kw_only=True):
     boot_id_file: str = BOOT_ID_FILE
     pod_resources: bool = True
     pod_resources_socket: str = POD_RESOURCES_SOCKET
+    ignore_gpus: list[str] = field(default_factory=lambda: listed_in(IGNORE_GPUS))
+    ignore_ports: list[str] = field(default_factory=lambda: listed_in(IGNORE_PORTS))
     checks: list[SiteCheckOptions] = []
     repairs: list[StepOptions] = []
     verify: list[StepOptions] = []
@@ -59,6 +70,16 @@ class AgentOptions(Struct, kw_only=True):
     @property
     def folder(self) -> Path:
         return Path(self.state)
+
+    def ignored_devices(self) -> "IgnoredDevices":
+        """Raises UserError."""
+        from healthguard.adapters.sources.ignored_devices import IgnoredDevices, entry_error
+
+        for kind, entries in (("gpu", self.ignore_gpus), ("port", self.ignore_ports)):
+            for entry in entries:
+                if error := entry_error(entry, kind == "gpu"):
+                    raise UserError(f"--ignore-{kind} or HEALTHGUARD_IGNORE_{kind.upper()}S {error}")
+        return IgnoredDevices(self.ignore_gpus, self.ignore_ports, self.node)
 
 
 def node_name_error(node: str) -> str | None:

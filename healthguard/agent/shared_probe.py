@@ -1,7 +1,8 @@
 """Shares the GPU probe between the agent's readings and its repair steps and active checks."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -15,8 +16,10 @@ _MAX_KNOWN = 256
 class SharedProbe:
     """The agent's only access to the GPU driver. The task runner tells it when a task runs or a GPU is reset."""
 
-    def __init__(self, probe: GpuProbe) -> None:
-        self._probe = probe
+    def __init__(self, probe: GpuProbe, settle: float = 0.0, clock: Callable[[], float] = time.monotonic) -> None:
+        """A flag of the node, such as `driver_failed`, is unknown until it has been set for `settle` seconds."""
+        self._probe, self._settle, self._clock = probe, settle, clock
+        self._set_since: dict[str, float] = {}
         self._changed = threading.Condition()
         self._readers = 0
         self._paused = False
@@ -40,9 +43,20 @@ class SharedProbe:
             for gpu in reading.gpus or ():
                 if (name := gpu.pci or gpu.uuid) and (name in self._known or len(self._known) < _MAX_KNOWN):
                     self._known[name] = replace(without_state(gpu), index=None)
-            if reading.hung and (task_changes % 2 or task_changes != self._task_changes):
+            in_task = bool(task_changes % 2 or task_changes != self._task_changes)
+            if reading.hung and in_task:
                 reading.hung = None
+            self._hold_back_flags(reading, in_task)
         return reading
+
+    def _hold_back_flags(self, reading: GpuReading, in_task: bool) -> None:
+        """A task may reload the driver or stop Fabric Manager, so the wait starts again after it."""
+        now, flags = self._clock(), [name for name, value in reading.signals.items() if value]
+        self._set_since = {} if in_task else {name: self._set_since.get(name, now) for name in flags}
+        for name in flags:
+            if in_task or now - self._set_since[name] < self._settle:
+                del reading.signals[name]
+                reading.notes.pop(name, None)
 
     def known(self) -> list[Gpu]:
         """Every GPU that was ever read. They have no index, because indices shift when a GPU is lost."""

@@ -3,7 +3,9 @@
 import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import closing
+from itertools import filterfalse
 from pathlib import Path
 
 from healthguard import __version__
@@ -12,7 +14,8 @@ from healthguard.adapters.sources.kernel_log import LogPosition
 from healthguard.adapters.sources.machine import open_log, open_probe
 from healthguard.agent.event_aggregation import EventAggregator
 from healthguard.agent.sampler import Sampler
-from healthguard.agent.settings import default_kernel_log, read_boot_id
+from healthguard.agent.settings import AgentOptions, read_boot_id
+from healthguard.model.events import KernelMessage
 from healthguard.model.report import Report
 from healthguard.model.text import one_line
 from healthguard.vendors.probes import GpuReading
@@ -31,18 +34,22 @@ def machine_report(node: str, boot_id: str | None, reading: GpuReading | None) -
         report.gpus = reading.gpus
         report.versions |= reading.versions
         if reading.hung is not None:
-            report.signals = {"driver_hung": int(reading.hung)}
+            report.signals["driver_hung"] = int(reading.hung)
+        report.signals |= reading.signals
+        report.notes |= {name: one_line(note) for name, note in reading.notes.items()}
     return report
 
 
-def local_reports(node: str) -> list[Report]:
+def local_reports(node: str, messages: Sequence[KernelMessage] = ()) -> list[Report]:
     """One report of the GPUs and ports, and a second with this boot's faults if the kernel log has any."""
     from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
 
-    ports = Sampler(sysfs.read_ports, float("inf"), lambda: None)
+    options = AgentOptions(node=node)
+    ignored = options.ignored_devices()
+    ports = Sampler(sysfs.PortReader(ignored=ignored).read, float("inf"), lambda: None)
     ports.ask()
     threading.Thread(target=ports.run_once, daemon=True).start()
-    with closing(open_probe()) as probe:
+    with closing(open_probe(ignored=ignored, once=True)) as probe:
         reading = probe.read(_PROBE_TIMEOUT)
     report = machine_report(node, None, reading)
     ports.wait(time.monotonic() + _PORTS_TIMEOUT)
@@ -50,9 +57,10 @@ def local_reports(node: str) -> list[Report]:
     sysfs.add_nearest_nics(report)
     if not reading.gpus:
         report.notes[GPUS_NOTE] = one_line(reading.error or "the driver lists none")
-    path = Path(default_kernel_log())
+    path = Path(options.kernel_log)
     with closing(open_log(path, read_boot_id(), LogPosition())) as log:
-        events = list(EventAggregator(log.read()).events.values())
+        log.use(messages)
+        events = list(EventAggregator(filterfalse(ignored.has_event, log.read())).events.values())
         if log.error:
             report.notes[LOG_NOTE] = one_line(f"cannot read {path}: {log.error}")
     return [report, Report(node, source=KERNEL_LOG, events=events)] if events else [report]

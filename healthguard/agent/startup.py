@@ -24,6 +24,7 @@ def resolve_options(config: Path | None, flags: dict[str, Any]) -> AgentOptions:
         raise UserError("name the controller with --controller, HEALTHGUARD_CONTROLLER or 'controller' in --config")
     if name_error := node_name_error(options.node):
         raise UserError(f"--node {name_error}")
+    options.ignored_devices()
     try:
         checked_urls(options.controller)
     except ValueError as error:

@@ -14,6 +14,7 @@ from healthguard.agent.settings import StepOptions
 from healthguard.model.repairs import RESET, Purpose, StepResult, Task
 from healthguard.model.report import Gpu
 from healthguard.model.text import one_line
+from healthguard.vendors.ignored import IGNORED
 from healthguard.vendors.nvidia.dcgmi import judge_diagnostic
 
 PLACEHOLDER = re.compile(r"\{(gpu|pci|index)\}")
@@ -34,11 +35,14 @@ def plan(step: StepOptions, task: Task, present: Sequence[Gpu], known: Sequence[
     """`present` holds the GPUs of a fresh reading, and `known` those of all earlier readings. Raises TaskRefused."""
     wanted = {name for word in step.command for name in PLACEHOLDER.findall(word)}
     reset = task.purpose is Purpose.REPAIR and task.name == RESET
-    chosen = list(present) if task.purpose is Purpose.CHECK and not task.gpus else []
+    for_all = task.purpose is Purpose.CHECK and not task.gpus
+    chosen = [gpu for gpu in present if for_all and not gpu.signals.get(IGNORED)]
     for name in task.gpus:
         gpu = next((gpu for gpu in (*present, *known) if name in (gpu.uuid, gpu.pci)), None)
         if gpu is None and (wanted or reset):
             raise TaskRefused(f"the agent has read no GPU '{one_line(name, 100)}' on this machine")
+        if gpu and gpu.signals.get(IGNORED) and (wanted or reset):
+            raise TaskRefused(f"the agent is told to leave the GPU '{one_line(name, 100)}' alone")
         if gpu and gpu not in chosen:
             chosen.append(gpu)
     # A command that names no GPU may reset them all.

@@ -26,10 +26,19 @@ def agent(
         str | None, typer.Option(metavar="PATH", envvar="HEALTHGUARD_KERNEL_LOG", help="Default: /dev/kmsg.")
     ] = None,
     interval: Annotated[str | None, typer.Option(metavar="DURATION", help="Between readings. Default: 10s.")] = None,
+    ignore_gpu: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GPU", help="Leave it alone: a PCI address, UUID or pattern. May be repeated."),
+    ] = None,
+    ignore_port: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PORT", help="The same for a port or adapter, such as mlx5_0/1 or 'mlx5_1[2-5]'."),
+    ] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="These settings, checks and repairs.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Log in JSON.")] = False,
 ) -> None:
     """Run the node agent."""
+    from healthguard.agent.settings import IGNORE_GPUS, IGNORE_PORTS, listed_in
     from healthguard.agent.startup import become_agent, resolve_options
 
     seconds = None if interval is None else duration_option("--interval", interval)
@@ -43,5 +52,7 @@ def agent(
         "state": state,
         "kernel_log": kernel_log,
         "interval": seconds,
+        "ignore_gpus": ignore_gpu or listed_in(IGNORE_GPUS) or None,
+        "ignore_ports": ignore_port or listed_in(IGNORE_PORTS) or None,
     }
     become_agent(resolve_options(config, flags), as_json)

@@ -1,8 +1,9 @@
 """What the agent needs from a reader of this machine's GPUs, and the helpers that such readers share."""
 
 import time
+from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -40,13 +41,15 @@ class GpuReading(Struct, omit_defaults=True):
     signals: dict[str, float] = {}
     """Flags of the node, such as `driver_failed`."""
     notes: dict[str, str] = {}
-    """The cause of each flag that is set."""
+    """By the name of a flag: its cause."""
 
 
 class KernelDriver(Struct, frozen=True, kw_only=True):
     """How a vendor's GPUs and kernel module show on a machine. Paths are from the root folder."""
 
     module: str
+    tool: str
+    """The library or program that reads the GPUs."""
     pci_vendor: str
     compute_gpus: str
     """A regular expression for `DEVICE:CLASS`, in hexadecimal, of the GPUs that are made only for computing."""
@@ -66,6 +69,14 @@ class GpuProbe(Protocol):
 
     def close(self) -> None:
         """Closes the driver. A later `read` opens it again."""
+
+
+@runtime_checkable
+class SkipsGpus(Protocol):
+    """A probe that can read some GPUs without the others."""
+
+    def skip(self, patterns: Sequence[str]) -> None:
+        """From now on, a GPU that matches is listed with its identity alone."""
 
 
 class ProbeBackoff:

@@ -140,9 +140,9 @@ def test_a_release_covers_the_whole_fault_and_no_later_one(rig, ordered):
     assert rig.closed
 
 
-def gpu(index=0, pids=(), used=0, **more):
+def gpu(index=0, pids=(), used=0, numa=0, **more):
     processes = [Process(pid, "python", GIB) for pid in pids]
-    signals = {"memory_used": used + GIB * len(pids), "memory_total": 80 * GIB}
+    signals = {"memory_used": used + GIB * len(pids), "memory_total": 80 * GIB, "memory_is_numa": numa}
     return Gpu(f"GPU-{index}", index, signals=signals, **{"minor": index, "processes": processes} | more)
 
 
@@ -179,6 +179,8 @@ ORIGINS = {
         ([gpu(pids=[DEAD])], ["GPU-0"]),
         ([gpu(used=20 * GIB)], ["GPU-0"]),
         ([gpu(minor=5), gpu(1, used=20 * GIB, minor=4)], ["GPU-1"]),
+        ([gpu(pids=[OURS], used=5 * GIB, numa=1)], ["GPU-0"]),
+        ([gpu(used=5 * GIB, numa=1)], []),
         ([gpu(used=GIB // 2)], []),
         ([gpu(pids=[DAEMON])], []),
         ([gpu(processes=[Process(STRAY, "/usr/bin/nvidia-cuda-mps-server")])], []),

@@ -92,6 +92,7 @@ def test_reading_goes_on_after_an_overrun(kmsg, monkeypatch):
 
     monkeypatch.setattr(os, "read", overrun)
     assert (codes(log), log.error) == ([48, 79], None)
+    assert "overwrote" in log.missed
 
 
 @pytest.mark.parametrize(
@@ -240,3 +241,60 @@ def test_the_place_outlasts_a_file_that_is_mounted_late_with_a_new_inode(path, f
     shutil.copy(tmp_path / "away", path)
     append(path, line(48))
     assert codes(log) == [48]
+
+
+def rotate(path, how, dated=False):
+    """As logrotate does it."""
+    if dated:
+        target = f"{path}-2026120{len(list(path.parent.iterdir()))}"
+    else:
+        for old in sorted(path.parent.glob(f"{path.name}.*"), reverse=True):
+            old.rename(path.with_name(f"{path.name}.{int(old.suffixes[1][1:]) + 1}{''.join(old.suffixes[2:])}"))
+        target = f"{path}.1"
+    shutil.copy(path, target) if "copy" in how else path.rename(target)
+    path.write_text("")
+    if "compress" in how:
+        shutil.copy2(target, f"{target}.gz")
+        with open(f"{target}.gz", "r+b") as file:
+            file.write(b"\x1f\x8b")
+        shutil.copystat(target, f"{target}.gz")
+        os.unlink(target)
+
+
+@pytest.mark.parametrize("dated", [False, True])
+@pytest.mark.parametrize("stopped", [False, True])
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("how", ["rename", "copy", "rename and compress", "copy and compress"])
+def test_it_says_when_rotation_has_hidden_lines_and_only_then(path, follow, how, times, stopped, dated):
+    append(path, line(1))
+    os.utime(path, (1e9, 1e9))
+    rotate(path, "rename and compress", dated)
+    append(path, line(2))
+    log = follow()
+    assert (codes(log), log.missed) == ([2], None)
+    for code in range(times):
+        append(path, line(10 + code))
+        rotate(path, how, dated)
+    append(path, line(20))
+    log = follow(place=log.position()) if stopped else log
+    is_whole = codes(log) == [*range(10, 10 + times), 20]
+    assert is_whole == (times == 1 and ("compress" not in how or (how.startswith("rename") and not stopped)))
+    assert (log.missed is None) == is_whole
+    later = follow(place=log.position())
+    assert (codes(later), later.missed) == ([], None)
+
+
+@pytest.mark.parametrize(("text", "missed"), [(BANNER, False), ("", False), (line(2), True)])
+def test_after_a_reboot_a_lost_file_matters_only_if_it_held_the_start_of_this_boot(path, follow, text, missed):
+    append(path, BANNER + line(1))
+    codes(log := follow())
+    rotate(path, "rename and compress")
+    append(path, text)
+    codes(log := follow("b", log.position()))
+    assert bool(log.missed) == missed
+
+
+@pytest.mark.parametrize(("place", "missed"), [(("a", 2), True), (("a", 3), False), (("earlier", 2), False)])
+def test_it_says_when_the_kernel_overwrote_records_while_it_was_stopped(kmsg, place, missed):
+    codes(log := kmsg(RECORDS, LogPosition(*place)))
+    assert bool(log.missed) == missed

@@ -37,6 +37,8 @@ def test_flags_go_before_the_file_and_paths_start_at_it(file, monkeypatch):
         ("interval: 0s", "more than 0"),
         ("controller: ftp://a", "must be like http://"),
         ("node: a b", "takes a host name"),
+        ("ignore_gpus: ['3']", "its index changes"),
+        ("ignore_ports: ['mlx5_0, mlx5_1']", "one device in each entry"),
         ("checks: [{name: a, command: ls -l}]", "must be a list"),
         ("checks: [{name: a, command: []}]", "needs a program"),
         ("checks: [{name: a-b, command: [ls]}]", "underscores"),
@@ -65,6 +67,7 @@ def test_a_mistake_has_its_line(file, text, cause):
         ({"controller": "http://a:x"}, "must be like"),
         ({"controller": "http://me:secret@a"}, "must not hold a user"),
         ({"controller": "a", "node": ""}, "host name"),
+        ({"controller": "http://a", "ignore_gpus": ["gpu3"]}, "--ignore-gpu .* PCI address or UUID"),
     ],
 )
 def test_bad_flags(flags, cause):

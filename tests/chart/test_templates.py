@@ -99,6 +99,13 @@ def test_an_agent_knows_each_replica_and_never_sees_the_private_key(tmp_path, ev
     assert {"key": "example.com/gpu", "operator": "Exists"} in mounts.spec["tolerations"]
 
 
+def test_an_agent_is_told_which_devices_to_leave_alone(tmp_path):
+    config = {"ignore_ports": ["mlx5_1[2-5]"], "ignore_gpus": ["0000:18:00", "0000:3b:00@gpu017"]}
+    objects = render(tmp_path, {"agent": {"enabled": True, "config": config}})
+    given = read_config(Mounts(tmp_path / "pod", objects[AGENT]).sync(objects).config())
+    assert {key: given[key] for key in config} == config
+
+
 def test_an_agent_is_privileged_only_for_kmsg(tmp_path, everything):
     plain = render(tmp_path, {"agent": {"enabled": True, "kernelLog": "/var/log/kern.log"}})
     assert Mounts(tmp_path, everything[AGENT]).container["securityContext"]["privileged"]

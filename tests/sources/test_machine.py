@@ -35,10 +35,11 @@ def test_amd_gpus_are_named_once_and_again_when_indices_shift(amd, nvml, probe):
     assert (reading.error, reading.hung, reading.versions) == (None, False, {"driver": "6.10.5"})
     gpu = reading.gpus[1]
     assert (gpu.index, gpu.uuid, gpu.pci, gpu.model) == (1, "amd-1", "0000:c1:00", "MI300X")
-    assert gpu.signals == {"temperature": 51}
+    assert (gpu.signals["temperature"], gpu.signals["temperature_limit"]) == (51, 101)
     assert [command for command, _ in amd.runs] == ["metric", "static", "list", "metric"]
     amd.fit([1])
-    assert [(gpu.index, gpu.uuid) for gpu in probe.read(30).gpus] == [(0, "amd-1")]
+    [gpu] = probe.read(30).gpus
+    assert (gpu.index, gpu.uuid, gpu.signals["temperature_limit"]) == (0, "amd-1", 101)
 
 
 def test_one_makers_failure_does_not_make_its_gpus_go_missing(amd, nvml, probe):

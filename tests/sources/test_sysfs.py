@@ -1,8 +1,13 @@
+import os
 import subprocess
 import sys
 
+import pytest
+
+from healthguard.adapters.sources import sysfs
 from healthguard.adapters.sources.sysfs import read_ports
 from healthguard.model.report import Port
+from tests.clusters.processes import wait_for
 
 FILES = {
     "state": "4: ACTIVE",
@@ -81,3 +86,46 @@ def test_what_the_agent_imports_is_light():
     code = "import sys, healthguard.adapters.sources.sysfs, healthguard.vendors.amd.smi; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pydantic", "aiohttp"} & set(loaded)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The path of each file that the reader opens."""
+    paths, read = [], sysfs._read
+    monkeypatch.setattr(sysfs, "_read", lambda path: paths.append(path) or read(path))
+    return paths
+
+
+@pytest.mark.parametrize("text", [None, "N/A (no PMA)"])
+def test_a_file_that_fails_is_read_ever_less_often_until_it_works(tmp_path, opened, text):
+    file, now = adapter(tmp_path) / "ports/1/counters/link_downed", 0
+    file.unlink()
+    file.write_text(text) if text else file.mkdir()
+    reader, tried, errors = sysfs.PortReader(tmp_path, clock=lambda: now), [], set()
+    for now in range(0, 4 * 3600, 60):
+        opened.clear()
+        assert reader.read()[0].signals["errors"] == 11
+        tried += [now // 60] * opened.count(str(file))
+        errors.add(reader.errors()["mlx5_0"])
+    assert tried == [0, 1, 3, 7, 15, 31, 63, 123, 183]
+    assert ["counters/link_downed" in error for error in errors] == [True]
+    file.unlink() if text else file.rmdir()
+    file.write_text("2\n")
+    now += 3600
+    assert (reader.read()[0].signals, reader.errors()) == (SIGNALS, {"mlx5_0": None})
+
+
+def test_a_file_that_blocks_holds_up_no_other_adapter_and_is_then_left(tmp_path):
+    file, now = adapter(tmp_path) / "ports/1/counters/link_downed", 0
+    adapter(tmp_path, "mlx5_1")
+    file.unlink()
+    os.mkfifo(file)
+    reader = sysfs.PortReader(tmp_path, clock=lambda: now)
+    wait_for(lambda: [port.signals for port in reader.read(0.05)] == [{}, SIGNALS], "the other adapter")
+    assert reader.errors()["mlx5_0"] == "does not answer"
+    with file.open("w") as pipe:
+        now = 60
+        pipe.write("2\n")
+    others = {name: value for name, value in SIGNALS.items() if name != "link_downs"}
+    wait_for(lambda: reader.read()[0].signals == others, "a reading without the file")
+    assert "slow to read" in reader.errors()["mlx5_0"]

@@ -26,7 +26,11 @@ class FakeAmdSmi:
         """The cards that the driver has, each known by a number that its index need not be."""
         for command, describe in {
             "metric": lambda card: {"temperature": {"hotspot": {"value": 50 + card, "unit": "C"}}},
-            "static": lambda card: {"asic": {"market_name": "MI300X"}, "driver": {"version": "6.10.5"}},
+            "static": lambda card: {
+                "asic": {"market_name": "MI300X"},
+                "driver": {"version": "6.10.5"},
+                "limit": {"slowdown_hotspot_temperature": {"value": 100 + card, "unit": "C"}},
+            },
             "list": lambda card: {"uuid": f"amd-{card}", "bdf": f"0000:c{card}:00.0"},
         }.items():
             entries = [{"gpu": index, **describe(card)} for index, card in enumerate(cards)]

@@ -12,8 +12,9 @@ import os
 import re
 import select
 import stat
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
@@ -25,12 +26,15 @@ from healthguard.adapters.formats.kernel_messages import KmsgHeader, MessagePars
 from healthguard.adapters.formats.log_lines import LineOrigin, LogLine
 from healthguard.adapters.formats.log_records import read_entries
 from healthguard.adapters.sources.kernel_log import FileCursor, LogPosition
+from healthguard.model.events import KernelMessage
 from healthguard.model.identifiers import boot_key
 from healthguard.model.report import Event
 
 _CHUNK = 65536
 _MARKED = 256
 _STEMS = 64
+_ROTATED = re.compile(r"[._-]([0-9][0-9_.-]*?)(\.[a-z][a-z0-9]{0,3})?")
+"""What rotation adds to a file's name: a number or a date, and perhaps a compressor's ending."""
 
 
 @dataclass
@@ -102,10 +106,15 @@ class _FaultFinder:
 
     def __init__(self, boot_id: str, user_records: bool) -> None:
         self._boot_id, self._user_records = boot_key(boot_id), user_records
-        self._parser = MessageParser()
-        self._keywords = re.compile("|".join(map(re.escape, (*fault_keywords(), "last message repeated"))).encode())
+        self.parser = MessageParser()
+        self.use(())
         self._head = b""
         self._previous: Event | None = None
+
+    def use(self, messages: Sequence[KernelMessage]) -> None:
+        self.parser.use(messages)
+        words = (*fault_keywords(messages), "last message repeated")
+        self._keywords = re.compile("|".join(map(re.escape, words)).encode())
 
     def feed(self, row: bytes) -> Event | None:
         previous, self._previous = self._previous, None
@@ -122,7 +131,7 @@ class _FaultFinder:
         if previous and (again := REPEATED_LAST.match(line.message)):
             self._previous = previous
             return replace(previous, count=max(1, int(again["count"])))
-        self._previous = line_event(line, self._parser, "")
+        self._previous = line_event(line, self.parser, "")
         return self._previous
 
 
@@ -153,8 +162,10 @@ class Inotify:
             self._libc.inotify_rm_watch(self._descriptor, watch)
         return bool(self._watches - before)
 
-    def wait(self) -> None:
-        if self._poll.poll(_WITHOUT_WATCHES_MS if -1 in self._watches else None):
+    def wait(self, timeout_ms: float | None) -> None:
+        if -1 in self._watches and (timeout_ms is None or timeout_ms > _WITHOUT_WATCHES_MS):
+            timeout_ms = _WITHOUT_WATCHES_MS
+        if self._poll.poll(timeout_ms):
             with contextlib.suppress(BlockingIOError):
                 os.read(self._descriptor, 65536)
 
@@ -173,6 +184,8 @@ class LogFile:
 
     def __init__(self, path: Path, boot_id: str, position: LogPosition, user_records: bool = False) -> None:
         self.error: str | None = None
+        self.missed: str | None = None
+        self._lost_earlier_file = False
         self._path, self._boot_id = path, boot_id
         self._stems, self._shows_boots = list(position.stems), position.shows_boots
         self._earlier = position.boot_id if position.boot_id not in ("", boot_id) else None
@@ -202,6 +215,8 @@ class LogFile:
         ]
         # If the log usually shows boots and does not show this one yet, its last lines are from the earlier boot.
         behind = bool(self._earlier and self._shows_boots and not boots)
+        if behind and self._lost_earlier_file and spans[-1][1]:
+            self.missed = "the start of this boot is not in it, and may have been rotated away"
         for number, (file, end) in enumerate(spans):
             cursor = file.cursor
             # If the file was truncated and is read from its start, its lines have to be taken as this boot's.
@@ -222,6 +237,11 @@ class LogFile:
         self._earlier = None
         while len(self._rotated) > 1:
             os.close(self._rotated.pop(0).descriptor)
+        for event in self._faults.parser.overdue(time.monotonic()):
+            yield replace(event, id=f"{self._current.cursor.stem}:{self._current.cursor.offset}")
+
+    def use(self, messages: Sequence[KernelMessage]) -> None:
+        self._faults.use(messages)
 
     def _files(self) -> list[_File]:
         return [*self._rotated, self._current] if self._current else list(self._rotated)
@@ -234,7 +254,10 @@ class LogFile:
         current = self._current
         if current and not current.is_unchanged():
             cursor, current.cursor = current.cursor, FileCursor(current.cursor.inode)
-            self._find_rotated(cursor)
+            if self._find_rotated(cursor):
+                self._check_for_files_after(self._rotated[-1])
+            else:
+                self.missed = "it was truncated, and no uncompressed copy lies beside it"
         try:
             if not current or self._path.stat().st_ino != current.cursor.inode:
                 self._watching = False
@@ -244,6 +267,8 @@ class LogFile:
                     self._rotated.remove(back)
                     os.close(self._current.descriptor)
                     self._current = back
+                elif current:
+                    self._check_for_files_after(current)
             self.error = None
         except OSError as error:
             self.error, self._watching = error.strerror, False
@@ -254,9 +279,40 @@ class LogFile:
         is_unchanged = _File(current.descriptor, cursor).is_unchanged()
         if is_unchanged and current.cursor.inode == cursor.inode:
             current.cursor = replace(cursor)
-        elif not self._find_rotated(cursor) and is_unchanged and self._earlier and cursor.offset:
+        elif self._find_rotated(cursor):
+            if not self._stored and not self._earlier:
+                self._check_for_files_after(self._rotated[-1])
+            self._lost_earlier_file = bool(self._earlier and self._files_after(self._rotated[-1]))
+        elif is_unchanged and self._earlier and cursor.offset:
             # Some file systems number their inodes anew at each mount.
             current.cursor = replace(cursor, inode=current.cursor.inode)
+        elif self._earlier:
+            self._lost_earlier_file = not self._stored
+        elif not self._stored:
+            self.missed = "it was rotated while the agent was stopped, and no uncompressed copy lies beside it"
+
+    def _check_for_files_after(self, last: _File) -> None:
+        if names := self._files_after(last):
+            self.missed = f"it was rotated more than once, and the agent did not read {', '.join(names[:5])}"
+
+    def _files_after(self, last: _File) -> list[str]:
+        """The names of the files with content that were rotated away after this one."""
+        own, files = os.fstat(last.descriptor), []
+        for name in glob.glob(glob.escape(str(self._path)) + "?*"):
+            if found := _ROTATED.fullmatch(name, len(str(self._path))):
+                number = int(re.sub(r"\D", "", found[1]))
+                with contextlib.suppress(OSError):
+                    # A higher number is older, and a higher date is newer.
+                    files.append((number if len(found[1]) > 5 else -number, name, bool(found[2]), os.stat(name)))
+        files.sort()
+        place = next((place for place, _, _, status in files if status.st_ino == own.st_ino), None)
+        if place is not None:
+            later = [file for file in files if file[0] > place and (file[0] > 0) == (place > 0)]
+        else:
+            # It was deleted, or its compressed copy is the first of these.
+            later = [file for file in files if file[3].st_mtime_ns >= own.st_mtime_ns]
+            later = later[1:] if later and later[0][2] else later
+        return [os.path.basename(name) for _, name, _, status in later if status.st_size]
 
     def _find_rotated(self, cursor: FileCursor) -> bool:
         """Opens the renamed file, or the copy, that holds the lines after the cursor. Returns whether there is one."""
@@ -291,7 +347,7 @@ class LogFile:
         watching, self._watching = self._watching, True
         # A write from before a watch was added wakes nobody. So after adding a watch, return and read again.
         if watching or not self._inotify.watch(self._path, [file.descriptor for file in self._files()]):
-            self._inotify.wait()
+            self._inotify.wait(self._faults.parser.timeout_ms(time.monotonic()))
 
     def close(self) -> None:
         for file in self._files():

@@ -6,20 +6,37 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from healthguard.adapters.sources.driver_watch import DriverWatch
+from healthguard.adapters.sources.ignored_devices import IgnoredDevices
 from healthguard.adapters.sources.kernel_log import KernelLog, Kmsg, LogPosition
 from healthguard.model.report import Event, Gpu
-from healthguard.vendors.probes import GpuProbe, GpuReading, without_state
+from healthguard.vendors.host import Host
+from healthguard.vendors.probes import GpuProbe, GpuReading, SkipsGpus, without_state
 from healthguard.vendors.registry import VENDORS
 
 
-def open_probe(on_event: Callable[[Event], None] | None = None) -> GpuProbe:
-    """Starts nothing before the first `read`.
+def open_probe(
+    on_event: Callable[[Event], None] | None = None,
+    ignored: IgnoredDevices | None = None,
+    once: bool = False,
+    host: Host | None = None,
+) -> GpuProbe:
+    """Starts nothing before the first `read`. `once` says that there will be only one.
 
     With `on_event`, the faults that a driver's library reports are passed to it from another thread, so it must not
     block. Listening for them keeps the GPUs open.
     """
-    probes = [probe for vendor in VENDORS if (probe := vendor.open_probe(on_event))]
-    return probes[0] if len(probes) == 1 else _CombinedProbe(probes)
+    ignored, host = ignored or IgnoredDevices(), host or Host()
+    probes: list[GpuProbe] = []
+    for vendor in VENDORS:
+        probe = vendor.open_probe(on_event)
+        if isinstance(probe, SkipsGpus):
+            probe.skip(ignored.gpu_patterns)
+        if driver := vendor.kernel_driver():
+            watch = DriverWatch(probe, driver, host, ignored.gpu_patterns, once)
+            probe = watch if watch.is_needed() else None
+        probes += [probe] if probe else []
+    return _CombinedProbe(probes, ignored)
 
 
 def open_log(path: Path, boot_id: str, position: LogPosition, user_records: bool = False) -> KernelLog:
@@ -44,8 +61,8 @@ def open_log(path: Path, boot_id: str, position: LogPosition, user_records: bool
 class _CombinedProbe:
     """Reads all probes at once. While one fails, its GPUs stay in the list without signals, and so are not missing."""
 
-    def __init__(self, probes: list[GpuProbe]) -> None:
-        self._probes = probes
+    def __init__(self, probes: list[GpuProbe], ignored: IgnoredDevices) -> None:
+        self._probes, self._ignored = probes, ignored
         self._known: dict[GpuProbe, list[Gpu]] = {probe: [] for probe in probes}
 
     def read(self, timeout: float) -> GpuReading:
@@ -60,12 +77,19 @@ class _CombinedProbe:
         answered = any(one.gpus for one in readings) or (not gpus and any(one.gpus == [] for one in readings))
         with_gpus = [reading for reading, listed in zip(readings, lists, strict=True) if listed]
         hangs = [one.hung for one in readings if one.hung is not None]
+        flags = sorted(
+            (value, one.notes.get(name, ""), name) for one in readings for name, value in one.signals.items()
+        )
+        # A driver that has failed is an error even while another vendor's GPUs can be read.
+        failed = [one for one in readings if not gpus or not answered or one in with_gpus or one.notes]
         return GpuReading(
-            gpus=gpus if answered else None,
+            gpus=self._ignored.gpus(gpus) if answered else None,
             versions=(with_gpus[0] if with_gpus else readings[-1]).versions,
             hung=any(hangs) if hangs else None,
-            error="; ".join(one.error for one in (with_gpus if answered else readings) if one.error) or None,
+            error="; ".join(one.error for one in failed if one.error) or None,
             events=[event for one in readings for event in one.events],
+            signals={name: value for value, _, name in flags},
+            notes={name: note for _, note, name in flags if note},
         )
 
     def close(self) -> None:

@@ -178,7 +178,8 @@ class GateDecision:
         for seen in self.state.seen.values():
             if seen.waiting > 0 and not seen.released:
                 for trigger, gpu in self._matching_triggers(seen.event):
-                    yield seen, self._cause(trigger, gpu, seen.opened, catalogue.describe(seen.event))
+                    what = catalogue.describe(seen.event, self.state.directive.kernel_messages)
+                    yield seen, self._cause(trigger, gpu, seen.opened, what)
 
     def _leftover_causes(self) -> Iterator[Cause]:
         for name, (left, opened) in self.state.left.items():
@@ -190,9 +191,8 @@ class GateDecision:
 
     def _matching_triggers(self, event: Event) -> Iterator[tuple[Trigger, GpuIdentity | None]]:
         event_class = catalogue.classify(event, self._moved)
-        code = None if catalogue.is_recovery(event) else catalogue.code_of(event)
         for trigger in self.state.directive.triggers:
-            if event_class in trigger.classes or code in trigger.codes:
+            if catalogue.is_named(event, event_class, trigger.classes, trigger.codes):
                 gpu = self._gpu_of(event) if trigger.scope is Scope.GPU else None
                 if _covers(trigger, gpu):
                     yield trigger, gpu

@@ -66,6 +66,11 @@ class Gate:
         self.error: str | None = None
         """The latest error in using the folder."""
 
+    @property
+    def directive(self) -> Directive:
+        """The latest one, which may be from before a restart."""
+        return self._decision.state.directive
+
     def start(self) -> None:
         with self._failing_open():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

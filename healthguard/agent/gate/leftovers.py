@@ -12,6 +12,7 @@ from typing import NamedTuple
 from healthguard.agent.gate.wire import Leftover
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Gpu, Process
+from healthguard.vendors.ignored import IGNORED
 
 SLACK = 2**30
 SLACK_SHARE = 0.02
@@ -60,6 +61,8 @@ def leaks_memory(gpu: Gpu) -> bool | None:
 
 
 def is_gone(left: Leftover, gpu: Gpu) -> bool:
+    if gpu.signals.get(IGNORED):
+        return True
     if gpu.processes is None or any(process.pid in left.pids for process in gpu.processes):
         return False
     return not left.memory or leaks_memory(gpu) is False

@@ -77,4 +77,5 @@ def _is_over(finding: MarkedFinding, verdict: NodeStatus, policy: Policy, same_b
     rule = next((rule for rule in policy.rules if rule.name == finding.rule), None)
     if rule is None or not rule.events or not isinstance(rule.clear, str):
         return True
-    return rule.clear == "repair" and any(kind_of(event.kind).effect is Effect.GPU_RESET for event in verdict.events)
+    was_reset = any(kind_of(event.kind).effect is Effect.GPU_RESET for event in verdict.events)
+    return rule.clear == "repair" and was_reset and not rule.events.kernel

@@ -44,6 +44,8 @@ class AmdProbe:
         self._hung = False
         self._versions: dict[str, str] = {}
         self._identities: dict[int, Gpu] = {}
+        self._static = ""
+        """The output of `amd-smi static`, which has each GPU's limits."""
         self._identified: tuple[float, set[int | None]] = 0.0, set()
 
     def read(self, timeout: float) -> GpuReading:
@@ -71,9 +73,11 @@ class AmdProbe:
 
     def _work(self, run: _Run) -> None:
         try:
-            reports = parse_amd_smi(self._output(run, "metric"), "localhost", "amd-smi metric")
-            gpus = [gpu for report in reports for gpu in report.gpus or ()]
+            metric, static = self._output(run, "metric"), self._static
+            gpus = _gpus_in(metric, static)
             self._identify(run, {gpu.index for gpu in gpus})
+            if self._static != static:
+                gpus = _gpus_in(metric, self._static)
             self._hung, self._backoff = False, ProbeBackoff()
             run.reading = GpuReading([self._named(gpu) for gpu in gpus], dict(self._versions), hung=False)
         except subprocess.TimeoutExpired:
@@ -90,7 +94,7 @@ class AmdProbe:
         """Reads the GPUs' identities. Indices shift when a GPU is lost, so any change in them discards the old ones."""
         when, known = self._identified
         if indices != known:
-            self._identities = {}
+            self._identities, self._static = {}, ""
         elif run.began - when < _IDENTITIES_VALID_FOR:
             return
         for command in ("static", "list"):
@@ -100,6 +104,7 @@ class AmdProbe:
                 self._versions |= parse_amd_smi(text, "localhost", f"amd-smi {command}")[0].versions
             except (OSError, InputError):
                 continue
+            self._static = text if command == "static" else self._static
             for index, gpu in found.items():
                 self._identities[index] = _with_identity(self._identities.get(index, gpu), gpu)
         if self._identities:
@@ -128,6 +133,10 @@ class AmdProbe:
             words = " ".join((errors or output).decode(errors="replace").split())
             raise OSError(f"`{command}` ended with status {process.returncode}: {words}")
         return output.decode(errors="replace")
+
+
+def _gpus_in(metric: str, static: str) -> list[Gpu]:
+    return [gpu for report in parse_amd_smi(metric, "localhost", "amd-smi metric", static) for gpu in report.gpus or ()]
 
 
 def _with_identity(gpu: Gpu, known: Gpu) -> Gpu:

@@ -4,6 +4,7 @@ from healthguard.vendors.probes import KernelDriver
 
 DRIVER = KernelDriver(
     module="nvidia",
+    tool="NVML",
     pci_vendor="10de",
     # A 3D controller has no display. NVSwitches and the bridges of a Grace CPU have other classes.
     compute_gpus=r"....:0302..",

@@ -9,11 +9,13 @@ import json
 import os
 import threading
 import time
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 import pynvml
 
+from healthguard.vendors.ignored import matches_gpu
 from healthguard.vendors.nvidia.nvml.activity import WINDOW, GpmSamples
 from healthguard.vendors.nvidia.nvml.calls import NvmlCalls
 from healthguard.vendors.nvidia.nvml.device import read_device
@@ -24,6 +26,30 @@ _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 """Returns freed memory to the system. glibc would otherwise keep what NVML frees when it shuts down."""
 
 
+class LoadedLibrary:
+    """After an update of the driver's packages, this process keeps its old NVML and works on, while new jobs fail."""
+
+    def __init__(self) -> None:
+        self._path: str | None = None
+        self._inode: int | None = None
+
+    def is_replaced(self) -> bool:
+        """Whether NVML's file has changed since the first call."""
+        if self._path is None:
+            self._path = ""
+            with suppress(OSError, StopIteration), open("/proc/self/maps", errors="surrogateescape") as maps:
+                self._path = next(line.split(maxsplit=5)[5].strip() for line in maps if "/libnvidia-ml.so" in line)
+            self._inode = _inode_of(self._path)
+        return _inode_of(self._path) != self._inode
+
+
+def _inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
+
+
 class NvmlServer:
     """Serves the parent's requests. One thread takes readings, and another waits for Xids."""
 
@@ -32,7 +58,9 @@ class NvmlServer:
         self._sending = threading.Lock()
         self._requests: SimpleQueue[list[int]] = SimpleQueue()
         self._peers = NvlinkPeers()
-        self._top_clocks: dict[str, float] = {}
+        self._constants: dict[str, float] = {}
+        self._skip: list[str] = []
+        self._library = LoadedLibrary()
         self._watch = threading.Event()
         self._watcher: threading.Thread | None = None
 
@@ -43,6 +71,7 @@ class NvmlServer:
             for line in requests:
                 request = json.loads(line)
                 if "read_last" in request:
+                    self._skip = request["skip"]
                     self._requests.put(request["read_last"])
                 elif not request["watch"]:
                     self._watch.clear()
@@ -71,7 +100,7 @@ class NvmlServer:
             except Exception as error:
                 self._send(done=True, error_code=-1, error=repr(error))
             else:
-                self._send(done=True)
+                self._send(done=True, outdated=self._library.is_replaced())
             _trim_heap(0)
 
     def _read(self, last: list[int]) -> None:
@@ -83,7 +112,10 @@ class NvmlServer:
         reached = {}
         for index in sorted(range(count), key=lambda index: last.index(index) if index in last else -1):
             self._send(at=index)
-            handle, gpu = read_device(index, versions["driver"], self._top_clocks)
+            if skipped := self._skipped(index):
+                self._send(gpu=skipped)
+                continue
+            handle, gpu = read_device(index, versions["driver"], self._constants)
             gpu["nvlink_peers"] = self._peers.of(handle, gpu.get("uuid"), gpu["signals"].get("nvlinks_up"))
             self._send(gpu=gpu)
             if handle is not None:
@@ -92,6 +124,15 @@ class NvmlServer:
         if any(activity.started for activity in activities.values()):
             time.sleep(WINDOW)
         self._send(activity={index: activity.finish() for index, activity in activities.items()})
+
+    def _skipped(self, index: int) -> dict[str, Any] | None:
+        """The GPU's identity, if it is to be left alone. NVML tells which GPU an index is only through its handle."""
+        call = NvmlCalls()
+        if not self._skip or (handle := call("DeviceGetHandleByIndex", index)) is None:
+            return None
+        found, uuid = call("DeviceGetPciInfo", handle), call("DeviceGetUUID", handle) or None
+        pci = found and f"{found.domain:04x}:{found.bus:02x}:{found.device:02x}"
+        return {"index": index, "uuid": uuid, "pci": pci} if matches_gpu(self._skip, uuid, pci) else None
 
     def _watch_xids(self) -> None:
         """Keeps the driver open until it is told to stop or a call fails. The next request to watch starts it again."""
@@ -103,7 +144,7 @@ class NvmlServer:
             watched = {}
             for index in range(call("DeviceGetCount") or 0):
                 ask = NvmlCalls()
-                if (handle := ask("DeviceGetHandleByIndex", index)) is not None:
+                if not self._skipped(index) and (handle := ask("DeviceGetHandleByIndex", index)) is not None:
                     uuid = ask("DeviceGetUUID", handle)
                     ask("DeviceRegisterEvents", handle, _XID_EVENTS, events)
                     if not ask.last_error:

@@ -5,17 +5,26 @@ There is never more than one child. If one cannot be killed, no other is started
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from healthguard.model.events import EventClass
 from healthguard.model.report import Event, Gpu
+from healthguard.vendors.host import Host
+from healthguard.vendors.nvidia.fabric_watch import FabricManagerWatch
 from healthguard.vendors.nvidia.faults import xid_meaning
 from healthguard.vendors.nvidia.nvml.known_gpus import KnownGpus
 from healthguard.vendors.nvidia.nvml.process import NvmlChild, PartialReading
-from healthguard.vendors.probes import KILL_AFTER, GpuReading, ProbeBackoff, without_usage
+from healthguard.vendors.probes import KILL_AFTER, GpuReading, ProbeBackoff, ToolFailure, without_usage
 
 _DRIVER_NOT_LOADED, _LIBRARY_NOT_FOUND = 9, 12
+_FAILURES = {
+    _LIBRARY_NOT_FOUND: ToolFailure.NOT_INSTALLED,
+    _DRIVER_NOT_LOADED: ToolFailure.NO_DRIVER,
+    18: ToolFailure.MISMATCH,
+    # Too little power, an interrupt problem, a lost GPU, no GPU found, and an unknown error.
+    **dict.fromkeys((8, 11, 15, 28, 999), ToolFailure.DRIVER_ERROR),
+}
 _RECOVERY_ACTION_XID = 154
 _READINGS_PER_CHILD = 1000
 """The child is replaced after this many readings, which limits what NVML leaks at each start and shutdown."""
@@ -58,8 +67,14 @@ class NvmlProbe:
         self._watching = False
         self._hung: bool | None = None
         self._error = ""
+        self._failure: ToolFailure | None = None
+        self._skipped: Sequence[str] = ()
+        self._fabric_manager = FabricManagerWatch(Host())
         self._suspects: list[int] = []
         """GPUs at which a child hung or crashed. They are read last."""
+
+    def skip(self, patterns: Sequence[str]) -> None:
+        self._skipped = patterns
 
     def read(self, timeout: float) -> GpuReading:
         deadline = time.monotonic() + timeout
@@ -67,7 +82,9 @@ class NvmlProbe:
             return GpuReading(hung=self._hung, error="NVML is busy with another reading")
         try:
             with self._changed:
-                return self._read(deadline, timeout)
+                reading = self._read(deadline, timeout)
+            self._fabric_manager.annotate(reading)
+            return reading
         except (OSError, RuntimeError) as error:
             return GpuReading(hung=self._hung, error=f"the NVML reader could not be started: {error}")
         finally:
@@ -97,12 +114,12 @@ class NvmlProbe:
                 return self._unanswered(earlier, timeout)
             child.partial = None
         if not self._backoff.due():
-            return GpuReading(hung=self._hung, error=self._error)
+            return GpuReading(hung=self._hung, error=self._error, failure=self._failure)
         child = self._living_child()
         if child is None:
             self._hung = True
             return GpuReading(hung=True, error="the NVML reader is stuck in the driver and cannot be ended")
-        partial = child.ask(self._suspects)
+        partial = child.ask(self._suspects, self._skipped)
         self._wait(child, partial, deadline)
         if child.partial is not partial:
             return GpuReading(hung=self._hung, error="NVML was closed during the reading")
@@ -118,7 +135,7 @@ class NvmlProbe:
 
     def _living_child(self) -> NvmlChild | None:
         child = self._child
-        if child and (child.ended or (child.readings >= _READINGS_PER_CHILD and not self._watching)):
+        if child and (child.ended or child.outdated or (child.readings >= _READINGS_PER_CHILD and not self._watching)):
             self._end_child()
             if self._child:
                 return None
@@ -158,7 +175,10 @@ class NvmlProbe:
             self._known_gpus.driver_unloaded()
         if not partial.gpus:
             self._backoff.failed()
-        return self._reading(partial, self._error)
+        self._failure = _FAILURES.get(partial.error_code)
+        reading = self._reading(partial, self._error)
+        reading.failure = self._failure
+        return reading
 
     def _succeeded(self, partial: PartialReading) -> GpuReading:
         self._hung, self._backoff = False, ProbeBackoff()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class _Message(Struct):
     activity: dict[int, dict[str, float]] = {}
     xid: Event | None = None
     done: bool = False
+    outdated: bool = False
     error_code: int = 0
     error: str = ""
 
@@ -65,6 +66,8 @@ class NvmlChild:
         self.partial: PartialReading | None = None
         self.readings = 0
         self.ended = False
+        self.outdated = False
+        """Its NVML has been replaced on the disk."""
         folders = [Path(__file__).parents[4]]
         if (binding := importlib.util.find_spec("pynvml")) and binding.origin:
             folders.append(Path(binding.origin).parent)
@@ -78,10 +81,10 @@ class NvmlChild:
         )
         threading.Thread(target=self._listen, name="nvml", daemon=True).start()
 
-    def ask(self, read_last: list[int]) -> PartialReading:
+    def ask(self, read_last: list[int], skip: Sequence[str]) -> PartialReading:
         self.partial = PartialReading(time.monotonic())
         self.readings += 1
-        self._send(read_last=read_last)
+        self._send(read_last=read_last, skip=skip)
         return self.partial
 
     def watch(self, wanted: bool) -> None:
@@ -121,6 +124,7 @@ class NvmlChild:
                     self._on_xid(message.xid)
                     continue
                 with self._changed:
+                    self.outdated |= message.outdated
                     if self.partial:
                         self.partial.take(message)
                     if message.done:

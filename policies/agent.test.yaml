@@ -1,0 +1,31 @@
+# The built-in rules on what the agent finds out about its own machine.
+version: 1
+policies: builtin.yaml
+settings: {interval: 1m}
+tests:
+  - name: driver-failed takes the node out until the driver has worked for ten minutes
+    nodes: [{signals: {driver_failed: 0x2m 1x3m 0}}]
+    expect:
+      - {at: 1m, quiet: driver-failed}
+      - {at: 2m, findings: [{rule: driver-failed, severity: ticket}], actions: {gpu01: cordon}}
+      - {at: 14m, actions: {gpu01: cordon}}
+      - {at: 16m, findings: [], actions: {}}
+
+  - name: driver-failed leaves a driver that is only slow to another rule
+    nodes: [{signals: {driver_failed: 0, driver_hung: 0 1x2m 0}}]
+    expect:
+      - {at: 5m, quiet: driver-failed, findings: []}
+
+  - name: fabric-manager-down takes the node out until the service has run for five minutes
+    nodes: [{signals: {fabric_manager_down: 0x2m 1x3m 0}}]
+    expect:
+      - {at: 1m, quiet: fabric-manager-down}
+      - {at: 2m, findings: [{rule: fabric-manager-down, severity: ticket}], actions: {gpu01: cordon}}
+      - {at: 9m, actions: {gpu01: cordon}}
+      - {at: 11m, findings: [], actions: {}}
+
+  - name: kernel-log-missed is shown, and takes no node out
+    nodes: [{signals: {kernel_log_missed: 0x2m 1x3m 0}}]
+    expect:
+      - {at: 1m, quiet: kernel-log-missed}
+      - {at: 10m, findings: [{rule: kernel-log-missed, severity: info}], actions: {}}
