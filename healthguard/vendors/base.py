@@ -80,8 +80,6 @@ class Vendor:
 
     saved_formats: tuple[SavedFormat, ...] = ()
     """The output of its tools that `check` reads."""
-    saved_commands: tuple[str, ...] = ()
-    """The commands whose output `parse_saved` reads, as an error message lists them."""
 
     gpu_resources: str = "(?!)"
     """A regular expression for the Kubernetes extended resources that count as a node's GPUs."""
@@ -103,10 +101,6 @@ class Vendor:
 
     def kernel_driver(self) -> "KernelDriver | None":
         """How to tell from sysfs whether its kernel module has this machine's GPUs."""
-        return None
-
-    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
-        """The reports in the saved output of one of its tools, or None for any other text. Raises InputError."""
         return None
 
     def why_unreadable(self, text: str, file: str) -> Problem | None:

@@ -64,7 +64,7 @@ import sys
 from healthguard.model.events import EventClass, EventKind, FirstRepair, Meaning, kernel_pattern
 from healthguard.model.report import Gpu, Report
 from healthguard.vendors import registry
-from healthguard.vendors.base import Vendor
+from healthguard.vendors.base import SavedFormat, Vendor
 from healthguard.vendors.metrics import Exporter, MetricRow
 from healthguard.vendors.probes import GpuReading
 
@@ -75,8 +75,12 @@ class ToyProbe:
     def close(self):
         pass
 
+def parse_toy(text, node, file):
+    return [Report(node, gpus=[Gpu(index=0, signals={"temperature": 41})])]
+
 class Toy(Vendor):
     name = "toy"
+    saved_formats = (SavedFormat("toy-smi", "TOY-SMI", "__main__:parse_toy"),)
     event_kinds = (
         EventKind(
             name="toy",
@@ -88,9 +92,6 @@ class Toy(Vendor):
 
     def open_probe(self, on_event):
         return ToyProbe()
-
-    def parse_saved(self, text, node, file):
-        return [Report(node, gpus=[Gpu(index=0, signals={"temperature": 41})])] if "TOY-SMI" in text else None
 
     def exporter(self):
         return Exporter((MetricRow("temperature", ("toy_celsius",)),), index_label="toy")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from healthguard.model.report import Event, Report
+from healthguard.model.report import Event
 from healthguard.vendors.amd.faults import EVENT_KINDS, AmdKernelParser
 from healthguard.vendors.base import KernelParser, SavedFormat, Vendor
 
@@ -21,7 +21,6 @@ class Amd(Vendor):
         SavedFormat("`amd-smi metric --json`", r'"gpu"\s*+:', "healthguard.vendors.amd.smi:parse_saved"),
         SavedFormat("`rocm-smi --json`", r'"card\d+"\s*+:', "healthguard.vendors.amd.rocm_smi:parse_rocm_smi"),
     )
-    saved_commands = ("`amd-smi metric --json`",)
     gpu_resources = r"amd\.com/gpu"
     pod_gpu_resources = r"amd\.com/(gpu|[a-z]px_nps).*"
     dra_drivers = ("gpu.amd.com",)
@@ -43,11 +42,6 @@ class Amd(Vendor):
         from healthguard.vendors.amd.driver import DRIVER
 
         return DRIVER
-
-    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
-        from healthguard.vendors.amd.smi import parse_saved
-
-        return parse_saved(text, node, file).reports
 
     def exporter(self) -> "Exporter":
         from healthguard.vendors.amd.metrics import AMD_EXPORTER

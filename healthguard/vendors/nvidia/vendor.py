@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from healthguard.model.errors import Problem
-from healthguard.model.report import Event, Report
+from healthguard.model.report import Event
 from healthguard.vendors.base import KernelParser, SavedFormat, Vendor
 from healthguard.vendors.nvidia.faults import EVENT_KINDS
 
@@ -32,7 +32,6 @@ class Nvidia(Vendor):
             f"{_HERE}.fabric_manager:parse_fabric_manager_log",
         ),
     )
-    saved_commands = ("`nvidia-smi -q [-x]`", "`nvidia-smi --query-gpu` (with its header)")
     gpu_resources = r"nvidia\.com/(gpu|gpu[.-].+|mig-.+)"
     pod_gpu_resources = r"nvidia\.com/(.*gpu|mig-).*"
     dra_drivers = ("gpu.nvidia.com",)
@@ -57,11 +56,6 @@ class Nvidia(Vendor):
         from healthguard.vendors.nvidia.driver import DRIVER
 
         return DRIVER
-
-    def parse_saved(self, text: str, node: str, file: str) -> list[Report] | None:
-        from healthguard.vendors.nvidia.smi import parse_nvidia_smi
-
-        return parse_nvidia_smi(text, node, file)
 
     def why_unreadable(self, text: str, file: str) -> Problem | None:
         from healthguard.vendors.nvidia.smi import why_unreadable
