@@ -58,8 +58,10 @@ def test_both_tools_describe_one_port():
 
 
 def test_a_port_that_waits_for_a_subnet_manager_is_told_from_one_without_a_cable():
-    [report], _ = parse_ports(ibstat("a", "Initializing", "Down"), "n", "saved")
+    [report], _ = parse_ports(ibstat("a", "Initializing", "Down", "Active"), "n", "saved")
     assert report.notes["caveat"].endswith("no subnet manager has made them active: a/1.")
+    [cause] = read(ibstat("a", "Initializing", "Down") + ibstat("b", "Active", layer="Ethernet"))[1]
+    assert cause.endswith("no subnet manager has made them active: a/1")
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def parse_ports(text: str, node: str, file: str) -> Parsed:
         return Parsed([])
     causes: dict[str, int] = {}
     ports: dict[str, Port] = {}
-    waiting: dict[str, bool] = {}
+    waiting: dict[str, int] = {}
     for section in _port_sections(text, causes):
         port, earlier = _port(section), ports.get(section.name)
         if "up" not in port.signals:
@@ -57,10 +57,16 @@ def parse_ports(text: str, node: str, file: str) -> Parsed:
                 cause = f"port {port.name} is up here, and down above; give each node and time its own file"
                 causes.setdefault(cause, section.position)
         ports[port.name] = port
-        waiting[port.name] = not port.signals["up"] and section.fields["state"].lower() != "down"
+        if not port.signals["up"] and section.fields["state"].lower() != "down":
+            waiting[port.name] = section.position
     report = Report(node, source=SOURCE, ports=list(ports.values()))
-    if names := one_line(", ".join(name for name in waiting if waiting[name]), 300):
-        report.notes[CAVEAT] = f"These ports have a link, but no subnet manager has made them active: {names}."
+    if names := one_line(", ".join(waiting), 300):
+        cause = f"ports have a link, but no subnet manager has made them active: {names}"
+        # Beside a fabric that works, such a port is often a spare one.
+        if any(port.signals["up"] and port.link_layer != "ethernet" for port in ports.values()):
+            report.notes[CAVEAT] = f"Some {cause}."
+        else:
+            causes[cause] = min(waiting.values())
     problems = [Problem(file, text.count("\n", 0, at) + 1, cause) for cause, at in list(causes.items())[:20]]
     return Parsed([report] if ports else [], problems)
 
