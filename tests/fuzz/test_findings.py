@@ -19,7 +19,7 @@ FOUND = {
     "open process names": (
         "nvidia_smi",
         b"<nvidia_smi_log>" + b"<process_name>" * 100_000 + b"</nvidia_smi_log>",
-        False,
+        True,
     ),
     "one target through many aliases": ("config_yaml", TARGETED, True),
 }

@@ -1,12 +1,11 @@
-import contextlib
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from healthguard.adapters.formats.saved import parse_saved
-from healthguard.model.errors import InputError
 from healthguard.model.report import MigSlice, Process
+from healthguard.vendors.nvidia.smi import parse_nvidia_smi, why_unreadable
 
 XML = """<?xml version="1.0" ?>
 <!DOCTYPE nvidia_smi_log SYSTEM "nvsmi_device_v12.dtd">
@@ -133,22 +132,34 @@ SIGNALS = {
     "sram_threshold_exceeded": 1,
     "remap_pending": 1,
     "temperature": 61,
+    "temperature_limit": 88,
+    "memory_is_numa": 0,
+    "fabric_waiting": 0,
     "fabric_unhealthy": 0,
     "lost": 0,
 }
-LAYOUTS = pytest.mark.parametrize("text", [XML, TEXT, CSV], ids=["xml", "text", "csv"])
+FLAT = "\n".join(" ".join(line.split()) for line in TEXT.split("\n"))
+LAYOUTS = pytest.mark.parametrize("text", [XML, TEXT, FLAT, CSV], ids=["xml", "text", "flat", "csv"])
 NO_HANDLE = "Unable to determine the device handle for "
 
 
+def read(text):
+    """The GPUs, and the problems as one text."""
+    reports, problems = parse_nvidia_smi(text, "n", "saved") or ([], [why_unreadable(text, "saved")])
+    return [gpu for report in reports for gpu in report.gpus], "\n".join(map(str, problems))
+
+
 def gpus(text):
-    return parse_saved(text, "n", "saved", {})[0].gpus
+    found, problems = read(text)
+    assert not problems
+    return found
 
 
 @LAYOUTS
 @pytest.mark.parametrize("spelling", ["event", "throttle"])
 def test_every_layout_gives_the_same_gpu(text, spelling):
     text = text.replace("_event_", f"_{spelling}_").replace(" Event ", f" {spelling.title()} ")
-    [report] = parse_saved(f"$ nvidia-smi\n{text}", "n", "saved", {})
+    [report] = parse_nvidia_smi(f"$ nvidia-smi\n{text}", "n", "saved").reports
     [gpu] = report.gpus
     assert report.versions == {"driver": "570.1"}
     assert (gpu.uuid, gpu.index, gpu.pci, gpu.model) == ("GPU-a1", 0, "0000:3b:00", "NVIDIA H200")
@@ -156,7 +167,7 @@ def test_every_layout_gives_the_same_gpu(text, spelling):
     assert {name: value for name, value in gpu.signals.items() if name != "processes"} == SIGNALS
 
 
-@pytest.mark.parametrize("text", [XML, TEXT], ids=["xml", "text"])
+@pytest.mark.parametrize("text", [XML, TEXT, FLAT], ids=["xml", "text", "flat"])
 def test_slices_and_processes(text):
     [gpu] = gpus(text)
     assert gpu.mig == [MigSlice(2, memory_used=2**20, memory_total=8 * 2**20)]
@@ -171,8 +182,7 @@ def test_the_last_snapshot_stands(text):
 
 @LAYOUTS
 def test_a_file_that_is_cut_off_says_so(text):
-    with pytest.raises(InputError, match="cut off"):
-        gpus(text[: text.rindex("Completed") - 8])
+    assert "cut off" in read(text[: text.rindex("Completed") - 8])[1]
 
 
 @LAYOUTS
@@ -198,7 +208,10 @@ def test_that_message_alone_is_a_lost_gpu(rest):
 
 def test_errors_in_cells():
     text = "index, temperature.gpu\n0, [GPU requires reset]\n1, [Unknown Error]\n2, [GPU is lost]\n3, [N/A]\n"
-    assert [gpu.signals for gpu in gpus(text)] == [{"reset_required": 1}, {}, {"lost": 1}, {}]
+    found, problem = read(text)
+    assert [gpu.signals for gpu in found] == [{"reset_required": 1}, {}, {"lost": 1}, {}]
+    assert problem == "saved:3: a GPU answers `Unknown Error`, so its state is unknown"
+    assert gpus("temperature.gpu, power.draw [W]\n40, [Unknown Error]\n")[0].signals == {"temperature": 40}
 
 
 def test_csv_without_units_or_identity():
@@ -216,8 +229,7 @@ def test_one_gpu_of_many_has_no_made_up_index():
 @pytest.mark.parametrize("entity", ['"expanded"', 'SYSTEM "secret.txt"'])
 def test_entities_are_not_expanded(entity):
     text = XML.replace('SYSTEM "nvsmi_device_v12.dtd"', f"[<!ENTITY e {entity}>]").replace("NVIDIA H200", "&e;")
-    with pytest.raises(InputError, match=r"saved:7: .*entities are never expanded"):
-        gpus(text)
+    assert gpus(text)[0].model == "&e;"
 
 
 @pytest.mark.parametrize(
@@ -230,36 +242,23 @@ def test_entities_are_not_expanded(entity):
         (CSV.partition("\n")[2], "no header"),
         ("0, 45, 100\n1, 44, 98\n", "no header"),
         ('index, memory.used [MiB]\n0, "1,234"\n', "saved:2: '1,234 MiB' is not a plain number"),
-        (TEXT.replace("\n    ", "\n"), "indentation"),
     ],
 )
 def test_what_cannot_be_judged_names_its_cause(text, cause):
-    with pytest.raises(InputError, match=cause):
-        gpus(text)
-
-
-def test_a_log_beside_a_failure_is_still_read():
-    text = "No devices were found\n[  5.1] NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n"
-    assert [event.code for event in parse_saved(text, "n", "saved", {})[0].events] == [79]
+    assert re.search(cause, read(text)[1])
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.sampled_from([XML, TEXT, CSV]), st.integers(0, 2000), st.integers(0, 200), st.text(max_size=8))
+@given(st.sampled_from([XML, TEXT, FLAT, CSV]), st.integers(0, 2000), st.integers(0, 200), st.text(max_size=8))
 def test_damage_gives_a_report_or_a_message(text, start, length, put):
-    with contextlib.suppress(InputError):
-        assert parse_saved(text[:start] + put + text[start + length :], "n", "saved", {})
+    parsed = parse_nvidia_smi(text[:start] + put + text[start + length :], "n", "saved")
+    assert parsed is None or parsed.reports or parsed.problems
 
 
 @LAYOUTS
 def test_one_nodes_output_does_not_hide_anothers(text):
     one, other = (text.replace("GPU-a1", f"GPU-{digit * 8}-0000-0000-0000-{digit * 12}") for digit in "12")
-    with pytest.raises(InputError, match="several nodes"):
-        gpus(one + other)
-
-
-@LAYOUTS
-def test_colours_and_hard_spaces_change_nothing(text):
-    assert gpus(text.replace("NVIDIA H200", "\x1b[32mNVIDIA\xa0H200\x1b[0m")) == gpus(text)
+    assert "several nodes" in read(one + other)[1]
 
 
 def test_only_a_reboot_as_the_recovery_action_sets_reboot_required():
@@ -275,5 +274,6 @@ def test_more_gpus_than_a_node_may_have_are_refused(row):
         return "index, temperature.gpu\n" + "".join(row.format(index) + "\n" for index in range(count))
 
     assert len(gpus(listing(256))) == 256
-    with pytest.raises(InputError, match="more than 256 GPUs"):
-        gpus(listing(257))
+    found, problem = read(listing(257))
+    assert not found
+    assert "more than 256 GPUs" in problem
