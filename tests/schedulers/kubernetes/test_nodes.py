@@ -63,6 +63,22 @@ def test_whole_gpus(capacity, labels, whole):
 
 
 @pytest.mark.parametrize(
+    ("capacity", "allocatable", "labels", "withheld", "sliced"),
+    [
+        ({"gpu": "8"}, {"gpu": "7"}, {}, 1, False),
+        ({"gpu": "8"}, {}, {}, None, False),
+        ({"gpu": "7", "mig-3g.40gb": "2"}, {"gpu": "7", "mig-3g.40gb": "2"}, {}, 0, True),
+        ({"gpu": "3"}, {"gpu": "3"}, {"cloud.google.com/gke-gpu-partition-size": "2g.10gb"}, 0, True),
+    ],
+)
+def test_withheld_and_sliced_gpus(capacity, allocatable, labels, withheld, sliced):
+    counts = {"capacity": capacity, "allocatable": allocatable}
+    status = {name: {f"nvidia.com/{key}": value for key, value in one.items()} for name, one in counts.items()}
+    view = read(node_json(status=status, labels=labels)).view
+    assert (view.withheld_gpus, view.gpus_sliced) == (withheld, sliced)
+
+
+@pytest.mark.parametrize(
     ("key", "down"),
     [
         ("node.cloudprovider.kubernetes.io/shutdown", True),

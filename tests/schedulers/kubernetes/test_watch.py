@@ -31,6 +31,10 @@ async def test_every_node_is_listed_in_pages_and_followed(kubernetes, start, mon
     assert [(view.name, view.boot_id) for view in seen.heard("changed")] == [("gpu1", "boot-2"), ("gpu4", "boot-1")]
     assert kubernetes.node("gpu0") == created[0]
 
+    assert view.withheld_gpus == 0
+    kubernetes.patch_node("gpu3", {"status": {"allocatable": {"nvidia.com/gpu": "7"}}}, "/status")
+    await until(lambda: (seen.views["gpu3"].gpus, seen.views["gpu3"].withheld_gpus) == (8, 1))
+
 
 @pytest.mark.servers
 async def test_a_watch_that_the_server_ends_goes_on_without_a_new_list(kubernetes, start, monkeypatch):

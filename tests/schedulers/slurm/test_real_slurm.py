@@ -84,6 +84,7 @@ def fresh_views(build):
 async def test_a_drain_lets_the_running_job_go_on_and_sends_the_next_elsewhere(slurm, scheduler, heard):
     view = heard.views["n1"]
     assert (view.gpus, view.partitions, view.booted_at, view.marked) == (4, ("gpu",), slurm.boot_time("n1"), False)
+    assert (view.whole_gpus, view.gpus_configured, view.gpus_sliced) == (4, True, False)
     running = slurm.sbatch()
     assert slurm.started(running) == "n1"
 
