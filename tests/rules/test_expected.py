@@ -1,11 +1,14 @@
 """Nodes that are short of GPUs or ports from their first report, and the healthy nodes that look like them."""
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from healthguard.config.policies import load_policy
 from healthguard.core.fleet.offers import offer_of
 from healthguard.core.rules import restore
+from healthguard.core.rules.engine import RuleEngine
+from healthguard.model.frames import Frame, FrameIndex
 from healthguard.model.report import MigSlice, Port, Report
 from healthguard.model.scheduling import NodeView
 from healthguard.model.signals import Registry, Scope, Signal, Unit
@@ -118,7 +121,7 @@ def test_a_scheduler(sizes, source, view, found):
 )
 def test_the_finding_says_where_the_number_came_from(view, summary):
     nodes = Nodes(7, 8, 8, 8)
-    nodes.offer(**view)
+    nodes.offer("n1", **view)
     nodes.wait()
     assert nodes.finding.summary == summary
     nodes.resize("n1", 8)
@@ -230,7 +233,7 @@ def test_a_policy_can_give_the_numbers_and_a_report_cannot():
 
 def test_a_sites_own_signal_says_how_many_gpus_to_expect():
     registry = Registry([Signal("gpu_count_expected", Scope.NODE, Unit.NUMBER)])
-    nodes = Nodes(4, 8, rules=load_policy([], registry), signals={"gpu_count_expected": 8})
+    nodes = Nodes(4, 8, rules=load_policy([], registry=registry), signals={"gpu_count_expected": 8})
     assert nodes.wait() == short(1)
     assert nodes.finding.summary == "has 4 of 8 GPUs: the site's signal gpu_count_expected says so"
 
@@ -320,3 +323,18 @@ def test_falls(readings, falls):
         elif word != "gap":
             rig.send(ports=[port(0, up=int(word[-1]))], source=word[:-1], boot_id=boot)
     assert rig.engine.fleet.tables[Scope.PORT].current([0], rig.now)[0]["falls"] == falls
+
+
+def test_frames_find_a_short_node_a_dead_port_and_a_flapping_one():
+    nodes = Nodes(7, 8, 8, 8, 8, ports=[port(0), port(1)])
+    nodes.engine = RuleEngine(nodes.engine.policy, nodes.engine.timing, takes_frames=True)
+    nodes.change("n2", ports=[port(0, up=0), port(1)])
+    nodes.wait(100)
+    gpus = FrameIndex(Scope.GPU, "", [(name, 0) for name in nodes.reports])
+    ports = FrameIndex(Scope.PORT, "", [("n2", 0), ("n3", 0)])
+    for step in range(10):
+        nodes.now += 100
+        nodes.engine.ingest_frame(Frame(nodes.now, gpus, ["temperature"], np.full((1, 5), 50.0)), nodes.now)
+        nodes.engine.ingest_frame(Frame(nodes.now, ports, ["up"], np.array([[0.0, step % 2]])), nodes.now)
+        nodes.advance()
+    assert nodes.wait(0) == [("n1", "gpu-count-low"), ("n2", "port-down"), ("n3", "port-flapping")]

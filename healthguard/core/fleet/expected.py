@@ -100,11 +100,10 @@ class ExpectedHardware:
         """Returns whether any of them has another build than before."""
         rows, gpus = np.array([node.row for node in nodes], np.intp), [known_gpus(node) for node in nodes]
         builds, before = list(map(build_of, nodes, gpus)), self._build.data[rows].tolist()
-        offers = [node.offer or GpuOffer() for node in nodes]
         self._build.set(rows, builds)
         self._known.set(rows, [len(known) for known in gpus])
         self._present.set(rows, [sum(gpu.record.missing is None for gpu in known) for known in gpus])
-        self._withheld.set(rows, [np.nan if one.withheld is None or one.for_vms else one.withheld for one in offers])
+        self._withheld.set(rows, list(map(_withheld, nodes, builds)))
         self._is_unread.set(rows, [node.offer is None and bool(node.record.schedulers) for node in nodes])
         return builds != before
 
@@ -216,6 +215,11 @@ def _is_certain(build: Build, verdict: Verdict, offer: GpuOffer) -> bool:
     if not verdict.claim_is_believed or not (lists_most or build.by_agent):
         return False
     return full >= same or (same == 1 and lists_most and offer.are_whole)
+
+
+def _withheld(node: Node, build: Build) -> float:
+    offer = node.offer or GpuOffer()
+    return np.nan if offer.withheld is None or offer.for_vms else offer.withheld * (build.gpus >= build.claimed)
 
 
 def _was_forgotten(gpu: GpuSubject) -> bool:

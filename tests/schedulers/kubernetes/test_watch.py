@@ -32,7 +32,7 @@ async def test_every_node_is_listed_in_pages_and_followed(kubernetes, start, mon
     assert kubernetes.node("gpu0") == created[0]
 
     assert view.withheld_gpus == 0
-    kubernetes.patch_node("gpu3", {"status": {"allocatable": {"nvidia.com/gpu": "7"}}}, "/status")
+    kubernetes.patch_status("gpu3", {"allocatable": {"nvidia.com/gpu": "7"}})
     await until(lambda: (seen.views["gpu3"].gpus, seen.views["gpu3"].withheld_gpus) == (8, 1))
 
 
