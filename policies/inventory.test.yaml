@@ -81,7 +81,9 @@ tests:
   - name: a port flaps without a counter of its own, and clears when it has stopped
     step: 2m
     nodes:
-      - ports: [{name: ib0, signals: {up: 1 0 1 0 1 1 1 0 1}}]
+      - ports:
+          - {name: ib0, signals: {up: 1 0 1 0 1 1 1 0 1}}
+          - {name: ib1, signals: {up: 1 0 1 0 1, link_downs: 0 1 1 2}}
     expect:
       - {at: 12m, quiet: port-flapping}
       - {at: 15m, findings: [{rule: port-flapping, port: ib0}]}

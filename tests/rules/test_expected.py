@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from healthguard.config.policies import load_policy
+from healthguard.core.fleet import expected
 from healthguard.core.fleet.offers import offer_of
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
@@ -126,6 +127,11 @@ def test_the_finding_says_where_the_number_came_from(view, summary):
     assert nodes.finding.summary == summary
     nodes.resize("n1", 8)
     assert (nodes.wait(), nodes.node.notes, nodes.node.record.baselines) == ([], {}, {})
+
+
+def test_a_fleet_that_is_too_large_for_one_interval(monkeypatch):
+    monkeypatch.setattr(expected, "MAX_AT_ONCE", 2)
+    assert Nodes(8, 8, 8, 8, 7).wait(1300) == [("n5", "gpu-count-low")]
 
 
 def test_a_short_node_does_not_become_the_norm():

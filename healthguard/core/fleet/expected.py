@@ -19,6 +19,8 @@ from healthguard.core.fleet.subjects import ActiveFinding, GpuSubject, Node
 from healthguard.core.fleet.table import Floats, Indexes, any_of
 from healthguard.model.signals import Scope, is_measured
 
+MAX_AT_ONCE = 2048
+"""How many changed nodes a controller looks at in one interval. A start changes all, and must not delay a cordon."""
 _COUNT, _EXPECTED, _WITHHELD, _PORTS_UP = "gpu_count", "gpu_count_expected", "gpus_withheld", "ports_up"
 _GPUS_ABSENT, _OFFERED, _PORTS_ABSENT = "gpus_absent", "offers_absent_gpu", "ports_absent"
 _SHORTFALLS = {Scope.GPU: {_EXPECTED, _GPUS_ABSENT, _OFFERED}, Scope.PORT: {_PORTS_ABSENT}}
@@ -51,7 +53,8 @@ def _set_baseline(fleet: Fleet, node: Node, scope: Scope, baseline: Baseline | N
 class ExpectedHardware:
     """Owns each node's build and verdict. `RuleEngine` calls `listed` for each batch, and `write` once an interval."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, offline: bool) -> None:
+        self._at_once = None if offline else MAX_AT_ONCE
         self._fleet, self._nodes = fleet, (nodes := fleet.tables[Scope.NODE])
         for name in (_COUNT, _EXPECTED, _WITHHELD, _GPUS_ABSENT, _OFFERED, _PORTS_ABSENT):
             nodes.track_name(name)
@@ -83,6 +86,7 @@ class ExpectedHardware:
         changed = np.flatnonzero(fleet.revision.data[rows] != self._seen.data[rows])
         if not len(changed) and self._counted == len(nodes):
             return changed
+        changed = changed[np.argsort(self._seen.data[changed], kind="stable")[: self._at_once]]
         due = {row: node for row in changed.tolist() if isinstance(node := nodes.get(row), Node)}
         if self._look_at(list(due.values())) or self._counted != len(nodes):
             builds = self._build.data[rows].tolist()
@@ -130,15 +134,15 @@ class ExpectedHardware:
         from_site = series[_EXPECTED].signal.from_site
         wanted = series[_EXPECTED].current(rows, now) if from_site else np.full(len(known), np.nan)
         expected, (absent, offered, ports) = known.copy(), np.zeros((3, len(known)))
-        for row in np.flatnonzero((self._may_be_short.data[rows] | (wanted > known)) & (known >= 0)).tolist():
+        unread = self._is_unread.data[rows] | (self._fleet.revision.data[rows] != self._seen.data[rows])
+        for row in np.flatnonzero((self._may_be_short.data[rows] | (wanted > known)) & (known >= 0) & ~unread).tolist():
             node, build = self._fleet.subjects[Scope.NODE][row], self._build.data[row]
             assert isinstance(node, Node)
-            if not self._is_unread.data[row]:
-                verdict, open_for = self._verdicts.get(build, Verdict()), shortfalls_in(node.findings.values())
-                expected[row], absent[row], offered[row] = self._gpus(node, build, verdict, wanted[row], open_for)
-                ports[row] = self._ports(node, verdict, open_for)
+            verdict, open_for = self._verdicts.get(build, Verdict()), shortfalls_in(node.findings.values())
+            expected[row], absent[row], offered[row] = self._gpus(node, build, verdict, wanted[row], open_for)
+            ports[row] = self._ports(node, verdict, open_for)
         self._set(_COUNT, present, gpus_at)
-        if any_of(unread := self._is_unread.data[rows]):
+        if any_of(unread):
             gpus_at, ports_at = np.where(unread, -np.inf, gpus_at), np.where(unread, -np.inf, ports_at)
         # The device plug-in also withholds a GPU that is gone. Other signals tell of that one.
         withheld = self._withheld.data[rows] * (expected == present)

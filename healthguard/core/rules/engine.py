@@ -61,7 +61,7 @@ class RuleEngine:
         self.gpu_resolver = gpu_resolver = GpuResolver(fleet, conditions[Scope.GPU], findings, clearer)
         self.attribution = attribution = JobAttribution(fleet, findings, gpu_resolver, timing.stale_after)
         self._derived = DerivedSignals(fleet)
-        self._expected = ExpectedHardware(fleet)
+        self._expected = ExpectedHardware(fleet, timing.offline)
         self._ecc_history = EccHistory(fleet)
         self.job_signals = JobSignals(fleet, policy.registry)
         self._samples = SampleWriter(fleet)
