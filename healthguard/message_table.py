@@ -84,9 +84,11 @@ def explain(kind: str, text: str, site: Sequence[KernelMessage]) -> str | None:
     explanation = next((one.explanation for one in site if one.kind == kind), builtin)
     if not explanation or "<" not in explanation:
         return explanation
-    lines = [line for line in lines_with(tuple(site)) if line.reports == kind]
+    table = lines_with(tuple(site))
+    topics = {line.topic for line in table if line.reports == kind and line.topic}
+    lines = [line for line in table if line.reports == kind or line.topic in topics]
     text, values = one_line(text, MAX_TEXT), dict[str, str]()
-    for part in (text, *text.split(BETWEEN_LINES)):
+    for part in text.split(BETWEEN_LINES) if topics else [text]:
         found = (pattern.match(" ".join(part.split())) for line in lines for pattern in line.patterns)
         values |= next(filter(None, found), {})
     return fill(explanation, values)

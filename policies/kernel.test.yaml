@@ -138,3 +138,72 @@ tests:
     events: [{at: [1h, 4h, 5h, 7h, 8h, 13h30m], gpu: 0, xid: 13}]
     expect:
       - {at: 13h30m, quiet: gpu-application-xid}
+
+  - name: host-fault pages once for several faults, outlasts a GPU reset, and clears after a reboot and the soak
+    nodes: [{name: gpu01, gpus: [{index: 0, signals: {temperature: 50}}]}]
+    events:
+      - at: 1m
+        log: |
+          nvme nvme1: controller is down; will reset: CSTS=0xffffffff, PCI_STATUS=0x10
+          nvme nvme1: Disabling device after reset failure: -19
+          XFS (nvme1n1): Filesystem has been shut down due to log error (0x2).
+      - {at: 5m, gpu: 0, kind: gpu_reset}
+      - {at: 30m, kind: reboot}
+    expect:
+      - at: 1m
+        findings: &host [{rule: host-fault, severity: page, action: cordon}]
+        actions: {gpu01: cordon}
+        notifications: [{severity: page, summary: the NVMe controller nvme1}]
+        quiet: fatal-xid
+      - {at: 29m, findings: *host, actions: {gpu01: cordon}}
+      - {at: 46m, findings: [], actions: {}}
+
+  - name: host-fault ignores a job's image file, a corrected error and the firmware's record of the boot before
+    events:
+      - at: 0
+        log: |
+          EXT4-fs (loop7): Remounting filesystem read-only
+          EDAC MC2: 3 CE memory read error on CPU_SrcID#1_MC#0_Chan#2_DIMM#0
+          BERT: Error records from previous boot:
+          [Hardware Error]: event severity: fatal
+    expect:
+      - {at: 1m, quiet: [host-fault, host-warning], findings: []}
+
+  - name: host-warning opens a ticket for one corrupt page, and clears after a day
+    step: 1h
+    settings: {interval: 1h, stale_after: 2h}
+    rules: [host-fault, host-warning]
+    events: [{at: 0, log: "Memory failure: 0x51c0de: recovery action for dirty LRU page: Recovered"}]
+    expect:
+      - {at: 23h, findings: [{rule: host-warning, severity: ticket, action: none}], quiet: host-fault}
+      - {at: 25h, findings: []}
+
+  - name: library-mismatch gives both versions, takes no node out, and clears after an hour
+    rules: library-mismatch
+    events:
+      - at: 0
+        log: |
+          NVRM: API mismatch: the client has the version 575.57.08, but
+          NVRM: this kernel module has the version 570.133.20.  Please
+    expect:
+      - at: 0
+        findings: [{rule: library-mismatch, severity: ticket, action: none}]
+        notifications: [{severity: ticket, summary: "library 575.57.08, and the kernel module is 570.133.20"}]
+      - {at: 61m, findings: []}
+
+  - name: library-mismatch ignores the version that the driver logs when it loads
+    events: [{at: 0, log: "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.133.20"}]
+    expect:
+      - {at: 1m, quiet: library-mismatch}
+
+  - name: fatal-xid takes a fatal PCIe error and the Xid after it as one fault of the GPU
+    nodes: [{name: gpu01, gpus: [{pci: "0000:4c:00"}]}]
+    events:
+      - at: 0
+        log: |
+          pcieport 0000:4b:01.0: AER: Uncorrectable (Fatal) error message received from 0000:4c:00.0
+          nvidia 0000:4c:00.0: AER: can't recover (no error_detected callback)
+          NVRM: Xid (PCI:0000:4c:00): 79, GPU has fallen off the bus.
+          pcieport 0000:4b:01.0: AER: device recovery failed
+    expect:
+      - {at: 0, findings: [{rule: fatal-xid, gpu: "0000:4c:00"}], quiet: [host-fault, host-warning]}

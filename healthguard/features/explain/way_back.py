@@ -10,6 +10,7 @@ from healthguard.features.explain.schema import ReturnStep, SchedulerState
 from healthguard.model.findings import SCHEDULED_CHECK, weight
 from healthguard.model.remediation import Step
 from healthguard.model.scheduling import Owner, Wording
+from healthguard.model.signals import Scope
 from healthguard.model.text import format_elapsed
 from healthguard.policy.rules import POLICY_WAIT
 
@@ -70,7 +71,8 @@ def _clears(core: Core, one: OpenFinding, now: float) -> str:
         return "clears only when a person releases the node"
     if rule.clear == "repair":
         if finding.repaired is None:
-            return f"needs a reboot, a GPU reset or a new GPU, and then {format_elapsed(soak)} of healthy telemetry"
+            repair = "a reboot, a GPU reset or a new GPU" if finding.scope is Scope.GPU else "a reboot"
+            return f"needs {repair}, and then {format_elapsed(soak)} of healthy telemetry"
         if one.healthy_since is None:
             return (
                 f"is not proven to be repaired; its soak of {format_elapsed(soak)} starts once every GPU sends "

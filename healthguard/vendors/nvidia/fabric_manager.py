@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from healthguard.model.report import MAX_TEXT, Event, Report, normal_pci
 from healthguard.model.text import one_line
 
-SOURCE = "kernel-log"
-"""Like a kernel log, it has events and no GPUs, and a clean one is a healthy verdict."""
+SOURCE = "fabric-manager-log"
 DOWN = "fabric_manager_down"
 MAX_LINE = 1000
 
