@@ -22,6 +22,7 @@ from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.client import LeaderFinder, ReportClient
 from healthguard.agent.event_aggregation import EventAggregator
 from healthguard.agent.gate.gate import Gate
+from healthguard.agent.log_gaps import LogGaps
 from healthguard.agent.logs import ErrorLog, ThreadSupervisor, log, start_loop
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.sender import ReportSender
@@ -35,7 +36,6 @@ from healthguard.config.trust import plain_text_warning
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Port, Report
-from healthguard.model.text import one_line
 from healthguard.vendors.probes import GpuReading
 
 PROBE_TIMEOUT = 5.0
@@ -43,7 +43,6 @@ READING_WAIT = 2.0
 """How long a report waits for its readings."""
 SETTLE_INTERVALS, LONGEST_SETTLE = 12, 120.0
 """A failed driver or a dead Fabric Manager is reported only after this wait, which outlasts a restart of either."""
-LOG_MISSED, LOG_MISSED_FOR = "kernel_log_missed", 3600.0
 SAVE_GAP, IDLE_SAVE_GAP = 0.5, 60.0
 FLOOD_READS, FLOOD_PAUSE = 20, 0.025
 """After this many reads of the log in one second, the agent pauses before each further read. Waking up for each line
@@ -71,8 +70,7 @@ class Agent:
         self._log_errors, self._gpu_errors = ErrorLog(f"reading {path}"), ErrorLog("reading the GPUs")
         self._reads = 0, 0
         self._own_ids = map(f"agent-{os.urandom(4).hex()}:{{}}".format, itertools.count())
-        self._log_gap: tuple[float, str] | None = None
-        """When the agent last found that it had missed a part of the log, and which."""
+        self._log_gaps = LogGaps(options.folder)
         self._ignored = options.ignored_devices()
         probe = open_probe(self._on_library_fault if self._log.error else None, self._ignored)
         self._probe = SharedProbe(probe, min(SETTLE_INTERVALS * options.interval, LONGEST_SETTLE))
@@ -138,7 +136,8 @@ class Agent:
         self._log_errors.update(self._log.error)
         if missed := self._log.missed:
             self._log.missed = None
-            self._on_log_gap(missed)
+            if self._log_gaps.add(f"{self._options.kernel_log}: {missed}"):
+                self._sender.ask()
         second = int(time.monotonic())
         self._reads = second, self._reads[1] + 1 if self._reads[0] == second else 1
         if self._reads[1] > FLOOD_READS:
@@ -151,14 +150,6 @@ class Agent:
             self._pass_to_gate(event)
         self._spool.add(events)
         self._on_spooled()
-
-    def _on_log_gap(self, missed: str) -> None:
-        note, before = one_line(f"{self._options.kernel_log}: {missed}"), self._log_gap
-        # A flood overruns the kernel's buffer many times a second.
-        if not before or before[1] != note or time.monotonic() - before[0] >= 60:
-            log.warning("faults may have been missed in %s", note)
-            self._log_gap = time.monotonic(), note
-            self._sender.ask()
 
     def _pass_to_gate(self, event: Event) -> None:
         if event.boot_id is None:
@@ -237,12 +228,7 @@ class Agent:
                 report.notes[check.signal] = result.note
                 if result.status != UNKNOWN:
                     report.signals[check.signal] = result.status
-        gap = self._log_gap
-        if gap and time.monotonic() - gap[0] < LOG_MISSED_FOR:
-            report.signals[LOG_MISSED], report.notes[LOG_MISSED] = 1, gap[1]
-        elif gap or report.signals or report.ports:
-            # A node that has nothing else to report is not made to look like a source of telemetry.
-            report.signals[LOG_MISSED] = 0
+        self._log_gaps.annotate(report)
         return report
 
     def _on_reply(self, reply: bytes, events: Sequence[Event]) -> None:
