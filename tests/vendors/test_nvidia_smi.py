@@ -238,7 +238,6 @@ def test_entities_are_not_expanded(entity):
         ("No devices were found\n", "nvidia-smi failed.*No devices were found"),
         ("Failed to initialize NVML: Driver/library version mismatch\n", "nvidia-smi failed.*mismatch"),
         (NO_HANDLE + "GPU0: Insufficient Permissions", "nvidia-smi failed.*Permissions"),
-        ("| NVIDIA-SMI 570.1   Driver Version: 570.1 |\n", "nvidia-smi -q -x"),
         (CSV.partition("\n")[2], "no header"),
         ("0, 45, 100\n1, 44, 98\n", "no header"),
         ('index, memory.used [MiB]\n0, "1,234"\n', "saved:2: '1,234 MiB' is not a plain number"),

@@ -239,3 +239,21 @@ def test_a_paste_that_lacks_its_start_keeps_the_fault_there():
 @pytest.mark.parametrize("text", [TEXT, FLAT], ids=["text", "flat"])
 def test_newer_drivers_call_the_memory_of_a_slice_shared(text):
     assert gpus(text.replace("FB Memory Usage", "Shared FB Memory Usage", 1)) == gpus(text)
+
+
+CELLS = {
+    "utilization.gpu [%]": ["100 %", "0 %", "[N/A]"],
+    "name": ["NVIDIA H200", "Tesla T4", "a <b> GPU"],
+    "clocks_event_reasons.hw_slowdown": ["Active", "Not Active", "[GPU requires reset]"],
+    "power.draw [W]": ["70.5 W", "N/A", "312"],
+    "fabric.state": ["Completed", "In Progress", "[N/A]"],
+}
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.data(), st.booleans())
+def test_no_row_is_taken_for_other_text(data, has_header):
+    names = data.draw(st.lists(st.sampled_from(list(CELLS)), min_size=1, unique=True).filter(["name"].__ne__))
+    rows = [", ".join(data.draw(st.sampled_from(CELLS[name])) for name in names) for _ in range(3)]
+    command = f"$ nvidia-smi --query-gpu={','.join(name.split()[0] for name in names)} --format=csv,noheader"
+    assert len(gpus("\n".join([", ".join(names) if has_header else command, *rows, "me@n:~$ "]))) == 3

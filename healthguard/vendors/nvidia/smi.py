@@ -28,7 +28,6 @@ _NO_HANDLE = re.compile(
 _UNREACHABLE = re.compile(r"^unknown error|insufficiently powered|issue with GPU interrupts", re.IGNORECASE)
 """Newer drivers say `Unknown Error` for a GPU that fell off the bus."""
 _UUID = re.compile(r"(?:<uuid>|GPU UUID {1,80}: |, |^)(GPU-[0-9a-f-]{36})(?=[<,]|$)", re.MULTILINE)
-_TABLE = re.compile(r"^\s?\| NVIDIA-SMI \d", re.MULTILINE)
 _BARE_ROW = re.compile(
     r"(?:^|, )(?:GPU-[0-9a-f]{8}-|(?:NVIDIA|Tesla) \w|\[(?:N/A|Not Supported|GPU |Unknown E)|[\d.]+ (?:MiB|W|%|MHz)\b)"
     r"|^[\d.]+(?:, [\d.]+)+$"
@@ -109,8 +108,6 @@ def why_unreadable(text: str, file: str) -> Problem | None:
     if failure := FAILURE.search(text):
         line = text.count("\n", 0, failure.start()) + 1
         return Problem(file, line, f"nvidia-smi failed, so its GPUs' state is unknown: {one_line(failure[0], 200)}")
-    if _TABLE.search(text):
-        return Problem(file, None, "nvidia-smi's table leaves out most faults; save `nvidia-smi -q -x` instead")
     if "nvsmi_device" in text[:1000]:
         return Problem(file, None, "the XML is cut off before <nvidia_smi_log>")
     rows = [row.strip() for row in text.split("\n", 20)[:20] if row.strip() and "nvidia-smi" not in row]

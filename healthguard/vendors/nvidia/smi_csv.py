@@ -41,12 +41,16 @@ class _Table:
             return
         shape = re.sub(r"[0-9a-fA-F]+", "0", cells[0][:100])
         fits = len(cells) >= len(names) - names.count("") and not any(cells[len(names) :])
+        # `is_prompt` alone would also take a row that ends in `100 %`.
+        is_other = line.startswith(("#", "WARNING")) or "nvidia-smi" in line
+        is_other |= is_prompt(line) and not line.lstrip()[0].isdigit() and not (fits and len(names) > 1)
+        follows = not is_other and not self._interrupted
         if self._shape is None:
-            self._interrupted |= self._is_command and not fits
-            like_a_row = not (is_prompt(line) or line.startswith("WARNING") or (self._is_command and self._interrupted))
+            like_a_row = follows and fits if self._is_command else not is_other
         else:
             like_a_row = self._shape.startswith(shape) or bool(re.fullmatch(r"\[[A-Za-z /]+\]", cells[0]))
-        if fits and (like_a_row or not (self._interrupted or is_prompt(line))):
+            like_a_row |= follows and (fits or len(cells) > max(2, len(names) // 2))
+        if like_a_row and fits:
             self._shape, self._interrupted = shape, False
             self._add(number, cells)
         elif like_a_row:
