@@ -1,8 +1,9 @@
 """Finds the messages of `healthguard.message_table` in a kernel log, and joins the lines of one fault."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from healthguard.message_table import BETWEEN_LINES, GPU, Line, lines_with
 from healthguard.model.events import KernelMessage
@@ -50,8 +51,7 @@ def index_with(site: tuple[KernelMessage, ...]) -> LineIndex:
     return LineIndex(lines_with(site))
 
 
-@dataclass
-class _State:
+class _State(Struct):
     name: str
     position: int
     """The number of the kernel message that set it."""
