@@ -257,3 +257,19 @@ def test_no_row_is_taken_for_other_text(data, has_header):
     rows = [", ".join(data.draw(st.sampled_from(CELLS[name])) for name in names) for _ in range(3)]
     command = f"$ nvidia-smi --query-gpu={','.join(name.split()[0] for name in names)} --format=csv,noheader"
     assert len(gpus("\n".join([", ".join(names) if has_header else command, *rows, "me@n:~$ "]))) == 3
+
+
+@pytest.mark.parametrize("text", [TEXT, query(ECC.format(1))], ids=["full", "-d"])
+def test_the_fields_of_another_tool_are_not_the_gpus(text):
+    assert gpus(f"{text}System Information\n\tProduct Name: A server\n\tSerial Number: 5\n") == gpus(text)
+
+
+def test_a_section_pasted_after_a_query_is_not_the_last_gpus():
+    text = query(ECC.format(0), ECC.format(0)) + "$ nvidia-smi -q -i 0 | grep -A2 Remapped\n" + ROWS.format("Yes")
+    found, problem = read(text)
+    assert (column(found, "remap_failed"), "only a part" in problem) == ([1, None], True)
+
+
+def test_fewer_processes_on_the_last_gpu_are_no_cut():
+    process = "\n    Process ID : 7\n        Type : C"
+    assert column(gpus(query("Processes" + process * 2, "Processes" + process)), "processes") == [2, 1]

@@ -16,7 +16,7 @@ _OWN_COLUMNS = SIGNAL_KEYS | {"pcibusid", "gpubusid", "gpuuuid", "gpuname", "vbi
 _ROW_KEYS = IDENTITY["index"] + IDENTITY["pci"] + IDENTITY["uuid"]
 _DELIMITERS = ",;\t|"
 _EXACT_HEADER = re.compile(r"^ *+[a-z][\w.\[\]% /]*+(?:, [a-z][\w.\[\]% /]*+)++$", re.MULTILINE)
-_COMMAND = re.compile(r"--query-(?:gpu|remapped-rows|retired-pages)[= ][\"']?([\w.,]++)")
+_COMMAND = re.compile(r"--query-(?:gpu|compute-apps|remapped-rows|retired-pages)[= ][\"']?([\w.,]++)")
 _TOP = 50
 """A header that a spreadsheet has rewritten is looked for in this many lines. One further down must be unchanged."""
 

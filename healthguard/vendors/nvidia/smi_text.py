@@ -40,12 +40,18 @@ class _Block(NamedTuple):
     head: _Line
     lines: list[_Line]
 
+    @property
+    def is_indented(self) -> bool:
+        return bool(self.lines) and self.lines[0].indent > self.head.indent
+
 
 def read_text(text: str) -> Iterator[SmiSnapshot]:
     if not _MARK.search(text):
         return
     snapshot, has_banner = SmiSnapshot(), False
     blocks: list[_Block] = []
+    is_over = False
+    """Whether other text has followed the last GPU. Tools such as dmidecode use the same names for their fields."""
     rows = text.split("\n")
     for number, row in enumerate(rows, 1):
         content = row.strip()
@@ -55,16 +61,22 @@ def read_text(text: str) -> Iterator[SmiSnapshot]:
         field = None if FAILURE.match(row) else _FIELD.fullmatch(content)
         line = _Line(number, indent, key(field[1]), field[2] and field[2].strip()) if field else None
         is_banner = bool(_BANNER.fullmatch(content))
-        if is_banner or (line and line.name == "timestamp" and blocks and indent <= blocks[-1].head.indent):
+        is_section = bool(_SECTION.fullmatch(content))
+        is_outside = bool(blocks) and indent <= blocks[-1].head.indent
+        if is_banner or (is_outside and line and line.name == "timestamp") or (is_over and is_section):
             yield from _finished(snapshot, blocks, has_banner and number == len(rows), len(rows))
             snapshot, blocks, has_banner = SmiSnapshot(), [], is_banner
-        elif address := _GPU.fullmatch(content):
+            is_over = is_outside = False
+        if address := _GPU.fullmatch(content):
             blocks.append(_Block(address[1], _Line(number, indent, "", None), []))
+            is_over = False
         elif line and line.name in HEADINGS and line.value and not blocks:
             snapshot.take_heading(line.name, line.value)
-        elif line and _SECTION.fullmatch(content) and _starts_a_gpu(line, blocks):
+        elif line and is_section and _starts_a_gpu(line, blocks):
             blocks.append(_Block(None, line._replace(indent=-1), [line]))
-        elif line and blocks:
+        elif is_outside and blocks[-1].is_indented:
+            is_over = is_over or not rows[number - 2].strip() or any(one.name in _PROCESSES for one in blocks[-1].lines)
+        elif line and blocks and not is_over:
             blocks[-1].lines.append(line)
     # The output of `--query --unit` has a banner and no GPUs.
     yield from _finished(snapshot, blocks, has_banner and "Attached Units" not in text, len(rows))
@@ -94,7 +106,7 @@ def _finished(snapshot: SmiSnapshot, blocks: list[_Block], expected: bool, last_
         snapshot.query = "a part"
         cause = "this is only a part of `nvidia-smi -q`; it does not name its GPUs, so they are numbered from 0"
         snapshot.problems.append((entries[0].line, cause))
-    elif not entries or _is_cut_off(entries):
+    elif not entries or _is_cut_off(entries, blocks[-1]):
         snapshot.query = "a part"
         end = entries[-1].cells[-1].line if entries else last_row
         if entries or snapshot.attached != 0:
@@ -107,19 +119,16 @@ def _finished(snapshot: SmiSnapshot, blocks: list[_Block], expected: bool, last_
     yield snapshot
 
 
-def _is_cut_off(entries: list[SmiGpu]) -> bool:
+def _is_cut_off(entries: list[SmiGpu], last: _Block) -> bool:
     """A GPU's full report ends with its processes. With `-d`, it must have the same fields as the first GPU's."""
-    keys = [cell.key for cell in entries[-1].cells]
-    if "productname" in keys:
-        return not any(name.startswith(_PROCESSES) for name in keys)
-    first = [cell.key for cell in entries[0].cells]
-    return not keys[1:] or (len(keys) < len(first) and keys == first[: len(keys)])
+    if any(line.name in _PROCESSES for line in last.lines):
+        return False
+    first, keys = ([cell.key for cell in entry.cells] for entry in (entries[0], entries[-1]))
+    return "productname" in keys or not keys[1:] or (len(keys) < len(first) and keys == first[: len(keys)])
 
 
 def _cells(block: _Block) -> list[SmiCell]:
     lines = block.lines
-    if lines and lines[0].indent > block.head.indent:
-        lines = [line for line in lines if line.indent > block.head.indent]
     # A copy from a web page can lose all indentation, or keep one space of it.
     nested = any(one.value is None and one.indent < other.indent for one, other in pairwise(lines))
     return list(_by_indentation(lines) if nested else _by_names(lines))
