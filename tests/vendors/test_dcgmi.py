@@ -112,6 +112,16 @@ def test_a_failure_of_the_setup_blames_no_gpu_and_is_no_pass(test):
     assert (raised, f"no GPU is blamed: {test['name']} failed" in cause) == ({}, True)
 
 
+def test_a_pass_of_level_1_names_no_gpu_and_is_still_a_result():
+    text = deployment({"name": "Inforom", "results": [{"status": "Pass"}]})
+    [report], problems = parse_diagnostic(text, "n", "saved")
+    assert (report.signals, "only its deployment" in report.notes["caveat"], problems) == (
+        {"driver_failed": 0},
+        True,
+        [],
+    )
+
+
 def test_a_failure_of_the_setup_hides_no_fault_in_the_same_test():
     warnings = [{"error_id": 29, "warning": "It is off"}, {"error_id": 80, "warning": "remapping failed"}]
     raised, notes, _ = saved(deployment(failure("software", warnings, entity_id=3)))

@@ -104,7 +104,11 @@ def parse_diagnostic(text: str, node: str, file: str) -> Parsed:
         causes.append("DCGM ran no test" if found else "the start of dcgmi's JSON is missing")
     report = _report(results, node, causes)
     problems += (Problem(file, None, one_line(cause)) for cause in dict.fromkeys(causes))
-    return Parsed([report] if report.gpus else [], problems)
+    if results and not (report.gpus or problems):
+        # Before DCGM 4, the tests of level 1 name no GPU when they pass. They do show that the driver works.
+        report.gpus, report.signals = None, {"driver_failed": 0.0}
+        report.notes.setdefault(CAVEAT, "DCGM ran only its deployment tests; -r 2 also tests the GPUs.")
+    return Parsed([report] if report.gpus or report.signals else [], problems)
 
 
 def _report(results: list[_Result], node: str, causes: list[str]) -> Report:

@@ -1,0 +1,34 @@
+"""Several tools name a GPU in different ways. Their output must give one verdict on the same GPUs."""
+
+from itertools import permutations
+
+import pytest
+
+from healthguard.adapters.formats.saved import parse_saved
+from healthguard.config.policies import load_policy
+from healthguard.tools.check import check
+from tests.formats.test_ib_tools import ibstat
+from tests.vendors.test_dcgmi import version_4
+from tests.vendors.test_smi_nvlink import SXM, status
+from tests.vendors.test_smi_table import row, table
+
+PARTS = (
+    table(*(row(index, ecc, name=SXM) for index, ecc in enumerate("004"))),
+    status("+-", "++", "++"),
+    version_4("Fail") + "\n" + ibstat("mlx5_0", "Down"),
+)
+POLICY = load_policy([])
+
+
+@pytest.mark.parametrize("parts", list(permutations(PARTS)), ids=range(6))
+def test_one_paste_of_several_tools_in_any_order(parts):
+    saved = parse_saved("".join(parts), "n1", "saved", {})
+    [node] = check(saved, POLICY, 1.8e9)
+    assert sorted((gpu.index, gpu.pci[5:7], gpu.uuid[-1]) for gpu in node.gpus) == [
+        (0, "2a", "0"),
+        (1, "2b", "1"),
+        (2, "2c", "2"),
+    ]
+    found = {(finding.rule, finding.evidence.gpu.index) for finding in node.findings}
+    assert found == {("uncorrectable-ecc", 2), ("diagnostic-failed", 1)}
+    assert ([port.name for port in node.ports], saved.unread) == (["mlx5_0/1"], [])
