@@ -48,6 +48,7 @@ rules:
   - {name: queried, when: power > 600, for: 30s, clear: 1m, severity: ticket, action: cordon}
   - {name: slow, scope: job, when: tokens_per_second < 10, for: 30s, clear: 1m, severity: ticket}
   - {name: silent, scope: node, when: silent, clear: 1m, severity: ticket}
+  - {name: withheld, scope: node, when: gpus_withheld > 0, severity: ticket}
 """)
 TIMING = TimingOptions(boot_grace=60, stale_after=60, soak=120)
 STATES = ["well", "hot", "idle", "hungry", "slow", "silent"]
@@ -376,4 +377,18 @@ def test_live_and_replay_agree_that_a_replacement_starts_clean(tmp_path):
 
     site, replayed = run_live(tmp_path, story)
     assert [one.cleared_because for one in replayed] == ["another machine has its name now"]
+    assert facts(replayed) == facts(site.findings.values())
+
+
+def test_live_and_replay_agree_on_what_the_scheduler_counts(tmp_path):
+    def story(site):
+        site.read("k")
+        site.join("gpu1")
+        site.show("k", "gpu1", withheld_gpus=1)
+        site.apply(Report("gpu1", gpus=[Gpu(index=0, signals={"util": 1})]))
+        site.now += 10
+        site.decide()
+
+    site, replayed = run_live(tmp_path, story)
+    assert [one.rule for one in replayed] == ["withheld"]
     assert facts(replayed) == facts(site.findings.values())

@@ -129,6 +129,13 @@ def test_the_finding_says_where_the_number_came_from(view, summary):
     assert (nodes.wait(), nodes.node.notes, nodes.node.record.baselines) == ([], {}, {})
 
 
+def test_nodes_of_another_model_do_not_show_that_a_list_is_incomplete():
+    nodes = Nodes(4, 8, 8, source="agent")
+    nodes.change("n1", gpus=[gpu(number, model="AMD Instinct MI300A") for number in range(4)])
+    nodes.offer(**SLURM)
+    assert (nodes.wait(), nodes.out) == (short(1), False)
+
+
 def test_a_fleet_that_is_too_large_for_one_interval(monkeypatch):
     monkeypatch.setattr(expected, "MAX_AT_ONCE", 2)
     assert Nodes(8, 8, 8, 8, 7).wait(1300) == [("n5", "gpu-count-low")]

@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
     claim_is_believed: bool = False
     """Whether it has fewer GPUs than is claimed, and an incomplete source does not explain that."""
     claim_peers: tuple[int, int] = (0, 0)
-    """Of the nodes with the same claim: how many list all GPUs, and how many list as few as this one."""
+    """Of the nodes with the same models and claim: how many list all GPUs, and how many list as few as this one."""
     usual_gpus: int = 0
     gpu_peers: int = 0
     """How many similar nodes have `usual_gpus`."""
@@ -97,11 +97,14 @@ def _shared(build: Build) -> Build:
 
 def verdicts_of(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
     """`nodes` says how many nodes have each build. A build that lacks nothing is left out."""
-    by_claim, by_kind = defaultdict[int, Counter[int]](Counter), defaultdict[_Kind, Counter[int]](Counter)
+    by_claim = defaultdict[tuple[int, frozenset[str]], Counter[int]](Counter)
+    by_kind = defaultdict[_Kind, Counter[int]](Counter)
     ports = defaultdict[tuple[_Kind, int], dict[Build, int]](dict)
     for build, count in nodes.items():
         if build.is_comparable:
-            by_claim[build.claimed][build.gpus] += count
+            # A node that lists no model is compared with nodes of any model.
+            for models in {build.kind[0], frozenset[str]()}:
+                by_claim[build.claimed, models][build.gpus] += count
             by_kind[build.kind][build.gpus] += count
         if build.ports_up or build.ports_never_up:
             ports[build.kind, build.gpus][build] = count
@@ -109,7 +112,7 @@ def verdicts_of(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
     for build in (build for build in nodes if build.is_comparable):
         verdict = verdicts.get(build, Verdict())
         if build.gpus < build.claimed:
-            verdict = _with_claim(verdict, build, by_claim[build.claimed])
+            verdict = _with_claim(verdict, build, by_claim[build.claimed, build.kind[0]])
         if (verdict := _with_usual_gpus(verdict, build.gpus, by_kind[build.kind])) != Verdict():
             verdicts[build] = verdict
     return verdicts

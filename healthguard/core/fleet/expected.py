@@ -109,7 +109,7 @@ class ExpectedHardware:
         self._present.set(rows, [sum(gpu.record.missing is None for gpu in known) for known in gpus])
         self._withheld.set(rows, list(map(_withheld, nodes, builds)))
         self._is_unread.set(rows, [node.offer is None and bool(node.record.schedulers) for node in nodes])
-        return builds != before
+        return bool(builds != before)
 
     def _take_verdict(self, node: Node) -> list[int]:
         verdict, row = self._verdicts.get(self._build.data[node.row]), node.row

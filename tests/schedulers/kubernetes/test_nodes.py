@@ -67,6 +67,8 @@ def test_whole_gpus(capacity, labels, whole):
     [
         ({"gpu": "8"}, {"gpu": "7"}, {}, 1, False),
         ({"gpu": "8"}, {}, {}, None, False),
+        ({"gpu": "8"}, {"gpu": "0"}, {}, 8, False),
+        ({"gpu": "8", "gpu.shared": "32"}, {"gpu": "0", "gpu.shared": "32"}, {}, 0, False),
         ({"gpu": "7", "mig-3g.40gb": "2"}, {"gpu": "7", "mig-3g.40gb": "2"}, {}, 0, True),
         ({"gpu": "3"}, {"gpu": "3"}, {"cloud.google.com/gke-gpu-partition-size": "2g.10gb"}, 0, True),
     ],

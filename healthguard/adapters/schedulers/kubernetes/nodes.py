@@ -266,7 +266,10 @@ def _gpus(source: NodeObject) -> int | None:
 
 def _withheld(source: NodeObject) -> int | None:
     """The kubelet counts each device in the capacity, and only the healthy ones as allocatable."""
-    capacity, allocatable = count_gpus(source.status.capacity), count_gpus(source.status.allocatable)
+    status, allocatable = source.status, count_gpus(source.status.allocatable)
+    # A resource can linger with nothing allocatable after MIG or sharing has given the GPUs another name.
+    in_use = {name: text for name, text in status.capacity.items() if status.allocatable.get(name) != "0"}
+    capacity = count_gpus(in_use if allocatable else status.capacity)
     return None if capacity is None or allocatable is None else max(capacity - allocatable, 0)
 
 
