@@ -91,6 +91,7 @@ def test_similar_nodes(sizes, blamed):
         # The source may list only some GPUs, or the count may include shares.
         ([4, 8], "exporter", SLURM, short(1)),
         ([7], "agent", {"gpus": 8}, short(1)),
+        ([8], "exporter", {"gpus": 10, "whole_gpus": 10}, short(1)),
         ([7, 7, 7, 8], "agent", SLURM, short(3)),
         ([7, 7, 7], "agent", SLURM, []),
         ([4, 4, 4, 8, 8, 8, 8], "exporter", SLURM, []),

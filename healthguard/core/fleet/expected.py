@@ -218,7 +218,9 @@ def _is_certain(build: Build, verdict: Verdict, offer: GpuOffer) -> bool:
     (full, same), lists_most = verdict.claim_peers, 2 * build.gpus > build.claimed
     if not verdict.claim_is_believed or not (lists_most or build.by_agent):
         return False
-    return full >= same or (same == 1 and lists_most and offer.are_whole)
+    # An exporter does not list MIG slices or AMD partitions, which can make a count such as 10 out of 8 GPUs.
+    counts_gpus = offer.are_whole and (build.by_agent or build.claimed.bit_count() == 1)
+    return full >= same or (same == 1 and lists_most and counts_gpus)
 
 
 def _withheld(node: Node, build: Build) -> float:
