@@ -286,6 +286,9 @@ class Conditions:
         false = where(false, lambda some: judge(when, some).false, read) if any_of(false) else false
         if self._windows_lost and any_of(false) and timers.windows:
             false = where(false, lambda some: judge(when, some).false, _Reader(self, rows, now, False, _any_window))
+        if (ignored := self.table.series.get("ignored")) and not ignored.signal.from_site:
+            # Nothing measures a device that is left alone, so its condition would stay unknown for ever.
+            false = false | (found & ~true & (ignored.current(rows, now) == 1))
         false_since = np.where(false, np.fmin(timers.false_since.data[rows], now), np.nan)
         timers.false_since.data[rows] = false_since
         for row in numbers_of(rows)[now - false_since >= timers.clear_after.data[rows] - EPSILON].tolist():
