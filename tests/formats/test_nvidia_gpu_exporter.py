@@ -29,6 +29,11 @@ def test_a_name_from_service_discovery_is_no_model():
     assert gpu(smi("gpu_info", 1, name="gpu-metrics", exported_name="Tesla T4")).model == "Tesla T4"
 
 
+def test_the_uuid_may_have_its_prefix():
+    read = gpu(smi("temperature_gpu", 44), smi("gpu_info", 1, f"GPU-{UUID}", name="NVIDIA L4"))
+    assert (read.uuid, read.model) == (f"GPU-{UUID}", "NVIDIA L4")
+
+
 def test_a_paste_with_zeros_for_the_uuid_is_one_gpu():
     zeros = "00000000-0000-0000-0000-000000000000"
     read = gpu(smi("temperature_gpu", 44, zeros), smi("gpu_info", 1, zeros, index=2, name="NVIDIA L4"))

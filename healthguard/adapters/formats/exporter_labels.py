@@ -30,7 +30,7 @@ _USER = ("job_user", "hpc_user", "slurm_user", "username", "user", "userid", "us
 _NO_JOB = ("", "0")
 
 _BLANK = re.compile(r"<<<.*>>>|n/?a|none|unknown|-1|(?:GPU-)?0[0-]+", re.IGNORECASE)
-_BARE_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_SMI_UUID = re.compile(r"(?:GPU-)?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
 _HOST_NAME = re.compile(r"(?!localhost(?:\.|$))[\w:][\w.:\-]{0,252}", re.IGNORECASE)
 _INSTANCE = re.compile(r"(?:\w+://)?(?:\[([^\]]+)\]|([^:/]+))")
 _EXPORTER = re.compile(r"(?:dcgm|metrics|gpu)-exporter")
@@ -90,11 +90,11 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
 
 def _identity(labels: Mapping[str, str], index_label: str) -> GpuIdentity:
     pci = normal_pci(_first(labels, "pci_bus_id", "pcie_bus_id") or "")
-    if index_label not in labels and _BARE_UUID.fullmatch(labels.get("uuid", "")):
+    if index_label not in labels and (found := _SMI_UUID.fullmatch(labels.get("uuid", ""))):
         # This is nvidia_gpu_exporter. A paste may have zeros in place of the UUID, and then nothing tells GPUs apart.
-        uuid = gpu_uuid(f"GPU-{labels['uuid'].lower()}")
+        uuid = gpu_uuid(f"GPU-{found[1].lower()}")
         # A `name` in lower case is a label that service discovery has added.
-        name = _first(labels, "exported_name", "name")
+        name = _first(labels, "modelName", "exported_name", "name")
         model = None if name is None or name.islower() else name
         return GpuIdentity(uuid, _whole(labels.get("index")) if uuid else 0, pci, model, _first(labels, "serial"))
     return GpuIdentity(
