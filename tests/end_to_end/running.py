@@ -142,6 +142,10 @@ class Healthguard:
     def nodes(self):
         return {node["node"]: node for node in self._json("GET", "/v1/nodes")["nodes"]}
 
+    def wait_for_gpus(self, *names):
+        """An Xid in a busy GPU's first scrape has no time, and takes no node out. So set it after this."""
+        self.wait(lambda: all(self.nodes().get(name, {}).get("gpus") for name in names), "the first scrapes")
+
     def rules(self, name):
         """The rules of a node's open findings."""
         return [finding["rule"] for finding in self.node(name)["findings"]]

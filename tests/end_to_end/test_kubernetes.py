@@ -121,6 +121,7 @@ def test_ecc_rate_throttling_and_a_stranded_allocation(guard, cluster, exporter,
 def test_an_admins_cordon_outlasts_our_taint(guard, cluster, exporter):
     cluster.cordon("gpu1")
     guard.start(sources=[scraping(exporter)])
+    guard.wait_for_gpus("gpu1")
     exporter["gpu1"].gpus[0].xid = 79
     guard.wait(lambda: our_effect(cluster, "gpu1") == "NoSchedule", "our taint")
     cluster.set_boot_id("gpu1", "boot-2")

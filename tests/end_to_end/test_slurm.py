@@ -23,6 +23,7 @@ def test_xid_79_in_a_scrape_drains_the_node_until_it_is_rebooted(guard, slurm, e
     assert slurm.started(running) == "n1"
     others = {name: node for name, node in slurm.nodes().items() if name != "n1"}
     guard.start(sources=[scraping(exporter)])
+    guard.wait_for_gpus("n1")
     exporter["n1"].gpus[1].xid = 79
     guard.wait(lambda: slurm.node("n1").drained, "the drain")
     reason = slurm.node("n1").reason

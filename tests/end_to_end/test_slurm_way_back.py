@@ -40,6 +40,7 @@ def test_a_node_is_emptied_rebooted_once_verified_and_returned(guard, slurm, exp
     slurm.scontrol("update", "nodename=n3", "state=drain", "reason=new cables")
     guard.config["repair_despite"] = ["drain"]
     guard.start(schedulers=[on_slurm(slurm) | {"checkpoint_signal": "USR1", "grace": "2s"}], soak="2s")
+    guard.wait_for_gpus("n1", "n3")
     exporter["n1"].gpus[1].xid = exporter["n3"].gpus[1].xid = 79
     guard.wait(lambda: slurm.node("n1").drained, "the drain")
     waiting = slurm.sbatch(nodelist="n1")
@@ -73,6 +74,7 @@ def test_a_machine_in_both_schedulers_loses_its_job_before_its_pod(guard, slurm,
     job = slurm.sbatch("sleep 600", "--no-requeue", nodelist="n1")
     slurm.started(job)
     guard.start(schedulers=[on_kubernetes(kubernetes), on_slurm(slurm)])
+    guard.wait_for_gpus("n1")
     exporter["n1"].gpus[1].xid = 79
     guard.wait(lambda: "cannot be requeued" in str(guard.node("n1")), "the eviction to be blocked")
     assert slurm.node("n1").drained and kubernetes.is_cordoned("n1")
