@@ -74,6 +74,13 @@ def test_signals_that_a_sound_site_may_lack_give_no_problem(snapshot):
         assert {one.total for one in rules if one.rule in optional} == {0}
 
 
+def test_an_xid_gauge_gives_no_data_to_a_rule_on_other_kernel_messages(snapshot):
+    exporter = heard("exporter", "a")
+    exporter.report.gpus[0].last_xid, exporter.report.gpus[0].xid_counts = 0, {}
+    rule = covered(snapshot(exporter, heard("agent", "b")))["host-fault"]
+    assert (rule.covered, rule.partly, rule.total, rule.missing) == (1, 0, 2, ["kernel log"])
+
+
 def test_a_gpu_that_can_have_a_fabric_should_show_it(snapshot):
     rules = covered(snapshot(heard("exporter", "a", model="NVIDIA H200", vendor_unhealthy=0, vendor_warning=0)))
     assert "DCGM_FI_DEV_FABRIC_MANAGER_STATUS" in rules["nvlink-fabric-unhealthy"].fixes[0]

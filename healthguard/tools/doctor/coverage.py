@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from healthguard.catalogue import kind_of
 from healthguard.core.queries.offline import SubjectCopy
 from healthguard.model.checkup import Coverage, DoctorProblem, Level
 from healthguard.model.signals import Scope, Signal
 from healthguard.policy.expressions import Condition, Logic, Not, Quantifier, inputs
 from healthguard.policy.rules import Rule
 from healthguard.tools.doctor import remedies
-from healthguard.tools.doctor.remedies import NO_TELEMETRY, XIDS, Advice
+from healthguard.tools.doctor.remedies import KERNEL_LOG, NO_TELEMETRY, RUN_AGENT, XIDS, Advice
 from healthguard.tools.doctor.snapshot import FleetSnapshot
 
 READINGS = {"pcie_narrow": "pcie_width", "nvlinks_down": "nvlinks_up", "down": "up", "falls": "up", "slow": "speed"}
@@ -84,6 +85,9 @@ class _CoverageCounter:
                 if advice := self._advice(signal, holder):
                     lacks[signal.name] = advice
                     break
+        if rule.events and not rule.events.classes and not any(kind_of(k).has_gauge for k, _ in rule.events.codes):
+            has_log = self._snapshot.with_agent.issuperset(subject.related[Scope.NODE])
+            return lacks if has_log else lacks | {KERNEL_LOG: RUN_AGENT}
         for gpu in subject.gpus if rule.events else ():
             every, gauge = self._xids[gpu.node]
             if not every:
@@ -111,8 +115,8 @@ class _CoverageCounter:
             if not self._applies(rule, names, subject):
                 continue
             lacks = self._lacks(rule, signals, subject)
-            no_xids = XIDS in lacks and lacks[XIDS].severity is not Level.NOTE
-            fires = not lacks or (not no_xids and (rule.when is None or _can_be(True, rule.when, lacks)))
+            no_events = KERNEL_LOG in lacks or (XIDS in lacks and lacks[XIDS].severity is not Level.NOTE)
+            fires = not lacks or (not no_events and (rule.when is None or _can_be(True, rule.when, lacks)))
             counts["blind" if not fires else "partly" if lacks else "covered"] += 1
             for lack in lacks.items():
                 found.setdefault(lack, set()).update(node.name for node in subject.related[Scope.NODE])

@@ -15,6 +15,8 @@ from healthguard.vendors.nvidia.models import may_have_fabric
 
 XIDS = "Xid events"
 """Shown in place of a signal's name when a rule on events has no source of events."""
+KERNEL_LOG = "kernel log"
+"""The same, for a rule on events that no exporter shows."""
 
 _AMD_MODEL = re.compile(r"\bAMD\b|instinct|radeon|\bMI\d{2,3}", re.IGNORECASE)
 _PROFILING = ("sm_active", "sm_occupancy", "tensor_active", "dram_active")
@@ -35,7 +37,7 @@ class Advice(NamedTuple):
 
 
 NO_TELEMETRY = Advice(Level.WARNING, "get telemetry from these nodes, under the scheduler's names for them")
-_AGENT = Advice(Level.WARNING, "run the agent on these nodes: no exporter has this")
+RUN_AGENT = Advice(Level.WARNING, "run the agent on these nodes: no exporter has this")
 _COUNTERS = "`healthguard counters --exporter VERSION` prints a whole file"
 _ADD_FIELDS = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}), or run the agent"
 _ADD_PROFILING = f"add {{}} to dcgm-exporter's counters ({_COUNTERS}); GPUs that cannot profile never have them"
@@ -61,7 +63,7 @@ def is_optional(name: str, subject: SubjectCopy) -> bool:
 
 def for_xids(gpu: SubjectCopy, has_gauge: bool) -> Advice:
     if is_amd(gpu):
-        return _AGENT
+        return RUN_AGENT
     if has_gauge:
         fix = "run the agent, which reads every Xid from the kernel log, or add {} to dcgm-exporter's counters: "
         return Advice(Level.NOTE, fix + "the Xid gauge alone hides repeats", (RECENT_XIDS,))
@@ -84,7 +86,7 @@ def for_signal(snapshot: FleetSnapshot, signal: Signal, subject: SubjectCopy) ->
     if subject.scope is Scope.GPU:
         return _for_gpu(snapshot, name, subject)
     if subject.scope is Scope.NODE:
-        return Advice(Level.NOTE, "upgrade the agent on these nodes") if subject in snapshot.with_agent else _AGENT
+        return Advice(Level.NOTE, "upgrade the agent on these nodes") if subject in snapshot.with_agent else RUN_AGENT
     return Advice(Level.NOTE, "none: these ports are not active, or their adapter has no such counter")
 
 
@@ -107,6 +109,6 @@ def _for_gpu(snapshot: FleetSnapshot, name: str, gpu: SubjectCopy) -> Advice:
     if agent:
         return unsupported
     if not fields:
-        return _AGENT
+        return RUN_AGENT
     in_every_release = not set(fields).isdisjoint(fields_for(name))
     return unsupported if full and in_every_release else Advice(Level.WARNING, _ADD_FIELDS, fields)
