@@ -16,6 +16,7 @@ from healthguard.cli.replay_inputs import moment_of
 from healthguard.model.errors import UserError
 from healthguard.model.report import Gpu, Report
 from healthguard.model.signals import Scope
+from healthguard.vendors.metrics import XID_EVIDENCE
 from tests.clusters.browser import chromium
 
 START = 1_700_006_400
@@ -102,7 +103,7 @@ def test_prometheus_needs_no_configuration(cli, write, asked):
     assert (call["span"], call["stale_after"]) == ((START - 3600, START + 2 * 86400, 300), 900)
     assert call["settings"].selector == {"cluster": "a=b"}
     assert call["settings"].headers["X-Scope-OrgID"].get_secret_value() == "a:b"
-    assert call["wanted"][Scope.GPU] == {"temperature"}
+    assert call["wanted"][Scope.GPU] == {"temperature", *XID_EVIDENCE}
     assert (result["assumptions"]["repair_after"], result["totals"]["gpu_hours_out"]) == (86400, 24)
     assert "a store is down" in result["assumptions"]["unknown"]
 

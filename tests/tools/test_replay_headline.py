@@ -96,3 +96,9 @@ def test_a_prometheus_history_sets_lost_telemetry_apart_and_says_how_it_ended():
 def test_lost_telemetry_counts_in_a_recording_and_where_it_takes_nodes_out():
     assert run(upgrade_and_scale_down(), SILENT).totals.tickets > 0
     assert run(upgrade_and_scale_down(), SILENT.replace("}", ", action: cordon}"), step=60).totals.tickets > 0
+
+
+def test_an_exporter_does_not_feed_a_rule_on_kernel_messages():
+    host = "{name: host, scope: node, kernel: [fatal], severity: page}"
+    assert graded(run([report("a", 0, gauge=0)], host), "host") == ("none", ["kernel log"])
+    assert graded(run([replace(report("a", 0), source="agent")], host), "host") == ("full", [])

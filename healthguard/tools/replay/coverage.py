@@ -9,6 +9,7 @@ from healthguard.model.text import plural
 from healthguard.policy.expressions import Comparison, Condition, Not, Quantifier, inputs
 from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.result import ReplayResult, RuleScore
+from healthguard.vendors.metrics import XID_EVIDENCE
 
 LOOK_EVERY = 300.0
 """A value's time stamp stays until a reboot or the end of its job, so it is enough to look this often."""
@@ -18,6 +19,8 @@ def wanted_signals(*policies: Policy) -> dict[Scope, set[str]]:
     wanted: dict[Scope, set[str]] = {scope: set() for scope in Scope}
     for part in (part for policy in policies for rule in policy.rules for part in rule.reads):
         wanted[part.signal.scope].add(part.signal.name)
+    if any(rule.events for policy in policies for rule in policy.rules):
+        wanted[Scope.GPU].update(XID_EVIDENCE)
     return wanted
 
 
