@@ -29,3 +29,12 @@ tests:
     expect:
       - {at: 1m, quiet: kernel-log-missed}
       - {at: 10m, findings: [{rule: kernel-log-missed, severity: info}], actions: {}}
+
+  - name: a port's finding clears once the agent is told to leave the port alone
+    nodes:
+      - ports:
+          - {name: mlx5_0/1, signals: {up: 1}}
+          - {name: mlx5_1/1, signals: {up: 1x2m 0x20m _, ignored: _x22 1}}
+    expect:
+      - {at: 20m, findings: [{rule: port-down}]}
+      - {at: 40m, findings: [], actions: {}}
