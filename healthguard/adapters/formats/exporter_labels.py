@@ -70,6 +70,7 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
     if gpu.uuid is None and gpu.index is None and gpu.pci is None:
         return None
     renamed = _pod(labels, "exported_pod", "exported_namespace", "namespace")
+    job_labels = [name for name in JOB_LABELS if name in labels]
     return GpuLabels(
         gpu=gpu,
         vendor=vendor,
@@ -78,11 +79,10 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
         part=part,
         is_partition=exporter.lists_partitions and bool(part),
         driver=_first(labels, "DCGM_FI_DRIVER_VERSION", "DCGM_FI_SYSTEM_DRIVER_VERSION", "driver_version"),
-        jobs=tuple(filter(None, (renamed, _pod(labels, "pod_name", "pod_namespace"), _batch_job(labels)))),
+        jobs=tuple(filter(None, (renamed, _pod(labels, "pod_name", "pod_namespace"), _batch_job(labels, job_labels)))),
         plain_pod=None if renamed or _in_own_pod(labels) else _pod(labels, "pod", "exported_namespace", "namespace"),
         renamed=renamed is not None,
-        says_free="" in (labels.get("pod"), labels.get("pod_name"))
-        or any(labels.get(n) in _NO_JOB for n in JOB_LABELS),
+        says_free="" in (labels.get("pod"), labels.get("pod_name")) or any(labels[n] in _NO_JOB for n in job_labels),
         xid=_whole(labels.get("xid")),
         variant=_variant(labels, gpu.model),
     )
@@ -168,9 +168,9 @@ def _pod(labels: Mapping[str, str], name: str, *namespaces: str) -> Job | None:
     return Job(f"{namespace}/{pod}" if namespace else pod, team=namespace)
 
 
-def _batch_job(labels: Mapping[str, str]) -> Job | None:
+def _batch_job(labels: Mapping[str, str], names: list[str]) -> Job | None:
     """dcgm-exporter copies a whole line of a job's file, and some prologs write the user's id after the job's."""
-    job = next((text for name in JOB_LABELS if (text := _first(labels, name)) not in (None, *_NO_JOB)), None)
+    job = next((text for name in names if (text := _first(labels, name)) not in (None, *_NO_JOB)), None)
     if job and (pair := re.fullmatch(r"(\d+) (\d+)", job)):
         return Job(pair[1], user=pair[2])
     return Job(job, user=_first(labels, *_USER)) if job else None

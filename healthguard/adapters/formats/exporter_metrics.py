@@ -22,6 +22,7 @@ _PREFIXED_NAMES = frozenset(
 )
 _WITH_PREFIX = re.compile(rf"(?:[a-zA-Z]\w*?)??({'|'.join(sorted(_PREFIXED_NAMES))})")
 _BUILTIN = Registry()
+_is_superchip = lru_cache(maxsize=256)(is_superchip)
 
 
 def with_inputs(signals: Iterable[str]) -> set[str]:
@@ -78,7 +79,7 @@ class MetricTable:
         by_name = self._by_name[vendor]
         for name, raw in values.items():
             for position, row, low, high in by_name.get(name, ()):
-                convert = row.convert_for(variant)
+                convert = row.convert_for(variant) if row.variants else row.convert
                 if convert is None:
                     continue
                 value = convert(raw)
@@ -104,6 +105,6 @@ class MetricTable:
                 signals.setdefault(signal, total)
         if not signals.keys().isdisjoint(FABRIC_INPUTS):
             signals = from_fabric_inputs(model, *[signals.pop(name, None) for name in FABRIC_INPUTS]) | signals
-        if "memory_used" in signals and is_superchip(model):
+        if "memory_used" in signals and _is_superchip(model):
             signals.setdefault("memory_is_numa", 1.0)
         return signals
