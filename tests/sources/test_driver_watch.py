@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from healthguard.adapters.formats.sections import Saved
 from healthguard.adapters.sources.driver_watch import LONGEST_INSTALL, UNSEEN_INSTALL, DriverWatch
 from healthguard.adapters.sources.machine import open_probe
 from healthguard.agent.snapshot import machine_report
@@ -164,7 +165,7 @@ def test_check_calls_a_mismatch_unhealthy_with_the_real_nvml_binding(host, tmp_p
     nvml.system(error=Error.VERSION_MISMATCH)
     host.fit(0x18, H100, "nvidia")
     with closing(open_probe(once=True, host=host)) as probe:
-        [verdict] = check([machine_report("gpu1", None, probe.read(30))], load_policy([]), 1e9)
+        [verdict] = check(Saved([machine_report("gpu1", None, probe.read(30))]), load_policy([]), 1e9)
         assert exit_code([verdict]) == 2
         assert "version mismatch" in verdict.findings[0].summary
         nvml.recover()
