@@ -48,9 +48,15 @@ def _message_kind(kind: str) -> EventKind:
     """Only the policy knows the class of a site's message. Without one it is benign."""
     about, _, name = kind.partition(".")
     title = f"kernel message {name}"
+    listed = message_table.builtin_meanings().get(kind) or Meaning(EventClass.BENIGN, FirstRepair.NONE, title)
+
+    def with_words(event: Event) -> Meaning:
+        return replace(listed, description=describe(event))
+
     return EventKind(
         name=kind,
-        meaning=message_table.builtin_meanings().get(kind) or Meaning(EventClass.BENIGN, FirstRepair.NONE, title),
+        # Events that mean the same are merged, and two dead disks must both be named.
+        meaning=with_words if listed.event_class is EventClass.FATAL else listed,
         device=DeviceType.GPU if about == GPU else DeviceType.NONE,
         title=title,
         same_as=message_code(kind),
@@ -90,7 +96,7 @@ def is_named(event: Event, event_class: EventClass, classes: Container[str], cod
 
 def describe(event: Event, messages: Sequence[KernelMessage] = ()) -> str:
     """One short line for a person, such as `Xid 79: the GPU has fallen off the bus`. `messages` are the site's."""
-    if is_message(event.kind) and (text := message_table.explain(event.kind, event.text or "", messages)):
+    if is_message(event.kind) and (text := message_table.explain(event.kind, event.text or "", tuple(messages))):
         return text
     label, description = kind_of(event.kind).label, meaning_of(event).description
     number = "" if event.code is None else f" {event.code}"

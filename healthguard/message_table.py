@@ -78,13 +78,14 @@ def lines_with(site: tuple[KernelMessage, ...]) -> tuple[Line, ...]:
     return (*(Line(tuple(_readable(message)), message.kind) for message in site), *_builtin_lines())
 
 
-def explain(kind: str, text: str, site: Sequence[KernelMessage]) -> str | None:
+@lru_cache(maxsize=64)
+def explain(kind: str, text: str, site: tuple[KernelMessage, ...]) -> str | None:
     """The explanation of a message, with the words from this text. None if the table does not have it."""
     builtin = builtin_meanings()[kind].description if kind in builtin_meanings() else None
     explanation = next((one.explanation for one in site if one.kind == kind), builtin)
     if not explanation or "<" not in explanation:
         return explanation
-    table = lines_with(tuple(site))
+    table = lines_with(site)
     topics = {line.topic for line in table if line.reports == kind and line.topic}
     lines = [line for line in table if line.reports == kind or line.topic in topics]
     text, values = one_line(text, MAX_TEXT), dict[str, str]()

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from healthguard.model.errors import Problem
+from healthguard.model.events import EventClass
 from healthguard.model.findings import Action
+from healthguard.model.report import Event
 from healthguard.model.signals import Scope
 from healthguard.model.text import format_duration
 from healthguard.policy.compiler import Compiled, Draft, before_change
 from healthguard.policy.layers import Settings
 from healthguard.policy.narrowing import changes
 from healthguard.policy.rules import Rule
+from healthguard.policy.sections import show_code
 from healthguard.yamlconf.selectors import SelectorSection
 
 _NARROWING = ("match", "exclude", "xid", "kernel", "when", "count", "within", "distinct", "for")
@@ -33,6 +36,16 @@ def surprises(compiled: Compiled) -> Iterator[Problem]:
         yield from _narrowed_and_stronger(rule, draft, compiled)
         if message := _team_and_whole_node(rule, draft):
             yield draft.problem(message, "match", "exclude")
+    yield from _unjudged_messages(compiled)
+
+
+def _unjudged_messages(compiled: Compiled) -> Iterator[Problem]:
+    for (kind, _), setting in compiled.messages.moved.items():
+        if setting.value in (EventClass.FATAL, EventClass.DEGRADING) and not compiled.policy.rules_for(Event(kind)):
+            yield setting.problem(
+                f"no rule selects {show_code((kind, 0))}, so it opens no finding; list 'builtin' before this file, "
+                "or add a rule with 'kernel'"
+            )
 
 
 def _narrowed_and_stronger(rule: Rule, draft: Draft, compiled: Compiled) -> Iterator[Problem]:

@@ -73,6 +73,11 @@ FAULTS = [
     ("memory-uncorrected", [USER_ACCESS, EDAC_UE, PAGE + "dirty LRU page: Recovered", exception("bd80000000100134")]),
     ("memory-uncorrected", [USER_ACCESS, PAGE + "reserved kernel page: Failed", "mce: Memory error not recovered"]),
     ("memory-page-lost", [USER_ACCESS, PAGE + "dirty LRU page: Recovered", "mce: Memory error not recovered"]),
+    ("memory-uncorrected", [PAGE + "dirty page: Recovered", EDAC_UE]),
+    (
+        "memory-page-lost",
+        [PAGE + "dirty page: Recovered", exception("bc00000000000000"), "mce: Memory error not recovered"],
+    ),
     ("memory-page-lost", [exception("bd80000000100134")]),
     ("memory-page-lost", [EDAC_UE.replace("read", "scrubbing")]),
     ("firmware-fatal", ["{4}[Hardware Error]: event severity: fatal", "{4}[Hardware Error]:  Error 0, type: fatal"]),
@@ -206,6 +211,8 @@ def test_a_fault_that_ended_its_boot_is_not_one_of_the_next():
 
 def test_in_a_live_log_a_fault_without_an_outcome_counts_after_a_time():
     parser = MessageParser()
+    parser.feed(NVME_DOWN, "3")
+    assert [event.id for event in parser.overdue(0)] == ["3"]
     assert (parser.feed(NVME_DOWN, "7"), parser.overdue(100), parser.timeout_ms(100)) == (None, [], PATIENCE * 1000)
     assert parser.overdue(99 + PATIENCE) == []
     assert [(event.kind, event.id) for event in parser.overdue(100 + PATIENCE)] == [("host.nvme-dead", "7")]

@@ -161,3 +161,19 @@ def test_the_directive_has_the_patterns_and_selects_messages_only_by_code():
     assert trigger.classes == ()
     assert is_named(event, "fatal", trigger.classes, trigger.codes)
     assert not is_named(Event(code=79), "fatal", trigger.classes, trigger.codes)
+
+
+def test_a_message_that_no_rule_selects_is_warned_of(tmp_path):
+    (tmp_path / "site.yaml").write_text(SITE + "rules: [{name: gpu, xid: [fatal], severity: page}]")
+    [warning] = load_policy(["site.yaml"], tmp_path).warnings
+    assert (warning.line, "no rule selects the kernel message evicted" in warning.cause) == (4, True)
+    assert load_policy(["builtin", "site.yaml"], tmp_path).warnings == ()
+
+
+def test_each_broken_disk_is_named(cli, write):  # noqa: F811
+    log = "\n".join(READ_ONLY.replace("sdz1", device) for device in ("sdy1", "sdz1", "sdz1"))
+    [finding] = cli("check", "--json", write("log", log)).json["nodes"][0]["findings"]
+    assert [(tally["text"][9:13], tally["count"]) for tally in finding["evidence"]["events"]] == [
+        ("sdy1", 1),
+        ("sdz1", 2),
+    ]

@@ -63,6 +63,7 @@ class MessageParser:
         self._unfinished = False
         self._matcher, self._position = MessageMatcher(), 0
         self._deadlines: list[tuple[Event, float]] = []
+        self._patience = 0.0
         self.use(messages)
 
     def use(self, messages: Sequence[KernelMessage]) -> None:
@@ -103,9 +104,13 @@ class MessageParser:
         return self._matcher.waiting()
 
     def overdue(self, now: float) -> list[Event]:
-        """For a live log: the faults that have waited for `PATIENCE` since the first call that saw them. Each once."""
+        """For a live log, after each read: the faults that have waited for `PATIENCE`. Each is returned once.
+
+        The first read gives old lines, so their faults do not wait.
+        """
+        patience, self._patience = self._patience, PATIENCE
         known = {id(event): deadline for event, deadline in self._deadlines}
-        deadlines = [(event, known.get(id(event), now + PATIENCE)) for event in self.waiting()]
+        deadlines = [(event, known.get(id(event), now + patience)) for event in self.waiting()]
         self._deadlines = [(event, deadline) for event, deadline in deadlines if deadline > now]
         due = [event for event, deadline in deadlines if deadline <= now]
         for event in due:

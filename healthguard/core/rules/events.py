@@ -6,7 +6,7 @@ from dataclasses import replace as replace_facts
 
 from msgspec.structs import replace
 
-from healthguard.catalogue import first_repair, is_recovery, is_recovery_code, kind_of
+from healthguard.catalogue import first_repair, is_message, is_recovery, is_recovery_code, kind_of, meaning_of
 from healthguard.core.decision import JudgedEvent
 from healthguard.core.fleet import xid_gauge
 from healthguard.core.fleet.boots import AGENT
@@ -287,7 +287,7 @@ def _with_event(tallies: list[Tally], event: Event, boot_id: str | None, now: fl
     tallies = list(tallies)
     for place, tally in enumerate(tallies):
         alike = (tally.kind, tally.code, tally.pci, tally.boot_id) == (event.kind, event.code, pci, boot_id)
-        if alike and _asks_for_same_repair(tally, text):
+        if alike and _says_the_same(tally, text):
             tallies[place] = replace(tally, count=tally.count + event.count, last=now)
             return tallies
     if len(tallies) >= MAX_TALLIES:
@@ -295,8 +295,10 @@ def _with_event(tallies: list[Tally], event: Event, boot_id: str | None, now: fl
     return [*tallies, Tally(event.kind, event.count, now, now, event.code, pci, text, boot_id)]
 
 
-def _asks_for_same_repair(tally: Tally, text: str | None) -> bool:
-    """Only the text of an Xid 154 says which repair it asks for, so each repair gets a tally of its own."""
+def _says_the_same(tally: Tally, text: str | None) -> bool:
+    """Only the text says which disk has died, or which repair an Xid 154 asks for. Each gets a tally of its own."""
+    if is_message(tally.kind):
+        return meaning_of(Event(tally.kind, text=text)) == meaning_of(Event(tally.kind, text=tally.text))
     if not is_recovery_code(tally.kind, tally.code) or text is None:
         return True
     new, known = (first_repair(Event(tally.kind, code=tally.code, text=one)) for one in (text, tally.text))

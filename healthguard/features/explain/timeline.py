@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from healthguard.catalogue import describe
 from healthguard.core.queries import Queries
 from healthguard.core.queries.values import NodeSnapshot
 from healthguard.features.explain.schema import TimelineEntry
@@ -48,7 +47,7 @@ def _of_machine(queries: Queries, key: str) -> Iterator[TimelineEntry]:
         gpu = next((one.identity for one in hardware.gpus if one.pci == tally.pci), None)
         where = f"{gpu.label if gpu else tally.pci}: " if tally.pci else ""
         times = f" ({tally.count} times in {format_elapsed(tally.last - tally.first)})" if tally.count > 1 else ""
-        what = describe(Event(tally.kind, code=tally.code, text=tally.text))
+        what = queries.policy.describe(Event(tally.kind, code=tally.code, text=tally.text))
         yield TimelineEntry(tally.first, "event", where + what + times)
         if (tally.boot_id, tally.kind, tally.code) in history.unjudged:
             text = f"{where}an event was not judged, because it is from an earlier boot ({tally.boot_id}): {what}"
