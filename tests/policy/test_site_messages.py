@@ -9,6 +9,7 @@ from healthguard.model.errors import InputError
 from healthguard.model.report import Event, Report
 from tests.cli.conftest import cli, write  # noqa: F401
 from tests.core.cluster import Cluster
+from tests.core.operating import operate
 from tests.core.world import World, names
 
 EVICTED = "LustreError: 167-0: fs1-OST0007: This client was evicted by fs1-OST0007; operations will fail."
@@ -177,3 +178,12 @@ def test_each_broken_disk_is_named(cli, write):  # noqa: F811
         ("sdy1", 1),
         ("sdz1", 2),
     ]
+
+
+def test_a_driver_reload_in_maintenance_ends_a_mismatch_but_not_a_fault_of_the_host():
+    world = World(policy=HOST_RULE.replace("kernel: fatal", "kernel: [fatal, library-mismatch]"))
+    operate(world, "maintenance", "gpu[1-2]", seconds=600)
+    for node, line in (("gpu1", READ_ONLY), ("gpu2", "NVRM: API mismatch: the client")):
+        world.apply(Report(node, events=[*log_events(line), Event("driver_reload")]))
+    world.wait(900)
+    assert [finding.node for finding in world.findings()] == ["gpu1"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from healthguard.catalogue import classify, depends_on_text, is_recovery_code, meaning_of
+from healthguard.catalogue import classify, depends_on_text, is_recovery_code, kind_of, meaning_of
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.records import KeptEvent
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, PortSubject, Subject
@@ -140,8 +140,11 @@ class KeptEvents:
         self._drop(node, is_gone)
 
     def driver_reloaded(self, node: Node) -> None:
-        """A driver that is being unloaded logs errors. Outside maintenance, a reload repairs nothing."""
-        self._drop(node, lambda one: one.in_maintenance)
+        """A driver that is being unloaded logs errors, but no fatal one of the host.
+
+        Outside maintenance, a reload repairs nothing.
+        """
+        self._drop(node, lambda one: one.in_maintenance and not (kind_of(one.kind).of_host and one.weight == _FATAL))
 
     def recovered(self, gpu: GpuSubject) -> None:
         """The driver has withdrawn its request for a recovery. If it had made one, that counts as a reset."""
