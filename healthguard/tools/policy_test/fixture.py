@@ -12,7 +12,7 @@ from healthguard.model.events import KernelMessage
 from healthguard.model.findings import GpuIdentity
 from healthguard.model.report import Event, Gpu, Job, Port, Report, Signals, normal_pci
 from healthguard.model.scheduling import NodeView
-from healthguard.model.signals import DERIVED, Registry, Scope
+from healthguard.model.signals import Registry, Scope, is_measured
 from healthguard.model.text import format_duration, one_line
 from healthguard.model.timing import EPSILON
 from healthguard.tools.policy_test import series
@@ -40,7 +40,11 @@ _FOLLOWS_FROM = {
     "nodes": "the job's 'nodes'",
     "age": "the job's 'from'",
     "silent": "the node's 'reporting'",
+    "gpu_count": "the node's 'gpus'",
+    "gpu_count_expected": "'capacity', 'labels' and similar nodes",
+    "ports_up": "the node's 'ports'",
     "missing": "'listed'",
+    "falls": "'up'",
     "down": "'up'",
     "slow": "'speed'",
     "pcie_narrow": "'pcie_width'",
@@ -172,7 +176,7 @@ class Fixture:
                 return f"'{name}' is a {other} signal, not a {scope} signal"
             near = did_you_mean(name, [one.name for one in self._registry.of(scope)])
             return f"unknown {scope} signal '{one_line(name, 64)}'{near}"
-        if name in DERIVED[scope] or (name in _FOLLOWS_FROM and Registry().find(scope, name)):
+        if not is_measured(signal):
             return f"'{name}' cannot be given: it follows from {_FOLLOWS_FROM.get(name, 'other signals')}"
         for step, value in enumerate(samples):
             if value is not None and not signal.accepts(value):
