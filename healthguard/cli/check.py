@@ -32,7 +32,6 @@ def check(
     """
     from healthguard.agent.settings import default_node, node_name_error
     from healthguard.cli import inputs
-    from healthguard.model.report import Event
     from healthguard.model.text import one_line
     from healthguard.terminal.verdicts import print_verdicts
     from healthguard.tools import check as snapshot
@@ -52,7 +51,7 @@ def check(
     if as_json:
         print_json({"nodes": nodes})
     else:
-        print_verdicts(nodes, lambda tally: rules.describe(Event(tally.kind, code=tally.code, text=tally.text)))
+        print_verdicts(nodes, rules.describe)
     raise typer.Exit(snapshot.exit_code(nodes))
 
 
@@ -62,7 +61,7 @@ def _this_machine(node: str, rules: "Policy") -> "list[CheckedNode]":
     from healthguard.agent.snapshot import GPUS_NOTE, LOG_NOTE, local_reports
     from healthguard.tools import check as snapshot
 
-    reports = local_reports(node)
+    reports = local_reports(node, rules.messages)
     nodes = snapshot.check(Saved(reports), rules, time.time())
     nodes[0].not_shown = []  # What a machine does not report, it does not have.
     notes = reports[0].notes

@@ -32,7 +32,7 @@ def healthcheck(
     except ValueError as error:
         raise UserError(f"--max-out: {error}") from None
     rules, _ = inputs.chosen_policy(policy, None)
-    reports = local_reports(node)
+    reports = local_reports(node, rules.messages)
     boot_id = read_boot_id()
     for verdict in snapshot.check(Saved(reports), rules, time.time()):
         try:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from healthguard.model import hosts
 from healthguard.model.findings import Action, Finding, Severity, State, Tally
+from healthguard.model.report import Event
 from healthguard.model.status import CheckedNode
 from healthguard.model.text import one_line, plural
 from healthguard.terminal.printing import coloured, finding_line
@@ -19,7 +20,7 @@ MAX_LISTED = 10
 """How many unread parts, or events of one finding, are listed for a node."""
 
 _ORDER = (State.UNHEALTHY, State.DEGRADED, PENDING, State.UNKNOWN, State.HEALTHY)
-Describe = Callable[[Tally], str]
+Describe = Callable[[Event], str]
 
 
 def print_verdicts(nodes: Sequence[CheckedNode], describe: Describe) -> None:
@@ -75,6 +76,10 @@ def _ports_not_up(node: CheckedNode) -> list[str]:
     return [port.name for port in node.ports if port.signals.get("up") == 0]
 
 
+def _earlier_events(node: CheckedNode) -> list[Event | Tally]:
+    return [event for event in node.events if event.boot_id not in (None, node.boot_id)]
+
+
 def _extent(node: CheckedNode) -> str:
     """What the verdict rests on."""
     read = [plural(len(node.gpus), "GPU")] if node.gpus else []
@@ -82,7 +87,7 @@ def _extent(node: CheckedNode) -> str:
     read += [f"{len(down)} of them not up"] if (down := _ports_not_up(node)) else []
     if node.events or not (read or node.signals or node.state is State.UNKNOWN):
         read.append(plural(len(node.events), "kernel event"))
-    earlier = sum(event.boot_id not in (None, node.boot_id) for event in node.events)
+    earlier = len(_earlier_events(node))
     read += [f"{earlier} of them from before the last boot"] if earlier else []
     if not read or (node.state is State.UNKNOWN and not node.unread):
         return ", ".join([*read, "no readings"])
@@ -93,6 +98,14 @@ def _details(node: CheckedNode, describe: Describe) -> list[str]:
     lines = _finding_lines(node, node.findings, "", describe)
     lines += _finding_lines(node, node.pending, "pending, if this lasts: ", describe)
     lines += [f"Ports that are not up: {', '.join(down)}"] if (down := _ports_not_up(node)) else []
+    earlier = {(one.kind, one.code, one.pci): one for one in _earlier_events(node)}
+    lines += _some(
+        [
+            f"Before the last boot, so not judged: {describe(Event(kind, code=code, text=event.text))}"
+            + (f" ({pci})" if pci else "")
+            for (kind, code, pci), event in reversed(earlier.items())
+        ]
+    )
     return lines + node.caveats
 
 
@@ -109,7 +122,7 @@ def _finding_lines(node: CheckedNode, findings: list[Finding], lead: str, descri
         lines.append(
             lead + finding_line(replace(first, summary=f"GPUs {', '.join(gpus)}: {summary}") if gpus[1:] else first)
         )
-        events = [describe(tally) for tally in first.evidence.events]
+        events = [describe(Event(tally.kind, code=tally.code, text=tally.text)) for tally in first.evidence.events]
         notes = [node.notes.get(name, "") for name in first.evidence.values]
         more = [text for text in dict.fromkeys(events[1:] + notes) if text not in summary and f"  {text}" not in lines]
         lines += [f"  {text}" for text in _some(more)]

@@ -107,6 +107,7 @@ def test_a_fault_before_the_last_boot_is_counted_but_not_judged(cli):
     result = cli("check", "-", stdin=xid_line(79, "gpu7") + "-- Reboot --\nMar  3 11:00:00 gpu7 kernel: ACPI: up\n")
     assert result.code == 0
     assert result.out.startswith("gpu7: HEALTHY (1 kernel event, 1 of them from before the last boot)\n")
+    assert "Before the last boot, so not judged: Xid 79: " in result.out
 
 
 def test_its_own_json_gives_the_same_verdict(cli):

@@ -24,12 +24,16 @@ _UPTIME = re.compile(r"^[ \t]*+(?:<\d>)?\[ *+(\d{1,9})\.\d", re.MULTILINE)
 _BANNER = re.compile(r"Linux version \d|Booting Linux on")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _CLOCK = re.compile(
-    r"[\s\[]*+(?:(?P<iso>\d{4}-\d\d-\d\d)[T ]|(?:[a-z]{3} )?(?P<month>[a-z]{3}) ++(?P<day>\d\d?) (?:(?P<year>\d{4}) )?)"
-    r"(?P<time>\d\d:\d\d:\d\d)(?: (?P<half>[ap]m))?(?: [-+\w]{3,5} (?P<last_year>20\d\d)\b)?",
+    r"[\s\[]*+(?:(?P<iso>\d{4}-\d\d-\d\d)[T ]|(?P<month>[a-z]{3}) ++(?P<day>\d\d?) (?:(?P<year>\d{4}) )?)"
+    r"(?P<time>\d\d:\d\d:\d\d)",
     re.IGNORECASE,
 )
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+_FLOOD = 200
 _DRIFT = 0.001
 """How much the kernel's uptime can run ahead of the wall clock."""
+_SCRIPT_SECONDS = 120
+"""The script writes the date first, and reads dmesg up to this much later."""
 
 _Key = tuple[object, ...]
 
@@ -41,7 +45,8 @@ class BootLogs:
         self._journals: dict[str, Section] = {}
         self._files: list[Section] = []
         self._fabric_logs: list[Section] = []
-        self._times = [time] if (time := _time(date, None)) else []
+        self._date = _date(date)
+        self._times = [self._date] if self._date else []
         """Local times that are surely in the present boot."""
 
     def take(self, title: str, part: Section) -> None:
@@ -97,17 +102,31 @@ class BootLogs:
 
     def _events(self, log: Section) -> list[Event]:
         """A host may have had other names. A central syslog server has other hosts' lines, which do not count."""
-        reports = self._reader.log(log, self._node)
+        reports = self._reader.log(self._without_floods(log), self._node)
         own = [one for one in reports if one.node.partition(".")[0].lower() == self._node.partition(".")[0].lower()]
         return [event for report in own or reports for event in report.events]
+
+    def _without_floods(self, log: Section) -> Section:
+        """A sick driver repeats a few messages for megabytes. If one is no event, most of its lines can go."""
+        shapes = log.text.translate(_NO_DIGITS).split("\n")
+        places: dict[str, list[int]] = {}
+        for place, shape in enumerate(shapes):
+            if "NVRM: " in shape:
+                places.setdefault(shape, []).append(place)
+        floods = [same for same in places.values() if len(same) > _FLOOD]
+        lines, dropped = log.lines() if floods else [], set[int]()
+        for same in floods:
+            if not any(report.events for report in self._reader.log(Section.of([lines[same[0]]]), self._node)):
+                dropped.update(same[_FLOOD // 2 : -_FLOOD // 2])
+        return Section.of([line for place, line in enumerate(lines) if place not in dropped]) if dropped else log
 
     def _since(self, dmesg: str, journal: Section | None) -> datetime | None:
         """The earliest time that is known to be in the present boot."""
         if not self._times:
             return None
         now, times = max(self._times), list(self._times)
-        if uptimes := _UPTIME.findall(dmesg[-4000:]):
-            times.append(now - timedelta(seconds=int(uptimes[-1]) * (1 - _DRIFT)))
+        if self._date and (uptimes := _UPTIME.findall(dmesg[-4000:])):
+            times.append(self._date - timedelta(seconds=int(uptimes[-1]) * (1 - _DRIFT) - _SCRIPT_SECONDS))
         if journal and (first := _time(journal.text.partition("\n")[2][:100], now)):
             times.append(first)
         return min(times)
@@ -134,15 +153,27 @@ def _time(line: str, now: datetime | None) -> datetime | None:
         if found["iso"]:
             return datetime.fromisoformat(f"{found['iso']} {found['time']}")
         hour, minute, second = map(int, found["time"].split(":"))
-        hour = hour % 12 + 12 * (found["half"].lower() == "pm") if found["half"] else hour
-        month, day = _MONTHS.index(found["month"].lower()) + 1, int(found["day"])
-        year = int(found["year"] or found["last_year"] or 0)
+        month, day, year = _MONTHS.index(found["month"].lower()) + 1, int(found["day"]), int(found["year"] or 0)
         if now and not year:
             soon = now + timedelta(days=1)
             year = soon.year - ((month, day) > (soon.month, soon.day))
         return datetime(year, month, day, hour, minute, second)
     except (ValueError, OverflowError):
         return None
+
+
+def _date(text: str) -> datetime | None:
+    """What `date` has printed. The order of its parts depends on the locale."""
+    text = re.sub(r"(0?[1-9]|1[0-2])[月월]", lambda found: f" {_MONTHS[int(found[1]) - 1]} ", text.lower())
+    clock = re.search(r"(\d\d):(\d\d:\d\d)(?: ([ap])m\b)?", text)
+    rest = re.sub(r"\d\d:\d\d:\d\d| [-+]\d+", " ", text)
+    year, day = re.search(r"20\d\d", rest), re.search(r"(?<!\d)\d\d?(?!\d)", rest)
+    # `mar` is also Tuesday in several languages, and the weekday comes first.
+    months = [word for word in re.findall(r"\b[a-z]{3}", rest.strip().partition(" ")[2]) if word in _MONTHS]
+    if not (clock and year and day and months):
+        return None
+    hour = int(clock[1]) % 12 + 12 * (clock[3] == "p") if clock[3] else int(clock[1])
+    return _time(f"{months[0]} {day[0]} {year[0]} {hour:02}:{clock[2]}", None)
 
 
 def _key(event: Event) -> _Key:

@@ -25,6 +25,7 @@ _LABEL = re.compile(rf"(?P<hosts>{_HOSTS}):(?: |$)")
 _LABELLED = re.compile(rf"^(?: *+\d++|{_HOSTS}):(?: |$)", re.MULTILINE)
 _RULE = re.compile(r"-{15,16}")
 _HEADER = re.compile(rf"(?P<hosts>{_HOSTS}|pdsh@\S++|@\S++)(?: \(\d+\))?")
+_ANY_HEADER = re.compile(rf"-{{15}} *+\n\s*+(?:{_HEADER.pattern}) *+\n\s*+-{{15,16}}(?!-)")
 _SHELL = re.compile(r"clush|pdsh@[^\s:]++")
 _ERROR = re.compile(
     rf"(?:{_SHELL.pattern}|srun: error): (?P<hosts>{_HOSTS})(?: \(\d+\))?: "
@@ -54,12 +55,16 @@ class ByHost:
     """Most lines have a host. Other text can look the same, so the caller must still find a format in some output."""
 
 
+def has_header(text: str) -> bool:
+    return _ANY_HEADER.search(text) is not None
+
+
 def split_by_host(commands: Sequence[Command], file: str) -> ByHost:
     """Raises InputError for too many hosts."""
     found, labelled, errors = ByHost(), dict[str, _Lines](), _Errors()
     for command in commands:
         section = _unindented(command.output)
-        if _LABELLED.search(section.text) or "-" * 15 + "\n" in section.text or "pdsh@" in section.text:
+        if _LABELLED.search(section.text) or has_header(section.text) or "pdsh@" in section.text:
             lines = section.lines()
             # What was typed can say how to read the output, as with the columns of a CSV that has no header.
             prompt = [(lines.pop(0)[0], f"$ {_GATHERED.sub('', command.line)}")] if command.line else []

@@ -72,6 +72,8 @@ def explain_line_error(line: str, error: str) -> str:
 
 
 def looks_like_reports(text: str) -> bool:
+    if '"node"' not in text[:65536]:
+        return False
     head = "\n".join(line for line in text[:65536].split("\n") if not is_prompt(line))
     return bool(_OPENS.match(head)) and '"node"' in head and '"MESSAGE"' not in head
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from healthguard.adapters.formats import bug_report
 from healthguard.adapters.formats.commands import Command, by_command
 from healthguard.adapters.formats.exporters import tidy
-from healthguard.adapters.formats.parallel_shell import TASK, ByHost, split_by_host
+from healthguard.adapters.formats.parallel_shell import TASK, ByHost, has_header, split_by_host
 from healthguard.adapters.formats.reports import looks_like_reports
 from healthguard.adapters.formats.section_reader import FORMATS, SectionReader
 from healthguard.adapters.formats.sections import Saved, Section, Unread
@@ -25,6 +25,8 @@ KNOWN = (
     f"a kernel log, nvidia-bug-report.log, an exporter's scrape, {', '.join(one.name for one in FORMATS)},"
     " or healthguard reports as JSON"
 )
+_PARALLEL = re.compile(r"\b(?:pdsh|clush|srun) ")
+_NO_HEADER = re.compile(r"^(?=.*noheader).*--query-(?:gpu|remapped)")
 _EARLIER_BOOT = re.compile(r"journalctl\b.*?\s(?:-[a-z]*b ?|--boot[ =])(?P<boot>-[1-9]\d{0,5})\b")
 
 
@@ -44,13 +46,15 @@ def parse_saved(
 
 def _read(reader: SectionReader, section: Section, node: str, may_have_hosts: bool = False) -> Saved:
     # Most of a bug report is of no use here, and is too large to tidy.
-    if not bug_report.START.search(section.text):
+    start = bug_report.START.search(section.text)
+    if not start:
         section = section._replace(text=tidy(section.text).replace("\xa0", " "))
-    reports, section = bug_report.cut_out(section)
     saved, local, remote = Saved(), [], []
-    for report in reports:
-        saved.add(bug_report.read(reader, report, node))
-    for command in by_command(section):
+    if not (start and may_have_hosts and has_header(section.text[: start.start()])):
+        reports, section = bug_report.cut_out(section)
+        for report in reports:
+            saved.add(bug_report.read(reader, report, node))
+    for command in _whole_blocks(by_command(section)):
         if may_have_hosts and _has_real_hosts(reader, by_host := split_by_host([command], reader.file)):
             remote.append((command, by_host))
             command = Command("", command.host, Section.of(sorted(by_host.rest)))
@@ -62,6 +66,19 @@ def _read(reader: SectionReader, section: Section, node: str, may_have_hosts: bo
         saved.add(_remote(reader, remote[0][1]))
     saved.add(_by_prompt(reader, local, node))
     return saved
+
+
+def _whole_blocks(commands: list[Command]) -> list[Command]:
+    """A script can print its commands, as `sh -x` does. Under a header of `clush -b`, they belong to those hosts."""
+    groups: list[list[Command]] = []
+    in_block = False
+    for command in commands:
+        if in_block and not command.host and not _PARALLEL.search(command.line):
+            groups[-1].append(command)
+        else:
+            groups.append([command])
+            in_block = has_header(command.output.text)
+    return [group[0]._replace(output=Section.joined([one.output for one in group])) for group in groups]
 
 
 def _has_real_hosts(reader: SectionReader, by_host: ByHost) -> bool:
@@ -135,7 +152,11 @@ def _one_host(reader: SectionReader, commands: list[Command], node: str) -> Save
     if texts:
         saved.add(reader.tools(Section.joined(texts), node))
     for line, _, output in commands if commands[1:] else ():
-        if "noheader" in line and output.text.strip().count("\n") and not reader.tools(output, node).reports:
+        if (
+            _NO_HEADER.search(line[:2000])
+            and output.text.strip().count("\n")
+            and not reader.tools(output, node).reports
+        ):
             saved.add(
                 reader.unread(node, output.number(1), "a CSV with no header cannot be read; leave out `noheader`")
             )

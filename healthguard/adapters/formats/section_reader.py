@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from healthguard.adapters.formats import ib_tools
 from healthguard.adapters.formats.exporters import looks_like_scrape, parse_scrape
 from healthguard.adapters.formats.kernel_log import SOURCE as KERNEL_LOG
 from healthguard.adapters.formats.kernel_log import looks_like_kernel_log, may_hold_faults, parse_kernel_log
+from healthguard.adapters.formats.kernel_messages import fault_keywords
 from healthguard.adapters.formats.reports import looks_like_reports, parse_reports
 from healthguard.adapters.formats.sections import Saved, Section, Unread
 from healthguard.model.errors import InputError, Problem
@@ -26,10 +28,16 @@ LOGS = (KERNEL_LOG, FABRIC_LOG)
 MAX_BAD_LINES = 10
 """A scrape or a list of reports is read again without a line that was refused, this many times."""
 
-_STAMPED = re.compile(r"\] |kernel: ")
+_STAMPED = re.compile(r"\] |kernel: |Linux version ")
+_KERNEL_LINE = re.compile(
+    r"^(?:\[(?: *+\d++\.\d++|\w{3} \w{3} [ \d:]++)\] |NVRM: |[\w :.+-]{15,120} kernel: )(?!.{0,20}Linux version).*",
+    re.MULTILINE,
+)
+"""The line that shows a boot stays, because Fabric Manager's parser needs it."""
+_TOOL = re.compile(r"\b(?:nvidia-smi|amd-smi|rocm-smi|dcgmi|ibstat(?:us)?|dmesg|journalctl|curl|ssh)\b")
 _NOT_RUN = re.compile(
-    r"^(?:-?(?:\S{0,30}/)?(?:ba|da|z|t?c)?sh|sudo|env|timeout|z?cat|tail|grep|dmesg|nvidia-smi|ibstat(?:us)?|dcgmi): "
-    r".{0,300}(?:[Nn]ot found|No such file|Permission denied|not permitted|password is required).*"
+    rf"^(?:(?:-?(?:\S{{0,30}}/)?(?:ba|da|z|t?c)?sh|sudo|env|timeout): (?=.{{0,100}}{_TOOL.pattern})|{_TOOL.pattern}: )"
+    r".{0,300}(?:[Nn]ot found|No such file|Permission denied|not permitted).*"
     r"|^(?:ssh: |(?:ssh|kex)_exchange_|curl: \(\d|Host key verification failed|\S{1,300}: Permission denied \().*",
     re.MULTILINE,
 )
@@ -53,18 +61,22 @@ class SectionReader:
 
     def logs_beside_tools(self, section: Section, node: str) -> list[Report]:
         """Most output of tools has no log in it, and quick tests tell so."""
-        if _STAMPED.search(section.text) and self.is_log(section.text):
+        text = section.text
+        if _STAMPED.search(text) and self.is_log(text):
             return self.log(section, node)
-        return (
-            [log for log in self.log(section, node) if log.events]
-            if may_hold_faults(section.text, self.messages)
-            else []
-        )
+        if not may_hold_faults(text, self.messages):
+            return []
+        if '"MESSAGE"' not in text and '"msg"' not in text:
+            words = [word for word in fault_keywords(self.messages) if word in text]
+            section = Section.of([line for line in section.lines() if any(word in line[1] for word in words)])
+        return [log for log in self.log(section, node) if log.events]
 
     def tools(self, section: Section, node: str) -> Saved:
         """All formats but the kernel log. Each finds its own lines, and knows which of its snapshots counts."""
         if looks_like_reports(section.text):
             return _placed(_without_bad_lines(lambda text: parse_reports(text, self.file), section.text), section, node)
+        # A kernel message can have as many commas as a CSV's row, and a large log would slow every parser down.
+        section = section._replace(text=_KERNEL_LINE.sub("", section.text))
         found = [one.read(section.text, node, self.file) for one in FORMATS]
         if looks_like_scrape(section.text):
             found.insert(
@@ -73,8 +85,11 @@ class SectionReader:
         saved = Saved()
         for parsed in found:
             saved.add(_placed(parsed, section, node))
-        if failed := _NOT_RUN.search(section.text):
-            saved.add(self.unread(node, section.number_at(failed.start()), one_line(failed[0], 200)))
+        for failed in islice(_NOT_RUN.finditer(section.text), MAX_BAD_LINES):
+            tool = _TOOL.search(failed[0])
+            # A paste can go on with the same command, as with `sudo dmesg` after `dmesg`.
+            if not (tool and re.search(rf"[$#%>] (?:\S++ ){{0,3}}{tool[0]}\b", section.text[failed.end() :])):
+                saved.add(self.unread(node, section.number_at(failed.start()), one_line(failed[0], 200)))
         if any(report.signals.get("driver_failed") for report in saved.reports):
             # Then the tool's failure is the finding, and no gap in the input.
             saved.unread = [one for one in saved.unread if not one.problem.cause.startswith("nvidia-smi failed")]
@@ -105,7 +120,8 @@ def _placed(parsed: Parsed, section: Section, node: str) -> Saved:
     """Gives each problem its line in the file, and its node."""
     names = {report.node for report in parsed.reports} - {node}
     about = names.pop() if len(names) == 1 else node
-    unread = [Unread(about, replace(one, line=section.number(one.line))) for one in parsed.problems]
+    start = None if section.number(1) == 1 else section.number(1)
+    unread = [Unread(about, replace(one, line=section.number(one.line) or start)) for one in parsed.problems]
     return Saved(_renumbered(parsed.reports, section), unread)
 
 
