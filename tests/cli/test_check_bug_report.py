@@ -205,3 +205,9 @@ def test_reports_of_two_nodes_in_one_stream(cli):
 def test_a_flood_of_the_drivers_messages_hides_no_event_and_no_count():
     flood = "".join(f"[ {n}.000000] NVRM: nvAssertFailedNoLog: Assertion failed @ a.c:{n}\n" for n in range(300))
     assert events(bug_report(dmesg=BANNER + flood + xid(13) * 150 + xid(79) + xid(13) * 150 + flood)) == (301, 0)
+
+
+@pytest.mark.parametrize(("mode", "code"), [("Enabled", 0), ("Disabled", 3)])
+def test_mig_explains_links_that_are_all_off(cli, mode, code):
+    smi = query().replace("    ECC Errors", f"    MIG Mode\n        Current : {mode}\n    ECC Errors")
+    assert verdict(cli, bug_report(smi=smi, nvlink=links().replace("25 GB/s", "<inactive>")))[0] == code

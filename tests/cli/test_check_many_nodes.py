@@ -134,3 +134,7 @@ def test_many_nodes_are_shown_worst_first_and_folded(cli):
 def test_commands_that_a_script_prints_stay_with_their_hosts(cli):
     text = "".join(gathered(f"gpu{n}", f"+ nvidia-smi -q\n{query(n)}+ ibstat\n{ibstat()}") for n in (1, 0))
     assert states(cli, text) == (2, {"gpu0": "healthy", "gpu1": "unhealthy"})
+
+
+def test_letter_case_does_not_make_another_host(cli):
+    assert states(cli, labelled("gpu1", csv(1)).replace("gpu1", "GPU1", 1)) == (2, {"GPU1": "unhealthy"})

@@ -133,8 +133,10 @@ class _BugReport:
                 elif not FAILURE.search(output.text) or not self._saved.shows_failure:
                     found = self._reader.tools(output, self._node)
                     self._saved.reports += [one for one in found.reports if not one.signals.get("driver_failed")]
-                    # These tools also complain on each machine that has no NVLink or InfiniBand.
-                    self._saved.unread += found.unread if found.reports else []
+                    # These tools also complain on each machine that has no NVLink or InfiniBand. MIG turns links off.
+                    has_mig = any(gpu.mig is not None for one in self._saved.reports for gpu in one.gpus or ())
+                    if found.reports and not (has_mig and "nvlink" in command["line"]):
+                        self._saved.unread += found.unread
 
     def _take_query(self, output: Section, is_cut_off: bool) -> None:
         found = self._reader.tools(output, self._node)

@@ -140,17 +140,17 @@ def _names(label: str) -> list[str]:
 
 def _sort_out(found: ByHost, labelled: dict[str, _Lines], errors: _Errors) -> None:
     """A host can be in several labels, because `clush -bL` folds the hosts of each line."""
-    task_hosts = {}
+    spelling: dict[str, str] = {}
     for number, error in errors:
         names = _names(error["hosts"])
         for name in names:
             found.errors.setdefault(name, (number, error["cause"].strip()))
         if (error["tasks"] or "").isdigit():
-            task_hosts[TASK + error["tasks"]] = names[0]
+            spelling[TASK + error["tasks"]] = names[0]
     labels_of: dict[str, list[str]] = {}
     for label in labelled:
         for name in () if _SHELL.fullmatch(label) else _names(label):
-            labels_of.setdefault(task_hosts.get(name, name), []).append(label)
+            labels_of.setdefault(spelling.setdefault(name.lower(), name), []).append(label)
     alike: dict[tuple[str, ...], list[str]] = {}
     for name, labels in labels_of.items():
         alike.setdefault(tuple(labels), []).append(name)
