@@ -138,3 +138,9 @@ def test_commands_that_a_script_prints_stay_with_their_hosts(cli):
 
 def test_letter_case_does_not_make_another_host(cli):
     assert states(cli, labelled("gpu1", csv(1)).replace("gpu1", "GPU1", 1)) == (2, {"GPU1": "unhealthy"})
+
+
+def test_pdsh_through_a_head_node(cli):
+    text = labelled("gpu2", labelled("gpu1", csv(1)) + labelled("gpu2", csv()))
+    text += "pdsh@login: head2: command timeout\n"
+    assert states(cli, text) == (2, {"gpu1": "unhealthy", "gpu2": "healthy", "head2": "unknown"})

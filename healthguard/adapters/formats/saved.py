@@ -25,6 +25,8 @@ KNOWN = (
     f"a kernel log, nvidia-bug-report.log, an exporter's scrape, {', '.join(one.name for one in FORMATS)},"
     " or healthguard reports as JSON"
 )
+_ASKED = "<host>"
+"""Stands for the hosts that printed one output, until each gets its own copy of the reports."""
 _PARALLEL = re.compile(r"\b(?:pdsh|clush|srun) ")
 _NO_HEADER = re.compile(r"^(?=.*noheader).*--query-(?:gpu|remapped)")
 _EARLIER_BOOT = re.compile(r"journalctl\b.*?\s(?:-[a-z]*b ?|--boot[ =])(?P<boot>-[1-9]\d{0,5})\b")
@@ -36,7 +38,7 @@ def parse_saved(
     """`node` is for a part that names no host. Raises InputError if nothing is known of any host."""
     if not text.strip():
         raise InputError(Problem(file, None, f"it is empty; expected {KNOWN}"))
-    saved = _read(SectionReader(file, metrics, messages), Section.whole(text), node, may_have_hosts=True)
+    saved = _read(SectionReader(file, metrics, messages), Section.whole(text), node, levels=2)
     if not saved:
         raise InputError(Problem(file, None, f"its format is not one that healthguard reads; expected {KNOWN}"))
     if not saved.reports and all(one.node == node for one in saved.unread):
@@ -44,26 +46,27 @@ def parse_saved(
     return Saved(saved.reports, list(dict.fromkeys(saved.unread)))
 
 
-def _read(reader: SectionReader, section: Section, node: str, may_have_hosts: bool = False) -> Saved:
+def _read(reader: SectionReader, section: Section, node: str, levels: int = 0) -> Saved:
+    """`levels` is how many host names a line can start with: pdsh can run pdsh on a head node."""
     # Most of a bug report is of no use here, and is too large to tidy.
     start = bug_report.START.search(section.text)
     if not start:
         section = section._replace(text=tidy(section.text).replace("\xa0", " "))
     saved, local, remote = Saved(), [], []
-    if not (start and may_have_hosts and has_header(section.text[: start.start()])):
+    if not (start and levels and has_header(section.text[: start.start()])):
         reports, section = bug_report.cut_out(section)
         for report in reports:
             saved.add(bug_report.read(reader, report, node))
     for command in _whole_blocks(by_command(section)):
-        if may_have_hosts and _has_real_hosts(reader, by_host := split_by_host([command], reader.file)):
+        if levels and _has_real_hosts(reader, by_host := split_by_host([command], reader.file), levels - 1):
             remote.append((command, by_host))
             command = Command("", command.host, Section.of(sorted(by_host.rest)))
         local.append(command)
     if remote[1:]:
         # A host's output of all commands is read as one text.
-        saved.add(_remote(reader, split_by_host([command for command, _ in remote], reader.file)))
+        saved.add(_remote(reader, split_by_host([command for command, _ in remote], reader.file), levels - 1))
     elif remote:
-        saved.add(_remote(reader, remote[0][1]))
+        saved.add(_remote(reader, remote[0][1], levels - 1))
     saved.add(_by_prompt(reader, local, node))
     return saved
 
@@ -81,26 +84,25 @@ def _whole_blocks(commands: list[Command]) -> list[Command]:
     return [group[0]._replace(output=Section.joined([one.output for one in group])) for group in groups]
 
 
-def _has_real_hosts(reader: SectionReader, by_host: ByHost) -> bool:
+def _has_real_hosts(reader: SectionReader, by_host: ByHost, levels: int) -> bool:
     """False if the labels are ordinary words, as in `eth0: link up`."""
     if by_host.is_likely:
-        return bool(by_host.errors) or any(_read(reader, output, names[0]) for names, output in by_host.outputs)
+        return bool(by_host.errors) or any(_read(reader, text, names[0], levels) for names, text in by_host.outputs)
     numbered = ((names[0], output) for names, output in by_host.outputs if any(map(str.isdigit, names[0])))
     return any(reader.tools(output, name).reports for name, output in numbered)
 
 
-def _remote(reader: SectionReader, by_host: ByHost) -> Saved:
+def _remote(reader: SectionReader, by_host: ByHost, levels: int) -> Saved:
     saved, errors = Saved(), dict(by_host.errors)
     for names, output in by_host.outputs:
-        found = _read(reader, output, names[0])
-        if not found and (
-            lines := [line for line in output.lines() if line[1].strip() and not line[1].startswith("$ ")]
-        ):
-            found = reader.unread(names[0], lines[0][0], f"no format fits its output: {one_line(lines[0][1], 200)}")
-        elif not found and names[0] not in errors:
-            found = reader.unread(names[0], output.number(1), "it printed nothing")
+        found = _read(reader, output, _ASKED, levels)
+        said = [] if found else [line for line in output.lines() if line[1].strip() and not line[1].startswith("$ ")]
+        if said:
+            found = reader.unread(_ASKED, said[0][0], f"no format fits its output: {one_line(said[0][1], 200)}")
         for name in names:
-            saved.add(_renamed(found if name is names[-1] else deepcopy(found), names[0], name))
+            saved.add(_renamed(found if name is names[-1] else deepcopy(found), name))
+            if not found:
+                errors.setdefault(name, (output.number(1) or 1, "it printed nothing"))
             if name in errors and _explains(found, errors[name][1]):
                 del errors[name]
     for name, (line, cause) in errors.items():
@@ -115,12 +117,12 @@ def _explains(found: Saved, error: str) -> bool:
     )
 
 
-def _renamed(saved: Saved, given: str, name: str) -> Saved:
+def _renamed(saved: Saved, name: str) -> Saved:
     """The name under which a host was asked counts, unless its output is about several hosts, or it is srun's task."""
-    own = {report.node for report in saved.reports} - {given}
+    own = {report.node for report in saved.reports} - {_ASKED}
     if len(own) == 1 and name.startswith(TASK):
         (name,) = own
-    renamed = {given, *own} if len(own) == 1 else {given}
+    renamed = {_ASKED, *own} if len(own) == 1 else {_ASKED}
     return Saved(
         [replace(report, node=name) if report.node in renamed else report for report in saved.reports],
         [Unread(name, one.problem) if one.node in renamed else one for one in saved.unread],
