@@ -182,6 +182,7 @@ _BUILTIN = {
         ("gpus", Unit.NUMBER, "GPUs that the job holds; follows from `jobs`"),
         ("nodes", Unit.NUMBER, "Nodes on which it holds GPUs; follows from `jobs`"),
         ("age", Unit.SECONDS, "Time since it started, or since it was first seen"),
+        ("server", Unit.FLAG, "It serves requests (1), or is a batch job or a notebook (0); follows from `jobs`"),
         ("steps", Unit.COUNTER, "Training steps done"),
         ("step_time", Unit.SECONDS, "How long a step takes"),
         ("tokens_per_second", Unit.NUMBER, "Tokens processed each second, over the whole job"),
@@ -202,7 +203,7 @@ DERIVED = {
 _SET_BY_CORE = {
     Scope.GPU: {"allocated", "standby"},
     Scope.NODE: {"silent", "gpu_count", "gpu_count_expected", "ports_up"},
-    Scope.JOB: {"gpus", "nodes", "age"},
+    Scope.JOB: {"gpus", "nodes", "age", "server"},
 }
 
 # The measured signals that each derived one is computed from.
@@ -240,6 +241,7 @@ _ONCE_FREE = frozenset(
         "ports_up",
         "recovery_action",
         "repair_pending",
+        "server",
         "temperature_is_hot_spot",
         "temperature_limit",
         "vendor_warning",
