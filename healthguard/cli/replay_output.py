@@ -50,8 +50,8 @@ def print_replay(result: ReplayResult) -> None:
     if quiet := tables.quiet(result):
         print(f"Never fired: {', '.join(quiet)}.")
     for data, title in (("none", "No data, so not tested"), ("partial", "Tested in part")):
-        if rows := tables.lacking(result, data):
-            print(f"{title}: {'; '.join(f'{rule} (lacks {signals})' for rule, signals in rows)}.")
+        if lines := tables.lacking_lines(result, data):
+            print(f"{title}:", *lines, sep="\n  ")
     print(f"\nRepairs: {result.assumptions.repairs}")
     for line in result.assumptions.unknown:
         print(f"Note: {one_line(line, 2000)}")

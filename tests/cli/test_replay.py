@@ -61,7 +61,7 @@ def test_the_text_has_scores_warnings_gaps_and_the_assumption(cli, change):
     out = cli(*change).out
     assert "1 fatal Xid: another rule had warned of 1, and had the node out for 1." in out
     assert "15m before  15m before  overheating" in out
-    assert "correctable-ecc-rate (lacks ecc_correctable)" in out
+    assert "correctable-ecc-rate, correctable-ecc-storm (lacks ecc_correctable)" in out
     assert "(--repair-after never)" in out
     assert "assumed 4h after" in cli(*change, "--repair-after", "4h").out
 

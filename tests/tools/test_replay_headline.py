@@ -5,7 +5,9 @@ from msgspec.structs import replace
 
 from healthguard.model.report import Gpu, Job, Report
 from healthguard.tools.replay import tables
-from tests.tools.test_replay_report import FATAL, HOT, MIDNIGHT, heat, report, run, score
+from healthguard.tools.replay.comparison import compare
+from healthguard.tools.replay.markdown import markdown
+from tests.tools.test_replay_report import FATAL, HOT, MIDNIGHT, heat, policy, report, run, score
 
 SILENT = "{name: quiet, scope: node, when: silent, for: 10m, clear: 1m, severity: ticket}"
 ECC = "{name: ecc, when: ecc_uncorrectable > 0, severity: page}"
@@ -102,3 +104,16 @@ def test_an_exporter_does_not_feed_a_rule_on_kernel_messages():
     host = "{name: host, scope: node, kernel: [fatal], severity: page}"
     assert graded(run([report("a", 0, gauge=0)], host), "host") == ("none", ["kernel log"])
     assert graded(run([replace(report("a", 0), source="agent")], host), "host") == ("full", [])
+
+
+def test_a_rule_that_needs_the_schedulers_count_has_no_data_without_a_scheduler():
+    result = run([one for node in "abcdefghijklmnop" for one in heat(node, 30)])
+    assert graded(result, "absent-gpu-offered") == ("none", ["scheduler"])
+    assert graded(result, "gpu-count-low") == ("full", [])
+
+
+def test_a_comparison_says_what_its_totals_leave_out():
+    rules = [(SILENT, ECC), (SILENT.replace("ticket", "page"), ECC)]
+    old, new = (run(upgrade_and_scale_down(), *some, step=60) for some in rules)
+    text = markdown(new, compare(old, new, *(policy(*some) for some in rules)))
+    assert "1 of 2 rules had no data" in text and "Not counted: 5 findings" in text and "(not in the totals)" in text

@@ -92,7 +92,11 @@ def _rule_row(change: RuleChange) -> Row:
         old, new = (format_tenths(figure(score) if score else 0, ",") for score in (change.old, change.new))
         cells.append(new if old == new else f"{old} → {new}")
     how = f"{change.change}: {', '.join(change.keys)}" if change.keys else change.change
-    return change.rule, how + (" (no data)" if change.new and change.new.data == "none" else ""), *cells
+    if change.new and change.new.data == "none":
+        how += " (no data)"
+    elif change.new and change.new.set_apart:
+        how += " (not in the totals)"
+    return change.rule, how, *cells
 
 
 def _lead_times(xid: FatalXid | None) -> str:

@@ -11,6 +11,7 @@ from healthguard.policy.rules import Policy, Rule
 from healthguard.tools.replay.result import ReplayResult, RuleScore
 from healthguard.vendors.metrics import XID_EVIDENCE
 
+ZERO_WITHOUT_SCHEDULER = "offers_absent_gpu"
 LOOK_EVERY = 300.0
 """A value's time stamp stays until a reboot or the end of its job, so it is enough to look this often."""
 
@@ -76,19 +77,25 @@ class SignalCoverage:
     def __init__(self, policy: Policy) -> None:
         self.unseen = {part.signal for rule in policy.rules if rule.when for part in inputs(rule.when)}
         self.due = -math.inf
+        self._has_scheduler = False
 
     def look(self, queries: Queries, now: float) -> None:
         self.due = now + LOOK_EVERY
+        self._has_scheduler = self._has_scheduler or queries.offline.has_scheduler_facts()
         self.unseen = {signal for signal in self.unseen if not queries.offline.has_values(signal)}
 
     def grade(self, rule: Rule, score: RuleScore) -> None:
+        if rule.when and not score.findings and not self._can_be(rule.when, True):
+            score.data, score.missing_signals = "none", ["scheduler"]
         if rule.when and (missing := self.unseen.intersection(part.signal for part in inputs(rule.when))):
             score.missing_signals = sorted({signal.name for signal in missing})
             score.data = "partial" if score.findings or self._can_be(rule.when, True) else "none"
 
     def _can_be(self, condition: Condition, verdict: bool) -> bool:
         if isinstance(condition, Comparison):
-            return self.unseen.isdisjoint(part.signal for part in inputs(condition))
+            signals = [part.signal for part in inputs(condition)]
+            never_true = not self._has_scheduler and any(one.name == ZERO_WITHOUT_SCHEDULER for one in signals)
+            return self.unseen.isdisjoint(signals) and not (verdict and never_true)
         if isinstance(condition, Quantifier):
             return self._can_be(condition.condition, verdict)
         if isinstance(condition, Not):

@@ -44,6 +44,7 @@ def markdown(result: ReplayResult, against: PolicyComparison) -> str:
     sections = [section for section in changes.sections(result, against) if section.rows]
     assumed = [result.assumptions.repairs, f"Night is {result.assumptions.night}.", *changes.notes(result, against)]
     head = ["## Policy replay", f"**{changes.verdict(result, against)}** {tables.extent(result)}"]
+    head += map(_prose, tables.untested(result))
     tail = ["### Assumptions", "\n".join(f"- {_prose(line)}" for line in assumed)]
     texts = ("\n\n".join([*head, *(_section(section, most) for section in sections), *tail]) for most in _ROWS)
     return next(text for text in texts if len(text) <= MAX_LENGTH)

@@ -42,18 +42,7 @@ def summary(result: ReplayResult) -> Iterator[str]:
         f"{plural(totals.pages, 'page')}, {plural(totals.tickets, 'ticket')}, {totals.gpu_hours_out:.1f} GPU-hours "
         f"out, at most {plural(totals.peak_nodes_out, 'node')} out at once."
     )
-    if untested := len(lacking(result, "none")):
-        partly = len(lacking(result, "partial"))
-        more = f"; {partly} more had only part of their data" if partly else ""
-        yield f"{untested} of {plural(len(result.rules), 'rule')} had no data, so this says nothing about them{more}."
-    elif partly := len(lacking(result, "partial")):
-        yield f"{partly} of {plural(len(result.rules), 'rule')} had only part of their data."
-    for score in result.rules:
-        if score.set_apart and score.findings:
-            yield (
-                f"Not counted: {plural(score.findings, 'finding')} of {score.rule}. This history cannot tell lost "
-                "telemetry from maintenance or a scale-down; the notes name the nodes."
-            )
+    yield from untested(result)
     if totals.pages:
         yield f"{plural(result.night_pages, 'page')} at night ({result.assumptions.night})."
     if limit.hours_at_limit or limit.nodes_kept_in:
@@ -68,6 +57,22 @@ def summary(result: ReplayResult) -> Iterator[str]:
         )
     for name, count in result.omitted.items():
         yield f"The list '{name}' is cut short: it lacks the last {count}."
+
+
+def untested(result: ReplayResult) -> Iterator[str]:
+    """What the totals leave out."""
+    if blind := len(lacking(result, "none")):
+        partly = len(lacking(result, "partial"))
+        more = f"; {partly} more had only part of their data" if partly else ""
+        yield f"{blind} of {plural(len(result.rules), 'rule')} had no data, so this says nothing about them{more}."
+    elif partly := len(lacking(result, "partial")):
+        yield f"{partly} of {plural(len(result.rules), 'rule')} had only part of their data."
+    for score in result.rules:
+        if score.set_apart and score.findings:
+            yield (
+                f"Not counted: {plural(score.findings, 'finding')} of {score.rule}. This history cannot tell lost "
+                "telemetry from maintenance or a scale-down; the notes name the nodes."
+            )
 
 
 def count_warned(result: ReplayResult) -> int:
@@ -120,6 +125,14 @@ def quiet(result: ReplayResult) -> list[str]:
 
 def lacking(result: ReplayResult, data: str) -> list[Row]:
     return [(score.rule, ", ".join(score.missing_signals)) for score in result.rules if score.data == data]
+
+
+def lacking_lines(result: ReplayResult, data: str) -> list[str]:
+    """One line for the rules that lack the same signals."""
+    rules: dict[str, list[str]] = {}
+    for rule, signals in lacking(result, data):
+        rules.setdefault(signals, []).append(rule)
+    return [f"{', '.join(names)} (lacks {signals})" for signals, names in rules.items()]
 
 
 def xid_row(xid: FatalXid) -> Row:
