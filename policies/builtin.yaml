@@ -901,19 +901,19 @@ rules:
   - name: stranded-allocation
     summary: "allocated but idle: at least {held | hours} GPU-hours lost on this GPU by the time it was found"
     when: >-
-      allocated and not standby and util < 0.01 and (default(memory_used, 0) <= 2 * 1024 * 1024 * 1024
+      allocated and not standby and util < 0.01
+      and (default(job.server, default(memory_used, 0) / (2 * 1024 * 1024 * 1024)) < 1
       or (max(util[21h]) < 0.001 and default(job.age, 21 * 3600) >= 21 * 3600))
     for: 2h
     severity: ticket
     action: none
-    clear: 0s
     runbook: >-
       Ask the job's owner whether it hangs or was forgotten. If it is idle on purpose, mark it as a standby. The node
       is healthy and stays in service.
     rationale: >-
-      Loading data, compiling and writing a checkpoint can idle a GPU for many minutes, but seldom for two hours. With
-      over 2 GiB in use, it may be a server in a quiet night, which looks just like a forgotten notebook. It gets 21
-      hours more, and the smallest request starts them again.
+      Loading data, compiling and writing a checkpoint can idle a GPU for many minutes, but seldom for two hours. A
+      server can be idle for a whole night, so it gets 21 hours more, and the smallest request starts them again. A job
+      of unknown kind is taken for a server if it has 2 GiB or more in use.
 
   - name: silent-telemetry
     summary: no GPU telemetry

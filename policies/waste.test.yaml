@@ -65,16 +65,31 @@ tests:
     expect:
       - {at: 132m, quiet: stranded-allocation}
 
-  - name: stranded-allocation clears on one short burst of work
+  - name: stranded-allocation finds a batch job or a notebook in two hours, whatever memory it holds
     step: 4m
     settings: *slow
-    nodes: [{gpus: [{signals: {util: 0x128m 0.02 0, memory_used: 1Gi}}]}]
-    jobs: [{id: notebook}]
+    nodes: [{gpus: [{index: 0-5, signals: {util: 0, memory_used: 60Gi}}]}]
+    jobs:
+      - {id: "4711_3", gpus: 0}
+      - {id: ml/bert, workload: batch, gpus: 1}
+      - {id: ml/jupyter-ada, gpus: 2}
+      - {id: "4712", name: vllm-70b, gpus: 3}
+      - {id: notebooks/chat-0, gpus: 4}
+      - {id: ml/chat, workload: server, gpus: 5}
     expect:
-      - {at: 124m, findings: [{rule: stranded-allocation}]}
-      - {at: 128m, findings: []}
+      - {at: 2h, findings: [{rule: stranded-allocation, gpu: 0-2}]}
 
-  - name: stranded-allocation lets servers have a quiet night, and finds a notebook that holds memory within a day
+  - name: stranded-allocation keeps one ticket for a notebook that is only touched, and clears it on real work
+    step: 4m
+    settings: *slow
+    nodes: [{gpus: [{signals: {util: 0x128m 0.02 0x160m 0.6, memory_used: 1Gi}}]}]
+    jobs: [{id: notebook}]
+    rules: stranded-allocation
+    expect:
+      - {at: 280m, findings: [{rule: stranded-allocation, opened: 2h}]}
+      - {at: 308m, findings: []}
+
+  - name: stranded-allocation lets servers have a quiet night, and finds within a day what may be one
     step: 20m
     settings: {interval: 20m, stale_after: 1h}
     nodes:
@@ -83,16 +98,19 @@ tests:
           - {index: 0, signals: {util: 0.4 0x18h 0.3x1h 0}}
           - {index: 1, signals: {util: 0x12h 0.002 0}}
           - {index: 3, signals: {util: 0x25h 0.002 0}}
+          - {index: 4-5, signals: {util: 0x5h 0.05 0x15h 0.05 0, memory_used: 600Mi}}
     jobs:
       - {id: quiet-night, gpus: 0}
       - {id: one-request, gpus: 1}
       - {id: starts-on-an-idle-gpu, gpus: 2, from: 12h}
-      - {id: notebook, gpus: 3}
+      - {id: forgotten, gpus: 3}
+      - {id: small-model, workload: server, gpus: 4}
+      - {id: ml/ranker-7d9c6b5f4d-x2k8p, gpus: 5}
     rules: stranded-allocation
     expect:
       - {at: 22h40m, quiet: stranded-allocation}
       - {at: 24h, findings: [{rule: stranded-allocation, gpu: 3}]}
-      - {at: 25h, findings: []}
+      - {at: 25h20m, findings: []}
 
   - name: silent-telemetry opens a ticket ten minutes after the values went stale
     nodes: [{reporting: 1 0x20m 1, gpus: [{signals: {temperature: 50}}]}]

@@ -5,7 +5,7 @@ Unknown keys are ignored when decoding, so that agents and controller can be upg
 
 import re
 import zlib
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from healthguard.model.repairs import Offers, TaskOutcome
 Signals = dict[str, float | bool | None]
 MAX_TEXT = 512
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Workload = Literal["server", "batch"]
 
 _PCI = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?")
 
@@ -40,6 +41,8 @@ class Job(Struct, omit_defaults=True, frozen=True, gc=False):
     standby: bool = field(default=False, name="standby")
     """A label or QOS says that it is idle on purpose."""
     started: float | None = field(default=None, name="started")
+    workload: Workload | None = field(default=None, name="workload")
+    """What its scheduler knows it to be. A notebook counts as batch."""
 
 
 def storable_text(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A job's signals: `gpus`, `nodes`, `age`, and its own metrics, combined over all the pods or nodes that send them.
+"""A job's signals: `gpus`, `nodes`, `age`, `server`, and its own metrics, combined over all that send them.
 
 A job is known only through the GPUs that it holds. Metrics alone do not make one known. Each interval visits every
 job once, and visits a job's GPUs only if they have changed.
@@ -16,11 +16,11 @@ from healthguard.core.fleet.table import Floats, Indexes
 from healthguard.model.report import Report
 from healthguard.model.samples import Combine, JobReport, least_is_slowest, usual_combine
 from healthguard.model.signals import Registry, Scope, Signal, is_measured
+from healthguard.model.workloads import is_server
 
 MAX_SENDERS = 16_384
 MAX_RANKS = 4096
 """For each signal of a job. The slowest are kept."""
-_COUNTED = ("gpus", "nodes", "age")
 
 
 @dataclass(slots=True)
@@ -62,8 +62,9 @@ class JobSignals:
     def __init__(self, fleet: Fleet, registry: Registry) -> None:
         self._fleet, self._registry = fleet, registry
         self._table, self._gpus = fleet.tables[Scope.JOB], fleet.tables[Scope.GPU]
-        for name in _COUNTED:
+        for name in ("gpus", "nodes", "age", "server"):
             self._table.track_name(name)
+        self._is_server = self._table.column(keep_on_wipe=True)
         self._counts = {name: self._table.column(keep_on_wipe=True) for name in ("gpus", "nodes")}
         self._started, self._first_seen = self._table.column(keep_on_wipe=True), self._table.column(keep_on_wipe=True)
         self._states: dict[JobSubject, _State] = {}
@@ -178,6 +179,8 @@ class JobSignals:
         self._counts["gpus"].data[job.row] = len(gpu_rows) or np.nan
         self._counts["nodes"].data[job.row] = len({gpu.node for gpu in job.gpus}) or np.nan
         self._started.data[job.row] = min((held.started for held in holders if held.started), default=np.nan)
+        known = (verdict for held in set(holders) if (verdict := is_server(held)) is not None)
+        self._is_server.data[job.row] = max(known, default=np.nan)
         return state
 
     def _forget_pods(self, job: JobSubject, pods: set[str]) -> None:
@@ -230,6 +233,9 @@ class JobSignals:
         kept, stamps = rows[fresh], stamps[fresh]
         for name, line in values.items():
             self._table.series[name].set(kept, line[fresh], stamps)
+        if not (server := self._table.series["server"]).signal.from_site:
+            line = self._is_server.data[kept]
+            server.set(kept, line, np.where(np.isnan(line), -np.inf, stamps))
         return rows
 
 

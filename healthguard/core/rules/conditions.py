@@ -109,12 +109,8 @@ class _Reader:
             return conditions.groups.read(term, rows, self._other_reader, np.inf if lasting else now)
         if isinstance(term, Window) and not lasting:
             history = conditions.histories[term]
-            reading = history.read(rows, now)
-            return (
-                reading.only(~history.refilling(rows, now))
-                if self._must_be_full and self._must_be_full(term)
-                else reading
-            )
+            must_be_full = self._must_be_full and self._must_be_full(term)
+            return history.read_if_full(rows, now) if must_be_full else history.read(rows, now)
         series = conditions.table.series[term.signal.name]
         if self._source is not None:
             return ValueRange.exactly(conditions.table.by_source.current(series, numbers_of(rows), self._source, now))

@@ -116,6 +116,10 @@ class WindowHistory(ABC):
         refilling: Bools = (self._full_at.data[rows] > now + EPSILON) & self._series.fresh(rows, now)
         return refilling
 
+    def read_if_full(self, rows: Rows, now: float) -> ValueRange:
+        """As `read`, but it says nothing that the values lost in a restart could make untrue."""
+        return self.read(rows, now).only(~self.refilling(rows, now))
+
     @abstractmethod
     def _sample(self, rows: slice, step: int, now: float) -> None: ...
 
@@ -238,8 +242,14 @@ class _Extreme(_Sampled):
     def _add(self, rows: Rows, values: Floats, known: Bools, step: int) -> None:
         self._extreme.add(rows, values)
 
+    def read_if_full(self, rows: Rows, now: float) -> ValueRange:
+        return self.read(rows, now)
+
     def _read(self, rows: Rows, now: float) -> ValueRange:
         count, value = self._count.read(rows), self._extreme.read(rows)
+        if self._full_at.used:
+            # One lost value may have been the extreme, so after a restart half a window is not enough.
+            count = np.where(self.refilling(rows, now), 0, count)
         if self._window.function == "max":
             return self._or_bounds(count, value, value, self._most)
         return self._or_bounds(count, value, self._least, value)

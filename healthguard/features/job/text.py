@@ -66,7 +66,8 @@ def _heading(view: JobView) -> Iterator[str]:
     for title, names in (("Racks", {n.rack for n in view.nodes}), ("Leaf switches", {n.switch for n in view.nodes})):
         if known := sorted(filter(None, names)):
             yield f"{title} ({len(known)}): {one_line(', '.join(known), 200)}"
-    own = [f"{name} {_number(value)}" for name, value in view.signals.items() if name not in ("gpus", "nodes", "age")]
+    counted = ("gpus", "nodes", "age", "server")
+    own = [f"{name} {_number(value)}" for name, value in view.signals.items() if name not in counted]
     if own := own + ([] if view.mfu is None else [f"MFU {view.mfu:.1%}"]):
         yield f"Signals: {', '.join(own)}"
     for signal, times in view.ranks.items():

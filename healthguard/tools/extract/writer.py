@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from healthguard.catalogue import depends_on_text
 from healthguard.core.queries.offline import SubjectCopy
+from healthguard.model.report import Job
+from healthguard.model.workloads import is_server
 from healthguard.model.hosts import fold
 from healthguard.model.signals import Scope, Unit
 from healthguard.model.text import format_exact_duration, one_line
@@ -156,26 +158,25 @@ class PolicyTestWriter:
         return given(name=port.subject.name, **keys, signals=self._signals(port))
 
     def _jobs(self) -> list[Section]:
-        """Users and jobs' names are left out: no rule reads them, and a test is shared more widely than a recording."""
-        recording, spans = (
-            self._recording,
-            dict[tuple[str, str | None, bool, int, int | None, str], list[SubjectCopy]](),
-        )
+        """Users and jobs' names are left out, because a test is shared more widely than a recording."""
+        recording = self._recording
+        spans: dict[tuple[str, str | None, bool, str | None, int, int | None, str], list[SubjectCopy]] = {}
         for gpu in self._gpus:
-            since: dict[tuple[str, str | None, bool], int] = {}
+            since: dict[tuple[str, str | None, bool, str | None], int] = {}
             for step, jobs in [*gpu.jobs, (None, None)]:
-                held = {(job.id, job.team, job.standby) for job in jobs or ()}
+                held = {(job.id, job.team, job.standby, _workload(job)) for job in jobs or ()}
                 for job in sorted(since.keys() - held, key=str):
                     spans.setdefault((*job, since.pop(job), step, gpu.subject.node.name), []).append(gpu.subject)
                 since |= dict.fromkeys(held - since.keys(), step or 0)
         signals = {one.subject.name: self._signals(one) for one in self._of(Scope.JOB)}
         return [
-            given(id=job, team=team, standby=standby or None, nodes=node, gpus=[gpu_name(gpu) for gpu in gpus])
+            given(id=job, team=team, standby=standby or None, workload=kind)
+            | given(nodes=node, gpus=[gpu_name(gpu) for gpu in gpus])
             | ({"from": format_exact_duration(first * recording.timing.interval)} if first else {})
             | given(
                 until=last and format_exact_duration(last * recording.timing.interval), signals=signals.pop(job, None)
             )
-            for (job, team, standby, first, last, node), gpus in sorted(spans.items(), key=lambda item: item[0][3])
+            for (job, team, standby, kind, first, last, node), gpus in sorted(spans.items(), key=lambda one: one[0][4])
         ]
 
     def _events(self) -> list[Section]:
@@ -212,3 +213,9 @@ def _plain(text: str) -> str | float:
 def _ranges(indexes: list[int]) -> str:
     runs = [[index for _, index in run] for _, run in groupby(enumerate(sorted(indexes)), lambda one: one[1] - one[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _workload(job: Job) -> str | None:
+    """It is written only where the id alone would say something else."""
+    server = is_server(job)
+    return None if server in (None, is_server(Job(job.id))) else "server" if server else "batch"

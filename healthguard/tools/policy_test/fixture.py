@@ -38,6 +38,7 @@ _FOLLOWS_FROM = {
     "standby": "'jobs'",
     "gpus": "the job's 'gpus'",
     "nodes": "the job's 'nodes'",
+    "server": "the job's 'workload', 'id' and 'name'",
     "age": "the job's 'from'",
     "silent": "the node's 'reporting'",
     "gpu_count": "the node's 'gpus'",
@@ -258,7 +259,7 @@ class Fixture:
         return found
 
     def _add_job(self, section: JobSection, path: KeyPath) -> None:
-        job = Job(section.id, section.team, section.user, section.name, standby=section.standby)
+        job = Job(section.id, section.team, section.user, section.name, standby=section.standby, workload=section.workload)
         self._add_signals(self.jobs.setdefault(section.id, Track()), Scope.JOB, section.signals, path)
         nodes, errors = self.nodes_in(section.nodes, (*path, "nodes")), len(self.errors)
         held = [

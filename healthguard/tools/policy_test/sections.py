@@ -128,6 +128,8 @@ class JobSection(Section):
     user: Name | None = None
     name: Name | None = None
     standby: bool = False
+    workload: Literal["server", "batch"] | None = None
+    """Default: what its id and name say."""
     nodes: Hostlist | None = None
     """Default: all."""
     gpus: OneOrMany[Name] | None = None

@@ -72,25 +72,29 @@ async def follow(kubernetes, start):
 
 
 @pytest.mark.parametrize(
-    ("owners", "labels", "name"),
+    ("owners", "labels", "name", "workload"),
     [
-        ([], {}, "pod"),
-        (owned("Node", "gpu1"), {}, "pod"),
-        ([owned("Job", "other")[0] | {"controller": False}], {}, "pod"),
-        (owned("Job", "llm-workers-0"), JOBSET, "llm"),
-        (owned("StatefulSet", "db"), {}, "db"),
-        (owned("StatefulSet", "vllm-0"), {"leaderworkerset.sigs.k8s.io/name": "vllm"}, "vllm"),
-        (owned("Job", "mpi-launcher"), {"training.kubeflow.org/job-name": "mpi"}, "mpi"),
-        (owned("PyTorchJob", "bert"), {}, "bert"),
-        (owned("RayCluster", "ray"), {"ray.io/cluster": "ray"}, "ray"),
-        (owned("ReplicaSet", "serve-5d8f"), {"pod-template-hash": "5d8f"}, "serve"),
-        (owned("ReplicaSet", "serve-v2"), {}, "serve-v2"),
+        ([], {}, "pod", None),
+        (owned("Node", "gpu1"), {}, "pod", None),
+        ([owned("Job", "other")[0] | {"controller": False}], {}, "pod", None),
+        (owned("Job", "llm-workers-0"), JOBSET, "llm", "batch"),
+        (owned("StatefulSet", "db"), {}, "db", None),
+        (owned("StatefulSet", "vllm-0"), {"leaderworkerset.sigs.k8s.io/name": "vllm"}, "vllm", "server"),
+        (owned("Job", "mpi-launcher"), {"training.kubeflow.org/job-name": "mpi"}, "mpi", "batch"),
+        (owned("PyTorchJob", "bert"), {}, "bert", "batch"),
+        (owned("RayCluster", "ray"), {"ray.io/cluster": "ray"}, "ray", None),
+        (owned("ReplicaSet", "serve-5d8f"), {"pod-template-hash": "5d8f"}, "serve", "server"),
+        (owned("ReplicaSet", "serve-v2"), {}, "serve-v2", "server"),
+        (owned("StatefulSet", "ada"), {"notebook-name": "ada"}, "ada", "batch"),
+        ([], {"component": "singleuser-server"}, "pod", "batch"),
+        (owned("RayCluster", "ray"), {"ray.io/serve": "true"}, "ray", "server"),
     ],
 )
-def test_a_pod_belongs_to_its_top_owner(owners, labels, name):
+def test_a_pod_belongs_to_its_top_owner(owners, labels, name, workload):
     metadata = {"name": "pod", "namespace": "ml", "uid": "1", "ownerReferences": owners, "labels": labels}
     pod = api.decode(json.dumps({"metadata": metadata}).encode(), Pod)
-    assert job_of(pod, JobLabels(None, "standby")) == Job(f"ml/{name}", team="ml", name=name, pod="ml/pod")
+    expected = Job(f"ml/{name}", team="ml", name=name, pod="ml/pod", workload=workload)
+    assert job_of(pod, JobLabels(None, "standby")) == expected
 
 
 def test_a_label_setting_takes_a_key():

@@ -8,7 +8,7 @@ from msgspec import field
 
 from healthguard.adapters.schedulers.kubernetes.nodes import count_gpus
 from healthguard.adapters.schedulers.kubernetes.objects import ApiStruct, ListMetadata, OwnerReference
-from healthguard.model.report import Job
+from healthguard.model.report import Job, Workload
 
 
 class _Annotations(ApiStruct, frozen=True):
@@ -95,6 +95,10 @@ OWNER_LABELS = (
     "ray.io/cluster",
 )
 """Labels that name the whole job, where a pod's direct owner is only a part of it. The outermost job comes first."""
+_BATCH_OWNERS = {"jobset.sigs.k8s.io/jobset-name", "training.kubeflow.org/job-name", "Workflow", "TaskRun", "Notebook"}
+"""So is every kind whose name ends in Job."""
+_SERVER_OWNERS = {"leaderworkerset.sigs.k8s.io/name", "Deployment", "ReplicaSet", "DaemonSet", "Rollout"}
+_SERVER_LABELS = {"serving.kserve.io/inferenceservice", "serving.knative.dev/service", "ray.io/serve"}
 
 
 class TopOwner(NamedTuple):
@@ -127,7 +131,7 @@ def owner_of(pod: Pod) -> TopOwner:
 
 
 def job_of(pod: Pod, labels: JobLabels) -> Job:
-    namespace, name = pod.metadata.namespace, owner_of(pod).name
+    namespace, (kind, name) = pod.metadata.namespace, owner_of(pod)
     return Job(
         f"{namespace}/{name}",
         team=pod.metadata.labels.get(labels.team or "") or namespace,
@@ -135,7 +139,17 @@ def job_of(pod: Pod, labels: JobLabels) -> Job:
         pod=pod.name,
         standby=labels.is_standby(pod),
         started=_started(pod),
+        workload=_workload(kind, pod.metadata.labels),
     )
+
+
+def _workload(owner: str, labels: dict[str, str]) -> Workload | None:
+    """A StatefulSet, a Ray cluster and a pod without an owner can be either."""
+    # The labels of Kubeflow's and JupyterHub's notebooks.
+    is_notebook = "notebook-name" in labels or labels.get("component") == "singleuser-server"
+    if is_notebook or owner.endswith("Job") or owner in _BATCH_OWNERS:
+        return "batch"
+    return "server" if owner in _SERVER_OWNERS or not _SERVER_LABELS.isdisjoint(labels) else None
 
 
 def pods_of(job: Job, pods: Sequence[Pod]) -> list[Pod]:
