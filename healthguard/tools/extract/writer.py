@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from healthguard.catalogue import depends_on_text
 from healthguard.core.queries.offline import SubjectCopy
-from healthguard.model.report import Job
-from healthguard.model.workloads import is_server
 from healthguard.model.hosts import fold
+from healthguard.model.report import Job
 from healthguard.model.signals import Scope, Unit
 from healthguard.model.text import format_exact_duration, one_line
+from healthguard.model.workloads import is_server
 from healthguard.tools.extract.recording_slice import PRESENT, RecordedEvent, RecordingSlice, SubjectHistory
 
 Section = dict[str, Any]

@@ -259,7 +259,9 @@ class Fixture:
         return found
 
     def _add_job(self, section: JobSection, path: KeyPath) -> None:
-        job = Job(section.id, section.team, section.user, section.name, standby=section.standby, workload=section.workload)
+        job = Job(
+            section.id, section.team, section.user, section.name, standby=section.standby, workload=section.workload
+        )
         self._add_signals(self.jobs.setdefault(section.id, Track()), Scope.JOB, section.signals, path)
         nodes, errors = self.nodes_in(section.nodes, (*path, "nodes")), len(self.errors)
         held = [
