@@ -108,6 +108,8 @@ class Gpu(Struct, omit_defaults=True, gc=False):
     """The nearest network adapter, such as `mlx5_0`."""
     recent_xids: list[int] | None = field(default=None, name="recent_xids")
     """The codes that an exporter has seen in its last few minutes. The time of any other in its gauge is not known."""
+    notes: dict[Text, Text] | None = field(default=None, name="notes")
+    """By signal: why it has its value. A finding on that signal shows the note."""
 
     def __post_init__(self) -> None:
         if not self.uuid and not self.pci and self.index is None:
