@@ -3,6 +3,7 @@
 The kind of such an event is what the message is about, a dot, and its name: `host.nvme-dead`, `gpu.probe-failed`.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -28,8 +29,12 @@ class Line(NamedTuple):
     topic: str | None = None
     sets: str | None = None
     after: Sequence[str] = ()
+    of: str | None = None
     within: int | None = None
-    waits: bool = False
+    waits: float | None = None
+    begins: bool = False
+    ends: Sequence[str] = ()
+    device: re.Pattern[str] | None = None
 
 
 @cache
@@ -58,9 +63,11 @@ def builtin_meanings() -> Mapping[str, Meaning]:
 
 @cache
 def _builtin_lines() -> tuple[Line, ...]:
-    def line(patterns: list[str], reports: str | None = None, **keys: Any) -> Line:
-        compiled = tuple(one for text in patterns for one in compile_pattern(text))
-        return Line(compiled, reports and builtin_kinds()[reports], **keys)
+    def line(patterns: list[str] | str, reports: str = "", device: str = "", **keys: Any) -> Line:
+        texts = _table()["patterns"][patterns] if isinstance(patterns, str) else patterns
+        compiled = tuple(one for text in texts for one in compile_pattern(text))
+        kind = builtin_kinds().get(reports, reports)
+        return Line(compiled, kind or None, device=re.compile(device) if device else None, **keys)
 
     return tuple(line(**row) for row in _table()["line"])
 

@@ -82,6 +82,17 @@ def test_a_place_holds_within_its_boot_only(kmsg):
     assert codes(kmsg(RECORDS, LogPosition("earlier", 5))) == [48, 79]
 
 
+def test_a_fault_that_waits_for_its_outcome_is_reported_once_across_restarts(kmsg):
+    dead = "4,8,30,-;nvme nvme0: Disabling device after reset failure: -19\n"
+    log = kmsg(RECORDS)
+    list(log.read())
+    kmsg([dead])
+    assert (list(log.read()), log.position().sequence) == ([], 7)
+    log = kmsg([*RECORDS, dead], log.position())
+    assert [event.kind for event in log.read()] == ["host.nvme-dead"]
+    assert list(kmsg([*RECORDS, dead], log.position()).read()) == []
+
+
 def test_reading_goes_on_after_an_overrun(kmsg, monkeypatch):
     log, read, failures = kmsg(RECORDS), os.read, [BrokenPipeError()]
 

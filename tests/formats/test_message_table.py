@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from healthguard import catalogue
 from healthguard.adapters.formats.kernel_log import log_events, looks_like_kernel_log, may_hold_faults, parse_kernel_log
-from healthguard.adapters.formats.kernel_messages import PATIENCE, MessageParser, fault_keywords
+from healthguard.adapters.formats.kernel_messages import MessageParser, fault_keywords
 from healthguard.message_table import builtin_kinds, builtin_meanings
 from healthguard.model.patterns import compile_pattern
 from healthguard.model.report import Event
@@ -25,6 +25,15 @@ PROBE = "nvidia: probe of 0000:4c:00.0 failed with error -1"
 USER_ACCESS = "mce: Uncorrected hardware memory error in user-access at 51c0de400"
 PAGE = "Memory failure: 0x51c0de: recovery action for "
 EDAC_UE = "EDAC MC3: 1 UE memory read error on CPU_SrcID#1_MC#1_Chan#0_DIMM#0 (channel:0 slot:0)"
+NVME_DEAD = "nvme nvme3: Disabling device after reset failure: -19"
+NVME_FOUND, NVME_UP = "nvme nvme3: pci function 0000:00:1d.0", "nvme nvme3: 32/0/0 default/read/poll queues"
+EBS = "pci 0000:00:1d.0: [1d0f:8061] type 00 class 0x010802"
+MIRROR = "md/raid1:md2: Disk failure on nvme3n1p2, disabling device."
+LOADED = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  575.57.08"
+ONE_FAILED = "NVRM: The NVIDIA probe routine failed for 1 device(s)."
+NO_GPU = "NVRM: None of the NVIDIA devices were initialized."
+MLX5_STOPPED = MLX5_TOLD.replace("state = 2", "state = 1")
+MEMORY_SECTION = "{6}[Hardware Error]:   section_type: memory error"
 UNPLUGGED = "usb 2-1: USB disconnect, device number 4"
 
 
@@ -44,6 +53,7 @@ def exception(status):
     return f"mce: [Hardware Error]: CPU 17: Machine Check Exception: 5 Bank 9: {status}"
 
 
+OF_FABRIC_MANAGER = ("fabric-link-failed", "fabric-multicast-failed")
 FAULTS = [
     ("gpu-pcie-failed", [FATAL, bus_error("nvidia"), stuck("nvidia"), stuck("snd_hda_intel"), FAILED]),
     ("gpu-pcie-failed", [FATAL, bus_error("pcieport"), stuck("xhci_hcd", "0000:4d:00.0"), stuck("nvidia"), FAILED]),
@@ -57,7 +67,50 @@ FAULTS = [
     ("adapter-pcie-failed", [CONTAINED, MLX5_TOLD, FAILED]),
     ("adapter-pcie-failed", [FATAL, stuck("efa"), FAILED]),
     ("adapter-pcie-error", [FATAL, bus_error("mlx5_core"), MLX5_TOLD, RECOVERED]),
+    ("gpu-pcie-failed", ["[drm] PCI error: detected callback, state(2)!!", FAILED]),
+    ("adapter-pcie-failed", [FATAL, bus_error("nvidia-nvswitch"), stuck("nvidia-nvswitch"), FAILED]),
+    ("adapter-pcie-failed", [NON_FATAL, MLX5_STOPPED, FAILED]),
+    ("adapter-pcie-failed", [MLX5_TOLD]),
+    ("adapter-pcie-failed", [FATAL, bus_error("efa"), NON_FATAL.replace("4b", "16")]),
+    ("adapter-pcie-error", [bus_error("ice"), "ice 0000:4c:00.0: Device recovery from fatal error successful"]),
     ("pcie-failed", [FATAL, FAILED]),
+    ("pcie-failed", [FATAL]),
+    ("pcie-failed", [CONTAINED, FATAL]),
+    ("pcie-failed", [FATAL, bus_error("nvme"), FAILED]),
+    ("pcie-failed", [FATAL, bus_error("vfio-pci"), FAILED]),
+    ("probe-failed", [PROBE, ONE_FAILED, LOADED]),
+    ("probe-failed", [PROBE, ONE_FAILED, NO_GPU, PROBE, ONE_FAILED, LOADED]),
+    ("probe-failed", [PROBE, ONE_FAILED, NO_GPU, LOADED, PROBE, ONE_FAILED, NO_GPU]),
+    ("probe-failed", [PROBE, ONE_FAILED, NO_GPU, ONE_FAILED.replace("failed", "was not called"), LOADED]),
+    ("adapter-probe-failed", ["mlx5_core 0000:4c:00.0: probe with driver mlx5_core failed with error -110"]),
+    ("gpu-too-hot", ["amdgpu 0000:4c:00.0: WARN: GPU thermal throttling temperature reached, expect less. HBM."]),
+    ("memory-page-lost", ["[Hardware Error]: Uncorrected, software restartable error."]),
+    ("memory-page-lost", ["[Hardware Error]: Deferred error, no action required.", EDAC_UE]),
+    ("memory-page-lost", ["{6}[Hardware Error]:  Error 0, type: recoverable", MEMORY_SECTION, PAGE + "LRU: Recovered"]),
+    ("memory-page-lost", ["{6}[Hardware Error]:  Error 0, type: recoverable", MEMORY_SECTION]),
+    ("firmware-fatal-undated", ["[Hardware Error]: System Fatal error."]),
+    ("nvme-dead", [NVME_FOUND, NVME_UP, NVME_DEAD]),
+    ("nvme-dead", [NVME_DOWN, NVME_DEAD, MIRROR.replace("nvme3", "nvme31")]),
+    ("nvme-dead", [NVME_DEAD, "md/raid0:md2: Disk failure on nvme3n1 detected, failing array."]),
+    ("nvme-dead", [EBS.replace("1d.0", "1e.0"), NVME_FOUND, NVME_UP, NVME_DEAD]),
+    ("nvme-reset", ["nvme nvme3: Device not ready; aborting reset, CSTS=0x1"]),
+    ("nvme-mirror-dead", [NVME_DOWN, NVME_DEAD, MIRROR]),
+    ("nvme-mirror-dead", [NVME_DOWN, MIRROR, NVME_DEAD]),
+    ("nvme-mirror-dead", [MIRROR, NVME_DEAD]),
+    ("nvme-volume-lost", [EBS, NVME_FOUND, NVME_UP, NVME_DOWN, NVME_DEAD]),
+    ("nvme-probe-failed", [NVME_FOUND, "nvme nvme3: Removing after probe failure status: 0"]),
+    ("nvme-probe-failed", ["nvme 0000:4c:00.0: probe with driver nvme failed with error -19"]),
+    ("mount-lost", ["healthguard: not mounted after the reboot: /scratch"]),
+    ("filesystem-failed", [NVME_FOUND, NVME_UP, read_only("nvme3n1")]),
+    ("filesystem-failed", [" connection2:0: detected conn error (1020)", read_only("sda1")]),
+    ("filesystem-failed", [read_only("sda1"), "EXT4-fs (sda2): mounted filesystem with ordered data mode."]),
+    ("filesystem-remounted", [read_only("sda1"), "EXT4-fs (sda1): mounted filesystem with ordered data mode."]),
+    *(("volume-failed", [read_only(name)]) for name in ("sdk", "xvdba", "nvme3n1", "nvme0n5", "dm-41", "drbd1002")),
+    ("volume-failed", [EBS, NVME_FOUND, NVME_UP, read_only("nvme3n1")]),
+    ("volume-failed", [NVME_FOUND, NVME_UP, 'nvme nvme3: new ctrl: NQN "nqn.2020-01.org:a"', read_only("nvme3n1")]),
+    ("volume-failed", [NVME_FOUND, NVME_UP, "XFS (nvme3n1): Block device removal (0x20).  Shutting down filesystem."]),
+    ("volume-failed", ["device-mapper: multipath: 252:2: Failing path 8:48.", read_only("dm-2")]),
+    ("volume-failed", ["EXT4-fs (nvme1n1p1): shut down requested (2)"]),
     ("probe-failed", [PROBE, "NVRM: The NVIDIA probe routine failed for 1 device(s)."]),
     ("probe-failed", ["amdgpu 0000:4c:00.0: probe with driver amdgpu failed with error -62"]),
     ("probe-failed", ["NVRM: ignoring the legacy GPU 0000:02:00.0", PROBE.replace("4c", "02"), PROBE]),
@@ -96,7 +149,13 @@ FAULTS = [
 ]
 HARMLESS = [
     [ROOT + "Corrected error received: 0000:4c:00.0", bus_error("nvidia", "Corrected")],
-    [NON_FATAL, bus_error("mlx5_core", "Uncorrected (Non-Fatal)"), MLX5_TOLD, RECOVERED],
+    [NON_FATAL, bus_error("mlx5_core", "Uncorrected (Non-Fatal)"), MLX5_STOPPED, RECOVERED],
+    [PROBE, ONE_FAILED, NO_GPU, LOADED],
+    [PROBE, PROBE.replace("4c", "4d"), ONE_FAILED, LOADED, LOADED],
+    ["NVRM: API mismatch: the client has the version 575.57.08, but the module has the version 570.1", LOADED],
+    ["{6}[Hardware Error]:  Error 0, type: corrected", MEMORY_SECTION],
+    [MIRROR, "nvme nvme5: Reconnecting in 10 seconds...", "nvme nvme5: Successfully reconnected (1 attempt)"],
+    ["XFS (dm-4): User initiated shutdown received. Shutting down filesystem"],
     [FATAL, bus_error("xhci_hcd"), stuck("xhci_hcd"), FAILED],
     [FATAL, RECOVERED, NON_FATAL, FAILED],
     ["NVRM: GPU 0000:4c:00.0 is already bound to vfio-pci.", "NVRM: The NVIDIA probe routine was not called for 1"],
@@ -145,7 +204,7 @@ def test_a_look_alike_is_no_event(lines):
 
 
 def test_every_message_is_tried_here_and_is_in_the_manual():
-    assert {name for name, _ in FAULTS} | {"library-mismatch", "fabric-link-failed"} == set(builtin_kinds())
+    assert {name for name, _ in FAULTS} | {"library-mismatch", *OF_FABRIC_MANAGER} == set(builtin_kinds())
     manual = (Path(__file__).parents[2] / "docs/kernel-messages.md").read_text()
     rows = re.findall(r"^\| `([\w-]+)` \| (gpu|host) \| (\w+) \|", manual, re.MULTILINE)
     assert {f"{about}.{name}": given for name, about, given in rows} == {
@@ -188,6 +247,36 @@ def test_an_xid_94_is_fatal_if_it_asks_for_a_reset(end, event_class):
     assert catalogue.classify(Event(code=94, text=text)) == event_class
 
 
+def test_a_new_error_does_not_hide_one_whose_outcome_is_missing():
+    events = log_events(dmesg([FATAL, bus_error("amdgpu"), FATAL.replace("4b", "16"), RECOVERED]))
+    assert [event.kind for event in events] == ["gpu.gpu-pcie-failed"]
+
+
+def test_a_later_start_of_an_amd_gpu_is_a_repair_of_that_gpu():
+    failed = "amdgpu: probe of 0000:4c:00.0 failed with error -22"
+    started = "[drm] Initialized amdgpu 3.61.0 for 0000:4c:00.0 on minor 1"
+    events = log_events(dmesg([started, failed, failed.replace("4c", "4d"), started, started]))
+    assert [(one.kind, one.pci) for one in events] == [("gpu_reset", "0000:4c:00"), ("gpu.probe-failed", "0000:4d:00")]
+
+
+@pytest.mark.parametrize(("source", "event_class"), [(5, "benign"), (1, "degrading")])
+def test_an_amd_reset_that_a_tool_asked_for_is_benign(source, event_class):
+    [event] = log_events(f"amdgpu 0000:4c:00.0: GPU reset begin!. Source:  {source}")
+    assert catalogue.classify(event) == event_class
+
+
+def test_in_a_live_log_a_stopped_file_system_counts_at_once_and_a_flood_in_time():
+    parser = MessageParser()
+    parser.overdue(0)
+    parser.feed(read_only("md0"))
+    assert [event.kind for event in parser.overdue(1)] == ["host.filesystem-failed"]
+    due = []
+    for now in range(10, 80, 10):
+        parser.feed(PAGE + "dirty page: Recovered")
+        due += [now for _ in parser.overdue(now)]
+    assert due == [70]
+
+
 def test_powerplays_critical_temperature_is_fatal():
     [event] = log_events("amdgpu: [powerplay] GPU over temperature range detected on PCIe 0:0.0!")
     assert (event.kind, catalogue.classify(event)) == ("amd", "fatal")
@@ -213,9 +302,9 @@ def test_in_a_live_log_a_fault_without_an_outcome_counts_after_a_time():
     parser = MessageParser()
     parser.feed(NVME_DOWN, "3")
     assert [event.id for event in parser.overdue(0)] == ["3"]
-    assert (parser.feed(NVME_DOWN, "7"), parser.overdue(100), parser.timeout_ms(100)) == (None, [], PATIENCE * 1000)
-    assert parser.overdue(99 + PATIENCE) == []
-    assert [(event.kind, event.id) for event in parser.overdue(100 + PATIENCE)] == [("host.nvme-dead", "7")]
+    assert (parser.feed(NVME_DOWN, "7"), parser.overdue(100), parser.timeout_ms(100)) == (None, [], 90_000)
+    assert parser.overdue(189) == []
+    assert [(event.kind, event.id) for event in parser.overdue(190)] == [("host.nvme-dead", "7")]
     assert (parser.overdue(1000), parser.timeout_ms(1000)) == ([], None)
     parser.feed(NVME_DOWN)
     parser.feed("Linux version 6.8.0 (a@b)")

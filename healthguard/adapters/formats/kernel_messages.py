@@ -17,9 +17,6 @@ from healthguard.model.text import one_line
 from healthguard.vendors.base import MAX_TEXT
 from healthguard.vendors.registry import VENDORS
 
-PATIENCE = 60.0
-"""For how many seconds a live log may lack the line that says how a fault ended. Then the fault counts without it."""
-
 _NEW_BOOT = "Linux version "
 _LINE_BREAK = re.compile(r"(?:\\x0a|#012|\n)\s*")
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,20}),(\d{1,20})(?:,[^;\s]{0,200})?;")
@@ -62,8 +59,7 @@ class MessageParser:
         self._prefixes = (*(prefix for vendor in VENDORS for prefix in vendor.log_prefixes), *kind_prefixes())
         self._unfinished = False
         self._matcher, self._position = MessageMatcher(), 0
-        self._deadlines: list[tuple[Event, float]] = []
-        self._patience = 0.0
+        self._is_first_read = True
         self.use(messages)
 
     def use(self, messages: Sequence[KernelMessage]) -> None:
@@ -84,7 +80,7 @@ class MessageParser:
         if event is None and of_table(text):
             event = self._matcher.match(text, self._position, event_id)
         if event:
-            event.id = event_id
+            event.id = event_id if event.id is None else event.id
             event.uuid = self.uuids.get(event.pci or "")
         return event
 
@@ -104,19 +100,18 @@ class MessageParser:
         return self._matcher.waiting()
 
     def overdue(self, now: float) -> list[Event]:
-        """For a live log, after each read: the faults that have waited for `PATIENCE`. Each is returned once.
+        """For a live log, after each read: the faults that have waited long enough. Each is returned once.
 
         The first read gives old lines, so their faults do not wait.
         """
-        patience, self._patience = self._patience, PATIENCE
-        known = {id(event): deadline for event, deadline in self._deadlines}
-        deadlines = [(event, known.get(id(event), now + patience)) for event in self.waiting()]
-        self._deadlines = [(event, deadline) for event, deadline in deadlines if deadline > now]
-        due = [event for event, deadline in deadlines if deadline <= now]
-        for event in due:
-            self._matcher.stop_waiting(event)
-        return due
+        at_once, self._is_first_read = self._is_first_read, False
+        return self._matcher.overdue(now, at_once)
 
     def timeout_ms(self, now: float) -> float | None:
         """How long a live reader may sleep before it calls `overdue` again. None: until the next message."""
-        return min((max(0, deadline - now) * 1000 for _, deadline in self._deadlines), default=None)
+        deadline = self._matcher.next_deadline()
+        return None if deadline is None else max(0, deadline - now) * 1000
+
+    def forget(self) -> None:
+        """The lines so far were of an earlier boot, so no fault of theirs waits any more."""
+        self._matcher.forget()

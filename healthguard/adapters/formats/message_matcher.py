@@ -5,13 +5,13 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from healthguard.message_table import BETWEEN_LINES, GPU, Line, lines_with
+from healthguard.message_table import BETWEEN_LINES, HOST, Line, lines_with
 from healthguard.model.events import KernelMessage
 from healthguard.model.patterns import PCI, Pattern, fill
 from healthguard.model.report import Event
 from healthguard.vendors.base import MAX_TEXT
 
-MAX_TOPICS = 256
+MAX_TOPICS = 1024
 
 
 class LineIndex:
@@ -37,7 +37,10 @@ class LineIndex:
         text = " ".join(text.split())
         for line, pattern, keyword in self._entries.get(text[:1]) or self._entries[""]:
             if keyword in text and (values := pattern.match(text)) is not None:
-                yield line, values
+                if not line.device:
+                    yield line, values
+                elif found := line.device.fullmatch(values["device"]):
+                    yield line, values | found.groupdict()
 
 
 def _needed(entries: Sequence[tuple[Line, Pattern, str]]) -> tuple[str, ...]:
@@ -59,6 +62,9 @@ class _State(Struct):
     """The lines that no event has yet reported."""
     values: dict[str, str]
     waiting: Event | None
+    patience: float
+    """For how many seconds a live log may lack the line that says how the waiting fault ended."""
+    deadline: float | None
 
 
 class MessageMatcher:
@@ -73,35 +79,54 @@ class MessageMatcher:
         """`position` counts all kernel messages, also those that are not given here."""
         for line, values in self.index.matches(text):
             topic = fill(line.topic or "", values)
-            state = self._states.get(topic) if line.after else None
-            if line.after and not (state and _is_after(line, state, position)):
+            before = self._states.get(topic)
+            if line.after and not _is_after(line, self._states.get(fill(line.of or topic, values)), position):
                 continue
-            texts = [*state.texts[:1], *state.texts[1:][-1:], text] if state else [text]
-            values = state.values | values if state else values
+            joined = before if line.after and not line.of else None
+            texts = [*joined.texts[:1], *joined.texts[1:][-1:], text] if joined else [text]
+            values = joined.values | values if joined else values
             event = None
             if line.reports:
                 # Other code takes an event's address for that of a GPU.
-                pci = values.get(PCI) if line.reports.startswith(f"{GPU}.") else None
+                pci = None if line.reports.startswith(f"{HOST}.") else values.get(PCI)
                 event = Event(line.reports, event_id, pci=pci, text=BETWEEN_LINES.join(texts)[-MAX_TEXT:])
-            waiting, event = (event, None) if line.waits else (None, event)
             self._states.pop(topic, None)
+            if ends := tuple(line.ends):
+                self._states = {name: state for name, state in self._states.items() if not name.startswith(ends)}
+            is_repeat = before is not None and before.name == line.sets
             if line.sets and len(self._states) < MAX_TOPICS:
-                self._states[topic] = _State(line.sets, position, [] if event else texts, values, waiting)
-            return event
+                waiting, event = (None, event) if line.waits is None else (event, None)
+                # A fault that keeps logging must not put off its own deadline.
+                deadline = before.deadline if before and waiting and is_repeat else None
+                kept = [] if event else texts
+                self._states[topic] = _State(line.sets, position, kept, values, waiting, line.waits or 0, deadline)
+            return event or (before.waiting if before and line.begins and not is_repeat else None)
         return None
 
     def waiting(self) -> list[Event]:
         """The faults whose outcome the log has not shown."""
         return [state.waiting for state in self._states.values() if state.waiting]
 
-    def stop_waiting(self, event: Event) -> None:
+    def overdue(self, now: float, at_once: bool) -> list[Event]:
+        """The faults that have waited long enough. Each is returned once, and its time starts at the first call."""
+        due = []
         for state in self._states.values():
-            if state.waiting is event:
-                state.waiting = None
+            if state.waiting:
+                if state.deadline is None:
+                    state.deadline = now + state.patience
+                if at_once or state.deadline <= now:
+                    due.append(state.waiting)
+                    state.waiting = state.deadline = None
+        return due
+
+    def next_deadline(self) -> float | None:
+        return min((state.deadline for state in self._states.values() if state.deadline is not None), default=None)
 
     def forget(self) -> None:
         self._states.clear()
 
 
-def _is_after(line: Line, state: _State, position: int) -> bool:
+def _is_after(line: Line, state: _State | None, position: int) -> bool:
+    if state is None:
+        return "" in line.after
     return state.name in line.after and (line.within is None or position - state.position <= line.within)

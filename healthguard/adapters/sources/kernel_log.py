@@ -65,6 +65,10 @@ _BACKLOG_READS = 2**20
 _LIVE_READS = 1000
 
 
+def _sequence(event: Event) -> int:
+    return int(event.id or 0)
+
+
 class Kmsg:
     """Follows /dev/kmsg, or a pipe that carries its records. An event's id is the sequence number of its record.
 
@@ -92,8 +96,7 @@ class Kmsg:
         reads, self._reads = self._reads, _LIVE_READS
         for _ in range(reads):
             if (data := self._next()) is None:
-                yield from self._parser.overdue(time.monotonic())
-                return
+                break
             *rows, rest = (self._partial + data).split(b"\n")
             self._partial = rest[:_BUFFER]
             for row in rows:
@@ -108,6 +111,7 @@ class Kmsg:
                     self._sequence = max(self._sequence, record.sequence)
                     if event and record.sequence > self._handled:
                         yield event
+        yield from (event for event in self._parser.overdue(time.monotonic()) if _sequence(event) > self._handled)
 
     def use(self, messages: Sequence[KernelMessage]) -> None:
         self._parser.use(messages)
@@ -131,7 +135,9 @@ class Kmsg:
         return None
 
     def position(self) -> LogPosition:
-        return LogPosition(self._boot_id, self._sequence)
+        """It stays before a fault that waits for its outcome, so that the next reader reports that fault."""
+        waiting = (max(self._handled, _sequence(event) - 1) for event in self._parser.waiting())
+        return LogPosition(self._boot_id, min(waiting, default=self._sequence))
 
     def wait(self) -> None:
         poll = select.poll()
