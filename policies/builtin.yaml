@@ -459,7 +459,9 @@ rules:
     summary: NVLink has counted errors for hours, unlike the node's other GPUs
     when: >-
       increase(nvlink_errors[2h]) >= 5
-      and increase(nvlink_errors[2h]) > 10 * median(increase(nvlink_errors[2h]) by node)
+      and (increase(nvlink_errors[2h]) > 10 * median(increase(nvlink_errors[2h]) by node)
+      or (increase(nvlink_errors[2h]) > 1.5 * median(increase(nvlink_errors[2h]) by node)
+      and increase(nvlink_errors[2h]) > 10 * median(increase(nvlink_errors[2h]) by model)))
       and increase(nvlink_errors[5m]) <= 100 and default(nvlink_recoveries, -1) < 0
     for: 5h
     severity: ticket
@@ -471,10 +473,11 @@ rules:
     rationale: >-
       Where a source gives only the sum of all errors, a slow rise may be recoveries. The wait is longer than two
       windows, so two bursts never fire. A faster rise is for nvlink-errors, and known recoveries for nvlink-recoveries.
+      Both ends of a bad link count errors, which can be half a node's GPUs, so the fleet is compared too.
 
   - name: nvlink-recoveries
     summary: an NVLink had to train again
-    when: increase(nvlink_recoveries[150s]) > 0
+    when: increase(nvlink_recoveries[150s]) > 0 and not default(max(fabric_waiting[5m]), 0)
     severity: ticket
     action: none
     clear: 6h
@@ -483,11 +486,12 @@ rules:
       look at their switch. If one link keeps recovering, reseat its bridge or tray, or run the vendor's diagnostic.
     rationale: >-
       DCGM fails a GPU for one recovery, as traffic stops while the link trains. The link works again, so the node stays
-      in service. The long wait to clear keeps repeats in one ticket.
+      in service. Links also train when the GPU joins its fabric, which does not count. The long wait to clear keeps
+      repeats in one ticket.
 
   - name: nvlink-recovery-failed
     summary: an NVLink failed to train again
-    when: increase(nvlink_recovery_failures[150s]) > 0
+    when: increase(nvlink_recovery_failures[150s]) > 0 and not default(max(fabric_waiting[5m]), 0)
     severity: ticket
     action: avoid
     clear: 6h
@@ -500,7 +504,7 @@ rules:
 
   - name: nvlink-fabric-unhealthy
     summary: not a sound member of the NVLink fabric
-    when: fabric_unhealthy or default(fabric_waiting, fabric_unhealthy)
+    when: default(fabric_unhealthy, fabric_waiting) or default(fabric_waiting, fabric_unhealthy)
     for: 10m
     severity: ticket
     action: cordon
@@ -511,7 +515,7 @@ rules:
       docs/builtin-rules.md for the way to allow it.
     rationale: >-
       CUDA does not start on a GPU that has not joined its fabric. One switch or Fabric Manager serves many GPUs, so the
-      rule waits out its restart, and its start after a boot.
+      rule waits out its restart, and its start after a boot. Where a source gives one of the two flags, that decides.
 
   - name: nvlink-fabric-degraded
     summary: has less than its full NVLink bandwidth

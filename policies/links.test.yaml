@@ -67,6 +67,15 @@ tests:
       - {at: 5h, quiet: nvlink-slow-errors}
       - {at: 6h, findings: [{rule: nvlink-slow-errors, gpu: 0, severity: ticket, action: none}]}
 
+  - name: nvlink-slow-errors finds both ends of a link on a node with four GPUs
+    step: 10m
+    settings: *coarse
+    nodes:
+      - {name: "gpu[01-02]", gpus: [{index: 0-3, model: A100, signals: {nvlink_errors: 7}}]}
+      - {name: gpu02, gpus: [{index: 2-3, signals: {nvlink_errors: 90+2x7h}}]}
+    expect:
+      - {at: 6h, findings: [{rule: nvlink-slow-errors, node: gpu02, gpu: 2-3}]}
+
   - name: nvlink-slow-errors ignores errors on all GPUs, two bursts, a fast rise, and errors that are no recoveries
     step: 10m
     settings: *coarse
@@ -90,6 +99,23 @@ tests:
       - at: 20m
         findings: [{rule: nvlink-recoveries, node: gpu01, opened: 5m}, {rule: nvlink-recovery-failed, node: gpu02}]
         actions: {gpu02: avoid}
+
+  - name: recoveries do not count while the GPU joins its fabric again, and do afterwards
+    nodes:
+      - gpus:
+          - signals:
+              fabric_waiting: 0x9m 1x2m 0
+              nvlink_recoveries: 0x11m 18x9m 19
+              nvlink_recovery_failures: 0x10m 2
+    expect:
+      - {at: 19m, quiet: [nvlink-recoveries, nvlink-recovery-failed]}
+      - {at: 21m, findings: [{rule: nvlink-recoveries}]}
+
+  - name: nvlink-fabric-unhealthy clears where a source gives the state and no status
+    nodes: [{gpus: [{signals: {fabric_waiting: 1x15m 0}}]}]
+    expect:
+      - {at: 11m, actions: {gpu01: cordon}}
+      - {at: 26m, findings: [], actions: {}}
 
   - name: recoveries do not count while the links train after a boot or a reset
     nodes:

@@ -68,3 +68,10 @@ def test_the_manuals_way_out_for_a_waiting_fabric_returns_the_node_and_still_fin
     assert not rig.out
     rig.run(610, gpu(fabric_waiting=0, fabric_unhealthy=1))
     assert rig.out
+
+
+def test_the_manuals_file_for_an_upgrade_lets_no_added_rule_take_a_node_out(site):
+    manual = (Path(__file__).parents[2] / "docs/builtin-rules.md").read_text()
+    rules = load_policy(["builtin", site(*re.findall(r"  - (\{name: .*, dry_run: true\})", manual))]).rules
+    tried = [rule.name for rule in rules if rule.dry_run]
+    assert tried == [rule.name for rule in rules if rule.name in ADDED and rule.action.out]
