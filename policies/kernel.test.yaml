@@ -169,6 +169,18 @@ tests:
     expect:
       - {at: 1m, quiet: [host-fault, host-warning], findings: []}
 
+  - name: host-fault takes no node out when the volumes of pods stop on all nodes, or a disk of a mirror dies
+    nodes: [{name: "gpu[01-04]", gpus: [{}]}]
+    events:
+      - {at: 0, node: "gpu[01-03]", log: "EXT4-fs (sdk): Remounting filesystem read-only"}
+      - at: 0
+        node: gpu04
+        log: |
+          nvme nvme1: Disabling device after reset failure: -19
+          md/raid1:md0: Disk failure on nvme1n1p2, disabling device.
+    expect:
+      - {at: 1m, quiet: host-fault, findings: [{rule: host-warning, node: "gpu[01-04]"}], actions: {}}
+
   - name: host-warning opens a ticket for one corrupt page, and clears after a day
     step: 1h
     settings: {interval: 1h, stale_after: 2h}

@@ -66,6 +66,20 @@ def test_a_built_in_message_can_be_changed(load, entry, rules):
     assert rules_for(load(f"kernel_messages: [{entry}]"), READ_ONLY) == rules
 
 
+@pytest.mark.parametrize(
+    ("pattern", "line", "rules"),
+    [
+        ("amdgpu <pci>: GPU reset begin", "amdgpu 0000:4c:00.0: GPU reset begin!", []),
+        ("NVRM: GPU <pci>: RmInitAdapter", "NVRM: GPU 0000:4c:00.0: RmInitAdapter failed! (0x22:0x56:776)", []),
+        ("*has fallen off the bus", "NVRM: Xid (PCI:0000:4c:00): 79, GPU has fallen off the bus.", ["fatal-xid"]),
+        ("*has fallen off the bus", "NVRM: GPU 0000:4c:00.0: GPU has fallen off the bus.", ["fatal-xid"]),
+    ],
+)
+def test_a_pattern_comes_before_a_drivers_message_unless_that_has_a_code(load, pattern, line, rules):
+    policy = load(f"kernel_messages: [{{name: known, class: benign, explanation: known, pattern: '{pattern}'}}]")
+    assert rules_for(policy, line) == rules
+
+
 def test_a_message_that_is_turned_off_is_not_selected_by_its_name(load):
     policy = load("kernel_messages: [{name: library-mismatch, enabled: false}]")
     assert rules_for(policy, "NVRM: API mismatch: the client") == []
@@ -176,7 +190,7 @@ def test_each_broken_disk_is_named(cli, write):  # noqa: F811
     [finding] = cli("check", "--json", write("log", log)).json["nodes"][0]["findings"]
     assert [(tally["text"][9:13], tally["count"]) for tally in finding["evidence"]["events"]] == [
         ("sdy1", 1),
-        ("sdz1", 2),
+        ("sdz1", 1),
     ]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from healthguard.adapters.formats.message_matcher import MessageMatcher, index_with
-from healthguard.catalogue import KINDS
+from healthguard.catalogue import KINDS, code_of
 from healthguard.model.events import KernelMessage, pci_in
 from healthguard.model.report import Event
 from healthguard.model.text import one_line
@@ -77,8 +77,9 @@ class MessageParser:
             return None
         text = one_line(_LINE_BREAK.sub(" ", message), MAX_TEXT)
         event = self._parse(text) if of_vendor else None
-        if event is None and of_table(text):
-            event = self._matcher.match(text, self._position, event_id)
+        if (event is None or code_of(event) is None) and of_table(text):
+            # A policy can move a code to another class. For any other message, only a pattern can do that.
+            event = self._matcher.match(text, self._position, event_id) or event
         if event:
             event.id = event_id if event.id is None else event.id
             event.uuid = self.uuids.get(event.pci or "")
