@@ -99,6 +99,8 @@ class NodeView(Struct, frozen=True, kw_only=True):
     boot_id: str | None = None
     booted_at: float | None = None
     """For a scheduler that gives a boot's time rather than its id. It may jitter by a few seconds."""
+    created_at: float | None = None
+    """When the node was made in the scheduler."""
     gpus: int | None = None
     """How many GPUs the node offers. None if it is not a GPU node, and 0 if it is one but offers none now."""
     whole_gpus: int | None = None

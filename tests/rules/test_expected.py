@@ -352,3 +352,41 @@ def test_frames_find_a_short_node_a_dead_port_and_a_flapping_one():
         nodes.engine.ingest_frame(Frame(nodes.now, ports, ["up"], np.array([[0.0, step % 2]])), nodes.now)
         nodes.advance()
     assert nodes.wait(0) == [("n1", "gpu-count-low"), ("n2", "port-down"), ("n3", "port-flapping")]
+
+
+@pytest.mark.parametrize("down", [{"gpus": 8, "whole_gpus": 8, "withheld_gpus": 8}, {"gpus": 0, "withheld_gpus": 0}])
+def test_a_short_node_stays_out_while_its_device_plugin_is_down(down):
+    nodes = Nodes(7, 8, 8, 8)
+    nodes.offer(gpus=8, whole_gpus=8, withheld_gpus=0)
+    nodes.wait()
+    nodes.offer("n1", **down)
+    assert nodes.wait(2000) == short(1, "absent-gpu-offered")
+    nodes.offer("n1", gpus=7, whole_gpus=7, withheld_gpus=0)
+    assert nodes.wait(1000) == short(1)
+
+
+def test_a_list_of_half_the_gpus_may_be_the_exporters_doing():
+    nodes = Nodes(4, 8, source="exporter")
+    nodes.offer(**SLURM)
+    nodes.wait()
+    assert nodes.finding.summary.endswith("says 8; or its source is set to list only some")
+
+
+def test_an_exporters_slices_explain_the_count_until_mig_is_turned_off():
+    nodes = Nodes(7, source="exporter", omits_free=True)
+    whole = nodes.reports["n1"].gpus
+    nodes.change("n1", gpus=[replace(whole[0], mig=[MigSlice(1), MigSlice(2)]), *whole[1:]])
+    nodes.offer(gpus=8)
+    assert nodes.wait() == []
+    nodes.restart()
+    nodes.offer(gpus=8)
+    nodes.change("n1", gpus=whole)
+    assert nodes.wait() == short(1)
+
+
+@pytest.mark.parametrize("slices", [None, [MigSlice(1)]])
+def test_an_exporter_leaves_the_agents_slices_alone(slices):
+    rig, mig = Rig(), [MigSlice(1, "MIG-1", "3g.40gb")]
+    rig.send(replace(gpu(), mig=mig), source="agent")
+    rig.send(replace(gpu(), mig=slices), source="exporter", omits_free=True)
+    assert rig.node.gpus[0].mig == mig

@@ -107,6 +107,7 @@ def test_a_first_value_acts_unless_the_scrape_shows_the_gpu_working_and_without_
     rig = Rig()
     scrape(rig, last_xid=48, **signals)
     assert "fatal-xid" in rig.rules
+    assert any(one.summary.endswith("(time unknown: it was in the exporter's first scrape)") for one in rig.findings)
 
 
 def test_a_first_value_in_the_exporters_window_has_a_time():

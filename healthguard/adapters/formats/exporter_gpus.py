@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 from healthguard.adapters.formats.exporter_labels import GpuLabels
 from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.formats.exposition import SampleGroup
-from healthguard.model.report import Gpu, Job, Report, Signals
+from healthguard.model.report import Gpu, Job, MigSlice, Report, Signals
 from healthguard.model.signals import Scope, Signal, Unit
 from healthguard.vendors.metrics import INDEX, LAST_XID, UNKNOWN, Split
 from healthguard.vendors.nvidia.metrics import RECENT_XIDS, UTIL_PERCENT, UTIL_RATIO, XID_COUNTS
@@ -115,6 +115,8 @@ def _gpu(
             jobs[pod.id] = pod
     if jobs:
         gpu.jobs = [jobs[name] for name in sorted(jobs)]
+    if instances := {one.labels.instance for one in series if one.labels.instance is not None}:
+        gpu.mig = list(map(MigSlice, sorted(instances)))
     signals = table.signals(_readings(series, table), gpu.model)
     if (index := signals.pop(INDEX, None)) is not None and gpu.index is None:
         gpu.index = int(index)

@@ -47,6 +47,8 @@ class GpuLabels(Struct, frozen=True, gc=False):
     """The host that Prometheus scraped."""
     part: str
     """The MIG instance, or the AMD partition after the first. Empty for the GPU itself."""
+    instance: int | None
+    """The id of the MIG instance."""
     is_partition: bool
     """`part` is a partition, which the exporter lists as if it were another GPU."""
     driver: str | None
@@ -65,7 +67,8 @@ class GpuLabels(Struct, frozen=True, gc=False):
 def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> GpuLabels | None:
     """None for a series that is about no GPU. `node_labels` replaces the usual labels that name the node."""
     vendor = next((name for name, exporter in EXPORTERS.items() if exporter.index_label in labels), VENDORS[0].name)
-    exporter, part = EXPORTERS[vendor], _part(labels)
+    instance = _whole(labels.get("GPU_I_ID") or labels.get("gpu_instance_id"))
+    exporter, part = EXPORTERS[vendor], _part(labels, instance)
     gpu = _identity(labels, exporter.index_label)
     if gpu.uuid is None and gpu.index is None and gpu.pci is None:
         return None
@@ -77,6 +80,7 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
         host=_host(labels) if node_labels is None else first_host(labels, node_labels),
         target=target_of(labels),
         part=part,
+        instance=instance,
         is_partition=exporter.lists_partitions and bool(part),
         driver=_first(labels, "DCGM_FI_DRIVER_VERSION", "DCGM_FI_SYSTEM_DRIVER_VERSION", "driver_version"),
         jobs=tuple(filter(None, (renamed, _pod(labels, "pod_name", "pod_namespace"), _batch_job(labels, job_labels)))),
@@ -153,8 +157,8 @@ def _host(labels: Mapping[str, str]) -> str | None:
     return host
 
 
-def _part(labels: Mapping[str, str]) -> str:
-    if (instance := _whole(labels.get("GPU_I_ID") or labels.get("gpu_instance_id"))) is not None:
+def _part(labels: Mapping[str, str], instance: int | None) -> str:
+    if instance is not None:
         return f"instance {instance}"
     partition = _whole(labels.get("gpu_partition_id"))
     return f"partition {partition}" if partition else ""

@@ -42,6 +42,10 @@ class Build(Struct, frozen=True, kw_only=True, cache_hash=True):
     port_names: frozenset[str]
     """Also those of the ports whose state is not known."""
 
+    @property
+    def seems_complete(self) -> bool:
+        return self.by_agent or 2 * self.gpus > self.claimed
+
 
 class Verdict(NamedTuple):
     """What the other nodes say about one build."""
@@ -79,7 +83,7 @@ def build_of(node: Node, gpus: list[GpuSubject]) -> Build:
         Build(
             kind=(frozenset(model for gpu in gpus if (model := gpu.record.identity.model)), offer.instance_type),
             gpus=len(gpus),
-            # An exporter leaves out a GPU that is in MIG mode and has no slices.
+            # An exporter can be set to list only slices, and then leaves out a GPU that has none.
             is_comparable=not offer.for_vms and (by_agent or not (is_sliced or offer.has_mig)),
             by_agent=by_agent,
             claimed=0 if is_sliced else max(capacity, offer.labelled),
@@ -125,8 +129,7 @@ def _is_rare(these: int, others: int) -> bool:
 
 def _with_claim(verdict: Verdict, build: Build, sizes: Counter[int]) -> Verdict:
     full, same = sum(count for size, count in sizes.items() if size >= build.claimed), sizes[build.gpus]
-    seems_complete = build.by_agent or 2 * build.gpus > build.claimed
-    is_believed = same < MIN_PEERS or _is_rare(same, full) or (seems_complete and full > 0)
+    is_believed = same < MIN_PEERS or _is_rare(same, full) or (build.seems_complete and full > 0)
     return verdict._replace(claim_is_believed=is_believed, claim_peers=(full, same))
 
 

@@ -165,7 +165,7 @@ class ExpectedHardware:
 
     def _gpus(
         self, node: Node, build: Build, verdict: Verdict, wanted: float, open_for: set[Scope]
-    ) -> tuple[int, int, bool]:
+    ) -> tuple[int, int, float]:
         """The values of `gpu_count_expected`, `gpus_absent` and `offers_absent_gpu`."""
         offer = node.offer or GpuOffer()
         is_open = Scope.GPU in open_for
@@ -176,7 +176,8 @@ class ExpectedHardware:
             claims.append((verdict.usual_gpus, f"{verdict.gpu_peers} similar nodes have {verdict.usual_gpus}"))
         if verdict.claim_is_believed or (is_open and build.gpus < build.claimed):
             by = f"its label {offer.label}" if offer.capacity != build.claimed else f"its scheduler, {offer.scheduler},"
-            claims.append((build.claimed, f"{by} says {build.claimed}"))
+            doubt = "" if build.seems_complete else "; or its source is set to list only some"
+            claims.append((build.claimed, f"{by} says {build.claimed}{doubt}"))
         expected, why = max(reversed(claims), key=lambda claim: claim[0])
         is_set = offer.is_configured or wanted == wanted or offer.for_vms
         expected, why = self._lasting(node, Scope.GPU, build.gpus, expected, why, is_open and not is_set)
@@ -189,6 +190,9 @@ class ExpectedHardware:
 
         is_handed_out = absent > 0 and offer.capacity <= build.claimed and offer.allocatable > build.gpus
         was_offered = any(one.reads(_OFFERED) and one.finding.action.out for one in node.findings.values())
+        if was_offered and absent and offer.withheld is not None and not offer.allocatable:
+            # The device plug-in is down, so what it would hand out is not known.
+            return expected, absent, np.nan
         offered = is_handed_out and (was_offered or _is_certain(build, verdict, offer))
         why = f"{offer.scheduler} would hand out {offer.allocatable}" if offered else why
         _note(node, _OFFERED, why if offered else "")
@@ -216,9 +220,9 @@ class ExpectedHardware:
 def _is_certain(build: Build, verdict: Verdict, offer: GpuOffer) -> bool:
     """Whether a GPU is surely absent, so that it is not the source that leaves it out."""
     (full, same), lists_most = verdict.claim_peers, 2 * build.gpus > build.claimed
-    if not verdict.claim_is_believed or not (lists_most or build.by_agent):
+    if not verdict.claim_is_believed or not build.seems_complete:
         return False
-    # An exporter does not list MIG slices or AMD partitions, which can make a count such as 10 out of 8 GPUs.
+    # A script or an exporter may not show slices or partitions, which can make a count such as 10 out of 8 GPUs.
     counts_gpus = offer.are_whole and (build.by_agent or build.claimed.bit_count() == 1)
     return full >= same or (same == 1 and lists_most and counts_gpus)
 

@@ -138,6 +138,8 @@ class Node:
     """Its labels, partitions and features, from its schedulers."""
     offer: GpuOffer | None = None
     """What its schedulers say of its GPUs. None until each of them has shown the node."""
+    created: float | None = None
+    """When its scheduler made it. It is set only for a node that joined after the scheduler's first list."""
     rebooted: float | None = None
     """When its latest reboot was noticed."""
     boot_heard: Heard | None = None

@@ -4,7 +4,8 @@ The gauge holds the last code for as long as the exporter runs, so only a change
 stored with the node, so a restart of the controller repeats nothing.
 
 What an exporter shows when it first lists a GPU can be months old. If the GPU is busy and without errors, that is an
-event of the kind `undated_xid`, which is never fatal. The kind is stored, so no later policy changes that.
+event of the kind `undated_xid`, which is never fatal. The kind is stored, so no later policy changes that. On a node
+that has just joined or rebooted, it cannot be old.
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from collections.abc import Mapping
 from healthguard.catalogue import is_recovery_code
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import without
-from healthguard.core.fleet.subjects import GpuSubject, XidSource
+from healthguard.core.fleet.subjects import GpuSubject, Node, XidSource
 from healthguard.model.report import Event, Gpu
 from healthguard.model.signals import BLANKS
 from healthguard.vendors.metrics import FAULT_SIGNALS
@@ -20,6 +21,9 @@ from healthguard.vendors.metrics import FAULT_SIGNALS
 MAX_CODES = 64
 _CODES = range(1, 2**16)
 _BUSY = 0.01
+_JUST_STARTED = 3600.0
+TIME_UNKNOWN = "time unknown: it was in the exporter's first scrape"
+"""The text of a first value that counts as new, because the scrape does not show the GPU busy and without errors."""
 
 
 def note_logged(fleet: Fleet, gpu: GpuSubject, code: int, count: int) -> int:
@@ -36,18 +40,33 @@ def _set_lead(fleet: Fleet, gpu: GpuSubject, code: int, lead: int) -> None:
 
 def new_events(fleet: Fleet, subject: GpuSubject, gpu: Gpu, source: str, now: float) -> list[Event]:
     """The Xids that are new in this report of a GPU. Call it before the report changes `measured` and `sources`."""
-    undated = _is_first_report(subject, source) and _is_busy_without_errors(gpu)
+    may_be_old = _is_first_report(subject, source) and not _has_just_started(subject.node, now)
+    is_harmless = may_be_old and _is_busy_without_errors(gpu) and not _is_out_for_an_event(subject)
     events = []
     for code, count in new_xids(fleet, subject, gpu, source, now).items():
         # The gauge has no text, so only the signals say whether the driver has asked for a recovery or withdrawn that.
         if is_recovery_code("xid", code) and gpu.signals.get("recovery_action", gpu.signals.get("reset_required")) == 0:
             continue
-        kind = "undated_xid" if undated and code not in (gpu.recent_xids or ()) else "xid"
-        if kind != "xid":
-            # The next such line in the kernel log is another Xid.
-            _set_lead(fleet, subject, code, 0)
-        events.append(Event(kind, code=code, pci=subject.record.identity.pci, count=count))
+        event = Event("xid", code=code, pci=subject.record.identity.pci, count=count)
+        if may_be_old and code not in (gpu.recent_xids or ()):
+            if is_harmless:
+                event.kind = "undated_xid"
+                # The next such line in the kernel log is another Xid.
+                _set_lead(fleet, subject, code, 0)
+            else:
+                event.text = TIME_UNKNOWN
+        events.append(event)
     return events
+
+
+def _has_just_started(node: Node, now: float) -> bool:
+    return any(time is not None and now - time < _JUST_STARTED for time in (node.created, node.rebooted))
+
+
+def _is_out_for_an_event(subject: GpuSubject) -> bool:
+    """After a lost database, the gauge still shows the Xid that the node's mark tells of."""
+    own = (active for active in subject.node.findings.values() if active.subject is subject)
+    return any(one.rule.events and one.finding.action.out and one.finding.repaired is None for one in own)
 
 
 def _is_first_report(subject: GpuSubject, source: str) -> bool:

@@ -135,6 +135,8 @@ class NodeSync:
         is_first = scheduler in self._marks.unread and scheduler not in planner.views.get(node.key, {})
         made_again = is_first and is_made_again(listing_of(node, scheduler), view)
         self.machines.see(scheduler, node, view, now)
+        if joined and view.created_at and not is_first:
+            self._fleet.undo.set_attributes(node, {"created": view.created_at - self._fleet.skew})
         planner.views[node.key] = {**planner.views.get(node.key, {}), scheduler: view}
         # Maintenance begins before the rest of the view is taken, and ends after it, so it covers this view too.
         if view.maintenance:
@@ -226,7 +228,9 @@ class NodeSync:
             stored = node.record.groups if len(views) < len(node.record.schedulers) else ()
             if planner.regroup(node.key, planner.groups.matching(facts).union(stored)):
                 self._fleet.update(node, groups=list(planner.groups.of(node.key)))
-        if any(view.powered_down for view in views):
+        # The GPU Operator runs no exporter on a node that hands its GPUs to VMs.
+        only_vms = node.offer and node.offer.for_vms and not any(view.gpus for view in views)
+        if only_vms or any(view.powered_down for view in views):
             self._engine.staleness.stop_expecting(node)
         else:
             self._engine.staleness.expect(node, now)

@@ -185,6 +185,8 @@ class EventJudge:
             if subject.node.in_maintenance or ((rule.match or rule.exclude) and not rule.covers(facts_of(subject))):
                 return
             what = self._policy.describe(event)
+            if event.text == xid_gauge.TIME_UNKNOWN:
+                what += f" ({event.text})"
             if rule.events.count > 1:
                 count = self._add_to_count(rule, subject, count, now)
                 if count < rule.events.count:

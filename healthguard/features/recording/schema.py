@@ -92,6 +92,7 @@ class ListedLine(RecordingLine, tag="listed", frozen=True):
     withheld_gpus: int | None = field(default=None, name="withheld_gpus")
     gpus_sliced: bool = field(default=False, name="gpus_sliced")
     gpus_configured: bool = field(default=False, name="gpus_configured")
+    created_at: float | None = field(default=None, name="created_at")
 
 
 VIEW_FIELDS = ListedLine.__struct_fields__[2:]

@@ -171,13 +171,19 @@ def _gpus(snapshot: FleetSnapshot, node: SubjectCopy, found: _ProblemGroups) -> 
     if not most or any(gpu.mig is not None for gpus in by_source.values() for gpu in gpus):
         return
     for scheduler, view in snapshot.views[node].items():
-        if view.gpus is not None and view.gpus != len(most):
-            summary = f"{scheduler} offers {view.gpus} GPUs where telemetry shows {len(most)}"
-            sharing = snapshot.config.schedulers[scheduler].wording.gpu_sharing
-            shared = view.gpus > len(most) and view.gpus % len(most) == 0 and bool(sharing)
-            fix = "look for a lost GPU, a wrong Gres, or an exporter that is limited to some devices"
-            fix = f"none with {f'{sharing} or ' * shared}MIG; otherwise {fix}"
-            found.add(Level.NOTE if shared else Level.WARNING, "gpus.count", summary, fix, node.name)
+        offered = view.whole_gpus or view.gpus
+        if offered is None or offered == len(most) or view.gpus_sliced:
+            continue
+        summary = f"{scheduler} offers {offered} GPUs where telemetry shows {len(most)}"
+        sharing = snapshot.config.schedulers[scheduler].wording.gpu_sharing
+        fix, level = "look for a lost GPU, or an exporter that is limited to some devices", Level.WARNING
+        if not sharing:
+            fix += ", or correct the node's Gres"
+        elif not offered:
+            fix, level = "none with DRA or VMs; otherwise see whether the device plug-in runs", Level.NOTE
+        elif view.whole_gpus is None and offered % len(most) == 0:
+            fix, level = f"none with {sharing} or MIG; otherwise {fix}", Level.NOTE
+        found.add(level, "gpus.count", summary, fix, node.name)
 
 
 def check_names(snapshot: FleetSnapshot) -> list[DoctorProblem]:

@@ -148,6 +148,7 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
         machine_id=source.spec.provider_id.strip() or None,
         hardware_id=None if _NO_SYSTEM_UUID.fullmatch(system_uuid) else system_uuid,
         boot_id=source.status.node_info.boot_id or None,
+        created_at=_seconds(metadata.creation_timestamp),
         gpus=(gpus := _gpus(source)),
         whole_gpus=whole_gpus(gpus, source.status.capacity, metadata.labels),
         withheld_gpus=_withheld(source),
@@ -185,10 +186,12 @@ def read_node(source: NodeObject, taint_key: str, previous: CachedNode | None = 
 
 
 def _healthy_since(condition: NodeCondition | None) -> float | None:
-    if condition is None or condition.status != HEALTHY.status:
-        return None
+    return _seconds(condition.last_transition_time) if condition and condition.status == HEALTHY.status else None
+
+
+def _seconds(time: str | None) -> float | None:
     try:
-        return datetime.fromisoformat((condition.last_transition_time or "").replace("Z", "+00:00")).timestamp()
+        return datetime.fromisoformat((time or "").replace("Z", "+00:00")).timestamp()
     except ValueError:
         return None
 

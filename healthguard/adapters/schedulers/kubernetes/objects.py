@@ -75,6 +75,7 @@ class NodeMetadata(ApiStruct, frozen=True):
     uid: str
     labels: dict[str, str] = {}
     annotations: NodeAnnotations = NodeAnnotations()
+    creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
     managed_fields: tuple[ManagedFields, ...] = ()
 

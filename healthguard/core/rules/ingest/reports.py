@@ -158,10 +158,18 @@ class ReportIngest:
                 xids += [(subject, event) for event in xid_gauge.new_events(fleet, subject, gpu, source, now)]
             if gpu.signals and not subject.record.measured:
                 fleet.mark_measured(subject)
-            has_details = gpu.vbios or gpu.minor is not None or gpu.mig is not None or gpu.processes is not None
-            if has_details or gpu.nic or gpu.nvlink_peers or subject.details_source == source:
+            if subject.details_source == source or _has_details(subject, gpu, report):
                 self._gpu_resolver.take_details(subject, gpu, source)
             match.gpus.append(gpu)
             match.subjects.append(subject)
             match.names_jobs.append(jobs is not None)
         return match, xids
+
+
+def _has_details(subject: GpuSubject, gpu: Gpu, report: Report) -> bool:
+    if gpu.vbios or gpu.minor is not None or gpu.processes is not None or gpu.nic or gpu.nvlink_peers:
+        return True
+    if not report.omits_free:
+        return gpu.mig is not None
+    # An exporter has only the ids of the MIG slices, so it counts only where no other source has given details.
+    return subject.details_source is None and (gpu.mig is not None or subject.record.slices is not None)
