@@ -25,13 +25,13 @@ def heard(source, node, count=2, home=None, model="NVIDIA L40S", jobs=None, **si
 
 @pytest.fixture
 def snapshot(configure, tmp_path):
-    def snapshot(*reports, nodes=None, config={}, **collected):  # noqa: B006
+    def snapshot(*reports, nodes=None, config={}, scheduler="slurm", **collected):  # noqa: B006
         collected["naming_advice"] = {"prometheus": PrometheusSettings.NAMING_ADVICE}
         views = [NodeView(name=one, gpus=2) if isinstance(one, str) else one for one in nodes or ()]
-        configure(**config, schedulers=[{"type": "slurm"}] if nodes else [])
+        configure(**config, schedulers=[{"type": scheduler}] if nodes else [])
         loaded = load_config(tmp_path / "config.yaml")
         return FleetSnapshot(
-            loaded, loaded.policy(), Collected(list(reports), views={"slurm": views} if nodes else {}, **collected)
+            loaded, loaded.policy(), Collected(list(reports), views={scheduler: views} if nodes else {}, **collected)
         )
 
     return snapshot
@@ -145,6 +145,21 @@ def test_a_pods_name_is_traced_by_its_gpus(snapshot):
 def test_names_that_match_or_are_left_out_on_purpose_are_notes(snapshot):
     fleet = snapshot(heard("agent", "N1.lab"), heard("agent", "login"), nodes=["n1", NodeView(name="login")])
     assert brief(check_names(fleet)) == [("note", "names.spelling", "n1"), ("note", "names.unmanaged", "login")]
+
+
+@pytest.mark.parametrize(
+    ("view", "levels"),
+    [
+        ({"gpus": 8, "whole_gpus": 2}, []),
+        ({"gpus": 5, "gpus_sliced": True}, []),
+        ({"gpus": 0}, ["note"]),
+        ({"gpus": 8}, ["note"]),
+        ({"gpus": 4, "whole_gpus": 4}, ["warning"]),
+    ],
+)
+def test_shares_slices_and_dra_are_no_lost_gpu(snapshot, view, levels):
+    problems = check_names(snapshot(heard("exporter", "a"), nodes=[NodeView(name="a", **view)], scheduler="kubernetes"))
+    assert [one.severity for one in problems] == levels
 
 
 def test_gpu_counts_and_identities(snapshot):

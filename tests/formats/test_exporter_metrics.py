@@ -375,3 +375,19 @@ def test_a_sites_signal_may_have_any_name():
     extra = {"DCGM_FI_DEV_FABRIC_MANAGER_STATUS": "fabric_state", "DCGM_FI_DEV_NVML_INDEX": "index"}
     signals = gpu(dcgm("FABRIC_MANAGER_STATUS", 2), dcgm("NVML_INDEX", 4), extra=extra).signals
     assert signals == {"fabric_state": 2, "index": 4, "fabric_waiting": 1}
+
+
+def test_the_ids_of_mig_instances_are_listed():
+    read = gpu(dcgm("GPU_TEMP", 40, GPU_I_ID=5), dcgm("GPU_TEMP", 40, GPU_I_ID=0), dcgm("FB_USED", 1, GPU_I_ID=5))
+    assert [one.instance for one in read.mig] == [0, 5]
+    assert gpu(dcgm("GPU_TEMP", 40)).mig is None
+
+
+def test_a_verdicts_note_names_the_watches_that_set_it():
+    results = [("MEM", "DCGM_FR_FAULTY_MEMORY", 20), ("PCIE", "", 10), ("POWER", "", 10), ("INFOROM", "", 0)]
+    lines = [dcgm("DCGM_EXP_GPU_HEALTH_STATUS", n, health_watch=one, health_error_code=why) for one, why, n in results]
+    assert gpu(*lines).notes == {
+        "vendor_unhealthy": "watch MEM (DCGM_FR_FAULTY_MEMORY)",
+        "vendor_warning": "watch PCIE",
+    }
+    assert gpu(*lines[2:]).notes is None

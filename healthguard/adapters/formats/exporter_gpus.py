@@ -11,12 +11,14 @@ from healthguard.adapters.formats.exporter_metrics import MetricTable
 from healthguard.adapters.formats.exposition import SampleGroup
 from healthguard.model.report import Gpu, Job, MigSlice, Report, Signals
 from healthguard.model.signals import Scope, Signal, Unit
+from healthguard.model.text import one_line
 from healthguard.vendors.metrics import INDEX, LAST_XID, UNKNOWN, Split
 from healthguard.vendors.nvidia.metrics import RECENT_XIDS, UTIL_PERCENT, UTIL_RATIO, XID_COUNTS
 
 Series = SampleGroup[GpuLabels]
 
 _XID_COUNT = Signal("xid_count", Scope.GPU, Unit.COUNTER)
+_VERDICTS = ("vendor_unhealthy", "vendor_warning")
 
 
 def host_report(
@@ -123,11 +125,19 @@ def _gpu(
     if LAST_XID in signals:
         gpu.last_xid = int(signals.pop(LAST_XID))
     gpu.signals = Signals(signals)
+    if verdicts := list(filter(signals.get, _VERDICTS)):
+        gpu.notes = {name: note for name in verdicts if (note := _watches_behind(name, series, table))} or None
     if xid_metric:
         gpu.xid_counts = _xid_counts(series, xid_metric)
     if gpu.xid_counts:
         gpu.recent_xids = [code for code, count in (_xid_counts(series, RECENT_XIDS) or {}).items() if count] or None
     return gpu
+
+
+def _watches_behind(signal: str, series: list[Series], table: MetricTable) -> str:
+    """The health watches of DCGM that set this signal."""
+    results = (one for one in series if table.signals(_readings([one], table), None).get(signal))
+    return one_line(", ".join(sorted({one.labels.watch for one in results if one.labels.watch})), 200)
 
 
 def _readings(series: list[Series], table: MetricTable) -> dict[int, float]:

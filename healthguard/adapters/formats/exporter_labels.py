@@ -62,6 +62,8 @@ class GpuLabels(Struct, frozen=True, gc=False):
     xid: int | None
     variant: str | None
     """What the labels say about the metric's meaning: the type of clock, or how far a health result is trusted."""
+    watch: str | None
+    """For one of DCGM's health results: the watch, and its error code."""
 
 
 def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = None) -> GpuLabels | None:
@@ -89,6 +91,7 @@ def gpu_labels(labels: Mapping[str, str], node_labels: tuple[str, ...] | None = 
         says_free="" in (labels.get("pod"), labels.get("pod_name")) or any(labels[n] in _NO_JOB for n in job_labels),
         xid=_whole(labels.get("xid")),
         variant=_variant(labels, gpu.model),
+        watch=_watch(labels),
     )
 
 
@@ -114,6 +117,11 @@ def _variant(labels: Mapping[str, str], model: str | None) -> str | None:
     if "health_watch" in labels:
         return health_variant(labels["health_watch"], labels.get("health_error_code", ""), model)
     return labels.get("clock_type", "").lower().removeprefix("gpu_clock_type_") or None
+
+
+def _watch(labels: Mapping[str, str]) -> str | None:
+    watch, code = _text(labels, "health_watch"), _first(labels, "health_error_code")
+    return watch and (f"watch {watch} ({code})" if code else f"watch {watch}")
 
 
 def target_of(labels: Mapping[str, str]) -> str | None:

@@ -232,6 +232,8 @@ class GpuSubject:
     details_source: str | None = None
     """The source that reports its VBIOS, MIG slices and processes."""
     mig: list[MigSlice] | None = None
+    notes: dict[str, str] | None = None
+    """As a node's `notes`."""
     _processes: bytes | None = None
     jobs_by_source: dict[str, ReportedJobs] = field(default_factory=dict)
     known_to_scheduler: bool = False

@@ -158,6 +158,11 @@ class ReportIngest:
                 xids += [(subject, event) for event in xid_gauge.new_events(fleet, subject, gpu, source, now)]
             if gpu.signals and not subject.record.measured:
                 fleet.mark_measured(subject)
+            if gpu.notes or subject.notes:
+                # A note stays until its signal is reported again.
+                kept = {name: note for name, note in (subject.notes or {}).items() if name not in gpu.signals}
+                given = {name: note for name, note in (gpu.notes or {}).items() if self._registry.find(Scope.GPU, name)}
+                subject.notes = kept | given or None
             if subject.details_source == source or _has_details(subject, gpu, report):
                 self._gpu_resolver.take_details(subject, gpu, source)
             match.gpus.append(gpu)
