@@ -3,7 +3,7 @@
 Its only state is the mark on the node.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from healthguard.adapters.schedulers.slurm import own_drain
 from healthguard.adapters.schedulers.slurm.nodes import Transport
@@ -12,13 +12,16 @@ from healthguard.catalogue import kind_of
 from healthguard.model.directive import BY_NODE, Cause
 from healthguard.model.events import Effect
 from healthguard.model.findings import Action, State, weight
-from healthguard.model.scheduling import Intent, MarkedFinding, Owner
+from healthguard.model.scheduling import Intent, MarkedFinding, NodeView, Owner
 from healthguard.model.signals import Scope
 from healthguard.model.status import NodeStatus
 from healthguard.policy.rules import Policy
 
 CLUSTER = "(healthcheck)"
 """The name that these marks have in the place of a controller's cluster name."""
+_DRIVER_FAILED = "driver-failed"
+_SERVICES = (_DRIVER_FAILED, "fabric-manager-down")
+"""The rules whose present state one look can tell."""
 
 
 async def act(
@@ -36,7 +39,9 @@ async def act(
     if not findings:
         if mark is None:
             return "left in service"
-        if verdict.state is not State.HEALTHY or not all(
+        if lacking := _lacking_gpus(view, verdict, mark.findings):
+            return f"left as it is: {lacking}"
+        if not _is_well(verdict, mark.findings) or not all(
             _is_over(f, verdict, policy, same_boot) for f in mark.findings
         ):
             return "left as it is: it is not known to be healthy"
@@ -61,6 +66,24 @@ async def act(
     fleet = sum(count_gpus(other.gres) is not None for other in (await slurm.read()).values())
     drained = await own_drain.drain(slurm, intent, limit_of(fleet))
     return "drained" if drained else "still in service: the limit on nodes out is reached"
+
+
+def _lacking_gpus(view: NodeView, verdict: NodeStatus, marked: Sequence[MarkedFinding]) -> str | None:
+    """A driver that is being installed gives no finding. One that has come back may have left a GPU behind."""
+    read = sum(bool(gpu.signals) for gpu in verdict.gpus)
+    if view.gpus and not read:
+        return "its GPUs cannot be read"
+    is_short = read < (view.whole_gpus or 0) and all(gpu.mig is None for gpu in verdict.gpus)
+    if is_short and any(finding.rule == _DRIVER_FAILED for finding in marked):
+        return f"it has {read} of the {view.whole_gpus} GPUs in its Gres"
+    return None
+
+
+def _is_well(verdict: NodeStatus, marked: Sequence[MarkedFinding]) -> bool:
+    """The log keeps a ticket for the whole boot, such as that of a library mismatch. A service can be mended sooner."""
+    if all(finding.rule in _SERVICES for finding in marked):
+        return verdict.state in (State.HEALTHY, State.DEGRADED) and not any(one.action.out for one in verdict.pending)
+    return verdict.state is State.HEALTHY
 
 
 def _is_over(finding: MarkedFinding, verdict: NodeStatus, policy: Policy, same_boot: bool) -> bool:
