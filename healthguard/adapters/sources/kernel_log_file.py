@@ -116,7 +116,8 @@ class _FaultFinder:
         words = (*fault_keywords(messages), "last message repeated")
         self._keywords = re.compile("|".join(map(re.escape, words)).encode())
 
-    def feed(self, row: bytes) -> Event | None:
+    def feed(self, row: bytes, cursor: FileCursor) -> Event | None:
+        """The cursor is just after the row."""
         previous, self._previous = self._previous, None
         indented = row[:1].isspace()
         if not indented:
@@ -130,8 +131,9 @@ class _FaultFinder:
             return None
         if previous and (again := REPEATED_LAST.match(line.message)):
             self._previous = previous
-            return replace(previous, count=max(1, int(again["count"])))
-        self._previous = line_event(line, self.parser, "")
+            return replace(previous, id=f"{cursor.stem}:{cursor.offset}", count=max(1, int(again["count"])))
+        line.number = cursor.offset  # It goes into the event's id.
+        self._previous = line_event(line, self.parser, cursor.stem)
         return self._previous
 
 
@@ -198,6 +200,8 @@ class LogFile:
         """Files that were rotated away. Their writer may still be appending to them."""
         self._stored = list(position.cursors)
         """The cursors of the last reader, kept until the file exists."""
+        self._settled = position
+        """The position from before the faults that wait for their outcome. After a restart they are read again."""
         self._check_files()
 
     def read(self) -> Iterator[Event]:
@@ -217,6 +221,9 @@ class LogFile:
         behind = bool(self._earlier and self._shows_boots and not boots)
         if behind and self._lost_earlier_file and spans[-1][1]:
             self.missed = "the start of this boot is not in it, and may have been rotated away"
+        parser, boot_starts = self._faults.parser, set(boots)
+        if not parser.waiting():
+            self._settled = self.position()
         for number, (file, end) in enumerate(spans):
             cursor = file.cursor
             # If the file was truncated and is read from its start, its lines have to be taken as this boot's.
@@ -224,21 +231,23 @@ class LogFile:
             try:
                 for row in file.rows(cursor, end):
                     cursor.stem = cursor.stem or self._new_stem(cursor.inode, row)
-                    if not (event := self._faults.feed(row)):
+                    if (at := (number, cursor.offset)) in boot_starts:
+                        parser.forget()
+                    if not (event := self._faults.feed(row, cursor)):
                         continue
-                    event.id, at = f"{cursor.stem}:{cursor.offset}", (number, cursor.offset)
                     if not (behind and resumed) and (not boots or at >= boots[-1]):
                         yield event
                     elif self._earlier and (not boots or at < boots[0]):
                         yield replace(event, boot_id=self._earlier)
             finally:
                 cursor.mark = file.mark()
+            if behind and resumed:
+                parser.forget()
         self._shows_boots |= bool(boots)
         self._earlier = None
         while len(self._rotated) > 1:
             os.close(self._rotated.pop(0).descriptor)
-        for event in self._faults.parser.overdue(time.monotonic()):
-            yield replace(event, id=f"{self._current.cursor.stem}:{self._current.cursor.offset}")
+        yield from parser.overdue(time.monotonic())
 
     def use(self, messages: Sequence[KernelMessage]) -> None:
         self._faults.use(messages)
@@ -337,6 +346,8 @@ class LogFile:
         return stem
 
     def position(self) -> LogPosition:
+        if self._faults.parser.waiting():
+            return self._settled
         cursors = self._stored + [replace(file.cursor) for file in self._files()]
         return LogPosition(
             self._earlier or self._boot_id, cursors=cursors, stems=self._stems, shows_boots=self._shows_boots
