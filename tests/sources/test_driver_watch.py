@@ -208,7 +208,6 @@ def test_fabric_manager_dies_and_starts_again(host):
     watch.annotate(without_driver := GpuReading())
     assert not without_driver.signals
     host.run(91, "nv-fabricmanager")
-    host.wait(SEARCH_GAP)
     assert down(watch) == 0
 
 

@@ -40,7 +40,7 @@ class FabricManagerWatch:
         has_switches = any("nvlinks_up" in gpu.signals for gpu in gpus) and bool(host.listed(_SWITCHES))
         uses_switches = any("nvswitch" in (gpu.nvlink_peers or ()) for gpu in gpus)
         if (has_switches or uses_switches or waiting or self._has_stayed) and host.shows_processes():
-            if process := self._find():
+            if process := self._find(has_switches or self._has_stayed):
                 self._has_stayed |= process.age >= STAYED
                 reading.signals[SIGNAL] = 0
             elif has_switches or self._has_stayed:
@@ -50,10 +50,10 @@ class FabricManagerWatch:
             for gpu in waiting:
                 gpu.signals["fabric_waiting"] = 0.0
 
-    def _find(self) -> HostProcess | None:
-        """A search reads a file of each process, so one that finds nothing is not repeated at once."""
+    def _find(self, belongs: bool) -> HostProcess | None:
+        """A search reads a file of each process. So it is repeated at once only where no result means a fault."""
         self._process = self._process and self._host.process(self._process.pid, _NAMES)
-        if not self._process and self._clock() >= self._search_at:
+        if not self._process and (belongs or self._clock() >= self._search_at):
             self._process = next(self._host.processes(_NAMES), None)
             if not self._process:
                 self._search_at = self._clock() + SEARCH_GAP
