@@ -33,7 +33,7 @@ def test_a_gpu_that_was_never_seen_is_listed_only_if_the_entry_is_surely_about_t
 
 def test_a_lost_gpu_without_a_name_is_the_one_that_is_left_alone():
     lost = Gpu(index=1, signals={"lost": 1})
-    assert IgnoredDevices(["3b:00"]).gpus([GPUS[0], lost]) == [GPUS[0], Gpu(pci="0000:3b:00", signals=ALONE)]
+    assert IgnoredDevices(["3b:00"]).gpus([GPUS[0], lost]) == [GPUS[0], Gpu(None, 1, "0000:3b:00", signals=ALONE)]
     assert lost in IgnoredDevices(["3a:00"]).gpus([GPUS[0], lost])
 
 

@@ -73,6 +73,9 @@ class IgnoredDevices:
         # The driver gives no name for a GPU that it cannot reach.
         unnamed = [gpu for gpu in read if not gpu.uuid and not gpu.pci and (gpu.signals.get("lost") or not gpu.signals)]
         dropped = unnamed if len(unnamed) == len(absent) else []
+        if len(dropped) == 1:
+            # The controller may know this GPU by its index alone, and would miss it.
+            self._gpus[-1].index = dropped[0].index
         kept = [gpu for gpu in read if gpu not in dropped and not matches_gpu(self.gpu_patterns, gpu.uuid, gpu.pci)]
         return kept + [replace(gpu, signals={IGNORED: 1.0}) for gpu in self._gpus]
 
