@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 
+from healthguard.catalogue import is_message
 from healthguard.core.incidents.findings import needs_person
 from healthguard.core.incidents.incident import Member
 from healthguard.core.planner.outside_releases import NOT_REPAIRED, WAS_RELEASED
 from healthguard.core.rules.restore import REMOVED
 from healthguard.model.findings import Finding
 from healthguard.model.hosts import fold
+from healthguard.model.signals import Scope
 from healthguard.model.text import one_line, plural
 
 MAX_SUMMARY = 1000
 MAX_FAULT = 300
 """A node's own words must leave room for what was done about it."""
 NAMED = 3
+_FLAGS = frozenset({"driver_failed", "fabric_manager_down", "kernel_log_missed"})
 _WAS_REMOVED = " was removed from its scheduler with a fault: "
 
 
@@ -145,5 +148,10 @@ def _with_node(finding: Finding) -> str:
 
 
 def _colon(finding: Finding) -> str:
-    """The summaries of healthguard's own tickets are sentences, which cannot simply follow a node's name."""
-    return ":" if needs_person(finding) else ""
+    """A summary that is a sentence cannot simply follow a node's name.
+
+    Such are those of healthguard's own tickets, of kernel messages that name no GPU, and of the agent's flags.
+    """
+    evidence = finding.evidence
+    is_sentence = any(is_message(one.kind) for one in evidence.events) or not _FLAGS.isdisjoint(evidence.values)
+    return ":" if needs_person(finding) or (finding.scope is Scope.NODE and is_sentence) else ""

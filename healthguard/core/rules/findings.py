@@ -284,7 +284,8 @@ class FindingSet:
 
 def _how_it_clears(rule: Rule) -> str:
     if rule.clear == "repair":
-        return "after a reboot, GPU reset or replacement, or when a person returns the node"
+        repair = "a reboot" if rule.scope is Scope.NODE else "a reboot, GPU reset or replacement"
+        return f"after {repair}, or when a person returns the node"
     if rule.clear == "manual":
         return "when a person returns the node"
     wait = format_duration(rule.clear)
