@@ -17,6 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from healthguard.adapters.sources import pod_resources, sysfs
+from healthguard.adapters.sources.failed_probes import FailedProbes
 from healthguard.adapters.sources.machine import open_log, open_probe
 from healthguard.agent.checks import UNKNOWN, SiteCheck
 from healthguard.agent.client import LeaderFinder, ReportClient
@@ -24,6 +25,7 @@ from healthguard.agent.event_aggregation import EventAggregator
 from healthguard.agent.gate.gate import Gate
 from healthguard.agent.log_gaps import LogGaps
 from healthguard.agent.logs import ErrorLog, ThreadSupervisor, log, start_loop
+from healthguard.agent.lost_mounts import LostMounts
 from healthguard.agent.sampler import Sampler
 from healthguard.agent.sender import ReportSender
 from healthguard.agent.settings import AgentOptions, read_boot_id
@@ -36,6 +38,7 @@ from healthguard.config.trust import plain_text_warning
 from healthguard.model.controllers import controller_urls
 from healthguard.model.errors import UserError
 from healthguard.model.report import Event, Gpu, Port, Report
+from healthguard.vendors.host import Host
 from healthguard.vendors.probes import GpuReading
 
 PROBE_TIMEOUT = 5.0
@@ -73,7 +76,9 @@ class Agent:
         self._log_gaps = LogGaps(options.folder)
         self._ignored = options.ignored_devices()
         probe = open_probe(self._on_library_fault if self._log.error else None, self._ignored)
-        self._probe = SharedProbe(probe, min(SETTLE_INTERVALS * options.interval, LONGEST_SETTLE))
+        self._settle = min(SETTLE_INTERVALS * options.interval, LONGEST_SETTLE)
+        self._probe = SharedProbe(probe, self._settle)
+        self._failed_probes, self._mounts = FailedProbes(Host()), LostMounts(options.folder, self._boot_id, Host())
         self._fabric_errors = ErrorLog("Fabric Manager")
         self._port_reader, self._port_errors = sysfs.PortReader(ignored=self._ignored), dict[str, ErrorLog]()
         fresh_for = max(options.interval, 2 * READING_WAIT)
@@ -85,7 +90,7 @@ class Agent:
         self._gate = Gate(options.folder, options.node, self._boot_id, self._read_gpus, self._round_due.set)
         self._gate_calls = ThreadSupervisor("keeping the job gate")
         open_again = partial(open_log, path, self._boot_id, user_records=options.accept_user_records)
-        self._site_messages = SiteMessages(self._log, path, open_again, self._on_earlier_events)
+        self._site_messages = SiteMessages(self._log, path, open_again, self._on_earlier_events, self._spool.place)
         self._site_messages.resume(self._gate.directive.kernel_messages)
         self._tasks = TaskRunner(options, self._boot_id, self._probe, self._read_gpus, self._on_task_end)
 
@@ -98,6 +103,7 @@ class Agent:
         steps: dict[str, Callable[[], object]] = {
             "following the kernel log": self._follow_log,
             "reading the kernel log again": self._site_messages.run_once,
+            "checking the mounts": self._check_mounts,
             "reading the GPUs": self._gpus.run_once,
             "reading the ports": self._ports.run_once,
             "asking the kubelet": self._pods.run_once,
@@ -126,13 +132,15 @@ class Agent:
         # A backlog is aggregated completely before any of it is sent. `event_aggregation` says why.
         events = EventAggregator()
         try:
-            for event in itertools.filterfalse(self._ignored.has_event, self._log.read()):
+            for event in filter(self._counts, self._log.read()):
                 self._pass_to_gate(event)
                 events.add(event)
         finally:
             self._spool.add(events, self._log.position())
             if events.events:
                 self._on_spooled()
+        for event in events.events.values():
+            self._mounts.see(event)
         self._log_errors.update(self._log.error)
         if missed := self._log.missed:
             self._log.missed = None
@@ -144,8 +152,16 @@ class Agent:
             time.sleep(FLOOD_PAUSE)
         self._log.wait()
 
+    def _counts(self, event: Event) -> bool:
+        return not self._ignored.has_event(event) and not self._failed_probes.is_over(event)
+
+    def _check_mounts(self) -> None:
+        if not self._stopping.wait(self._settle) and (event := self._mounts.check()):
+            self._add_own_event(event)
+        self._stopping.wait()
+
     def _on_earlier_events(self, found: EventAggregator) -> None:
-        events = EventAggregator(itertools.filterfalse(self._ignored.has_event, found.events.values()))
+        events = EventAggregator(filter(self._counts, found.events.values()))
         for event in events.events.values():
             self._pass_to_gate(event)
         self._spool.add(events)
@@ -162,9 +178,9 @@ class Agent:
     def _on_library_fault(self, event: Event) -> None:
         """NVML's Xids are used only while the kernel log cannot be read. The log has the same Xids with their text."""
         if self._log.error:
-            self._add_probe_event(event)
+            self._add_own_event(event)
 
-    def _add_probe_event(self, event: Event) -> None:
+    def _add_own_event(self, event: Event) -> None:
         event = replace(event, id=next(self._own_ids))
         self._pass_to_gate(event)
         self._spool.add(EventAggregator([event]))
@@ -176,8 +192,8 @@ class Agent:
             self._gpu_errors.update(reading.error)
             if "fabric_manager_down" in reading.signals:
                 self._fabric_errors.update(reading.notes.get("fabric_manager_down"))
-        for event in reading.events:
-            self._add_probe_event(event)
+        for event in (*reading.events, *self._failed_probes.repairs(reading.gpus or ())):
+            self._add_own_event(event)
         return reading
 
     def _read_gpus(self) -> list[Gpu] | None:
@@ -234,7 +250,7 @@ class Agent:
     def _on_reply(self, reply: bytes, events: Sequence[Event]) -> None:
         self._gate_calls.call(partial(self._gate.direct, reply, events))
         self._tasks.direct(reply)
-        self._site_messages.take(self._gate.directive.kernel_messages)
+        self._site_messages.take(self._gate.directive.kernel_messages, self._spool.place)
         if events:
             self._unsaved.set()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from healthguard import __version__
 from healthguard.adapters.sources import sysfs
+from healthguard.adapters.sources.failed_probes import FailedProbes
 from healthguard.adapters.sources.kernel_log import LogPosition
 from healthguard.adapters.sources.machine import open_log, open_probe
 from healthguard.agent.event_aggregation import EventAggregator
@@ -18,6 +19,7 @@ from healthguard.agent.settings import AgentOptions, read_boot_id
 from healthguard.model.events import KernelMessage
 from healthguard.model.report import Report
 from healthguard.model.text import one_line
+from healthguard.vendors.host import Host
 from healthguard.vendors.probes import GpuReading
 
 GPUS_NOTE, LOG_NOTE = "gpus", "kernel_log"
@@ -60,7 +62,8 @@ def local_reports(node: str, messages: Sequence[KernelMessage] = ()) -> list[Rep
     path = Path(options.kernel_log)
     with closing(open_log(path, read_boot_id(), LogPosition())) as log:
         log.use(messages)
-        events = list(EventAggregator(filterfalse(ignored.has_event, log.read())).events.values())
+        found = filterfalse(FailedProbes(Host()).is_over, filterfalse(ignored.has_event, log.read()))
+        events = list(EventAggregator(found).events.values())
         if log.error:
             report.notes[LOG_NOTE] = one_line(f"cannot read {path}: {log.error}")
     return [report, Report(node, source=KERNEL_LOG, events=events)] if events else [report]
