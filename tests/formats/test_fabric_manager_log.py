@@ -23,7 +23,7 @@ def journal(*lines, host="gpu7"):
 
 
 def read(text):
-    [report] = parse_fabric_manager_log(text, "given", "fm.log")
+    [report] = parse_fabric_manager_log(text, "given", "fm.log").reports
     return report
 
 
@@ -57,8 +57,48 @@ def test_a_failed_start_counts_until_a_start_succeeds(lines, cause):
 
 def test_a_system_log_names_its_hosts_and_shows_reboots():
     boot = "Apr 09 11:05:00 gpu7 kernel: Linux version 6.8.0 (a@b)\n"
-    reports = parse_fabric_manager_log(journal(MISMATCH) + journal(MISMATCH, host="gpu8") + boot, "given", "log")
+    reports, _ = parse_fabric_manager_log(journal(MISMATCH) + journal(MISMATCH, host="gpu8") + boot, "given", "log")
     assert {report.node: bool(report.signals) for report in reports} == {"gpu7": False, "gpu8": True}
+
+
+def test_the_start_script_logs_the_cause_under_its_own_name():
+    text = journal(MISMATCH).replace("nv-fabricmanager", "nvidia-fabricmanager-start.sh")
+    assert read(text).signals == {"fabric_manager_down": 1}
+
+
+def status(state, *lines):
+    return f"* nvidia-fabricmanager.service - NVIDIA\n  Loaded: loaded\n  Active: {state}\n\n{journal(*lines)}"
+
+
+FAILED = "Apr 09 11:09:00 gpu7 systemd[1]: nvidia-fabricmanager.service: Failed with result 'signal'.\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_down", "is_unknown"),
+    [
+        (journal(STARTED) + FAILED, True, False),
+        (journal(STARTED) + FAILED + journal(STARTED), False, False),
+        (journal(NO_SWITCH) + FAILED, False, False),
+        (FAILED, False, True),
+        (status("inactive (dead)", STARTED), True, False),
+        (status("active (running)", STARTED), False, False),
+        (status("failed (Result: exit-code)", NO_SWITCH), False, False),
+        (status("failed (Result: exit-code)"), False, True),
+    ],
+)
+def test_a_service_that_has_ended_is_a_fault_where_it_had_switches(text, is_down, is_unknown):
+    [report], problems = parse_fabric_manager_log(text, "given", "log")
+    assert (bool(report.signals), bool(problems)) == (is_down, is_unknown)
+
+
+def test_an_error_that_no_rule_knows_is_quoted():
+    assert read(own(STARTED, OTHER)).notes["caveat"].endswith(OTHER[1])
+    assert read(own(OTHER, STARTED)).notes == {}
+
+
+def test_a_failure_of_multicast():
+    line = "ERROR", "failed to find the GPU handle 77 in the multicast team request setup 88."
+    assert [catalogue.classify(event) for event in read(own(line)).events] == ["degrading"]
 
 
 def test_a_fatal_error_of_a_gpus_link():

@@ -8,8 +8,10 @@ import itertools
 import re
 from dataclasses import dataclass, field
 
+from healthguard.model.errors import Problem
 from healthguard.model.report import MAX_TEXT, Event, Report, normal_pci
-from healthguard.model.text import one_line
+from healthguard.model.text import one_line, plural
+from healthguard.vendors.base import CAVEAT, Parsed
 
 SOURCE = "fabric-manager-log"
 DOWN = "fabric_manager_down"
@@ -21,7 +23,8 @@ _OWN_LINE = re.compile(
     r"\[(?P<level>[a-z]{4,8})\] *+(?:\[tid \d+\] *+)?(?P<message>.*)",
     re.IGNORECASE,
 )
-_SYSTEM_LINE = re.compile(r"(?:(?<!\S)(?P<host>\w[\w.-]*+) )?nv-fabricmanager\[\d+\]: *+(?P<message>.*)")
+_TAG = r"(?:nv(?:idia)?-fabricmanager(?:-start\.sh)?|systemd(?=\[1\]: nvidia-fabricmanager\.service: ))"
+_SYSTEM_LINE = re.compile(rf"(?:(?<!\S)(?P<host>\w[\w.-]*+) )?{_TAG}\[\d+\]: *+(?P<message>.*)")
 _REBOOT = re.compile(
     r"-- (?:Reboot|Boot \w+) --|(?:[^:]*+:){2,3}\S++ (?P<host>\S++) kernel: (?:\[.{8,16}\] )?Linux version "
 )
@@ -30,8 +33,11 @@ _SXID = re.compile(
     r"detected NVSwitch (?:non-?)?fatal error (?P<code>\d{1,9})(?=\s)(?:.*? pci bus id (?P<pci>\S+))?", re.IGNORECASE
 )
 _LINK_FAILED = re.compile(r"Fabric Manager detected GPU NVL Fatal error", re.IGNORECASE)
+_MULTICAST_FAILED = re.compile(r"failed to find the GPU handle \d++ in the multicast team", re.IGNORECASE)
 _STARTING = re.compile(r"Fabric Manager version \S+ is running", re.IGNORECASE)
 _STARTED = re.compile(r"Successfully configured all the available", re.IGNORECASE)
+_SERVICE_FAILED = "nvidia-fabricmanager.service: Failed with result"
+_SERVICE_STATE = re.compile(r"nvidia-fabricmanager\.service - (?:.*\n){1,6}?\W*+Active: (?P<state>\w++).{0,150}")
 _NO_SWITCH = "nv_warn_nothing_to_do"
 _CANNOT_START = re.compile(
     r"fabric manager NVIDIA GPU driver interface version .* match|request to query NVSwitch device information"
@@ -48,6 +54,12 @@ class _Host:
     is_starting: bool = False
     failure: str | None = None
     """The first error of the latest start, until a start succeeds."""
+    has_switches: bool | None = None
+    """Whether its last start in this boot found any. None if the text does not say."""
+    stopped: str | None = None
+    """What systemd says, if the service has ended since its last start."""
+    others: list[str] = field(default_factory=list)
+    """The errors since its last start that are not judged."""
 
     def take(self, message: str, is_error: bool, event_id: str) -> None:
         if found := _SXID.match(message):
@@ -55,18 +67,25 @@ class _Host:
             self.events.append(Event("sxid", event_id, int(found["code"]), pci, text=message))
         elif _LINK_FAILED.match(message):
             self.events.append(Event("gpu.fabric-link-failed", event_id, text=message))
+        elif _MULTICAST_FAILED.match(message):
+            self.events.append(Event("gpu.fabric-multicast-failed", event_id, text=message))
         elif _STARTED.match(message):
             self.start_afresh(event_id)
+            self.has_switches = True
+        elif message.startswith(_SERVICE_FAILED):
+            self.stopped = message
         elif _STARTING.match(message):
             self.is_starting = True
         elif _NO_SWITCH in message.lower():
-            self.is_starting, self.failure = False, None
+            self.is_starting, self.failure, self.has_switches = False, None, False
         elif _CANNOT_START.match(message) or (is_error and self.is_starting):
             self.failure = message if self.is_starting else self.failure or message
             self.is_starting = False
+        elif is_error:
+            self.others.append(message)
 
     def start_afresh(self, place: str) -> None:
-        self.is_starting, self.failure = False, None
+        self.is_starting, self.failure, self.has_switches, self.stopped, self.others = False, None, None, None, []
         for event in itertools.takewhile(lambda event: not event.boot_id, reversed(self.events)):
             event.boot_id = f"before {place}"
 
@@ -74,10 +93,17 @@ class _Host:
         report = Report(node, source=SOURCE, events=self.events)
         if self.failure:
             report.signals[DOWN], report.notes[DOWN] = 1, f"its last start failed: {self.failure}"[:MAX_TEXT]
+        elif self.stopped and self.has_switches:
+            report.signals[DOWN], report.notes[DOWN] = 1, f"systemd says: {self.stopped}"[:MAX_TEXT]
+        elif self.has_switches is False:
+            report.notes[CAVEAT] = "Fabric Manager found no NVSwitch, and ended. That is a fault if the node has one."
+        elif self.others:
+            errors = f"Fabric Manager has logged {plural(len(self.others), 'error')} that no rule knows"
+            report.notes[CAVEAT] = f"{errors}. The last: {self.others[-1]}"[:MAX_TEXT]
         return report
 
 
-def parse_fabric_manager_log(text: str, node: str, file: str) -> list[Report] | None:
+def parse_fabric_manager_log(text: str, node: str, file: str) -> Parsed | None:
     """None if no line is Fabric Manager's. Other lines are skipped, so the log may be a part of the text."""
     if "IMEX" in text and not re.search(r"fabric ?manager|nvswitch", text, re.IGNORECASE):
         # The lines of nvidia-imex have the same shape.
@@ -97,4 +123,14 @@ def parse_fabric_manager_log(text: str, node: str, file: str) -> list[Report] | 
         elif found := _REBOOT.match(row):
             for host in (host for known, host in hosts.items() if found["host"] in (None, known)):
                 host.start_afresh(place)
-    return [host.report(known) for known, host in hosts.items()] or None
+    # `systemctl status` prints the state above the last lines of the log.
+    for status in list(_SERVICE_STATE.finditer(text))[-1:] if len(hosts) < 2 else ():
+        host = hosts.setdefault(next(iter(hosts), node), _Host())
+        is_stopped = status["state"] in ("failed", "inactive")
+        host.stopped = one_line(status[0].rpartition("Active: ")[2]) if is_stopped else None
+    problems = [
+        Problem(file, None, f"Fabric Manager does not run, which is a fault if the node has NVSwitches: {host.stopped}")
+        for host in hosts.values()
+        if host.stopped and not host.failure and host.has_switches is None
+    ]
+    return Parsed([host.report(known) for known, host in hosts.items()], problems[:1]) if hosts else None
