@@ -82,7 +82,9 @@ def _earlier_events(node: CheckedNode) -> list[Event | Tally]:
 
 def _extent(node: CheckedNode) -> str:
     """What the verdict rests on."""
-    read = [plural(len(node.gpus), "GPU")] if node.gpus else []
+    # A log knows a GPU by its address. Where the other input has no addresses, that GPU must not count twice.
+    gpus = [gpu for gpu in node.gpus if gpu.signals or gpu.index is not None] or node.gpus
+    read = [plural(len(gpus), "GPU")] if gpus else []
     read += [plural(len(node.ports), "port")] if node.ports else []
     read += [f"{len(down)} of them not up"] if (down := _ports_not_up(node)) else []
     if node.events or not (read or node.signals or node.state is State.UNKNOWN):

@@ -1,6 +1,7 @@
 """The verdict of `healthguard check`. The real core judges the given reports once, with no history."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from healthguard.model.status import CheckedNode, NodeStatus, PlacedNode
 from healthguard.model.text import one_line
 from healthguard.model.timing import TimingOptions
 from healthguard.policy.rules import Policy
-from healthguard.vendors.base import CAVEAT
+from healthguard.vendors.base import AS_DESIGNED, CAVEAT
 
 UNNAMED = "unnamed"
 EXIT_CODES = {State.UNHEALTHY: 2, State.DEGRADED: 1, State.UNKNOWN: 3, State.HEALTHY: 0}
@@ -67,6 +68,10 @@ def _has_several_hosts(named: list[tuple[str, str | None]]) -> bool:
     return not all(_one_host([name for name, its in named if its == source or name in silent]) for source in sources)
 
 
+def _is_design(report: Report) -> bool:
+    return (report.source or "").endswith(AS_DESIGNED)
+
+
 def _has_readings(node: NodeStatus) -> bool:
     return bool(node.signals or any(gpu.signals for gpu in node.gpus) or any(port.signals for port in node.ports))
 
@@ -93,8 +98,12 @@ def check(saved: Saved, policy: Policy, now: float) -> list[CheckedNode]:
         read.setdefault(key, [])
         return key
 
+    if designs := [report for report in saved.reports if _is_design(report)]:
+        for report in designs:
+            core.apply(replace(report, source=str(report.source).removesuffix(AS_DESIGNED)), now)
+        core.step(now)
     # Logs go last, so that their events find the GPUs and values that the other files have.
-    for report in sorted(saved.reports, key=lambda report: report.source in LOGS):
+    for report in sorted(filterfalse(_is_design, saved.reports), key=lambda report: report.source in LOGS):
         judged = report
         if report.source in LOGS:
             # Two logs' boots cannot be put in order, so each one's last boot counts as the present one.
@@ -117,6 +126,8 @@ def _verdict(status: PlacedNode, reports: list[Report], unread: list[Problem]) -
         for tally in status.events
         if tally.text is None and (tally.kind, tally.code, tally.pci) not in logged
     ]
+    for port in verdict.ports:
+        port.signals.pop("falls", None)  # One snapshot shows no change.
     # `check` tells nobody, so its findings belong to no incident.
     verdict.findings = [replace(finding, incident=None) for finding in status.findings]
     verdict.notes = {name: one_line(note) for report in reports for name, note in report.notes.items()} | status.notes

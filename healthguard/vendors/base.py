@@ -17,6 +17,8 @@ MAX_TEXT = 1000
 """How many characters of a kernel message an event keeps."""
 CAVEAT = "caveat"
 """The key in a report's `notes` for what a reader of the verdict on a saved file must know too."""
+AS_DESIGNED = ", as designed"
+"""Ends the source of a report on the links that should be up. `check` takes them for what the node once had."""
 
 
 class KernelParser:

@@ -207,7 +207,47 @@ def test_a_flood_of_the_drivers_messages_hides_no_event_and_no_count():
     assert events(bug_report(dmesg=BANNER + flood + xid(13) * 150 + xid(79) + xid(13) * 150 + flood)) == (301, 0)
 
 
-@pytest.mark.parametrize(("mode", "code"), [("Enabled", 0), ("Disabled", 3)])
-def test_mig_explains_links_that_are_all_off(cli, mode, code):
+@pytest.mark.parametrize(("mode", "pending"), [("Enabled", 0), ("Disabled", 4)])
+def test_mig_explains_links_that_are_all_off(cli, mode, pending):
     smi = query().replace("    ECC Errors", f"    MIG Mode\n        Current : {mode}\n    ECC Errors")
-    assert verdict(cli, bug_report(smi=smi, nvlink=links().replace("25 GB/s", "<inactive>")))[0] == code
+    code, node = verdict(cli, bug_report(smi=smi, nvlink=links().replace("25 GB/s", "<inactive>")))
+    assert (code, [one["rule"] for one in node["pending"]]) == (0, ["nvlink-down"] * pending)
+
+
+def test_an_adapter_that_is_not_in_use_is_no_fault(cli):
+    code, node = verdict(cli, bug_report(more=f"{RULE}/usr/sbin/ibstat\n\n{ibstat('Down')}"))
+    assert (code, node["pending"], len(node["ports"])) == (0, [], 1)
+
+
+@pytest.mark.parametrize(
+    ("dmesg", "code"), [("NVRM: loading NVIDIA UNIX Kernel Module", 0), (xid(79, "").strip(), 2), ("nouveau: GM107", 3)]
+)
+def test_without_nvidia_smi_the_logs_of_a_loaded_driver_are_judged(cli, dmesg, code):
+    text = bug_report(dmesg=f"{BANNER}[ 9.100000] {dmesg}\n")
+    text = re.sub(r"(?s)/usr/bin/nvidia-smi.*Units : 0", "Skipping nvidia-smi output (nvidia-smi not found)", text)
+    assert verdict(cli, text)[0] == code
+
+
+@pytest.mark.parametrize(
+    ("other", "code"),
+    [
+        ("GA100 (rev ff)", 2),
+        ("GA100 (rev a1)", 3),
+        ("GA100 (rev a1)\n\tKernel driver in use: vfio-pci", 0),
+        ("GF119 (rev ff)", 0),
+    ],
+)
+def test_a_gpu_that_only_the_bus_has_counts_if_another_of_its_model_works(cli, other, code):
+    line = "0000:{}:00.0 3D controller [0302]: NVIDIA Corporation {}\n"
+    bus = f"{RULE}/usr/bin/lspci -nnDv\n\n{line.format('3b', 'GA100 (rev a1)')}{line.format('5e', other)}"
+    assert verdict(cli, bug_report(smi=query(gpus=1), more=bus))[0] == code
+
+
+def test_a_report_that_ends_after_its_last_gpu_is_judged(cli):
+    assert verdict(cli, bug_report().partition("/usr/bin/nvidia-smi --query --unit")[0])[0] == 0
+
+
+def test_a_card_that_needs_no_fabric_manager_is_not_blamed_for_it(cli):
+    line = "[Jan 02 2026 11:00:00] [ERROR] [tid 8] failed to initialize fabric manager\n"
+    text = bug_report(dmesg=BANNER + WRAPPED, more=listed("/var/log/fabricmanager.log", line))
+    assert [verdict(cli, text.replace("A100-SXM4-80GB", model))[0] for model in ("L40S", "B200")] == [0, 2]

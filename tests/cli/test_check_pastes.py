@@ -1,4 +1,5 @@
 import gzip
+import re
 from itertools import permutations
 
 import pytest
@@ -30,7 +31,7 @@ def test_each_commands_fault_is_found(cli, prompt, order):
         cli("check", "-", "--json", stdin="".join(prompt.format(parts[n][0]) + parts[n][1] for n in order))
     )
     assert (len(node["gpus"]), len(node["ports"]), node["unread"]) == (4, 1, [])
-    assert rules(node) == ["degrading-xid", "nvlink-down", "remap-failed", "uncorrectable-ecc"]
+    assert rules(node) == ["degrading-xid", "nvlink-down", "port-down", "remap-failed", "uncorrectable-ecc"]
 
 
 @pytest.mark.parametrize(
@@ -131,8 +132,45 @@ def test_a_pending_fault_is_in_the_first_line_and_an_idle_job_is_not(cli, gpu, w
 
 
 def test_ports_that_are_not_up_are_named(cli):
-    out = cli("check", "-", stdin=ibstat("Down")).out
-    assert out.startswith("unnamed: HEALTHY (1 port, 1 of them not up)\n  Ports that are not up: mlx5_4/1\n")
+    out = cli("check", "-", stdin=ibstat("Down") + ibstat().replace("_4", "_5")).out
+    assert out.startswith("unnamed: HEALTHY (2 ports, 1 of them not up)\n  Ports that are not up: mlx5_4/1\n")
+
+
+def test_a_node_with_no_port_up_has_a_fault_pending(cli):
+    node = only_node(cli("check", "-", "--json", stdin=ibstat("Down")))
+    assert (rules(node), node["ports"][0]["signals"]) == (["port-down"], {"down": 1, "up": 0})
+
+
+LIST = "".join(line for line in links().splitlines(keepends=True) if "Link" not in line)
+
+
+@pytest.mark.parametrize(
+    ("text", "first_line"),
+    [
+        (LIST, "HEALTHY (4 GPUs)"),
+        (re.sub("GPU-[^)]+", "GPU-xxx", LIST), "HEALTHY (4 GPUs)"),
+        (LIST + "Unable to determine the device handle for gpu 0000:18:00.0: Unknown Error\n", "UNHEALTHY (5 GPUs)"),
+        (LIST + xid(79), "UNHEALTHY (4 GPUs, 1 kernel event)"),
+        (re.sub(r"    Processes.*\n", "", query()), "HEALTHY (4 GPUs)"),
+        ("$ nvidia-smi -q | grep -A1 Fabric\n    Fabric\n        State : In Progress\n", "FAULT PENDING (1 GPU)"),
+    ],
+)
+def test_short_output_gets_a_verdict(cli, text, first_line):
+    assert cli("check", "-", stdin=text).out.startswith(f"unnamed: {first_line}\n")
+
+
+def table(*buses):
+    row = "| {} Tesla T4 On | 00000000:{}:00.0 Off | 0 |\n| N/A 35C P8 9W / 70W | 0MiB / 15360MiB | 0% Default |\n"
+    return "| NVIDIA-SMI 550.54 Driver Version: 550.54 |\n" + "".join(row.format(*one) for one in enumerate(buses))
+
+
+@pytest.mark.parametrize(
+    ("output", "code"), [(table("3B"), 3), ("Failed to initialize NVML: Unknown Error\n", 2)], ids=["fewer", "none"]
+)
+def test_what_a_container_does_not_see_is_no_fault_of_the_node(cli, output, code):
+    commands = ("nvidia-smi", "docker run --gpus 1 ubuntu nvidia-smi")
+    pastes = (f"{table('3B', '5E', '86')}ann@gpu3:~$ {command}\n{output}" for command in commands)
+    assert [cli("check", "-", stdin=paste).code for paste in pastes] == [code, 0]
 
 
 def test_each_fault_of_the_host_is_listed(cli):

@@ -24,7 +24,7 @@ def ibstatus(name, state):
 
 def read(text):
     reports, problems = parse_ports(text, "n", "saved")
-    return {port.name: port.signals for one in reports for port in one.ports}, [one.cause for one in problems]
+    return {port.name: port.signals for one in reports[:1] for port in one.ports}, [one.cause for one in problems]
 
 
 UP, DOWN = {"up": 1, "speed": 200}, {"up": 0}
@@ -60,8 +60,25 @@ def test_both_tools_describe_one_port():
 def test_a_port_that_waits_for_a_subnet_manager_is_told_from_one_without_a_cable():
     [report], _ = parse_ports(ibstat("a", "Initializing", "Down", "Active"), "n", "saved")
     assert report.notes["caveat"].endswith("no subnet manager has made them active: a/1.")
-    [cause] = read(ibstat("a", "Initializing", "Down") + ibstat("b", "Active", layer="Ethernet"))[1]
-    assert cause.endswith("no subnet manager has made them active: a/1")
+
+
+@pytest.mark.parametrize(
+    ("states", "ethernet", "wanted"),
+    [
+        (["Initializing", "Down"], "Active", ["a/1"]),
+        (["Down", "Down"], "Down", ["a/1", "a/2"]),
+        (["Down", "Down"], "Active", []),
+        (["Initializing", "Active"], "Down", []),
+    ],
+)
+def test_a_port_should_be_up_only_if_no_other_can_do_its_work(states, ethernet, wanted):
+    [_, *designs], _ = parse_ports(ibstat("a", *states) + ibstat("b", ethernet, layer="Ethernet"), "n", "saved")
+    assert [port.name for design in designs for port in design.ports] == wanted
+
+
+def test_ibstatus_names_the_ports_that_are_slower_than_others():
+    text = ibstatus("a", "4: ACTIVE").replace("2.5", "400") + ibstatus("b", "4: ACTIVE")
+    assert "Other ports have 400 Gb/s, but b/1 has 2.5." in parse_ports(text, "n", "saved").reports[0].notes["caveat"]
 
 
 @pytest.mark.parametrize(

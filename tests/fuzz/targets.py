@@ -42,6 +42,7 @@ from healthguard.tools.policy_test.sections import SuiteSection
 from healthguard.vendors.amd.rocm_smi import parse_rocm_smi
 from healthguard.vendors.amd.smi import parse_amd_identities, parse_amd_smi
 from healthguard.vendors.nvidia.dcgmi import judge_diagnostic, parse_diagnostic
+from healthguard.vendors.nvidia.dcgmi_health import parse_health
 from healthguard.vendors.nvidia.smi import parse_nvidia_smi, why_unreadable
 from healthguard.vendors.nvidia.smi_errors import parse_errors
 from healthguard.vendors.nvidia.smi_nvlink import parse_nvlink
@@ -173,6 +174,16 @@ def nvidia_smi_errors(data):
 )
 def nvidia_smi_nvlink(data):
     parse_nvlink(decode(data), "n1", "file")
+
+
+@target(
+    "| Overall Health | Failure |\n| GPU | |\n| -> 1 | Failure |\n| -> Memory system | Failure |\n| | XID 48 |\n"
+    '{"body": {"Overall Health": {"value": "Warning"}, "GPU": {"children": {"0": {"children": {"Errors": {"children":'
+    ' {"Driver": {"value": "Warning", "overflow": ["a"]}}}}}}}}}\n',
+    refusals=(),
+)
+def dcgmi_health(data):
+    parse_health(decode(data), "n1", "file")
 
 
 @target(

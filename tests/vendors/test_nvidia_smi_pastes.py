@@ -184,9 +184,8 @@ def test_a_line_between_rows_drops_none():
 
 def test_sections_without_their_gpus_are_read_as_a_part():
     states = (("Completed", "Success"), ("In Progress", "N/A"))
-    found, problem = read("--\n".join(textwrap.indent(FABRIC.format(*state), "    ") + "\n" for state in states))
+    found = gpus("--\n".join(textwrap.indent(FABRIC.format(*state), "    ") + "\n" for state in states))
     assert column(found, "fabric_waiting") == [0, 1]
-    assert "does not name its GPUs" in problem
     assert column(read(ECC.format(1) + "\n" + ROWS.format("Yes"))[0], "remap_failed") == [1]
 
 
@@ -232,8 +231,7 @@ def test_lines_picked_by_grep():
 
 def test_a_paste_that_lacks_its_start_keeps_the_fault_there():
     text = query(ROWS.format("Yes"), ROWS.format("No"), model=H100)
-    found, problem = read(text[text.index("    Remapped") :])
-    assert (column(found, "remap_failed"), "only a part" in problem) == ([1, 0], True)
+    assert column(gpus(text[text.index("    Remapped") :]), "remap_failed") == [1, 0]
 
 
 @pytest.mark.parametrize("text", [TEXT, FLAT], ids=["text", "flat"])
@@ -266,8 +264,11 @@ def test_the_fields_of_another_tool_are_not_the_gpus(text):
 
 def test_a_section_pasted_after_a_query_is_not_the_last_gpus():
     text = query(ECC.format(0), ECC.format(0)) + "$ nvidia-smi -q -i 0 | grep -A2 Remapped\n" + ROWS.format("Yes")
-    found, problem = read(text)
-    assert (column(found, "remap_failed"), "only a part" in problem) == ([1, None], True)
+    assert column(gpus(text), "remap_failed") == [1, None]
+
+
+def test_a_kernel_line_with_as_many_commas_is_no_row():
+    assert column(gpus("index, temperature.gpu\n0, 40\n<4>usb 1-1: idVendor=1, 2\n"), "temperature") == [40]
 
 
 def test_fewer_processes_on_the_last_gpu_are_no_cut():

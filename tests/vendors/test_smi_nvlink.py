@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from healthguard.vendors.base import AS_DESIGNED
 from healthguard.vendors.nvidia.smi_nvlink import parse_nvlink
 
 SXM, PCIE = "NVIDIA H200", "NVIDIA H100 PCIe"
@@ -23,7 +24,14 @@ def status(*gpus, model=SXM):
 
 def read(text):
     reports, problems = parse_nvlink(text, "n", "saved")
-    return [gpu.signals.get("nvlinks_up") for one in reports for gpu in one.gpus], [one.cause for one in problems]
+    gpus = [gpu for one in reports if not one.source.endswith(AS_DESIGNED) for gpu in one.gpus]
+    return [gpu.signals.get("nvlinks_up") for gpu in gpus], [one.cause for one in problems]
+
+
+def designed(text):
+    """How many links each GPU that lacks some should have."""
+    reports = [one for one in parse_nvlink(text, "n", "saved").reports if one.source.endswith(AS_DESIGNED)]
+    return {gpu.index: gpu.signals["nvlinks_up"] for one in reports for gpu in one.gpus}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +51,7 @@ def test_each_kind_of_paste_reads_the_same(paste):
 
 
 def test_the_inactive_links_are_named_and_the_gpus_are_identified():
-    [report], _ = parse_nvlink(status("++++", "+-+-", "++++", ""), "n", "saved")
+    [report, _], _ = parse_nvlink(status("++++", "+-+-", "++++", ""), "n", "saved")
     assert "GPU 1: 1, 3; GPU 3: all" in report.notes["caveat"]
     assert (report.gpus[1].index, report.gpus[1].uuid[-2:], report.gpus[1].model) == (1, "01", SXM)
 
@@ -58,17 +66,28 @@ def test_a_placeholder_for_the_uuid_does_not_merge_gpus(uuid):
 @pytest.mark.parametrize("model", [PCIE, "NVIDIA H200 NVL", "NVIDIA RTX A6000", "NVIDIA GH200 480GB", "NVIDIA H800"])
 def test_links_without_a_bridge_are_no_fault(gpus, model):
     assert read(status(*gpus, model=model)) == ([gpus[0].count("+")] * 2, [])
+    assert designed(status(*gpus, model=model)) == {}
 
 
-@pytest.mark.parametrize("gpus", [("++-",), ("++-", "++-"), ("+++", "++-"), ("", ""), ("++", "++", "++", "++", "", "")])
-def test_inactive_links_that_siblings_cannot_show_up_are_not_silent(gpus):
-    [cause] = read(status(*gpus))[1]
-    assert cause.startswith("NVLinks are inactive on GPU")
+@pytest.mark.parametrize(
+    ("model", "gpus", "links"),
+    [
+        (SXM, ["++-"], {0: 3}),
+        (SXM, ["++-", "++-"], {0: 3, 1: 3}),
+        (SXM, ["+++", "++-"], {1: 3}),
+        (SXM, ["++", "++", "", ""], {2: 2, 3: 2}),
+        ("NVIDIA A100-SXM4-40GB", ["", ""], {0: 12, 1: 12}),
+        ("Tesla V100-SXM2-16GB", ["++++--", "++++++"], {0: 6}),
+        ("Tesla V100-SXM2-16GB", ["++++--", "++++--", "+++++-", "+++++-"], {}),
+    ],
+)
+def test_a_board_that_is_wired_for_a_link_should_have_it(model, gpus, links):
+    assert designed(status(*gpus, model=model)) == links
 
 
 def test_one_gpu_in_a_virtual_machine_has_no_links():
-    assert read(status("")) == ([0], [])
-    assert "inactive on GPU 2" in read(heading(2) + NONE_ACTIVE)[1][0]
+    assert (read(status("")), designed(status(""))) == (([0], []), {})
+    assert designed(heading(2) + NONE_ACTIVE) == {2: 18}
 
 
 def test_a_later_node_does_not_hide_an_earlier_one():

@@ -8,6 +8,7 @@ import re
 
 from msgspec.structs import replace
 
+from healthguard.adapters.formats import ib_tools
 from healthguard.adapters.formats.bug_report_logs import BootLogs
 from healthguard.adapters.formats.exporters import tidy
 from healthguard.adapters.formats.section_reader import SectionReader
@@ -15,6 +16,7 @@ from healthguard.adapters.formats.sections import Saved, Section
 from healthguard.model.report import Gpu, Report, normal_pci
 from healthguard.model.text import one_line
 from healthguard.vendors.base import CAVEAT
+from healthguard.vendors.nvidia.models import may_have_fabric
 from healthguard.vendors.nvidia.smi_layouts import FAILURE
 
 SOURCE = "bug-report"
@@ -36,8 +38,16 @@ _QUERY = re.compile(r"nvidia-smi (?:--query|-q|-a)")
 _ALSO_READ = re.compile(r"nvidia-smi(?: nvlink (?:--status|-s))?|ibstat(?:us)?")
 _OWN_GPU = re.compile(r"/proc/driver/nvidia/(?:\./)?gpus/(?P<pci>[0-9a-f:.]{12,16})/information$")
 _EXCLUDED = re.compile(r"(?:GPU Excluded|Blacklisted):\s++Yes")
-_NVIDIA_DEVICE = re.compile(r"\n[ \t]*+(?P<pci>[0-9a-f:]{5,14}\.0) (?P<name>.{0,60}: NVIDIA Corp.*(?:\n.*!!!.*)?)")
+_NVIDIA_DEVICE = re.compile(
+    r"\n[ \t]*+(?P<pci>[0-9a-f:]{5,14}\.0) (?P<name>.{0,60}: NVIDIA Corp.*(?:\n(?![ \t]*+[0-9a-f:]++\.\d ).+)*+)"
+)
+_MODEL = re.compile(r"(?:3D|VGA compatible) controller.{0,7}: NVIDIA Corporation ([^(\n]++)")
+_OTHER_DRIVER = re.compile(r"Kernel driver in use: (?!nvidia\b)")
+_UNREADABLE = re.compile(r"\(rev ff\)|header type 7f")
 _SERVICE_STOPPED = re.compile(r"Active: ((?:failed|inactive).*)")
+_NO_SMI = "(nvidia-smi not found)"
+_HAS_DRIVER = re.compile(r"NVRM(?: version: |: loading )NVIDIA")
+_ATTACHED = re.compile(r"Attached GPUs *+: (\d{1,3})\n")
 _NO_ACCESS = re.compile(r"Insufficient Permissions|access blocked", re.IGNORECASE)
 
 
@@ -71,6 +81,7 @@ class _BugReport:
         self._saved = Saved()
         self._logs = BootLogs(reader, self._node, self._date)
         self._has_query = False
+        self._excluded: set[str] = set()
         self._own_gpus: dict[str, int | None] = {}
         """The line number of each GPU that the kernel's driver has, by PCI address."""
         self._devices: dict[str, str] = {}
@@ -83,18 +94,26 @@ class _BugReport:
             self._take(part)
         own = Report(self._node, source=SOURCE, gpus=self._unlisted_gpus() or None)
         # The service also stops on each machine that has no NVSwitch, and does not need it.
-        if self._fabric_manager and any(name.startswith("Bridge") for name in self._devices.values()):
+        has_switch = any(name.startswith("Bridge") for name in self._devices.values())
+        if self._fabric_manager and has_switch:
             own.signals["fabric_manager_down"] = 1
             own.notes["fabric_manager_down"] = f"its service is {self._fabric_manager}"
         caveats = [f"The bug report is from {self._date}."] if self._date else []
         last = self._report.number_at(len(self._report.text.rstrip()))
+        logs, log_caveats = self._logs.merged()
+        models = {gpu.model or "" for one in self._saved.reports for gpu in one.gpus or ()}
+        if models and not has_switch and not any(may_have_fabric(model) or "SXM" in model for model in models):
+            logs = [replace(log, signals={}, notes={}) for log in logs]
         if not self._is_whole and self._has_query:
             caveats.append(f"It is cut off at line {last}.")
         elif not self._is_whole:
             self._unread(last, "the bug report is cut off; its script stops like this when the driver hangs")
+        elif not self._has_query and logs and _HAS_DRIVER.search(self._report.text) and _NO_SMI in self._report.text:
+            caveats.append("The node has no nvidia-smi, so only its logs are judged.")
+            lost = {gpu.pci for gpu in own.gpus or ()}
+            own.gpus = [*(own.gpus or ()), *(Gpu(pci=pci) for pci in self._own_gpus if pci not in lost)] or None
         elif not self._has_query:
             self._unread(self._report.number(1), "the bug report has no `nvidia-smi --query`: it was skipped")
-        logs, log_caveats = self._logs.merged()
         if caveats or log_caveats:
             own.notes[CAVEAT] = " ".join(caveats + log_caveats)
         return Saved([own, *self._saved.reports, *logs], self._saved.unread)
@@ -106,8 +125,12 @@ class _BugReport:
         title = found[1].strip() if (found := _TITLE.match(part.text)) else ""
         if _TOOL_TITLE.match(title):
             self._take_tools(part)
+        elif title.strip("=") == "NVSMI LOG":
+            self._take_query(part._replace(text=tidy(part.text)), False)
         elif gpu := _OWN_GPU.match(title):
-            if not _EXCLUDED.search(part.text):
+            if _EXCLUDED.search(part.text):
+                self._excluded.add(normal_pci(gpu["pci"]) or "")
+            else:
                 self._own_gpus[normal_pci(gpu["pci"]) or ""] = part.number_at(part.text.index(title))
         elif "lspci" in title:
             for device in _NVIDIA_DEVICE.finditer(part.text):
@@ -132,15 +155,18 @@ class _BugReport:
                     self._unread(output.number(1), f"the output of `{command['line']}` is cut off")
                 elif not FAILURE.search(output.text) or not self._saved.shows_failure:
                     found = self._reader.tools(output, self._node)
-                    self._saved.reports += [one for one in found.reports if not one.signals.get("driver_failed")]
-                    # These tools also complain on each machine that has no NVLink or InfiniBand. MIG turns links off.
-                    has_mig = any(gpu.mig is not None for one in self._saved.reports for gpu in one.gpus or ())
-                    if found.reports and not (has_mig and "nvlink" in command["line"]):
-                        self._saved.unread += found.unread
+                    # The script runs these tools on each machine, also on one that uses no NVLink or InfiniBand.
+                    self._saved.reports += [
+                        one
+                        for one in found.reports
+                        if not one.signals.get("driver_failed") and not (one.ports and one.source != ib_tools.SOURCE)
+                    ]
+                    self._saved.unread += found.unread if found.reports else []
 
     def _take_query(self, output: Section, is_cut_off: bool) -> None:
         found = self._reader.tools(output, self._node)
-        self._has_query |= not is_cut_off
+        attached, listed = _ATTACHED.search(output.text), sum(len(one.gpus or ()) for one in found.reports)
+        self._has_query |= not is_cut_off or bool(attached and int(attached[1]) == listed and not found.unread)
         said = [line.strip() for line in output.text.split("\n", 20)[1:20] if line.strip()]
         is_failure = said and "NVSMI LOG" not in output.text and not _NO_ACCESS.search(output.text)
         if not found.reports and not is_cut_off and is_failure:
@@ -154,10 +180,19 @@ class _BugReport:
         """nvidia-smi can leave out a GPU without a word. It is lost if the PCI bus cannot read it either."""
         listed = {gpu.pci for report in self._saved.reports for gpu in report.gpus or ()} - {None}
         is_complete = listed and not self._saved.unread and not self._saved.shows_failure and self._has_query
+        # A GPU that the driver lacks counts if another of its model works. Others may be too old, or turned off.
+        models = {pci: found[1].strip() for pci, said in self._devices.items() if (found := _MODEL.search(said))}
+        working = {model for pci, model in models.items() if pci in listed}
+        alike = [
+            pci
+            for pci, model in models.items()
+            if model in working and pci not in self._excluded and not _OTHER_DRIVER.search(self._devices[pci])
+        ]
         lost = []
-        for pci, line in self._own_gpus.items():
-            if pci not in listed and re.search(r"\(rev ff\)|header type 7f", self._devices.get(pci, "")):
+        for pci, line in (dict.fromkeys(alike) | self._own_gpus).items():
+            if pci not in listed and _UNREADABLE.search(self._devices.get(pci, "")):
                 lost.append(Gpu(pci=pci, signals={"lost": 1}))
             elif pci not in listed and is_complete:
-                self._unread(line, f"the driver has a GPU at {pci} that nvidia-smi does not list")
+                who = "the driver" if line else "lspci"
+                self._unread(line, f"{who} has a GPU at {pci} that nvidia-smi does not list")
         return lost

@@ -4,13 +4,16 @@ Fields are found by their names, because pastes lose indentation and line ends.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from healthguard.model.errors import Problem
 from healthguard.model.report import Port, Report
 from healthguard.model.signals import Scope
 from healthguard.model.text import one_line
-from healthguard.vendors.base import CAVEAT, Parsed, SavedFormat
+from healthguard.vendors.base import AS_DESIGNED, CAVEAT, Parsed, SavedFormat
 from healthguard.vendors.readings import plausible
 
 SOURCE = "ibstat"
@@ -45,7 +48,7 @@ def parse_ports(text: str, node: str, file: str) -> Parsed:
         return Parsed([])
     causes: dict[str, int] = {}
     ports: dict[str, Port] = {}
-    waiting: dict[str, int] = {}
+    states: dict[str, str] = {}
     for section in _port_sections(text, causes):
         port, earlier = _port(section), ports.get(section.name)
         if "up" not in port.signals:
@@ -57,18 +60,36 @@ def parse_ports(text: str, node: str, file: str) -> Parsed:
                 cause = f"port {port.name} is up here, and down above; give each node and time its own file"
                 causes.setdefault(cause, section.position)
         ports[port.name] = port
-        if not port.signals["up"] and section.fields["state"].lower() != "down":
-            waiting[port.name] = section.position
+        states[port.name] = section.fields["state"].lower()
     report = Report(node, source=SOURCE, ports=list(ports.values()))
-    if names := one_line(", ".join(waiting), 300):
-        cause = f"ports have a link, but no subnet manager has made them active: {names}"
-        # Beside a fabric that works, such a port is often a spare one.
-        if any(port.signals["up"] and port.link_layer != "ethernet" for port in ports.values()):
-            report.notes[CAVEAT] = f"Some {cause}."
-        else:
-            causes[cause] = min(waiting.values())
+    waiting = [name for name, port in ports.items() if not port.signals["up"] and states[name] != "down"]
+    caveats = list(_slow_ports(list(ports.values())))
+    if waiting:
+        caveats.append(f"Some ports have a link, but no subnet manager has made them active: {', '.join(waiting)}.")
+    if caveats:
+        report.notes[CAVEAT] = one_line(" ".join(caveats))
+    wanted = [replace(port, signals={"up": 1}) for port in _should_be_up(list(ports.values()), waiting)]
+    design = Report(node, source=SOURCE + AS_DESIGNED, ports=wanted)
     problems = [Problem(file, text.count("\n", 0, at) + 1, cause) for cause, at in list(causes.items())[:20]]
-    return Parsed([report] if ports else [], problems)
+    return Parsed([one for one in (report, design) if one.ports], problems)
+
+
+def _should_be_up(ports: list[Port], waiting: list[str]) -> list[Port]:
+    """Beside a port that works, one that is not up is often a spare one."""
+    up = [port for port in ports if port.signals["up"]]
+    if any(port.link_layer != "ethernet" for port in up):
+        return []
+    fabric = [port for port in ports if port.link_layer != "ethernet"] or ports
+    return [port for port in ports if port.name in waiting] or ([] if up else fabric)
+
+
+def _slow_ports(ports: list[Port]) -> Iterator[str]:
+    """The core compares the ports of one model, and `ibstatus` names no model."""
+    for layer in ("infiniband", "ethernet"):
+        speeds = {port.name: port.signals.get("speed") for port in ports if not port.model and port.link_layer == layer}
+        best = max(filter(None, speeds.values()), default=0)
+        if slow := [f"{name} has {speed:g}" for name, speed in speeds.items() if speed and speed < best]:
+            yield f"Other ports have {best:g} Gb/s, but {', '.join(slow)}. `ibstat` shows whether they are one model."
 
 
 def _port_sections(text: str, causes: dict[str, int]) -> list[_Section]:

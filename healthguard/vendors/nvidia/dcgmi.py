@@ -37,7 +37,7 @@ _SETUP_TESTS = re.compile(
 )
 _SETUP_WORDS = re.compile(
     r"persistence mode|permission|out.of.memory|n't allocate|busy or unavailable|enforced power limit|user signal"
-    r"|driver version is insufficient",
+    r"|driver version is insufficient|mcutil|memory copy utili",
     re.IGNORECASE,
 )
 

@@ -8,7 +8,7 @@ from itertools import chain
 from healthguard.model.errors import Problem
 from healthguard.model.report import Gpu, Report, normal_pci
 from healthguard.model.text import one_line
-from healthguard.vendors.base import Parsed
+from healthguard.vendors.base import CAVEAT, Parsed
 from healthguard.vendors.nvidia.smi_csv import read_csv
 from healthguard.vendors.nvidia.smi_fields import SmiFields, reported_fault
 from healthguard.vendors.nvidia.smi_layouts import FAILURE, SmiSnapshot, whole_number
@@ -100,6 +100,8 @@ def parse_nvidia_smi(text: str, node: str, file: str) -> Parsed | None:
         problems += _dropped_gpu(text, gpus)
     driver = next(filter(None, (snapshot.driver for snapshot in reversed(snapshots))), None)
     report = Report(node, source=SOURCE, versions={"driver": driver} if driver else {}, gpus=gpus)
+    if caveat := next(filter(None, (snapshot.caveat for snapshot in snapshots)), None):
+        report.notes[CAVEAT] = caveat
     return Parsed([report], [Problem(file, *problem) for problem in sorted(set(problems))[:_MAX_PROBLEMS]])
 
 

@@ -42,7 +42,7 @@ class _Table:
         shape = re.sub(r"[0-9a-fA-F]+", "0", cells[0][:100])
         fits = len(cells) >= len(names) - names.count("") and not any(cells[len(names) :])
         # `is_prompt` alone would also take a row that ends in `100 %`.
-        is_other = line.startswith(("#", "WARNING")) or "nvidia-smi" in line
+        is_other = line.startswith(("#", "WARNING")) or "nvidia-smi" in line or ": " in cells[0]
         is_other |= is_prompt(line) and not line.lstrip()[0].isdigit() and not (fits and len(names) > 1)
         follows = not is_other and not self._interrupted
         if self._shape is None:

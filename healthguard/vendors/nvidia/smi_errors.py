@@ -7,6 +7,8 @@ import re
 
 from healthguard.model.report import Gpu, Report, normal_pci
 from healthguard.model.text import one_line
+from healthguard.vendors.base import CAVEAT
+from healthguard.vendors.nvidia.smi_layouts import SOME_GPUS
 
 SOURCE = "nvidia-smi errors"
 
@@ -21,21 +23,20 @@ _FAILURE = re.compile(
 _WORKS = re.compile(
     r"NVIDIA-SMI +\d+\.\d|<product_name>|Product Name +:|\nGPU \d+: .{0,80}\(UUID|\n(?:index|name|uuid|timestamp), "
 )
-_ONE_GPU = re.compile(
-    r"nvidia-smi.* (?:-i|--id)\b.*\s*\Z|device handle for gpu.*(?:Unknown Error|is lost).*\s*\Z", re.I
-)
+_ONE_GPU = re.compile(rf"(?:{SOME_GPUS.pattern}|device handle for gpu.*(?:Unknown Error|is lost)).*\s*\Z", re.I)
 _HIDDEN = re.compile("No devices|NVML: Unknown Error", re.IGNORECASE)
 _INFOROM = re.compile(r"WARNING: infoROM is corrupted at gpu ([0-9A-Fa-f:.]{7,16})")
 
 
 def parse_errors(text: str, node: str, file: str) -> list[Report]:
     report, text = Report(node, source=SOURCE), f"\n{text}"
-    failures = [
-        found
-        for found in _FAILURE.finditer(text)
-        # This also follows the name of a GPU that does not exist, and the message for the last GPU that was lost.
-        if not (_HIDDEN.match(found[1]) and _ONE_GPU.search(text[max(0, found.start() - 300) : found.start()]))
-    ]
+    failures = []
+    for found in _FAILURE.finditer(text):
+        # These also follow a wrong `-i`, a container without access, and the message for the last GPU that was lost.
+        if not (_HIDDEN.search(found[0]) and _ONE_GPU.search(text[max(0, found.start() - 600) : found.start()])):
+            failures.append(found)
+        elif "NVML" in found[1].upper() and _WORKS.search(text):
+            report.notes[CAVEAT] = "nvidia-smi works on the node, and fails in a container: check the runtime."
     # A paste can go on to show that a reboot has helped.
     if failures and ("handle" in failures[-1][1].lower() or not _WORKS.search(text, failures[-1].end())):
         said = " ".join(text[failures[-1].start(1) : failures[-1].end()].split())
@@ -47,4 +48,4 @@ def parse_errors(text: str, node: str, file: str) -> list[Report]:
         report.notes["vendor_warning"] = one_line(
             f"nvidia-smi says: the infoROM is corrupted on {', '.join(addresses)}"
         )
-    return [report] if report.signals or report.gpus else []
+    return [report] if report.signals or report.notes else []

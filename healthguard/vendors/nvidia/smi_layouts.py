@@ -13,6 +13,11 @@ FAILURE = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 """nvidia-smi can print these errors in the middle of any layout."""
+SOME_GPUS = re.compile(
+    r"nvidia-smi.{0,200} (?:-i|--id)\b"
+    r"|\b(?:docker|podman|nerdctl|apptainer|singularity) (?:run|exec) .{0,500}nvidia-smi"
+)
+"""A command that sees only some of the node's GPUs, or none."""
 HEADINGS = ("driverversion", "kmdversion", "attachedgpus")
 DEEPEST = 8
 """No field is in more sections than this."""
@@ -50,6 +55,7 @@ class SmiSnapshot:
     """The number of GPUs in the machine. With `-i` fewer are listed, so a shorter list does not mean a lost GPU."""
     problems: list[tuple[int, str]] = field(default_factory=list)
     """The line and the cause, for each part that could not be read."""
+    caveat: str | None = None
 
     def take_heading(self, name: str, text: str) -> None:
         """Takes one of `HEADINGS`. From driver 610 on, a notice in brackets follows the version."""

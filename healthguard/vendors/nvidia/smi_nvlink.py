@@ -1,19 +1,20 @@
 """The output of `nvidia-smi nvlink -s` and `nvidia-smi nvlink -e`.
 
 An inactive link is no fault in itself: a PCIe card lists links for which it has no bridge. The core finds the GPUs that
-have fewer active links than their siblings.
+have fewer active links than their siblings, or than their model is wired for.
 """
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from statistics import median_low
+
+from msgspec.structs import replace
 
 from healthguard.model.errors import Problem
 from healthguard.model.report import Gpu, Report
 from healthguard.model.signals import Scope
 from healthguard.model.text import one_line
-from healthguard.vendors.base import CAVEAT, Parsed
+from healthguard.vendors.base import AS_DESIGNED, CAVEAT, Parsed
 from healthguard.vendors.readings import plausible, words
 
 SOURCE = "nvidia-smi nvlink"
@@ -31,6 +32,8 @@ _OTHER = re.compile(r"[^:]*:|\W*(?:N/A|Not Supported)", re.IGNORECASE)
 """What the other options of `nvlink` print for a link."""
 _ALWAYS_WIRED = re.compile(r"(?!.*(?:PCIe|NVL)).*(?:[AVP]100-SXM|H100|\bH20|[BG][23]00\b(?<!GH200))", re.IGNORECASE)
 """The models whose boards have a wire for every link."""
+_LINKS_OF_MODEL = {"P100": 4, "V100": 6, "A100": 12}
+_LINKS_SINCE_H100 = 18
 
 # The signals that each counter adds to, as in nvml/links.py. The last three are those of NVLink 5.
 _COUNTERS = {
@@ -66,7 +69,7 @@ def parse_nvlink(text: str, node: str, file: str) -> Parsed:
         return Parsed([])
     blocks = _blocks(text)
     causes: dict[str, int] = {}
-    reports = [_status(blocks, node, causes), _counters(blocks, node)]
+    reports = [*_status(blocks, node, causes), _counters(blocks, node)]
     problems = [Problem(file, text.count("\n", 0, at) + 1, cause) for cause, at in list(causes.items())[:20]]
     return Parsed([report for report in reports if report.gpus], problems)
 
@@ -117,7 +120,7 @@ def _counters(blocks: list[_Block], node: str) -> Report:
     return report
 
 
-def _status(blocks: list[_Block], node: str, causes: dict[str, int]) -> Report:
+def _status(blocks: list[_Block], node: str, causes: dict[str, int]) -> list[Report]:
     """The last block of each GPU is judged. Adds to `causes` what cannot be judged, each with its position."""
     latest: dict[int | None, _Block] = {}
     for block in blocks:
@@ -131,8 +134,10 @@ def _status(blocks: list[_Block], node: str, causes: dict[str, int]) -> Report:
         models.setdefault(block.gpu.model, []).append(block)
     if latest and not (last := blocks[-1]).counts and last.gpu.model in models and last.gpu.index not in latest:
         causes[f"the links of GPU {last.gpu.index} are cut off"] = last.position
+    wired: list[Gpu] = []
     for siblings in models.values():
-        _count_links(siblings, causes)
+        if links := _wired_links(siblings, _count_links(siblings, causes)):
+            wired += (replace(one.gpu, signals={"nvlinks_up": links}) for one in siblings if _inactive_count(one))
     report = Report(node, source=SOURCE, gpus=[block.gpu for block in latest.values()])
     inactive = [
         f"GPU {index}: {', '.join(map(str, block.inactive)) or 'all'}"
@@ -143,34 +148,35 @@ def _status(blocks: list[_Block], node: str, causes: dict[str, int]) -> Report:
     if inactive and any(is_wired):
         advice = "MIG, a missing bridge or a virtual machine can turn links off by design"
         report.notes[CAVEAT] = f"Inactive NVLinks: {one_line('; '.join(inactive), 400)}. {advice}."
-    return report
+    return [report, Report(node, source=SOURCE + AS_DESIGNED, gpus=wired)]
 
 
 def _inactive_count(block: _Block) -> float:
     return float("inf") if block.all_inactive else len(block.inactive)
 
 
-def _count_links(siblings: list[_Block], causes: dict[str, int]) -> None:
-    """A link whose line is cut off or unreadable counts as active, so that a short paste blames no GPU."""
+def _count_links(siblings: list[_Block], causes: dict[str, int]) -> int:
+    """Returns the most links that one GPU lists. A link that is cut off or unreadable counts as active."""
     most = max(max(block.links, default=-1) + 1 if block.shortened else len(block.links) for block in siblings)
-    counts = []
     last = max(siblings, key=lambda block: block.position)
     for block in siblings:
         listed = len(block.links)
         is_cut = 0 < listed < most and (block.shortened or (block is last and max(block.links) == listed - 1))
-        counts.append((most if is_cut else listed) - len(block.inactive))
         if is_damaged := is_cut or None in block.links.values():
             causes[f"the links of GPU {block.gpu.index} are cut off or damaged"] = block.position
         if block.inactive or not is_damaged:
-            block.gpu.signals["nvlinks_up"] = float(counts[-1])
-    # The core takes a count that half of the GPUs share, and any pair of GPUs without links, for the design.
-    unjudged = median_low(counts) < max(most, 1) or (counts.count(0) and (len(counts) - counts.count(0)) % 2 == 0)
+            block.gpu.signals["nvlinks_up"] = float((most if is_cut else listed) - len(block.inactive))
+    return most
+
+
+def _wired_links(siblings: list[_Block], listed: int) -> int:
+    """How many links each GPU should have up, or 0 if that is not known."""
+    first = siblings[0].gpu
+    if not _ALWAYS_WIRED.match(model := (first.model or "").upper()):
+        return 0
+    links = next((count for name, count in _LINKS_OF_MODEL.items() if name in model), _LINKS_SINCE_H100)
     # A virtual machine with one GPU has nothing to link it to.
-    is_alone = counts == [0] and last.gpu.index == 0
-    if unjudged and not is_alone and _ALWAYS_WIRED.match(last.gpu.model or ""):
-        short = [block for block in siblings if _inactive_count(block)] or siblings
-        cause = (
-            f"NVLinks are inactive on GPU {', '.join(str(block.gpu.index) for block in short)}. For this model that is"
-            " a fault, unless MIG is on or a virtual machine has only some of the GPUs. Check Fabric Manager"
-        )
-        causes[one_line(cause)] = short[0].position
+    is_alone = len(siblings) == 1 and first.index == 0 and not first.signals.get("nvlinks_up")
+    # Before the A100, most boards wire their eight GPUs to each other, and clouds rent out a part of a board.
+    is_part = links < _LINKS_OF_MODEL["A100"] and 1 < len(siblings) < 8 and all(map(_inactive_count, siblings))
+    return 0 if is_alone or is_part else listed or links

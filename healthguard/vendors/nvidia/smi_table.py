@@ -13,6 +13,7 @@ from healthguard.model.report import Gpu, MigSlice, Process, Report, normal_pci
 from healthguard.model.signals import Scope
 from healthguard.model.text import one_line
 from healthguard.vendors.base import CAVEAT, Parsed
+from healthguard.vendors.nvidia.smi_layouts import SOME_GPUS
 from healthguard.vendors.readings import plausible, words
 
 SOURCE = "nvidia-smi table"
@@ -104,11 +105,14 @@ class _Tables:
                 self._problems.setdefault(cause, latest[key].position)
             latest[key] = row
         indexes = {row.gpu.index for row in latest.values() if row.position >= last_start}
-        for key, row in latest.items():
-            if row.position < last_start:
-                cause = f"the last table lacks GPU {key}: it is cut off, the GPU has gone, or it is another node's"
-                self._problems.setdefault(cause, row.position)
-                row.gpu.index = None if row.gpu.pci and row.gpu.index in indexes else row.gpu.index
+        lacking = {str(key): row for key, row in latest.items() if row.position < last_start}
+        for row in lacking.values():
+            row.gpu.index = None if row.gpu.pci and row.gpu.index in indexes else row.gpu.index
+        above = max((row.position for row in rows if row.position < last_start), default=0)
+        if lacking and not SOME_GPUS.search(self._text, above, last_start):
+            why = "it is cut off, a GPU has gone, or it is another node's"
+            cause = f"the last table lacks GPU {one_line(', '.join(lacking), 300)}: {why}"
+            self._problems[cause] = min(row.position for row in lacking.values())
         if titles and not rows:
             self._problems[f"nvidia-smi's table has no GPU's row; {_ADVICE}"] = titles[-1].start()
         problems = [

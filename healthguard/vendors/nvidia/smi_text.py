@@ -104,9 +104,10 @@ def _finished(snapshot: SmiSnapshot, blocks: list[_Block], expected: bool, last_
         return
     if any(entry.cells[0].key != "id" for entry in entries):
         snapshot.query = "a part"
-        cause = "this is only a part of `nvidia-smi -q`; it does not name its GPUs, so they are numbered from 0"
-        snapshot.problems.append((entries[0].line, cause))
-    elif not entries or _is_cut_off(entries, blocks[-1]):
+        snapshot.caveat = (
+            "This is only a part of `nvidia-smi -q`. It does not name its GPUs, so they are numbered from 0."
+        )
+    elif not entries or _is_cut_off(entries, blocks[-1], snapshot.attached):
         snapshot.query = "a part"
         end = entries[-1].cells[-1].line if entries else last_row
         if entries or snapshot.attached != 0:
@@ -119,11 +120,13 @@ def _finished(snapshot: SmiSnapshot, blocks: list[_Block], expected: bool, last_
     yield snapshot
 
 
-def _is_cut_off(entries: list[SmiGpu], last: _Block) -> bool:
-    """A GPU's full report ends with its processes. With `-d`, it must have the same fields as the first GPU's."""
+def _is_cut_off(entries: list[SmiGpu], last: _Block, attached: int | None) -> bool:
+    """A GPU's full report ends with its processes. With `-d` or `grep`, it has the same fields as the first GPU's."""
     if any(line.name in _PROCESSES for line in last.lines):
         return False
     first, keys = ([cell.key for cell in entry.cells] for entry in (entries[0], entries[-1]))
+    if 1 < len(entries) == attached and keys[1:] and keys == first:
+        return False
     return "productname" in keys or not keys[1:] or (len(keys) < len(first) and keys == first[: len(keys)])
 
 

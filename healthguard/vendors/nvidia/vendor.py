@@ -23,9 +23,11 @@ class Nvidia(Vendor):
     saved_formats = (
         SavedFormat("`nvidia-smi -q [-x]` or `--query-gpu` (with its header)", "", f"{_HERE}.smi:parse_nvidia_smi"),
         SavedFormat("nvidia-smi's table", "", f"{_HERE}.smi_table:parse_table"),
+        SavedFormat("`nvidia-smi -L`", r"\(UUID: ", f"{_HERE}.smi_list:parse_list"),
         SavedFormat("nvidia-smi's errors", "", f"{_HERE}.smi_errors:parse_errors"),
         SavedFormat("`nvidia-smi nvlink -s` or `-e`", "", f"{_HERE}.smi_nvlink:parse_nvlink"),
         SavedFormat("`dcgmi diag -j`", "DCGM|Diagnostic", f"{_HERE}.dcgmi:parse_diagnostic"),
+        SavedFormat("`dcgmi health -c`", "Overall Health", f"{_HERE}.dcgmi_health:parse_health"),
         SavedFormat(
             "Fabric Manager's log",
             r"(?i)\[tid |fabric ?manager|nvswitch",
