@@ -13,8 +13,9 @@ rules:
     action: cordon
     clear: repair
     runbook: >-
-      Save the kernel log and the vendor's bug report. Once the node is empty, reset the GPU or reboot. If the same
-      error returns, run the vendor's diagnostic and treat the GPU as an RMA candidate.
+      Save the kernel log and the vendor's bug report. Once the node is empty, reset the GPU; reboot if the driver has
+      lost it or could not start it. If many nodes cannot start their GPUs, check the driver version and the firmware
+      settings. If the error returns on one GPU, run the vendor's diagnostic and treat it as an RMA candidate.
     rationale: After one of these, work on the GPU has died and new work would die too, so a single event is enough.
 
   - name: degrading-xid
@@ -23,9 +24,9 @@ rules:
     severity: ticket
     clear: repair
     runbook: >-
-      The GPU still works. Look at its ECC and row-remap counts, and reset it when it is next free. If the events come
-      back after a reset, run the vendor's diagnostic. If the event's time is unknown, look for it in the kernel log,
-      and release the node if the GPU has been reset since.
+      The GPU may still work. Look at its ECC and row-remap counts and its links, and reset it when it is next free. If
+      the events come back after a reset, run the vendor's diagnostic. If the event's time is unknown, look for it in
+      the kernel log, and release the node if the GPU has been reset since.
     rationale: These errors predict a failure without causing one. They deserve a look, but not a node's capacity.
 
   - name: unknown-xid
@@ -75,8 +76,8 @@ rules:
     action: cordon
     clear: repair
     runbook: >-
-      The fault is in the host, not in a GPU. Save the kernel log and the BMC's event log, and repair or replace the
-      part that the message names. A reboot or a release returns the node, so hold it while the part is still broken.
+      A GPU reset does not help. Save the kernel log and the BMC's event log, and repair or replace the part that the
+      message names. A reboot or a release returns the node, so hold it while the part is still broken.
     rationale: >-
       Jobs fail on a node whose memory, CPU, disk, file system or network adapter has failed, and the kernel has said
       that it could not recover. One message is enough.
@@ -88,8 +89,9 @@ rules:
     severity: ticket
     clear: 24h
     runbook: >-
-      The node stays in service. Read the kernel log around the message, and the BMC's event log. If the message comes
-      back, repair or replace the part that it names.
+      The node stays in service; hold it if jobs need the part that the message names. Read the kernel log around the
+      message. For a volume, look at the storage system; for hardware, read the BMC's event log, and repair or replace
+      the part if it stays broken or the message comes back.
     rationale: >-
       The kernel recovered, or the log does not show that jobs use the part. A day keeps the ticket open for one
       working shift at least.

@@ -189,7 +189,9 @@ class MixedFleet:
 
     def _start(self, kind: Kind, free: list[_Node], now: float) -> None:
         between, number = self._random.uniform, len(self.history)
-        job = Job(str(5000 + number), TEAMS[number % len(TEAMS)], standby=kind is Kind.STANDBY)
+        # A number is a Slurm job. The server is a pod whose name does not say what it is.
+        job_id = f"ml/model-{number}" if kind is Kind.QUIET_SERVER else str(5000 + number)
+        job = Job(job_id, TEAMS[number % len(TEAMS)], standby=kind is Kind.STANDBY)
         loading, period, saving = (between(*span) * MINUTE for span in ((2, 25), (40, 120), (2, 15)))
         hours = 24 if kind is Kind.QUIET_SERVER else between(0.5, 9)
         work = Workload(job, kind, now, now + hours * HOUR, loading, period, saving)
