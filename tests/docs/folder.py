@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from healthguard.cli.main import invoke
+from tests.cli.saved_texts import bug_report, query
 from tests.clusters.kubernetes import write_certificate
 from tests.docs.shell import parse
 from tests.formats.scrapes import dcgm
@@ -55,6 +56,7 @@ class Folder:
         source = {"type": "prometheus", "url": self.prometheus}
         config = json.dumps({"secret_file": "secret", "revoked_file": "revoked", "sources": [source]})
         files = {"kern.log": LOG, "kern.log.1.gz": LOG, "smi.xml": XML, "metrics.prom": SCRAPE}
+        files |= {"nvidia-bug-report.log.gz": bug_report(), "smi.txt": query()}
         files |= {"new.yaml": POLICY, "site/site.yaml": POLICY, "../old/site/site.yaml": POLICY.replace("70", "75")}
         files["site/site.test.yaml"] = POLICY_TEST
         files |= dict.fromkeys(["recording.jsonl.gz", "/var/lib/healthguard-recording/reports.jsonl"], recording())

@@ -111,8 +111,7 @@ def test_xml_entities(tmp_path):
     growing = '<!ENTITY e0 "x">' + "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
     assert parse_saved(document(growing, "A&amp;B"), "n1", "file", {}).reports[0].gpus[0].model == "A&B"
     for entities in (growing, f'<!ENTITY e12 SYSTEM "{(tmp_path / "other").as_uri()}">'):
-        with pytest.raises(InputError, match="entities are never expanded"):
-            parse_saved(document(entities, "&e12;"), "n1", "file", {})
+        assert parse_saved(document(entities, "&e12;"), "n1", "file", {}).reports[0].gpus[0].model == "&e12;"
 
 
 def test_saved_files_and_recordings(tmp_path):
