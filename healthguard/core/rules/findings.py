@@ -98,7 +98,7 @@ class FindingSet:
         evidence = replace(evidence, jobs=subject.related_jobs()[:MAX_JOBS], versions=versions_of(subject))
         if isinstance(subject, GpuSubject):
             evidence.gpu, evidence.readings = subject.record.identity, self._readings(subject, now)
-        elif isinstance(subject, Node) and rule.when and subject.notes:
+        if isinstance(subject, Node | GpuSubject) and rule.when and subject.notes:
             names = dict.fromkeys(part.signal.name for part in inputs(rule.when))
             evidence.notes = {name: note for name in names if (note := one_line(subject.notes.get(name, "")))}
             what += f": {'; '.join(evidence.notes.values())}" if evidence.notes else ""
