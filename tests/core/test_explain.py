@@ -10,7 +10,7 @@ from healthguard.features.explain.timeline import MAX_ENTRIES_SHOWN
 from healthguard.features.lookup import similar_hosts
 from healthguard.model.findings import Finding, Severity
 from healthguard.model.hosts import HostSet
-from healthguard.model.report import Job
+from healthguard.model.report import Gpu, Job, Report
 from healthguard.model.routes import Hours, Route
 from healthguard.model.scheduling import Owner
 from healthguard.model.selector import Selector
@@ -225,3 +225,12 @@ def test_names():
     assert "Nearest: gpu317" in ask(world, "gpu-317").verdict
     world.xid(FATAL, "a;b")
     assert ask(world, "a;b").way_back[-1].command == "healthguard release 'a;b' --reason WHY"
+
+
+def test_it_says_that_a_release_accepts_a_missing_gpu_for_good():
+    world = World(policy="version: 1\nrules: [{name: gone, when: missing, severity: ticket, action: cordon}]")
+    gpus = [Gpu(f"GPU-{n}", n, signals={"temperature": 40}) for n in range(2)]
+    for listed in (gpus, gpus[:1], gpus[:1]):
+        world.core.apply(Report("gpu1", gpus=listed), world.now)
+        world.wait(10)
+    assert way_back(world).endswith("no checks (its present GPUs, ports and links count as normal from then on):")

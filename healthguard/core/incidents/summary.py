@@ -16,7 +16,7 @@ MAX_SUMMARY = 1000
 MAX_FAULT = 300
 """A node's own words must leave room for what was done about it."""
 NAMED = 3
-_FLAGS = frozenset({"driver_failed", "fabric_manager_down", "kernel_log_missed"})
+_SENTENCES = ("host-fault", "driver-failed", "fabric-manager-down")
 _WAS_REMOVED = " was removed from its scheduler with a fault: "
 
 
@@ -150,8 +150,7 @@ def _with_node(finding: Finding) -> str:
 def _colon(finding: Finding) -> str:
     """A summary that is a sentence cannot simply follow a node's name.
 
-    Such are those of healthguard's own tickets, of kernel messages that name no GPU, and of the agent's flags.
+    Such are those of healthguard's own tickets, of kernel messages that name no GPU, and of a few built-in rules.
     """
-    evidence = finding.evidence
-    is_sentence = any(is_message(one.kind) for one in evidence.events) or not _FLAGS.isdisjoint(evidence.values)
+    is_sentence = finding.rule in _SENTENCES or any(is_message(one.kind) for one in finding.evidence.events)
     return ":" if needs_person(finding) or (finding.scope is Scope.NODE and is_sentence) else ""

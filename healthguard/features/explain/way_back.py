@@ -12,7 +12,20 @@ from healthguard.model.remediation import Step
 from healthguard.model.scheduling import Owner, Wording
 from healthguard.model.signals import Scope
 from healthguard.model.text import format_elapsed
+from healthguard.policy.expressions import inputs
 from healthguard.policy.rules import POLICY_WAIT
+
+_ACCEPTED = {
+    "missing",
+    "pcie_narrow",
+    "nvlinks_down",
+    "down",
+    "slow",
+    "gpus_absent",
+    "offers_absent_gpu",
+    "ports_absent",
+}
+"""The signals that compare a node with what it should have. A release changes what it should have."""
 
 
 def asking_out(findings: list[OpenFinding]) -> list[OpenFinding]:
@@ -45,10 +58,7 @@ def way_back(
     if notice := core.queries.plan(node.key).notice:
         yield ReturnStep(f"Someone removed our mark. {notice}")
     if asking:
-        conditions = any(one.rule.when and not one.rule.events for one in findings)
-        rest = format_elapsed(core.options.timing.release_rest)
-        caveat = f" (a condition that stays true acts again after {rest})" if conditions else ""
-        text = f"To have it in service as it is, with no checks{caveat}:"
+        text = f"To have it in service as it is, with no checks{_what_a_release_does(core, findings)}:"
         yield ReturnStep(text, f"healthguard release {name} --reason WHY")
     for state in schedulers:
         if state.stopped_by is Owner.OTHERS:
@@ -56,6 +66,20 @@ def way_back(
             command = wording.resume(state.name)
             text = f"healthguard never lifts someone else's {wording.stop} in {state.scheduler}."
             yield ReturnStep(f"{text} Once its owner agrees:" if command else text, command)
+
+
+def _what_a_release_does(core: Core, findings: list[OpenFinding]) -> str:
+    conditions = [one.rule.when for one in findings if one.rule.when and not one.rule.events]
+    read = [{part.signal.name for part in inputs(when)} for when in conditions]
+    notes = []
+    if any(names & _ACCEPTED for names in read):
+        notes.append("its present GPUs, ports and links count as normal from then on")
+    if any(not names & _ACCEPTED for names in read):
+        which = "another" if notes else "a"
+        notes.append(
+            f"{which} condition that stays true acts again after {format_elapsed(core.options.timing.release_rest)}"
+        )
+    return f" ({'; '.join(notes)})" if notes else ""
 
 
 def _clears(core: Core, one: OpenFinding, now: float) -> str:
