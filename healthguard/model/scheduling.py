@@ -169,6 +169,16 @@ def labels_show_mig(labels: Mapping[str, str]) -> bool:
     )
 
 
+def labels_show_vms(labels: Mapping[str, str]) -> bool:
+    """Whether NVIDIA's GPU Operator is told to hand the node's GPUs to VMs."""
+    return labels.get("nvidia.com/gpu.workload.config", "").startswith("vm-")
+
+
+def expects_telemetry(view: NodeView) -> bool:
+    """The GPU Operator runs no exporter on a node for VMs. If the node offers GPUs, its label has had no effect."""
+    return not view.powered_down and (bool(view.gpus) or not labels_show_vms(view.labels))
+
+
 class Intent(Struct, frozen=True, kw_only=True):
     """What a node should look like. With the action `none`, nothing of ours may affect its scheduling."""
 

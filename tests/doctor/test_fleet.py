@@ -54,6 +54,11 @@ def test_a_share_counts_silent_nodes_and_not_those_that_are_off(snapshot):
     assert brief(check_names(fleet)) == [("warning", "names.silent", "c")]
 
 
+def test_a_node_for_vms_is_not_silent(snapshot):
+    for_vms = NodeView(name="b", gpus=0, labels={"nvidia.com/gpu.workload.config": "vm-vgpu"})
+    assert check_names(snapshot(heard("exporter", "a"), nodes=["a", for_vms])) == []
+
+
 def test_the_fix_fits_the_source_and_the_vendor(snapshot):
     exporter, agent = covered(snapshot(heard("exporter", "a"))), covered(snapshot(heard("agent", "a")))
     amd = covered(snapshot(heard("exporter", "a", model="102-G30211", vendor_unhealthy=0)))

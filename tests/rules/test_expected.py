@@ -390,3 +390,10 @@ def test_an_exporter_leaves_the_agents_slices_alone(slices):
     rig.send(replace(gpu(), mig=mig), source="agent")
     rig.send(replace(gpu(), mig=slices), source="exporter", omits_free=True)
     assert rig.node.gpus[0].mig == mig
+
+
+@pytest.mark.parametrize(("sizes", "found"), [([0, 0, 0, 0], short(1, "port-down")), ([0, 0, 0, 0, 8], [])])
+def test_nodes_without_gpus_are_compared_only_where_no_gpu_is_seen(sizes, found):
+    nodes = Nodes(*sizes, ports=[*map(port, range(4))])
+    nodes.change("n1", ports=ONE_DOWN)
+    assert nodes.wait() == found

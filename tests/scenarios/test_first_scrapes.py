@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from healthguard.core.inputs import NodesListed
 from healthguard.model.report import Gpu, Report
+from healthguard.model.scheduling import NodeView
 from tests.core.cluster import Cluster, Machine
 from tests.core.world import MINUTE, World, names
 from tests.rules.rig import builtin
@@ -41,6 +43,13 @@ def test_at_the_first_start_no_node_is_new(world, monkeypatch):
     world.lose_database()
     scrape(world, "gpu1", 48)
     assert world.rules("gpu1") == {"degrading-xid"}
+
+
+def test_nor_is_one_in_the_first_list_of_a_recorded_scheduler(world):
+    view = NodeView(name="old", gpus=1, created_at=world.now - MINUTE)
+    world.apply(NodesListed("recorded", [view], complete=False))
+    scrape(world, "old", 48)
+    assert world.rules("old") == {"degrading-xid"}
 
 
 def test_an_xid_is_new_after_a_reboot(world):

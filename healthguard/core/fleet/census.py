@@ -104,13 +104,15 @@ def verdicts_of(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
     by_claim = defaultdict[tuple[int, frozenset[str]], Counter[int]](Counter)
     by_kind = defaultdict[_Kind, Counter[int]](Counter)
     ports = defaultdict[tuple[_Kind, int], dict[Build, int]](dict)
+    sees_gpus = any(build.gpus for build in nodes)
     for build, count in nodes.items():
         if build.is_comparable:
             # A node that lists no model is compared with nodes of any model.
             for models in {build.kind[0], frozenset[str]()}:
                 by_claim[build.claimed, models][build.gpus] += count
             by_kind[build.kind][build.gpus] += count
-        if build.ports_up or build.ports_never_up:
+        # Beside GPU nodes, those without any are storage, login and CPU nodes. Nothing shows that they are alike.
+        if (build.ports_up or build.ports_never_up) and (build.gpus or build.claimed or not sees_gpus):
             ports[build.kind, build.gpus][build] = count
     verdicts = {build: verdict for peers in ports.values() for build, verdict in _port_verdicts(peers).items()}
     for build in (build for build in nodes if build.is_comparable):

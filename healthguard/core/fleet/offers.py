@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from healthguard.model.scheduling import NodeView, labelled_count, labels_show_mig
+from healthguard.model.scheduling import NodeView, labelled_count, labels_show_mig, labels_show_vms
 
 _INSTANCE_LABELS = (
     "karpenter.k8s.aws/instance-gpu-count",
@@ -13,7 +13,6 @@ _INSTANCE_LABELS = (
 )
 """These follow from the instance type, so neither a fault nor MIG changes them."""
 _DETECTED_LABEL = "nvidia.com/gpu.count"
-_WORKLOAD_LABEL = "nvidia.com/gpu.workload.config"
 _TYPE_LABEL = "node.kubernetes.io/instance-type"
 
 
@@ -54,6 +53,6 @@ def offer_of(views: Mapping[str, NodeView], labels: Mapping[str, str]) -> GpuOff
         labelled=labelled_count(labels, label),
         is_configured=(view.gpus_configured and view.whole_gpus is not None) or label in _INSTANCE_LABELS,
         has_mig=has_mig,
-        for_vms=labels.get(_WORKLOAD_LABEL, "").startswith("vm-"),
+        for_vms=labels_show_vms(labels),
         instance_type=labels.get(_TYPE_LABEL, ""),
     )

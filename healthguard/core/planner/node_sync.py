@@ -19,12 +19,12 @@ from healthguard.core.remediation.absence import RepairHistory
 from healthguard.core.rules import restore
 from healthguard.core.rules.engine import RuleEngine
 from healthguard.core.rules.system_rules import open_system_finding, system_rule
-from healthguard.core.undo import UndoDict
+from healthguard.core.undo import UndoDict, UndoSet
 from healthguard.model.commands import Override
 from healthguard.model.findings import UNREADABLE_MARK, Action, strongest
 from healthguard.model.hosts import normal, same_host, short
 from healthguard.model.report import storable_text
-from healthguard.model.scheduling import NodeView
+from healthguard.model.scheduling import NodeView, expects_telemetry
 from healthguard.model.selector import Facts
 from healthguard.model.text import one_line
 
@@ -64,6 +64,8 @@ class NodeSync:
         self.outside_releases = OutsideReleases(engine, planner, self.self_drains, self.stale_writes, undo)
         self._by_name = UndoDict[tuple[str, str], Node](undo)
         """By scheduler, and the node's name there."""
+        self._listed = UndoSet[str](undo)
+        """The schedulers, configured or recorded, that have given a whole list."""
         for scheduler in self._matches:
             self._fleet.set_scheduler_stale(scheduler, True)
         schedulers = {*self._matches, *recorded}
@@ -115,6 +117,8 @@ class NodeSync:
             self.changed(scheduler, view, now, namesakes=by_short_name[short(normal(view.name))])
         if is_first:
             self._marks.end_list(scheduler, now)
+        if listed.complete:
+            self._listed.add(scheduler)
 
     def failed(self, scheduler: str, error: str) -> None:
         self._fleet.set_scheduler_stale(scheduler, True)
@@ -135,7 +139,7 @@ class NodeSync:
         is_first = scheduler in self._marks.unread and scheduler not in planner.views.get(node.key, {})
         made_again = is_first and is_made_again(listing_of(node, scheduler), view)
         self.machines.see(scheduler, node, view, now)
-        if joined and view.created_at and not is_first:
+        if joined and view.created_at and scheduler in self._listed:
             self._fleet.undo.set_attributes(node, {"created": view.created_at - self._fleet.skew})
         planner.views[node.key] = {**planner.views.get(node.key, {}), scheduler: view}
         # Maintenance begins before the rest of the view is taken, and ends after it, so it covers this view too.
@@ -228,9 +232,7 @@ class NodeSync:
             stored = node.record.groups if len(views) < len(node.record.schedulers) else ()
             if planner.regroup(node.key, planner.groups.matching(facts).union(stored)):
                 self._fleet.update(node, groups=list(planner.groups.of(node.key)))
-        # The GPU Operator runs no exporter on a node that hands its GPUs to VMs.
-        only_vms = node.offer and node.offer.for_vms and not any(view.gpus for view in views)
-        if only_vms or any(view.powered_down for view in views):
+        if not all(map(expects_telemetry, views)):
             self._engine.staleness.stop_expecting(node)
         else:
             self._engine.staleness.expect(node, now)

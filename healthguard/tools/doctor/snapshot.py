@@ -7,6 +7,7 @@ from healthguard.core.core import Core
 from healthguard.core.inputs import JobsListed, NodesListed
 from healthguard.core.queries.offline import SubjectCopy
 from healthguard.model.report import Report
+from healthguard.model.scheduling import expects_telemetry
 from healthguard.model.signals import Scope
 from healthguard.policy.rules import Policy
 from healthguard.tools.doctor.collect import Collected, SourceReport
@@ -51,11 +52,11 @@ class FleetSnapshot:
         return max((view.gpus or 0 for view in self.views[node].values()), default=0)
 
     def _matters(self, node: SubjectCopy) -> bool:
-        """A node without GPUs is left out if it is powered down, or if there are schedulers and none has it."""
+        """A node without GPUs is left out if it is powered down or for VMs, or if none of the schedulers has it."""
         if node.gpus:
             return True
         views = self.views[node].values()
-        return not any(view.powered_down for view in views) if views else not self.config.schedulers
+        return all(map(expects_telemetry, views)) if views else not self.config.schedulers
 
 
 def _reports_by_node(core: Core, collected: Collected) -> dict[str, list[SourceReport]]:

@@ -52,7 +52,10 @@ def extract(recording: RecordingSlice, name: str, policies: Sequence[str] = ()) 
     warnings += [f"the recording has {one}, and the test does not" for one in sorted(recorded - played)]
     warnings += [f"the test has {one}, and the recording does not" for one in sorted(played - recorded)]
     if not played:
-        warnings.append("nothing is found in this stretch, so the test only shows that the policy stays quiet")
+        warnings.append(
+            "nothing is found in this stretch, so the test only shows that the policy stays quiet; "
+            "a finding that compares nodes needs the others in --nodes too"
+        )
     case["expect"] = [{"at": format_exact_duration(time), "findings": []} for time in _moments(runner, recording)]
     # Rules that stayed quiet are listed only if the user chose the rules, or if no rule fired at all.
     fired = {finding.rule for finding in runner.findings.values()}
