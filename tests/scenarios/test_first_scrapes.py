@@ -71,3 +71,13 @@ def test_a_node_that_hands_its_gpus_to_vms_is_not_silent(world, gpus, rules):
     world.cluster.edit("gpu1", gpus=gpus, labels={"nvidia.com/gpu.workload.config": "vm-passthrough"})
     world.wait(20 * MINUTE)
     assert world.rules("gpu1") == rules
+
+
+def test_a_finding_names_the_failed_watch_though_another_source_reports_too(world):
+    failed = Gpu("GPU-1", 0, signals={"vendor_unhealthy": 1}, notes={"vendor_unhealthy": "watch MEM"})
+    for _ in range(4):
+        world.apply(Report("gpu1", source="exporter", omits_free=True, gpus=[failed]))
+        world.apply(Report("gpu1", source="agent", gpus=[Gpu("GPU-1", 0, signals=WORKING)]))
+        world.wait(MINUTE)
+    (finding,) = world.findings("gpu1")
+    assert finding.summary.endswith(": watch MEM")
