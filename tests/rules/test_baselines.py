@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from healthguard.adapters.formats.sections import Saved
 from healthguard.core.rules.ingest.reports import MAX_NOTES
 from healthguard.model.report import Event, MigSlice, Process, Report
 from healthguard.tools.check import check
@@ -10,7 +11,7 @@ from tests.rules.rig import START, Rig, builtin, gpu, pci, policy, port
 
 
 def snapshot(**fields):
-    return check([Report("n1", **fields)], builtin(), START)[0]
+    return check(Saved([Report("n1", **fields)]), builtin(), START)[0]
 
 
 def suspects(**fields):

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from healthguard.adapters.formats.exporter_labels import gpu_labels
+from healthguard.adapters.formats.sections import Saved
 from healthguard.model.report import Gpu, Report
 from healthguard.tools.check import check
 from tests.rules.rig import START, Rig, builtin, gpu, pci, xid
@@ -58,7 +59,7 @@ def test_a_blank_that_the_release_stored_gives_way_to_the_real_uuid():
 
 def test_check_and_exporters_keep_gpus_with_blank_uuids_apart():
     gpus = [replace(gpu(0, lost=1), uuid="[N/A]"), replace(gpu(1, lost=0), uuid="[N/A]")]
-    (verdict,) = check([Report("n1", gpus=gpus)], builtin(), START)
+    (verdict,) = check(Saved([Report("n1", gpus=gpus)]), builtin(), START)
     assert ([one.subject for one in verdict.findings], len(verdict.gpus)) == ([pci(0)], 2)
     assert gpu_labels({"gpu": "0", "UUID": "[N/A]"}).gpu.uuid is None
 
