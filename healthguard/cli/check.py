@@ -40,7 +40,7 @@ def check(
         raise UserError(f"--node {error}")
     rules, settings = inputs.chosen_policy(policy, config)
     if files:
-        saved = inputs.read_inputs(files, snapshot.UNNAMED, rules, settings)
+        saved = inputs.read_inputs(files, snapshot.UNNAMED, rules, settings, may_split=node is None)
         nodes = snapshot.check(snapshot.name_nodes(saved, node), rules, time.time())
         # The verdict lists these too. A script that keeps the verdict for itself still has the causes in its log.
         for name, problem in saved.unread if as_json or not sys.stdout.isatty() else ():

@@ -52,17 +52,20 @@ def read_saved(name: str) -> tuple[str, Problem | None]:
     return decode(bytes(data)), damage
 
 
-def read_inputs(names: Sequence[str], node: str, policy: Policy, config: "Config | None") -> "Saved":
+def read_inputs(
+    names: Sequence[str], node: str, policy: Policy, config: "Config | None", may_split: bool = False
+) -> "Saved":
     """Reads files and asks URLs. `node` is for those that name no host. Raises InputError if nothing is known."""
     from healthguard.adapters.formats.saved import parse_saved
     from healthguard.adapters.formats.sections import Saved, Unread
+    from healthguard.adapters.formats.several_files import joined
 
-    saved, metrics = Saved(), extra_metrics(config)
-    for name in names:
+    files, metrics = dict[str, Saved](), extra_metrics(config)
+    for name in dict.fromkeys(names):
         if _URL.match(name):
             from healthguard.tools.scrape_once import scrape
 
-            saved.add(scrape(name, node, metrics, config.file.sources if config else ()))
+            files[name] = scrape(name, node, metrics, config.file.sources if config else ())
             continue
         found, damage = Saved(), None
         try:
@@ -73,7 +76,8 @@ def read_inputs(names: Sequence[str], node: str, policy: Policy, config: "Config
         if damage:
             hosts = dict.fromkeys([report.node for report in found.reports] or [node])
             found.unread += [Unread(host, damage) for host in hosts]
-        saved.add(found)
+        files[name] = found
+    saved = joined(files, node, may_split and not any(map(_URL.match, names)))
     if not saved.reports and all(one.node == node for one in saved.unread):
         raise InputError(*(one.problem for one in saved.unread))
     return saved

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 import typer
 from msgspec.structs import replace
@@ -40,8 +41,8 @@ def print_verdicts(nodes: Sequence[CheckedNode], describe: Describe) -> None:
         unread_lines = _some([f"{such}: {problem}" for problem in node.unread])
         for line in lines + unread_lines:
             print(" " * (2 + len(line) - len(line.lstrip(" "))) + one_line(line, 2000))
-    serious = [one for node in nodes for one in node.findings + node.pending if one.severity is not Severity.INFO]
-    runbooks = {finding.rule: finding.runbook for finding in serious if finding.runbook}
+    found = [one for node in nodes for one in (*node.findings, *filterfalse(_is_about_use, node.pending))]
+    runbooks = {one.rule: one.runbook for one in found if one.runbook and one.severity is not Severity.INFO}
     closing = [f"What to do about {rule}: {runbook}" for rule, runbook in runbooks.items()]
     closing += _gap_lines(nodes)
     if closing and len(nodes) > 1:
@@ -61,11 +62,21 @@ def _gap_lines(nodes: Sequence[CheckedNode]) -> list[str]:
     ]
 
 
-def _is_fault(finding: Finding) -> bool:
+def _is_about_use(finding: Finding) -> bool:
     """An idle job is waste, and no fault of its node."""
+    return finding.scope.spans_nodes or ("allocated" in finding.evidence.values and finding.action is Action.NONE)
+
+
+def _without_hours(pending: Finding) -> Finding:
+    """The summary of an idle GPU counts the hours lost, which a snapshot cannot show."""
+    if _is_about_use(pending) and (gpu := pending.evidence.gpu):
+        return replace(pending, summary=f"{gpu.label}: about how a job uses it, and no fault of the node")
+    return pending
+
+
+def _is_fault(finding: Finding) -> bool:
     matters = finding.severity is not Severity.INFO or finding.action is not Action.NONE
-    about_use = finding.scope.spans_nodes or ("allocated" in finding.evidence.values and finding.action is Action.NONE)
-    return matters and not finding.dry_run and not about_use
+    return matters and not finding.dry_run and not _is_about_use(finding)
 
 
 def _verdict(node: CheckedNode) -> str:
@@ -98,7 +109,7 @@ def _extent(node: CheckedNode) -> str:
 
 def _details(node: CheckedNode, describe: Describe) -> list[str]:
     lines = _finding_lines(node, node.findings, "", describe)
-    lines += _finding_lines(node, node.pending, "pending, if this lasts: ", describe)
+    lines += _finding_lines(node, list(map(_without_hours, node.pending)), "pending, if this lasts: ", describe)
     lines += [f"Ports that are not up: {', '.join(down)}"] if (down := _ports_not_up(node)) else []
     earlier = {(one.kind, one.code, one.pci): one for one in _earlier_events(node)}
     lines += _some(

@@ -196,3 +196,24 @@ def test_a_sites_own_kernel_message_is_found_in_any_input(cli, write, wrap):
         "check", "-", "--policy", "builtin", "--policy", "site.yaml", stdin=wrap("[ 5.000000] pump: stopped\n")
     )
     assert (result.code, "no water" in result.out) == (2, True)
+
+
+def of_gpu(number, errors):
+    return f"index, uuid, ecc.errors.uncorrected.volatile.total\n0, GPU-{number}, {errors}\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "states"),
+    [
+        (csv(2), csv(), {"gpu1": "unhealthy", "gpu2": "healthy"}),
+        (table("3B").replace("| 0 |", "| 5 |"), table("3B"), {"gpu1": "unhealthy", "gpu2": "healthy"}),
+        (of_gpu(1, 2), of_gpu(2, 0), {"gpu1": "unhealthy", "gpu2": "healthy"}),
+        (of_gpu(1, 2), of_gpu(1, 0), {"unnamed": "healthy"}),
+        (csv(2), "index, temperature.gpu, power.draw [W]\n0, 40, 70 W\n", {"unnamed": "unhealthy"}),
+        (csv(), xid(79), {"unnamed": "unhealthy"}),
+    ],
+)
+def test_a_file_for_each_node_hides_no_fault_of_an_earlier_one(cli, write, first, second, states):
+    files = write("gpu1.txt", first), write("gpu2.txt", second)
+    assert {node["node"]: node["state"] for node in cli("check", *files, "--json").json["nodes"]} == states
+    assert only_node(cli("check", *files, "--json", "--node", "one"))["node"] == "one"
