@@ -267,6 +267,10 @@ def test_a_section_pasted_after_a_query_is_not_the_last_gpus():
     assert column(gpus(text), "remap_failed") == [1, None]
 
 
+def test_fields_above_the_first_section_are_not_skipped_in_silence():
+    assert "start of `nvidia-smi -q` is cut off" in read(f"GPU Recovery Action : Reset\n{ROWS.format('No')}")[1]
+
+
 def test_a_kernel_line_with_as_many_commas_is_no_row():
     assert column(gpus("index, temperature.gpu\n0, 40\n<4>usb 1-1: idVendor=1, 2\n"), "temperature") == [40]
 

@@ -73,6 +73,9 @@ def read_text(text: str) -> Iterator[SmiSnapshot]:
         elif line and line.name in HEADINGS and line.value and not blocks:
             snapshot.take_heading(line.name, line.value)
         elif line and is_section and _starts_a_gpu(line, blocks):
+            above = _FIELD.fullmatch(rows[number - 2].strip()) if number > 1 and not blocks else None
+            if above and above[2] and key(above[1]) not in HEADINGS:
+                snapshot.problems.append((number - 1, "the start of `nvidia-smi -q` is cut off"))
             blocks.append(_Block(None, line._replace(indent=-1), [line]))
         elif is_outside and blocks[-1].is_indented:
             is_over = is_over or not rows[number - 2].strip() or any(one.name in _PROCESSES for one in blocks[-1].lines)
