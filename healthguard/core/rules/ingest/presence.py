@@ -23,6 +23,7 @@ from healthguard.model.signals import Scope
 MAX_SOURCES = 8
 ROUND_INTERVALS = 2
 """The reports of one round may come in any order, if they are at most this many intervals apart."""
+_OTHER_HARDWARE = "the node has other hardware now"
 
 
 class PresenceTracker:
@@ -109,6 +110,9 @@ class PresenceTracker:
         After a reboot, devices can have other addresses or names, or the node can be another machine. A new device is
         then taken as the replacement of one that is gone, or of a sick GPU that is known only from an event.
         """
+        for old in [one for one in gone if self._is_of_larger_machine(one, present, now)]:
+            gone.remove(old)
+            self._drop(old, now, _OTHER_HARDWARE)
         new = [device for device in present if self._is_new(device)]
         if not new:
             return gone
@@ -130,12 +134,23 @@ class PresenceTracker:
             else:
                 if successor:
                     self._hand_over_findings(old, successor)
-                self._drop(old, now, "the node has other hardware now")
+                self._drop(old, now, _OTHER_HARDWARE)
         for sick, successor in zip(unlisted, new, strict=False):
             assert isinstance(successor, GpuSubject)
             self._established[Scope.GPU].set(successor.row, True)
             self._gpu_resolver.replace_gpu(sick, successor, now)
         return left
+
+    def _is_of_larger_machine(self, old: Device, present: list[Device], now: float) -> bool:
+        """Whether all other GPUs were replaced in their places when this one went, and a person has set that count."""
+        node, offer = old.node, old.node.offer
+        if old.scope is not Scope.GPU or not offer or not offer.is_configured or not present:
+            return False
+        if max(offer.capacity, offer.labelled) != len(present) or any(map(_needs_proof, node.findings.values())):
+            return False
+        since = (old.record.missing or now) - self._fleet.tables[Scope.GPU].stale_after
+        swapped = {node.by_uuid.get(one.new.uuid or "") for one in node.record.replacements if one.time >= since}
+        return swapped.issuperset(present)
 
     def _is_new(self, device: Device) -> bool:
         """A GPU that has a finding was there before, even if only an event has named it."""
