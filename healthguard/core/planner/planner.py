@@ -221,9 +221,16 @@ class Planner(Undoable):
             self._stuck_changed(key, tell=True)
 
     def maintenance_changed(self, key: str) -> None:
-        """Maintenance began or ended. If our cordon is removed during it, that does not release the node."""
-        if plan := self.edit(key):
-            plan.confirmed.clear()
+        """Maintenance began or ended. If our cordon is removed during it, that does not release the node.
+
+        A poll may show that removal only later. So at the end, a cordon of this boot must be confirmed again. One from
+        before a reboot stays as it is, because the tool that rebooted the node may still uncordon it.
+        """
+        node, views = self._nodes[key], self.views.get(key, {})
+        if not node.in_maintenance and (plan := self.edit(key)):
+            for scheduler, confirmed in list(plan.confirmed.items()):
+                if scheduler not in views or confirmed.same_boot(views[scheduler], node):
+                    del plan.confirmed[scheduler]
         self.groups.mark_changed(key)
         self.invalidate_writes(key)
 
