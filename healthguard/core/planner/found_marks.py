@@ -89,7 +89,7 @@ class MarkReconciler(Undoable):
         """Where a scheduler has not been read, the node may be out. But `avoid` says that it has lost its slot."""
         planner = self._planner
         plan, views = planner.plans[key], planner.views[key]
-        if not plan.action.out or any(view.action.out for view in views.values()):
+        if not (plan.action.out or plan.out_written) or any(view.action.out for view in views.values()):
             return
         maybe_out = {name: action for name, action in plan.written.items() if action.out and name not in views}
         if not maybe_out or views[scheduler].action is Action.AVOID:
