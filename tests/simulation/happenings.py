@@ -10,7 +10,23 @@ from healthguard.core.options import Mode
 from healthguard.model.commands import Command
 from tests.core.world import Store
 from tests.simulation.controller import InjectedError
-from tests.simulation.machines import BAD_MEMORY, HOT, OFF_THE_BUS, REMAP_FAILED, REPAIRS, TICK, Fault, Machine
+from tests.simulation.machines import (
+    ABSENT,
+    BAD_MEMORY,
+    DEAD_DISK,
+    HOT,
+    NO_DRIVER,
+    NO_FABRIC,
+    NO_MANAGER,
+    OFF_THE_BUS,
+    REMAP_FAILED,
+    REPAIRS,
+    TICK,
+    VENDOR_FAILS,
+    Fault,
+    Machine,
+)
+from tests.simulation.senders import Exporter
 
 HAPPENINGS = {}
 
@@ -37,16 +53,17 @@ def _scheduler(world, machine, choice):
 
 
 def _break(world, machine, kind, choice, cure):
-    slot = choice // 6 % 2
-    if not machine.up or any(fault.slot == slot for fault in machine.faults):
+    slot = None if kind.of_node else choice // 6 % machine.slots
+    if not (machine.up or kind is ABSENT) or any(fault.slot == slot for fault in machine.faults):
         return None
-    fault = Fault(kind, slot, cure, hides=choice // 3 % 2 == 1 and kind is not HOT)
+    fault = Fault(kind, slot, cure, hides=choice // 3 % 2 == 1 and kind is not HOT and not kind.of_node)
     world.promises.broke(machine, fault)
     machine.faults.append(fault)
     machine.suspect, machine.times_broken = True, machine.times_broken + 1
-    world.log(f"{machine.node}: {kind.name} on GPU {slot}" + (f", which needs a {cure}" if cure else ""))
-    if kind.xid:
-        world.agents[machine.node].log(kind.xid, slot, fault)
+    where = "" if kind.of_node else f" on GPU {slot}"
+    world.log(f"{machine.node}: {kind.name}{where}" + (f", which needs a {cure}" if cure else ""))
+    if kind.event:
+        world.agents[machine.node].log(*kind.event, slot, fault)
         world.agents[machine.node].post()
     return fault
 
@@ -77,6 +94,29 @@ def gpu_overheats(world, machine, choice):
         world.after(3 + _ticks(choice), cool)
 
 
+@happening
+def host_fails(world, machine, choice):
+    kind = _pick(choice // 12, DEAD_DISK, NO_DRIVER, DEAD_DISK, NO_DRIVER, NO_MANAGER)
+    _break(world, machine, kind, choice, _pick(choice, *REPAIRS))
+
+
+@happening
+def vendor_sees_a_fault(world, machine, choice):
+    _break(world, machine, _pick(choice // 12, VENDOR_FAILS, NO_FABRIC), choice, _pick(choice, *REPAIRS))
+
+
+@happening
+def gpu_does_not_come_up(world, machine, choice):
+    """After a reboot, or on a new machine, which no report has shown with that GPU."""
+    if choice // 12 % 2:
+        machine = _replace(world, machine, 1)
+    else:
+        world.log(f"someone does a reboot of {machine.node}")
+        world.shut_down(machine, "reboot", 1)
+    if machine.slots > 1:
+        _break(world, machine, ABSENT, choice, _pick(choice, *REPAIRS))
+
+
 FAULTS = tuple(HAPPENINGS)
 
 
@@ -86,7 +126,7 @@ FAULTS = tuple(HAPPENINGS)
 @happening
 def application_error(world, machine, choice):
     if machine.up:
-        world.agents[machine.node].log(13, choice % 2)
+        world.agents[machine.node].log("xid", 13, choice % machine.slots)
         world.agents[machine.node].post()
 
 
@@ -102,9 +142,35 @@ def blank_uuid(world, machine, choice):
 
 @happening
 def exporter_trouble(world, machine, choice):
-    if machine.node in world.setup.exporters:
+    if machine.node in world.exporters:
         trouble = _pick(choice, "exporter stuck", "exporter late", "exporter has old UUIDs")
         world.begin(trouble, machine.node, 2 + 2 * _ticks(choice))
+
+
+@happening
+def exporter_has_an_old_xid(world, machine, choice):
+    if machine.up and machine.node not in world.exporters:
+        world.log(f"the exporter of {machine.node} is scraped for the first time, and shows an Xid 79 of long ago")
+        world.exporters[machine.node] = Exporter(world, machine, old_xid=79)
+        # Beside another fault, it counts as an Xid that has just happened.
+        machine.times_broken += bool(machine.faults)
+
+
+@happening
+def bad_sample(world, machine, choice):
+    """The vendor's check fails every GPU, once. The agent may be cut off just after that."""
+    if not machine.had_bad_sample:
+        machine.had_bad_sample = True
+        world.begin("one bad sample", machine.node, 0)
+        (world.exporters if machine.node in world.setup.exporters else world.agents)[machine.node].post()
+        world.controller.settle(tick=True)
+        if choice % 2:
+            world.begin("agent cut off", machine.node, 3)
+
+
+@happening
+def gpu_is_ignored(world, machine, choice):
+    world.begin("GPU ignored", machine.node, 2 + 2 * _ticks(choice))
 
 
 @happening
@@ -306,15 +372,23 @@ def re_image(world, machine, choice):
 
 @happening
 def machine_is_replaced(world, machine, choice):
+    """The new one may have fewer GPUs by design. Its schedulers then agree, though a label may be wrong."""
+    slots, labelled = _pick(choice // 3, (2, None), (2, None), (1, None), (1, 2))
+    _replace(world, machine, 1 + choice % 3, slots, labelled)
+
+
+def _replace(world, machine, ticks, slots=2, labelled=None):
     node = machine.node
-    world.log(f"another machine takes the name {node}")
+    label = f", labelled with {labelled}" if labelled else ""
+    world.log(f"another machine takes the name {node}" + f", with one GPU{label}" * (slots == 1))
     world.shut_down(machine, "reboot", None)
     if node in world.kubernetes.nodes:
         world.kubernetes.delete(node)
-    new = Machine(node, machine.generation + 1, world.now, up=False, boots_at=world.tick + 1 + choice % 3)
+    new = Machine(node, machine.generation + 1, world.now, slots, labelled, up=False, boots_at=world.tick + ticks)
     # Slurm does not say that it is another machine, so the node has to be verified.
     new.suspect = machine.suspect and node in world.slurm.nodes
     world.install(new)
+    return new
 
 
 # Policies.

@@ -90,10 +90,14 @@ class Kubernetes:
     # The kubelet and the cloud.
 
     def add(self, machine):
+        labels = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.count": str(machine.slots)}
+        if machine.labelled:
+            labels["karpenter.k8s.aws/instance-gpu-count"] = str(machine.labelled)
+        gpus = {"nvidia.com/gpu": str(machine.slots)}
         node = {
-            "metadata": {"name": machine.node, "labels": {"nvidia.com/gpu.present": "true"}, "annotations": {}},
+            "metadata": {"name": machine.node, "labels": labels, "annotations": {}},
             "spec": {"providerID": f"aws:///zone-a/i-{machine.id[-12:]}"},
-            "status": {"capacity": {"nvidia.com/gpu": "2"}, "nodeInfo": _info(machine, machine.boot_id)},
+            "status": {"capacity": gpus, "allocatable": gpus, "nodeInfo": _info(machine, machine.boot_id)},
         }
         self._create(node, "kubelet", None)
 

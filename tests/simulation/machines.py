@@ -23,22 +23,33 @@ def uuid_from(*parts):
 class FaultKind(NamedTuple):
     name: str
     pages: bool
-    xid: int | None = None
+    event: tuple[str, int | None] | None = None
+    """The kind and the code of what the kernel logs."""
     signal: tuple[str, float] | None = None
     loses_gpu: bool = False
+    of_node: bool = False
+    wait: int = 0
+    """Its rule's `for`, in ticks."""
 
 
-OFF_THE_BUS = FaultKind("Xid 79", pages=True, xid=79, loses_gpu=True)
-BAD_MEMORY = FaultKind("Xid 48", pages=True, xid=48)
+OFF_THE_BUS = FaultKind("Xid 79", pages=True, event=("xid", 79), loses_gpu=True)
+BAD_MEMORY = FaultKind("Xid 48", pages=True, event=("xid", 48))
 REMAP_FAILED = FaultKind("a failed remap", pages=False, signal=("remap_failed", 1))
 HOT = FaultKind("heat", pages=True, signal=("temperature", 99))
+ABSENT = FaultKind("a GPU that did not come up", pages=False, loses_gpu=True, wait=3)
+VENDOR_FAILS = FaultKind("a failed health check", pages=False, signal=("vendor_unhealthy", 1), wait=2)
+NO_FABRIC = FaultKind("a fabric that waits for good", pages=False, signal=("fabric_waiting", 1), wait=4)
+DEAD_DISK = FaultKind("a dead disk", pages=True, event=("host.nvme-dead", None), of_node=True)
+NO_DRIVER = FaultKind("a failed driver", pages=False, signal=("driver_failed", 1), of_node=True)
+NO_MANAGER = FaultKind("a dead Fabric Manager", pages=False, signal=("fabric_manager_down", 1), of_node=True)
 HELD = FaultKind("a hold", pages=False)
 
 
 @dataclass(eq=False)
 class Fault:
     kind: FaultKind
-    slot: int
+    slot: int | None
+    """None for a fault of the whole node."""
     cure: str | None
     """The weakest repair that cures it. With None, it ends by itself, or with a swap."""
     hides: bool = False
@@ -55,6 +66,8 @@ class Fault:
     """The database was replaced while it was taken out, and the marks have not been read since."""
     released: bool = False
     """Someone did something that the configuration allows to count as a release."""
+    accepted: bool = False
+    """A person has released the node without this GPU, and the database still has that."""
     seen_ticks: int = 0
     """For how many ticks in a row its signal has reached the controller."""
 
@@ -65,6 +78,10 @@ class Machine:
     generation: int
     """Which machine this is, among those that have had the node's name."""
     booted_at: float
+    slots: int = 2
+    """How many GPUs it is built with. Its schedulers offer as many."""
+    labelled: int | None = None
+    """How many GPUs the label of its instance type says that it has."""
     gpus: list[str] = field(default_factory=list)
     """The UUID in each slot."""
     former_gpus: list[str] = field(default_factory=list)
@@ -77,6 +94,7 @@ class Machine:
     """The name of the job that runs on it, and when that ends."""
     deleted_when_down: int = 0
     """For this many ticks after each shutdown, its Node does not exist."""
+    had_bad_sample: bool = False
 
     hold: Fault | None = None
     times_broken: int = 0
@@ -88,7 +106,7 @@ class Machine:
 
     def __post_init__(self):
         self.id = uuid_from(self.node, self.generation)
-        self.gpus = [f"GPU-{uuid_from(self.id, slot)}" for slot in range(2)]
+        self.gpus = [f"GPU-{uuid_from(self.id, slot)}" for slot in range(self.slots)]
         self.former_gpus = list(self.gpus)
         self.boot_id = self.former_boot_id = uuid_from(self.id, "boot")
 
@@ -104,7 +122,7 @@ class Machine:
     def shut_down(self, repair, boots_at):
         self.up, self.job, self.boots_at = False, None, boots_at
         for fault in list(self.faults):
-            if repair == "swap":
+            if repair == "swap" and fault.slot is not None:
                 self.former_gpus[fault.slot] = self.gpus[fault.slot]
                 self.gpus[fault.slot] = f"GPU-{uuid_from(self.boot_id, self.gpus[fault.slot])}"
             if REPAIRS.index(repair) >= REPAIRS.index(fault.cure or "swap"):
@@ -120,20 +138,29 @@ class Machine:
         self.up, self.boots_at, self.booted_at = True, None, now
         self.former_boot_id, self.boot_id = self.boot_id, uuid_from(self.id, "boot", self.boots)
 
-    def readings(self):
-        """By slot, for each GPU that is on the bus: its true signals."""
-        by_slot = {slot: {"temperature": 50, "remap_failed": 0} for slot in range(len(self.gpus))}
+    def has(self, kind):
+        return any(fault.kind is kind for fault in self.faults)
+
+    def readings(self, now):
+        """By slot, for each GPU that the driver has: its true signals. After a boot, the fabric waits for a while."""
+        sound = {"temperature": 50, "remap_failed": 0, "vendor_unhealthy": 0}
+        sound["fabric_waiting"] = int(now - self.booted_at < 1.5 * TICK)
+        by_slot = {} if self.has(NO_DRIVER) else {slot: dict(sound) for slot in range(self.slots)}
         for fault in self.faults:
             if fault.kind.loses_gpu:
                 by_slot.pop(fault.slot, None)
             elif fault.kind.signal and fault.slot in by_slot:
                 name, value = fault.kind.signal
                 by_slot[fault.slot][name] = None if fault.hidden else value
+        for signals in by_slot.values():
+            signals["fabric_unhealthy"] = 0 if signals["fabric_waiting"] == 0 else None
         return by_slot
 
-    def shows(self, fault):
-        """Whether a sender on the machine can see this fault's signal now."""
-        return bool(fault.kind.signal) and not fault.hidden and fault.slot in self.readings()
+    def shows(self, fault, now):
+        """Whether a sender on the machine can see this fault now, without the kernel log."""
+        if fault.kind is ABSENT:
+            return not self.has(NO_DRIVER)
+        return bool(fault.kind.signal) and not fault.hidden and (fault.kind.of_node or fault.slot in self.readings(now))
 
 
 def pci_of(slot):

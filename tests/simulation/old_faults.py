@@ -41,59 +41,66 @@ _KUBERNETES, _SLURM = "adapters.schedulers.kubernetes", "adapters.schedulers.slu
 
 # fmt: off
 OLD_FAULTS = {
-    "another sender's boot id counts as a reboot": (163, {
+    "another sender's boot id counts as a reboot": (237, {
         "model.identifiers.boot_key": _same,
         "core.rules.reboots.RebootDetector._see_other_sender": _as_leader,
     }),
-    "a Node's old boot id ends the agent's boot for good": (549, {
+    "a Node's old boot id ends the agent's boot for good": (118, {
         "core.rules.boot_reports.BootReports.see_ended": _NOTHING,
         "core.fleet.boots.Heard.live_until": lambda heard, stale_after: heard.last,
     }),
-    "a node returns without its sick GPU": (115, {"core.rules.proof.ProofReader._device_gaps": _gives(())}),
-    "a node returns though no source gives the flag": (1444, {"core.rules.proof.ProofReader._gap_in": _NOTHING}),
-    "a blank or former UUID counts as a replacement": (10, {
+    "a node returns without its sick GPU": (195, {"core.rules.proof.ProofReader._device_gaps": _gives(())}),
+    "a node returns though no source gives the flag": (1040, {"core.rules.proof.ProofReader._gap_in": _NOTHING}),
+    "a blank or former UUID counts as a replacement": (293, {
         "core.rules.ingest.identity.gpu_uuid": _same,
         "core.rules.ingest.swaps.SwapJudge.judge": _gives(OtherUuid.REPLACEMENT),
     }),
-    "a policy file that is away returns its nodes": (30, {"core.rules.policy_changes.POLICY_WAIT": 0}),
-    "an Xid during maintenance is dropped": (218, {"core.rules.kept_events.KeptEvents.add": _keep_outside_maintenance}),
-    "a driver installer's uncordon is a release": (38, {
+    "a policy file that is away returns its nodes": (64, {"core.rules.policy_changes.POLICY_WAIT": 0}),
+    "an Xid during maintenance is dropped": (107, {"core.rules.kept_events.KeptEvents.add": _keep_outside_maintenance}),
+    "a driver installer's uncordon is a release": (45, {
         f"{_KUBERNETES}.automation.under_way": _NOTHING,
         f"{_KUBERNETES}.automation.latest": _NOTHING,
     }),
-    "a power-down is a release": (922, {"core.planner.outside_releases._automation": lambda view: view.automation}),
-    "holds fill the limit though they are not to count": (24, {
+    "a power-down is a release": (212, {"core.planner.outside_releases._automation": lambda view: view.automation}),
+    "holds fill the limit though they are not to count": (31, {
         "core.planner.planner.Planner.needs_slot": _gives(True),
     }),
     "a stuck exporter hides the agent's reading": (1301, {"core.fleet.sources.SourceValues.lines_of": _NOTHING}),
-    "a deleted Node loses its findings": (19, {
+    "a deleted Node loses its findings": (44, {
         "core.rules.restore.revive": _only_come_back,
         "core.planner.machines.MachineTracker._inherit": _NOTHING,
     }),
-    "a node is rebooted under a colleague's drain": (67, {"core.remediation.context.NodeContext.claim": _NOTHING}),
-    "a restored backup outranks the marks": (20, {
+    "a node is rebooted under a colleague's drain": (168, {"core.remediation.context.NodeContext.claim": _NOTHING}),
+    "a restored backup outranks the marks": (92, {
         "core.planner.found_marks.MarkReconciler.catch_up": _NOTHING,
         "core.planner.found_marks.MarkReconciler.begin_list": _NOTHING,
     }),
-    "a cordon from a saved copy is never lifted": (19, {f"{_KUBERNETES}.nodes._copied_by": _NOTHING}),
-    "an unknown Slurm field hides our mark": (51, {f"{_SLURM}.listing._without_later_lines": _same}),
-    "a suspended node is never woken": (51, {"core.remediation.waking.is_due": _gives(False)}),
+    "a cordon from a saved copy is never lifted": (30, {f"{_KUBERNETES}.nodes._copied_by": _NOTHING}),
+    "an unknown Slurm field hides our mark": (73, {f"{_SLURM}.listing._without_later_lines": _same}),
+    "a suspended node is never woken": (22, {"core.remediation.waking.is_due": _gives(False)}),
     "our words stay in the reason of a returned node": (0, {
         f"{_SLURM}.updates.NOT_RESPONDING": "released by healthguard",
         f"{_SLURM}.updates.cleaned_reason": _NOTHING,
     }),
-    "a failed decision is not undone": (40, {"core.undo.UndoLog.roll_back": _NOTHING}),
-    "messages say that evicted work goes on": (5, {
+    "a failed decision is not undone": (2, {"core.undo.UndoLog.roll_back": _NOTHING}),
+    "messages say that evicted work goes on": (20, {
         "core.planner.outcome._work": _gives("; running work goes on"),
         "core.planner.outcome.deeds_of": _gives(""),
     }),
-    "a node is called out while its scheduler is down": (13, {"core.planner.outcome._open_in": _open_if_not_planned}),
-    "a failed repair opens a second page": (11, {
+    "a node is called out while its scheduler is down": (285, {"core.planner.outcome._open_in": _open_if_not_planned}),
+    "a failed repair opens a second page": (36, {
         "core.incidents.outcome_watch.OutcomeWatch.is_out": _gives(False),
         "core.incidents.grouping.Grouping._incident_to_stay_in": _NOTHING,
     }),
     "a node is held for another node's faults": (77, {"core.remediation.store.came_from": _gives(True)}),
-    "a new machine is blamed for the old one": (119, {"core.planner.machines.MachineTracker._replace": _NOTHING}),
+    "a new machine is blamed for the old one": (36, {"core.planner.machines.MachineTracker._replace": _NOTHING}),
+    "an exporter's old Xid counts as new": (27, {"core.fleet.xid_gauge._is_first_report": _gives(False)}),
+    "one bad sample of the vendor's check is enough": (13, {"core.rules.conditions.SEEN_WITHIN": 3600}),
+    "a node that was always a GPU short stays in service": (97, {"core.fleet.expected._is_certain": _gives(False)}),
+    "a release does not accept the number of GPUs": (75, {"core.rules.clearing.accept_count": _NOTHING}),
+    "a smaller machine misses the GPUs of the one before": (3, {
+        "core.rules.ingest.presence.PresenceTracker._is_of_larger_machine": _gives(False),
+    }),
 }
 # fmt: on
 

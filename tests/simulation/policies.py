@@ -1,14 +1,27 @@
 """The policies that the simulated operators switch between. They are small, so that a step is quick."""
 
 from functools import cache
+from pathlib import Path
 
 from healthguard.model.signals import Registry
 from healthguard.policy.compiler import compile_layers
 from healthguard.policy.layers import read_layer
 
+_BUILT_IN = """
+  - {name: degrading-xid}
+  - {name: host-fault}
+  - {name: driver-failed, clear: 4m}
+  - {name: fabric-manager-down, clear: 2m}
+  - {name: vendor-unhealthy, for: 90s, clear: 2m}
+  - {name: nvlink-fabric-unhealthy, for: 4m, clear: 2m}
+  - {name: absent-gpu-offered, for: 3m, clear: 2m}
+  - {name: gpu-count-low, for: 3m, clear: 2m}
+"""
+"""These are the built-in rules, with waits that fit the simulation's clock."""
 _EVENTS = """
-  - {{name: {fatal}, xid: [79], severity: page, action: cordon, repair: [reboot, power-cycle]}}
+  - {{name: {fatal}, xid: [fatal], severity: page, action: cordon, repair: [reboot, power-cycle]}}
   - {{name: {memory}, xid: [48], severity: page, action: evict, repair: [reboot]}}
+xid_classes: {{unknown: [48]}}  # So that only one rule takes it.
 """
 _SIGNALS = """
   - {name: remap-failed, when: remap_failed, clear: repair, severity: ticket, action: cordon}
@@ -27,9 +40,21 @@ _FILES = {
 }
 
 
+def _layer(file, rules):
+    return read_layer(f"version: 1\nrules:{rules}", file)
+
+
+@cache
+def _built_in():
+    layer = read_layer((Path(__file__).parents[2] / "policies/builtin.yaml").read_text(), "builtin")
+    waits = _layer("waits", _BUILT_IN)
+    layer.rules = [rule for rule in layer.rules if any(rule["name"].value == one["name"].value for one in waits.rules)]
+    return layer, waits
+
+
 @cache
 def policy(name):
-    layers = [read_layer(f"version: 1\nrules:{rules}", file) for file, rules in _FILES[name].items()]
+    layers = [*_built_in(), *(_layer(file, rules) for file, rules in _FILES[name].items())]
     compiled = compile_layers(layers, Registry())
     assert not compiled.errors, compiled.errors
     return compiled.policy

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from healthguard.core.options import Mode, OutsideRelease
 from healthguard.model.commands import Command
 from healthguard.model.findings import HOLD, REPEAT_OFFENDER
-from tests.simulation.machines import HELD, HOT, TICK, Fault
+from tests.simulation.machines import ABSENT, HELD, HOT, TICK, Fault
 
 TICKS_TO_NOTICE = 4
 """A signal that has reached the controller for so many ticks has outlasted any grace period."""
 SECOND_REMOVAL_WITHIN = 12 * TICK
 """Ten minutes, and the time that a poll can take to show each of the two removals."""
+SHORT_OF_GPUS = {"gpu-missing", "absent-gpu-offered", "gpu-count-low"}
+ONLY_TICKETS = {"degrading-xid", "gpu-count-low"}
 
 
 class BrokenPromise(AssertionError):
@@ -63,7 +65,7 @@ class Promises:
         return any(scheduler.we_have_out(node) for scheduler in self._world.listing(node))
 
     def open_rules(self, node):
-        return {finding.rule for finding in self._findings.values() if finding.node == node}
+        return {finding.rule for finding in self._findings.values() if finding.node == node} - ONLY_TICKETS
 
     def is_calm(self, node):
         """Whether the controller has had all it needs to act on the node, and has had the time."""
@@ -81,6 +83,21 @@ class Promises:
 
     def _is_held(self, node):
         return self._world.machines[node].hold is not None or HOLD in self.open_rules(node)
+
+    def _is_accepted(self, machine):
+        lost = [fault for fault in machine.faults if fault.kind.loses_gpu]
+        return bool(lost) and all(fault.accepted for fault in lost) and machine.times_broken == 1
+
+    def _is_rarely_short(self):
+        """If most nodes list too few GPUs, the source is taken to be incomplete."""
+        world = self._world
+        alike = [one for one in world.machines.values() if (one.labelled or one.slots) == 2]
+        full = [one for one in alike if len(one.readings(world.now)) == 2]
+        return sum(map(self._is_heard, full)) >= len(alike) - len(full)
+
+    def _is_heard(self, machine):
+        world = self._world
+        return self._heard.get(machine.node) == (world.tick, machine.boot_id) and world.controller.can_store
 
     def _limit_may_be_full(self, node):
         world = self._world
@@ -107,8 +124,10 @@ class Promises:
             if finding.cleared is not None:
                 self._findings.pop(finding.id, None)
                 continue
-            self._findings[finding.id] = finding
             machine = self._world.machines.get(finding.node)
+            if finding.rule in SHORT_OF_GPUS and finding.id not in self._findings and self._is_accepted(machine):
+                self.fail(3, f"{machine.node} was released with the GPUs that it has, and {finding.rule} opened again")
+            self._findings[finding.id] = finding
             if machine and finding.rule == "typo":
                 machine.suspect = True
             if finding.rule == REPEAT_OFFENDER and machine.times_broken == 1 and not machine.generation:
@@ -118,11 +137,13 @@ class Promises:
         machine.hold, machine.suspect = Fault(HELD, 0, None, known=self._world.now), True
         self.needlessly_held.discard(machine.node)
 
-    def released(self, machine):
+    def released(self, machine, rules):
+        """`rules` had open findings before the release."""
         machine.hold, self._released_at[machine.node] = None, self._world.now
         machine.repairs_run.clear()
         for fault in machine.faults:
             fault.released = True
+            fault.accepted |= fault.kind is ABSENT and fault.taken_out and bool(rules & SHORT_OF_GPUS)
         self._world.controller.settle()
         is_settled = self.is_calm(machine.node) and not self.in_maintenance(machine.node) and machine.up
         if is_settled and not machine.faults and self._is_out(machine.node) and self._world.policy_name != "bad rule":
@@ -152,6 +173,8 @@ class Promises:
 
     def node_deleted(self, machine):
         self._deleted_at[machine.node] = self._world.now
+        for fault in machine.faults:
+            fault.accepted = False
 
     def backup(self):
         machines = self._world.machines.values()
@@ -174,7 +197,7 @@ class Promises:
                 del machine.repairs_run[-1:]
             for fault in machine.reasons:
                 fault.on_mark, fault.taken_out = fault.on_mark or fault.taken_out, False
-                fault.known, fault.seen_ticks = None, 0
+                fault.known, fault.seen_ticks, fault.accepted = None, 0, False
             if backup and self.open_rules(node):
                 machine.suspect |= node in backup.unmarked or self._deleted_at.get(node, 0) > backup.time
                 if self._released_at.get(node, 0) > backup.time and not self._shows_return(node):
@@ -286,6 +309,7 @@ class Promises:
         for node, machine in world.machines.items():
             if tick:
                 self._follow_signals(machine)
+            self._forget_ignored(machine)
             if machine.suspect and self._is_out(node):
                 self._out_at[node] = world.now
             refused = self._is_refused(machine)
@@ -311,15 +335,27 @@ class Promises:
 
     def _follow_signals(self, machine):
         world, node = self._world, machine.node
-        heard = self._heard.get(node) == (world.tick, machine.boot_id) and world.controller.can_store
+        heard = self._is_heard(machine)
         for fault in machine.faults:
-            watched = heard and machine.shows(fault) and not self.in_maintenance(node)
+            watched = heard and machine.shows(fault, world.now) and not self.in_maintenance(node)
+            if fault.kind.wait:
+                # A long wait may begin again with a new controller, or with a new Node.
+                began = max(world.controller.started, self._deleted_at.get(node, 0))
+                watched = watched and world.now - began > TICK and bool(world.listing(node))
+            if fault.kind is ABSENT:
+                watched = watched and self.is_calm(node) and self._is_rarely_short()
             fault.seen_ticks = fault.seen_ticks + 1 if watched else 0
-            if fault.known is None and fault.seen_ticks >= TICKS_TO_NOTICE:
+            if fault.known is None and fault.seen_ticks >= TICKS_TO_NOTICE + fault.kind.wait:
                 fault.known = world.now
             if fault.kind is HOT and not heard and world.has("exporter stuck", node):
                 # The only source that is left says that the GPU is cool.
                 fault.known, fault.taken_out = None, False
+
+    def _forget_ignored(self, machine):
+        """A person has said that this GPU is to be left alone."""
+        for fault in machine.faults:
+            if self._world.agents[machine.node].ignores(fault.slot):
+                fault.known, fault.taken_out, fault.on_mark, fault.seen_ticks = None, False, False, 0
 
     def _check_node(self, machine, tick):
         world, node = self._world, machine.node
@@ -363,7 +399,7 @@ class Promises:
                     return f"{node} still has {left[0]} in {scheduler.name}"
             if machine.faults or machine.boots_at is not None:
                 return f"{node} is not mended yet"
-            if rules := self.open_rules(node):
+            if rules := {one.rule for one in self._findings.values() if one.node == node}:
                 return f"{node} still has the finding {min(rules)}"
         open_keys = world.on_call.unresolved
         return f"{' '.join(open_keys[0])} is never resolved" if open_keys else None

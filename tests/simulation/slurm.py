@@ -88,7 +88,7 @@ class Slurm:
     # slurmd and slurmctld.
 
     def add(self, machine):
-        self.nodes[machine.node] = SlurmNode(machine.node, frozenset({"IDLE"}), WEIGHT, "gpu:2")
+        self.nodes[machine.node] = SlurmNode(machine.node, frozenset({"IDLE"}), WEIGHT)
         self.machine_up(machine)
 
     def machine_down(self, machine):
@@ -102,6 +102,7 @@ class Slurm:
             self.resume(name)
         remove = {"NOT_RESPONDING", "REBOOT_ISSUED", "DOWN", "POWERED_DOWN", "POWERING_UP"}
         self._set(name, add={"IDLE"}, remove=remove, boot_time=float(int(machine.booted_at)))
+        self._set(name, gres=f"gpu:{machine.slots}")
         if name not in self._drained_by and not self._is_new:
             self._set(name, reason="")
 

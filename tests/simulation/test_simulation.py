@@ -118,6 +118,19 @@ FOUND = {
     "a reboot tool's uncordon is no release after the fault has come back": story(
         (1, "gpu_falls_off_the_bus", "gpu3", 187), (5, "reboot_tool", "gpu3", 518)
     ),
+    "nor is it just after the maintenance in which it rebooted the node": story(
+        (0, "gpu_falls_off_the_bus", "gpu3", 505), (8, "planned_work", "gpu3", 258), (9, "reboot_tool", "gpu3", 458)
+    ),
+    "a smaller machine with a lower Gres misses no GPU": story((0, "machine_is_replaced", "gpu2", 6)),
+    "a node that a backup was returning has no slot for its next fault": story(
+        (0, "gpu_falls_off_the_bus", "gpu1", 342),
+        (3, "scheduler_trouble", "gpu1", 111),
+        (6, "backup_is_restored", "gpu4", 171),
+        (7, "gpu_falls_off_the_bus", "gpu2", 185),
+        (9, "gpu_falls_off_the_bus", "gpu1", 414),
+        agent_repairs=BOTH_STEPS,
+        max_out=1,
+    ),
 }
 
 

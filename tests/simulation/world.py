@@ -26,7 +26,8 @@ from tests.simulation.story import NODES, TICKS
 START = 1_800_000_000.0
 TIMING = TimingOptions(TICK, boot_grace=2 * TICK, stale_after=2.5 * TICK, soak=3 * TICK, release_rest=5 * TICK)
 MAX_TICKS_TO_RECOVER = 60
-POWER_IT_UP = "power it up"
+POWER_IT_UP, UNDATED = "power it up", "time unknown"
+TOO_FEW = ("has 1 of 2 GPUs", "missing", "its scheduler offered 2")
 
 
 class World:
@@ -39,7 +40,7 @@ class World:
         self.schedulers = [scheduler for scheduler, members in self._members.items() if members]
         self.policy_name, self.mode = "usual", Mode.ENFORCE
         self.backup, self.saved_nodes = None, {}
-        self.machines, self.agents, self._senders = {}, {}, {}
+        self.machines, self.agents, self.exporters, self._scripts = {}, {}, {}, {}
         self.promises, self.on_call, self.controller = Promises(self), OnCall(self), Controller(self)
         for node in NODES:
             self.install(Machine(node, 0, START - 86_400))
@@ -91,8 +92,9 @@ class World:
             if machine.boots_at is not None and machine.boots_at <= self.tick:
                 self._do(self._boot, machine)
             self._run_jobs(machine)
-            for sender in self._senders[node]:
-                sender.post()
+            for senders in (self.agents, self.exporters, self._scripts):
+                if node in senders:
+                    senders[node].post()
         self.controller.settle(tick=True)
         self.promises.check(tick=True)
         self.on_call.check(tick=True)
@@ -134,8 +136,9 @@ class World:
     def install(self, machine):
         node = machine.node
         self.machines[node], self.agents[node] = machine, Agent(self, machine)
-        exporters = [Exporter(self, machine)] if node in self.setup.exporters else []
-        self._senders[node] = [self.agents[node], *exporters, Script(self, machine)]
+        self._scripts[node] = Script(self, machine)
+        if node in self.setup.exporters or node in self.exporters:
+            self.exporters[node] = Exporter(self, machine)
 
     def shut_down(self, machine, repair, ticks):
         """It boots again after so many ticks. With None, it stays off."""
@@ -151,10 +154,10 @@ class World:
         for scheduler in self.schedulers_of(machine.node):
             scheduler.machine_up(machine)
         for fault in machine.faults:
-            if fault.kind.xid and not fault.hidden:
+            if fault.kind.event and not fault.hidden:
                 fault.known = None if fault.released else fault.known
                 fault.released = fault.acknowledged = False
-                self.agents[machine.node].log(fault.kind.xid, fault.slot, fault)
+                self.agents[machine.node].log(*fault.kind.event, fault.slot, fault)
 
     def repair(self, machine, step):
         """healthguard has started a repair step. A power cycle is accepted at once, and happens a little later."""
@@ -216,8 +219,9 @@ class World:
         return True
 
     def release(self, machine):
+        rules = self.promises.open_rules(machine.node)
         if self.command(Command.RELEASE, machine.node):
-            self.promises.released(machine)
+            self.promises.released(machine, rules)
 
     # The end.
 
@@ -244,5 +248,7 @@ class World:
             is_held = self.promises.open_rules(node) & {HOLD, REPEAT_OFFENDER, UNREADABLE_MARK}
             if node in self.promises.needlessly_held and not any(HOLD_PUT_BACK in text for text in tickets):
                 is_held -= {HOLD}
-            if is_held or any(UNKNOWN_RULE in text for text in tickets):
+            is_smaller = machine.slots == 1 and (machine.suspect or machine.labelled)
+            asking = (UNKNOWN_RULE, *(UNDATED,) * (node in self.exporters), *TOO_FEW * bool(is_smaller))
+            if is_held or any(words in text for words in asking for text in tickets):
                 self._do(self.release, machine)
