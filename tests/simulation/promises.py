@@ -64,8 +64,8 @@ class Promises:
     def _is_out(self, node):
         return any(scheduler.we_have_out(node) for scheduler in self._world.listing(node))
 
-    def open_rules(self, node):
-        return {finding.rule for finding in self._findings.values() if finding.node == node} - ONLY_TICKETS
+    def open_rules(self, node, without=ONLY_TICKETS):
+        return {finding.rule for finding in self._findings.values() if finding.node == node} - without
 
     def is_calm(self, node):
         """Whether the controller has had all it needs to act on the node, and has had the time."""
@@ -399,7 +399,7 @@ class Promises:
                     return f"{node} still has {left[0]} in {scheduler.name}"
             if machine.faults or machine.boots_at is not None:
                 return f"{node} is not mended yet"
-            if rules := {one.rule for one in self._findings.values() if one.node == node}:
+            if rules := self.open_rules(node, without=set()):
                 return f"{node} still has the finding {min(rules)}"
         open_keys = world.on_call.unresolved
         return f"{' '.join(open_keys[0])} is never resolved" if open_keys else None

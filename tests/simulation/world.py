@@ -18,7 +18,7 @@ from tests.simulation.kubernetes import Kubernetes
 from tests.simulation.machines import TICK, Machine, number_from
 from tests.simulation.on_call import OnCall
 from tests.simulation.policies import policy
-from tests.simulation.promises import Promises
+from tests.simulation.promises import ONLY_TICKETS, Promises
 from tests.simulation.senders import Agent, Exporter, Script
 from tests.simulation.slurm import Slurm
 from tests.simulation.story import NODES, TICKS
@@ -26,8 +26,9 @@ from tests.simulation.story import NODES, TICKS
 START = 1_800_000_000.0
 TIMING = TimingOptions(TICK, boot_grace=2 * TICK, stale_after=2.5 * TICK, soak=3 * TICK, release_rest=5 * TICK)
 MAX_TICKS_TO_RECOVER = 60
-POWER_IT_UP, UNDATED = "power it up", "time unknown"
+POWER_IT_UP = "power it up"
 TOO_FEW = ("has 1 of 2 GPUs", "missing", "its scheduler offered 2")
+"""Words of the tickets that a person answers with `release`, if the machine is built with one GPU."""
 
 
 class World:
@@ -249,6 +250,9 @@ class World:
             if node in self.promises.needlessly_held and not any(HOLD_PUT_BACK in text for text in tickets):
                 is_held -= {HOLD}
             is_smaller = machine.slots == 1 and (machine.suspect or machine.labelled)
-            asking = (UNKNOWN_RULE, *(UNDATED,) * (node in self.exporters), *TOO_FEW * bool(is_smaller))
-            if is_held or any(words in text for words in asking for text in tickets):
+            asking = (UNKNOWN_RULE, *TOO_FEW) if is_smaller else (UNKNOWN_RULE,)
+            # A restored backup can have these findings without their tickets. `status` shows them.
+            to_accept = ONLY_TICKETS if is_smaller else {"degrading-xid"}
+            is_accepted = self.promises.open_rules(node, without=set()) & to_accept
+            if is_held or is_accepted or any(words in text for words in asking for text in tickets):
                 self._do(self.release, machine)
