@@ -149,11 +149,12 @@ def exporter_trouble(world, machine, choice):
 
 @happening
 def exporter_has_an_old_xid(world, machine, choice):
-    if machine.up and machine.node not in world.exporters:
+    """A gauge starts empty at each boot, so only a machine that has run for long can have an old Xid."""
+    if machine.up and not machine.boots and machine.node not in world.exporters:
         world.log(f"the exporter of {machine.node} is scraped for the first time, and shows an Xid 79 of long ago")
         world.exporters[machine.node] = Exporter(world, machine, old_xid=79)
-        # Beside another fault, it counts as an Xid that has just happened.
-        machine.times_broken += bool(machine.faults)
+        # It gets a finding, and so can be an incident of its own.
+        machine.times_broken += 1
 
 
 @happening

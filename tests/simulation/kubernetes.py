@@ -142,6 +142,7 @@ class Kubernetes:
     def _create(self, node, manager, cordoned_by):
         name = node["metadata"]["name"]
         node["metadata"]["uid"] = f"uid-{self._version}"
+        node["metadata"]["creationTimestamp"] = f"{datetime.fromtimestamp(self._world.now, UTC):%Y-%m-%dT%H:%M:%SZ}"
         self.nodes[name], self._managers[name] = node, dict.fromkeys(_fields(node), manager)
         if cordoned_by:
             self._cordoned_by[name] = cordoned_by

@@ -60,7 +60,10 @@ def new_events(fleet: Fleet, subject: GpuSubject, gpu: Gpu, source: str, now: fl
 
 
 def _has_just_started(node: Node, now: float) -> bool:
-    return any(time is not None and now - time < _JUST_STARTED for time in (node.created, node.rebooted))
+    """A Node can be created again for a machine that has run for long. Only an uptime shows that."""
+    booted = node.boot_heard.started if node.boot_heard else None
+    joined = node.created if node.created is None or booted is None else min(node.created, booted)
+    return any(time is not None and now - time < _JUST_STARTED for time in (joined, node.rebooted))
 
 
 def _is_out_for_an_event(subject: GpuSubject) -> bool:
