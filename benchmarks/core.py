@@ -24,8 +24,8 @@ from healthguard.model.signals import Scope
 from healthguard.model.timing import TimingOptions
 
 START = 1_800_000_000.0
-FILLING = 180
-"""Minutes: the longest window of the built-in policy."""
+FILLING = (*range(4, 21 * 60, 4), *range(21 * 60, 24 * 60 + 1))
+"""The minutes with a step. The built-in policy's longest window is a day, and most are at most three hours."""
 NOISY = {
     "util": (0.9, 1.0),
     "sm_active": (0.6, 0.8),
@@ -38,9 +38,12 @@ NOISY = {
     "memory_used": (60e9, 60.1e9),
 }
 STEADY = {"memory_total": 80e9, "power_limit": 700, "sm_clock_max": 1980, "pcie_width": 16, "pcie_width_max": 16}
+STEADY |= {"temperature_limit": 92, "memory_temperature_limit": 95}
 ZERO = (
     *("ecc_correctable", "ecc_uncorrectable", "pcie_replays", "nvlink_errors", "remapped_rows", "remap_pending"),
     *("remap_failed", "throttle_thermal", "throttle_power_brake", "throttle_hardware", "throttle_power_cap"),
+    *("repair_pending", "memory_unrepairable", "memory_is_numa", "nvlink_recoveries", "nvlink_recovery_failures"),
+    *("fabric_unhealthy", "fabric_waiting", "fabric_degraded"),
 )
 NAMES = [*NOISY, *STEADY, *ZERO]
 RANGES = np.array([*NOISY.values(), *((one, one) for one in STEADY.values()), *[(0, 0)] * len(ZERO)], np.float64)
@@ -80,33 +83,34 @@ def history(steps: int) -> Iterator[float]:
     assert not core.queries.findings()
 
 
-def fleet(steps: int) -> Iterator[float]:
+def fleet(steps: int, count: int) -> Iterator[float]:
     """Each job has 8 nodes, and each node reports every 3 minutes. Only the steps are timed, with full windows."""
     core = Core(load_policy([]), CoreOptions(), START)
 
     def send(nodes: range, now: float) -> None:
-        for count, node in enumerate(nodes):
+        for number, node in enumerate(nodes):
             now += 1e-5
             core.apply(DECODER.decode(msgspec.json.encode(report(node, str(node // 8)))), now)
-            if count % 256 == 255:
+            if number % 256 == 255:
                 core.step(now)
         core.step(now + 1)
 
-    send(range(16_384), START)
+    send(range(count), START)
     table = engine_of(core).fleet.tables[Scope.GPU]
-    for minute in range(1, FILLING + 1):
-        # Three hours of reports would take an hour, so the table is written directly.
+    for minute in FILLING:
+        # A day of reports would take hours, so the table is written directly.
         now = START + 60 * minute
         core.step(now)
-        for rows in np.split(np.arange(table.size), 64)[minute % 2 :: 2]:
+        parts = np.array_split(np.arange(table.size), 64)
+        for rows in parts[minute % 2 :: 2] if minute > 21 * 60 else parts:
             now += 0.123456
             table.take(rows, NAMES, values(len(rows)), now, "dcgm")
     for step in range(steps):
-        now = START + 60 * FILLING + 10 * (step + 1)
+        now = START + 60 * FILLING[-1] + 10 * (step + 1)
         began = time.process_time()
         core.step(now)
         yield time.process_time() - began
-        send(range(step % 18, 16_384, 18), now + 0.123456)
+        send(range(step % 18, count, 18), now + 0.123456)
     assert not core.queries.findings()
 
 
@@ -114,8 +118,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("load", choices=["history", "fleet"])
     parser.add_argument("--steps", type=int, help="a week of history, or 6 minutes of the fleet, by default")
+    parser.add_argument("--nodes", type=int, default=16_384, help="in the fleet")
     options = parser.parse_args()
-    times = list(history(options.steps or 10_080) if options.load == "history" else fleet(options.steps or 36))
+    steps = options.steps
+    times = list(history(steps or 10_080) if options.load == "history" else fleet(steps or 36, options.nodes))
     figures = {
         "cpu_seconds": round(sum(times), 1),
         "median_step_ms": round(1000 * statistics.median(times), 1),

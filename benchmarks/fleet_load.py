@@ -47,11 +47,12 @@ RATES = {
 _ZERO = """pcie_replays ecc_correctable ecc_uncorrectable remapped_rows remap_pending remap_failed
     sram_threshold_exceeded throttle_thermal_seconds throttle_power_brake_seconds throttle_power_cap_seconds
     throttle_thermal throttle_power_brake throttle_hardware throttle_power_cap nvlink_errors fabric_unhealthy
-    reset_required reboot_required lost left_behind"""
+    reset_required reboot_required lost left_behind repair_pending memory_unrepairable memory_is_numa
+    nvlink_recoveries nvlink_recovery_failures fabric_waiting fabric_degraded"""
 STEADY = {
     Scope.GPU: dict.fromkeys(_ZERO.split(), 0)
     | {"power_limit": 700, "pcie_width": 16, "pcie_width_max": 16, "nvlinks_up": 18, "sm_clock_max": 1980}
-    | {"memory_total": 81_920 * MIB, "processes": 1},
+    | {"memory_total": 81_920 * MIB, "processes": 1, "temperature_limit": 92, "memory_temperature_limit": 95},
     Scope.PORT: {"up": 1, "speed": 400, "link_downs": 0, "link_recoveries": 0, "errors": 0, "discards": 0},
 }
 NAMES = {scope: [*GAUGES[scope], *RATES[scope], *STEADY[scope]] for scope in GAUGES}
@@ -87,7 +88,7 @@ def template(now, fabric, events=()):
         BOOT,
         source="agent",
         versions={"agent": __version__, "kernel": "6.8.0-60-generic", "driver": "580.105.08", "cuda": "13.0"},
-        signals={"driver_hung": 0},
+        signals=dict.fromkeys(("driver_hung", "driver_failed", "fabric_manager_down"), 0),
         gpus=[_gpu(index, signals) for index, signals in enumerate(gpus)],
         ports=[Port(f"mlx5_{n}/1", one, "MT_0000000838", "infiniband", "28.39.1002") for n, one in enumerate(ports)],
         events=list(events),
