@@ -1,7 +1,8 @@
 """A compiled policy, which is what the rule engine runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from healthguard.catalogue import classify, describe, is_named
@@ -74,13 +75,11 @@ class Rule:
     def needs_team(self) -> bool:
         return any(selector and selector.team for selector in (self.match, self.exclude))
 
-    @property
-    def reads(self) -> Iterator[Read | Window]:
+    @cached_property
+    def reads(self) -> tuple[Read | Window, ...]:
         """All the signals and windows that its condition and its summary read, in any scope."""
-        if self.when:
-            yield from inputs(self.when, optional=True)
-        for value in self.template.values if self.template else ():
-            yield from inputs(value, optional=True)
+        trees = (self.when, *(self.template.values if self.template else ()))
+        return tuple(part for tree in trees if tree for part in inputs(tree, optional=True))
 
     def covers(self, facts: Facts) -> bool:
         return (self.match is None or self.match.covers(facts)) and not (self.exclude and self.exclude.covers(facts))

@@ -36,6 +36,11 @@ def _version(value: Any) -> int:
     raise ValueError(f"'version' must be {VERSION}")
 
 
+def _lower(text: str) -> str:
+    """pydantic takes milliseconds to find the signature of `str.lower`."""
+    return text.lower()
+
+
 def _name(name: str) -> str:
     if name in SYSTEM_RULES:
         raise ValueError(f"the name '{name}' is reserved for healthguard's own findings")
@@ -144,7 +149,7 @@ class RuleSection(Section):
     """Names the rule in findings, labels and later files."""
     xid: OneOrMany[ClassOrCode] | None = None
     """The events that open it: classes, Xid numbers, or SXids written as sxid:20034."""
-    kernel: OneOrMany[Annotated[str, Field(max_length=63), AfterValidator(str.lower)]] | None = None
+    kernel: OneOrMany[Annotated[str, Field(max_length=63), AfterValidator(_lower)]] | None = None
     """The kernel messages that open it: names of messages, or classes, which select the messages about the host."""
     count: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """How many such events it takes on one subject. Needs `within`."""

@@ -7,6 +7,7 @@ can. The only error that is found here is a key without a value.
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -20,7 +21,8 @@ KeyPath = tuple[str | int, ...]
 """The keys and indexes that lead to a value."""
 
 
-def fields_of(model: type[BaseModel]) -> dict[str, FieldInfo]:
+@cache
+def fields_of(model: type[BaseModel]) -> Mapping[str, FieldInfo]:
     """A model's fields, by the key that a file uses."""
     return {
         info.validation_alias if isinstance(info.validation_alias, str) else name: info

@@ -32,3 +32,15 @@ def test_one_paste_of_several_tools_in_any_order(parts):
     found = {(finding.rule, finding.evidence.gpu.index) for finding in node.findings}
     assert found == {("uncorrectable-ecc", 2), ("diagnostic-failed", 1)}
     assert ([port.name for port in node.ports], saved.unread) == (["mlx5_0/1"], [])
+
+
+@pytest.mark.parametrize(
+    "readings",
+    [
+        'DCGM_FI_DEV_GPU_TEMP{gpu="0",modelName="NVIDIA H100"} 50\n\n',
+        '<nvidia_smi_log><gpu id="00000000:2A:00.0">\n<product_name>NVIDIA H100</product_name>\n',
+    ],
+)
+def test_a_kernel_message_below_readings_keeps_its_line_number(readings):
+    saved = parse_saved(f"{readings}NVRM: Xid (PCI:0000:2a:00): 79, GPU has fallen off the bus.\n", "n1", "saved", {})
+    assert [(event.code, event.id) for report in saved.reports for event in report.events] == [(79, "saved:3")]

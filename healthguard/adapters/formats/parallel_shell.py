@@ -56,7 +56,7 @@ class ByHost:
 
 
 def has_header(text: str) -> bool:
-    return _ANY_HEADER.search(text) is not None
+    return "-" * 15 in text and _ANY_HEADER.search(text) is not None
 
 
 def split_by_host(commands: Sequence[Command], file: str) -> ByHost:

@@ -34,6 +34,8 @@ _KERNEL_LINE = re.compile(
     re.MULTILINE,
 )
 """The line that shows a boot stays, because Fabric Manager's parser needs it."""
+_READING = re.compile(r'^[ \t]*+(?:\w++\{\w++=".*\} \S++|<([a-z]++_\w++)>[^<>\n]*+</\1>)$', re.MULTILINE)
+"""A sample of a scrape, or an element of nvidia-smi's XML. Thousands of them hold a keyword, such as NVIDIA."""
 _TOOL = re.compile(r"\b(?:nvidia-smi|amd-smi|rocm-smi|dcgmi|ibstat(?:us)?|dmesg|journalctl|curl|ssh)\b")
 _NOT_RUN = re.compile(
     rf"^(?:(?:-?(?:\S{{0,30}}/)?(?:ba|da|z|t?c)?sh|sudo|env|timeout): (?=.{{0,100}}{_TOOL.pattern})|{_TOOL.pattern}: )"
@@ -64,11 +66,13 @@ class SectionReader:
         text = section.text
         if _STAMPED.search(text) and self.is_log(text):
             return self.log(section, node)
+        section = section._replace(text=(text := _READING.sub("", text)))
         if not may_hold_faults(text, self.messages):
             return []
         if '"MESSAGE"' not in text and '"msg"' not in text:
             words = [word for word in fault_keywords(self.messages) if word in text]
-            section = Section.of([line for line in section.lines() if any(word in line[1] for word in words)])
+            lines = [line for line in section.lines() if line[1] and any(word in line[1] for word in words)]
+            section = Section.of(lines)
         return [log for log in self.log(section, node) if log.events]
 
     def tools(self, section: Section, node: str) -> Saved:

@@ -7,7 +7,6 @@ all GPUs. No DTD is read, and no entity of the file's own is expanded.
 
 import re
 from collections.abc import Iterator
-from html import unescape
 
 from healthguard.vendors.nvidia.smi_layouts import DEEPEST, FAILURE, HEADINGS, SmiCell, SmiGpu, SmiSnapshot, key
 
@@ -80,4 +79,10 @@ def _ended(snapshot: SmiSnapshot, cut_at: int | None) -> SmiSnapshot:
 
 def _plain(text: str) -> str:
     text = FAILURE.sub("", text) if "\n" in text else text
-    return " ".join(_ENTITY.sub(lambda entity: unescape(entity[0]), text).split())
+    return " ".join(_ENTITY.sub(_unescaped, text).split())
+
+
+def _unescaped(entity: re.Match[str]) -> str:
+    from html import unescape
+
+    return unescape(entity[0])
