@@ -144,3 +144,22 @@ def test_pdsh_through_a_head_node(cli):
     text = labelled("gpu2", labelled("gpu1", csv(1)) + labelled("gpu2", csv()))
     text += "pdsh@login: head2: command timeout\n"
     assert states(cli, text) == (2, {"gpu1": "unhealthy", "gpu2": "healthy", "head2": "unknown"})
+
+
+@pytest.mark.parametrize(
+    ("worked", "failed", "silent"),
+    [
+        ("{} | CHANGED | rc=0 >>", "{} | FAILED | rc=9 >>", '{} | UNREACHABLE! => {{\n    "msg": "No route"\n}}'),
+        (
+            "[1] 04:05:06 [SUCCESS] root@{}:22",
+            "[2] 04:05:06 [FAILURE] {} Exited with error code 9",
+            "[3] 04:05:36 [FAILURE] {} Timed out, Killed by signal 9",
+        ),
+    ],
+    ids=["ansible", "pssh"],
+)
+@pytest.mark.parametrize("sick", SICK[:3])
+def test_a_status_line_starts_each_hosts_output(cli, worked, failed, silent, sick):
+    parts = [worked.format("a1"), sick, worked.format("a2"), csv(), failed.format("a3"), FAILED, silent.format("a4")]
+    expected = {"a1": "unhealthy", "a2": "healthy", "a3": "unhealthy", "a4": "unknown"}
+    assert states(cli, "\n".join(["[me@login ~]$ ./ask-all", *parts, "[me@login ~]$ "])) == (2, expected)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from healthguard.adapters.formats import bug_report
 from healthguard.adapters.formats.commands import Command, by_command
 from healthguard.adapters.formats.exporters import tidy
+from healthguard.adapters.formats.host_blocks import with_host_labels
 from healthguard.adapters.formats.parallel_shell import TASK, ByHost, has_header, split_by_host
 from healthguard.adapters.formats.reports import looks_like_reports
 from healthguard.adapters.formats.section_reader import FORMATS, SectionReader
@@ -51,7 +52,8 @@ def _read(reader: SectionReader, section: Section, node: str, levels: int = 0) -
     # Most of a bug report is of no use here, and is too large to tidy.
     start = bug_report.START.search(section.text)
     if not start:
-        section = section._replace(text=tidy(section.text).replace("\xa0", " "))
+        text = tidy(section.text).replace("\xa0", " ")
+        section = section._replace(text=with_host_labels(text) if levels else text)
     saved, local, remote = Saved(), [], []
     if not (start and levels and has_header(section.text[: start.start()])):
         reports, section = bug_report.cut_out(section)
