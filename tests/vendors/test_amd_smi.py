@@ -101,3 +101,13 @@ def test_damage_hides_no_fault_in_a_saved_file(damage):
     other_tool = '{"card0": {"GPU use (%)": "1"}}\n'
     [report], [problem] = parse_saved(other_tool + damage(json.dumps([sick, METRIC], indent=1)), "n", "saved")
     assert (report.gpus[1].signals, problem.file) == ({"ecc_uncorrectable": 3}, "saved")
+
+
+def test_the_blocks_add_up_where_there_is_no_total():
+    blocks = {
+        "UMC": {"correctable_count": 4, "uncorrectable_count": 1},
+        "GFX": {"uncorrectable_count": 2},
+        "HDP": "N/A",
+    }
+    [report], _ = parse_saved(json.dumps([{"gpu": 0, "ecc_blocks": blocks}]), "n", "saved")
+    assert report.gpus[0].signals == {"ecc_correctable": 4, "ecc_uncorrectable": 3}

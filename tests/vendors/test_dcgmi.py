@@ -140,7 +140,7 @@ def test_one_result_for_all_gpus_blames_those_that_its_messages_name(ids):
         (deployment(failure("cpu_eud", "bad core", entity_group="CPU", entity_id=0)), "cpu_eud failed on CPU 0"),
         ('{"DCGM Diagnostic": {"runtime_error": "already running"}}', "DCGM says: already running"),
         ('{"DCGM Diagnostic": []}', "layout"),
-        ("| Diagnostic                | Result      |\n", "with -j"),
+        ("| Diagnostic                | Result      |\n", "cut off"),
     ],
 )
 def test_what_says_nothing_of_a_gpu_is_a_problem(text, cause):
@@ -161,3 +161,37 @@ LONG = document("DCGM Diagnostic", failure("memory", "DBE", gpu_id=1), failure("
 def test_json_that_is_cut_short_keeps_its_faults_and_adds_none(end):
     raised, _, causes = saved(LONG[:end] + "\n```\n")
     assert (raised, bool(causes)) == ({1: "diagnostic_failed"}, True)
+
+
+def table(*rows):
+    rule = f"+{'-' * 27}+{'-' * 48}+\n"
+    text = f"{rule}| {'Diagnostic':26}| {'Result':47}|\n{rule.replace('-', '=')}"
+    for label, value in (row.split("=") for row in ("GPU Device IDs Detected=2330,2330,2330", *rows)):
+        text += "".join(f"| {'' if at else label:26}| {value[at : at + 45]:47}|\n" for at in range(0, len(value), 45))
+    return text + rule
+
+
+MISMATCH = "GPU 2 wrote one pattern to its memory, and another pattern was read back from the same address"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["memory=Pass - GPUs: 0, 1", "=Fail - GPU: 2", f"Warning={MISMATCH}", "PCIe=Pass - All"],
+        ["memory=Fail - All", f"Warning={MISMATCH}"],
+        ["memory=Fail", f"Error={MISMATCH}", "Info=GPU 1 is idle"],
+        ["memory=Fail", "=GPU1: Pass", "=GPU2: Fail", f"Warning: GPU2={MISMATCH}", "=GPU3: Skip"],
+    ],
+)
+def test_the_table_names_the_gpu_and_the_test(rows):
+    note = f"memory failed on GPU 2: {MISMATCH}"
+    assert saved(table(*rows)) == ({2: "diagnostic_failed"}, {"diagnostic_failed": note}, [])
+
+
+def test_a_table_passes_only_if_it_is_whole_and_a_test_ran():
+    passed = table("memory=Pass - All", "PCIe=Skip - All")
+    assert saved(passed) == ({}, {}, [])
+    assert saved(passed[:-90])[2] == ["dcgmi's table is cut off"]
+    assert saved(table("PCIe=Skip - All"))[2] == ["DCGM ran no test"]
+    raised, _, [cause] = saved(table("Persistence Mode=Fail", "Error=It is off for GPU 0"))
+    assert (raised, "no GPU is blamed" in cause) == ({}, True)

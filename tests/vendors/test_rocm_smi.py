@@ -82,3 +82,35 @@ def test_json_that_is_cut_short_says_so_and_keeps_its_start(end):
     gpus, causes = read(TWO[:end])
     assert (gpus[0].signals, causes[0]) == (SIGNALS, "the JSON is cut off")
     assert gpus[-1].signals.items() <= SIGNALS.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "is_hot_spot"),
+    [
+        (
+            "Device  Node  IDs  Temp  Power  Partitions  SCLK  MCLK  Fan  Perf  PwrCap  VRAM%  GPU%\n"
+            "  (DID, GUID)  (Junction)  (Socket)  (Mem, Compute, ID)\n=====\n"
+            "3  5  0x74a1,  1234  64.0°C  188.0W  NPS1, SPX, 0  1650Mhz  900Mhz  0%  auto  750.0W  12%  73%\n=====\n",
+            1,
+        ),
+        (
+            "GPU  Temp (DieEdge)  AvgPwr  SCLK  MCLK  Fan  Perf  PwrCap  VRAM%  GPU%\n"
+            "3  64.0c  188.0W  1650Mhz  900Mhz  0%  auto  750.0W  12%  73%",
+            0,
+        ),
+        (
+            "GPU[3]\t\t: Temperature (Sensor junction) (C): 64.0\nGPU[3]\t\t: GPU use (%): 73\n"
+            "GPU[3]\t\t: Average Graphics Package Power (W): 188.0\nGPU[3] : Max Graphics Package Power (W): 750.0\n",
+            1,
+        ),
+    ],
+)
+def test_the_table_and_the_text_read_like_the_json(text, is_hot_spot):
+    signals = {"temperature": 64, "temperature_is_hot_spot": is_hot_spot, "power": 188, "power_limit": 750}
+    assert read(text) == ([Gpu(index=3, signals=signals | {"util": 0.73})], [])
+
+
+def test_a_card_that_sleeps_is_named_and_is_no_gap():
+    text = f"WARNING: a device is in a low-power state\n{json.dumps({'card0': NEW, 'card1': {'GPU use (%)': 'N/A'}})}"
+    [report], problems = parse_rocm_smi(text, "n", "saved")
+    assert (report.notes["caveat"].startswith("No reading from card1."), problems) == (True, [])

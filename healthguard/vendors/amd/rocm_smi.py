@@ -1,16 +1,17 @@
-"""The JSON of `rocm-smi --json`, with any of its `--show` options.
+"""The output of `rocm-smi`: its table, and any of its `--show` options as text or with `--json`.
 
 It has no temperature limits and no error counts. `pcie clock level` is not read, because an idle card shows fewer lanes
 there. `Unique ID` is not the UUID that amd-smi gives.
 """
 
 import re
+from collections.abc import Iterator
 
 from healthguard.model.errors import Problem
 from healthguard.model.report import Gpu, Report, normal_pci
 from healthguard.model.signals import Scope
 from healthguard.vendors import readings
-from healthguard.vendors.base import Parsed
+from healthguard.vendors.base import CAVEAT, Parsed
 from healthguard.vendors.json_output import documents
 from healthguard.vendors.readings import Units, plausible, quantity, words
 
@@ -21,6 +22,16 @@ _Card = dict[str, str]
 
 _MARK = re.compile(r'"card[0-9]+"\s*+:\s*+\{')
 _CARD = re.compile(r"card([0-9]{1,4})")
+_LINE = re.compile(r"^[ \t]*+GPU\[([0-9]{1,4})\]\s*+: ([^:\n]{1,80}+): (.*)", re.MULTILINE)
+_TABLE = re.compile(
+    r"^[ \t]*+(?:GPU|Device) .{0,80}Temp.{0,200}PwrCap.*\n(?P<rest>(?:[ \t]*+[(=\[N].*\n){0,3}(?:[ \t]*+\d.*\n?)*+)",
+    re.MULTILINE,
+)
+_ROW = re.compile(r"^[ \t]*+(?P<index>[0-9]{1,4}) .*", re.MULTILINE)
+_TEMPERATURE = re.compile(r" (\d{1,3}\.\d)[^\w\s]{0,2}_?c ", re.IGNORECASE)
+_POWER = re.compile(r"(?:c|N/A) ++(\d{1,4}\.\d++)W .*Mhz", re.IGNORECASE)
+_END = re.compile(r" (?:(\d{1,4}\.\d++)W|N/A|Unsupported) ++\S++ ++(?:(\d{1,3})%|N/A|Unsupported)\s*+$")
+_ASLEEP = "in a low-power state"
 _BYTES: Units = {"": 1}
 _HOT_SPOT = ("Temperature (Sensor junction) (C)", "temperature_hotspot (C)")
 
@@ -59,6 +70,8 @@ def parse_rocm_smi(text: str, node: str, file: str) -> Parsed:
     problems: list[Problem] = []
     cards: dict[int, _Card] = {}
     system: _Card = {}
+    for index, values in _in_text(text):
+        cards.setdefault(index, {}).update(_card(values))
     for document in documents(text, _MARK, file, problems):
         for name, values in document.items() if isinstance(document, dict) else ():
             if found := _CARD.fullmatch(name):
@@ -66,11 +79,33 @@ def parse_rocm_smi(text: str, node: str, file: str) -> Parsed:
             elif name == "system":
                 system |= _card(values)
     gpus = [_gpu(index, card, file, problems) for index, card in sorted(cards.items())]
-    if any(gpu.signals for gpu in gpus):
-        blank = (gpu.index for gpu in gpus if not gpu.signals)
-        problems += (Problem(file, None, f"card{index} has no reading; it is asleep or hung") for index in blank)
+    notes = {}
+    if any(gpu.signals for gpu in gpus) and (blank := [f"card{gpu.index}" for gpu in gpus if not gpu.signals]):
+        if _ASLEEP in text:
+            notes[CAVEAT] = f"No reading from {', '.join(blank[:20])}. rocm-smi says that a GPU is {_ASLEEP}."
+        else:
+            problems += (Problem(file, None, f"{name} has no reading; it is asleep or hung") for name in blank)
+    if "Concise Info" in text and not gpus:
+        problems.append(Problem(file, None, "rocm-smi's table lists no GPU"))
     versions = {"driver": driver} if (driver := _first(system, "Driver version")) else {}
-    return Parsed([Report(node, source=SOURCE, versions=versions, gpus=gpus)] if gpus else [], problems)
+    return Parsed([Report(node, source=SOURCE, versions=versions, gpus=gpus, notes=notes)] if gpus else [], problems)
+
+
+def _in_text(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each card's values under their names in the JSON. The table's columns vary, so a cell is known by its unit."""
+    for table in _TABLE.finditer(text):
+        sensor = "junction" if "junction" in table[0].lower() else "edge"
+        for row in _ROW.finditer(table["rest"]):
+            line, values = row[0][:500], {}
+            if found := _TEMPERATURE.search(line):
+                values[f"Temperature (Sensor {sensor}) (C)"] = found[1]
+            if found := _POWER.search(line):
+                values["Average Graphics Package Power (W)"] = found[1]
+            if found := _END.search(line):
+                values |= {"Max Graphics Package Power (W)": found[1] or "", "GPU use (%)": found[2] or ""}
+            yield int(row["index"]), values
+    for found in _LINE.finditer(text):
+        yield int(found[1]), {found[2]: found[3].strip()}
 
 
 def _key(name: str) -> str:

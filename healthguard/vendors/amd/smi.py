@@ -19,7 +19,9 @@ SOURCE = "amd-smi"
 _GpuEntry = dict[str, object]
 
 _INDEX = re.compile(r'"gpu"\s*+:\s*+"?\d')
-_SECTION = re.compile(r'"(?:gpu_data|usage|power|clock|temperature|pcie|ecc|mem_usage|throttle|asic|bdf|limit)"\s*+:')
+_SECTION = re.compile(
+    r'"(?:gpu_data|usage|power|clock|temperature|pcie|ecc(?:_blocks)?|mem_usage|throttle|asic|bdf|limit)"\s*+:'
+)
 _ANY = re.compile("")
 
 # For each signal, the first path that has a value is used.
@@ -159,6 +161,12 @@ def _values(entry: _GpuEntry, errors: list[str]) -> dict[str, float | None]:
         signal: read(units, *paths, blanks=_BLANKS if signal in _NEVER_ZERO else ())
         for signal, (units, paths) in _FIELDS.items()
     }
+    blocks = entry.get("ecc_blocks")
+    for kind in ("correctable", "uncorrectable"):
+        if values[f"ecc_{kind}"] is None and isinstance(blocks, dict):
+            counts = (read(readings.COUNT, f"ecc_blocks.{name}.{kind}_count") for name in blocks)
+            known = [count for count in counts if count is not None]
+            values[f"ecc_{kind}"] = sum(known) if known else None
     # Each sensor has a limit of its own, and the edge's is lower than a sound hot spot can be.
     only_edge = values["temperature"] and not read(readings.CELSIUS, "temperature.hotspot", blanks=_BLANKS)
     values["temperature_is_hot_spot"] = float(not only_edge) if values["temperature"] else None

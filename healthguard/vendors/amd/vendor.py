@@ -19,7 +19,9 @@ class Amd(Vendor):
     log_keywords = ("amdgpu",)
     saved_formats = (
         SavedFormat("`amd-smi metric --json`", r'"gpu"\s*+:', "healthguard.vendors.amd.smi:parse_saved"),
-        SavedFormat("`rocm-smi --json`", r'"card\d+"\s*+:', "healthguard.vendors.amd.rocm_smi:parse_rocm_smi"),
+        SavedFormat(
+            "`rocm-smi`", r'"card\d+"\s*+:|PwrCap|GPU\[\d+\]\s*+: ', "healthguard.vendors.amd.rocm_smi:parse_rocm_smi"
+        ),
     )
     gpu_resources = r"amd\.com/gpu"
     pod_gpu_resources = r"amd\.com/(gpu|[a-z]px_nps).*"

@@ -1,4 +1,4 @@
-"""Reads the output of `dcgmi diag -j`, from DCGM 2, 3 and 4.
+"""Reads the output of `dcgmi diag -j`, and in a saved file also the table, from DCGM 2, 3 and 4.
 
 After a repair, only a test that ran is proof: output that cannot be read, or in which every test was skipped, is a
 failure. In a saved file, only a test that found a fault blames a GPU.
@@ -15,12 +15,12 @@ from healthguard.model.report import MAX_TEXT, Gpu, Report
 from healthguard.model.text import one_line, plural
 from healthguard.vendors.base import CAVEAT, Parsed
 from healthguard.vendors.json_output import documents
+from healthguard.vendors.nvidia.dcgmi_table import table_documents
 
 SOURCE = "dcgmi"
 
 _ROOTS = ("DCGM GPU Diagnostic", "DCGM Diagnostic")
 _ROOT = re.compile(r'"DCGM (?:GPU )?Diagnostic"\s*+:')
-_TABLE = re.compile(r"\| *+Diagnostic *+\| *+Result")
 _DOCUMENT = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _NOT_RUN = ("skip", "skipped", "not run")
 _GPU = re.compile(r"\bGPU ?([0-9]{1,3})\b")
@@ -37,7 +37,7 @@ _SETUP_TESTS = re.compile(
 )
 _SETUP_WORDS = re.compile(
     r"persistence mode|permission|out.of.memory|n't allocate|busy or unavailable|enforced power limit|user signal"
-    r"|driver version is insufficient|mcutil|memory copy utili",
+    r"|driver version is insufficient|unsupported display driver|mcutil|memory copy utili",
     re.IGNORECASE,
 )
 
@@ -90,8 +90,9 @@ def parse_diagnostic(text: str, node: str, file: str) -> Parsed:
     """Several runs in one text add up: a pass does not undo a failure, since it may be of other tests."""
     problems: list[Problem] = []
     results: list[_Result] = []
-    causes = ["dcgmi's table is not read; run `dcgmi diag` with -j"] if _TABLE.search(text) else []
+    causes: list[str] = []
     found = list(documents(text, _ROOT, file, problems)) if _ROOT.search(text) else []
+    found += table_documents(text, causes)
     for document in found:
         try:
             more, errors = _read(document)
@@ -100,14 +101,15 @@ def parse_diagnostic(text: str, node: str, file: str) -> Parsed:
         else:
             results += (result for result in more if result.status not in _NOT_RUN)
             causes += (f"DCGM says: {error}" for error in errors)
-    if not (results or causes or problems) and _ROOT.search(text):
+    if not (results or causes or problems) and (found or _ROOT.search(text)):
         causes.append("DCGM ran no test" if found else "the start of dcgmi's JSON is missing")
     report = _report(results, node, causes)
     problems += (Problem(file, None, one_line(cause)) for cause in dict.fromkeys(causes))
     if results and not (report.gpus or problems):
         # Before DCGM 4, the tests of level 1 name no GPU when they pass. They do show that the driver works.
         report.gpus, report.signals = None, {"driver_failed": 0.0}
-        report.notes.setdefault(CAVEAT, "DCGM ran only its deployment tests; -r 2 also tests the GPUs.")
+        if "Pass - All" not in text:
+            report.notes.setdefault(CAVEAT, "DCGM ran only its deployment tests; -r 2 also tests the GPUs.")
     return Parsed([report] if report.gpus or report.signals else [], problems)
 
 

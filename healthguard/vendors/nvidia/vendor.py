@@ -26,7 +26,7 @@ class Nvidia(Vendor):
         SavedFormat("`nvidia-smi -L`", r"\(UUID: ", f"{_HERE}.smi_list:parse_list"),
         SavedFormat("nvidia-smi's errors", "", f"{_HERE}.smi_errors:parse_errors"),
         SavedFormat("`nvidia-smi nvlink -s` or `-e`", "", f"{_HERE}.smi_nvlink:parse_nvlink"),
-        SavedFormat("`dcgmi diag -j`", "DCGM|Diagnostic", f"{_HERE}.dcgmi:parse_diagnostic"),
+        SavedFormat("`dcgmi diag`", r"DCGM|Diagnostic|\| (?:Pass|Fail) - ", f"{_HERE}.dcgmi:parse_diagnostic"),
         SavedFormat("`dcgmi health -c`", "Overall Health", f"{_HERE}.dcgmi_health:parse_health"),
         SavedFormat(
             "Fabric Manager's log",
