@@ -73,7 +73,9 @@ def _is_design(report: Report) -> bool:
 
 
 def _has_readings(node: NodeStatus) -> bool:
-    return bool(node.signals or any(gpu.signals for gpu in node.gpus) or any(port.signals for port in node.ports))
+    """`amd-smi static` gives only limits, which say nothing of a GPU's state."""
+    read = (name for gpu in node.gpus for name in gpu.signals if not name.endswith("temperature_limit"))
+    return bool(node.signals or any(read) or any(port.signals for port in node.ports))
 
 
 def _not_shown(node: NodeStatus, reports: list[Report]) -> list[str]:
@@ -119,12 +121,12 @@ def check(saved: Saved, policy: Policy, now: float) -> list[CheckedNode]:
 
 def _verdict(status: PlacedNode, reports: list[Report], unread: list[Problem]) -> CheckedNode:
     events = [event for report in reports for event in report.events]
-    logged = {(event.kind, event.code, event.pci) for event in events}
+    logged = {(event.kind, event.code) for event in events}
     verdict = CheckedNode(**{name: getattr(status, name) for name in NodeStatus.__struct_fields__}, unread=unread)
     verdict.events = events + [
         Event(tally.kind, code=tally.code, pci=tally.pci, count=tally.count)
         for tally in status.events
-        if tally.text is None and (tally.kind, tally.code, tally.pci) not in logged
+        if (tally.kind, tally.code) not in logged
     ]
     for port in verdict.ports:
         port.signals.pop("falls", None)  # One snapshot shows no change.

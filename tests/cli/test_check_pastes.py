@@ -217,3 +217,18 @@ def test_a_file_for_each_node_hides_no_fault_of_an_earlier_one(cli, write, first
     files = write("gpu1.txt", first), write("gpu2.txt", second)
     assert {node["node"]: node["state"] for node in cli("check", *files, "--json").json["nodes"]} == states
     assert only_node(cli("check", *files, "--json", "--node", "one"))["node"] == "one"
+
+
+def test_the_xid_of_a_scrape_is_among_the_events(cli):
+    node = only_node(cli("check", "-", "--json", stdin='DCGM_FI_DEV_XID_ERRORS{gpu="0"} 79\n'))
+    assert [(event["kind"], event["code"]) for event in node["events"]] == [("xid", 79)]
+
+
+def test_limits_alone_are_no_readings(cli):
+    assert cli("check", "-", stdin='[{"gpu": 0, "limit": {"slowdown_edge_temperature": 100}}]').code == 3
+
+
+@pytest.mark.parametrize(("word", "code"), [("fatal", 2), ("non-fatal", 0)])
+def test_a_switch_error_that_is_called_fatal_is_never_benign(cli, word, code):
+    line = f"[Feb 03 2026 04:05:06] [ERROR] [tid 7] detected NVSwitch {word} error 22013 on fid 0\n"
+    assert cli("check", "-", stdin=line).code == code

@@ -124,8 +124,9 @@ def test_damaged_xml_about_one_gpu_leaves_the_others():
 @given(st.sampled_from([XML, TEXT, FLAT]), st.floats(0, 1))
 def test_output_cut_anywhere_gives_no_value_that_is_too_high_or_new(text, share):
     start = text.index("3B:00.0") + 10
-    found, problem = read(text[: start + int(share * (text.index("rocesses") - start))])
-    assert "cut off" in problem
+    text = text[: start + int(share * (text.index("rocesses") - start))]
+    found, problem = read(text)
+    assert "cut off" in problem or "shortened" in parse_nvidia_smi(text, "n", "saved").reports[0].notes["caveat"]
     # Of a sum, some terms may be missing.
     signals = {name: value for name, value in found[0].signals.items() if name != "ecc_uncorrectable"}
     assert signals.items() <= SIGNALS.items()
@@ -278,3 +279,35 @@ def test_a_kernel_line_with_as_many_commas_is_no_row():
 def test_fewer_processes_on_the_last_gpu_are_no_cut():
     process = "\n    Process ID : 7\n        Type : C"
     assert column(gpus(query("Processes" + process * 2, "Processes" + process)), "processes") == [2, 1]
+
+
+def test_a_report_that_was_shortened_to_a_few_fields_is_not_cut_off():
+    text = query(f"Product Name : {H100}\nTemperature\n    GPU Current Temp : 41 C")
+    assert column(gpus(text), "temperature") == [41]
+    for cut in (
+        text.rstrip(),
+        text.replace("GPUs : 1", "GPUs : 2"),
+        text.replace(H100, f"{H100}\n    Product Brand : X"),
+    ):
+        assert "cut off" in read(cut)[1]
+
+
+def test_a_loop_without_an_index_is_judged_by_its_last_whole_round():
+    def loop(*sizes):
+        rows = (
+            f"2026/02/03 04:05:0{at}.0{gpu}0, 4{at + gpu}\n" for at, size in enumerate(sizes) for gpu in range(size)
+        )
+        return "timestamp, temperature.gpu\n" + "".join(rows)
+
+    assert column(gpus(loop(2, 2, 2, 1)), "temperature") == [42, 43]
+    assert "query `index`" in read(loop(2, 2, 1, 1))[1]
+
+
+def test_a_sorted_csv_has_its_header_last():
+    assert column(gpus("0, 40\n1, 55\nindex, temperature.gpu\n"), "temperature") == [40, 55]
+
+
+def test_a_later_snapshot_without_uuids_hides_no_fault():
+    sick, sound = (f"== node\nindex, ecc.errors.uncorrected.volatile.total\n0, {count}\n" for count in (2, 0))
+    assert read(sick + sound + sound)[1].startswith("saved:3: a GPU has ecc_uncorrectable here")
+    assert column(gpus(sound + sick), "ecc_uncorrectable") == [2]

@@ -143,9 +143,11 @@ def _undated_meaning(event: Event) -> Meaning:
 
 def _sxid_meaning(event: Event) -> Meaning:
     """An unlisted code has the severity that the driver gives it. A `Data` line only adds detail to an earlier line."""
-    if event.code is not None and (listed := _sxids().get(event.code)):
-        return listed
     found = _SWITCH_SEVERITY.search(event.text or "")
+    if event.code is not None and (listed := _sxids().get(event.code)):
+        if listed.event_class is EventClass.BENIGN and found and (found["fatal"] or "").lower() == "fatal":
+            return Meaning(EventClass.FATAL, FirstRepair.RESET, f"{listed.description}, marked fatal")
+        return listed
     if not found:
         return UNLISTED
     if found["fatal"]:

@@ -12,6 +12,7 @@ from healthguard.vendors.base import CAVEAT, Parsed
 from healthguard.vendors.nvidia.smi_csv import read_csv
 from healthguard.vendors.nvidia.smi_fields import SmiFields, reported_fault
 from healthguard.vendors.nvidia.smi_layouts import FAILURE, SmiSnapshot, whole_number
+from healthguard.vendors.nvidia.smi_rows import IDENTITY
 from healthguard.vendors.nvidia.smi_text import read_text
 from healthguard.vendors.nvidia.smi_xml import read_xml
 
@@ -19,6 +20,10 @@ SOURCE = "nvidia-smi"
 MAX_GPUS = 256
 """As many as the core keeps for a node. A longer list is refused, since judging a part of it could miss a fault."""
 _MAX_PROBLEMS = 10
+_LASTING_FAULTS = (
+    *("ecc_uncorrectable", "lost", "reset_required", "remap_pending", "remap_failed"),
+    *("fabric_unhealthy", "fabric_waiting", "throttle_power_brake"),
+)
 
 _NO_HANDLE = re.compile(
     r"device handle for gpu ?(?:(?P<index>[0-9]{1,3}): )?"
@@ -121,12 +126,30 @@ def why_unreadable(text: str, file: str) -> Problem | None:
 def _latest_snapshots(text: str) -> list[SmiSnapshot]:
     """The last snapshot of each query, in the order of the text. With `-i`, each choice of GPUs is another query."""
     latest: dict[object, SmiSnapshot] = {}
+    hidden = None
     for snapshot in chain(read_xml(text), read_text(text), read_csv(text)):
         chosen = None
         if len(snapshot.entries) != snapshot.attached:
             chosen = tuple(SmiFields(entry.cells, []).identity() for entry in snapshot.entries)
+        if earlier := latest.get((snapshot.query, chosen)):
+            hidden = hidden or _hidden_fault(earlier, snapshot)
         latest[snapshot.query, chosen] = snapshot
-    return sorted(latest.values(), key=lambda snapshot: snapshot.entries[0].line if snapshot.entries else 0)
+    found = sorted(latest.values(), key=lambda snapshot: snapshot.entries[0].line if snapshot.entries else 0)
+    if hidden:
+        found[-1].problems.append(hidden)
+    return found
+
+
+def _hidden_fault(earlier: SmiSnapshot, later: SmiSnapshot) -> tuple[int, str] | None:
+    """Without UUIDs, a later snapshot may be another node's, as from a loop over ssh."""
+    for entries in zip(earlier.entries[:MAX_GPUS], later.entries, strict=False):
+        before, after = (SmiFields(entry.cells, []) for entry in entries)
+        if earlier.query == "-q" or before.text(*IDENTITY["uuid"]):
+            return None
+        had = before.gpu(0).signals
+        for name in (name for name in _LASTING_FAULTS if had.get(name) and not after.gpu(0).signals.get(name)):
+            return entries[0].line, f"a GPU has {name} here, and not further down; give each node and time its own file"
+    return None
 
 
 def _dropped_gpu(text: str, gpus: list[Gpu]) -> list[tuple[int, str]]:

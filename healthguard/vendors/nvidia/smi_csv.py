@@ -4,7 +4,8 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from datetime import datetime
+from itertools import chain, pairwise
 
 from healthguard.vendors.nvidia.smi_layouts import FAILURE, SmiCell, SmiGpu, SmiSnapshot, key, whole_number
 from healthguard.vendors.nvidia.smi_rows import IDENTITY, SIGNAL_KEYS
@@ -17,6 +18,7 @@ _ROW_KEYS = IDENTITY["index"] + IDENTITY["pci"] + IDENTITY["uuid"]
 _DELIMITERS = ",;\t|"
 _EXACT_HEADER = re.compile(r"^ *+[a-z][\w.\[\]% /]*+(?:, [a-z][\w.\[\]% /]*+)++$", re.MULTILINE)
 _COMMAND = re.compile(r"--query-(?:gpu|compute-apps|remapped-rows|retired-pages)[= ][\"']?([\w.,]++)")
+_PAUSE = 0.9
 _TOP = 50
 """A header that a spreadsheet has rewritten is looked for in this many lines. One further down must be unchanged."""
 
@@ -83,9 +85,8 @@ class _Table:
         if not rows and not problems and not has_failure:
             problems.append((self._line, "the CSV has a header and no rows; it seems to be cut off"))
         times = {(_text(row, "timestamp") or "")[:19] for row in rows}
-        if len(times) > 2 and set(self._names).isdisjoint(_ROW_KEYS):
+        if len(times) > 2 and set(self._names).isdisjoint(_ROW_KEYS) and not (rows := _last_round(rows)):
             problems.append((self._line, "its rows are from several times and name no GPU; query `index` too"))
-            rows = []
         yield SmiSnapshot(
             "a part" if problems else tuple(self._names),
             [SmiGpu(list(row.values()), next(iter(row.values())).line) for row in rows],
@@ -95,6 +96,20 @@ class _Table:
         )
 
 
+def _last_round(rows: list[dict[str, SmiCell]]) -> list[dict[str, SmiCell]]:
+    """The rows of the last whole round of `-l`, which pauses for a second or more. Empty if no rounds show."""
+    try:
+        times = [datetime.fromisoformat((_text(row, "timestamp") or "").replace("/", "-")).timestamp() for row in rows]
+    except (ValueError, OverflowError):
+        return []
+    starts = [0, *(at for at, (before, time) in enumerate(pairwise(times), 1) if time - before > _PAUSE)]
+    rounds = [rows[start:end] for start, end in pairwise([*starts, len(rows)])]
+    whole = [one for one in rounds if len(one) == len(rounds[0])]
+    # Only the last round may be shorter, as when the loop was stopped. Else a GPU may have gone.
+    is_even = len(rounds) > 2 and whole[: len(rounds) - 1] == rounds[:-1] and len(rounds[-1]) <= len(rounds[0])
+    return whole[-1] if is_even else []
+
+
 def read_csv(text: str) -> Iterator[SmiSnapshot]:
     top = text.split("\n", _TOP)[:_TOP]
     exact = (found[0] for found in _EXACT_HEADER.finditer(text))
@@ -102,9 +117,11 @@ def read_csv(text: str) -> Iterator[SmiSnapshot]:
         return
     has_failure = bool(FAILURE.search(text))
     table = None
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    # `sort` puts the header below rows that start with a digit.
+    if _header(lines[-1][1]) and all(line[0].isdigit() for _, line in lines[:-1] if not line.startswith("$ ")):
+        lines.insert(0, lines.pop())
+    for number, line in lines:
         if header := _header(line):
             if table:
                 yield from table.snapshots(has_failure)

@@ -15,6 +15,7 @@ from healthguard.model.report import Gpu, Report
 from healthguard.model.signals import Scope
 from healthguard.model.text import one_line
 from healthguard.vendors.base import AS_DESIGNED, CAVEAT, Parsed
+from healthguard.vendors.nvidia.models import is_superchip
 from healthguard.vendors.readings import plausible, words
 
 SOURCE = "nvidia-smi nvlink"
@@ -175,8 +176,10 @@ def _wired_links(siblings: list[_Block], listed: int) -> int:
     if not _ALWAYS_WIRED.match(model := (first.model or "").upper()):
         return 0
     links = next((count for name, count in _LINKS_OF_MODEL.items() if name in model), _LINKS_SINCE_H100)
-    # A virtual machine with one GPU has nothing to link it to.
-    is_alone = len(siblings) == 1 and first.index == 0 and not first.signals.get("nvlinks_up")
+    # The smallest board has four GPUs. A virtual machine with fewer is often given no links at all.
+    is_alone = len(siblings) < (2 if is_superchip(model) else 4) and all(
+        one.gpu.index == place and not one.gpu.signals.get("nvlinks_up") for place, one in enumerate(siblings)
+    )
     # Before the A100, most boards wire their eight GPUs to each other, and clouds rent out a part of a board.
     is_part = links < _LINKS_OF_MODEL["A100"] and 1 < len(siblings) < 8 and all(map(_inactive_count, siblings))
     return 0 if is_alone or is_part else listed or links

@@ -20,6 +20,7 @@ _MARK = re.compile(
 )
 _FIELD = re.compile(r"([A-Za-z][\w .()/-]{0,59}?)\s*+(?::(.*))?")
 _PROCESSES = ("processes", "computeprocesses")
+_FULL_ONLY = frozenset({"productbrand", "displaymode", "displayactive"})
 _KNOWN_STARTS = frozenset(known[:length] for known in KNOWN_KEYS for length in range(len(known)))
 _HEALTH_SECTIONS = ("remappedrows", "retiredpages", "eccerrors", "eccerrorsaggregate", "clockseventreasons")
 """Their fields have long names that no other section uses, so `grep` may leave out the heading."""
@@ -110,7 +111,7 @@ def _finished(snapshot: SmiSnapshot, blocks: list[_Block], expected: bool, last_
         snapshot.caveat = (
             "This is only a part of `nvidia-smi -q`. It does not name its GPUs, so they are numbered from 0."
         )
-    elif not entries or _is_cut_off(entries, blocks[-1], snapshot.attached):
+    elif not entries or _is_cut_off(entries, blocks[-1], snapshot.attached, last_row):
         snapshot.query = "a part"
         end = entries[-1].cells[-1].line if entries else last_row
         if entries or snapshot.attached != 0:
@@ -120,17 +121,26 @@ def _finished(snapshot: SmiSnapshot, blocks: list[_Block], expected: bool, last_
     else:
         fields = KNOWN_KEYS.intersection(cell.key for cell in entries[0].cells)
         snapshot.query = "-q" if "productname" in fields else fields
+        if "productname" in fields and not any(line.name in _PROCESSES for line in blocks[-1].lines):
+            snapshot.caveat = "This `nvidia-smi -q` is shortened, so it may leave out a fault."
     yield snapshot
 
 
-def _is_cut_off(entries: list[SmiGpu], last: _Block, attached: int | None) -> bool:
-    """A GPU's full report ends with its processes. With `-d` or `grep`, it has the same fields as the first GPU's."""
+def _is_cut_off(entries: list[SmiGpu], last: _Block, attached: int | None, last_row: int) -> bool:
+    """A GPU's full report ends with its processes. With `-d` or `grep`, it has the same fields as the first GPU's.
+
+    People also shorten a report to a few fields. Then it lacks those that follow the name in every full one.
+    """
     if any(line.name in _PROCESSES for line in last.lines):
         return False
     first, keys = ([cell.key for cell in entry.cells] for entry in (entries[0], entries[-1]))
     if 1 < len(entries) == attached and keys[1:] and keys == first:
         return False
-    return "productname" in keys or not keys[1:] or (len(keys) < len(first) and keys == first[: len(keys)])
+    is_whole = len(entries) == attached or attached is None
+    is_short = is_whole and _FULL_ONLY.isdisjoint(keys) and not SIGNAL_KEYS.isdisjoint(keys) and last.lines[-1].value
+    if "productname" in keys and not (is_short and last.lines[-1].number != last_row):
+        return True
+    return not keys[1:] or (len(keys) < len(first) and keys == first[: len(keys)])
 
 
 def _cells(block: _Block) -> list[SmiCell]:
