@@ -19,12 +19,15 @@ FILE = "disk-fault.json"
 _DISK_FAULTS = ("host.nvme-dead", "host.filesystem-failed")
 _LONGEST_TABLE = 2**22
 _LOCAL = re.compile(r"/dev/|(PART)?(UUID|LABEL)=")
+_NOT_AT_BOOT = frozenset(("noauto", "_netdev"))
 
 
 class _Fault(Struct):
     boot_id: str = field(name="boot_id")
     """The last boot in which it was reported."""
     mounts: list[str] = field(name="mounts")
+    is_lost: bool = field(default=False, name="is_lost")
+    """The mounts were absent in that boot. Otherwise they are those that the node had at the disk's fault."""
 
 
 class LostMounts:
@@ -38,20 +41,27 @@ class LostMounts:
 
     def see(self, event: Event) -> None:
         known = self._fault
-        if event.kind in _DISK_FAULTS and not event.boot_id and not (known and known.boot_id == self._boot_id):
+        is_known = known and known.boot_id == self._boot_id and not known.is_lost
+        if event.kind in _DISK_FAULTS and not event.boot_id and not is_known:
             mounts = self._wanted() & self._had.union(self._mounted(), known.mounts if known else ())
             self._save(_Fault(self._boot_id, sorted(mounts)))
 
     def check(self) -> Event | None:
-        """Call it once, when the boot has had time to mount its file systems."""
+        """Call it when the boot has had time to mount its file systems, and again while `is_waiting`."""
         fault, mounted = self._fault, self._mounted()
-        self._had |= mounted
-        if fault is None or fault.boot_id == self._boot_id:
+        self._had |= mounted & self._wanted()
+        if fault is None or (fault.boot_id == self._boot_id and not fault.is_lost):
             return None
         lost = sorted(self._wanted().intersection(fault.mounts) - mounted)
-        self._save(_Fault(self._boot_id, lost) if lost else None)
+        if (left := _Fault(self._boot_id, lost, is_lost=True) if lost else None) != fault:
+            self._save(left)
         text = f"healthguard: not mounted after the reboot: {','.join(lost)}"
-        return Event("host.mount-lost", text=text[:MAX_TEXT]) if lost else None
+        return Event("host.mount-lost", text=text[:MAX_TEXT]) if lost and fault.boot_id != self._boot_id else None
+
+    @property
+    def is_waiting(self) -> bool:
+        """A mount that is only slow must be forgotten once it is there, or each later boot would report it again."""
+        return self._fault is not None and self._fault.is_lost
 
     def _save(self, fault: _Fault | None) -> None:
         self._fault = fault
@@ -62,9 +72,9 @@ class LostMounts:
         return {row[1] for row in self._rows("proc/self/mounts")}
 
     def _wanted(self) -> set[str]:
-        """Those that a boot mounts."""
+        """Those that a boot mounts without the network."""
         rows = (row for row in self._rows("etc/fstab") if _LOCAL.match(row[0]))
-        return {row[1].rstrip("/") or "/" for row in rows if "noauto" not in "".join(row[3:4]).split(",")}
+        return {row[1].rstrip("/") or "/" for row in rows if _NOT_AT_BOOT.isdisjoint("".join(row[3:4]).split(","))}
 
     def _rows(self, path: str) -> list[list[str]]:
         with suppress(OSError), open(self._host.root / path, errors="replace") as file:

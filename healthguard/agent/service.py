@@ -158,7 +158,8 @@ class Agent:
     def _check_mounts(self) -> None:
         if not self._stopping.wait(self._settle) and (event := self._mounts.check()):
             self._add_own_event(event)
-        self._stopping.wait()
+        if not self._mounts.is_waiting:
+            self._stopping.wait()
 
     def _on_earlier_events(self, found: EventAggregator) -> None:
         events = EventAggregator(filter(self._counts, found.events.values()))
