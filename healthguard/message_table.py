@@ -31,6 +31,7 @@ class Line(NamedTuple):
     after: Sequence[str] = ()
     of: str | None = None
     within: int | None = None
+    unless: Sequence[str] = ()
     waits: float | None = None
     begins: bool = False
     ends: Sequence[str] = ()

@@ -1,9 +1,14 @@
 """Faults whose end, or whose lasting, the kernel does not log."""
 
+import os
+from contextlib import closing
+
 import pytest
 
 from healthguard import catalogue
 from healthguard.adapters.sources.failed_probes import FailedProbes
+from healthguard.adapters.sources.kernel_log import LogPosition
+from healthguard.adapters.sources.machine import open_log
 from healthguard.agent.lost_mounts import FILE, LostMounts
 from healthguard.model.events import EventClass
 from healthguard.model.report import Event, Gpu
@@ -18,6 +23,7 @@ UUID=41aa / ext4 defaults 0 1
 /dev/md0\t/scratch/\txfs\tnofail
 /dev/sdx /never xfs nofail 0 0
 /dev/sdy /by-hand xfs ro,noauto 0 0
+UUID=77c1 /san xfs _netdev 0 0
 files:/home /home nfs defaults 0 0
 """
 
@@ -49,6 +55,34 @@ def test_a_start_does_not_repair_a_fault_from_after_the_probe(host):
     assert not probes.repairs([WORKS])
 
 
+def kinds_in_log(path, host, messages):
+    with closing(open_log(path, "1", LogPosition(), host=host)) as log:
+        path.write_text("".join(f"3,{number},{number},-;{text}\n" for number, text in enumerate(messages)))
+        return sorted(event.kind for event in log.read())
+
+
+@pytest.mark.parametrize("create", [os.mkfifo, lambda path: path.touch()])
+@pytest.mark.parametrize(
+    ("transport", "model", "kind"),
+    [("pcie", "Amazon Elastic Block Store  ", "volume"), ("tcp", "Linux", "volume"), ("pcie", "KX9", "filesystem")],
+)
+def test_a_volume_is_known_without_the_start_of_the_log(host, tmp_path, create, transport, model, kind):
+    for name, text in {"transport": transport, "model": model, "address": "0000:00:1e.0"}.items():
+        host.write(f"sys/class/nvme/nvme2/{name}", text)
+    create(tmp_path / "log")
+    stopped = "EXT4-fs (nvme2n1): Remounting filesystem read-only"
+    assert kinds_in_log(tmp_path / "log", host, [stopped]) == [f"host.{kind}-failed"]
+
+
+def test_in_a_file_an_old_usb_disconnect_does_not_excuse_the_root_disk(host, tmp_path):
+    messages = [
+        "usb 1-4: USB disconnect",
+        *["cni0: port 3 is up"] * 60,
+        "EXT4-fs (sda2): Remounting filesystem read-only",
+    ]
+    assert kinds_in_log(tmp_path / "log", host, messages) == ["host.filesystem-failed"]
+
+
 @pytest.fixture
 def boot(host, tmp_path):
     def boot(boot_id, *mounted):
@@ -60,7 +94,7 @@ def boot(host, tmp_path):
 
 
 def test_a_mount_that_a_reboot_does_not_bring_back_is_reported_once_in_each_boot(boot):
-    before = boot("1", "/scratch", "/old", "/by-hand", "/home", "/tmp/job7")
+    before = boot("1", "/scratch", "/old", "/by-hand", "/home", "/san", "/tmp/job7")
     assert boot("1").check() is None
     before.see(DEAD_DISK)
     assert boot("1").check() is None
@@ -69,6 +103,23 @@ def test_a_mount_that_a_reboot_does_not_bring_back_is_reported_once_in_each_boot
     assert catalogue.describe(event) == "a disk failed before the reboot, and /scratch has not been mounted since"
     assert [boot("2").check(), boot("3").check()] == [None, event]
     assert [boot("4", "/scratch").check(), boot("5").check()] == [None, None]
+
+
+def test_a_mount_that_is_only_slow_is_not_reported_in_the_next_boot(boot, host):
+    boot("1", "/scratch").see(DEAD_DISK)
+    slow = boot("2")
+    assert (slow.check().kind, slow.check(), slow.is_waiting) == ("host.mount-lost", None, True)
+    host.write("proc/self/mounts", "/dev/md0 /scratch xfs rw 0 0")
+    assert (slow.check(), slow.is_waiting, boot("3").check()) == (None, False, None)
+
+
+def test_a_new_fault_is_kept_when_a_slow_mount_comes(boot, host):
+    boot("1", "/scratch").see(DEAD_DISK)
+    (slow := boot("2")).check()
+    host.write("proc/self/mounts", "/dev/md0 /scratch xfs rw 0 0")
+    slow.see(DEAD_DISK)
+    slow.check()
+    assert boot("3").check().kind == "host.mount-lost"
 
 
 def test_no_mount_is_missed_without_a_fault_or_once_it_is_given_up(boot, host, tmp_path):

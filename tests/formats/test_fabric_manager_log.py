@@ -121,3 +121,7 @@ def test_a_line_without_its_prefix_is_read_and_a_code_that_is_cut_short_is_not()
 )
 def test_other_logs_are_not_taken_for_it(text):
     assert parse_fabric_manager_log(text, "given", "log") is None
+
+
+def test_a_system_log_may_lack_the_process_id():
+    assert [event.code for event in read(journal(sxid(20034)).replace("[91]", "")).events] == [20034]

@@ -34,6 +34,10 @@ ONE_FAILED = "NVRM: The NVIDIA probe routine failed for 1 device(s)."
 NO_GPU = "NVRM: None of the NVIDIA devices were initialized."
 MLX5_STOPPED = MLX5_TOLD.replace("state = 2", "state = 1")
 MEMORY_SECTION = "{6}[Hardware Error]:   section_type: memory error"
+UNSUPPORTED = "NVRM: installed in this system is not supported by the"
+LINK_RESET = ROOT + "Root Port link has been reset (0)"
+SATA_FAILED = "ata3.00: failed command: WRITE FPDMA QUEUED"
+XFS_ADVICE = "XFS (dm-4): Please unmount the filesystem and rectify the problem(s)"
 UNPLUGGED = "usb 2-1: USB disconnect, device number 4"
 
 
@@ -51,6 +55,13 @@ def read_only(device):
 
 def exception(status):
     return f"mce: [Hardware Error]: CPU 17: Machine Check Exception: 5 Bank 9: {status}"
+
+
+def journal_aborted(device):
+    return [
+        f"Aborting journal on device {device}-8.",
+        f"EXT4-fs error (device {device}): f:8: Detected aborted journal",
+    ]
 
 
 OF_FABRIC_MANAGER = ("fabric-link-failed", "fabric-multicast-failed")
@@ -91,7 +102,8 @@ FAULTS = [
     ("firmware-fatal-undated", ["[Hardware Error]: System Fatal error."]),
     ("nvme-dead", [NVME_FOUND, NVME_UP, NVME_DEAD]),
     ("nvme-dead", [NVME_DOWN, NVME_DEAD, MIRROR.replace("nvme3", "nvme31")]),
-    ("nvme-dead", [NVME_DEAD, "md/raid0:md2: Disk failure on nvme3n1 detected, failing array."]),
+    ("raid-failed", ["md/raid0:md2: Disk failure on nvme3n1 detected, failing array."]),
+    ("raid-failed", [MIRROR, "md/raid:md2: Cannot continue operation (2/6 failed)."]),
     ("nvme-dead", [EBS.replace("1d.0", "1e.0"), NVME_FOUND, NVME_UP, NVME_DEAD]),
     ("nvme-reset", ["nvme nvme3: Device not ready; aborting reset, CSTS=0x1"]),
     ("nvme-mirror-dead", [NVME_DOWN, NVME_DEAD, MIRROR]),
@@ -105,7 +117,7 @@ FAULTS = [
     ("filesystem-failed", [" connection2:0: detected conn error (1020)", read_only("sda1")]),
     ("filesystem-failed", [read_only("sda1"), "EXT4-fs (sda2): mounted filesystem with ordered data mode."]),
     ("filesystem-remounted", [read_only("sda1"), "EXT4-fs (sda1): mounted filesystem with ordered data mode."]),
-    *(("volume-failed", [read_only(name)]) for name in ("sdk", "xvdba", "nvme3n1", "nvme0n5", "dm-41", "drbd1002")),
+    *(("volume-failed", [read_only(name)]) for name in ("sdk", "xvdba", "vdb", "nvme0n5", "dm-41", "drbd1002")),
     ("volume-failed", [EBS, NVME_FOUND, NVME_UP, read_only("nvme3n1")]),
     ("volume-failed", [NVME_FOUND, NVME_UP, 'nvme nvme3: new ctrl: NQN "nqn.2020-01.org:a"', read_only("nvme3n1")]),
     ("volume-failed", [NVME_FOUND, NVME_UP, "XFS (nvme3n1): Block device removal (0x20).  Shutting down filesystem."]),
@@ -146,8 +158,51 @@ FAULTS = [
     ("filesystem-failed", [UNPLUGGED, *["sd 0:0:0:0: a message"] * 60, read_only("sda2")]),
     ("volume-failed", [UNPLUGGED, read_only("sdf1")]),
     ("volume-failed", ["device-mapper: snapshots: Invalidating snapshot: Unable to allocate.", read_only("dm-9")]),
+    # Parts of a fault, as a short paste or `grep NVRM` leaves them.
+    ("probe-failed-unnamed", [ONE_FAILED]),
+    ("probe-failed-unnamed", [UNSUPPORTED]),
+    ("probe-failed-unnamed", [UNSUPPORTED, ONE_FAILED, LOADED]),
+    ("probe-failed-unnamed", [ONE_FAILED, NO_GPU, ONE_FAILED, NO_GPU]),
+    ("probe-failed", [UNSUPPORTED, PROBE, UNSUPPORTED, ONE_FAILED, NO_GPU]),
+    ("gpu-too-old", ["NVRM: The NVIDIA GPU 0000:4c:00.0 (PCI ID: 10de:1db6) is not supported by open", ONE_FAILED]),
+    ("gpu-pcie-failed", [bus_error("pcieport"), stuck("nvidia"), FAILED]),
+    ("gpu-pcie-failed", ["pcieport 0000:4b:01.0: DPC: ERR_FATAL detected", stuck("nvidia")]),
+    ("gpu-pcie-failed", [FATAL.replace("error", "Error message"), stuck("nvidia")]),
+    ("gpu-pcie-failed", [FATAL, "nvidia 0000:4c:00.0: device has no AER-aware driver", FAILED]),
+    *(("pcie-failed", [bus_error(driver)]) for driver in ("pcieport", "nvme", "vfio-pci", "i40e")),
+    ("pcie-failed", [FATAL, stuck("megaraid_sas"), FAILED]),
+    ("pcie-failed", [ROOT + "subordinate device reset failed", FAILED]),
+    ("nvlink-training-failed", ["NVRM knvlinkDiscoverPostRxDetLinks_GH100: Getting peer1's postRxDetLinkMask failed!"]),
+    ("machine-check", [exception("be00000001010090").replace("mce:", "core:")]),
+    ("machine-check", [exception("bd80"), "mce: [Hardware Error]: Machine check: Data load in unrecoverable area"]),
+    ("machine-check", ["Kernel panic - not syncing: Machine check from unknown source"]),
+    ("memory-page-lost", ["MCE: Killing train:77 due to hardware memory corruption fault at 7f0c11000000"]),
+    ("firmware-fatal", ["{4}[Hardware Error]:  Error 0, type: fatal", "{4}[Hardware Error]:  Error 1, type: fatal"]),
+    (
+        "firmware-fatal",
+        ["[Hardware Error]: Hardware error from APEI Generic Source: 2", "[Hardware Error]: event severity: fatal"],
+    ),
+    ("nvme-reset", ["nvme nvme3: I/O tag 9 (1009) QID 0 timeout, disable controller"]),
+    *(("filesystem-failed", [read_only(name)]) for name in ("nvme3n1", "vda")),
+    ("filesystem-failed", [SATA_FAILED, read_only("sdc")]),
+    ("filesystem-failed", [UNPLUGGED, SATA_FAILED, read_only("sda2")]),
+    ("filesystem-failed", journal_aborted("dm-8")),
+    ("filesystem-failed", [XFS_ADVICE]),
+    ("volume-failed", [*journal_aborted("sdk"), read_only("sdk")]),
+    ("volume-failed", [UNPLUGGED, *journal_aborted("sdf1"), read_only("sdf1")]),
+    ("volume-failed", ["EXT4-fs (nvme1n1): shut down requested (2)", *journal_aborted("nvme1n1")]),
+    ("volume-failed", ["nvme nvme3: Failed reconnect attempt 60", read_only("nvme3n1")]),
+    ("volume-failed", ["block nvme3n1: no available path - failing I/O", read_only("nvme3n1")]),
+    ("volume-failed", [" rport-7:0-3: blocked FC remote port time out: removing target", XFS_ADVICE]),
 ]
 HARMLESS = [
+    [UNSUPPORTED, ONE_FAILED, NO_GPU, LOADED],
+    ["NVRM: ignoring the legacy GPU 0000:4c:00.0", ONE_FAILED, LOADED],
+    [PROBE.replace("-1", "-517"), ONE_FAILED],
+    [bus_error("xhci_hcd"), bus_error("pcieport", "Uncorrected (Non-Fatal)"), LINK_RESET],
+    ["{2}[Hardware Error]: event severity: corrected", "{2}[Hardware Error]:  Error 0, type: fatal"],
+    ["XFS (dm-4): xfs_do_force_shutdown(0x6) called from line 9 of file fs/xfs/xfs_fsops.c.", XFS_ADVICE],
+    ["EXT4-fs (md0): shut down requested (1)", *journal_aborted("md0"), *journal_aborted("loop3")],
     [ROOT + "Corrected error received: 0000:4c:00.0", bus_error("nvidia", "Corrected")],
     [NON_FATAL, bus_error("mlx5_core", "Uncorrected (Non-Fatal)"), MLX5_STOPPED, RECOVERED],
     [PROBE, ONE_FAILED, NO_GPU, LOADED],
@@ -210,6 +265,21 @@ def test_every_message_is_tried_here_and_is_in_the_manual():
     assert {f"{about}.{name}": given for name, about, given in rows} == {
         kind: meaning.event_class for kind, meaning in builtin_meanings().items()
     }
+
+
+def test_a_reset_of_the_link_shows_that_the_error_was_fatal():
+    event = log_events(dmesg([stuck("nvidia"), stuck("snd_hda_intel"), LINK_RESET, FAILED]))[-1]
+    assert (event.kind, event.pci) == ("gpu.gpu-pcie-failed", "0000:4c:00")
+
+
+def test_a_volume_that_was_mounted_again_can_fail_again():
+    lines = [read_only("sdk"), "EXT4-fs (sdk): mounted filesystem with ordered data mode.", read_only("sdk")]
+    assert [event.kind for event in log_events(dmesg(lines))] == ["host.volume-failed"] * 2
+
+
+def test_the_end_of_a_mismatch_is_enough():
+    [event] = log_events("NVRM: this kernel module has the version 570.133.20.  Please")
+    assert event.kind == "host.library-mismatch"
 
 
 def test_each_gpu_behind_one_port_is_named():
@@ -277,13 +347,21 @@ def test_in_a_live_log_a_stopped_file_system_counts_at_once_and_a_flood_in_time(
     assert due == [70]
 
 
-def test_powerplays_critical_temperature_is_fatal():
-    [event] = log_events("amdgpu: [powerplay] GPU over temperature range detected on PCIe 0:0.0!")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "amdgpu: [powerplay] GPU over temperature range detected on PCIe 0:0.0!",
+        "amdgpu 0000:4c:00.0: amdgpu: ERROR: System is going to shutdown due to GPU HW CTF!",
+    ],
+)
+def test_a_critical_temperature_is_fatal(line):
+    [event] = log_events(line)
     assert (event.kind, catalogue.classify(event)) == ("amd", "fatal")
 
 
 def test_a_bare_line_is_a_kernel_log():
     assert looks_like_kernel_log("{4}[Hardware Error]: event severity: fatal\n")
+    assert looks_like_kernel_log("{4}[Hardware Error]: event severity: corrected\n")
 
 
 def test_lines_are_joined_in_a_log_with_the_newest_line_first():

@@ -85,6 +85,10 @@ class MessageParser:
             event.uuid = self.uuids.get(event.pci or "")
         return event
 
+    def skip(self) -> None:
+        """Counts a message that has none of the `fault_keywords`."""
+        self._position += 1
+
     def _parse(self, text: str) -> Event | None:
         event = None
         self._unfinished = False

@@ -73,7 +73,7 @@ _KERNEL_WORDS = re.compile(
     r"|[a-z][\w-]{1,30} [0-9a-f]{4,5}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7](?: \S+){0,2}: "
     r"|usb (?:\d+-[\d.]+|usb\d+): |(?:EXT[234]-fs|XFS|BTRFS \w+) \(|(?:eth|ib|bond|docker|nvme nvme)\d+: \S+ \S"
     r"|(?:ACPI|BIOS-e820|DMAR|EDAC \w+|IPv6|NET|PCI|audit|clocksource|mce|perf|rcu|sched|usbcore|watchdog): \S+ \S"
-    r"|Command line: BOOT_IMAGE|Out of memory: Kill"
+    r"|Command line: BOOT_IMAGE|Out of memory: Kill|(?:\{\d+\})?\[Hardware Error\]: "
 )
 
 

@@ -82,6 +82,8 @@ class MessageMatcher:
             before = self._states.get(topic)
             if line.after and not _is_after(line, self._states.get(fill(line.of or topic, values)), position):
                 continue
+            if line.unless and any(name.startswith(tuple(line.unless)) for name in self._states):
+                continue
             joined = before if line.after and not line.of else None
             texts = [*joined.texts[:1], *joined.texts[1:][-1:], text] if joined else [text]
             values = joined.values | values if joined else values

@@ -51,6 +51,9 @@ class KernelLog(Protocol):
     def use(self, messages: Sequence[KernelMessage]) -> None:
         """Looks for these messages of the site from now on. Any thread may call it."""
 
+    def assume(self, message: str) -> None:
+        """Reads on as if the log had shown this message, which must be no fault. Call it before the first `read`."""
+
     def position(self) -> LogPosition:
         """The position just after the last event that `read` has returned."""
 
@@ -115,6 +118,9 @@ class Kmsg:
 
     def use(self, messages: Sequence[KernelMessage]) -> None:
         self._parser.use(messages)
+
+    def assume(self, message: str) -> None:
+        self._parser.feed(message)
 
     def _next(self) -> bytes | None:
         if self._descriptor is None:

@@ -123,6 +123,9 @@ class _FaultFinder:
         if not indented:
             self._head = row
         if not self._keywords.search(row):
+            # Some lines count only within a number of kernel messages after another.
+            if b"kernel" in row or row.startswith(b"[") or b",-;" in row:
+                self.parser.skip()
             return None
         if (record := read_record(row)) and not (record.from_kernel or self._user_records):
             return None
@@ -251,6 +254,9 @@ class LogFile:
 
     def use(self, messages: Sequence[KernelMessage]) -> None:
         self._faults.use(messages)
+
+    def assume(self, message: str) -> None:
+        self._faults.parser.feed(message)
 
     def _files(self) -> list[_File]:
         return [*self._rotated, self._current] if self._current else list(self._rotated)

@@ -9,6 +9,7 @@ from pathlib import Path
 from healthguard.adapters.sources.driver_watch import DriverWatch
 from healthguard.adapters.sources.ignored_devices import IgnoredDevices
 from healthguard.adapters.sources.kernel_log import KernelLog, Kmsg, LogPosition
+from healthguard.adapters.sources.nvme_volumes import volume_messages
 from healthguard.model.report import Event, Gpu
 from healthguard.vendors.host import Host
 from healthguard.vendors.probes import GpuProbe, GpuReading, SkipsGpus, without_state
@@ -39,8 +40,17 @@ def open_probe(
     return _CombinedProbe(probes, ignored)
 
 
-def open_log(path: Path, boot_id: str, position: LogPosition, user_records: bool = False) -> KernelLog:
+def open_log(
+    path: Path, boot_id: str, position: LogPosition, user_records: bool = False, host: Host | None = None
+) -> KernelLog:
     """Follows /dev/kmsg, a pipe or a plain file. It never raises: a log that cannot be read says why in `error`."""
+    log = _open_log(path, boot_id, position, user_records)
+    for message in volume_messages(host or Host()):
+        log.assume(message)
+    return log
+
+
+def _open_log(path: Path, boot_id: str, position: LogPosition, user_records: bool) -> KernelLog:
     try:
         mode = path.stat().st_mode
     except OSError:

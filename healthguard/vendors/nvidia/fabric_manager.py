@@ -24,7 +24,7 @@ _OWN_LINE = re.compile(
     re.IGNORECASE,
 )
 _TAG = r"(?:nv(?:idia)?-fabricmanager(?:-start\.sh)?|systemd(?=\[1\]: nvidia-fabricmanager\.service: ))"
-_SYSTEM_LINE = re.compile(rf"(?:(?<!\S)(?P<host>\w[\w.-]*+) )?{_TAG}\[\d+\]: *+(?P<message>.*)")
+_SYSTEM_LINE = re.compile(rf"(?:(?<!\S)(?P<host>\w[\w.-]*+) )?{_TAG}(?:\[\d+\])?: *+(?P<message>.*)")
 _REBOOT = re.compile(
     r"-- (?:Reboot|Boot \w+) --|(?:[^:]*+:){2,3}\S++ (?P<host>\S++) kernel: (?:\[.{8,16}\] )?Linux version "
 )
