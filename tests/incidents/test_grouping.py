@@ -171,3 +171,35 @@ def test_a_resolve_does_not_say_that_the_node_is_out():
     firing, resolved = world.messages("pager")
     assert "out of service" in firing.summary
     assert "Xid 79" in resolved.summary and "out of service" not in resolved.summary
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_nodes_that_go_out_get_a_ticket_whose_title_says_so_and_no_comment_on_a_milder_one(restart):
+    world = fleet()
+    for node in names(3):
+        world.xid(NOTED, node)
+    if restart:
+        world.restart()
+    for node in names(3):
+        world.xid(WORN, node)
+    world.wait(MINUTE)
+    mild, out = by_ticket(world)
+    assert {finding.rule for message in mild for finding in message.findings} == {"noted"}
+    assert "Xid 92" in out[0].summary and "out of service" in out[0].summary
+    assert out[-1].nodes == names(3)
+
+
+def test_a_nodes_own_milder_ticket_takes_in_its_own_fault_and_no_other_node():
+    world = fleet()
+    world.xid(NOTED, "gpu1")
+    for node in names(3):
+        world.xid(WORN, node)
+    world.wait(MINUTE)
+    assert [messages[-1].nodes for messages in by_ticket(world)] == [["gpu1"], ["gpu2", "gpu3"]]
+
+
+def by_ticket(world):
+    tickets = {}
+    for delivery in world.sent:
+        tickets.setdefault(delivery.message.key, []).append(delivery.message)
+    return list(tickets.values())

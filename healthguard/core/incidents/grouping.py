@@ -9,11 +9,15 @@ The first of these that exists is chosen:
 5. the node's own ticket, which then becomes a page;
 6. a new incident.
 
+A ticket's title never changes. So a finding that takes its node out does not join a ticket of other nodes that was
+opened for a fault which leaves them in service.
+
 A node that is out keeps its incident, whatever happens to it. Once it is back, a fault that returns after a repair
 never joins its old page. The person who has acknowledged that page would not be alerted again.
 """
 
 from collections.abc import Callable
+from itertools import chain
 
 from healthguard.core.changes import ChangeSet
 from healthguard.core.fleet.subjects import ActiveFinding
@@ -208,7 +212,7 @@ class Grouping:
             still_fits = level_before is finding.severity or self._severity(present).rank >= finding.severity.rank
             if still_fits and not self._needs_new_page(present, active, now):
                 return present
-        own = [one for one in own if not self._needs_new_page(one, active, now)]
+        own = [one for one in own if not self._needs_new_page(one, active, now) and not self._would_hide(one, active)]
         worst = max(own, key=lambda one: self._severity(one).rank, default=None)
         if worst and self._severity(worst).rank >= finding.severity.rank:
             return worst
@@ -217,10 +221,21 @@ class Grouping:
         related = [found for cause in self._causes(active) if (found := self._latest(finding.severity, cause))]
         for one in [*related, *(self.storm_pages(now) if finding.severity is Severity.PAGE else ())]:
             fits = now - one.opened <= JOIN_WITHIN and self._severity(one) is finding.severity
-            if fits and not self._needs_new_page(one, active, now):
+            if fits and not self._needs_new_page(one, active, now) and not self._would_hide(one, active):
                 return one
         # A ticket about this node alone may become a page. A ticket about many nodes would hide which one has paged.
         return next((one for one in own if len(one.members) == 1 or one.key == finding.incident), None)
+
+    def _would_hide(self, incident: Incident, active: ActiveFinding) -> bool:
+        """Whether the finding takes its node out, and this is a ticket of other nodes with a milder fault as title."""
+        finding, name, findings = active.finding, member_of(active), self.findings[incident.key]
+        if not finding.action.out or Severity.PAGE in (finding.severity, self._severity(incident)):
+            return False
+        if name in incident.members and (len(incident.members) == 1 or self._is_out(name)):
+            return False
+        known = chain((entry.active.finding for entry in findings.entries), findings.cleared.values())
+        first = next((one for one in known if one.rule == incident.rule), None)
+        return first is not None and not first.action.out and not needs_person(first)
 
     def _ticket_of_switch(self, active: ActiveFinding) -> Incident | None:
         """A switch may fail port by port over hours, so more nodes can join its ticket while any port is failing."""
