@@ -244,7 +244,10 @@ class EventJudge:
         return self._findings.draft(rule, subject, now, f"{summary}: {what}" if summary else what, evidence)
 
     def add_to_finding(self, active: ActiveFinding, event: Event, count: int, now: float) -> None:
-        finding = active.finding
+        finding, rule, what = active.finding, active.rule, self._policy.describe(event)
+        if finding.repaired is not None and rule.events and rule.events.count == 1 and what not in finding.summary:
+            # Another fault keeps the node out after the repair. The first one stays in the evidence.
+            self._findings.update(active, summary=self.draft(rule, active.subject, what, {}, now).summary)
         evidence = replace(finding.evidence, events=_with_event(finding.evidence.events, event, None, now))
         self._findings.store(active, count=max(1, finding.count + count), evidence=evidence)
         self._clearer.relapse(active, now)
