@@ -71,7 +71,7 @@ class DriverWatch:
         on_bus = self._gpus_on_bus(has_tool)
         gpus = [gpu for gpu in on_bus if not matches_gpu(self._ignored, None, gpu.address[:-2])]
         bound = [gpu for gpu in gpus if gpu.is_bound and gpu.driver == module]
-        said = reading.error or f"{self._driver.tool} lists no GPU"
+        said = (reading.error or f"{self._driver.tool} lists no GPU").rstrip(".")
         # Whether jobs use the same libraries as this process.
         is_shared = has_tool and not self._host.is_container() and not self._has_driver_container()
         cause, wait = None, 0.0
