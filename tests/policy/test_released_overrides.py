@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from healthguard.config.policies import lint, load_policy
-from healthguard.model.report import Job
+from healthguard.message_table import builtin_meanings
+from healthguard.model.report import Event, Job
 from tests.released.observe import RELEASES
 from tests.released.product import read_json
 from tests.rules.rig import Rig, gpu
@@ -75,3 +76,16 @@ def test_the_manuals_file_for_an_upgrade_lets_no_added_rule_take_a_node_out(site
     rules = load_policy(["builtin", site(*re.findall(r"  - (\{name: .*, dry_run: true\})", manual))]).rules
     tried = [rule.name for rule in rules if rule.dry_run]
     assert tried == [rule.name for rule in rules if rule.name in ADDED and rule.action.out]
+
+
+def test_the_manuals_file_for_an_upgrade_holds_back_what_the_older_rules_have_gained(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/builtin-rules.md").read_text().partition("## After an upgrade")[2]
+    (tmp_path / "try.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
+    policy, rig = load_policy(["builtin", str(tmp_path / "try.yaml")]), Rig()
+    events = [*map(Event, builtin_meanings()), Event(code=94, text="Contained: SM (0x1). RST: Yes, D-RST: No")]
+    assert not [event for event in events for rule in policy.rules_for(event) if rule.action.out and not rule.dry_run]
+    rig.engine.set_policy(policy, rig.now)
+    rig.run(610, gpu(fabric_waiting=1, temperature=89, temperature_limit=87))
+    assert not rig.out
+    rig.run(310, gpu(temperature=96))
+    assert rig.out
