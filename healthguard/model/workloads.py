@@ -11,6 +11,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 _SERVING = _words("serve|serving|predictor|vllm|sglang|tritonserver|torchserve|tgi|ollama|nim")
 _NOTEBOOK = _words("jupyter(?:lab|hub)?|notebooks?|vscode|code-server|rstudio")
+_TRAINING = _words("(?:pre)?train(?:er|ing)?|fine-?tun(?:e|ing)")
 _SLURM_ID = re.compile(r"(?:[\w-]+:)?\d+(?:[_+]\d+)?(?:@.+)?")
 _RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
 """Kubernetes makes the ends of names from these characters."""
@@ -24,4 +25,6 @@ def is_server(job: Job) -> bool | None:
     serves = bool(_SERVING.search(names))
     if job.workload == "batch" or _NOTEBOOK.search(names) or (not job.workload and _SLURM_ID.fullmatch(job.id)):
         return None if serves else False
-    return True if job.workload == "server" or serves or _DEPLOYMENT_POD.fullmatch(job.id) else None
+    if job.workload == "server" or serves or _DEPLOYMENT_POD.fullmatch(job.id):
+        return True
+    return False if _TRAINING.search(names) else None

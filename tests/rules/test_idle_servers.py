@@ -29,6 +29,9 @@ STEP = 1200
         (Job("77", workload="server"), True),
         (Job("ml/nightly-28456789-x2k8p"), None),
         (Job("ml/reserved-animation"), None),
+        (Job("ml/trainer-0"), False),
+        (Job("ml/training-api-7d9c6b5f4d-x2k8p"), True),
+        (Job("ml/constraint-solver"), None),
     ],
 )
 def test_a_job_is_a_server_by_its_owner_and_name(job, expected):
