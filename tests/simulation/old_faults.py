@@ -96,7 +96,9 @@ OLD_FAULTS = {
     "a new machine is blamed for the old one": (36, {"core.planner.machines.MachineTracker._replace": _NOTHING}),
     "an exporter's old Xid counts as new": (27, {"core.fleet.xid_gauge._is_first_report": _gives(False)}),
     "one bad sample of the vendor's check is enough": (13, {"core.rules.conditions.SEEN_WITHIN": 3600}),
-    "a node that was always a GPU short stays in service": (97, {"core.fleet.expected._is_certain": _gives(False)}),
+    "a node that was always a GPU short stays in service": (97, {
+        "core.fleet.shortfall._is_surely_absent": _gives(False),
+    }),
     "a release does not accept the number of GPUs": (75, {"core.rules.clearing.accept_count": _NOTHING}),
     "a smaller machine misses the GPUs of the one before": (3, {
         "core.rules.ingest.presence.PresenceTracker._is_of_larger_machine": _gives(False),

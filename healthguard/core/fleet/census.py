@@ -5,7 +5,7 @@ from stored records, not from fresh values. So neither a restart nor a silent no
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,13 +17,27 @@ from healthguard.core.fleet.subjects import GpuSubject, Node
 from healthguard.model.signals import Scope
 
 MIN_PEERS = 3
+"""How many similar nodes must have something, so that one node without it is blamed."""
 _RARER_SIZES = (3, 6, 10, 12)
 """Some servers are built with this many GPUs. Most have a power of two."""
+_PEERS_FOR_RARER_SIZE = 100
+"""The same as `MIN_PEERS`, for each of several nodes with such a number. They are likely to be built so."""
+_MIN_SHARES = 2
+"""A GPU that is shared counts as at least this many units of its scheduler."""
 
 PortKey = tuple[str, str | None, str | None]
 """A port's name, model and link layer."""
-_Kind = tuple[frozenset[str], str]
-"""A node's GPU models, and its instance type."""
+
+
+class _Kind(NamedTuple):
+    """Nodes of one kind are called similar."""
+
+    models: frozenset[str]
+    instance_type: str
+
+
+_ANY_MODEL = frozenset[str]()
+"""The models of a node that lists none. It is compared with nodes of any model."""
 
 
 class Build(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -43,8 +57,13 @@ class Build(Struct, frozen=True, kw_only=True, cache_hash=True):
     """Also those of the ports whose state is not known."""
 
     @property
+    def lists_most(self) -> bool:
+        return _is_most(self.gpus, self.claimed)
+
+    @property
     def seems_complete(self) -> bool:
-        return self.by_agent or 2 * self.gpus > self.claimed
+        """Whether its source is unlikely to be set to list only some GPUs."""
+        return self.by_agent or self.lists_most
 
 
 class Verdict(NamedTuple):
@@ -52,10 +71,13 @@ class Verdict(NamedTuple):
 
     claim_is_believed: bool = False
     """Whether it has fewer GPUs than is claimed, and an incomplete source does not explain that."""
-    claim_peers: tuple[int, int] = (0, 0)
-    """Of the nodes with the same models and claim: how many list all GPUs, and how many list as few as this one."""
+    complete_nodes: int = 0
+    """Of the nodes with the same models and claim, how many list all GPUs."""
+    equally_short_nodes: int = 0
+    """How many of them list as few as this build. Its own nodes count too."""
     usual_gpus: int = 0
-    gpu_peers: int = 0
+    """The larger number that similar nodes have. 0 if they give no reason to expect more."""
+    usual_nodes: int = 0
     """How many similar nodes have `usual_gpus`."""
     down_ports: frozenset[str] = frozenset()
     absent_ports: tuple[str, ...] = ()
@@ -74,21 +96,22 @@ def build_of(node: Node, gpus: list[GpuSubject]) -> Build:
     by_agent = (Scope.GPU, AGENT) in node.device_lists or any(AGENT in gpu.record.sources for gpu in gpus)
     is_sliced = any(gpu.record.slices is not None for gpu in gpus)
     # If nothing says whether the GPUs are shared, twice as many units as GPUs are taken for shares.
-    capacity = offer.capacity if offer.are_whole or offer.capacity < 2 * len(gpus) else 0
-    states: dict[float | None, list[PortKey]] = defaultdict(list)
+    capacity = offer.capacity if offer.are_whole or offer.capacity < _MIN_SHARES * len(gpus) else 0
+    ports: dict[float | None, list[PortKey]] = defaultdict(list)
+    """By the best value of `up` that a port has had. None if that is not known."""
     for port in node.record.ports:
         baseline = port.baselines.get("down")
-        states[baseline.best if baseline else None].append((port.name, port.model, port.link_layer))
+        ports[baseline.best if baseline else None].append((port.name, port.model, port.link_layer))
     return _shared(
         Build(
-            kind=(frozenset(model for gpu in gpus if (model := gpu.record.identity.model)), offer.instance_type),
+            kind=_Kind(frozenset(model for gpu in gpus if (model := gpu.record.identity.model)), offer.instance_type),
             gpus=len(gpus),
             # An exporter can be set to list only slices, and then leaves out a GPU that has none.
             is_comparable=not offer.for_vms and (by_agent or not (is_sliced or offer.has_mig)),
             by_agent=by_agent,
             claimed=0 if is_sliced else max(capacity, offer.labelled),
-            ports_up=frozenset(states[1]),
-            ports_never_up=frozenset(states[0]),
+            ports_up=frozenset(ports[1]),
+            ports_never_up=frozenset(ports[0]),
             port_names=frozenset(node.ports),
         )
     )
@@ -96,32 +119,33 @@ def build_of(node: Node, gpus: list[GpuSubject]) -> Build:
 
 @lru_cache(1024)
 def _shared(build: Build) -> Build:
+    """Gives one object for all equal builds, to save memory."""
     return build
 
 
 def verdicts_of(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
     """`nodes` says how many nodes have each build. A build that lacks nothing is left out."""
+    verdicts = {build: verdict for peers in _port_groups(nodes) for build, verdict in _port_verdicts(peers).items()}
+    comparable = {build: count for build, count in nodes.items() if build.is_comparable}
+    # Each counter says how many nodes list each number of GPUs.
     by_claim = defaultdict[tuple[int, frozenset[str]], Counter[int]](Counter)
     by_kind = defaultdict[_Kind, Counter[int]](Counter)
-    ports = defaultdict[tuple[_Kind, int], dict[Build, int]](dict)
-    sees_gpus = any(build.gpus for build in nodes)
-    for build, count in nodes.items():
-        if build.is_comparable:
-            # A node that lists no model is compared with nodes of any model.
-            for models in {build.kind[0], frozenset[str]()}:
-                by_claim[build.claimed, models][build.gpus] += count
-            by_kind[build.kind][build.gpus] += count
-        # Beside GPU nodes, those without any are storage, login and CPU nodes. Nothing shows that they are alike.
-        if (build.ports_up or build.ports_never_up) and (build.gpus or build.claimed or not sees_gpus):
-            ports[build.kind, build.gpus][build] = count
-    verdicts = {build: verdict for peers in ports.values() for build, verdict in _port_verdicts(peers).items()}
-    for build in (build for build in nodes if build.is_comparable):
+    for build, count in comparable.items():
+        for models in {build.kind.models, _ANY_MODEL}:
+            by_claim[build.claimed, models][build.gpus] += count
+        by_kind[build.kind][build.gpus] += count
+    for build in comparable:
         verdict = verdicts.get(build, Verdict())
         if build.gpus < build.claimed:
-            verdict = _with_claim(verdict, build, by_claim[build.claimed, build.kind[0]])
-        if (verdict := _with_usual_gpus(verdict, build.gpus, by_kind[build.kind])) != Verdict():
+            verdict = _with_claim(verdict, build, by_claim[build.claimed, build.kind.models])
+        verdict = _with_usual_gpus(verdict, build.gpus, by_kind[build.kind])
+        if verdict != Verdict():
             verdicts[build] = verdict
     return verdicts
+
+
+def is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
 
 
 def _is_rare(these: int, others: int) -> bool:
@@ -129,24 +153,52 @@ def _is_rare(these: int, others: int) -> bool:
     return others >= MIN_PEERS * max(these, 1) ** 2
 
 
+# GPUs.
+
+
 def _with_claim(verdict: Verdict, build: Build, sizes: Counter[int]) -> Verdict:
-    full, same = sum(count for size, count in sizes.items() if size >= build.claimed), sizes[build.gpus]
-    is_believed = same < MIN_PEERS or _is_rare(same, full) or (build.seems_complete and full > 0)
-    return verdict._replace(claim_is_believed=is_believed, claim_peers=(full, same))
+    """If many nodes list equally few GPUs, their source may be set to list only those."""
+    complete = sum(count for size, count in sizes.items() if size >= build.claimed)
+    short = sizes[build.gpus]
+    is_believed = short < MIN_PEERS or _is_rare(short, complete) or (build.seems_complete and complete > 0)
+    return verdict._replace(claim_is_believed=is_believed, complete_nodes=complete, equally_short_nodes=short)
 
 
 def _with_usual_gpus(verdict: Verdict, gpus: int, sizes: Counter[int]) -> Verdict:
     """A node with half the GPUs, or with a number that servers are often built with, is taken for a smaller server."""
-    larger = [(count, size) for size, count in sizes.items() if gpus < size < 2 * gpus]
-    if not larger or gpus.bit_count() == 1:
+    larger = [(count, size) for size, count in sizes.items() if size > gpus and _is_most(gpus, size)]
+    if not larger or is_power_of_two(gpus):
         return verdict
-    (peers, usual), same = max(larger), sizes[gpus]
-    needed = same * (100 if gpus in _RARER_SIZES and same > 1 else MIN_PEERS)
-    return verdict._replace(usual_gpus=usual, gpu_peers=peers) if peers >= needed else verdict
+    usual_nodes, usual_gpus = max(larger)
+    short = sizes[gpus]
+    peers_for_each = _PEERS_FOR_RARER_SIZE if gpus in _RARER_SIZES and short > 1 else MIN_PEERS
+    if usual_nodes < short * peers_for_each:
+        return verdict
+    return verdict._replace(usual_gpus=usual_gpus, usual_nodes=usual_nodes)
+
+
+def _is_most(part: int, whole: int) -> bool:
+    return 2 * part > whole
+
+
+# Ports.
+
+
+def _port_groups(nodes: Mapping[Build, int]) -> Iterable[Mapping[Build, int]]:
+    """The builds whose ports are compared with each other: those of one kind and one number of GPUs."""
+    groups = defaultdict[tuple[_Kind, int], dict[Build, int]](dict)
+    fleet_has_gpus = any(build.gpus for build in nodes)
+    for build, count in nodes.items():
+        # Beside GPU nodes, those without any are storage, login and CPU nodes. Nothing shows that they are alike.
+        is_other_node = fleet_has_gpus and not (build.gpus or build.claimed)
+        if (build.ports_up or build.ports_never_up) and not is_other_node:
+            groups[build.kind, build.gpus][build] = count
+    return groups.values()
 
 
 def _port_verdicts(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
-    total, up, never_up = sum(nodes.values()), Counter[PortKey](), Counter[PortKey]()
+    total = sum(nodes.values())
+    up, never_up = Counter[PortKey](), Counter[PortKey]()
     for build, count in nodes.items():
         up.update(dict.fromkeys(build.ports_up, count))
         never_up.update(dict.fromkeys(build.ports_never_up, count))
@@ -154,10 +206,10 @@ def _port_verdicts(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
     verdicts = {}
     for build in nodes:
         down = frozenset(key[0] for key in build.ports_never_up if _is_rare(never_up[key], up[key]))
-        absent = usual - build.port_names
-        absent = absent if 2 * len(absent) < len(usual) else set()
-        # Ports that are up only here stand in for the others: the node is cabled or numbered in another way.
-        spare = sum(key[0] not in usual and _is_rare(up[key], total - up[key]) for key in build.ports_up)
-        if len(down) + len(absent) > spare:
+        # A node without most of the usual ports is of another design.
+        absent = usual - build.port_names if _is_most(len(usual & build.port_names), len(usual)) else set()
+        # Ports that are up only here replace the others: the node is cabled or numbered in another way.
+        up_only_here = sum(key[0] not in usual and _is_rare(up[key], total - up[key]) for key in build.ports_up)
+        if len(down) + len(absent) > up_only_here:
             verdicts[build] = Verdict(down_ports=down, absent_ports=tuple(sorted(absent)))
     return verdicts

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Container, Mapping
 
-from healthguard.core.fleet.expected import accept_count, shortfalls_in
 from healthguard.core.fleet.fleet import WITHOUT_BASELINE, Fleet
 from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.records import Baseline
+from healthguard.core.fleet.shortfall import accept_count, shortfalls_in
 from healthguard.core.fleet.subjects import ActiveFinding, Device, GpuSubject, Node, PortSubject
 from healthguard.core.rules.conditions import Conditions
 from healthguard.core.rules.findings import FindingSet
