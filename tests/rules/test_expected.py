@@ -397,3 +397,13 @@ def test_nodes_without_gpus_are_compared_only_where_no_gpu_is_seen(sizes, found)
     nodes = Nodes(*sizes, ports=[*map(port, range(4))])
     nodes.change("n1", ports=ONE_DOWN)
     assert nodes.wait() == found
+
+
+def test_a_short_node_stays_short_while_the_sites_signal_is_stale_and_not_once_it_is_lower():
+    registry = Registry([Signal("gpu_count_expected", Scope.NODE, Unit.NUMBER)])
+    nodes = Nodes(4, rules=load_policy([], registry=registry), signals={"gpu_count_expected": 8})
+    assert nodes.wait() == short(1)
+    nodes.change("n1", signals={})
+    assert nodes.wait(1500) == short(1)
+    nodes.change("n1", signals={"gpu_count_expected": 4})
+    assert nodes.wait() == []

@@ -145,7 +145,7 @@ def _with_stored(
         return _Expectation(count)
     if is_open and not may_fall and not stored.accepted and number > found.number:
         found = _Expectation(number, "that many were expected when this was found")
-    keep = is_open and not may_fall and found.number > count
+    keep = is_open and found.number > count
     _set_baseline(fleet, node, scope, Baseline(found.number) if keep else None)
     return _Expectation(max(found.number, count), found.why)
 
