@@ -160,8 +160,7 @@ def exporter_has_an_old_xid(world, machine, choice):
 @happening
 def bad_sample(world, machine, choice):
     """The vendor's check fails every GPU, once. The agent may be cut off just after that."""
-    # A late copy of the report would be a second bad sample.
-    if not machine.had_bad_sample and not world.has("agent duplicated", machine.node):
+    if not machine.had_bad_sample:
         machine.had_bad_sample = True
         world.begin("one bad sample", machine.node, 0)
         (world.exporters if machine.node in world.setup.exporters else world.agents)[machine.node].post()

@@ -9,16 +9,16 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from healthguard.core.fleet.boots import AGENT, JITTER, MAX_OTHERS, REPORTS, Boots, Doubt
+from healthguard.core.fleet.boots import AGENT, JITTER, MAX_OTHERS, REPORTS, Boots, Doubt, Heard
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.subjects import Node
 from healthguard.core.rules.boot_changes import REBOOTED, BootChanges
-from healthguard.core.rules.boot_reports import COPY, BootReports, Sighting, rank_of
+from healthguard.core.rules.boot_reports import COPY, LATE, BootReports, Sighting, rank_of
 from healthguard.core.rules.clearing import FindingClearer
 from healthguard.core.rules.findings import FindingSet
 from healthguard.model.identifiers import is_blank, same_boot
 from healthguard.model.report import Report
-from healthguard.model.timing import TimingOptions
+from healthguard.model.timing import EPSILON, TimingOptions
 
 BOOT_TIME_JITTER = JITTER
 _SENDERS = {None: "", "node-exporter": COPY}
@@ -70,11 +70,13 @@ class RebootDetector:
     # Reports.
 
     def see_report(self, node: Node, report: Report, now: float) -> bool:
-        """Returns whether the report is from the present boot."""
+        """Returns whether the report's readings count: it is from the present boot, and no copy of the last one."""
         boots, boot_id, heard = node.record.boots, report.boot_id, node.boot_heard
         uptime = report.uptime if report.uptime is not None and 0 <= report.uptime < 2**40 else None
         is_usual = boots.leader == (report.source or "") and boot_id == boots.shown.get(REPORTS) and not boots.doubt
         if heard and is_usual and boot_id not in boots.past:
+            if report.source == AGENT and self._is_late_copy(heard, uptime, now):
+                return False
             self._changes.note_heard(node, heard.again(now, uptime))
             if node.findings:
                 self._changes.match_findings(node, now)
@@ -88,6 +90,12 @@ class RebootDetector:
         self._settle_doubt(node, now)
         self._changes.match_findings(node, now)
         return not node.record.boots.is_over(boot_id)
+
+    def _is_late_copy(self, heard: Heard, uptime: float | None, now: float) -> bool:
+        """The agent's uptime is precise, so no two of its reports share it. One bad sample must not count twice."""
+        if uptime is None or heard.started is None or not LATE < now - heard.last < self._timing.stale_after:
+            return False
+        return abs(heard.last - heard.started - uptime) < EPSILON
 
     def _see(self, node: Node, seen: Sighting) -> None:
         boots = node.record.boots
