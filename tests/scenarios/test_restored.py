@@ -8,7 +8,7 @@ from healthguard.model.findings import Action, State
 from healthguard.model.report import Event, Gpu, Report
 from healthguard.model.scheduling import Owner
 from tests.core.operating import operate
-from tests.core.world import FATAL, HOUR, MINUTE, WORN, Store, World, names
+from tests.core.world import FATAL, HOUR, MINUTE, NOTED, WORN, Store, World, names
 from tests.remediation.rig import OFF_BUS, RESETTABLE
 from tests.scenarios.machines import Cloud, back_up, ids_of, restore, site_of
 
@@ -45,6 +45,20 @@ def test_a_restored_backup_takes_no_returned_node_out_and_keeps_those_marked_sin
     assert [one.nodes for one in messages if one.status == "resolved"] == [["gpu1", "gpu2"]]
     world.repair("gpu3", "gpu4")
     assert not world.out
+
+
+def test_a_ticket_that_waits_for_a_repair_is_sent_again_if_it_was_resolved_since_the_backup(world):
+    world.xid(NOTED, "gpu1")
+    world.wait(5 * MINUTE)
+    backup = back_up(world)
+    release(world, "gpu1")
+    world.wait(HOUR, step=5 * MINUTE)
+    world.xid(FATAL, "gpu2")
+    assert not world.firing("tickets")
+    restore(world, backup)
+    world.wait(2 * MINUTE)
+    assert world.rules("gpu1") == {"noted"}
+    assert [one.nodes for one in world.firing("tickets")] == [["gpu1"]]
 
 
 def test_a_node_that_was_repaired_since_the_backup_stays_in_when_no_other_is_marked(world):
