@@ -2,11 +2,14 @@
 
 import re
 
-_BLANK = re.compile(
-    r"\[.*\]|<.*>|n/?a|[-0{}?_ ]*|0x0+|err!|error|none|null|nil|undefined|unavailable|unknown(?: error)?"
-    r"|not (?:supported|available|found|specified)|insufficient permissions|gpu (?:is lost|requires reset).*",
-    re.IGNORECASE,
+NO_VALUE = (
+    r"\[.*\]|n/?a|-*|err!|unknown(?: error)?|not (?:supported|available|found)|insufficient permissions"
+    r"|gpu (?:is lost|requires reset).*"
 )
+"""A pattern for what the vendors' tools print in place of any value that they cannot read."""
+_NO_ID = r"<.*>|[-0{}?_ ]*|0x0+|error|none|null|nil|undefined|unavailable|not specified"
+"""These are no ids, but some are real values of other fields, as `0` and `None` are."""
+_BLANK = re.compile(f"{NO_VALUE}|{_NO_ID}", re.IGNORECASE)
 _NO_GPU_UUID = re.compile(r"mig-.*|gpu-(?:[-0]{16,}|[-f]{32,})?|[-f]{32,}", re.IGNORECASE)
 _PUNCTUATION = re.compile(r"^urn:uuid:|[-{}\s\"']")
 

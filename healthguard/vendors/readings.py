@@ -3,16 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from healthguard.model.identifiers import NO_VALUE
 from healthguard.model.report import Signals
 from healthguard.model.signals import Registry, Scope
 from healthguard.model.text import one_line
 
 _BUILTIN = Registry()
-_BLANK = re.compile(
-    r"\[.*\]|n/?a|-*|err!|unknown(?: error)?|not (?:supported|available|found)|insufficient permissions"
-    r"|gpu (?:is lost|requires reset).*|.* deprecated",
-    re.IGNORECASE,
-)
+_BLANK = re.compile(f"{NO_VALUE}|.* deprecated", re.IGNORECASE)
 _QUANTITY = re.compile(r"([-+]?\d{1,30}(?:[.,]\d{1,30})?(?:e[-+]?\d{1,2})?)\s*+°?([a-zµ%]{0,4})", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 
