@@ -66,7 +66,7 @@ class Build(Struct, frozen=True, kw_only=True, cache_hash=True):
         return self.by_agent or self.lists_most
 
 
-class Verdict(NamedTuple):
+class CensusResult(NamedTuple):
     """What the other nodes say about one build."""
 
     claim_is_believed: bool = False
@@ -123,9 +123,9 @@ def _shared(build: Build) -> Build:
     return build
 
 
-def verdicts_of(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
+def take_census(nodes: Mapping[Build, int]) -> dict[Build, CensusResult]:
     """`nodes` says how many nodes have each build. A build that lacks nothing is left out."""
-    verdicts = {build: verdict for peers in _port_groups(nodes) for build, verdict in _port_verdicts(peers).items()}
+    results = {build: result for peers in _port_groups(nodes) for build, result in _compare_ports(peers).items()}
     comparable = {build: count for build, count in nodes.items() if build.is_comparable}
     # Each counter says how many nodes list each number of GPUs.
     by_claim = defaultdict[tuple[int, frozenset[str]], Counter[int]](Counter)
@@ -135,13 +135,13 @@ def verdicts_of(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
             by_claim[build.claimed, models][build.gpus] += count
         by_kind[build.kind][build.gpus] += count
     for build in comparable:
-        verdict = verdicts.get(build, Verdict())
+        result = results.get(build, CensusResult())
         if build.gpus < build.claimed:
-            verdict = _with_claim(verdict, build, by_claim[build.claimed, build.kind.models])
-        verdict = _with_usual_gpus(verdict, build.gpus, by_kind[build.kind])
-        if verdict != Verdict():
-            verdicts[build] = verdict
-    return verdicts
+            result = _with_claim(result, build, by_claim[build.claimed, build.kind.models])
+        result = _with_usual_gpus(result, build.gpus, by_kind[build.kind])
+        if result != CensusResult():
+            results[build] = result
+    return results
 
 
 def is_power_of_two(number: int) -> bool:
@@ -156,25 +156,25 @@ def _is_rare(these: int, others: int) -> bool:
 # GPUs.
 
 
-def _with_claim(verdict: Verdict, build: Build, sizes: Counter[int]) -> Verdict:
+def _with_claim(result: CensusResult, build: Build, sizes: Counter[int]) -> CensusResult:
     """If many nodes list equally few GPUs, their source may be set to list only those."""
     complete = sum(count for size, count in sizes.items() if size >= build.claimed)
     short = sizes[build.gpus]
     is_believed = short < MIN_PEERS or _is_rare(short, complete) or (build.seems_complete and complete > 0)
-    return verdict._replace(claim_is_believed=is_believed, complete_nodes=complete, equally_short_nodes=short)
+    return result._replace(claim_is_believed=is_believed, complete_nodes=complete, equally_short_nodes=short)
 
 
-def _with_usual_gpus(verdict: Verdict, gpus: int, sizes: Counter[int]) -> Verdict:
+def _with_usual_gpus(result: CensusResult, gpus: int, sizes: Counter[int]) -> CensusResult:
     """A node with half the GPUs, or with a number that servers are often built with, is taken for a smaller server."""
     larger = [(count, size) for size, count in sizes.items() if size > gpus and _is_most(gpus, size)]
     if not larger or is_power_of_two(gpus):
-        return verdict
+        return result
     usual_nodes, usual_gpus = max(larger)
     short = sizes[gpus]
     peers_for_each = _PEERS_FOR_RARER_SIZE if gpus in _RARER_SIZES and short > 1 else MIN_PEERS
     if usual_nodes < short * peers_for_each:
-        return verdict
-    return verdict._replace(usual_gpus=usual_gpus, usual_nodes=usual_nodes)
+        return result
+    return result._replace(usual_gpus=usual_gpus, usual_nodes=usual_nodes)
 
 
 def _is_most(part: int, whole: int) -> bool:
@@ -196,14 +196,14 @@ def _port_groups(nodes: Mapping[Build, int]) -> Iterable[Mapping[Build, int]]:
     return groups.values()
 
 
-def _port_verdicts(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
+def _compare_ports(nodes: Mapping[Build, int]) -> dict[Build, CensusResult]:
     total = sum(nodes.values())
     up, never_up = Counter[PortKey](), Counter[PortKey]()
     for build, count in nodes.items():
         up.update(dict.fromkeys(build.ports_up, count))
         never_up.update(dict.fromkeys(build.ports_never_up, count))
     usual = {key[0] for key, count in up.items() if _is_rare(total - count, count)}
-    verdicts = {}
+    results = {}
     for build in nodes:
         down = frozenset(key[0] for key in build.ports_never_up if _is_rare(never_up[key], up[key]))
         # A node without most of the usual ports is of another design.
@@ -211,5 +211,5 @@ def _port_verdicts(nodes: Mapping[Build, int]) -> dict[Build, Verdict]:
         # Ports that are up only here replace the others: the node is cabled or numbered in another way.
         up_only_here = sum(key[0] not in usual and _is_rare(up[key], total - up[key]) for key in build.ports_up)
         if len(down) + len(absent) > up_only_here:
-            verdicts[build] = Verdict(down_ports=down, absent_ports=tuple(sorted(absent)))
-    return verdicts
+            results[build] = CensusResult(down_ports=down, absent_ports=tuple(sorted(absent)))
+    return results

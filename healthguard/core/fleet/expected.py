@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from healthguard.core.fleet.census import Build, Verdict, build_of, known_gpus, verdicts_of
+from healthguard.core.fleet.census import Build, CensusResult, build_of, known_gpus, take_census
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.offers import GpuOffer
 from healthguard.core.fleet.shortfall import (
@@ -29,7 +29,7 @@ _COUNT, _WITHHELD, _PORTS_UP = "gpu_count", "gpus_withheld", "ports_up"
 
 
 class ExpectedHardware:
-    """Owns each node's build and verdict.
+    """Owns each node's build, and the latest census.
 
     `RuleEngine` calls `listed` for each batch of reports, and `compare` and `write` once an interval.
     """
@@ -50,9 +50,9 @@ class ExpectedHardware:
         """Whether one of its schedulers has not shown it since the start."""
         self._may_be_short = nodes.column(False, np.bool_, keep_on_wipe=True)
         """Only these nodes are looked at one by one."""
-        self._verdicts: dict[Build, Verdict] = {}
+        self._census: dict[Build, CensusResult] = {}
         self._counted = 0
-        """How many nodes there were when the verdicts were made."""
+        """How many nodes there were at the last census."""
 
     def listed(self, scope: Scope, rows: Indexes) -> None:
         """Reports have said whether these devices are present. The counts are as fresh as that."""
@@ -61,7 +61,7 @@ class ExpectedHardware:
             times = self._fleet.tables[scope].listed_at.data[rows]
             np.maximum.at(self._fleet.listed_at[scope].data, nodes[nodes >= 0], times[nodes >= 0])
 
-    # Builds and verdicts.
+    # Builds and the census.
 
     def compare(self) -> Indexes:
         """Looks at the nodes that have changed. Returns the rows of the ports whose `expected_up` has changed."""
@@ -75,16 +75,16 @@ class ExpectedHardware:
         changed = changed[np.argsort(self._seen.data[changed], kind="stable")[: self._at_once]]
         due = {row: node for row in changed.tolist() if isinstance(node := nodes.get(row), Node)}
         if self._update_builds(list(due.values())) or has_other_size:
-            due |= {node.row: node for node in self._update_verdicts()}
-        ports = [row for node in due.values() for row in self._take_verdict(node)]
+            due |= {node.row: node for node in self._update_census()}
+        ports = [row for node in due.values() for row in self._apply_census(node)]
         self._seen.set(changed, fleet.revision.data[changed])
         return np.array(ports, np.intp)
 
-    def _update_verdicts(self) -> list[Node]:
-        """Returns the nodes whose build has got another verdict."""
+    def _update_census(self) -> list[Node]:
+        """Returns the nodes whose build has got another result."""
         fleet, builds = self._fleet, self._build.data[self._nodes.everything].tolist()
-        old, new = self._verdicts, verdicts_of(Counter(filter(None, builds)))
-        fleet.undo.set_attributes(self, {"_verdicts": new, "_counted": len(fleet.subjects[Scope.NODE])})
+        old, new = self._census, take_census(Counter(filter(None, builds)))
+        fleet.undo.set_attributes(self, {"_census": new, "_counted": len(fleet.subjects[Scope.NODE])})
         differ = {build for build in {*old, *new} if old.get(build) != new.get(build)}
         return [node for node in fleet.nodes.values() if builds[node.row] in differ] if differ else []
 
@@ -99,13 +99,13 @@ class ExpectedHardware:
         self._is_unread.set(rows, [node.offer is None and bool(node.record.schedulers) for node in nodes])
         return bool(builds != before)
 
-    def _take_verdict(self, node: Node) -> list[int]:
+    def _apply_census(self, node: Node) -> list[int]:
         """Returns the rows of its ports whose `expected_up` has changed."""
-        verdict, row = self._verdicts.get(self._build.data[node.row]), node.row
-        may_be_short = bool(verdict or node.record.baselines or node.notes.keys() & NOTED)
+        result, row = self._census.get(self._build.data[node.row]), node.row
+        may_be_short = bool(result or node.record.baselines or node.notes.keys() & NOTED)
         if may_be_short != self._may_be_short.data[row]:
             self._may_be_short.set(row, may_be_short)
-        down = set(verdict.down_ports if verdict else ())
+        down = set(result.down_ports if result else ())
         # A port that was found down stays so, whatever becomes of the other nodes.
         down.update(active.finding.subject for active in node.findings.values() if active.reads("down"))
         column = self._fleet.device_columns[Scope.PORT].expected_up
@@ -129,10 +129,10 @@ class ExpectedHardware:
         for row in np.flatnonzero(may_be_short & (known >= 0) & ~waits).tolist():
             node, build = fleet.subjects[Scope.NODE][row], self._build.data[row]
             assert isinstance(node, Node)
-            verdict = self._verdicts.get(build, Verdict())
+            result = self._census.get(build, CensusResult())
             number = None if np.isnan(from_site[row]) else int(from_site[row])
-            expected[row], gpus_absent[row], offers_absent[row] = judge_gpus(fleet, node, build, verdict, number)
-            ports_absent[row] = judge_ports(fleet, node, verdict)
+            expected[row], gpus_absent[row], offers_absent[row] = judge_gpus(fleet, node, build, result, number)
+            ports_absent[row] = judge_ports(fleet, node, result)
 
         gpus_at, ports_at = fleet.listed_at[Scope.GPU].data[rows], fleet.listed_at[Scope.PORT].data[rows]
         self._set(_COUNT, present, gpus_at)

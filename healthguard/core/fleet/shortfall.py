@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from healthguard.core.fleet.census import Build, Verdict, is_power_of_two, known_gpus
+from healthguard.core.fleet.census import Build, CensusResult, is_power_of_two, known_gpus
 from healthguard.core.fleet.fleet import Fleet
 from healthguard.core.fleet.interning import without
 from healthguard.core.fleet.offers import GpuOffer
@@ -54,11 +54,11 @@ def accept_count(fleet: Fleet, node: Node, scope: Scope) -> None:
 # GPUs.
 
 
-def judge_gpus(fleet: Fleet, node: Node, build: Build, verdict: Verdict, from_site: int | None) -> GpuShortfall:
+def judge_gpus(fleet: Fleet, node: Node, build: Build, census: CensusResult, from_site: int | None) -> GpuShortfall:
     """`from_site` is the site's value of `gpu_count_expected`. This also updates the stored number and the notes."""
     offer = node.offer or GpuOffer()
     is_open = Scope.GPU in shortfalls_in(node.findings.values())
-    found = _expected_gpus(build, verdict, offer, from_site, is_open)
+    found = _expected_gpus(build, census, offer, from_site, is_open)
     may_fall = offer.is_configured or offer.for_vms or from_site is not None
     expected, why = _with_stored(fleet, node, Scope.GPU, build.gpus, found, may_fall)
 
@@ -71,22 +71,22 @@ def judge_gpus(fleet: Fleet, node: Node, build: Build, verdict: Verdict, from_si
     if absent and is_out_for_it and is_device_plugin_down:
         return GpuShortfall(expected, absent, math.nan)
     would_hand_out = absent > 0 and offer.capacity <= build.claimed and offer.allocatable > build.gpus
-    offers_absent = would_hand_out and (is_out_for_it or _is_surely_absent(build, verdict, offer))
+    offers_absent = would_hand_out and (is_out_for_it or _is_surely_absent(build, census, offer))
     _note(node, OFFERS_ABSENT, f"{offer.scheduler} would hand out {offer.allocatable}" if offers_absent else "")
     _note(node, GPUS_ABSENT, why if absent and not offers_absent else "")
     return GpuShortfall(expected, absent, offers_absent)
 
 
 def _expected_gpus(
-    build: Build, verdict: Verdict, offer: GpuOffer, from_site: int | None, is_open: bool
+    build: Build, census: CensusResult, offer: GpuOffer, from_site: int | None, is_open: bool
 ) -> _Expectation:
     """The highest number that counts. Of two equal ones, that of the scheduler or the label is named."""
     found = _Expectation(0)
     if from_site is not None:
         found = _Expectation(from_site, f"the site's signal {EXPECTED} says so")
-    elif verdict.usual_gpus and not offer.is_configured:
-        found = _Expectation(verdict.usual_gpus, f"{verdict.usual_nodes} similar nodes have {verdict.usual_gpus}")
-    claim_counts = verdict.claim_is_believed or (is_open and build.gpus < build.claimed)
+    elif census.usual_gpus and not offer.is_configured:
+        found = _Expectation(census.usual_gpus, f"{census.usual_nodes} similar nodes have {census.usual_gpus}")
+    claim_counts = census.claim_is_believed or (is_open and build.gpus < build.claimed)
     if not claim_counts or build.claimed < found.number:
         return found
     by = f"its scheduler, {offer.scheduler}," if offer.capacity == build.claimed else f"its label {offer.label}"
@@ -106,23 +106,23 @@ def _count_unlisted(node: Node) -> tuple[int, int]:
     return sum(gpu.record.identity.model is not None for gpu in others), len(unlisted) - len(others)
 
 
-def _is_surely_absent(build: Build, verdict: Verdict, offer: GpuOffer) -> bool:
+def _is_surely_absent(build: Build, census: CensusResult, offer: GpuOffer) -> bool:
     """False if the node's source may only leave the GPU out."""
-    if not verdict.claim_is_believed or not build.seems_complete:
+    if not census.claim_is_believed or not build.seems_complete:
         return False
-    if verdict.complete_nodes >= verdict.equally_short_nodes:
+    if census.complete_nodes >= census.equally_short_nodes:
         return True
     # A script or an exporter may not show slices or partitions, which can make a count such as 10 out of 8 GPUs.
     claim_counts_gpus = offer.are_whole and (build.by_agent or is_power_of_two(build.claimed))
-    return verdict.equally_short_nodes == 1 and build.lists_most and claim_counts_gpus
+    return census.equally_short_nodes == 1 and build.lists_most and claim_counts_gpus
 
 
 # Ports.
 
 
-def judge_ports(fleet: Fleet, node: Node, verdict: Verdict) -> int:
+def judge_ports(fleet: Fleet, node: Node, census: CensusResult) -> int:
     """The value of `ports_absent`. This also updates the stored number and the note."""
-    count, names = len(node.ports), verdict.absent_ports
+    count, names = len(node.ports), census.absent_ports
     found = _Expectation(count + len(names), f"similar nodes have {', '.join(names)} up")
     expected, why = _with_stored(fleet, node, Scope.PORT, count, found, may_fall=False)
     _note(node, PORTS_ABSENT, why if expected > count else "")
