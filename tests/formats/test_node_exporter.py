@@ -1,6 +1,6 @@
 from healthguard.adapters.formats.exporters import parse_scrape
 from healthguard.adapters.formats.port_counters import SIGNALS, STATE
-from healthguard.adapters.sources.sysfs import read_ports
+from healthguard.adapters.sources.sysfs import PortReader
 from tests.formats.scrapes import dcgm
 from tests.sources.test_sysfs import adapter
 
@@ -30,7 +30,7 @@ def node_scrape(labels="", **changed):
 def test_it_gives_what_sysfs_gives(tmp_path):
     assert set(VALUES) == {STATE.metric} | {term.metric for terms in SIGNALS.values() for term in terms}
     adapter(tmp_path)
-    [expected] = read_ports(tmp_path)
+    [expected] = PortReader(tmp_path).read()
     [report] = parse_scrape(node_scrape() + UNAME, "given", "saved")
     assert (report.node, report.source, report.gpus) == ("gpu7", "node-exporter", None)
     assert [(port.name, port.signals, port.model) for port in report.ports] == [

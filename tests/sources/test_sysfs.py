@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from healthguard.adapters.sources import sysfs
-from healthguard.adapters.sources.sysfs import read_ports
+from healthguard.adapters.sources.sysfs import PortReader
 from healthguard.model.report import Port
 from tests.clusters.processes import wait_for
 
@@ -50,18 +50,18 @@ def adapter(root, name="mlx5_0", changed=None):
 
 def test_an_active_port(tmp_path):
     adapter(tmp_path)
-    assert read_ports(tmp_path) == [Port("mlx5_0/1", SIGNALS, "MT_0000000838", "infiniband")]
+    assert PortReader(tmp_path).read() == [Port("mlx5_0/1", SIGNALS, "MT_0000000838", "infiniband")]
 
 
 def test_no_class_differs_from_no_ports(tmp_path):
-    assert read_ports(tmp_path) is None
+    assert PortReader(tmp_path).read() is None
     (tmp_path / "class/infiniband").mkdir(parents=True)
-    assert read_ports(tmp_path) == []
+    assert PortReader(tmp_path).read() == []
 
 
 def test_a_port_that_is_down_has_no_speed(tmp_path):
     adapter(tmp_path, changed={"state": "1: DOWN", "rate": "10 Gb/sec (4X SDR)", "link_layer": "Ethernet"})
-    [port] = read_ports(tmp_path)
+    [port] = PortReader(tmp_path).read()
     assert port.signals == {"up": 0, "link_downs": 2, "link_recoveries": 3, "errors": 11}
     assert port.link_layer == "ethernet"
 
@@ -71,7 +71,7 @@ def test_what_cannot_be_read_is_unknown(tmp_path):
     (device / "ports/1/state").unlink()
     (device / "ports/1/state").mkdir()
     (device.parent / "mlx5_9").symlink_to("gone")
-    [port] = read_ports(tmp_path)
+    [port] = PortReader(tmp_path).read()
     assert set(SIGNALS) - set(port.signals) == {"up", "speed", "errors", "transmit_wait"}
 
 
@@ -79,7 +79,7 @@ def test_virtual_functions_are_left_out_where_they_show_a_parent(tmp_path):
     adapter(tmp_path, "mlx5_10")
     adapter(tmp_path, "mlx5_2")
     (adapter(tmp_path, "mlx5_3") / "device/physfn").symlink_to("../0000:18:00.0")
-    assert [port.name for port in read_ports(tmp_path)] == ["mlx5_2/1", "mlx5_10/1"]
+    assert [port.name for port in PortReader(tmp_path).read()] == ["mlx5_2/1", "mlx5_10/1"]
 
 
 def test_what_the_agent_imports_is_light():

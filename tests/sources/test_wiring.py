@@ -2,7 +2,7 @@
 
 import shutil
 
-from healthguard.adapters.sources.sysfs import add_nearest_nics, read_ports
+from healthguard.adapters.sources.sysfs import PortReader, add_nearest_nics
 from healthguard.model.report import Gpu, Report
 from tests.sources.test_sysfs import adapter
 from tests.vendors.test_nvml import start  # noqa: F401
@@ -43,7 +43,7 @@ def machine(root, gpus, nics):
         (device / "fw_ver").write_text("28.39.1002\n")
         (device / "device").rmdir()
         plug(device / "device", path, numa)
-    report = Report("n1", gpus=[Gpu(pci=path[-12:-2]) for path, _ in gpus], ports=read_ports(root))
+    report = Report("n1", gpus=[Gpu(pci=path[-12:-2]) for path, _ in gpus], ports=PortReader(root).read())
     add_nearest_nics(report, root)
     return report
 

@@ -151,10 +151,6 @@ class PortReader:
         return {name: adapter.error() for name, adapter in self._adapters.items()}
 
 
-def read_ports(root: Path = Path("/sys")) -> list[Port] | None:
-    return PortReader(root).read()
-
-
 def add_nearest_nics(report: Report, root: Path = Path("/sys")) -> None:
     """Sets each GPU's `nic`. It reads sysfs only when the GPUs or adapters change, and never a file that can block."""
     ports = [port for port in report.ports or () if IGNORED not in port.signals]
