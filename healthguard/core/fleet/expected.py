@@ -160,7 +160,8 @@ class ExpectedHardware:
 
     def _node_rows(self, scope: Scope, rows: Rows) -> Indexes:
         """The row of each device's node. It is negative for a row without a device."""
-        return self._fleet.device_columns[scope].family.data[rows] >> 32
+        nodes: Indexes = self._fleet.device_columns[scope].family.data[rows] >> 32
+        return nodes
 
 
 def _withheld(node: Node, build: Build) -> float:
