@@ -24,7 +24,7 @@ from healthguard.model.signals import Scope
 from healthguard.model.timing import TimingOptions
 
 START = 1_800_000_000.0
-FILLING = (*range(4, 21 * 60, 4), *range(21 * 60, 24 * 60 + 1))
+FILLING = (*range(20, 21 * 60, 20), *range(21 * 60, 24 * 60 + 1))
 """The minutes with a step. The built-in policy's longest window is a day, and most are at most three hours."""
 NOISY = {
     "util": (0.9, 1.0),
@@ -55,7 +55,7 @@ CHANCE = np.random.default_rng(0)
 def values(gpus: int) -> NDArray[np.float64]:
     """As an exporter gives them: whole degrees, megahertz and mebibytes."""
     drawn = RANGES[:, :1] + CHANCE.random((len(NAMES), gpus)) * (RANGES[:, 1:] - RANGES[:, :1])
-    return np.asarray(np.round(drawn / GRAIN) * GRAIN)
+    return np.asarray(np.round(drawn / GRAIN) * GRAIN).round(6)
 
 
 def report(node: int, job: str) -> Report:
@@ -100,11 +100,11 @@ def fleet(steps: int, count: int) -> Iterator[float]:
     for minute in FILLING:
         # A day of reports would take hours, so the table is written directly.
         now = START + 60 * minute
-        core.step(now)
         parts = np.array_split(np.arange(table.size), 64)
         for rows in parts[minute % 2 :: 2] if minute > 21 * 60 else parts:
             now += 0.123456
             table.take(rows, NAMES, values(len(rows)), now, "dcgm")
+        core.step(now)
     for step in range(steps):
         now = START + 60 * FILLING[-1] + 10 * (step + 1)
         began = time.process_time()
