@@ -70,7 +70,7 @@ class RebootDetector:
     # Reports.
 
     def see_report(self, node: Node, report: Report, now: float) -> bool:
-        """Returns whether the report's readings count: it is from the present boot, and no copy of the last one."""
+        """Returns whether the report's readings count: it is from the present boot, and no copy of an earlier one."""
         boots, boot_id, heard = node.record.boots, report.boot_id, node.boot_heard
         uptime = report.uptime if report.uptime is not None and 0 <= report.uptime < 2**40 else None
         is_usual = boots.leader == (report.source or "") and boot_id == boots.shown.get(REPORTS) and not boots.doubt
@@ -92,10 +92,10 @@ class RebootDetector:
         return not node.record.boots.is_over(boot_id)
 
     def _is_late_copy(self, heard: Heard, uptime: float | None, now: float) -> bool:
-        """The agent's uptime is precise, so no two of its reports share it. One bad sample must not count twice."""
+        """The agent's uptime rises with each report, so this one is not new. One bad sample must not count twice."""
         if uptime is None or heard.started is None or not LATE < now - heard.last < self._timing.stale_after:
             return False
-        return abs(heard.last - heard.started - uptime) < EPSILON
+        return uptime < heard.last - heard.started + EPSILON
 
     def _see(self, node: Node, seen: Sighting) -> None:
         boots = node.record.boots
