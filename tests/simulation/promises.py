@@ -43,6 +43,8 @@ class Promises:
         """The schedulers that have not been read since the database was replaced."""
         self._removed_at, self._deleted_at, self._heard = {}, {}, {}
         self._released_at = {}
+        self._accepted_in_slurm = set()
+        """The nodes that were released with too few GPUs. Slurm names no machine, so the next one may have as few."""
         self.needlessly_held = set()
         """The nodes whose hold only a restored backup has. Nobody releases them unless a ticket asks for that."""
         self._stopped_by_others = {}
@@ -115,6 +117,8 @@ class Promises:
     def agent_heard(self, machine, faults):
         """A report was acknowledged, with the events of these faults from the present boot."""
         self._heard[machine.node] = self._world.tick, machine.boot_id
+        if self._accepted_in_slurm and len(machine.readings(self._world.now)) == 2:
+            self._accepted_in_slurm.discard(machine.node)
         for fault in faults:
             if fault and fault.known is None and not fault.acknowledged:
                 fault.known, fault.acknowledged = self._world.now, True
@@ -144,6 +148,8 @@ class Promises:
         for fault in machine.faults:
             fault.released = True
             fault.accepted |= fault.kind is ABSENT and fault.taken_out and bool(rules & SHORT_OF_GPUS)
+        if rules & SHORT_OF_GPUS and machine.node not in self._world.setup.kubernetes:
+            self._accepted_in_slurm.add(machine.node)
         self._world.controller.settle()
         is_settled = self.is_calm(machine.node) and not self.in_maintenance(machine.node) and machine.up
         if is_settled and not machine.faults and self._is_out(machine.node) and self._world.policy_name != "bad rule":
@@ -166,6 +172,8 @@ class Promises:
             machine.repairs_run.clear()
             machine.evicted = False
         fault.released = bool(fault.kind.signal) and has_findings and machine.node in self._released_at
+        if fault.kind is ABSENT and machine.node in self._accepted_in_slurm:
+            fault.released = True
 
     def machine_down(self, machine):
         if machine.deleted_when_down:
@@ -175,6 +183,8 @@ class Promises:
         self._deleted_at[machine.node] = self._world.now
         for fault in machine.faults:
             fault.accepted = False
+            if fault.kind.wait:
+                fault.seen_ticks = 0
 
     def backup(self):
         machines = self._world.machines.values()

@@ -131,6 +131,9 @@ FOUND = {
         agent_repairs=BOTH_STEPS,
         max_out=1,
     ),
+    "the wait for an absent GPU begins again with a new Node": story(
+        (2, "gpu_does_not_come_up", "gpu3", 113), (6, "node_is_created_again", "gpu3", 676)
+    ),
     "an old Xid stays old on a Node that is created again": story(
         (1, "node_is_created_again", "gpu1", 24), (5, "exporter_has_an_old_xid", "gpu1", 0)
     ),
