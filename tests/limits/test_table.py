@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from healthguard.adapters.formats import reports
+from healthguard.adapters.formats import parallel_shell, reports
 from healthguard.adapters.sources import exporter, prometheus
 from healthguard.agent.sender import BATCH
 from healthguard.cli.inputs import MAX_SAVED
@@ -51,6 +51,7 @@ ROWS = {
     "Hosts in a hostlist": MAX_HOSTS,
     "Hosts in all": tree.MAX_NAMED_HOSTS,
     "XML": 0,
+    "Hosts in the output": parallel_shell.MAX_HOSTS,
     "An exporter": exporter.MAX_BYTES,
     "A Prometheus": prometheus.MAX_BYTES,
     "A file": MAX_SAVED,

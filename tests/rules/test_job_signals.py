@@ -42,10 +42,10 @@ def growth(rig):
 def test_size_and_age_stand_with_no_rule_and_only_while_something_is_heard():
     rig = training("when: temperature > 90")
     rig.run(60)
-    assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 60}
+    assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 60, "server": 0}
     rig.send(gpu(jobs=[]), node="n2")
     rig.run(10)
-    assert standing(rig) == {"gpus": 2, "nodes": 1, "age": 70}
+    assert standing(rig) == {"gpus": 2, "nodes": 1, "age": 70, "server": 0}
     rig.run(400)
     assert standing(rig) == {}
     hold(rig, "n1", "ml/a", 2, started=START - 1000)
@@ -57,7 +57,7 @@ def test_size_and_age_stand_while_a_scheduler_names_the_job():
     for slot in rig.node.gpus:
         slot.known_to_scheduler = True
     rig.run(600)
-    assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 600}
+    assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 600, "server": 0}
 
 
 def test_pods_that_differ_do_not_pass_for_progress():
@@ -107,7 +107,7 @@ def test_unknown_jobs_and_unusable_values_are_ignored():
     odd = {"gpus": 99, "steps": float("nan"), "step_time": -1, "parameters": None, "other": 1}
     tell(rig, JobReport("nobody", {"steps": 1}), JobReport("ml/train", odd))
     assert list(rig.engine.fleet.jobs) == ["ml/train"]
-    assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 10}
+    assert standing(rig) == {"gpus": 3, "nodes": 2, "age": 10, "server": 0}
 
 
 def test_ranks_are_merged_bounded_and_forgotten():
